@@ -1,0 +1,1 @@
+"""The caller's memory and our own. CuPy is loaded in this package alone."""

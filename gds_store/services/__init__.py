@@ -1,0 +1,1 @@
+"""Services: storage behind one small contract, with no knowledge of GPUs."""
