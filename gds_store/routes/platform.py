@@ -96,8 +96,8 @@ def obstacles(
     elif mount.filesystem in _LOCAL_FILESYSTEMS:
         yield from _journal_obstacles(mount)
         yield from _device_obstacles(machine, device) if device else ()
-    elif (kind := mount.filesystem.removesuffix("4")) in _NETWORK_FILESYSTEMS:
-        yield from _network_obstacles(machine, mount, kind)
+    elif needs_rdma(mount):
+        yield from _network_obstacles(machine, mount)
     elif mount.filesystem == "overlay":
         yield Obstacle(
             "the file is on overlayfs, which has no GDS",
@@ -105,6 +105,11 @@ def obstacles(
         )
     else:
         yield Obstacle(f"the file is on {mount.filesystem}, which has no GDS", _MOVE_TO_NVME)
+
+
+def needs_rdma(mount: Mount) -> bool:
+    """Whether this is a network file system whose GDS goes by RDMA."""
+    return mount.filesystem.removesuffix("4") in _NETWORK_FILESYSTEMS
 
 
 def p2pdma_gaps(machine: Machine) -> list[str]:
@@ -201,7 +206,8 @@ def _device_obstacles(machine: Machine, top: BlockDevice) -> Iterator[Obstacle]:
         yield Obstacle(f"the drive {others[0]} is not NVMe", _MOVE_TO_NVME)
 
 
-def _network_obstacles(machine: Machine, mount: Mount, kind: str) -> Iterator[Obstacle]:
+def _network_obstacles(machine: Machine, mount: Mount) -> Iterator[Obstacle]:
+    kind = mount.filesystem.removesuffix("4")
     if kind == "nfs" and not {"proto=rdma", "proto=rdma6"}.intersection(mount.options):
         yield Obstacle(
             "the NFS mount does not use RDMA",
