@@ -1,0 +1,52 @@
+// Call counts, injected faults and the streams' delay.
+#include "driver.h"
+
+#include <map>
+
+namespace {
+
+struct CallSite {
+  long count = 0, skip = 0, times = 0;
+  int error = 0;
+};
+
+auto &sites = *new std::map<std::string, CallSite>;
+const long initial_delay = getenv("SIMGPU_DELAY_US") ? atol(getenv("SIMGPU_DELAY_US")) : 0;
+std::atomic<long> delay{initial_delay};
+
+CallSite &call_site(const std::string &name, Lock &) {
+  return sites[name.substr(0, name.find("_v"))];
+}
+
+} // namespace
+
+int simCall(const char *name) {
+  Lock lock(mutex);
+  CallSite &site = call_site(name, lock);
+  site.count++;
+  if (!site.times || site.skip-- > 0)
+    return 0;
+  site.times--;
+  return site.error;
+}
+
+long simCount(const char *name) {
+  Lock lock(mutex);
+  return call_site(name, lock).count;
+}
+
+void simFail(const char *name, int code, long skip, long times) {
+  Lock lock(mutex);
+  CallSite &site = call_site(name, lock);
+  site = {site.count, skip, times, code};
+}
+
+long delay_us() { return delay; }
+long simSetDelayUs(long microseconds) { return delay.exchange(microseconds); }
+
+void simResetDriver() {
+  delay = initial_delay;
+  Lock lock(mutex);
+  for (auto &[name, site] : sites)
+    site = {site.count};
+}
