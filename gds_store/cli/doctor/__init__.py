@@ -1,0 +1,70 @@
+"""`gds-store doctor`: whether a path gets true GDS on this machine, and what would fix it."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from gds_store.cli.doctor.report import Report, examine
+from gds_store.cli.doctor.trial import Proof, prove_dma
+
+__all__ = ["Proof", "doctor", "prove_dma"]
+
+_VERDICTS = {True: ("proved", "green"), False: ("disproved", "red"), None: ("unknown", "yellow")}
+
+
+def doctor(
+    path: Annotated[
+        Path, typer.Argument(help="A file, or a directory that will hold data.", readable=False)
+    ] = Path("."),
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Show the route that PATH gets, all that keeps it from GDS, and how to fix each."""
+    with Console(stderr=True).status("Examining the machine"):
+        report = examine(path)
+    if as_json:
+        print(json.dumps(report.as_json(), indent=2))
+    else:
+        show(report, Console())
+
+
+def show(report: Report, console: Console) -> None:
+    """Print a report for people."""
+
+    def plain(text: str, style: str = "") -> Text:
+        # Text is never read as markup. A name may hold bytes that the terminal cannot show.
+        shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+        return Text(
+            shown.encode(console.encoding, "backslashreplace").decode(console.encoding), style
+        )
+
+    table = _grid()
+    for topic, finding in {"path": report.path, **report.findings}.items():
+        table.add_row(topic, plain(finding))
+    table.add_row()
+    table.add_row("route", plain(report.route or "unknown", "bold") + plain(f": {report.reason}"))
+    table.add_row("DMA", plain(*_VERDICTS[report.dma.verdict]) + plain(f". {report.dma.sentence}"))
+    console.print(table)
+
+    if not report.obstacles:
+        console.print("\nNo obstacle to GDS was found.", style="green")
+    for title, items in {"Obstacles to GDS": report.obstacles, "Advice": report.advice}.items():
+        if items:
+            table = _grid()
+            for number, (cause, fix) in enumerate(items, start=1):
+                table.add_row(f"{number}.", plain(cause, "yellow"))
+                table.add_row("", plain(fix))
+            console.print(f"\n{title}", table, style="none", sep="\n")
+
+
+def _grid() -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    return table

@@ -1,0 +1,193 @@
+"""Join what the system's files say with what the trial found."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gds_store.cli.doctor import trial as steps
+from gds_store.cli.doctor.advice import advice
+from gds_store.cli.doctor.child import Outcome
+from gds_store.cli.doctor.trial import Proof, Trial, judge_dma, run_trial
+from gds_store.errors import Operation, Unsupported
+from gds_store.routes import platform
+from gds_store.routes.machine import Machine, read_machine
+from gds_store.routes.mounts import BlockDevice, Mount
+from gds_store.routes.platform import Obstacle
+
+_DISTRIBUTIONS = {"CuPy": r"cupy(-cuda\w+|-rocm.*)?", "KvikIO": r"kvikio(-cu\d+)?"}
+_FIX_CUDA = "Check that `nvidia-smi` works, and that CuPy is built for the driver's CUDA or older."
+_FIX_CUFILE = 'Run `gdscheck -p` to test cuFile alone. Until it works, pass gds="never".'
+_FIX_FALLBACK = (
+    "Run `gdscheck -p`. nvidia-fs needs the NVMe or NFS driver of DOCA or MLNX_OFED, and P2PDMA "
+    "needs the GPU driver's static BAR1 setting."
+)
+
+
+class Survey(NamedTuple):
+    """What can be known without loading CUDA. `packages` lists each library's installed copies."""
+
+    path: str
+    machine: Machine
+    mount: Mount | None
+    device: BlockDevice | None
+    packages: dict[str, list[str]]
+    advice: list[Obstacle]
+
+
+class Report(NamedTuple):
+    """All that doctor has to say. Where `route` is None, `reason` says why it is unknown."""
+
+    path: str
+    findings: dict[str, str]
+    route: str | None
+    reason: str
+    dma: Proof
+    obstacles: list[Obstacle]
+    advice: list[Obstacle]
+
+    def as_json(self) -> dict[str, Any]:
+        return self._asdict() | {
+            "dma": self.dma._asdict(),
+            "obstacles": [obstacle._asdict() for obstacle in self.obstacles],
+            "advice": [item._asdict() for item in self.advice],
+        }
+
+
+def examine(path: Path) -> Report:
+    """Examine the machine, and a file or directory on it.
+
+    Raises:
+        StoreError: `path` cannot be reached, or is neither a file nor a directory.
+    """
+    return diagnose(take_survey(path), run_trial(path))
+
+
+def take_survey(path: Path) -> Survey:
+    with Operation("examine", path):
+        if stat.S_IFMT(path.stat().st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
+            raise Unsupported("it is neither a file nor a directory")
+        fd = os.open(path, getattr(os, "O_PATH", os.O_RDONLY))
+    try:
+        mount, device = platform.locate(fd)
+    finally:
+        os.close(fd)
+    machine, tips = read_machine(platform.ROOT), list(advice(platform.ROOT, mount))
+    return Survey(os.path.realpath(path), machine, mount, device, _installed_packages(), tips)
+
+
+def _installed_packages() -> dict[str, list[str]]:
+    found: dict[str, set[str]] = {library: set() for library in _DISTRIBUTIONS}
+    for distribution in metadata.distributions():
+        name = (distribution.name or "").lower().replace("_", "-")
+        for library, pattern in _DISTRIBUTIONS.items():
+            if re.fullmatch(pattern, name):
+                found[library].add(f"{name} {distribution.version}")
+    return {library: sorted(copies) for library, copies in found.items()}
+
+
+def diagnose(survey: Survey, trial: Trial) -> Report:
+    outcome, dma = trial.outcome, judge_dma(trial)
+    route, reason = _route(outcome)
+    obstacles = [
+        *platform.obstacles(survey.machine, survey.mount, survey.device),
+        *_package_obstacles(survey, outcome),
+    ]
+    causes = [obstacle.cause for obstacle in obstacles]
+    obstacles += [
+        new
+        for new in _trial_obstacles(survey, outcome, dma)
+        if not any(cause in new.cause for cause in causes)
+    ]
+    tips = list(survey.advice)
+    if outcome.death and all(outcome.death.cause != known.cause for known in obstacles):
+        tips.append(Obstacle(outcome.death.cause, "What it had found by then is shown above."))
+    return Report(survey.path, _findings(survey, outcome), route, reason, dma, obstacles, tips)
+
+
+def _route(outcome: Outcome) -> tuple[str | None, str]:
+    if steps.EXPLAIN in outcome.results:
+        route, reason = outcome.results[steps.EXPLAIN]
+        return route, reason
+    failure = outcome.failures.get(steps.EXPLAIN) or outcome.failures.get(steps.WRITE_SAMPLE)
+    if failure and failure.fix:
+        return None, f"{failure.cause}. {failure.fix}"
+    failure = failure or outcome.death
+    return None, failure.cause if failure else "no step ran"
+
+
+def _package_obstacles(survey: Survey, outcome: Outcome) -> Iterator[Obstacle]:
+    cuda = outcome.results.get(steps.ASK_DRIVER, {}).get("cuda", "")
+    extra = "cuda12" if cuda.startswith("12.") else "cuda13"
+    for library, copies in survey.packages.items():
+        if not copies:
+            fix = f'Run `pip install ".[{extra}]"` in a clone of gds_store.'
+            yield Obstacle(f"{library} is not installed", fix)
+        elif len(copies) > 1 and steps.LOAD_CUFILE not in outcome.results:
+            fix = "Uninstall them all, then install one."
+            yield Obstacle(f"{' and '.join(copies)} are installed over each other", fix)
+
+
+def _trial_obstacles(survey: Survey, outcome: Outcome, dma: Proof) -> Iterator[Obstacle]:
+    """What went wrong in the trial, except where the survey has foretold it."""
+    has_driver = survey.machine.driver is not None or survey.machine.is_wsl
+    fixes = {}
+    if has_driver and survey.packages["CuPy"]:
+        fixes[steps.USE_GPU] = _FIX_CUDA
+    if survey.packages["KvikIO"]:
+        fixes |= dict.fromkeys((steps.LOAD_CUFILE, steps.OPEN, steps.READ), _FIX_CUFILE)
+    for step, failure in outcome.failures.items():
+        if step in fixes:
+            yield Obstacle(failure.cause, failure.fix or fixes[step])
+        elif failure == outcome.death and step in (steps.ASK_DRIVER, steps.EXPLAIN):
+            yield Obstacle(failure.cause, _FIX_CUDA if step == steps.ASK_DRIVER else _FIX_CUFILE)
+    if dma.verdict is False:
+        yield Obstacle("cuFile accepts the file, but reads it through host memory", _FIX_FALLBACK)
+
+
+def _findings(survey: Survey, outcome: Outcome) -> dict[str, str]:
+    machine, mount = survey.machine, survey.mount
+    driver = outcome.results.get(steps.ASK_DRIVER, {})
+    cuda = f", for CUDA {driver['cuda']}" if driver else ""
+    nodes = "" if machine.nvidia_fs is None or machine.has_nvidia_fs_nodes else ", without devices"
+    return {
+        "kernel": machine.kernel or "unknown",
+        "container": machine.container or "none found",
+        "WSL": "yes" if machine.is_wsl else "no",
+        "GPU": _tally(driver.get("gpus") or machine.gpus) or "none found",
+        "driver": _module(machine.driver or ("" if driver.get("gpus") else machine.driver)) + cuda,
+        **{name: ", ".join(copies) or "not installed" for name, copies in survey.packages.items()},
+        "cuFile": _cufile(outcome),
+        "nvidia-fs": _module(machine.nvidia_fs) + nodes,
+        "P2PDMA": "not set up" if platform.p2pdma_gaps(machine) else "set up",
+        "file system": f"{mount.filesystem} at {mount.point}" if mount else "unknown",
+        "mount options": ",".join(mount.options) if mount else "unknown",
+        "storage": _stack(survey.device) if survey.device else mount.source if mount else "unknown",
+    }
+
+
+def _tally(names: Sequence[str]) -> str:
+    return ", ".join(f"{count} x {name}" for name, count in Counter(names).items())
+
+
+def _module(version: str | None) -> str:
+    return "not loaded" if version is None else version or "loaded"
+
+
+def _cufile(outcome: Outcome) -> str:
+    if steps.ASK_CUFILE in outcome.results:
+        return "{}.{}".format(*outcome.results[steps.ASK_CUFILE])
+    if failure := outcome.failures.get(steps.LOAD_CUFILE):
+        return f"not loaded: {failure.cause}"
+    return "loaded" if steps.LOAD_CUFILE in outcome.results else "not tried"
+
+
+def _stack(device: BlockDevice) -> str:
+    members = ", ".join(map(_stack, device.members))
+    return f"{device.name} ({device.raid_level or 'over'} {members})" if members else device.name

@@ -1,0 +1,164 @@
+"""Try CUDA, a route and cuFile for real, out of the calling process's way."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import gds_store as gs
+from gds_store.cli.doctor import counters
+from gds_store.cli.doctor.child import Failure, Journal, Outcome, run_in_child
+from gds_store.routes.mounts import read_text
+
+SAMPLE_BYTES = 32 << 20
+
+# The steps, in order. Each name completes "the test process hung while ...".
+WRITE_SAMPLE = "writing a sample file"
+ASK_DRIVER = "asking the CUDA driver"
+USE_GPU = "copying to the GPU"
+EXPLAIN = "choosing the route"
+LOAD_CUFILE = "loading cuFile"
+ASK_CUFILE = "asking for cuFile's version"
+OPEN = "opening the file with cuFile"
+START_COUNTING = "starting cuFile's counters"
+READ = "reading through cuFile"
+COUNT = "reading cuFile's counters"
+
+
+class Trial(NamedTuple):
+    """What the steps found, and the first error in cuFile's log, which may be empty."""
+
+    outcome: Outcome
+    logged_error: str = ""
+
+
+class Proof(NamedTuple):
+    """Whether cuFile's reads went by DMA; None if that could not be told. `sentence` says why."""
+
+    verdict: bool | None
+    sentence: str
+
+
+def prove_dma(path: Path) -> Proof:
+    """Read a file through cuFile in a subprocess, and judge by cuFile's counters how it went.
+
+    For a directory, a sample file is written there and removed. A missing path or GPU, a hang and
+    a crash all give the verdict None.
+    """
+    return judge_dma(run_trial(path))
+
+
+def judge_dma(trial: Trial) -> Proof:
+    """Only counted reads decide: any by POSIX disprove DMA, and DMA alone proves it."""
+    results, failures, death = trial.outcome
+    if COUNT not in results:
+        steps = (USE_GPU, WRITE_SAMPLE, EXPLAIN, LOAD_CUFILE, OPEN, START_COUNTING, READ, COUNT)
+        failure = next((failures[step] for step in steps if step in failures), death)
+        return Proof(None, f"DMA is untested: {failure.cause if failure else 'no step ran'}.")
+    reads = counters.Reads(*results[COUNT])
+    if reads.posix:
+        logged = f" Its log says: {trial.logged_error}" if trial.logged_error else ""
+        share = f"{reads.posix} of {sum(reads)}"
+        return Proof(False, f"cuFile fell back to POSIX I/O for {share} reads.{logged}")
+    if not any(reads):
+        return Proof(None, "DMA is untested: cuFile counted no reads, as for an empty file.")
+    ways = {"nvidia-fs": reads.nvidia_fs, "P2PDMA": reads.p2pdma}
+    counts = " and ".join(f"{count} through {way}" for way, count in ways.items() if count)
+    return Proof(True, f"Every read that cuFile counted went by DMA: {counts}.")
+
+
+def run_trial(path: Path) -> Trial:
+    """Run the steps on a file, or on a sample in a directory. Nothing is left behind."""
+    path = Path(os.path.realpath(path))
+    with ExitStack() as cleanup:
+        try:
+            scratch = _temporary_folder(cleanup, None)
+        except OSError as error:
+            return Trial(Outcome({}, {}, Failure(f"there is no temporary directory: {error}")))
+        role = "given"
+        if os.path.isdir(path):
+            # This process owns the folder, so that it goes even if the child is killed.
+            try:
+                path, role = _temporary_folder(cleanup, path) / "sample", "sample"
+            except OSError as error:
+                role = f"no sample file can be written in the directory ({error.strerror})"
+        log = scratch / "cufile.log"
+        environment = {"CUFILE_LOGFILE_PATH": str(log)}
+        outcome = run_in_child(_steps, [str(path), role], scratch=scratch, environment=environment)
+        logged = re.search(r"ERROR +(.+)", read_text(log))
+        return Trial(outcome, logged[1] if logged else "")
+
+
+def _temporary_folder(cleanup: ExitStack, parent: Path | None) -> Path:
+    folder = tempfile.TemporaryDirectory(
+        prefix=".gds-store-doctor-", dir=parent, ignore_cleanup_errors=True
+    )
+    return Path(cleanup.enter_context(folder))
+
+
+def _steps(journal: Journal, path: str, role: str) -> None:
+    """`role` is "given", "sample" for a file yet to be written, or why there is no file."""
+    file = Path(path)
+    has_file = role == "given" or journal.step(WRITE_SAMPLE, lambda: _write_sample(file, role))
+    journal.step(ASK_DRIVER, _ask_driver)
+    has_gpu = journal.step(USE_GPU, _use_gpu)
+    has_file = has_file and journal.step(EXPLAIN, lambda: _explain(file, has_gpu))
+    if has_gpu and journal.step(LOAD_CUFILE, _load_cufile):
+        journal.step(ASK_CUFILE, counters.cufile_version)
+        # Counting opens cuFile's driver, which is safe only where the library itself would.
+        if has_file and journal.step(OPEN, lambda: _read(file, 4096)):
+            counting = journal.step(START_COUNTING, counters.start_counting)
+            if counting and journal.step(READ, lambda: _read(file, SAMPLE_BYTES)):
+                journal.step(COUNT, counters.counted_reads)
+
+
+def _write_sample(file: Path, role: str) -> None:
+    if role != "sample":
+        raise gs.StoreError(role, fix="Name a large file in it instead.")
+    with gs.Store(file.parent, device="cpu") as store:
+        store.write(file.name, os.urandom(SAMPLE_BYTES), durable=True)
+
+
+def _ask_driver() -> dict[str, object]:
+    # Unlike CuPy the driver is always there with a GPU, and unlike /proc it knows which are ours.
+    cuda = ctypes.CDLL("libcuda.so.1")
+    version, count, device = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    cuda.cuDriverGetVersion(ctypes.byref(version))
+    if cuda.cuInit(0) == 0:
+        cuda.cuDeviceGetCount(ctypes.byref(count))
+    names = []
+    for index in range(count.value):
+        name = ctypes.create_string_buffer(256)
+        cuda.cuDeviceGet(ctypes.byref(device), index)
+        cuda.cuDeviceGetName(name, len(name), device)
+        names.append(name.value.decode())
+    return {"cuda": f"{version.value // 1000}.{version.value % 1000 // 10}", "gpus": names}
+
+
+def _use_gpu() -> None:
+    # This also makes the CUDA context, without which cuFile can hang.
+    with gs.Store("memory://", device="cuda") as store:
+        store.write("byte", b"\0")
+        store.read("byte")
+
+
+def _explain(file: Path, has_gpu: bool) -> tuple[str, str]:
+    with gs.Store(file.parent, device="cuda" if has_gpu else "cpu") as store:
+        choice = store.explain(file.name)
+    return choice.route, choice.reason if has_gpu else "there is no usable GPU"
+
+
+def _load_cufile() -> None:
+    from gds_store.routes import cufile
+
+    cufile.load()
+
+
+def _read(file: Path, most_bytes: int) -> None:
+    with gs.Store(file.parent, device="cuda", gds="require") as store:
+        store.read(file.name, size=min(most_bytes, store.stat(file.name).size))
