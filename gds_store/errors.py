@@ -14,6 +14,7 @@ class StoreError(Exception):
         fix: What to do about it, where that is known.
         operation: The verb that failed, such as "read".
         path: The path that it was given.
+        target: The second path, for "copy" and "rename".
         errno: The system's code for this kind of failure, if there is one.
     """
 
@@ -29,21 +30,28 @@ class StoreError(Exception):
         errno: int | None = None,
     ) -> None:
         super().__init__(cause)
-        self.cause = self.strerror = cause
+        self.cause = cause
+        self.strerror: str | None = cause
         self.fix = fix
         self.operation = operation
         self.path = path
+        self.target: str | None = None
         self.errno = self._errno if errno is None else errno
 
     def __str__(self) -> str:
-        subject = [self.operation, None if self.path is None else repr(self.path)]
+        paths = (self.path, self.target)
+        subject = [self.operation, " to ".join(repr(p) for p in paths if p is not None)]
         where = " ".join(filter(None, subject))
         text = f"{where}: {self.cause}" if where else self.cause
         return f"{text}. {self.fix}" if self.fix else text
 
     def __reduce__(self) -> tuple[type[Self], tuple[str], dict[str, Any]]:
-        # OSError keeps errno outside the instance's dictionary.
-        return type(self), (self.cause,), {**vars(self), "errno": self.errno}
+        # OSError keeps these two outside the instance's dictionary.
+        return (
+            type(self),
+            (self.cause,),
+            {**vars(self), "errno": self.errno, "strerror": self.cause},
+        )
 
 
 class NotFound(StoreError, FileNotFoundError):
@@ -140,11 +148,12 @@ _BY_ERRNO: dict[int | None, type[StoreError]] = {
 class Operation:
     """A context in which errors learn their operation and path, and an OSError becomes ours."""
 
-    __slots__ = ("_name", "_path")
+    __slots__ = ("_name", "_path", "_target")
 
-    def __init__(self, name: str, path: object) -> None:
+    def __init__(self, name: str, path: object, target: object = None) -> None:
         self._name = name
         self._path = path
+        self._target = target
 
     def __enter__(self) -> None:
         pass
@@ -162,4 +171,5 @@ class Operation:
         error.operation = error.operation or self._name
         if error.path is None and self._path is not None:
             error.path = str(self._path)
+            error.target = None if self._target is None else str(self._target)
         return error

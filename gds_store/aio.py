@@ -1,0 +1,215 @@
+"""The verbs for asyncio. Each runs on a thread of the event loop's default executor.
+
+Cancelling a call stops its work at the next piece, and the cancellation is raised only once the
+work has stopped. So nothing touches a buffer afterwards, and an unfinished write is discarded.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import functools
+import os
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any, Generic, Literal, Self, TypeVar, overload
+
+from numpy.typing import ArrayLike
+
+from gds_store.engine import Engine, Transfer
+from gds_store.files import ReadFile, WriteFile, open_file
+from gds_store.memory.allocators import Array
+from gds_store.memory.borrow import borrow
+from gds_store.paths import StrPath
+from gds_store.routes.choice import Choice
+from gds_store.services.contract import Entry, Metadata
+from gds_store.workers import Scope
+
+T = TypeVar("T")
+FileT = TypeVar("FileT", ReadFile, WriteFile)
+
+_ENTRIES_AT_ONCE = 256
+
+
+async def _offload(work: Callable[..., T], *arguments: object) -> T:
+    scope = Scope()
+    call = functools.partial(work, *arguments)
+    future = asyncio.get_running_loop().run_in_executor(None, scope.run, call)
+    try:
+        await asyncio.wait([future])
+    except asyncio.CancelledError:
+        scope.cancelled = True
+        while not future.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([future])
+        future.exception()
+        raise
+    return future.result()
+
+
+class AsyncStore:
+    """`Store`'s verbs as coroutines, with the same arguments, results and errors."""
+
+    def __init__(self, engine: Callable[[], Engine]) -> None:
+        self._engine = engine
+
+    async def stat(self, path: StrPath) -> Metadata:
+        return await _offload(self._engine().stat, path)
+
+    async def exists(self, path: StrPath) -> bool:
+        return await _offload(self._engine().exists, path)
+
+    async def read(
+        self, path: StrPath, *, offset: int = 0, size: int | None = None, device: str | None = None
+    ) -> Array:
+        engine = self._engine()
+        return await _offload(engine.read, path, offset, size, engine.allocator(device))
+
+    async def read_into(
+        self, path: StrPath, out: object, *, offset: int = 0, stream: object = None
+    ) -> Transfer:
+        memory = borrow(out, writable=True, stream=stream)
+        return await _offload(self._engine().read_into, path, offset, memory)
+
+    async def read_ranges(
+        self,
+        path: StrPath,
+        offsets: ArrayLike,
+        sizes: ArrayLike,
+        *,
+        out: object = None,
+        device: str | None = None,
+        stream: object = None,
+    ) -> Array:
+        engine = self._engine()
+        target = engine.target(out, device, stream)
+        array = await _offload(engine.read_ranges, path, offsets, sizes, target)
+        return array if out is None else out
+
+    async def read_many(
+        self, paths: Iterable[StrPath], *, device: str | None = None
+    ) -> builtins.list[Array]:
+        engine = self._engine()
+        return await _offload(engine.read_many, paths, engine.allocator(device))
+
+    async def write(
+        self,
+        path: StrPath,
+        data: object,
+        *,
+        if_not_exists: bool = False,
+        durable: bool = True,
+        stream: object = None,
+    ) -> Transfer:
+        memory = borrow(data, writable=False, stream=stream)
+        return await _offload(self._engine().write, path, memory, if_not_exists, durable)
+
+    @overload
+    async def open(self, path: StrPath, mode: Literal["rb"] = "rb") -> AsyncReadFile: ...
+    @overload
+    async def open(self, path: StrPath, mode: Literal["wb", "xb", "ab"]) -> AsyncWriteFile: ...
+    async def open(self, path: StrPath, mode: str = "rb") -> AsyncReadFile | AsyncWriteFile:
+        """Use it as `async with await store.aio.open(path) as file`."""
+        file = await _offload(open_file, self._engine(), path, mode)
+        return AsyncReadFile(file) if isinstance(file, ReadFile) else AsyncWriteFile(file)
+
+    def list(self, path: StrPath = "", *, recursive: bool = False) -> Listing:
+        """`async for` gives the entries lazily; `await` gives them all, as a list."""
+        return Listing(functools.partial(self._engine().entries, path, recursive))
+
+    async def create_dir(self, path: StrPath) -> None:
+        await _offload(self._engine().create_dir, path)
+
+    async def delete(self, path: StrPath, *, recursive: bool = False) -> None:
+        await _offload(self._engine().delete, path, recursive)
+
+    async def copy(self, source: StrPath, target: StrPath) -> None:
+        await _offload(self._engine().copy, source, target)
+
+    async def rename(self, source: StrPath, target: StrPath) -> None:
+        await _offload(self._engine().rename, source, target)
+
+    async def explain(self, path: StrPath, *, device: str | None = None) -> Choice:
+        engine = self._engine()
+        return await _offload(engine.explain, path, engine.allocator(device))
+
+
+class Listing:
+    def __init__(self, start: Callable[[], Iterator[Entry]]) -> None:
+        self._start = start
+
+    async def __aiter__(self) -> AsyncIterator[Entry]:
+        entries = await _offload(self._start)
+        while some := await _offload(lambda: list(islice(entries, _ENTRIES_AT_ONCE))):
+            for entry in some:
+                yield entry
+
+    def __await__(self) -> Generator[Any, None, list[Entry]]:
+        async def collect() -> list[Entry]:
+            return [entry async for entry in self]
+
+        return collect().__await__()
+
+
+class _AsyncFile(Generic[FileT]):
+    def __init__(self, file: FileT) -> None:
+        self._file: FileT = file
+
+    @property
+    def closed(self) -> bool:
+        return self._file.closed
+
+    async def tell(self) -> int:
+        return await _offload(self._file.tell)
+
+    async def close(self) -> None:
+        await _offload(self._file.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        try:
+            await _offload(self._file.__exit__, *exception)
+        except asyncio.CancelledError as cancelled:  # It may have come before the thread began.
+            self._file.__exit__(type(cancelled), cancelled, None)
+            raise
+
+
+class AsyncReadFile(_AsyncFile[ReadFile]):
+    async def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        return await _offload(self._file.seek, offset, whence)
+
+    async def read(self, size: int | None = -1, /) -> bytes:
+        return await _offload(self._file.read, size)
+
+    async def readinto(self, out: object, /, *, stream: object = None) -> int:
+        return await _offload(self._file._readinto, borrow(out, writable=True, stream=stream))
+
+    async def read_array(
+        self, size: int | None = -1, *, dtype: Any = "uint8", device: str | None = None
+    ) -> Array:
+        target = self._file._engine.allocator(device)
+        return await _offload(self._file._read_array, size, dtype, target)
+
+    async def read_ranges(
+        self,
+        offsets: ArrayLike,
+        sizes: ArrayLike,
+        *,
+        out: object = None,
+        device: str | None = None,
+        stream: object = None,
+    ) -> Array:
+        target = self._file._engine.target(out, device, stream)
+        array = await _offload(self._file._read_ranges, offsets, sizes, target)
+        return array if out is None else out
+
+
+class AsyncWriteFile(_AsyncFile[WriteFile]):
+    async def write(self, data: object, /, *, stream: object = None) -> int:
+        return await _offload(self._file._write, borrow(data, writable=False, stream=stream))
+
+    async def flush(self) -> None:
+        await _offload(self._file.flush)

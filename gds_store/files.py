@@ -1,0 +1,285 @@
+"""File objects: the `io` interface, and on top of it arrays and device memory."""
+
+from __future__ import annotations
+
+import io
+import operator
+import os
+import threading
+from contextlib import suppress
+from time import perf_counter
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from gds_store.engine import Engine
+from gds_store.errors import Operation, StorageFailure
+from gds_store.memory.allocators import Allocator, Array
+from gds_store.memory.borrow import borrow
+from gds_store.memory.regions import HostRegion, Memory
+from gds_store.paths import StrPath, to_file_key
+from gds_store.ranges import Ranges, Span, ranges_within
+from gds_store.services.contract import Writer
+
+_READ_BUFFER_BYTES = 64 << 10
+_WRITE_BUFFER_BYTES = 1 << 20
+
+
+def open_file(engine: Engine, path: StrPath, mode: str) -> ReadFile | WriteFile:
+    if mode not in ("rb", "wb", "xb", "ab"):
+        raise ValueError(f'mode must be "rb", "wb", "xb" or "ab", not {mode!r}')
+    with Operation("open", path):
+        return ReadFile(engine, path) if mode == "rb" else WriteFile(engine, path, mode)
+
+
+class _Version(io.RawIOBase):
+    """The unbuffered file. Its reader outlives `close` until the reads under way are over."""
+
+    mode = "rb"
+
+    def __init__(self, engine: Engine, path: StrPath) -> None:
+        self.name = os.fspath(path)
+        self._engine = engine
+        self._position = 0
+        self._users = 1
+        self._lock = threading.Lock()
+        self._reader = engine.service.reader(to_file_key(path))
+        self.size = self._reader.size
+
+    def transfer(self, ranges: Ranges, target: Allocator | Memory) -> Array:
+        started = perf_counter()
+        with self._lock:
+            if self.closed:
+                raise ValueError("the file is closed")
+            self._users += 1
+        try:
+            with Operation("read", self.name):
+                array, choice = self._engine.fill(self._reader, ranges, target)
+        finally:
+            self._leave()
+        self._engine.report(ranges.nbytes, started, choice)
+        return array
+
+    def _leave(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._reader.close()
+
+    def close(self) -> None:
+        was_open = not self.closed and hasattr(self, "_reader")
+        super().close()
+        if was_open:
+            self._leave()
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if whence not in (os.SEEK_SET, os.SEEK_CUR, os.SEEK_END):
+            raise ValueError(f"whence must be 0, 1 or 2, not {whence}")
+        position = (0, self._position, self.size)[whence] + offset
+        if position < 0:
+            raise ValueError(f"cannot seek to {position}, before the start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")[: max(self.size - self._position, 0)]
+        if view:
+            self.transfer(Span(self._position, len(view)), Memory([HostRegion([view])], []))
+            self._position += len(view)
+        return len(view)
+
+
+class ReadFile(io.BufferedReader):
+    """One version of an object, whatever replaces it meanwhile. Reads stop at its end."""
+
+    def __init__(self, engine: Engine, path: StrPath) -> None:
+        self._engine = engine
+        self._version = _Version(engine, path)
+        self._position_lock = threading.RLock()
+        super().__init__(self._version, _READ_BUFFER_BYTES)
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        with self._position_lock:
+            if size is None or not 0 <= size <= _READ_BUFFER_BYTES:
+                size = self._clamp(size)
+            return super().read(size)
+
+    def readinto(self, out: Any, /, *, stream: object = None) -> int:
+        """Fill host or device memory as far as the file goes, and return the count of bytes."""
+        return self._readinto(borrow(out, writable=True, stream=stream))
+
+    def read_array(
+        self, size: int | None = -1, *, dtype: Any = "uint8", device: str | None = None
+    ) -> Array:
+        """Read `size` bytes, or as many as are left, as a one-dimensional array.
+
+        Raises:
+            ValueError: They are no whole number of items. The position has not moved.
+        """
+        return self._read_array(size, dtype, self._engine.allocator(device))
+
+    def read_ranges(
+        self,
+        offsets: ArrayLike,
+        sizes: ArrayLike,
+        *,
+        out: object = None,
+        device: str | None = None,
+        stream: object = None,
+    ) -> Array:
+        """As `Store.read_ranges`. The position plays no part, so threads may call it at once."""
+        array = self._read_ranges(offsets, sizes, self._engine.target(out, device, stream))
+        return array if out is None else out
+
+    def _clamp(self, size: int | None) -> int:
+        left = max(self._version.size - self.tell(), 0)
+        return left if size is None or operator.index(size) < 0 else min(operator.index(size), left)
+
+    def _advance(self, nbytes: int, target: Allocator | Memory) -> Array:
+        position = self.tell()
+        array = self._version.transfer(Span(min(position, self._version.size), nbytes), target)
+        self.seek(position + nbytes)
+        return array
+
+    def _readinto(self, out: Memory) -> int:
+        with self._position_lock:
+            nbytes = self._clamp(out.nbytes)
+            self._advance(nbytes, out.prefix(nbytes))
+            return nbytes
+
+    def _read_array(self, size: int | None, dtype: Any, target: Allocator) -> Array:
+        dtype = target.dtype(dtype)
+        with self._position_lock:
+            nbytes = self._clamp(size)
+            if nbytes % dtype.itemsize:
+                raise ValueError(f"{nbytes} bytes are not a whole number of {dtype} items")
+            return target.finish(self._advance(nbytes, target), dtype)
+
+    def _read_ranges(
+        self, offsets: ArrayLike, sizes: ArrayLike, target: Allocator | Memory
+    ) -> Array:
+        with Operation("read_ranges", self._version.name):
+            ranges = ranges_within(self._version.size, offsets, sizes)
+        array = self._version.transfer(ranges, target)
+        return target.finish(array) if isinstance(target, Allocator) else None
+
+
+class WriteFile(io.BufferedIOBase):
+    """A new version of an object, which `close` publishes, durably.
+
+    It is discarded instead if a write failed, if its `with` block raised, or if it is dropped
+    unclosed. In mode "ab" there is nothing to discard: the bytes go to the object itself.
+    """
+
+    def __init__(self, engine: Engine, path: StrPath, mode: str) -> None:
+        self.name = os.fspath(path)
+        self.mode = mode
+        self._engine = engine
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+        self._pending = bytearray()
+        self._offset = 0
+        self._failure: str | None = None
+        self._writer: Writer | None = None
+        key = to_file_key(path)
+        if mode == "ab":
+            self._writer, self._offset = engine.service.appender(key)
+        else:
+            self._writer = engine.service.writer(key, if_not_exists=mode == "xb", durable=True)
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        with self._lock:
+            self._usable_writer()
+            return self._offset + len(self._pending)
+
+    def write(self, data: Any, /, *, stream: object = None) -> int:
+        """Write all of an array, or a list of arrays, from host or device memory."""
+        return self._write(borrow(data, writable=False, stream=stream))
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._pending:
+                pending, self._pending = self._pending, bytearray()
+                self._send(borrow(pending, writable=False))
+
+    def close(self) -> None:
+        with self._lock:
+            try:
+                if self._writer and self._pid == os.getpid():
+                    self.flush()
+                    with Operation("close", self.name):
+                        self._usable_writer().commit()
+            finally:
+                self._discard()
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._abandon()
+
+    def __del__(self) -> None:
+        self._abandon()
+
+    def _dealloc_warn(self, wrapper: object) -> None:
+        """`io` calls this when a wrapper, such as a text file, is dropped and will close us."""
+        self._abandon()
+
+    def _abandon(self) -> None:
+        with self._lock, suppress(OSError):
+            try:
+                if self.mode == "ab" and self._pid == os.getpid():
+                    self.flush()
+            finally:
+                self._discard()
+
+    def _discard(self) -> None:
+        writer, self._writer, self._pending = self._writer, None, bytearray()
+        super().close()
+        if writer:
+            writer.close()
+
+    def _usable_writer(self) -> Writer:
+        if self._writer is None:
+            raise ValueError("the file is closed")
+        if self._pid != os.getpid():
+            raise ValueError("the file was opened for writing by another process")
+        if self._failure:
+            cause = f"an earlier write to this file failed ({self._failure})"
+            raise StorageFailure(cause, operation="write", path=self.name)
+        return self._writer
+
+    def _write(self, data: Memory) -> int:
+        with self._lock:
+            self._usable_writer()
+            hosts = [region for region in data.regions if isinstance(region, HostRegion)]
+            if data.nbytes < _WRITE_BUFFER_BYTES and len(hosts) == len(data.regions):
+                data.wait()
+                for view in (view for region in hosts for view in region.views):
+                    self._pending += view
+                if len(self._pending) >= _WRITE_BUFFER_BYTES:
+                    self.flush()
+            else:
+                self.flush()
+                self._send(data)
+            return data.nbytes
+
+    def _send(self, data: Memory) -> None:
+        started, writer = perf_counter(), self._usable_writer()
+        try:
+            with Operation("write", self.name):
+                choice = self._engine.router.write(writer, self._offset, data)
+        except BaseException as error:
+            self._failure = getattr(error, "cause", None) or type(error).__name__
+            raise
+        self._offset += data.nbytes
+        self._engine.report(data.nbytes, started, choice)

@@ -1,0 +1,160 @@
+"""Makes the arrays that reads return, on a device and in a framework."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gds_store.errors import DeviceError, DeviceFull
+from gds_store.memory import devices, host
+from gds_store.memory.cuda import Gpu
+from gds_store.memory.regions import DeviceRegion, DeviceView, HostRegion, Memory
+
+# NumPy's, CuPy's, PyTorch's or JAX's, by options that are known only at run time.
+Array: TypeAlias = Any
+
+FRAMEWORKS = (None, "torch", "jax")
+_JAX_ALIGNMENT_BYTES = 64  # It copies a host array that is aligned any less.
+
+
+class Allocator:
+    """NumPy arrays, and the base of the others. It may be used from any thread."""
+
+    gpu: Gpu | None = None
+
+    def empty(self, nbytes: int) -> tuple[Array, Memory]:
+        """An array of bytes, and its memory to be filled."""
+        return _on_host(host.empty(nbytes))
+
+    def dtype(self, dtype: Any) -> Any:
+        """The framework's own dtype for what the caller named."""
+        resolved = np.dtype(dtype)
+        if resolved.hasobject or not resolved.itemsize:
+            raise TypeError(f"dtype {resolved} is not made of plain bytes")
+        return resolved
+
+    def finish(self, array: Array, dtype: Any = None) -> Array:
+        """What the caller gets for a filled array."""
+        return array if dtype is None else array.view(dtype)
+
+
+class _CuPy(Allocator):
+    gpu: Gpu
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        # The pool hands out blocks that earlier work on this stream may still be using.
+        self._stream = gpu.cuda.cupy.cuda.get_current_stream(gpu.index)
+        self._fence = gpu.fence(self._stream)
+
+    def empty(self, nbytes: int) -> tuple[Array, Memory]:
+        with self.gpu.current(), self._stream:
+            array = self.gpu.cuda.cupy.empty(nbytes, np.uint8)
+        region = DeviceRegion([DeviceView(array.data.ptr, nbytes, array)], self.gpu)
+        return array, Memory([region], [(self.gpu, self._fence)])
+
+    def dtype(self, dtype: Any) -> Any:
+        return _native(super().dtype(dtype))
+
+
+class _Torch(Allocator):
+    def __init__(self, gpu: Gpu | None) -> None:
+        self.gpu = gpu
+        self._torch = importlib.import_module("torch")
+        if gpu:
+            with gpu.current():
+                self._stream = self._torch.cuda.current_stream(gpu.index)
+            self._fence = gpu.fence(self._stream)
+
+    def empty(self, nbytes: int) -> tuple[Array, Memory]:
+        torch = self._torch
+        if not self.gpu:
+            array, memory = super().empty(nbytes)
+            return torch.from_numpy(array) if nbytes else torch.empty(0, dtype=torch.uint8), memory
+        try:
+            with self.gpu.current(), torch.cuda.stream(self._stream):
+                tensor = torch.empty(nbytes, dtype=torch.uint8, device=f"cuda:{self.gpu.index}")
+        except torch.cuda.OutOfMemoryError as error:
+            raise DeviceFull(f"PyTorch cannot allocate {nbytes} bytes on the GPU") from error
+        region = DeviceRegion([DeviceView(tensor.data_ptr(), nbytes, tensor)], self.gpu)
+        return tensor, Memory([region], [(self.gpu, self._fence)])
+
+    def dtype(self, dtype: Any) -> Any:
+        named = getattr(self._torch, dtype, None) if isinstance(dtype, str) else dtype
+        # "float" and "int" are 32 bits to PyTorch, but 64 to NumPy and so to the other frameworks.
+        if not isinstance(named, self._torch.dtype) or dtype in ("float", "int"):
+            named = getattr(self._torch, _native(super().dtype(dtype)).name, None)
+        if not isinstance(named, self._torch.dtype):
+            raise TypeError(f"PyTorch has no dtype {dtype}")
+        return named
+
+
+class _Jax(Allocator):
+    """JAX arrays are immutable, so another library's array is filled and then handed over."""
+
+    def __init__(self, gpu: Gpu | None) -> None:
+        self.gpu = gpu
+        self._jax = importlib.import_module("jax")
+        self._cupy = _CuPy(gpu) if gpu else None
+
+    def empty(self, nbytes: int) -> tuple[Array, Memory]:
+        if self._cupy:
+            return self._cupy.empty(nbytes)
+        array = host.empty(nbytes)
+        if array.ctypes.data % _JAX_ALIGNMENT_BYTES:
+            array = host.aligned(nbytes, _JAX_ALIGNMENT_BYTES)
+        return _on_host(array)
+
+    def dtype(self, dtype: Any) -> Any:
+        resolved = _native(super().dtype(dtype))
+        if self._jax.dtypes.canonicalize_dtype(resolved) != resolved:
+            raise ValueError(f"JAX would narrow {resolved}; set jax_enable_x64")
+        return resolved
+
+    def finish(self, array: Array, dtype: Any = None) -> Array:
+        if self.gpu:
+            with self.gpu.current():
+                return self._jax.dlpack.from_dlpack(super().finish(array, dtype))
+        cpu = self._jax.devices("cpu")[0]
+        return self._jax.device_put(super().finish(array, dtype), cpu, may_alias=True)
+
+
+_NUMPY = Allocator()
+
+
+def allocator(device: str, framework: str | None) -> Allocator:
+    """Bind the calling thread's current GPU and stream for the arrays that are to come."""
+    gpu = devices.resolve(device)
+    if framework is None:
+        return _CuPy(gpu) if gpu else _NUMPY
+    if gpu and not _sees_gpus(framework):
+        problem = DeviceError(
+            f"{framework} cannot use the GPU", fix=f"Install a CUDA build of {framework}."
+        )
+        if device != "auto":
+            raise problem
+        devices.warn_of_host(problem)
+        gpu = None
+    return _Torch(gpu) if framework == "torch" else _Jax(gpu)
+
+
+def _sees_gpus(framework: str) -> bool:
+    module = importlib.import_module(framework)
+    if framework == "torch":
+        return bool(module.cuda.is_available())
+    try:
+        return bool(module.devices("cuda"))
+    except RuntimeError:
+        return False
+
+
+def _on_host(array: host.Bytes) -> tuple[Array, Memory]:
+    return array, Memory([HostRegion([array.data])], [])
+
+
+def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if not dtype.isnative:
+        raise ValueError(f"only NumPy understands the byte order of {dtype}")
+    return dtype

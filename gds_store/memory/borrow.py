@@ -1,0 +1,185 @@
+"""Turns the caller's arrays, of any library, into `Memory`."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import re
+import sys
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gds_store.memory import cuda, dlpack
+from gds_store.memory.cuda import Fence, Gpu
+from gds_store.memory.regions import DeviceRegion, DeviceView, HostRegion, Memory, Region
+
+
+class _Loan(NamedTuple):
+    view: Any  # a memoryview on the host, a DeviceView on a GPU
+    read_only: bool
+    gpu: Gpu | None = None
+    stream: object = None  # where its library queues work on it; None if it does not say
+
+
+def borrow(arrays: object, *, writable: bool, stream: object = None) -> Memory:
+    """Describe an array, or a list of them. Call it on the thread whose streams are meant.
+
+    Raises:
+        TypeError: It is no array, or holds Python objects.
+        ValueError: It is not C-contiguous, or is read-only and has to be written.
+    """
+    loans = [_lend(a) for a in arrays] if isinstance(arrays, list | tuple) else [_lend(arrays)]
+    if writable and any(loan.read_only for loan in loans):
+        raise ValueError("the buffer is read-only")
+    if stream is None and len(loans) == 1 and loans[0].gpu is None:
+        return Memory([HostRegion([loans[0].view])], [])
+
+    filled = [loan for loan in loans if len(loan.view)] or loans[:1]
+    regions: list[Region] = []
+    for gpu, run in groupby(filled, lambda loan: loan.gpu):
+        views = [loan.view for loan in run]
+        regions.append(DeviceRegion(views, gpu) if gpu else HostRegion(views))
+    return Memory(regions or [HostRegion([])], _fences(filled, stream))
+
+
+def _fences(loans: list[_Loan], stream: object) -> list[tuple[Gpu, Fence]]:
+    if stream is not None:
+        # Pinned host memory, too, can have copies queued on it.
+        gpus = {loan.gpu for loan in loans if loan.gpu} or {cuda.load().gpu()}
+        return [(gpu, gpu.fence(stream)) for gpu in gpus]
+    streams = {(loan.gpu, id(loan.stream)): loan.stream for loan in loans if loan.gpu}
+    return [(gpu, gpu.fence(named)) for (gpu, _), named in streams.items()]
+
+
+def _lend(array: Any) -> _Loan:
+    if isinstance(array, np.ndarray):
+        return _lend_numpy(array)
+    if isinstance(array, bytes | bytearray | memoryview):
+        return _lend_buffer(memoryview(array))
+    if _is(array, "cupy", "ndarray"):
+        return _lend_cupy(array)
+    if _is(array, "torch", "Tensor"):
+        return _lend_torch(array)
+    if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
+        return _lend_dlpack(array)
+    if interface := getattr(array, "__cuda_array_interface__", None):
+        return _lend_interface(array, interface)
+    try:
+        view = memoryview(array)
+    except TypeError:
+        raise TypeError(
+            f"{type(array).__name__} is not a buffer: expected an array, bytes or the like "
+            "(the buffer protocol, __cuda_array_interface__ or DLPack), or a list of them"
+        ) from None
+    return _lend_buffer(view)
+
+
+def _is(array: object, module: str, name: str) -> bool:
+    """Whether it is of a library's class. If the library was never imported, it cannot be."""
+    return isinstance(array, getattr(sys.modules.get(module), name, ()))
+
+
+def _lend_numpy(array: np.ndarray[Any, Any]) -> _Loan:
+    _refuse_objects(array.dtype.hasobject)
+    _require_contiguous(array.flags.c_contiguous)
+    # As bytes, because datetime64 and bfloat16 have no place in the buffer protocol.
+    flat = np.asarray(array).reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
+    return _Loan(flat.data, not array.flags.writeable)
+
+
+def _lend_buffer(view: memoryview) -> _Loan:
+    _refuse_objects(view.format != "B" and "O" in re.sub(":[^:]*:", "", view.format))
+    _require_contiguous(view.c_contiguous)
+    return _Loan(view.cast("B") if view.nbytes else memoryview(bytearray()), view.readonly)
+
+
+def _lend_cupy(array: Any) -> _Loan:
+    _require_contiguous(array.flags.c_contiguous)
+    gpu = cuda.load().gpu(array.data.device_id)
+    stream = gpu.cuda.cupy.cuda.get_current_stream(gpu.index)
+    return _Loan(DeviceView(array.data.ptr, array.nbytes, array), False, gpu, stream)
+
+
+def _lend_torch(tensor: Any) -> _Loan:
+    # Its own DLPack refuses Parameters, and tensors on any GPU but the current one.
+    torch = sys.modules["torch"]
+    if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided:
+        raise ValueError(f"a {tensor.layout} tensor on {tensor.device} has no memory to use")
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError("the tensor is a lazy view; call resolve_conj() or resolve_neg()")
+    _require_contiguous(tensor.is_contiguous())
+    address, nbytes = tensor.data_ptr(), tensor.nbytes
+    if nbytes and not address:
+        raise ValueError(f"{type(tensor).__name__} has no memory of its own")
+    if not tensor.is_cuda:
+        return _Loan(_host_view(address, nbytes, tensor.detach()), False)
+    gpu = cuda.load().gpu(tensor.device.index)
+    stream = torch.cuda.current_stream(gpu.index)
+    return _Loan(DeviceView(address, nbytes, tensor.detach()), False, gpu, stream.cuda_stream)
+
+
+def _lend_dlpack(array: Any) -> _Loan:
+    kind, index = array.__dlpack_device__()
+    if kind not in dlpack.HOST_DEVICES + dlpack.CUDA_DEVICES:
+        raise ValueError(f"the array is on a device that is neither host nor CUDA ({kind!r})")
+    gpu = cuda.load().gpu(index) if kind in dlpack.CUDA_DEVICES else None
+    if gpu:
+        with gpu.current():
+            export = dlpack.export(array, gpu.handover_stream)
+    else:
+        export = dlpack.export(array, None)
+    nbytes = _packed_bytes(export.shape, export.strides, export.item_bytes)
+    # JAX arrays are immutable, but their capsules do not say so.
+    read_only = export.read_only or _is(array, "jax", "Array")
+    if gpu:
+        view = DeviceView(export.address, nbytes, export.capsule)
+        return _Loan(view, read_only, gpu, gpu.handover_stream)
+    return _Loan(_host_view(export.address, nbytes, export.capsule), read_only)
+
+
+def _lend_interface(array: object, interface: dict[str, Any]) -> _Loan:
+    dtype = np.dtype(interface["typestr"])
+    _refuse_objects(dtype.hasobject)
+    if interface.get("mask") is not None:
+        raise ValueError("a masked array is not plain bytes")
+    nbytes = _packed_bytes(interface["shape"], interface.get("strides"), dtype.itemsize)
+    address, read_only = interface["data"]
+    loaded, index = cuda.load(), None
+    if nbytes:
+        attributes = loaded.call(loaded.runtime.pointerGetAttributes, address)
+        if attributes.type == loaded.runtime.memoryTypeUnregistered:
+            raise ValueError("__cuda_array_interface__ points to memory that CUDA does not know")
+        index = attributes.device
+    view = DeviceView(address or 0, nbytes, array)
+    return _Loan(view, read_only, loaded.gpu(index), interface.get("stream"))
+
+
+def _host_view(address: int, nbytes: int, owner: object) -> memoryview:
+    if not nbytes:
+        return memoryview(bytearray())
+    block = (ctypes.c_char * nbytes).from_address(address)
+    block.owner = owner  # type: ignore[attr-defined]
+    return memoryview(block).cast("B")
+
+
+def _packed_bytes(shape: Sequence[int], strides: Sequence[int] | None, item_bytes: int) -> int:
+    nbytes = math.prod(shape) * item_bytes
+    if nbytes and strides is not None:
+        step = item_bytes
+        for length, stride in zip(reversed(shape), reversed(strides), strict=True):
+            _require_contiguous(length == 1 or stride == step)
+            step *= length
+    return nbytes
+
+
+def _require_contiguous(contiguous: bool) -> None:
+    if not contiguous:
+        raise ValueError("the buffer is not C-contiguous; use a contiguous array or copy")
+
+
+def _refuse_objects(has_objects: bool) -> None:
+    if has_objects:
+        raise TypeError("the buffer holds Python objects, which are not plain bytes")

@@ -1,0 +1,176 @@
+"""CUDA behind one lazy door: CuPy, the GPUs, and waiting for streams."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from gds_store.errors import DeviceError, DeviceFull, StoreError
+from gds_store.memory import driver
+
+# Blocks until earlier work on some memory is over. Any thread may call it, with the GPU current.
+Fence: TypeAlias = Callable[[], object]
+
+_PER_THREAD_STREAM = 2
+_OUT_OF_MEMORY = 2
+
+
+class Cuda:
+    """A working driver, and the CuPy that runs on it."""
+
+    def __init__(self, loaded: driver.Driver) -> None:
+        self.driver = loaded
+        extra = f"cuda{max(12, min(loaded.major_version, 13))}"
+        fix = f"Install the {extra} extra of gds-store, or just CuPy: pip install cupy-{extra}x"
+        try:
+            import cupy
+
+            cupy.cuda.runtime.getDeviceCount()
+        except Exception as error:
+            if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
+                raise DeviceError("there is a GPU, but CuPy is not installed", fix=fix) from error
+            detail = " ".join(str(error).split())
+            raise DeviceError(f"CuPy does not work here ({detail})", fix=fix) from error
+        self.cupy: Any = cupy
+        self.runtime: Any = cupy.cuda.runtime
+        self.failures = (
+            cupy.cuda.runtime.CUDARuntimeError,
+            cupy.cuda.driver.CUDADriverError,
+            cupy.cuda.memory.OutOfMemoryError,
+        )
+        self._gpus: dict[int, Gpu] = {}
+
+    def check_index(self, index: int) -> None:
+        if index >= self.driver.gpu_count:
+            visible = self.driver.gpu_count
+            raise DeviceError(f"there is no cuda:{index}; this process sees {visible} GPU(s)")
+
+    def gpu(self, index: int | None = None) -> Gpu:
+        """A GPU by its index, or the calling thread's current one."""
+        if index is None:
+            index = self.call(self.runtime.getDevice)
+        if index not in self._gpus:
+            self.check_index(index)
+            self._gpus.setdefault(index, Gpu(self, index))
+        return self._gpus[index]
+
+    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """Call a function of CuPy that needs no context."""
+        try:
+            return function(*arguments)
+        except self.failures as error:
+            raise _translate(error) from error
+
+
+class Gpu:
+    """One GPU. Its context is created when it is first made current."""
+
+    def __init__(self, cuda: Cuda, index: int) -> None:
+        self.cuda = cuda
+        self.runtime = cuda.runtime
+        self.index = index
+
+    @functools.cached_property
+    def context(self) -> int:
+        return self.cuda.driver.primary_context(self.index)
+
+    def current(self) -> _Current:
+        """A block in which this GPU is the thread's, and CUDA's failures are `DeviceError`s."""
+        return _Current(self)
+
+    def new_stream(self) -> int:
+        """A stream that waits for no other. As a bare handle, no forked child tries to free it."""
+        with self.current():
+            return int(self.runtime.streamCreateWithFlags(self.runtime.streamNonBlocking))
+
+    @functools.cached_property
+    def handover_stream(self) -> int:
+        """The stream that DLPack producers are asked to order their work before."""
+        return self.new_stream()
+
+    def fence(self, stream: object) -> Fence:
+        """Wait, later, for a stream: CuPy's, PyTorch's, or a handle. None means all of them."""
+        if stream is None:
+            return self.runtime.deviceSynchronize  # type: ignore[no-any-return]
+        if _handle(stream) != _PER_THREAD_STREAM:
+            return lambda: self.runtime.streamSynchronize(_handle(stream))
+        # On another thread this handle would mean another stream.
+        with self.current():
+            event = self.cuda.cupy.cuda.Event(disable_timing=True)
+            self.runtime.eventRecord(event.ptr, _PER_THREAD_STREAM)
+        return event.synchronize  # type: ignore[no-any-return]
+
+
+class _Current:
+    # CuPy's own `with Device(1)` ends by setting device 0, which creates a context there.
+    __slots__ = ("_gpu", "_previous")
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+
+    def __enter__(self) -> None:
+        if _state is not self._gpu.cuda:
+            raise driver.after_fork()
+        self._previous = self._gpu.cuda.driver.swap_context(self._gpu.context)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._previous != self._gpu.context:
+            self._gpu.cuda.driver.swap_context(self._previous)
+        if isinstance(error, self._gpu.cuda.failures):
+            raise _translate(error) from error
+
+
+def _translate(error: BaseException) -> StoreError:
+    if isinstance(error, MemoryError) or getattr(error, "status", None) == _OUT_OF_MEMORY:
+        return DeviceFull(f"CUDA is out of memory ({str(error).rstrip('.')})")
+    return DeviceError(f"CUDA failed with {error}")
+
+
+def _handle(stream: Any) -> int:
+    for attribute in ("ptr", "cuda_stream"):
+        if hasattr(stream, attribute):
+            return int(getattr(stream, attribute))
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    if isinstance(stream, int) and not isinstance(stream, bool) and stream >= 0:
+        return stream
+    raise TypeError(f"stream must be a CuPy or PyTorch stream, or a handle, not {stream!r}")
+
+
+_state: Cuda | DeviceError | None = None
+_lock = threading.Lock()
+
+
+def probe() -> Cuda | DeviceError:
+    """CUDA, or why this process cannot have it. The answer is found once."""
+    global _state
+    if _state is None:
+        with _lock:
+            if _state is None:
+                try:
+                    _state = Cuda(driver.Driver())
+                except DeviceError as error:
+                    _state = error
+    return _state
+
+
+def load() -> Cuda:
+    """CUDA, or a `DeviceError` that names what is missing: the GPU, the driver or CuPy."""
+    found = probe()
+    if isinstance(found, DeviceError):
+        raise copy.copy(found) from found.__cause__
+    return found
+
+
+def _forget_in_child() -> None:
+    global _state, _lock
+    if isinstance(_state, Cuda) or _lock.locked():
+        _state = driver.after_fork()
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

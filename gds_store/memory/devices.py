@@ -1,0 +1,49 @@
+"""What the `device` option means."""
+
+from __future__ import annotations
+
+import warnings
+
+from gds_store.errors import DeviceError
+from gds_store.memory import cuda
+from gds_store.memory.driver import NoGpu
+
+_warned: set[str] = set()
+
+
+def parse(device: str) -> tuple[str, int | None]:
+    """The kind of a device ("auto", "cpu" or "cuda"), and the index that it names."""
+    if device in ("auto", "cpu", "cuda"):
+        return device, None
+    kind, _, index = str(device).partition(":")  # A torch.device spells itself the same way.
+    if kind in ("cpu", "cuda") and str(device) == kind:
+        return kind, None
+    if kind == "cuda" and index.isascii() and index.isdigit():
+        return kind, int(index)
+    raise ValueError(f'device must be "auto", "cpu", "cuda" or "cuda:N", not {device!r}')
+
+
+def check(device: str) -> None:
+    """Raise `DeviceError` if a GPU is asked for by name and cannot be had. Creates no context."""
+    kind, index = parse(device)
+    if kind == "cuda":
+        cuda.load().check_index(index or 0)
+
+
+def resolve(device: str) -> cuda.Gpu | None:
+    """The GPU that a device means for the calling thread, or None for the host."""
+    kind, index = parse(device)
+    if kind == "cpu":
+        return None
+    if kind == "auto" and isinstance(problem := cuda.probe(), DeviceError):
+        if not isinstance(problem, NoGpu):
+            warn_of_host(problem)
+        return None
+    return cuda.load().gpu(index)
+
+
+def warn_of_host(problem: DeviceError) -> None:
+    """Say, once, why "auto" does not use a GPU that is there."""
+    if problem.cause not in _warned:
+        _warned.add(problem.cause)
+        warnings.warn(f'device="auto" uses host memory: {problem}', RuntimeWarning, stacklevel=2)

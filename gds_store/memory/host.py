@@ -1,0 +1,78 @@
+"""Host memory that is quick to touch and fit for O_DIRECT."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gds_store.system import PAGE_BYTES
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+HUGE_PAGE_BYTES = 2 << 20
+_ALIGNED_FROM_BYTES = 64 << 10
+# Below this malloc reuses freed blocks, which beats even huge pages.
+_MAPPED_FROM_BYTES = 32 << 20
+# From here a copy is long enough to be worth releasing the GIL, as NumPy does.
+_LONG_COPY_BYTES = 64 << 10
+
+
+def empty(nbytes: int) -> Bytes:
+    """Uninitialised memory. All but small arrays begin on a page."""
+    if nbytes < _ALIGNED_FROM_BYTES:
+        return np.empty(nbytes, np.uint8)
+    if nbytes < _MAPPED_FROM_BYTES:
+        return aligned(nbytes, PAGE_BYTES)
+    return huge_pages(nbytes)
+
+
+def aligned(nbytes: int, alignment: int) -> Bytes:
+    block = np.empty(nbytes + alignment, np.uint8)
+    skip = -block.ctypes.data % alignment
+    return block[skip : skip + nbytes]
+
+
+def huge_pages(nbytes: int, *, inheritable: bool = True) -> Bytes:
+    """A mapping of its own, which faults in 2 MiB at a time where the kernel allows that."""
+    try:
+        mapping = mmap.mmap(-1, nbytes + HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {nbytes} bytes of host memory") from error
+    block = np.frombuffer(mapping, np.uint8)
+    skip = -block.ctypes.data % HUGE_PAGE_BYTES
+    with suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE, skip, nbytes - nbytes % HUGE_PAGE_BYTES)
+    if not inheritable:
+        with suppress(AttributeError, OSError):
+            mapping.madvise(mmap.MADV_DONTFORK)
+    return block[skip : skip + nbytes]
+
+
+def address_of(view: memoryview) -> int:
+    return np.frombuffer(view, np.uint8).ctypes.data
+
+
+def copy(target: memoryview, source: memoryview) -> None:
+    if len(source) < _LONG_COPY_BYTES:
+        target[:] = source
+    else:
+        np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
+
+
+def scatter(source: memoryview, targets: Iterable[memoryview]) -> None:
+    """Fill the targets in turn from the start of `source`."""
+    for target in targets:
+        copy(target, source[: len(target)])
+        source = source[len(target) :]
+
+
+def gather(target: memoryview, sources: Iterable[memoryview]) -> None:
+    """Pack the sources at the start of `target`."""
+    for source in sources:
+        copy(target[: len(source)], source)
+        target = target[len(source) :]

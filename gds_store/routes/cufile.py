@@ -1,0 +1,153 @@
+"""The cufile route: KvikIO and cuFile, straight to and from device memory.
+
+KvikIO's settings are process-wide and left alone, so the parallelism comes from our own threads.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import functools
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from gds_store import system
+from gds_store.errors import GdsUnavailable
+from gds_store.memory.cuda import Gpu
+from gds_store.memory.regions import DeviceRegion, DeviceView
+from gds_store.ranges import Piece, Ranges, cut, spans
+from gds_store.workers import for_each
+
+# cuFile's own largest request, by default.
+CHUNK_BYTES = 16 << 20
+
+_ASK_DOCTOR = "Run gds-store doctor on this path, and see cufile.log."
+_OPAQUE_FD = 1
+
+
+class _Status(ctypes.Structure):
+    _fields_ = (("code", ctypes.c_int), ("cuda_code", ctypes.c_int))
+
+
+class _Description(ctypes.Structure):
+    _fields_ = (("type", ctypes.c_int), ("fd", ctypes.c_long), ("operations", ctypes.c_void_p))
+
+
+def load() -> Any:
+    """KvikIO. Call it only once a CUDA context exists: without one cuFile can hang."""
+    kvikio = _import_kvikio()
+    if isinstance(kvikio, Exception):
+        missing = isinstance(kvikio, ModuleNotFoundError) and kvikio.name == "kvikio"
+        cause = "KvikIO is not installed" if missing else f"KvikIO does not load ({kvikio})"
+        raise GdsUnavailable(cause, fix="Install the cuda12 or cuda13 extra of gds-store.")
+    return kvikio
+
+
+@functools.cache
+def _import_kvikio() -> Any:
+    try:
+        import kvikio
+        import kvikio.defaults
+    except Exception as error:
+        return error
+    return kvikio
+
+
+class File:
+    """An open file as cuFile knows it. Whatever cuFile refuses is a `GdsUnavailable`."""
+
+    def __init__(self, fd: int, gpu: Gpu, *, writable: bool) -> None:
+        # KvikIO takes no descriptor. This path is the same inode, whatever became of its name.
+        path = f"/proc/self/fd/{fd}"
+        with gpu.current():
+            kvikio = load()
+            try:
+                if kvikio.defaults.is_compat_mode_preferred():
+                    raise GdsUnavailable(
+                        "KvikIO is in compatibility mode",
+                        fix="Unset KVIKIO_COMPAT_MODE, and install cuFile.",
+                    )
+                _try_registering(path, os.O_RDWR if writable else os.O_RDONLY)
+                self._file = kvikio.CuFile(path, "r+" if writable else "r")
+            except GdsUnavailable:
+                raise
+            except (OSError, RuntimeError) as error:
+                cause = f"cuFile cannot open the file ({_essence(error)})"
+                raise GdsUnavailable(cause, fix=_ASK_DOCTOR) from error
+        self._call = self._file.raw_write if writable else self._file.raw_read
+
+    def close(self) -> None:
+        self._file.close()
+
+    def transfer(self, ranges: Ranges, region: DeviceRegion, workers: int) -> None:
+        """Move the bytes, in the direction for which the file was opened."""
+
+        def move_piece(piece: Piece) -> None:
+            start, part = piece
+            with region.gpu.current():
+                for position, (offset, nbytes) in spans(part):
+                    for view in region.window(start + position, nbytes):
+                        _move(self._call, view, offset)
+                        offset += len(view)
+
+        for_each(move_piece, *cut(ranges, CHUNK_BYTES, workers))
+
+
+def _move(call: Callable[..., int], view: DeviceView, offset: int) -> None:
+    system_errno = _thread_errno()
+    while view:
+        system_errno.value = 0
+        try:
+            moved = call(view, len(view), offset)
+        except RuntimeError as error:
+            raise _failure(error, system_errno.value) from error
+        if not 0 < moved <= len(view):
+            raise GdsUnavailable(f"cuFile moved no bytes at offset {offset}", fix=_ASK_DOCTOR)
+        view, offset = view[moved:], offset + moved
+
+
+def _failure(error: RuntimeError, code: int) -> GdsUnavailable:
+    # cuFile reports the system's errors as -1, which KvikIO misreads as EPERM.
+    if os.strerror(errno.EPERM) not in str(error):
+        return GdsUnavailable(f"cuFile failed ({_essence(error)})", fix=_ASK_DOCTOR)
+    cause = os.strerror(code) if code else "an I/O error"
+    return GdsUnavailable(f"cuFile failed ({cause})", fix=_ASK_DOCTOR, errno=code or errno.EIO)
+
+
+def _thread_errno() -> ctypes.c_int:
+    return ctypes.c_int.from_address(_errno_location()())
+
+
+@functools.cache
+def _errno_location() -> Callable[[], int]:
+    return ctypes.PYFUNCTYPE(ctypes.c_size_t)(("__errno_location", system.libc))
+
+
+def _essence(error: Exception) -> str:
+    """KvikIO's message, without the place in its source."""
+    return re.sub(r"^.*?\.[ch]pp:\d+:? ?", "", " ".join(str(error).split()))
+
+
+def _try_registering(path: str, access: int) -> None:
+    """KvikIO answers a refusal by silently doing without cuFile, so ask cuFile first."""
+    library, handle = _libcufile(), ctypes.c_void_p()
+    fd = os.open(path, access | os.O_DIRECT)
+    try:
+        description = _Description(_OPAQUE_FD, fd)
+        status = library.cuFileHandleRegister(ctypes.byref(handle), ctypes.byref(description))
+        if status.code:
+            cause = f"cuFile does not register the file (error {status.code})"
+            raise GdsUnavailable(cause, fix=_ASK_DOCTOR)
+        library.cuFileHandleDeregister(handle)
+    finally:
+        os.close(fd)
+
+
+@functools.cache
+def _libcufile() -> ctypes.CDLL:
+    library = ctypes.CDLL("libcufile.so.0")  # the one that KvikIO has loaded
+    library.cuFileHandleRegister.restype = _Status
+    library.cuFileHandleDeregister.restype = None
+    return library

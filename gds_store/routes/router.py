@@ -1,0 +1,145 @@
+"""Takes each transfer down its route, and falls back where it may."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from contextlib import closing
+
+from gds_store.errors import GdsUnavailable
+from gds_store.memory.cuda import Gpu
+from gds_store.memory.regions import DeviceRegion, HostRegion, Memory, Region
+from gds_store.ranges import Ranges, Span, count, window
+from gds_store.routes import bounce, cufile, host, platform
+from gds_store.routes.choice import HOST, NOT_LOCAL, Choice, DeviceTransfer, choose
+from gds_store.services.contract import Access, Reader, Tuning, Writer
+from gds_store.workers import io_depth
+
+
+class Router:
+    """The routes, as one store's options shape them."""
+
+    def __init__(self, gds: str, tuning: Tuning) -> None:
+        self._gds = gds
+        self._tuning = tuning
+        self._warned: set[str] = set()
+
+    def read(self, reader: Reader, ranges: Ranges, memory: Memory) -> Choice:
+        """Fill the memory from ranges of the same total size."""
+        memory.wait()
+        try:
+            if len(memory.regions) == 1:
+                choice = self._read(reader, ranges, memory.regions[0])
+            else:
+                choice = _in_turn(
+                    memory, lambda at, to: self._read(reader, window(ranges, at, to.nbytes), to)
+                )
+        except GdsUnavailable:
+            reader.verify()  # cuFile cannot tell a file that shrank from a fault of its own.
+            raise
+        reader.verify()
+        return choice
+
+    def write(self, writer: Writer, offset: int, memory: Memory) -> Choice:
+        memory.wait()
+        return _in_turn(
+            memory, lambda at, of: self._write(writer, Span(offset + at, of.nbytes), of)
+        )
+
+    def explain(self, reader: Reader, gpu: Gpu | None) -> Choice:
+        """What a read of the whole object would do."""
+        span = Span(0, reader.size)
+        source = reader.plan(span, self._tuning, rehearsal=True)
+        try:
+            if gpu is None:
+                return _noted(HOST, source)
+            choice = self._choose(reader, source, span.nbytes, runs=1)
+            if choice.route == "cufile":
+                try:
+                    _open_cufile(reader, gpu).close()
+                    return choice
+                except GdsUnavailable as refusal:
+                    choice = self._fall_back(refusal)
+            return _noted(choice, source)
+        finally:
+            source.release()
+
+    def _read(self, reader: Reader, ranges: Ranges, region: Region) -> Choice:
+        source = reader.plan(ranges, self._tuning)
+        try:
+            if isinstance(region, HostRegion):
+                host.read(source, ranges, region)
+                return _noted(HOST, source)
+            choice = self._try_cufile(reader, source, ranges, region)
+            if choice.route == "cufile":
+                return choice
+            bounce.read(source, ranges, region, self._tuning.staging_bytes)
+            return _noted(choice, source)
+        finally:
+            source.release()
+
+    def _write(self, writer: Writer, span: Span, region: Region) -> Choice:
+        sink = writer.plan(span, self._tuning)
+        try:
+            if isinstance(region, HostRegion):
+                host.write(sink, span, region)
+                return _noted(HOST, sink)
+            choice = self._try_cufile(writer, sink, span, region)
+            if choice.route == "cufile":
+                return choice
+            bounce.write(sink, span, region, self._tuning.staging_bytes)
+            return _noted(choice, sink)
+        finally:
+            sink.release()
+
+    def _try_cufile(
+        self, file: Reader | Writer, access: Access, ranges: Ranges, region: DeviceRegion
+    ) -> Choice:
+        """Do the transfer if it is one for cuFile; else say why it is left to the bounce route."""
+        choice = self._choose(file, access, ranges.nbytes, max(count(ranges), len(region.views)))
+        if choice.route == "cufile":
+            try:
+                with closing(_open_cufile(file, region.gpu)) as opened:
+                    opened.transfer(ranges, region, self._tuning.threads or io_depth())
+            except GdsUnavailable as refusal:
+                choice = self._fall_back(refusal)
+                if refusal.cause not in self._warned:
+                    self._warned.add(refusal.cause)
+                    message = f"taking the bounce route: {refusal}"
+                    warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return choice
+
+    def _choose(self, file: Reader | Writer, access: Access, nbytes: int, runs: int) -> Choice:
+        fd = file.descriptor()
+        obstacle = NOT_LOCAL if fd is None else platform.gds_obstacle(fd)
+        return choose(DeviceTransfer(nbytes, runs, access.uncached, obstacle), self._gds)
+
+    def _fall_back(self, refusal: GdsUnavailable) -> Choice:
+        if self._gds == "require":
+            raise refusal
+        return Choice("bounce", f"no GDS: {refusal.cause}")
+
+
+def _open_cufile(file: Reader | Writer, gpu: Gpu) -> cufile.File:
+    if isinstance(file, Writer):
+        file.link()  # cuFile refuses O_TMPFILE.
+    fd = file.descriptor()
+    assert fd is not None
+    return cufile.File(fd, gpu, writable=isinstance(file, Writer))
+
+
+def _noted(choice: Choice, access: Access) -> Choice:
+    return Choice(choice.route, f"{choice.reason}; {access.note}") if access.note else choice
+
+
+def _in_turn(memory: Memory, move: Callable[[int, Region], Choice]) -> Choice:
+    """Move each region. The route is that of the most bytes, and the reason names the others."""
+    moved: dict[Choice, int] = {}
+    position = 0
+    for region in memory.regions:
+        choice = move(position, region)
+        moved[choice] = moved.get(choice, 0) + region.nbytes
+        position += region.nbytes
+    main = max(moved, key=moved.__getitem__)
+    others = (f"; {n} bytes by {c.route}: {c.reason}" for c, n in moved.items() if c != main)
+    return Choice(main.route, main.reason + "".join(others))

@@ -1,0 +1,1 @@
+"""The local file system, and the I/O engine that the host and bounce routes share."""

@@ -1,0 +1,47 @@
+"""Making directories, and making changes to them last."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from gds_store.errors import NotADirectory
+
+
+def nearest(directory: str) -> str:
+    """The directory itself, or else the closest of its parents that exists."""
+    while True:
+        try:
+            status = os.stat(directory)
+        except FileNotFoundError:
+            directory = os.path.dirname(directory)
+        else:
+            if not stat.S_ISDIR(status.st_mode):
+                raise NotADirectory(f"{directory!r} is not a directory")
+            return directory
+
+
+def make(directory: str) -> list[str]:
+    """Create a directory and its parents. Return it, and each parent that gained an entry."""
+    changed, existing = [directory], nearest(directory)
+    while changed[-1] != existing:
+        changed.append(os.path.dirname(changed[-1]))
+    if directory != existing:
+        os.makedirs(directory, exist_ok=True)
+    return changed
+
+
+def sync(*directories: str) -> None:
+    for directory in dict.fromkeys(directories):
+        try:
+            fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+        except PermissionError:  # A drop box: it may be written, but not read.
+            continue
+        try:
+            os.fsync(fd)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some cannot, and need not.
+                raise
+        finally:
+            os.close(fd)

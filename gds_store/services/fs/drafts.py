@@ -1,0 +1,155 @@
+"""Files that nobody sees until they are whole, and that `kill -9` does not leave lying about.
+
+A draft has no name where the file system allows that, and the kernel frees it with its process.
+When it needs one, it lives in a hidden folder and holds a lock. Each writer that uses the folder
+removes the drafts whose lock is free, and then the folder if that is empty.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import functools
+import os
+import time
+from contextlib import suppress
+
+from gds_store.errors import StorageFailure
+
+# No path of a user's may begin a name with this.
+RESERVED = ".gds-store-drafts-"
+
+# On a shared file system another machine's lock may not show here, so its drafts get this long.
+_FOREIGN_LIFE_SECONDS = 24 * 3600
+_ATTEMPTS = 1000
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+
+
+class Draft:
+    """A new, empty file in the file system of `directory`."""
+
+    def __init__(self, directory: str) -> None:
+        self._folder = os.path.join(directory, f"{RESERVED}{os.geteuid()}")
+        self._name: str | None = None
+        self._used_folder = False
+        self._pid = os.getpid()
+        self.fd = _open_unnamed(directory)
+        if self.fd < 0:
+            try:
+                self.link()
+            except BaseException:
+                self.close()
+                raise
+
+    def link(self) -> str:
+        """The draft's name, which it gets now if it has none."""
+        if self._name is None:
+            self._used_folder = True
+            sweep(self._folder)
+            for _ in range(_ATTEMPTS):
+                # Another writer's sweep may take the folder, or a draft that is not yet locked.
+                with suppress(FileExistsError):
+                    os.mkdir(self._folder)
+                with suppress(FileNotFoundError):
+                    self._name = self._enter(f"{self._folder}/{_boot_id()}-{os.urandom(8).hex()}")
+                    return self._name
+            raise StorageFailure(f"{self._folder} keeps vanishing", errno=errno.EBUSY)
+        return self._name
+
+    def _enter(self, name: str) -> str:
+        if self.fd >= 0:
+            _lock(self.fd)
+            _link_descriptor(self.fd, name)
+            return name
+        fd = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        try:
+            _lock(fd)
+            os.stat(name)
+        except BaseException:
+            os.close(fd)
+            raise
+        self.fd = fd
+        return name
+
+    def publish(self, path: str, *, replace: bool) -> None:
+        """Give the draft its real name in one step, or raise `FileExistsError`."""
+        if self._name is None:
+            try:
+                return _link_descriptor(self.fd, path)
+            except FileExistsError:
+                if not replace:
+                    raise
+        if replace:
+            os.replace(self.link(), path)
+            self._name = None
+            return None
+        try:
+            return os.link(self.link(), path)
+        except OSError as error:
+            if error.errno not in _NO_HARD_LINKS:
+                raise
+            cause = "this file system has no hard links, which if_not_exists needs"
+            raise OSError(errno.ENOTSUP, cause) from error
+
+    def close(self) -> None:
+        ours = self._pid == os.getpid()  # A forked child leaves its parent's draft alone.
+        if ours and self._name:
+            with suppress(OSError):
+                os.unlink(self._name)
+        try:
+            if self.fd >= 0:
+                os.close(self.fd)
+        finally:
+            if ours and self._used_folder:
+                with suppress(OSError):
+                    os.rmdir(self._folder)
+
+
+def sweep(folder: str) -> None:
+    """Remove the drafts in a hidden folder whose writers are dead."""
+    with suppress(OSError):
+        if os.path.islink(folder):
+            return
+        for name in os.listdir(folder):
+            with suppress(OSError):
+                _remove_if_dead(f"{folder}/{name}", is_local=name.startswith(_boot_id()))
+
+
+def _remove_if_dead(path: str, *, is_local: bool) -> None:
+    fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        if is_local or time.time() - os.fstat(fd).st_mtime > _FOREIGN_LIFE_SECONDS:
+            fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            os.unlink(path)
+    finally:
+        os.close(fd)
+
+
+def _lock(fd: int) -> None:
+    with suppress(OSError):  # Where there are no locks, no sweep gets one either.
+        fcntl.flock(fd, fcntl.LOCK_EX)
+
+
+def _open_unnamed(directory: str) -> int:
+    if hasattr(os, "O_TMPFILE") and _has_proc():
+        # If this is more than a missing feature, the named draft meets it too and reports it.
+        with suppress(OSError):
+            return os.open(directory, os.O_TMPFILE | os.O_RDWR, 0o666)
+    return -1
+
+
+def _link_descriptor(fd: int, path: str) -> None:
+    # The absolute path ignores src_dir_fd, but without one Python would not call linkat.
+    os.link(f"/proc/self/fd/{fd}", path, src_dir_fd=fd, follow_symlinks=True)
+
+
+@functools.cache
+def _has_proc() -> bool:
+    return os.path.isdir("/proc/self/fd")
+
+
+@functools.cache
+def _boot_id() -> str:
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+    return os.uname().nodename

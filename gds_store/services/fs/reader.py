@@ -1,0 +1,94 @@
+"""An open local file, and the choice between reading it through the page cache and past it."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from gds_store import system
+from gds_store.errors import Changed, IsADirectory, Unsupported
+from gds_store.ranges import LONG_RANGE_BYTES, Batch, Ranges, count
+from gds_store.services.contract import Reader, Source, Tuning
+from gds_store.services.fs import batch
+from gds_store.services.fs.page_cache import PageCache
+from gds_store.services.fs.sources import Buffered, Direct
+from gds_store.workers import io_depth
+
+# Up to here, asking the kernel what is cached costs more than a wrong guess.
+_SMALL_BYTES = 1 << 20
+_FEW_RANGES = 4
+
+
+class FileReader(Reader):
+    """Holds the descriptor, so a file that replaces this one does not show."""
+
+    def __init__(self, path: str) -> None:
+        # Without O_NONBLOCK, opening a FIFO would wait for a writer.
+        self._fd = fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            status = os.fstat(fd)
+            require_regular(status)
+            if not status.st_size and os.pread(fd, 1, 0) and not os.fstat(fd).st_size:
+                raise Unsupported("the file does not know its size, like those in /proc")
+        except BaseException:
+            os.close(fd)
+            raise
+        self.size = status.st_size
+        self._modified_ns = status.st_mtime_ns
+
+    def descriptor(self) -> int:
+        return self._fd
+
+    def verify(self) -> None:
+        status = os.fstat(self._fd)
+        if status.st_size != self.size or status.st_mtime_ns != self._modified_ns:
+            raise Changed("the file was modified in place while it was open for reading")
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    def plan(self, ranges: Ranges, tuning: Tuning, *, rehearsal: bool = False) -> Source:
+        if tuning.page_cache == "bypass":
+            return self._direct(ranges, tuning, 'page_cache="bypass"', None)
+        if ranges.nbytes <= _SMALL_BYTES and count(ranges) <= _FEW_RANGES:
+            return Buffered(self._fd, self.size, "buffered I/O, as the read is small")
+        cache = PageCache(self._fd, self.size)
+        try:
+            if cache.holds_all(ranges):
+                source = self._buffered(ranges, tuning, "the bytes are cached", cached=True)
+            elif tuning.page_cache == "use":
+                source = self._buffered(ranges, tuning, 'page_cache="use"', cached=False)
+            elif cache.wanted_before(ranges, leave_mark=not rehearsal) and cache.has_room():
+                source = self._buffered(ranges, tuning, "the bytes are read often", cached=False)
+            else:
+                return self._direct(ranges, tuning, "the bytes are not cached", cache)
+        except BaseException:
+            cache.close()
+            raise
+        cache.close()
+        return source
+
+    def _buffered(self, ranges: Ranges, tuning: Tuning, why: str, *, cached: bool) -> Source:
+        # AIO waits for each miss in turn, so misses go to threads.
+        aio = cached and _suits_aio(ranges)
+        workers = system.cores() if cached else io_depth()
+        workers = tuning.threads or (min(workers, batch.MAX_CONTEXTS) if aio else workers)
+        return Buffered(self._fd, self.size, f"buffered I/O, as {why}", workers, aio)
+
+    def _direct(self, ranges: Ranges, tuning: Tuning, why: str, cache: PageCache | None) -> Source:
+        aio = _suits_aio(ranges)
+        workers = min(max(system.cores(), 4), batch.MAX_CONTEXTS) if aio else io_depth()
+        workers, note = tuning.threads or workers, f"O_DIRECT, as {why}"
+        return Direct(self._fd, self.size, note, workers, aio, tuning.staging_bytes, cache)
+
+
+def _suits_aio(ranges: Ranges) -> bool:
+    short = isinstance(ranges, Batch) and bool((ranges.sizes < LONG_RANGE_BYTES // 8).mean() > 0.5)
+    return short and batch.available()
+
+
+def require_regular(status: os.stat_result) -> None:
+    if stat.S_ISDIR(status.st_mode):
+        raise IsADirectory("it is a directory")
+    if not stat.S_ISREG(status.st_mode):
+        raise Unsupported("it is a pipe, a socket or a device, not a regular file")

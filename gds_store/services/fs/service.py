@@ -1,0 +1,176 @@
+"""The service for a directory of the local file system."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from datetime import UTC, datetime
+
+from gds_store.errors import AlreadyExists, InvalidPath, IsADirectory
+from gds_store.services.contract import CHUNK_BYTES, Entry, Metadata, Reader, Service, Writer
+from gds_store.services.fs import directories, drafts, syscalls
+from gds_store.services.fs.reader import FileReader
+from gds_store.services.fs.writer import FileAppender, FileWriter
+from gds_store.workers import check_cancelled
+
+_COPY_STEP_BYTES = 64 << 20
+
+
+class FsService(Service):
+    def __init__(self, root: str) -> None:
+        if "\0" in root:
+            raise InvalidPath("a path cannot hold NUL", path=root)
+        # Not abspath, which would change the meaning of ".." after a symbolic link.
+        absolute = root if os.path.isabs(root) else os.path.join(os.getcwd(), root)
+        self._prefix = absolute.rstrip("/") + "/"
+
+    def __repr__(self) -> str:
+        return repr(self._path(""))
+
+    def _path(self, key: str) -> str:
+        if drafts.RESERVED in key and f"/{drafts.RESERVED}" in f"/{key}":
+            raise InvalidPath(
+                f"names that begin with {drafts.RESERVED!r} are for unfinished writes"
+            )
+        return self._prefix + key if key else self._prefix[:-1] or "/"
+
+    def stat(self, key: str) -> Metadata:
+        return _metadata(os.stat(self._path(key)))
+
+    def list(self, key: str, recursive: bool) -> Iterator[Entry]:
+        pending = [key]
+        while pending:
+            folder = pending.pop()
+            try:
+                children = os.scandir(self._path(folder))
+            except (FileNotFoundError, NotADirectoryError):
+                if folder == key:
+                    raise
+                continue
+            with children:
+                for child in children:
+                    if status := _listable(child):
+                        path = f"{folder}/{child.name}" if folder else child.name
+                        if recursive and child.is_dir(follow_symlinks=False):
+                            pending.append(path)
+                        yield Entry(path, _metadata(status))
+
+    def delete(self, key: str, recursive: bool) -> None:
+        path = self._path(key)
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if not stat.S_ISDIR(os.lstat(path).st_mode):
+                os.unlink(path)
+            elif recursive:
+                _remove_tree(path)
+            else:
+                _remove_empty(path)
+
+    def reader(self, key: str) -> Reader:
+        return FileReader(self._path(key))
+
+    def writer(self, key: str, *, if_not_exists: bool, durable: bool) -> Writer:
+        return FileWriter(self._path(key), if_not_exists=if_not_exists, durable=durable)
+
+    def appender(self, key: str) -> tuple[Writer, int]:
+        appender = FileAppender(self._path(key))
+        return appender, appender.size
+
+    def create_dir(self, key: str) -> None:
+        path = self._path(key)
+        if os.path.lexists(path) and not os.path.isdir(path):
+            raise AlreadyExists("a file has this path")
+        directories.sync(*directories.make(path)[1:])
+
+    def copy(self, source: str, target: str) -> None:
+        with (
+            closing(FileReader(self._path(source))) as reader,
+            closing(FileWriter(self._path(target), if_not_exists=False, durable=True)) as writer,
+        ):
+            _copy_bytes(reader.descriptor(), writer.descriptor(), reader.size)
+            reader.verify()
+            writer.commit()
+
+    def rename(self, source: str, target: str) -> None:
+        old, new = self._path(source), self._path(target)
+        mode = os.lstat(old).st_mode
+        if stat.S_ISDIR(mode) and target.startswith(f"{source}/"):
+            raise InvalidPath("a directory cannot move into itself")
+        if not stat.S_ISDIR(mode) and os.path.isdir(new) and not os.path.islink(new):
+            raise IsADirectory(f"{target!r} is a directory")
+        changed = directories.make(os.path.dirname(new))
+        try:
+            os.replace(old, new)
+        except OSError as error:
+            if error.errno != errno.EXDEV or not stat.S_ISREG(mode):
+                raise
+            self.copy(source, target)
+            if not os.path.samefile(old, new):  # Two mounts of one directory.
+                os.unlink(old)
+        directories.sync(*changed, os.path.dirname(old))
+
+
+def _metadata(status: os.stat_result) -> Metadata:
+    modified = datetime.fromtimestamp(status.st_mtime, UTC)
+    if stat.S_ISDIR(status.st_mode):
+        return Metadata(0, True, modified, None)
+    etag = f"{status.st_ino:x}-{status.st_mtime_ns:x}-{status.st_size:x}"
+    return Metadata(status.st_size, False, modified, etag)
+
+
+def _listable(child: os.DirEntry[str]) -> os.stat_result | None:
+    """None for drafts, for what was deleted meanwhile, and for links that lead nowhere."""
+    if child.name.startswith(drafts.RESERVED):
+        return None
+    try:
+        return child.stat()
+    except OSError as error:
+        if error.errno != errno.ENOENT and not child.is_symlink():
+            raise
+        return None
+
+
+def _remove_empty(path: str) -> None:
+    with os.scandir(path) as children:
+        for child in children:
+            if not child.name.startswith(drafts.RESERVED):
+                break
+            drafts.sweep(child.path)
+            with suppress(OSError):
+                os.rmdir(child.path)
+    try:
+        os.rmdir(path)
+    except OSError as error:
+        if error.errno != errno.ENOTEMPTY:
+            raise
+        raise IsADirectory("the directory is not empty", fix="Pass recursive=True.") from error
+
+
+def _remove_tree(path: str) -> None:
+    import shutil  # It brings three compression libraries along.
+
+    while os.path.lexists(path):
+        with suppress(FileNotFoundError):  # Someone else is deleting in there too.
+            return shutil.rmtree(path)
+    return None
+
+
+def _copy_bytes(source: int, target: int, nbytes: int) -> None:
+    done = 0
+    # Inside the kernel, which shares the blocks where the file system can.
+    with suppress(AttributeError, OSError):
+        while step := os.copy_file_range(source, target, _step(nbytes - done), done, done):
+            done += step
+    # The rest, if it would not. A real fault shows here again.
+    buffer = memoryview(bytearray(min(nbytes - done, CHUNK_BYTES)))
+    while view := buffer[: _step(nbytes - done)]:
+        syscalls.read_exactly(source, [view], done, len(view))
+        syscalls.write_at(target, [view], done)
+        done += len(view)
+
+
+def _step(remaining_bytes: int) -> int:
+    check_cancelled()
+    return min(remaining_bytes, _COPY_STEP_BYTES)

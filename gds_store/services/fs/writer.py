@@ -1,0 +1,124 @@
+"""Writes to local files: whole, by way of a draft, or appended in place."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from contextlib import suppress
+
+from gds_store.errors import AlreadyExists, PermissionDenied
+from gds_store.ranges import Span
+from gds_store.services.contract import Sink, Tuning, Writer
+from gds_store.services.fs import directories, sinks, syscalls
+from gds_store.services.fs.drafts import Draft
+from gds_store.services.fs.reader import require_regular
+from gds_store.workers import check_cancelled, io_depth
+
+_LARGE_BYTES = 4 << 20
+
+
+class FileWriter(Writer):
+    def __init__(self, path: str, *, if_not_exists: bool, durable: bool) -> None:
+        self._path = path
+        self._replace = not if_not_exists
+        self._durable = durable
+        old = _replaceable(path, if_not_exists)
+        # Missing parents are made at the commit, so that a failed write leaves none.
+        self._draft = Draft(directories.nearest(os.path.dirname(path)))
+        try:
+            if old:
+                _inherit(self._draft.fd, path, old)
+        except BaseException:
+            self.close()
+            raise
+
+    def descriptor(self) -> int:
+        return self._draft.fd
+
+    def link(self) -> None:
+        self._draft.link()
+
+    def plan(self, span: Span, tuning: Tuning) -> Sink:
+        fd, large = self._draft.fd, span.nbytes >= _LARGE_BYTES
+        if large:
+            syscalls.reserve(fd, *span)
+        if tuning.page_cache == "bypass":
+            why = 'page_cache="bypass"'
+        elif tuning.page_cache == "use":
+            return sinks.Buffered(fd, 'buffered I/O, as page_cache="use"')
+        elif not large:
+            return sinks.Buffered(fd, "buffered I/O, as the write is small")
+        elif not self._durable:
+            return sinks.Buffered(fd, "buffered I/O, as the write need not be durable")
+        else:
+            why = "the write is large and durable"
+        workers = tuning.threads or io_depth()
+        return sinks.Direct(fd, f"O_DIRECT, as {why}", workers, tuning.staging_bytes)
+
+    def commit(self) -> None:
+        if self._durable:
+            os.fsync(self._draft.fd)
+        check_cancelled()
+        changed = directories.make(os.path.dirname(self._path))
+        self._draft.publish(self._path, replace=self._replace)
+        if self._durable:
+            directories.sync(*changed)
+
+    def close(self) -> None:
+        self._draft.close()
+
+
+class FileAppender(Writer):
+    def __init__(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            require_regular(os.stat(path))
+        self._changed = directories.make(os.path.dirname(path))
+        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self.size = os.fstat(self._fd).st_size
+
+    def plan(self, span: Span, tuning: Tuning) -> Sink:
+        return sinks.Appending(self._fd)
+
+    def commit(self) -> None:
+        os.fsync(self._fd)
+        directories.sync(*self._changed)
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+def _replaceable(path: str, if_not_exists: bool) -> os.stat_result | None:
+    """The regular file that a write would replace. Raises now what would fail it later."""
+    try:
+        old = os.lstat(path)
+    except FileNotFoundError:
+        return None
+    if if_not_exists and not stat.S_ISDIR(old.st_mode):
+        raise AlreadyExists("it exists already")
+    if stat.S_ISLNK(old.st_mode):
+        return None
+    require_regular(old)
+    if not os.access(path, os.W_OK, effective_ids=True) and os.path.exists(path):
+        raise PermissionDenied("the file is read-only")
+    return old
+
+
+def _inherit(fd: int, path: str, old: os.stat_result) -> None:
+    """Give a draft what writing in place would have kept, as far as this user may."""
+    new = os.fstat(fd)
+    if (new.st_uid, new.st_gid) != (old.st_uid, old.st_gid):
+        for owner in (old.st_uid, -1):
+            with suppress(OSError):
+                os.fchown(fd, owner, old.st_gid)
+                break
+    with suppress(AttributeError, OSError):
+        for name in os.listxattr(path):
+            if name != "security.capability":  # A write takes privileges away, as it does set-uid.
+                with suppress(OSError):
+                    os.setxattr(fd, name, os.getxattr(path, name))
+    try:
+        os.fchmod(fd, old.st_mode & 0o777)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP):  # Some file systems have no modes.
+            raise

@@ -1,0 +1,113 @@
+"""What the operating system grants this process, and the calls that `os` does not wrap."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import functools
+import math
+import mmap
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+ROOT = Path("/")
+
+# Offsets, sizes and addresses at multiples of this suit O_DIRECT and cuFile on any disk.
+PAGE_BYTES = max(4096, mmap.PAGESIZE)
+
+libc = ctypes.CDLL(None, use_errno=True)
+libc.syscall.restype = ctypes.c_long
+
+_CALLS = ("io_setup", "io_destroy", "io_submit", "io_getevents", "mbind")
+_NUMBERS = {"x86_64": (206, 207, 209, 208, 237), "aarch64": (0, 1, 2, 4, 235)}
+_SYSCALLS = (
+    dict(zip(_CALLS, _NUMBERS.get(os.uname().machine, ()), strict=False))
+    if sys.platform == "linux"
+    else {}
+)
+
+
+def syscall(name: str, *arguments: int) -> int:
+    """Make a Linux system call, again if a signal interrupts it.
+
+    Raises:
+        OSError: It failed; with ENOSYS where this system has no such call.
+    """
+    if name not in _SYSCALLS:
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    words = [ctypes.c_long(word) for word in (_SYSCALLS[name], *arguments)]
+    while (result := libc.syscall(*words)) < 0:
+        if (code := ctypes.get_errno()) != errno.EINTR:
+            raise OSError(code, os.strerror(code))
+    return int(result)
+
+
+def cores() -> int:
+    """How many cores this process can keep busy, by its affinity and its cgroup's quota."""
+    if hasattr(os, "sched_getaffinity"):
+        return max(1, math.ceil(min(len(os.sched_getaffinity(0)), _cpu_quota(ROOT))))
+    return os.cpu_count() or 1
+
+
+def spare_memory_bytes() -> int:
+    """How much the page cache could hold for this process."""
+    words = _words(ROOT / "proc/meminfo")
+    limits = [int(words[words.index("MemAvailable:") + 1]) << 10 if "MemAvailable:" in words else 0]
+    for folder in _cgroups(ROOT, "memory"):
+        found = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        limits += [int(word) for word in found if word.isdigit()]
+    return min(limits)
+
+
+@functools.cache
+def _cpu_quota(root: Path) -> float:
+    quota = math.inf
+    for folder in _cgroups(root, "cpu"):
+        words = _words(folder / "cpu.max") or (
+            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        )
+        if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
+            quota = min(quota, int(words[0]) / int(words[1]))
+    return quota
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of its ancestors, in cgroup v1 and v2."""
+    for line in _words(root / "proc/self/cgroup"):
+        names, _, group = line.partition(":")[2].partition(":")
+        if not names or controller in names.split(","):
+            relative = Path(group.lstrip("/"))
+            for folder in (relative, *relative.parents):
+                yield root / "sys/fs/cgroup" / (controller if names else "") / folder
+
+
+def _words(file: Path) -> list[str]:
+    with suppress(OSError):
+        return file.read_text(errors="replace").split()
+    return []
+
+
+def nvidia_gpu_on_bus() -> bool:
+    """Whether the machine has an NVIDIA GPU, with a driver or without."""
+    return any(
+        _words(device / "vendor") == ["0x10de"] and "".join(_words(device / "class"))[:4] == "0x03"
+        for device in (ROOT / "sys/bus/pci/devices").glob("*")
+    )
+
+
+def numa_node(bus_id: str) -> int | None:
+    """The NUMA node of a PCI device, if it has one."""
+    words = _words(ROOT / "sys/bus/pci/devices" / bus_id.lower() / "numa_node")
+    return int(words[0]) if words and words[0].isdigit() else None
+
+
+def prefer_numa_node(address: int, nbytes: int, node: int) -> None:
+    """Ask that untouched pages be placed on a node. Containers often refuse, which is harmless."""
+    mpol_preferred = 1
+    mask = (ctypes.c_uint64 * (node // 64 + 1))()
+    mask[node // 64] = 1 << node % 64
+    with suppress(OSError):
+        syscall("mbind", address, nbytes, mpol_preferred, ctypes.addressof(mask), node + 2, 0)
