@@ -67,7 +67,16 @@ def test_obstacle_that_the_trial_meets_again_is_listed_once(report_of):
     report = report_of(machines.plain_docker, Outcome(UP_TO_THE_READ, {trial.OPEN: refusal}))
     assert len(report.obstacles) == 3
     assert report.findings["container"] == "Docker"
-    assert report.dma == (None, f"DMA is untested: {refusal.cause}.")
+    assert report.dma == (None, f"No proof of DMA, because {refusal.cause}.")
+
+
+def test_refusal_by_cufile_gets_its_log_and_no_referral_to_doctor(root, tmp_path):
+    machines.dgx(root)
+    refusal = Failure("cuFile does not register the file", "Run gds-store doctor on this path.")
+    tried = Trial(Outcome(UP_TO_THE_READ, {trial.OPEN: refusal}), "unsupported block device")
+    [(cause, fix)] = diagnose(take_survey(tmp_path)._replace(packages=INSTALLED), tried).obstacles
+    assert (cause, "doctor" in fix) == (refusal.cause, False)
+    assert fix.endswith("unsupported block device")
 
 
 def test_missing_packages_get_the_extra_for_the_driver(report_of):

@@ -23,7 +23,7 @@ from gds_store.routes.platform import Obstacle
 
 _DISTRIBUTIONS = {"CuPy": r"cupy(-cuda\w+|-rocm.*)?", "KvikIO": r"kvikio(-cu\d+)?"}
 _FIX_CUDA = "Check that `nvidia-smi` works, and that CuPy is built for the driver's CUDA or older."
-_FIX_CUFILE = 'Run `gdscheck -p` to test cuFile alone. Until it works, pass gds="never".'
+_FIX_CUFILE = 'Pass gds="never" for now, and run `gdscheck -p` to test cuFile alone.'
 _FIX_FALLBACK = (
     "Run `gdscheck -p`. nvidia-fs needs the NVMe or NFS driver of DOCA or MLNX_OFED, and P2PDMA "
     "needs the GPU driver's static BAR1 setting."
@@ -102,7 +102,7 @@ def diagnose(survey: Survey, trial: Trial) -> Report:
     causes = [obstacle.cause for obstacle in obstacles]
     obstacles += [
         new
-        for new in _trial_obstacles(survey, outcome, dma)
+        for new in _trial_obstacles(survey, trial, dma)
         if not any(cause in new.cause for cause in causes)
     ]
     tips = list(survey.advice)
@@ -134,17 +134,21 @@ def _package_obstacles(survey: Survey, outcome: Outcome) -> Iterator[Obstacle]:
             yield Obstacle(f"{' and '.join(copies)} are installed over each other", fix)
 
 
-def _trial_obstacles(survey: Survey, outcome: Outcome, dma: Proof) -> Iterator[Obstacle]:
+def _trial_obstacles(survey: Survey, trial: Trial, dma: Proof) -> Iterator[Obstacle]:
     """What went wrong in the trial, except where the survey has foretold it."""
+    outcome = trial.outcome
     has_driver = survey.machine.driver is not None or survey.machine.is_wsl
     fixes = {}
     if has_driver and survey.packages["CuPy"]:
         fixes[steps.USE_GPU] = _FIX_CUDA
     if survey.packages["KvikIO"]:
-        fixes |= dict.fromkeys((steps.LOAD_CUFILE, steps.OPEN, steps.READ), _FIX_CUFILE)
+        logged = f" Its log says: {trial.logged_error}" if trial.logged_error else ""
+        fixes |= dict.fromkeys((steps.LOAD_CUFILE, steps.OPEN, steps.READ), _FIX_CUFILE + logged)
     for step, failure in outcome.failures.items():
         if step in fixes:
-            yield Obstacle(failure.cause, failure.fix or fixes[step])
+            # Where the library knows no fix, it sends the user here.
+            known = failure.fix and "gds-store doctor" not in failure.fix
+            yield Obstacle(failure.cause, failure.fix if known else fixes[step])
         elif failure == outcome.death and step in (steps.ASK_DRIVER, steps.EXPLAIN):
             yield Obstacle(failure.cause, _FIX_CUDA if step == steps.ASK_DRIVER else _FIX_CUFILE)
     if dma.verdict is False:

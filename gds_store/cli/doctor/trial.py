@@ -59,14 +59,16 @@ def judge_dma(trial: Trial) -> Proof:
     if COUNT not in results:
         steps = (USE_GPU, WRITE_SAMPLE, EXPLAIN, LOAD_CUFILE, OPEN, START_COUNTING, READ, COUNT)
         failure = next((failures[step] for step in steps if step in failures), death)
-        return Proof(None, f"DMA is untested: {failure.cause if failure else 'no step ran'}.")
+        return Proof(
+            None, f"No proof of DMA, because {failure.cause if failure else 'no step ran'}."
+        )
     reads = counters.Reads(*results[COUNT])
     if reads.posix:
         logged = f" Its log says: {trial.logged_error}" if trial.logged_error else ""
         share = f"{reads.posix} of {sum(reads)}"
         return Proof(False, f"cuFile fell back to POSIX I/O for {share} reads.{logged}")
     if not any(reads):
-        return Proof(None, "DMA is untested: cuFile counted no reads, as for an empty file.")
+        return Proof(None, "No proof of DMA, because cuFile counted no reads.")
     ways = {"nvidia-fs": reads.nvidia_fs, "P2PDMA": reads.p2pdma}
     counts = " and ".join(f"{count} through {way}" for way, count in ways.items() if count)
     return Proof(True, f"Every read that cuFile counted went by DMA: {counts}.")
@@ -90,8 +92,9 @@ def run_trial(path: Path) -> Trial:
         log = scratch / "cufile.log"
         environment = {"CUFILE_LOGFILE_PATH": str(log)}
         outcome = run_in_child(_steps, [str(path), role], scratch=scratch, environment=environment)
-        logged = re.search(r"ERROR +(.+)", read_text(log))
-        return Trial(outcome, logged[1] if logged else "")
+        # cuFile logs the lack of the optional liburcu as an error, on healthy machines too.
+        errors = re.findall(r"ERROR +(?!.*liburcu)(.+)", read_text(log))
+        return Trial(outcome, errors[0].strip() if errors else "")
 
 
 def _temporary_folder(cleanup: ExitStack, parent: Path | None) -> Path:

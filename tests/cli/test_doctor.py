@@ -1,0 +1,81 @@
+"""The doctor command from end to end, on whatever this machine has."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from gds_store.cli.doctor import prove_dma
+
+
+def doctor(*arguments, cwd):
+    command = [sys.executable, "-m", "gds_store.cli", "doctor", *arguments]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+
+
+@pytest.fixture
+def simgpu():
+    simgpu = pytest.importorskip("simgpu", reason="only a simulated cuFile can be told how to read")
+    if not simgpu.gds_enabled():
+        pytest.skip("the simulated machine has GDS only under --gds")
+    return simgpu
+
+
+def test_directory_is_examined_and_left_empty(tmp_path):
+    result = doctor("--json", cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
+    report = json.loads(result.stdout)
+    assert report["path"] == str(tmp_path.resolve())
+    assert report["route"] in ("cufile", "bounce", "host")
+    assert report["route"] == "cufile" or report["obstacles"]
+    assert os.listdir(tmp_path) == []
+
+
+def test_file_is_left_as_it_was(tmp_path):
+    file = tmp_path / "[bold]x"
+    file.write_bytes(b"0123456789")
+    modified = file.stat().st_mtime_ns
+    result = doctor(file.name, cwd=tmp_path)
+    assert result.returncode == 0
+    assert file.name in "".join(result.stdout.split())
+    assert (file.read_bytes(), file.stat().st_mtime_ns) == (b"0123456789", modified)
+    assert os.listdir(tmp_path) == [file.name]
+
+
+@pytest.mark.parametrize("name", ["missing", "pipe"])
+def test_bad_path_is_a_one_line_error(tmp_path, name):
+    os.mkfifo(tmp_path / "pipe")
+    result = doctor(name, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert len(result.stderr.splitlines()) == 1
+    assert name in result.stderr
+
+
+def test_directory_that_takes_no_sample(tmp_path):
+    result = doctor("--json", "/proc", cwd=tmp_path)
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["route"], report["dma"]["verdict"]) == (0, None, None)
+    assert "Name a large file" in report["reason"]
+
+
+def test_machine_with_gds_has_no_obstacle(simgpu, tmp_path):
+    report = json.loads(doctor("--json", cwd=tmp_path).stdout)
+    assert (report["route"], report["dma"]["verdict"], report["obstacles"]) == ("cufile", True, [])
+
+
+@pytest.mark.parametrize(
+    ("mode", "verdict", "words"), [("p2p", True, "P2PDMA"), ("posix", False, "POSIX")]
+)
+def test_counters_decide(simgpu, tmp_path, monkeypatch, mode, verdict, words):
+    monkeypatch.setenv("SIMGPU_CUFILE_MODE", mode)
+    proof = prove_dma(tmp_path)
+    assert proof.verdict is verdict
+    assert words in proof.sentence
+
+
+@pytest.mark.parametrize("name", ["empty", "missing"])
+def test_nothing_to_read_proves_nothing(tmp_path, name):
+    (tmp_path / "empty").touch()
+    assert prove_dma(tmp_path / name).verdict is None
