@@ -1,0 +1,3 @@
+from gds_store.cli import main
+
+main()
