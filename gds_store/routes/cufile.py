@@ -109,8 +109,8 @@ def _move(call: Callable[..., int], view: DeviceView, offset: int) -> None:
 
 
 def _failure(error: RuntimeError, code: int) -> GdsUnavailable:
-    # cuFile reports the system's errors as -1, which KvikIO misreads as EPERM.
-    if os.strerror(errno.EPERM) not in str(error):
+    # cuFile reports the system's errors as -1, which KvikIO misreads as EPERM in a read.
+    if not any(os.strerror(known) in str(error) for known in (errno.EPERM, code)):
         return GdsUnavailable(f"cuFile failed ({_essence(error)})", fix=_ASK_DOCTOR)
     cause = os.strerror(code) if code else "an I/O error"
     return GdsUnavailable(f"cuFile failed ({cause})", fix=_ASK_DOCTOR, errno=code or errno.EIO)

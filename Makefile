@@ -1,0 +1,56 @@
+# make demo        set up, then read GPT-2's weights into memory and write them back
+# make test        set up, then check format, lint and types, and run every test
+# make gpu-report  write the tests' outcome, doctor and bench into one file
+# make bench       compare with other libraries
+
+PYTHON ?= python3
+VENV ?= .venv
+REPORT ?= gpu-report.md
+
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+JOBS := $(shell n=$$(nproc); echo $$((n < 8 ? n : 8)))
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+# "cuda12" or "cuda13", by the driver; empty without a GPU.
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && \
+	{ nvidia-smi | grep -q 'Version: 12\.' && echo cuda12 || echo cuda13; })
+SIMULATOR := $(if $(GPU),,tests/simgpu/run --gds)
+
+.PHONY: demo test check gpu-report bench
+
+demo: $(VENV)/.demo$(GPU)
+	$(BIN)/python examples/round_trip.py
+
+test: check
+	$(BIN)/python tests/models.py
+	PATH="$(BIN):$$PATH" $(SIMULATOR) python -m pytest -q -n $(JOBS)
+
+check: $(VENV)/.dev$(GPU)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+bench: $(VENV)/.dev$(GPU)
+	$(BIN)/python -m bench.local
+	PATH="$(BIN):$$PATH" $(SIMULATOR) python -m bench.device
+
+# A Python that has the packages already is used as it is, so this needs no network.
+gpu-report:
+	@if $(PYTHON) -c 'import cupy, hypothesis, ml_dtypes, pytest_timeout, typer, xdist' 2>/dev/null; \
+	then python=$(PYTHON); else $(MAKE) $(VENV)/.dev$(GPU) && python=$(BIN)/python; fi && \
+	sh tests/gpu-report.sh "$$python" $(JOBS) "$(REPORT)"
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo$(GPU): pyproject.toml | $(BIN)/python
+	$(PIP) --editable ".$(if $(GPU),[$(GPU)])" huggingface_hub
+	touch $@
+
+$(VENV)/.dev$(GPU): pyproject.toml tests/simgpu/requirements.txt | $(BIN)/python
+	$(PIP) --editable ".[dev$(GPU:%=,%)]" $(if $(GPU),,-r tests/simgpu/requirements.txt)
+	@# Plain "torch" would be a CUDA build of several gigabytes.
+	@$(BIN)/python -c 'import torch' 2>/dev/null || $(PIP) 'torch==2.13.0+cpu' 2>/dev/null || \
+		echo "pip finds no CPU build of PyTorch, so the tests that need PyTorch will skip."
+	touch $@

@@ -1,0 +1,1 @@
+"""Comparisons with other libraries. Run them as modules, such as `python -m bench.local`."""

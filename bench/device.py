@@ -1,0 +1,178 @@
+"""Local files into GPU memory, beside KvikIO and plain CuPy.
+
+On the simulated GPU the figures show the software's overhead, and nothing about any hardware.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cupy
+import kvikio
+import kvikio.defaults
+import numpy as np
+from numpy.typing import NDArray
+
+import gds_store as gs
+from bench import harness
+from bench.harness import GIB, MIB, OURS, bandwidth, chill, noise, race, warm
+
+THREADS = sorted({1, 4, 16, min(len(os.sched_getaffinity(0)), 64)})
+BOUNCE = f"{OURS}, bounce"
+
+
+class KvikioSettings:
+    """Changes KvikIO's process-wide settings only when needed, so in an unmeasured run."""
+
+    def __init__(self) -> None:
+        self._current: dict[str, object] = {}
+
+    def run(self, settings: dict[str, object], work: Callable[[], Any]) -> Any:
+        if settings != self._current:
+            kvikio.defaults.set(settings)
+            self._current = settings
+        return work()
+
+    def each(
+        self, work: Callable[[], Any], *, compat: bool = True, direct: bool = False
+    ) -> dict[str, Any]:
+        """A contender for each number of threads."""
+        name = "KvikIO" + ", compatibility" * compat + ", O_DIRECT" * direct
+        mode = kvikio.CompatMode.ON if compat else kvikio.CompatMode.OFF
+        settings = {"compat_mode": mode, "auto_direct_io_read": direct}
+        return {
+            f"{name}, {n} threads": partial(self.run, {**settings, "num_threads": n}, work)
+            for n in THREADS
+        }
+
+
+KVIKIO = KvikioSettings()
+
+
+def holds(array: Any, expected: NDArray[np.uint8]) -> bool:
+    """Compares, and then spoils the array so that it cannot pass again unfilled."""
+    same = harness.equal(array.get(), expected)
+    array.data.memset(0, array.nbytes)
+    cupy.cuda.runtime.deviceSynchronize()
+    return same
+
+
+def by_kvikio(path: Path) -> Any:
+    array = cupy.empty(path.stat().st_size, np.uint8)
+    with kvikio.CuFile(path) as file:
+        file.read(array)
+    return array
+
+
+def uploaded(array: NDArray[np.uint8]) -> Any:
+    result = cupy.asarray(array)
+    cupy.cuda.get_current_stream().synchronize()
+    return result
+
+
+def readers(path: Path) -> dict[str, Callable[[], Any]]:
+    return {
+        BOUNCE: partial(gs.Store(path.parent, device="cuda", gds="never").read, path.name),
+        "numpy.fromfile, cupy.asarray": lambda: uploaded(np.fromfile(path, np.uint8)),
+        **KVIKIO.each(partial(by_kvikio, path)),
+    }
+
+
+def cached(folder: Path) -> None:
+    for size, runs in [(GIB, 5), (64 * MIB, 15), (4 * MIB, 100), (4096, 500)]:
+        (data := noise(size)).tofile(path := folder / f"{size}")
+        harness.sync(path)
+        rate = bandwidth(size) if size > MIB else harness.latency
+        race(
+            f"{size:,} bytes, cached", readers(path), partial(holds, expected=data), rate, runs=runs
+        )
+
+
+def cold(folder: Path) -> None:
+    (data := noise(GIB)).tofile(path := folder / "large")
+    contenders = readers(path) | KVIKIO.each(partial(by_kvikio, path), direct=True)
+    check = partial(holds, expected=data)
+    race("1 GiB, cold", contenders, check, bandwidth(GIB), prepare=partial(chill, path), runs=3)
+
+
+def ranges(folder: Path) -> None:
+    (data := noise(GIB)).tofile(path := folder / "large")
+    pages = np.random.default_rng(0).choice(GIB // 4096, 20_000, replace=False)
+    store = gs.Store(folder, device="cuda", gds="never")
+
+    def one_by_one() -> Any:
+        rows = cupy.empty((len(pages), 4096), np.uint8)
+        with kvikio.CuFile(path) as file:
+            reads = zip(rows, (pages * 4096).tolist(), strict=True)
+            for future in [file.pread(row, file_offset=at) for row, at in reads]:
+                future.get()
+        return rows
+
+    contenders = {
+        BOUNCE: lambda: store.read_ranges("large", pages * 4096, 4096),
+        "numpy.memmap, cupy.asarray": lambda: uploaded(
+            np.memmap(path, mode="r").reshape(-1, 4096)[pages]
+        ),
+        # Reads this small stay on the calling thread, so more threads change nothing.
+        **dict(list(KVIKIO.each(one_by_one).items())[:1]),
+    }
+    check = partial(holds, expected=data.reshape(-1, 4096)[pages])
+    for state, prepare in {"cold": chill, "cached": warm}.items():
+        title, rate = f"20,000 random 4 KiB ranges, {state}", harness.thousands(len(pages))
+        race(title, contenders, check, rate, prepare=partial(prepare, path), runs=3)
+
+
+def write(folder: Path) -> None:
+    array, path = uploaded(data := noise(512 * MIB)), folder / "written"
+
+    def through_kvikio() -> None:
+        with kvikio.CuFile(path, "w") as file:
+            file.write(array)
+        harness.sync(path)
+
+    def through_numpy() -> None:
+        array.get().tofile(path)
+        harness.sync(path)
+
+    def remove() -> None:
+        path.unlink(missing_ok=True)
+        harness.sync(folder)
+
+    def check(_: object) -> bool:
+        return harness.equal(np.fromfile(path, np.uint8), data)
+
+    writers = {
+        BOUNCE: partial(gs.Store(folder, gds="never").write, "written", array),
+        "cupy.asnumpy, tofile": through_numpy,
+        **KVIKIO.each(through_kvikio),
+    }
+    race(
+        "512 MiB written and synced", writers, check, bandwidth(data.nbytes), prepare=remove, runs=3
+    )
+
+
+def cufile(folder: Path) -> None:
+    (data := noise(GIB)).tofile(path := folder / "large")
+    store = gs.Store(folder, device="cuda", gds="require")
+    peers = KVIKIO.each(partial(by_kvikio, path), compat=False)
+    ours = partial(
+        KVIKIO.run, {"compat_mode": kvikio.CompatMode.AUTO}, partial(store.read, "large")
+    )
+    try:
+        ours()
+    except gs.GdsUnavailable as error:
+        return print(f"\nNo cufile route here: {error.cause}")
+    contenders, check = {f"{OURS}, cufile": ours, **peers}, partial(holds, expected=data)
+    for state, prepare in {"cold": chill, "cached": warm}.items():
+        title = f"1 GiB through cuFile, {state}"
+        race(title, contenders, check, bandwidth(GIB), prepare=partial(prepare, path))
+    return None
+
+
+if __name__ == "__main__":
+    print(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode())
+    harness.main(cached, cold, ranges, write, cufile)

@@ -1,0 +1,122 @@
+"""Races contenders side by side, checks what each produced, and prints ratios to the best peer."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+MIB = 1 << 20
+GIB = 1 << 30
+OURS = "gds_store"
+
+Contenders = Mapping[str, Callable[[], Any]]
+
+
+class Result(NamedTuple):
+    """Medians over the runs."""
+
+    seconds: float
+    cpu_seconds: float
+
+
+def measure(
+    work: Callable[[], Any], check: Callable[[Any], bool], prepare: Callable[[], object], runs: int
+) -> Result:
+    """One unmeasured run, since a first touch of memory is slow in a VM, then the others."""
+    samples = []
+    for _ in range(runs + 1):
+        prepare()
+        cpu, start = time.process_time(), time.perf_counter()
+        produced = work()
+        samples.append(Result(time.perf_counter() - start, time.process_time() - cpu))
+        if not check(produced):
+            raise SystemExit("wrong bytes")
+        del produced
+    return Result(*map(statistics.median, zip(*samples[1:], strict=True)))
+
+
+def race(
+    title: str,
+    contenders: Contenders,
+    check: Callable[[Any], bool],
+    rate: Callable[[float], str],
+    *,
+    prepare: Callable[[], object] = lambda: None,
+    runs: int = 5,
+) -> None:
+    """Names that begin with "gds_store" are ours, and get a ratio to the quickest of the rest."""
+    print(f"\n{title}", flush=True)
+    results = {name: measure(work, check, prepare, runs) for name, work in contenders.items()}
+    best = min(result for name, result in results.items() if not name.startswith(OURS))
+    for name, (seconds, cpu_seconds) in sorted(results.items(), key=lambda item: item[1]):
+        line = f"  {name:46}{rate(seconds):>14}{cpu_seconds * 1e3:10.2f} ms of CPU"
+        if name.startswith(OURS):
+            line += f"   {best.seconds / seconds:.2f}x at {cpu_seconds / best.cpu_seconds:.2f}x CPU"
+        print(line, flush=True)
+
+
+def bandwidth(nbytes: int) -> Callable[[float], str]:
+    return lambda seconds: f"{nbytes / seconds / 1e9:.2f} GB/s"
+
+
+def thousands(count: int) -> Callable[[float], str]:
+    return lambda seconds: f"{count / seconds / 1e3:.0f} k/s"
+
+
+def latency(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} µs"
+
+
+def noise(nbytes: int) -> NDArray[np.uint8]:
+    return np.random.default_rng(nbytes).integers(0, 2**64, nbytes // 8, np.uint64).view(np.uint8)
+
+
+def equal(produced: Any, expected: NDArray[np.uint8]) -> bool:
+    """Whether a buffer, or a list of buffers, holds these bytes."""
+    joined = b"".join(produced) if isinstance(produced, list) else produced
+    return np.array_equal(np.frombuffer(joined, np.uint64), expected.reshape(-1).view(np.uint64))
+
+
+def sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    os.fsync(fd)
+    os.close(fd)
+
+
+def chill(path: Path) -> None:
+    """Drop one file from the page cache."""
+    sync(path)
+    with path.open() as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def warm(path: Path) -> None:
+    with path.open("rb", buffering=0) as file:
+        buffer = bytearray(4 * MIB)
+        while file.readinto(buffer):
+            pass
+
+
+def main(*benchmarks: Callable[[Path], None]) -> None:
+    """Run those that the command line names, or all, each in a scratch folder."""
+    by_name = {benchmark.__name__: benchmark for benchmark in benchmarks}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("names", nargs="*", help=f"any of: {', '.join(by_name)}")
+    parser.add_argument("--folder", default=".", help="a folder on the disk to measure")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(by_name):
+        parser.error(f"there is no benchmark {unknown.pop()!r}")
+    print(f"{len(os.sched_getaffinity(0))} cores, Linux {platform.release()}, {platform.machine()}")
+    for name in options.names or by_name:
+        with tempfile.TemporaryDirectory(dir=options.folder, prefix=".bench-") as folder:
+            by_name[name](Path(folder).absolute())

@@ -1,0 +1,99 @@
+"""Work in flight keeps what it needs, ends with its call, and leaves nothing behind."""
+
+import gc
+import signal
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import gds_store as gs
+from gds_store import workers
+from tests.support import MIB, Gate, open_descriptors, watched
+
+gated = pytest.mark.on("fs-host", "direct-host", "direct-bounce", "memory-host")
+
+
+@gated
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, gs.StoreError])
+def test_a_call_raises_only_once_its_workers_have_stopped(
+    setup, seed, memory, set_chunk_bytes, failure
+):
+    set_chunk_bytes(4096)
+    seed("blob", 2 * MIB)
+    together, working = threading.Barrier(4), set()
+
+    def slow_or_failing(offset):
+        if offset < 4 * 4096:
+            together.wait(30)
+        if threading.current_thread() is threading.main_thread():
+            if failure is gs.StoreError:
+                raise OSError(5, "Input/output error")
+            signal.raise_signal(signal.SIGINT)
+        working.add(offset)
+        time.sleep(0.05)
+        if failure is KeyboardInterrupt and offset < 4 * 4096:  # an impatient user
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.1)
+        working.remove(offset)
+
+    out = memory.empty(2 * MIB)
+    with pytest.raises(failure):
+        setup.open_store(layers=watched(slow_or_failing), threads=4).read_into("blob", out)
+    assert not working
+    assert memory.to_bytes(out)[MIB:] == b"\xee" * MIB
+
+
+@gated
+def test_a_dropped_buffer_lives_until_the_read_ends(setup, seed, memory):
+    seed("blob", MIB)
+    gate, holder = Gate(), [memory.empty(MIB)]
+    block = weakref.ref(holder[0].base)
+    store = setup.open_store(layers=watched(gate))
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(store.read_into, "blob", holder)
+        gate.reached.wait()
+        holder.clear()
+        gc.collect()
+        alive = block() is not None
+        gate.opened.set()
+        assert reading.result().nbytes == MIB
+    assert alive
+    assert block() is None
+
+
+@gated
+def test_closing_a_file_does_not_disturb_a_read_under_way(setup, seed, memory):
+    payload, gate = seed("blob", 5000), Gate()
+    seed("other", 5000, seed=1)
+    file = setup.open_store(layers=watched(gate)).open("blob")
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(file.read_ranges, [0], 5000)
+        gate.reached.wait()
+        file.close()
+        with setup.open_store().open("other"):  # It would get the descriptor's number.
+            gate.opened.set()
+            assert memory.to_bytes(reading.result()) == payload
+
+
+def test_many_threads_share_a_store_in_bounded_resources(store, seed, memory, set_chunk_bytes):
+    set_chunk_bytes(16384)
+    payloads = [seed(f"{n}", 200_000, n) for n in range(12)]
+
+    def round_trip(n):
+        store.write(f"copy{n}", store.read(f"{n}"), durable=False)
+        with pytest.raises(gs.OutOfRange):
+            store.read(f"{n}", size=MIB)
+        return memory.to_bytes(store.read(f"copy{n}"))
+
+    with ThreadPoolExecutor(12) as pool:
+        assert list(pool.map(round_trip, range(12))) == payloads
+        gc.collect()
+        before = open_descriptors()
+        for _ in range(3):
+            assert list(pool.map(round_trip, range(12))) == payloads
+        assert open_descriptors() <= before + 4  # CUDA opens some for threads that are new to it
+    ours = [thread for thread in threading.enumerate() if thread.name == "gds-store"]
+    assert len(ours) <= max(2 * workers.io_depth(), gs.system.cores())

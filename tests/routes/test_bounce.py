@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+
+import gds_store as gs
+from gds_store.memory.ring import LANE_BYTES, SLOT_BYTES
+from tests.support import MIB, noise, packed, python, watched
+
+PAYLOAD = noise(13 * MIB + 1)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "blob").write_bytes(PAYLOAD)
+    return tmp_path
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_slots_are_not_reused_under_a_lagging_copy(simgpu, folder, threads):
+    simgpu.delay(20_000)
+    store = gs.Store(folder, gds="never", threads=threads)
+    array = store.read("blob")
+    assert simgpu.peek(array.data.ptr, array.nbytes) == PAYLOAD
+    store.write("copy", array)
+    assert (folder / "copy").read_bytes() == PAYLOAD
+
+
+def test_storage_io_overlaps_the_copies_even_on_one_thread(simgpu, folder, cupy):
+    out, arrived, queued = cupy.zeros(2 * SLOT_BYTES, "u1"), [], []
+    cupy.cuda.runtime.deviceSynchronize()
+
+    def look(offset):
+        arrived.append(any(simgpu.peek(out.data.ptr, 100)))
+        queued.append(simgpu.count("cuMemcpyAsync") - before)
+
+    store = gs.Store(folder, gds="never", threads=1, layers=watched(look))
+    simgpu.delay(300_000)
+    before = simgpu.count("cuMemcpyAsync")
+    store.read_into("blob", out)
+    assert (arrived, queued) == ([False, False], [0, 1])
+    before = simgpu.count("cuMemcpyAsync")
+    store.write("copy", out)
+    assert queued[2:] == [2, 2]
+
+
+def test_many_small_ranges_cost_a_few_copies(simgpu, folder):
+    offsets = np.random.default_rng(0).integers(0, 13 * MIB, 20_000)
+    before = simgpu.count("cuMemcpyAsync")
+    array = gs.Store(folder, threads=4).read_ranges("blob", offsets, 1)
+    assert simgpu.count("cuMemcpyAsync") - before <= 4
+    assert array.tobytes() == packed(PAYLOAD, offsets, 1)
+
+
+def test_the_ring_is_bounded_and_shared_by_stores(simgpu, folder):
+    code = """
+        import sys, simgpu, gds_store
+        for _ in range(3):
+            store = gds_store.Store(sys.argv[1], gds="never", threads=8, staging_bytes=8 << 20)
+            store.read_many(["blob"] * 4)
+        print(simgpu.live_bytes(pinned=True))
+    """
+    assert int(python(code, folder)) in (LANE_BYTES, 8 * MIB)
+
+
+@pytest.mark.parametrize(
+    "function", ["cuMemcpyAsync", "cuEventRecord", "cuEventSynchronize", "cuStreamSynchronize"]
+)
+@pytest.mark.parametrize("verb", ["read", "write"])
+def test_a_cuda_failure_is_clear_and_leaves_nothing_in_flight(simgpu, folder, cupy, function, verb):
+    store = gs.Store(folder, gds="never", threads=2)
+    array = cupy.zeros(len(PAYLOAD), "u1")
+    cupy.cuda.runtime.deviceSynchronize()
+    simgpu.delay(10_000)
+    simgpu.fail(function, 700, skip=1)
+    with pytest.raises(gs.DeviceError, match=f"{verb}.* 'blob': CUDA failed with .*IllegalAddress"):
+        store.read_into("blob", array) if verb == "read" else store.write("blob", array)
+    at_return = simgpu.peek(array.data.ptr, array.nbytes)
+    cupy.cuda.runtime.deviceSynchronize()
+    assert simgpu.peek(array.data.ptr, array.nbytes) == at_return
+    assert store.read("blob").tobytes() == PAYLOAD
+
+
+def test_a_failure_to_pin_is_clear_and_passes(simgpu, folder):
+    code = """
+        import sys, simgpu, gds_store
+        store = gds_store.Store(sys.argv[1], gds="never", staging_bytes=1)
+        simgpu.fail("cuMemHostRegister", 2)
+        try:
+            store.read("blob")
+        except gds_store.DeviceError as error:
+            print(error)
+        print(store.read("blob").size)
+    """
+    message, size = python(code, folder).splitlines()
+    assert ("cannot pin host memory" in message, int(size)) == (True, len(PAYLOAD))
+
+
+def test_a_full_gpu_is_a_memory_error_of_ours(cupy, tmp_path):
+    with open(tmp_path / "huge", "wb") as file:
+        file.truncate(1 << 40)
+    with pytest.raises(gs.DeviceError, match="out of memory") as caught:
+        gs.Store(tmp_path).read("huge")
+    assert isinstance(caught.value, MemoryError)

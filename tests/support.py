@@ -1,0 +1,211 @@
+"""What the tests share: data, the two kinds of memory, and ways behind a store's back."""
+
+import importlib
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gds_store.services import memory as memory_service
+from gds_store.services.contract import Reader, Service, Sink, Source, Writer
+
+REPOSITORY = Path(__file__).parents[1]
+MIB = 1 << 20
+
+
+def noise(size, seed=0):
+    return np.random.default_rng([seed, size]).bytes(size)
+
+
+def packed(payload, offsets, sizes):
+    sizes = np.broadcast_to(sizes, len(offsets))
+    return b"".join(payload[at : at + n] for at, n in zip(offsets, sizes, strict=True))
+
+
+def drop_from_cache(path):
+    fd = os.open(path, os.O_RDONLY)
+    os.fsync(fd)
+    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+    os.close(fd)
+
+
+def open_descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def python_command(code, *arguments):
+    return [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+
+
+def python(code, *arguments, **variables):
+    """Runs code in a new interpreter, which must end cleanly, and returns what it printed."""
+    result = subprocess.run(
+        python_command(code, *arguments),
+        env=os.environ | variables,
+        cwd=REPOSITORY,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert result.returncode == 0, result.stderr
+    assert "Exception ignored" not in result.stderr
+    return result.stdout.strip()
+
+
+def lacking(what):
+    """Skips a test for want of something that `make test` fetches. In CI that is a failure."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def optional(module):
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError:
+        return lacking(f"{module}, which is not installed")
+
+
+class HostMemory:
+    device = "cpu"
+    array_type = np.ndarray
+
+    def of(self, payload, skew=0):
+        """An array of these bytes whose address is `skew` past the start of a page."""
+        block = np.empty(len(payload) + 8192, "u1")
+        start = -block.ctypes.data % 4096 + skew
+        array = block[start : start + len(payload)]
+        array[:] = np.frombuffer(payload, "u1")
+        return array
+
+    def empty(self, size, skew=0):
+        return self.of(b"\xee" * size, skew)
+
+    def to_bytes(self, array):
+        assert isinstance(array, self.array_type)
+        return array.tobytes()
+
+
+class DeviceMemory(HostMemory):
+    device = "cuda"
+
+    def __init__(self, cupy):
+        self.cupy = cupy
+        self.array_type = cupy.ndarray
+
+    def of(self, payload, skew=0):
+        block = self.cupy.empty(len(payload) + 8192, "u1")
+        start = -block.data.ptr % 4096 + skew
+        array = block[start : start + len(payload)]
+        array.set(np.frombuffer(payload, "u1"))
+        return array
+
+
+class Folder:
+    def __init__(self, root):
+        self.url = self.root = root
+
+    def put(self, path, payload):
+        (self.root / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / path).write_bytes(payload)
+
+    def contents(self):
+        """Every file, hidden ones too."""
+        files = (path for path in self.root.rglob("*") if path.is_file())
+        return {str(path.relative_to(self.root)): path.read_bytes() for path in files}
+
+
+class Tree:
+    def __init__(self):
+        self.url = memory_service.MemoryService()
+
+    def put(self, path, payload):
+        *parents, name = path.split("/")
+        directory = self.url._root
+        for parent in parents:
+            directory = directory.setdefault(parent, {})
+        directory[name] = memory_service._version([np.frombuffer(payload, "u1")])
+
+    def contents(self, directory=None, prefix=""):
+        found = {}
+        for name, node in (self.url._root if directory is None else directory).items():
+            if isinstance(node, dict):
+                found |= self.contents(node, f"{prefix}{name}/")
+            else:
+                found[prefix + name] = b"".join(block.tobytes() for block in node.blocks)
+        return found
+
+
+class Watched(Service):
+    """A layer that calls `before(offset)` ahead of each read and write of the service below."""
+
+    def __init__(self, inner, before):
+        self.inner, self.before = inner, before
+
+    def stat(self, key):
+        return self.inner.stat(key)
+
+    def list(self, key, recursive):
+        return self.inner.list(key, recursive)
+
+    def delete(self, key, recursive):
+        self.inner.delete(key, recursive)
+
+    def reader(self, key):
+        return _WatchedReader(self.inner.reader(key), self.before)
+
+    def writer(self, key, **options):
+        return _WatchedWriter(self.inner.writer(key, **options), self.before)
+
+
+def watched(before):
+    return [lambda service: Watched(service, before)]
+
+
+class _WatchedAccess(Source, Sink):
+    def __init__(self, inner, before):
+        self.inner, self.before = inner, before
+        self.workers, self.release = inner.workers, inner.release
+
+    def read(self, offset, views):
+        self.before(offset)
+        self.inner.read(offset, views)
+
+    def write(self, offset, views):
+        self.before(offset)
+        self.inner.write(offset, views)
+
+
+class _WatchedReader(Reader):
+    def __init__(self, inner, before):
+        self.inner, self.before = inner, before
+        self.size, self.verify, self.close = inner.size, inner.verify, inner.close
+
+    def plan(self, *arguments, **options):
+        return _WatchedAccess(self.inner.plan(*arguments, **options), self.before)
+
+
+class _WatchedWriter(Writer):
+    def __init__(self, inner, before):
+        self.inner, self.before, self.close = inner, before, inner.close
+
+    def plan(self, *arguments):
+        return _WatchedAccess(self.inner.plan(*arguments), self.before)
+
+    def commit(self):
+        self.inner.commit()
+
+
+class Gate:
+    """Holds up every caller until it is opened."""
+
+    def __init__(self):
+        self.reached, self.opened, self.calls = threading.Event(), threading.Event(), 0
+
+    def __call__(self, _):
+        self.calls += 1
+        self.reached.set()
+        assert self.opened.wait(30)

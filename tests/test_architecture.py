@@ -1,0 +1,46 @@
+"""Imports point down only, and each heavy library has one door."""
+
+import ast
+
+import pytest
+
+from tests.support import REPOSITORY, python
+
+# From the bottom up. A part may import itself and those before it.
+PARTS = [
+    *("errors", "system", "workers", "paths", "ranges", "memory", "services", "routes"),
+    *("engine", "files", "aio", "store", "__init__", "cli"),
+]
+DOORS = {"cupy": "memory/cuda.py", "kvikio": "routes/cufile.py"}
+PACKAGE = REPOSITORY / "gds_store"
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(PACKAGE.rglob("*.py")), ids=lambda p: str(p.relative_to(PACKAGE))
+)
+def test_imports_point_down(path):
+    relative = path.relative_to(PACKAGE)
+    allowed = PARTS[: PARTS.index(relative.parts[0].removesuffix(".py")) + 1]
+    for top, *rest in imports(path):
+        if top == "gds_store":
+            assert (rest[0] if rest and rest[0] in PARTS else "__init__") in allowed, rest
+        assert DOORS.get(top, str(relative)) == str(relative)
+
+
+def test_importing_and_host_io_load_nothing_heavy(tmp_path):
+    code = """
+        import sys, gds_store
+        store = gds_store.Store(sys.argv[1], device="cpu")
+        store.write("f", b"x"), store.read("f")
+        heavy = "cupy kvikio opendal fsspec torch jax dask asyncio typer rich".split()
+        print([name for name in heavy if name in sys.modules])
+    """
+    assert python(code, tmp_path) == "[]"
