@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import NamedTuple
 
 from numpy.typing import ArrayLike
@@ -24,6 +24,9 @@ from gds_store.routes.choice import Choice
 from gds_store.routes.router import Router
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Tuning
 from gds_store.workers import check_cancelled, for_each, io_depth
+
+_SMALL_FILE_BYTES = 512 << 10
+_LARGE_FILE_BYTES = 64 << 20
 
 
 class Transfer(NamedTuple):
@@ -126,8 +129,18 @@ class Engine:
         def read_one(index: int) -> None:
             arrays[index] = self.read(wanted[index], 0, None, target)
 
-        workers = min(len(wanted), self.settings.tuning.threads or io_depth())
-        for_each(read_one, range(len(wanted)), workers)
+        # Threads only slow down small files that are cached, and a large file brings its own.
+        alone = 0
+        while alone < len(wanted):
+            check_cancelled()
+            started, cpu_started = perf_counter(), thread_time()
+            read_one(alone)
+            waited = perf_counter() - started > 2 * (thread_time() - cpu_started)
+            nbytes, alone = arrays[alone].nbytes, alone + 1
+            if nbytes < _LARGE_FILE_BYTES and (waited or nbytes > _SMALL_FILE_BYTES):
+                break
+        workers = min(len(wanted) - alone, self.settings.tuning.threads or io_depth())
+        for_each(read_one, range(alone, len(wanted)), workers)
         return arrays
 
     def write(self, path: StrPath, data: Memory, if_not_exists: bool, durable: bool) -> Transfer:

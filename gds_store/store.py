@@ -39,7 +39,7 @@ class Store:
         layers: Functions that each wrap the service in another. The first is the innermost.
         options: The service's own settings, under OpenDAL's names.
         threads: The most threads for one transfer. The default follows the machine.
-        staging_bytes: The most staging memory to use, in steps of 4 MiB. The default is 128 MiB.
+        staging_bytes: The most staging memory to use: 128 MiB by default, and at least 4 MiB.
         on_transfer: Called with the `Transfer` of each read and write, maybe on another thread.
 
     Raises:

@@ -1,12 +1,13 @@
-"""The process's worker threads, and a parallel loop that never outlives its call."""
+"""The process's worker threads, and two ways to use them that never outlive their call."""
 
 from __future__ import annotations
 
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from queue import SimpleQueue
-from typing import Any, TypeVar
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, Self, TypeVar
 
 from gds_store import system
 
@@ -68,34 +69,29 @@ def for_each(task: Callable[[T], object], items: Iterable[T], workers: int) -> N
             check_cancelled()
             task(item)
         return
-    loop = _Loop(task, iter(items))
-    try:
+    with _Loop(task, iter(items)) as loop:
         _pool.lend(loop, workers - 1)
         loop.work()
-    except BaseException as error:
-        loop.fail(error)
-    while True:
-        try:
-            loop.join()
-            break
-        except BaseException as error:
-            loop.fail(error)
-    if loop.errors:
-        del loop.errors[1:]
-        raise loop.errors.pop()
 
 
-class _Loop:
-    """One call of `for_each`."""
+class _Team:
+    """Work that threads of the pool may join. Its `with` block ends once all have left it."""
 
-    def __init__(self, task: Callable[[Any], object], items: Iterator[Any]) -> None:
-        self.errors: list[BaseException] = []
-        self._work: Iterator[tuple[Callable[[Any], object], Any]] = ((task, i) for i in items)
+    def __init__(self) -> None:
+        self._errors: list[BaseException] = []
         self._scope = Scope()
         self._lock = threading.Lock()
         self._open = True
         self._helpers = 0
         self._left: SimpleQueue[None] = SimpleQueue()
+
+    def _drain(self) -> None:
+        """Work until there is nothing more to do."""
+        raise NotImplementedError
+
+    def _dismiss(self) -> None:
+        """Let `_drain` return, and drop the work: the team may stay queued for a busy pool."""
+        raise NotImplementedError
 
     def work(self) -> None:
         self._scope.run(self._drain)
@@ -108,48 +104,130 @@ class _Loop:
         try:
             self.work()
         except BaseException as error:
-            self.fail(error)
+            self._fail(error)
         with self._lock:
             self._helpers -= 1
         self._left.put(None)
 
-    def fail(self, error: BaseException) -> None:
+    def _fail(self, error: BaseException) -> None:
         # Ctrl-C outranks a failure, and a failure the cancellations that follow from it.
         urgent = not isinstance(error, Exception | Cancelled)
-        self.errors.insert(0 if urgent else len(self.errors), error)
+        self._errors.insert(0 if urgent else len(self._errors), error)
         self._scope.cancelled = True
 
-    def join(self) -> None:
-        with self._lock:
-            self._open = False
-        while self._helpers:
-            self._left.get()
-        # The loop may stay queued for a busy pool, and must not keep the caller's memory alive.
-        self._work = iter(())
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        while True:
+            try:
+                if error:
+                    self._fail(error)
+                with self._lock:
+                    self._open = False
+                self._dismiss()
+                while self._helpers:
+                    self._left.get()
+                break
+            except BaseException as interruption:
+                error = interruption
+        if self._errors:
+            del self._errors[1:], error
+            raise self._errors.pop()
+
+
+class _Loop(_Team):
+    def __init__(self, task: Callable[[Any], object], items: Iterator[Any]) -> None:
+        super().__init__()
+        self._steps: Iterator[tuple[Callable[[Any], object], Any]] = ((task, i) for i in items)
 
     def _drain(self) -> None:
         while True:
             with self._lock:
-                step = next(self._work, None)
-            if step is None:
+                step = next(self._steps, None)
+            if step is None or self._errors:
                 return
             self._scope.check()
             step[0](step[1])
 
+    def _dismiss(self) -> None:
+        with self._lock:
+            self._steps = iter(())
+
+
+class Crew(_Team, Generic[T]):
+    """Threads that make the blocking calls which one thread submits, and run no other Python.
+
+    Python on many threads queues for the GIL, and runs from caches that each large copy has just
+    emptied. So work that needs much of it between the calls is quicker on one thread.
+    With one worker the calls are made in order, by the submitting thread.
+    """
+
+    def __init__(self, workers: int) -> None:
+        super().__init__()
+        self.pending = 0
+        self._unhired = workers if workers > 1 else 0
+        self._calls: SimpleQueue[tuple[Callable[[], object], T] | None] = SimpleQueue()
+        self._returned: SimpleQueue[T | None] = SimpleQueue()
+
+    def submit(self, call: Callable[[], object], token: T) -> None:
+        self._calls.put((call, token))
+        self.pending += 1
+        if self._unhired and self.pending > 1:
+            _pool.lend(self, self._unhired)
+            self._unhired = 0
+
+    def has_result(self) -> bool:
+        return not self._returned.empty()
+
+    def result(self) -> T:
+        """The token of a call that has returned, or else the error of one that failed."""
+        check_cancelled()
+        self.pending -= 1
+        # Helpers take a while to wake, and a busy pool may send none.
+        if not self._helpers and self._returned.empty():
+            with suppress(Empty):
+                if job := self._calls.get_nowait():
+                    self._make(*job)
+        token = self._returned.get()
+        if token is None:
+            raise self._errors[0]
+        return token
+
+    def _make(self, call: Callable[[], object], token: T) -> None:
+        call()
+        self._returned.put(token)
+
+    def _drain(self) -> None:
+        while job := self._calls.get():
+            if not self._scope.cancelled:
+                self._make(*job)
+
+    def _fail(self, error: BaseException) -> None:
+        super()._fail(error)
+        self._returned.put(None)
+
+    def _dismiss(self) -> None:
+        with suppress(Empty):
+            while True:
+                self._calls.get_nowait()
+        for _ in range(self._helpers):
+            self._calls.put(None)
+
 
 class _Pool:
-    """Threads that are started on demand, up to a bound, and help whichever loop asks."""
+    """Threads that are started on demand, up to a bound, and help whichever team asks."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self._requests: SimpleQueue[_Loop] = SimpleQueue()
+        self._requests: SimpleQueue[_Team] = SimpleQueue()
         self._lock = threading.Lock()
         self._threads = 0
         self._promised = 0
 
-    def lend(self, loop: _Loop, helpers: int) -> None:
+    def lend(self, team: _Team, helpers: int) -> None:
         limit = max(helpers, 2 * io_depth(), system.cores())
         with self._lock:
             while self._threads < min(self._promised + helpers, limit) and self._start():
@@ -158,7 +236,7 @@ class _Pool:
             helpers = min(helpers, 2 * self._threads - self._promised)
             self._promised += helpers
             for _ in range(helpers):
-                self._requests.put(loop)
+                self._requests.put(team)
 
     def _start(self) -> bool:
         try:

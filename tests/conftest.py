@@ -9,7 +9,8 @@ from hypothesis import HealthCheck, settings
 import gds_store as gs
 from gds_store import ranges
 from gds_store.memory import cuda
-from gds_store.routes import bounce, cufile, host, platform
+from gds_store.routes import bounce, cufile, platform
+from gds_store.services.contract import Access
 from gds_store.services.fs import sources
 from tests import support
 
@@ -109,10 +110,10 @@ def set_chunk_bytes(monkeypatch):
     """Makes every route cut its transfers this finely, so that small files have many pieces."""
 
     def set_to(chunk_bytes):
-        monkeypatch.setattr(host, "CHUNK_BYTES", chunk_bytes)
+        for kind in (Access, sources.Buffered, sources.Direct):
+            monkeypatch.setattr(kind, "chunk_bytes", chunk_bytes)
         monkeypatch.setattr(cufile, "CHUNK_BYTES", chunk_bytes)
         monkeypatch.setattr(bounce, "SLOT_BYTES", chunk_bytes)
-        monkeypatch.setattr(bounce, "LANE_BYTES", 2 * chunk_bytes)
         monkeypatch.setattr(ranges, "MIN_PIECE_RANGES", 20)
         monkeypatch.setattr(sources, "_STAGED_WHOLE_BYTES", 4096)
 

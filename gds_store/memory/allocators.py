@@ -16,6 +16,7 @@ from gds_store.memory.regions import DeviceRegion, DeviceView, HostRegion, Memor
 Array: TypeAlias = Any
 
 FRAMEWORKS = (None, "torch", "jax")
+_BYTE = np.dtype(np.uint8)
 _JAX_ALIGNMENT_BYTES = 64  # It copies a host array that is aligned any less.
 
 
@@ -50,8 +51,13 @@ class _CuPy(Allocator):
         self._fence = gpu.fence(self._stream)
 
     def empty(self, nbytes: int) -> tuple[Array, Memory]:
-        with self.gpu.current(), self._stream:
-            array = self.gpu.cuda.cupy.empty(nbytes, np.uint8)
+        cupy = self.gpu.cuda.cupy
+        with self.gpu.current():
+            if cupy.cuda.get_current_stream(self.gpu.index) is self._stream:
+                array = cupy.ndarray(nbytes, _BYTE)
+            else:
+                with self._stream:
+                    array = cupy.ndarray(nbytes, _BYTE)
         region = DeviceRegion([DeviceView(array.data.ptr, nbytes, array)], self.gpu)
         return array, Memory([region], [(self.gpu, self._fence)])
 

@@ -37,6 +37,7 @@ class Cuda:
             raise DeviceError(f"CuPy does not work here ({detail})", fix=fix) from error
         self.cupy: Any = cupy
         self.runtime: Any = cupy.cuda.runtime
+        self.contexts: Any = cupy.cuda.driver
         self.failures = (
             cupy.cuda.runtime.CUDARuntimeError,
             cupy.cuda.driver.CUDADriverError,
@@ -96,8 +97,8 @@ class Gpu:
         """Wait, later, for a stream: CuPy's, PyTorch's, or a handle. None means all of them."""
         if stream is None:
             return self.runtime.deviceSynchronize  # type: ignore[no-any-return]
-        if _handle(stream) != _PER_THREAD_STREAM:
-            return lambda: self.runtime.streamSynchronize(_handle(stream))
+        if (handle := _handle(stream)) != _PER_THREAD_STREAM:
+            return lambda keep_alive=stream: self.runtime.streamSynchronize(handle)  # type: ignore[misc]
         # On another thread this handle would mean another stream.
         with self.current():
             event = self.cuda.cupy.cuda.Event(disable_timing=True)
@@ -115,11 +116,14 @@ class _Current:
     def __enter__(self) -> None:
         if _state is not self._gpu.cuda:
             raise driver.after_fork()
-        self._previous = self._gpu.cuda.driver.swap_context(self._gpu.context)
+        contexts = self._gpu.cuda.contexts
+        self._previous = self._gpu.cuda.call(contexts.ctxGetCurrent)
+        if self._previous != self._gpu.context:
+            self._gpu.cuda.call(contexts.ctxSetCurrent, self._gpu.context)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._previous != self._gpu.context:
-            self._gpu.cuda.driver.swap_context(self._previous)
+            self._gpu.cuda.call(self._gpu.cuda.contexts.ctxSetCurrent, self._previous)
         if isinstance(error, self._gpu.cuda.failures):
             raise _translate(error) from error
 

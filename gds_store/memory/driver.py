@@ -1,4 +1,4 @@
-"""The CUDA driver: whether there is one, and its contexts, which CuPy does not expose."""
+"""The CUDA driver: whether there is one, and its primary contexts, which CuPy does not expose."""
 
 from __future__ import annotations
 
@@ -31,8 +31,6 @@ class Driver:
 
     def __init__(self) -> None:
         self._library = _load()
-        # Switching contexts takes less time than handing over the GIL would.
-        self._quick = ctypes.PyDLL(_LIBRARY)
         code = self._library.cuInit(0)
         if code == _NOT_INITIALIZED and _forked:
             raise after_fork()
@@ -60,14 +58,6 @@ class Driver:
         self._check(self._library.cuDeviceGet(ctypes.byref(device), index))
         self._check(self._library.cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
         return context.value or 0
-
-    def swap_context(self, context: int) -> int:
-        """Make a context this thread's, and return the one it had. 0 stands for none."""
-        previous = ctypes.c_void_p()
-        self._check(self._quick.cuCtxGetCurrent(ctypes.byref(previous)))
-        if (previous.value or 0) != context:
-            self._check(self._quick.cuCtxSetCurrent(ctypes.c_void_p(context)))
-        return previous.value or 0
 
     def _check(self, code: int, fix: str | None = None) -> None:
         if code:

@@ -14,8 +14,8 @@ T = TypeVar("T")
 class Stock(Generic[T]):
     """Items that are made on demand and kept for good.
 
-    The item given back last is taken first, so a worker gets the one that its core has cached,
-    and a light load touches few. Threads that have to wait are served in order.
+    The item given back last is taken first, so a light load touches few, and they stay in the
+    CPU's caches. Threads that have to wait are served in order.
     """
 
     def __init__(self, make: Callable[[], T]) -> None:
@@ -32,11 +32,7 @@ class Stock(Generic[T]):
     def take(self, limit: int) -> T:
         """A free item; else a new one if there are fewer than `limit`; else the next one free."""
         with self._lock:
-            if self._free:
-                return self._free.pop()
-            if self._made < limit:
-                item = self._make()
-                self._made += 1
+            if (item := self._at_hand(limit)) is not None:
                 return item
             turn: SimpleQueue[T] = SimpleQueue()
             self._waiting.append(turn)
@@ -49,6 +45,20 @@ class Stock(Generic[T]):
             if not turn.empty():
                 self.give(turn.get())
             raise
+
+    def try_take(self, limit: int) -> T | None:
+        """Like `take`, but None instead of a wait."""
+        with self._lock:
+            return self._at_hand(limit)
+
+    def _at_hand(self, limit: int) -> T | None:
+        if self._free:
+            return self._free.pop()
+        if self._made >= limit:
+            return None
+        item = self._make()
+        self._made += 1
+        return item
 
     def give(self, item: T) -> None:
         with self._lock:

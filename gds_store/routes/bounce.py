@@ -1,75 +1,151 @@
 """The bounce route: through the GPU's pinned ring, storage I/O overlapping the copies.
 
-A span lies in its slot at its own offset within a page, so O_DIRECT can use the slot as it is.
+The calling thread makes every CUDA call and hands the slots on, while a crew does nothing but the
+storage I/O. A span lies in its slot at its own offset within a page, which suits O_DIRECT.
 """
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
+from functools import partial
+from typing import Self
 
-from gds_store.memory.regions import DeviceRegion
-from gds_store.memory.ring import LANE_BYTES, SLOT_BYTES, Lane, Ring, Slot, ring_of
-from gds_store.ranges import Piece, Ranges, Span, cut, cut_span
+from gds_store.memory.regions import DeviceRegion, DeviceView
+from gds_store.memory.ring import SLOT_BYTES, Ring, Slot, ring_of
+from gds_store.ranges import MIN_PIECE_BYTES, Ranges, Span, cut
 from gds_store.services.contract import Sink, Source
 from gds_store.system import PAGE_BYTES
-from gds_store.workers import for_each
+from gds_store.workers import Crew
+
+SLOTS_PER_WORKER = 2
 
 
 def read(source: Source, ranges: Ranges, region: DeviceRegion, staging_bytes: int) -> None:
-    def read_piece(lane: Lane, position: int, part: Ranges) -> None:
-        slot, start = lane.next_slot(), 0
-        if isinstance(part, Span):
-            start = part.offset % PAGE_BYTES
-            source.read(part.offset, [slot.view[start : start + part.nbytes]])
-        else:
-            source.read_batch(part, slot.view[: part.nbytes])
-        slot.upload(start, region.window(position, part.nbytes))
-
     ring = ring_of(region.gpu)
-    _run(ring, ring.uploads, read_piece, ranges, SLOT_BYTES, source.workers, staging_bytes)
+    stream = ring.uploads
+    if isinstance(ranges, Span) and 0 < ranges.nbytes <= min(MIN_PIECE_BYTES, SLOT_BYTES // 2):
+        with ring.gpu.current(), _Lease(ring, stream, staging_bytes, 1) as lease:
+            slot = lease.take()
+            start, fill = _filling(source, ranges, slot)
+            fill()
+            slot.upload(start, region.views, stream)
+            ring.gpu.runtime.streamSynchronize(stream)
+        return
+
+    pieces, workers = cut(ranges, SLOT_BYTES, _workers(source.workers, staging_bytes))
+    crew: Crew[tuple[Slot, int, list[DeviceView]]] = Crew(workers)
+    copying: deque[Slot] = deque()
+
+    def advance() -> None:
+        """Move one slot on, to the copy engine if any is filled, and else off it."""
+        if crew.has_result() or not copying or (crew.pending and workers == 1):
+            slot, start, targets = crew.result()
+            slot.upload(start, targets, stream)
+            slot.mark(stream)
+            copying.append(slot)
+        else:
+            copying[0].wait()
+            lease.give(copying.popleft())
+
+    with ring.gpu.current(), _Lease(ring, stream, staging_bytes, workers) as lease, crew:
+        for position, part in pieces:
+            while copying and copying[0].done():
+                lease.give(copying.popleft())
+            while crew.has_result() or not lease.can_take():
+                advance()
+            slot = lease.take()
+            start, fill = _filling(source, part, slot)
+            crew.submit(fill, (slot, start, region.window(position, part.nbytes)))
+        while crew.pending:
+            slot, start, targets = crew.result()
+            slot.upload(start, targets, stream)
+        ring.gpu.runtime.streamSynchronize(stream)
+
+
+def _filling(source: Source, part: Ranges, slot: Slot) -> tuple[int, Callable[[], None]]:
+    """Where in the slot the bytes will start, and the call that reads them."""
+    if isinstance(part, Span):
+        start = part.offset % PAGE_BYTES
+        return start, partial(source.read, part.offset, [slot.view[start : start + part.nbytes]])
+    return 0, partial(source.read_batch, part, slot.view[: part.nbytes])
 
 
 def write(sink: Sink, span: Span, region: DeviceRegion, staging_bytes: int) -> None:
-    def download(slot: Slot, position: int, nbytes: int) -> tuple[Slot, int, memoryview]:
-        start = (span.offset + position) % PAGE_BYTES
-        slot.download(start, region.window(position, nbytes))
-        return slot, span.offset + position, slot.view[start : start + nbytes]
-
-    def write_piece(lane: Lane, position: int, part: Ranges) -> None:
-        halves = cut_span(position, Span(span.offset + position, part.nbytes), SLOT_BYTES)
-        queued = [download(lane.next_slot(), at, half.nbytes) for at, half in halves]
-        for slot, offset, view in queued:
-            slot.wait()
-            sink.write(offset, [view])
-
     ring = ring_of(region.gpu)
-    _run(ring, ring.downloads, write_piece, span, LANE_BYTES, sink.workers, staging_bytes)
+    stream = ring.downloads
+    pieces, workers = cut(span, SLOT_BYTES, _workers(sink.workers, staging_bytes))
+    crew: Crew[Slot] = Crew(workers)
+    copying: deque[tuple[Slot, Callable[[], None]]] = deque()
+
+    def advance() -> None:
+        """Move one slot on, to the crew if that has room or no slot to give back."""
+        if copying and (crew.pending < workers or copying[0][0].done()):
+            slot, drain = copying.popleft()
+            slot.wait()
+            crew.submit(drain, slot)
+        else:
+            lease.give(crew.result())
+
+    with ring.gpu.current(), _Lease(ring, stream, staging_bytes, workers) as lease, crew:
+        for position, part in pieces:
+            while not lease.can_take():
+                advance()
+            slot, offset = lease.take(), span.offset + position
+            start = offset % PAGE_BYTES
+            slot.download(start, region.window(position, part.nbytes), stream)
+            slot.mark(stream)
+            view = slot.view[start : start + part.nbytes]
+            copying.append((slot, partial(sink.write, offset, [view])))
+        while copying or crew.pending:
+            advance()
 
 
-def _run(
-    ring: Ring,
-    stream: int,
-    move: Callable[[Lane, int, Ranges], None],
-    ranges: Ranges,
-    chunk_bytes: int,
-    workers: int,
-    staging_bytes: int,
-) -> None:
-    """Move each piece through a lane, and return once no copy is in flight."""
-    lanes = max(1, staging_bytes // LANE_BYTES)
+def _workers(wanted: int, staging_bytes: int) -> int:
+    return min(wanted, max(1, staging_bytes // SLOT_BYTES))
 
-    def move_piece(piece: Piece) -> None:
-        with ring.gpu.current():
-            lane = ring.lanes.take(lanes)
-            try:
-                move(lane, *piece)
-            finally:
-                ring.lanes.give(lane)
 
-    with ring.gpu.current():
+class _Lease:
+    """The slots that one transfer holds. They all go back to the ring when its block ends.
+
+    It waits for the ring only while it holds no slot, so transfers cannot block each other, and
+    a slot that it gives back goes first to any transfer that waits.
+    """
+
+    __slots__ = ("_held", "_most", "_next", "_ring", "_ring_slots", "_stream")
+
+    def __init__(self, ring: Ring, stream: int, staging_bytes: int, workers: int) -> None:
+        self._ring = ring
+        self._stream = stream
+        self._ring_slots = max(2, staging_bytes // SLOT_BYTES)
+        self._most = min(SLOTS_PER_WORKER * workers, self._ring_slots)
+        self._held: set[Slot] = set()
+        self._next: Slot | None = None
+
+    def can_take(self) -> bool:
+        room = not self._next and 0 < len(self._held) < self._most
+        if room and (slot := self._ring.slots.try_take(self._ring_slots)):
+            self._held.add(slot)
+            self._next = slot
+        return bool(self._next) or not self._held
+
+    def take(self) -> Slot:
+        slot = self._next or self._ring.slots.take(self._ring_slots)
+        self._held.add(slot)
+        self._next = None
+        return slot
+
+    def give(self, slot: Slot) -> None:
+        self._held.remove(slot)
+        self._ring.slots.give(slot)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         try:
-            for_each(move_piece, *cut(ranges, chunk_bytes, min(workers, lanes)))
-            ring.gpu.runtime.streamSynchronize(stream)
-        except BaseException:
-            ring.settle(stream)
-            raise
+            if error:
+                self._ring.settle(self._stream)
+        finally:
+            while self._held:
+                self._ring.slots.give(self._held.pop())

@@ -11,10 +11,11 @@ import functools
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from gds_store import system
-from gds_store.errors import GdsUnavailable
+from gds_store.errors import Changed, GdsUnavailable
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import DeviceRegion, DeviceView
 from gds_store.ranges import Piece, Ranges, cut, spans
@@ -58,24 +59,18 @@ def _import_kvikio() -> Any:
 class File:
     """An open file as cuFile knows it. Whatever cuFile refuses is a `GdsUnavailable`."""
 
-    def __init__(self, fd: int, gpu: Gpu, *, writable: bool) -> None:
-        # KvikIO takes no descriptor. This path is the same inode, whatever became of its name.
-        path = f"/proc/self/fd/{fd}"
+    def __init__(self, path: str, gpu: Gpu, *, writable: bool) -> None:
         with gpu.current():
-            kvikio = load()
             try:
-                if kvikio.defaults.is_compat_mode_preferred():
-                    raise GdsUnavailable(
-                        "KvikIO is in compatibility mode",
-                        fix="Unset KVIKIO_COMPAT_MODE, and install cuFile.",
-                    )
-                _try_registering(path, os.O_RDWR if writable else os.O_RDONLY)
-                self._file = kvikio.CuFile(path, "r+" if writable else "r")
+                self._file = _open(path, writable)
             except GdsUnavailable:
+                _require_name(path)
                 raise
-            except (OSError, RuntimeError) as error:
-                cause = f"cuFile cannot open the file ({_essence(error)})"
-                raise GdsUnavailable(cause, fix=_ASK_DOCTOR) from error
+        try:
+            _require_name(path)
+        except BaseException:
+            self.close()
+            raise
         self._call = self._file.raw_write if writable else self._file.raw_read
 
     def close(self) -> None:
@@ -95,6 +90,34 @@ class File:
         for_each(move_piece, *cut(ranges, CHUNK_BYTES, workers))
 
 
+class _Nameless(GdsUnavailable, Changed):
+    """cuFile cannot go on with this version of the file, though the other routes can."""
+
+
+def _require_name(path: str) -> None:
+    """cuFile opens a file a second time by its name, so that name must still be this file's."""
+    with suppress(OSError):
+        if os.path.samefile(path, os.path.realpath(path)):
+            return
+    raise _Nameless("the file has been replaced or deleted, and cuFile needs its name")
+
+
+def _open(path: str, writable: bool) -> Any:
+    kvikio = load()
+    try:
+        if not kvikio.defaults.is_compat_mode_preferred():
+            _try_registering(path, os.O_RDWR if writable else os.O_RDONLY)
+            return kvikio.CuFile(path, "r+" if writable else "r")
+    except GdsUnavailable:
+        raise
+    except (OSError, RuntimeError) as error:
+        cause = f"cuFile cannot open the file ({_essence(error)})"
+        raise GdsUnavailable(cause, fix=_ASK_DOCTOR) from error
+    raise GdsUnavailable(
+        "KvikIO is in compatibility mode", fix="Unset KVIKIO_COMPAT_MODE, and install cuFile."
+    )
+
+
 def _move(call: Callable[..., int], view: DeviceView, offset: int) -> None:
     system_errno = _thread_errno()
     while view:
@@ -112,8 +135,8 @@ def _failure(error: RuntimeError, code: int) -> GdsUnavailable:
     # cuFile reports the system's errors as -1, which KvikIO misreads as EPERM in a read.
     if not any(os.strerror(known) in str(error) for known in (errno.EPERM, code)):
         return GdsUnavailable(f"cuFile failed ({_essence(error)})", fix=_ASK_DOCTOR)
-    cause = os.strerror(code) if code else "an I/O error"
-    return GdsUnavailable(f"cuFile failed ({cause})", fix=_ASK_DOCTOR, errno=code or errno.EIO)
+    code = errno.EIO if code in (0, errno.EPERM) else code
+    return GdsUnavailable(f"cuFile failed ({os.strerror(code)})", fix=_ASK_DOCTOR, errno=code)
 
 
 def _thread_errno() -> ctypes.c_int:

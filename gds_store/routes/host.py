@@ -5,12 +5,12 @@ from __future__ import annotations
 from gds_store.memory import host
 from gds_store.memory.regions import HostRegion
 from gds_store.ranges import MIN_PIECE_BYTES, Piece, Ranges, Span, cut
-from gds_store.services.contract import CHUNK_BYTES, Sink, Source
+from gds_store.services.contract import Sink, Source
 from gds_store.workers import for_each
 
 
 def read(source: Source, ranges: Ranges, region: HostRegion) -> None:
-    if isinstance(ranges, Span) and 0 < ranges.nbytes <= min(MIN_PIECE_BYTES, CHUNK_BYTES):
+    if isinstance(ranges, Span) and 0 < ranges.nbytes <= min(MIN_PIECE_BYTES, source.chunk_bytes):
         return source.read(ranges.offset, region.views)
 
     def read_piece(piece: Piece) -> None:
@@ -25,7 +25,7 @@ def read(source: Source, ranges: Ranges, region: HostRegion) -> None:
             source.read_batch(part, packed)
             host.scatter(packed, views)
 
-    return for_each(read_piece, *cut(ranges, CHUNK_BYTES, source.workers))
+    return for_each(read_piece, *cut(ranges, source.chunk_bytes, source.workers))
 
 
 def write(sink: Sink, span: Span, region: HostRegion) -> None:
@@ -33,4 +33,4 @@ def write(sink: Sink, span: Span, region: HostRegion) -> None:
         position, part = piece
         sink.write(span.offset + position, region.window(position, part.nbytes))
 
-    for_each(write_piece, *cut(span, CHUNK_BYTES, sink.workers))
+    for_each(write_piece, *cut(span, sink.chunk_bytes, sink.workers))

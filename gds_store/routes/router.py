@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import closing
 
-from gds_store.errors import GdsUnavailable
+from gds_store.errors import Changed, GdsUnavailable
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import DeviceRegion, HostRegion, Memory, Region
 from gds_store.ranges import Ranges, Span, count, window
@@ -103,7 +103,7 @@ class Router:
                     opened.transfer(ranges, region, self._tuning.threads or io_depth())
             except GdsUnavailable as refusal:
                 choice = self._fall_back(refusal)
-                if refusal.cause not in self._warned:
+                if refusal.cause not in self._warned and not isinstance(refusal, Changed):
                     self._warned.add(refusal.cause)
                     message = f"taking the bounce route: {refusal}"
                     warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -122,10 +122,9 @@ class Router:
 
 def _open_cufile(file: Reader | Writer, gpu: Gpu) -> cufile.File:
     if isinstance(file, Writer):
-        file.link()  # cuFile refuses O_TMPFILE.
-    fd = file.descriptor()
-    assert fd is not None
-    return cufile.File(fd, gpu, writable=isinstance(file, Writer))
+        return cufile.File(file.local_path(), gpu, writable=True)
+    # This path is the inode that the reader holds, even if another has taken its name.
+    return cufile.File(f"/proc/self/fd/{file.descriptor()}", gpu, writable=False)
 
 
 def _noted(choice: Choice, access: Access) -> Choice:

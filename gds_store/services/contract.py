@@ -13,7 +13,6 @@ from typing import NamedTuple
 from gds_store.errors import Unsupported
 from gds_store.ranges import Batch, Ranges, Span, spans
 
-# The most bytes that a route asks a source or a sink to move in one call.
 CHUNK_BYTES = 4 << 20
 
 
@@ -53,11 +52,13 @@ class Access:
 
     Attributes:
         workers: How many concurrent calls suit it.
+        chunk_bytes: The most that one call should move.
         uncached: The bytes travel to or from the storage itself, past any page cache.
         note: How it works and why, for the reason of the transfer.
     """
 
     workers = 1
+    chunk_bytes = CHUNK_BYTES
     uncached = False
     note = ""
 
@@ -115,8 +116,9 @@ class Writer(ABC):
         """The local file that takes the bytes at their offsets, if there is one."""
         return None
 
-    def link(self) -> None:  # noqa: B027
-        """Give that file a name in its file system, for a library that needs it to have one."""
+    def local_path(self) -> str:
+        """A name for that file, for a library that takes no descriptor."""
+        raise Unsupported("the bytes do not go to a local file")
 
     @abstractmethod
     def commit(self) -> None:

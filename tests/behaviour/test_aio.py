@@ -96,8 +96,8 @@ def test_a_cancelled_read_stops_before_the_task_ends(setup, seed, memory, set_ch
     gate, out = Gate(), memory.empty(2 * MIB)
     store = setup.open_store(layers=watched(gate), threads=4)
     asyncio.run(cancel_at(gate, store.aio.read_into("blob", out)))
-    assert gate.calls <= 4
-    assert memory.to_bytes(out)[4 * 4096 :] == b"\xee" * (2 * MIB - 4 * 4096)
+    assert gate.calls <= 16
+    assert memory.to_bytes(out)[16 * 4096 :] == b"\xee" * (2 * MIB - 16 * 4096)
 
 
 @gated

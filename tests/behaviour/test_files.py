@@ -71,12 +71,13 @@ def test_a_header_and_its_data_come_through_one_file(store, backend, memory):
     assert (array.dtype, array.tolist()) == (values.dtype, values.tolist())
 
 
-def test_a_file_keeps_its_version(store, seed, memory):
-    payload = seed("blob", 200_000)
+def test_a_file_keeps_its_version(setup, seed, memory):
+    store = setup.open_store(gds="auto", page_cache="bypass")
+    payload = seed("blob", 5 * MIB)
     with store.open("blob") as file:
         first = file.read(5)
         store.write("blob", memory.of(b"other"))
-        second = memory.to_bytes(file.read_array(100_000))
+        second = memory.to_bytes(file.read_array(4 * MIB))
         store.delete("blob")
         store.close()
         assert first + second + file.read() == payload

@@ -23,21 +23,22 @@ def test_a_call_raises_only_once_its_workers_have_stopped(
 ):
     set_chunk_bytes(4096)
     seed("blob", 2 * MIB)
-    together, working = threading.Barrier(4), set()
+    main, working = threading.main_thread(), set()
 
     def slow_or_failing(offset):
-        if offset < 4 * 4096:
-            together.wait(30)
-        if threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is main:
+            return time.sleep(0.05)
+        working.add(offset)
+        try:
+            if len(working) < 3:
+                return time.sleep(0.4)
             if failure is gs.StoreError:
                 raise OSError(5, "Input/output error")
-            signal.raise_signal(signal.SIGINT)
-        working.add(offset)
-        time.sleep(0.05)
-        if failure is KeyboardInterrupt and offset < 4 * 4096:  # an impatient user
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        time.sleep(0.1)
-        working.remove(offset)
+            for _ in range(2):  # an impatient user
+                signal.pthread_kill(main.ident, signal.SIGINT)
+                time.sleep(0.05)
+        finally:
+            working.remove(offset)
 
     out = memory.empty(2 * MIB)
     with pytest.raises(failure):

@@ -90,10 +90,12 @@ def test_exactly_one_racing_creator_wins(store, backend, memory):
             assert backend.contents()[path] == bytes([winner]) * 50_000
 
 
-def test_each_read_is_one_whole_version(store, backend, memory, set_chunk_bytes):
+def test_each_read_is_one_whole_version(store, setup, backend, memory, set_chunk_bytes):
     set_chunk_bytes(8192)
     versions = [bytes([n]) * (60_000 + n) for n in range(3)]
     backend.put("blob", versions[0])
+
+    seen = {memory.to_bytes(store.read("blob"))}
 
     def rewrite(version):
         data = memory.of(version)
@@ -102,9 +104,11 @@ def test_each_read_is_one_whole_version(store, backend, memory, set_chunk_bytes)
 
     with ThreadPoolExecutor(2) as pool:
         writers = [pool.submit(rewrite, version) for version in versions[1:]]
-        seen = {memory.to_bytes(store.read("blob"))}
         while not all(writer.done() for writer in writers):
-            seen.add(memory.to_bytes(store.read("blob")))
+            try:
+                seen.add(memory.to_bytes(store.read("blob")))
+            except gs.Changed:
+                assert setup.route == "cufile"  # It cannot open a version that has lost its name.
             assert {entry.path for entry in store.list()} <= {"blob"}
         assert [writer.result() for writer in writers] == [None, None]
     assert seen <= set(versions)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.memory.ring import LANE_BYTES, SLOT_BYTES
+from gds_store.memory.ring import SLOT_BYTES
 from tests.support import MIB, noise, packed, python, watched
 
 PAYLOAD = noise(13 * MIB + 1)
@@ -58,7 +58,7 @@ def test_the_ring_is_bounded_and_shared_by_stores(simgpu, folder):
             store.read_many(["blob"] * 4)
         print(simgpu.live_bytes(pinned=True))
     """
-    assert int(python(code, folder)) in (LANE_BYTES, 8 * MIB)
+    assert int(python(code, folder)) == 8 * MIB
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_cuda_failure_is_clear_and_leaves_nothing_in_flight(simgpu, folder, cu
     array = cupy.zeros(len(PAYLOAD), "u1")
     cupy.cuda.runtime.deviceSynchronize()
     simgpu.delay(10_000)
-    simgpu.fail(function, 700, skip=1)
+    simgpu.fail(function, 700, skip=int(verb == "read" or "Stream" not in function))
     with pytest.raises(gs.DeviceError, match=f"{verb}.* 'blob': CUDA failed with .*IllegalAddress"):
         store.read_into("blob", array) if verb == "read" else store.write("blob", array)
     at_return = simgpu.peek(array.data.ptr, array.nbytes)

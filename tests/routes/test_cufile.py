@@ -117,3 +117,15 @@ def test_cupy_alone_is_enough(simgpu, blob):
 def test_require_refuses_what_is_not_a_local_file(cupy):
     with pytest.raises(gs.GdsUnavailable, match="local file"):
         gs.Store("memory://", gds="require").write("f", cupy.empty(1, "u1"))
+
+
+def test_a_version_that_lost_its_name_is_left_to_bounce(blob):
+    auto, strict = (
+        gs.Store(blob.parent, gds=gds, page_cache="bypass") for gds in ("auto", "require")
+    )
+    with auto.open("blob") as file, strict.open("blob") as strict_file:
+        auto.write("blob", b"new")
+        assert file.read_array().tobytes() == PAYLOAD
+        with pytest.raises(gs.Changed, match="replaced or deleted") as caught:
+            strict_file.read_array()
+    assert isinstance(caught.value, gs.GdsUnavailable)

@@ -9,8 +9,10 @@ from __future__ import annotations
 import ctypes
 import os
 from contextlib import suppress
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gds_store.memory import host
 from gds_store.memory.stock import Stock
@@ -19,8 +21,8 @@ from gds_store.services.fs.syscalls import read_exactly
 from gds_store.system import syscall
 
 # Every context counts against fs.aio-max-nr, which the whole machine shares.
-MAX_CONTEXTS = 8
-_DEPTH = 128
+MAX_CONTEXTS = 4
+_DEPTH = 512
 _FEWEST_READS = 16
 
 # struct iocb and struct io_event, as little-endian machines lay them out. Opcode 0 reads.
@@ -33,6 +35,7 @@ _REQUEST = np.dtype(
     }
 )
 _EVENT = np.dtype([("index", "i8"), ("request", "u8"), ("result", "i8"), ("extra", "i8")])
+_Events: TypeAlias = NDArray[np.void]
 
 
 class _Context:
@@ -45,7 +48,7 @@ class _Context:
         if not self._id.value:
             syscall("io_setup", _DEPTH, ctypes.addressof(self._id))
 
-    def run(self, pointers: Int64s, events: np.ndarray[tuple[int], np.dtype[np.void]]) -> None:
+    def run(self, pointers: Int64s, events: _Events) -> None:
         """Submit every request and collect its event. None is in flight afterwards."""
         self.open()
         context, total = self._id.value, len(pointers)
@@ -86,19 +89,22 @@ def read(
     fd: int, offsets: Int64s, sizes: Int64s, out: memoryview, *, end: int, by_aio: bool
 ) -> None:
     """Read ranges and pack them in `out`. A range need not be filled past the file's `end`."""
-    positions = np.cumsum(sizes) - sizes
-    needed = np.minimum(sizes, end - offsets)
-    results = np.zeros(len(offsets), np.int64)
+    positions = sizes.cumsum() - sizes
+    done: Int64s | int = 0
     if by_aio and len(offsets) >= _FEWEST_READS:
         with suppress(OSError):
-            results = _submit(fd, offsets, sizes, positions + host.address_of(out))
+            events = _submit(fd, offsets, sizes, positions + host.address_of(out))
+            if events["result"].sum() == positions[-1] + sizes[-1]:
+                return
+            done = events["result"][events["index"].argsort()]
     # What is short or failed is read again by itself, which also tells the real error.
-    again = np.stack([offsets, sizes, positions, needed], axis=1)[results < needed]
+    needed = np.minimum(sizes, end - offsets)
+    again = np.stack([offsets, sizes, positions, needed], axis=1)[done < needed]
     for offset, size, position, least in again.tolist():
         read_exactly(fd, [out[position : position + size]], offset, least)
 
 
-def _submit(fd: int, offsets: Int64s, sizes: Int64s, addresses: Int64s) -> Int64s:
+def _submit(fd: int, offsets: Int64s, sizes: Int64s, addresses: Int64s) -> _Events:
     indices = np.arange(len(offsets), dtype=np.int64)
     requests = np.zeros(len(indices), _REQUEST)
     requests["index"], requests["fd"] = indices, fd
@@ -109,6 +115,4 @@ def _submit(fd: int, offsets: Int64s, sizes: Int64s, addresses: Int64s) -> Int64
         context.run(requests.ctypes.data + _REQUEST.itemsize * indices, events)
     finally:
         _contexts.give(context)
-    results = np.empty(len(indices), np.int64)
-    results[events["index"]] = events["result"]
-    return results
+    return events

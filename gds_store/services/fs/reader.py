@@ -7,7 +7,7 @@ import stat
 
 from gds_store import system
 from gds_store.errors import Changed, IsADirectory, Unsupported
-from gds_store.ranges import LONG_RANGE_BYTES, Batch, Ranges, count
+from gds_store.ranges import Batch, Ranges, count
 from gds_store.services.contract import Reader, Source, Tuning
 from gds_store.services.fs import batch
 from gds_store.services.fs.page_cache import PageCache
@@ -17,6 +17,8 @@ from gds_store.workers import io_depth
 # Up to here, asking the kernel what is cached costs more than a wrong guess.
 _SMALL_BYTES = 1 << 20
 _FEW_RANGES = 4
+# Longer ranges are limited by copying, which takes more threads than AIO has.
+_AIO_RANGE_BYTES = 64 << 10
 
 
 class FileReader(Reader):
@@ -77,13 +79,13 @@ class FileReader(Reader):
 
     def _direct(self, ranges: Ranges, tuning: Tuning, why: str, cache: PageCache | None) -> Source:
         aio = _suits_aio(ranges)
-        workers = min(max(system.cores(), 4), batch.MAX_CONTEXTS) if aio else io_depth()
+        workers = batch.MAX_CONTEXTS if aio else io_depth()
         workers, note = tuning.threads or workers, f"O_DIRECT, as {why}"
         return Direct(self._fd, self.size, note, workers, aio, tuning.staging_bytes, cache)
 
 
 def _suits_aio(ranges: Ranges) -> bool:
-    short = isinstance(ranges, Batch) and bool((ranges.sizes < LONG_RANGE_BYTES // 8).mean() > 0.5)
+    short = isinstance(ranges, Batch) and ranges.nbytes < count(ranges) * _AIO_RANGE_BYTES
     return short and batch.available()
 
 

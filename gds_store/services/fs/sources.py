@@ -10,7 +10,7 @@ import numpy as np
 
 from gds_store.memory import host
 from gds_store.ranges import Batch, Int64s, Span
-from gds_store.services.contract import Source
+from gds_store.services.contract import CHUNK_BYTES, Source
 from gds_store.services.fs import batch as batches
 from gds_store.services.fs import syscalls
 from gds_store.services.fs.page_cache import PageCache
@@ -22,6 +22,9 @@ _STAGED_WHOLE_BYTES = 512 << 10
 
 
 class Buffered(Source):
+    # With many cores, smaller calls leave the workers queuing for the GIL.
+    chunk_bytes = 4 * CHUNK_BYTES
+
     def __init__(self, fd: int, size: int, note: str, workers: int = 1, aio: bool = False) -> None:
         self.note = note
         self.workers = workers
@@ -42,6 +45,8 @@ class Direct(Buffered):
     It turns into its base class if the file system refuses. Given a `cache`, which it then
     owns, it takes from there each long piece that is cached.
     """
+
+    chunk_bytes = CHUNK_BYTES
 
     def __init__(
         self,

@@ -15,6 +15,7 @@ from gds_store.services.fs.drafts import Draft
 from gds_store.services.fs.reader import require_regular
 from gds_store.workers import check_cancelled, io_depth
 
+_RESERVED_FROM_BYTES = 1 << 20
 _LARGE_BYTES = 4 << 20
 
 
@@ -36,12 +37,12 @@ class FileWriter(Writer):
     def descriptor(self) -> int:
         return self._draft.fd
 
-    def link(self) -> None:
-        self._draft.link()
+    def local_path(self) -> str:
+        return self._draft.link()
 
     def plan(self, span: Span, tuning: Tuning) -> Sink:
         fd, large = self._draft.fd, span.nbytes >= _LARGE_BYTES
-        if large:
+        if span.nbytes >= _RESERVED_FROM_BYTES:
             syscalls.reserve(fd, *span)
         if tuning.page_cache == "bypass":
             why = 'page_cache="bypass"'

@@ -38,10 +38,12 @@ static int register_file(CUfileHandle_t *handle, const CUfileDescr_t *descriptio
   if (flags & (O_APPEND | O_NOFOLLOW | O_TMPFILE))
     return CU_FILE_INVALID_FILE_OPEN_FLAG;
 
-  /* cuFile accepts unaligned I/O, so the double needs the file without O_DIRECT. */
-  char path[40];
-  snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
-  int own = open(path, (flags & O_ACCMODE) | O_CLOEXEC);
+  /* Like cuFile, opens the file again for unaligned I/O, and by its name, which it may have lost.
+   */
+  char link[40], path[4096] = "";
+  snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+  bool named = readlink(link, path, sizeof path - 1) > 0;
+  int own = named ? open(path, (flags & O_ACCMODE) | O_CLOEXEC) : -1;
   if (own < 0)
     return CU_FILE_GETNEWFD_FAILED;
   if (!atomic_compare_exchange_strong(&reopened[fd], &(int){0}, own + 1)) {
