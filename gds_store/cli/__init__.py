@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from gds_store import StoreError, __version__
+from gds_store.cli.bench import bench
+from gds_store.cli.copy import cp
 from gds_store.cli.doctor import doctor
+from gds_store.cli.show import cat, ls, stat
 from gds_store.cli.terminal import complain
 
+# Click's UsageError, which Typer does not export, and whose module depends on Typer's version.
+_UsageError: Any = typer.BadParameter.__base__
+
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-app.command()(doctor)
+for _command in (doctor, bench, ls, stat, cat, cp):
+    app.command()(_command)
 
 
 def _show_version(asked: bool) -> None:
@@ -31,8 +39,17 @@ def _options(
 
 
 def main() -> None:
+    """Exit with 0, 1 on failure, 2 on wrong usage, or 128 plus the number of a signal."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            # As an exception, so that unfinished files are removed on the way out.
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:
-        app(prog_name="gds-store")
-    except StoreError as error:
+        status = app(sys.argv[1:] or ["--help"], prog_name="gds-store", standalone_mode=False)
+    except _UsageError as error:
+        complain(error.format_message())
+        status = 2
+    except (StoreError, OSError, MemoryError) as error:
         complain(error)
-        sys.exit(1)
+        status = 1
+    sys.exit(status)

@@ -1,8 +1,14 @@
-"""Text for people, in which a file's name is only ever text."""
+"""What the commands print. A file's name is only ever text."""
 
 from __future__ import annotations
 
+import os
 import sys
+from collections.abc import Iterable
+
+from gds_store.errors import StoreError
+
+_STDOUT = 1
 
 
 def printable(text: str) -> str:
@@ -15,6 +21,42 @@ def _escape(character: str) -> str:
     return f"\\x{ord(character) & 0xFF:02x}" if undecoded else ascii(character)[1:-1]
 
 
-def complain(message: object) -> None:
-    """Print an error as one line on stderr."""
-    print(f"gds-store: {printable(str(message))}", file=sys.stderr)
+def put_bytes(data: bytes | memoryview) -> None:
+    """Write to stdout with no buffer, so that a closed pipe or a full disk shows here."""
+    view = memoryview(data)
+    while view:
+        view = view[os.write(_STDOUT, view) :]
+
+
+def put_lines(lines: Iterable[str]) -> None:
+    """A terminal gets the lines escaped. A program gets the exact bytes of the names in them."""
+    shown = map(printable, lines) if os.isatty(_STDOUT) else lines
+    put_bytes(os.fsencode("".join(f"{line}\n" for line in shown)))
+
+
+def complain(problem: BaseException | str) -> None:
+    """Print one line on stderr."""
+    if isinstance(problem, StoreError):
+        parts = [problem.path, ". ".join(filter(None, (problem.cause, problem.fix)))]
+    elif isinstance(problem, OSError):
+        parts = [problem.filename and str(problem.filename), problem.strerror or str(problem)]
+    else:
+        parts = [str(problem) or type(problem).__name__]
+    sys.stderr.write(printable(": ".join(filter(None, ["gds-store", *parts]))) + "\n")
+
+
+class Failures:
+    """A block whose `StoreError` is printed, so that the command can go on to its next path."""
+
+    def __init__(self) -> None:
+        self.exit_code = 0
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, StoreError):
+            return False
+        complain(error)
+        self.exit_code = 1
+        return True

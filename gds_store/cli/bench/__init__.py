@@ -1,0 +1,94 @@
+"""`gds-store bench`: each route that the machine has, against the plain way."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from time import monotonic
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from gds_store.cli.bench import table
+from gds_store.cli.bench.cases import SMALLEST_BYTES
+from gds_store.cli.bench.plot import check_plot, draw
+from gds_store.cli.bench.run import run
+from gds_store.cli.sizes import GIB, parse_size
+from gds_store.cli.terminal import put_lines
+from gds_store.errors import Operation
+
+_LOG_EVERY_SECONDS = 5
+
+
+def bench(
+    path: Annotated[
+        Path, typer.Argument(help="A directory or a file on the storage to test.", readable=False)
+    ] = Path("."),
+    max_size: Annotated[
+        int,
+        typer.Option(
+            parser=parse_size, metavar="BYTES", show_default="1G", help="The largest transfer."
+        ),
+    ] = GIB,
+    seconds: Annotated[float, typer.Option(help="How long it may take.")] = 45,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also draw a .png, .svg or .pdf.")
+    ] = None,
+) -> None:
+    """Compare the routes with the plain way, in a scratch file in or beside PATH."""
+    if not max_size or max_size % SMALLEST_BYTES:
+        raise typer.BadParameter("it must be 4K or a multiple of that", param_hint="--max-size")
+    if not 0 < seconds < float("inf"):
+        raise typer.BadParameter("it must be a number above 0", param_hint="--seconds")
+    with Operation("bench", path):
+        path.stat()
+        real = Path(os.path.realpath(path))
+    if plot:
+        check_plot(plot)
+        if plot.exists() and plot.samefile(path):
+            raise typer.BadParameter("it would overwrite PATH", param_hint="--plot")
+
+    with Operation("bench", path), _progress(seconds) as announce:
+        report = run(real if real.is_dir() else real.parent, max_size, seconds, announce)
+    if as_json:
+        put_lines(json.dumps(report.as_json(), indent=2).splitlines())
+    else:
+        console = Console(highlight=False)
+        console.width = min(console.width, table.WIDTH) if console.is_terminal else table.WIDTH
+        table.show(report, console)
+    if plot:
+        draw(report, plot)
+
+
+@contextmanager
+def _progress(seconds: float) -> Iterator[Callable[[str], None]]:
+    """Gives a function that takes the name of a new step, or "" while a step goes on.
+
+    A terminal gets a bar, and a log a line now and then. No thread draws it, as the CPU time of
+    that would be charged to the contenders.
+    """
+    console, started = Console(stderr=True, highlight=False), monotonic()
+    columns = BarColumn(), TextColumn("{task.completed:.0f} s  {task.description}")
+    bar = Progress(*columns, console=console, auto_refresh=False, transient=True)
+    task, due = bar.add_task("", total=seconds), 0.0
+
+    def announce(step: str) -> None:
+        nonlocal due
+        elapsed = monotonic() - started
+        bar.update(task, description=step or None, completed=elapsed, refresh=True)
+        if not console.is_interactive and elapsed >= due:
+            console.print(f"{elapsed:3.0f} of {seconds:g} s: {bar.tasks[0].description}")
+            due = elapsed + _LOG_EVERY_SECONDS
+
+    if console.is_interactive:
+        bar.start()
+    try:
+        yield announce
+    finally:
+        bar.live.stop()

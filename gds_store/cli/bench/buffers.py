@@ -1,0 +1,62 @@
+"""The memory that contenders read into and write from, handled without the code under test."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gds_store.memory import host
+from gds_store.memory.allocators import Array
+from gds_store.memory.host import Bytes
+
+
+class HostBuffers:
+    """`data` holds the scratch file's bytes, and `landing` has room for as many."""
+
+    device = "cpu"
+
+    def __init__(self, data: Bytes) -> None:
+        self.data: Array = data
+        self.landing: Array = host.huge_pages(len(data))
+
+    def wipe(self, array: Array) -> None:
+        array.fill(0)
+
+    def from_host(self, array: Bytes) -> Array:
+        return array
+
+    def to_host(self, array: Array) -> Bytes:
+        return array  # type: ignore[no-any-return]
+
+
+class GpuBuffers:
+    """The same on the first GPU. Each call returns once the GPU has done its part."""
+
+    device = "cuda:0"
+
+    def __init__(self, data: Bytes, cupy: Any) -> None:
+        self._cupy = cupy
+        self.data: Array = cupy.empty(len(data), "uint8")
+        self.data.set(data)
+        self.landing: Array = cupy.empty(len(data), "uint8")
+        # CuPy's pool keeps this block and splits it, so no sample pays for cudaMalloc.
+        cupy.empty(len(data), "uint8")
+        self._wait()
+
+    def wipe(self, array: Array) -> None:
+        array.data.memset(0, array.nbytes)
+        self._wait()
+
+    def from_host(self, array: Bytes) -> Array:
+        on_gpu = self._cupy.asarray(array)
+        self._wait()
+        return on_gpu
+
+    def to_host(self, array: Array) -> Bytes:
+        return self._cupy.asnumpy(array)  # type: ignore[no-any-return]
+
+    def _wait(self) -> None:
+        # Not for the whole device, on which a long kernel may be running.
+        self._cupy.cuda.get_current_stream().synchronize()
+
+
+Buffers = HostBuffers | GpuBuffers

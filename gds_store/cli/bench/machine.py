@@ -1,0 +1,53 @@
+"""What the machine is, and how much room it has."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from gds_store import __version__, system
+from gds_store.memory.cuda import Cuda
+from gds_store.routes import platform
+from gds_store.routes.mounts import read_text
+
+
+def describe(folder: Path, cuda: Cuda | None) -> dict[str, str]:
+    model = re.search(r"model name\s*: (.+)", read_text(Path("/proc/cpuinfo")))
+    uname = os.uname()
+    software = f"gds-store {__version__}, {uname.sysname} {uname.release}"
+    gpu = "none usable"
+    if cuda:
+        gpu = cuda.runtime.getDeviceProperties(0)["name"].decode()
+        major, minor = divmod(cuda.runtime.driverGetVersion() // 10, 100)
+        software += f", CUDA {major}.{minor}, CuPy {cuda.cupy.__version__}"
+    return {
+        "path": str(folder),
+        "storage": _storage(folder),
+        "CPU": f"{model[1] if model else uname.machine}, {system.cores()} cores",
+        "GPU": gpu,
+        "software": software,
+    }
+
+
+def _storage(folder: Path) -> str:
+    fd = os.open(folder, getattr(os, "O_PATH", os.O_RDONLY))
+    try:
+        mount, _ = platform.locate(fd)
+    finally:
+        os.close(fd)
+    return f"{mount.filesystem} on {mount.source}" if mount else "unknown"
+
+
+def room(folder: Path, cuda: Cuda | None) -> tuple[int, str]:
+    """The largest scratch file that leaves room to spare, a power of two, and what limits it."""
+    # The disk holds the file and a written copy. The GPU holds the data, a landing and the plain
+    # way's array; the host those, CuPy's staging, and both files in the page cache.
+    limits = {"disk space": shutil.disk_usage(folder).free // 3}
+    if spare_bytes := system.spare_memory_bytes():
+        limits["host memory"] = spare_bytes // 8
+    if cuda:
+        limits["GPU memory"] = cuda.runtime.memGetInfo()[0] // 4
+    scarcest = min(limits, key=limits.__getitem__)
+    return 1 << limits[scarcest].bit_length() >> 1, scarcest

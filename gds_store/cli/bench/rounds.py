@@ -1,0 +1,153 @@
+"""One round of a case: set the scene, time some transfers, then check every byte."""
+
+from __future__ import annotations
+
+import os
+import random
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
+from pathlib import Path
+from time import perf_counter, process_time
+from typing import NamedTuple
+
+import numpy as np
+
+from gds_store import StoreError
+from gds_store.cli.bench.cases import MOST_THREADS, SMALLEST_BYTES, Case, Work
+from gds_store.cli.bench.contenders import Contender
+from gds_store.cli.bench.kernel import BusyKernel
+from gds_store.cli.bench.scratch import Scratch
+from gds_store.memory.allocators import Array
+
+
+class WrongBytes(StoreError):
+    """A contender moved other bytes than it was asked to."""
+
+    def __init__(self, contender: Contender, case: Case, offset: int) -> None:
+        super().__init__(f"{contender.name} gave wrong bytes in a {case}, from offset {offset}")
+
+
+class Round(NamedTuple):
+    """The seconds of each transfer, of all from first start to last end, and of the CPUs."""
+
+    latencies: list[float]
+    seconds: float
+    cpu_seconds: float
+
+
+class Rounds:
+    """Runs rounds on one scratch file. `kernel` is needed for `Work.BESIDE_KERNEL` alone."""
+
+    def __init__(self, scratch: Scratch, kernel: BusyKernel | None = None) -> None:
+        self.file_bytes = len(scratch.data)
+        self._scratch = scratch
+        self._kernel = kernel
+        # The library's own pool is left to the transfers.
+        self._callers = ThreadPoolExecutor(MOST_THREADS)
+
+    def close(self) -> None:
+        self._callers.shutdown()
+
+    def run(self, contender: Contender, case: Case, count: int) -> Round:
+        """Make `count` transfers, which must fit in the file side by side.
+
+        Raises:
+            WrongBytes: One of them was wrong.
+            StaysCached: The reads would not have been cold.
+        """
+        offsets = spread(count, case.size_bytes, self.file_bytes)
+        return (self._write if case.work is Work.WRITE else self._read)(contender, case, offsets)
+
+    def _read(self, contender: Contender, case: Case, offsets: list[int]) -> Round:
+        scratch, buffers, size = self._scratch, contender.buffers, case.size_bytes
+        landing = buffers.landing[: len(offsets) * size]
+        buffers.wipe(landing)
+        outs = [landing[start : start + size] for start in range(0, len(landing), size)]
+        reads = [
+            partial(contender.read, scratch.path, *pair) for pair in zip(offsets, outs, strict=True)
+        ]
+        (scratch.evict if case.work is Work.COLD else scratch.cache)(offsets, size)
+        if case.work is Work.BESIDE_KERNEL:
+            assert self._kernel is not None
+            with self._kernel.running() as still_running:
+                timing, arrays = self._time(reads, case.threads, still_running)
+        else:
+            timing, arrays = self._time(reads, case.threads)
+        for index, array in arrays.items():
+            if not self._holds(contender, array, offsets[index], size):
+                raise WrongBytes(contender, case, offsets[index])
+            if array is not outs[index]:
+                buffers.wipe(array)  # Its allocator will hand it out again.
+        return timing
+
+    def _holds(self, contender: Contender, array: Array, offset: int, size: int) -> bool:
+        to_host = contender.buffers.to_host
+        return self._scratch.matches(offset, size, lambda at, n: to_host(array[at : at + n]))
+
+    def _write(self, contender: Contender, case: Case, offsets: list[int]) -> Round:
+        data, size = contender.buffers.data, case.size_bytes
+        paths = {self._scratch.path.with_name(f"written-{at}"): at for at in offsets}
+        writes = [partial(contender.write, p, data[at : at + size]) for p, at in paths.items()]
+        try:
+            timing, _ = self._time(writes, case.threads)
+            for path, offset in paths.items():
+                if not self._file_holds(path, offset, size):
+                    raise WrongBytes(contender, case, offset)
+        finally:
+            self._scratch.remove(list(paths))
+        return timing
+
+    def _file_holds(self, path: Path, offset: int, size: int) -> bool:
+        with path.open("rb") as file:
+            fd = file.fileno()
+            return os.fstat(fd).st_size == size and self._scratch.matches(
+                offset, size, lambda at, n: np.frombuffer(os.pread(fd, n, at), np.uint8)
+            )
+
+    def _time(
+        self,
+        transfers: Iterable[Callable[[], Array]],
+        threads: int,
+        may_begin: Callable[[], bool] = lambda: True,
+    ) -> tuple[Round, dict[int, Array]]:
+        """Make the transfers in order for as long as they may begin. Gives results by index."""
+        queue = list(enumerate(transfers))
+        pending = iter(queue)
+        spans: list[tuple[float, float]] = []
+        results: dict[int, Array] = {}
+
+        def call() -> None:
+            for index, transfer in pending:
+                if not may_begin():
+                    return
+                started = perf_counter()
+                results[index] = transfer()
+                spans.append((started, perf_counter()))
+
+        cpu_started, others = process_time(), []
+        try:
+            others += [self._callers.submit(call) for _ in range(threads - 1)]
+            call()
+        finally:
+            queue.clear()
+            wait(others)
+        cpu_seconds = process_time() - cpu_started
+        for other in others:
+            other.result()
+        if not spans:
+            return Round([], 0, 0), results
+        seconds = max(end for _, end in spans) - min(start for start, _ in spans)
+        return Round([end - start for start, end in spans], seconds, cpu_seconds), results
+
+
+def spread(count: int, nbytes: int, file_bytes: int) -> list[int]:
+    """Random, aligned offsets of ranges that do not overlap.
+
+    They descend, because the kernel reads ahead and would warm a range that came later.
+    """
+    stride = file_bytes // count // SMALLEST_BYTES * SMALLEST_BYTES
+    return [
+        index * stride + random.randrange(0, stride - nbytes + 1, SMALLEST_BYTES)
+        for index in reversed(range(count))
+    ]

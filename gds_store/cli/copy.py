@@ -1,0 +1,155 @@
+"""`gds-store cp`."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Annotated, NamedTuple
+
+import typer
+from rich import progress
+from rich.console import Console
+
+from gds_store import AlreadyExists, InvalidPath, IsADirectory, Metadata, NotADirectory
+from gds_store.cli.locations import Location, blaming, locate
+from gds_store.cli.sizes import MIB
+from gds_store.cli.terminal import Failures
+from gds_store.memory import host
+from gds_store.workers import for_each
+
+_PIECE_BYTES = 64 * MIB
+# Files up to this size mostly wait for their syncs, so several are copied at once.
+_SMALL_BYTES = 4 * MIB
+_SMALL_AT_ONCE = 16
+_QUIET_SECONDS = 0.5
+
+
+class _Copy(NamedTuple):
+    source: Location
+    target: Location
+    metadata: Metadata
+
+
+def cp(
+    sources: Annotated[list[str], typer.Argument(help="Paths or URLs to copy.")],
+    target: Annotated[str, typer.Argument(help="The copy's name, or a directory to copy into.")],
+    recursive: Annotated[
+        bool, typer.Option("--recursive", "-r", "-R", help="Copy directories too.")
+    ] = False,
+) -> None:
+    """Copy files. Each appears whole and synced, or not at all."""
+    failures = Failures()
+    # All is listed before anything is written, so that no copy is taken for a source.
+    copies = _plan(sources, locate(target), recursive, failures)
+    with _progress_bar(sum(copy.metadata.size for copy in copies)) as advance:
+
+        def carry_out(copy: _Copy) -> None:
+            with failures:
+                if copy.metadata.is_dir:
+                    with blaming(copy.target.label):
+                        copy.target.store.create_dir(copy.target.path)
+                else:
+                    _copy_file(copy.source, copy.target, advance)
+
+        for_each(carry_out, (c for c in copies if c.metadata.size <= _SMALL_BYTES), _SMALL_AT_ONCE)
+        for_each(carry_out, (c for c in copies if c.metadata.size > _SMALL_BYTES), 1)
+    raise typer.Exit(failures.exit_code)
+
+
+def _plan(sources: list[str], target: Location, recursive: bool, failures: Failures) -> list[_Copy]:
+    exists, slash = target.is_dir(), target.label.endswith("/")
+    if len(sources) > 1 and not (exists or slash):
+        raise NotADirectory("several sources need a directory to go into", path=target.label)
+    planned: dict[str, _Copy] = {}
+
+    def add(copy: _Copy, ancestors: tuple[str, ...]) -> None:
+        _check(copy, ancestors)
+        first = planned.setdefault(copy.target.label, copy)
+        if first is not copy and not (first.metadata.is_dir and copy.metadata.is_dir):
+            cause = f"its target is also that of {first.source.label}"
+            raise AlreadyExists(cause, path=copy.source.label)
+        if copy.metadata.is_dir:
+            ancestors += (copy.source.identity,)
+            for name, metadata in copy.source.entries():
+                with failures:
+                    add(_Copy(copy.source / name, copy.target / name, metadata), ancestors)
+
+    for argument in sources:
+        with failures:
+            source = locate(argument)
+            metadata = source.stat()
+            if metadata.is_dir and not recursive:
+                raise IsADirectory("it is a directory", fix="Pass -r.", path=source.label)
+            into = exists or (slash and (len(sources) > 1 or not metadata.is_dir))
+            add(_Copy(source, target / source.name if into else target, metadata), ())
+    return list(planned.values())
+
+
+def _check(copy: _Copy, ancestors: tuple[str, ...]) -> None:
+    """Refuse a copy that is pointless or would never end."""
+    source, target = copy.source.identity, copy.target.identity
+    if source == target:
+        raise InvalidPath(f"it is the same file as {copy.target.label}", path=copy.source.label)
+    if copy.metadata.is_dir and target.startswith(source.rstrip("/") + "/"):
+        raise InvalidPath("a directory cannot be copied into itself", path=copy.source.label)
+    if source in ancestors:
+        raise InvalidPath("it links to a directory that holds it", path=copy.source.label)
+
+
+def _copy_file(source: Location, target: Location, advance: Callable[[int], None]) -> None:
+    """Read each piece while the one before it is written."""
+    with (
+        blaming(source.label),
+        source.store.open(source.path) as reader,
+        blaming(target.label),
+        target.store.open(target.path, "wb") as writer,
+    ):
+
+        def read(piece: memoryview) -> None:
+            with blaming(source.label):
+                reader.readinto(piece)
+
+        def write(piece: memoryview) -> None:
+            advance(writer.write(piece))
+
+        size = reader.seek(0, os.SEEK_END)
+        reader.seek(0)
+        buffers = [host.empty(min(size, _PIECE_BYTES)).data for _ in range(2)]
+        steps: list[Callable[[], None]] = []
+        for index, offset in enumerate(range(0, size, _PIECE_BYTES)):
+            piece = buffers[index % 2][: size - offset]
+            _together([*steps, partial(read, piece)])
+            steps = [partial(write, piece)]
+        _together(steps)
+
+
+def _together(steps: list[Callable[[], None]]) -> None:
+    for_each(lambda step: step(), steps, len(steps))
+
+
+@contextmanager
+def _progress_bar(total_bytes: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that counts bytes. The bar shows on a terminal, once the copy is long."""
+    console = Console(stderr=True, soft_wrap=True)
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+    )
+    task, due = bar.add_task("", total=total_bytes), time.monotonic() + _QUIET_SECONDS
+
+    def advance(nbytes: int) -> None:
+        bar.advance(task, nbytes)
+        if console.is_interactive and time.monotonic() > due:
+            bar.start()
+
+    try:
+        yield advance
+    finally:
+        bar.live.stop()
