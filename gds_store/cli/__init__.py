@@ -9,17 +9,14 @@ from typing import Annotated, Any
 import typer
 
 from gds_store import StoreError, __version__
-from gds_store.cli.bench import bench
-from gds_store.cli.copy import cp
-from gds_store.cli.doctor import doctor
-from gds_store.cli.show import cat, ls, stat
+from gds_store.cli import bench, copy, doctor, show
 from gds_store.cli.terminal import complain
 
 # Click's UsageError, which Typer does not export, and whose module depends on Typer's version.
 _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for _command in (doctor, bench, ls, stat, cat, cp):
+for _command in (doctor.doctor, bench.bench, show.ls, show.stat, show.cat, copy.cp):
     app.command()(_command)
 
 

@@ -17,7 +17,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from gds_store.cli.bench import table
 from gds_store.cli.bench.cases import SMALLEST_BYTES
 from gds_store.cli.bench.plot import check_plot, draw
-from gds_store.cli.bench.run import run
+from gds_store.cli.bench.run import measure
 from gds_store.cli.sizes import GIB, parse_size
 from gds_store.cli.terminal import put_lines
 from gds_store.errors import Operation
@@ -55,7 +55,7 @@ def bench(
             raise typer.BadParameter("it would overwrite PATH", param_hint="--plot")
 
     with Operation("bench", path), _progress(seconds) as announce:
-        report = run(real if real.is_dir() else real.parent, max_size, seconds, announce)
+        report = measure(real if real.is_dir() else real.parent, max_size, seconds, announce)
     if as_json:
         put_lines(json.dumps(report.as_json(), indent=2).splitlines())
     else:

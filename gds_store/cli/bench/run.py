@@ -24,7 +24,9 @@ from gds_store.memory.cuda import Cuda, probe
 _SCRATCH_SHARE_OF_TIME = 0.15
 
 
-def run(parent: Path, max_bytes: int, seconds: float, announce: Callable[[str], None]) -> Report:
+def measure(
+    parent: Path, max_bytes: int, seconds: float, announce: Callable[[str], None]
+) -> Report:
     """Benchmark the storage of a directory, in a folder of its own that it removes again."""
     deadline = monotonic() + seconds
     not_run: list[Omission] = []
@@ -34,6 +36,7 @@ def run(parent: Path, max_bytes: int, seconds: float, announce: Callable[[str], 
         cuda = _find_cuda(not_run)
         if cuda:
             cleanup.enter_context(cuda.gpu(0).current())
+        kernel = _make_kernel(cuda, not_run) if cuda else None
 
         announce("writing a scratch file")
         scratch = _make_scratch(folder, cuda, max_bytes, seconds, not_run)
@@ -42,7 +45,6 @@ def run(parent: Path, max_bytes: int, seconds: float, announce: Callable[[str], 
         if any(contender.name == "cufile" for contender in contenders):
             announce("asking cuFile whether it uses DMA")
             dma = prove_dma(scratch.path)
-        kernel = _make_kernel(cuda, not_run) if cuda else None
         possible = {Work.COLD: _can_be_cold(scratch, not_run), Work.BESIDE_KERNEL: bool(kernel)}
         works = [work for work in Work if possible.get(work, True)]
 

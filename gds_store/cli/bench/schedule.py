@@ -18,7 +18,7 @@ NO_TIME = "there was no time for it; raise --seconds"
 
 _ROUND_SECONDS = 0.05
 _MOST_PER_ROUND = 256
-_BESIDE_KERNEL_BYTES = 128 * MIB
+_MOST_ROUND_BYTES = 256 * MIB
 _ENOUGH_SAMPLES = 2000
 # Beyond this, what a first run would warm up is warm from the cached read or the smaller sizes.
 _ALWAYS_REHEARSED_BYTES = 128 * MIB
@@ -32,6 +32,7 @@ class _Series:
     case: Case
     rounds: list[Round] = field(default_factory=list)
     seconds_each: float = _ROUND_SECONDS  # per transfer, with preparing and checking
+    latency_seconds: float = _ROUND_SECONDS  # of the last round's quickest transfer
     extra_seconds: float = 0
     failure: str = ""
 
@@ -118,16 +119,18 @@ class Schedule:
     def _count(self, series: _Series) -> int:
         """Enough transfers to keep the threads busy, in a round that ends soon."""
         work, size_bytes, threads = series.case
-        if work is Work.BESIDE_KERNEL:  # The kernel's length sets that of the round.
-            count = max(1, _BESIDE_KERNEL_BYTES // size_bytes)
-        else:
-            count = threads * max(1, round(_ROUND_SECONDS / series.seconds_each / threads))
-        return min(count, _MOST_PER_ROUND, self._rounds.file_bytes // size_bytes)
+        room_bytes = min(self._rounds.file_bytes, _MOST_ROUND_BYTES)
+        # A round beside the kernel lasts as long as the kernel, however few reads it has.
+        pace = series.latency_seconds if work is Work.BESIDE_KERNEL else series.seconds_each
+        count = threads * max(1, round(_ROUND_SECONDS / pace / threads))
+        return min(count, _MOST_PER_ROUND, max(1, room_bytes // size_bytes))
 
     def _play(self, series: _Series, count: int) -> float:
         started = monotonic()
         try:
-            series.rounds.append(self._rounds.run(series.contender, series.case, count))
+            played = self._rounds.run(series.contender, series.case, count)
+            series.rounds.append(played)
+            series.latency_seconds = min(played.latencies, default=_ROUND_SECONDS)
         except GdsUnavailable as refusal:
             series.failure = refusal.cause
         except StaysCached as refusal:
