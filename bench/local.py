@@ -224,7 +224,9 @@ def memory(folder: Path) -> None:
 
 def importing(folder: Path) -> None:
     code = "import numpy, timeit; print(timeit.timeit('import gds_store', number=1))"
-    samples = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(11)]
+    # With its bytecode cached, as pip leaves an installed package. The first run writes it.
+    command = [sys.executable, "-E", "-X", f"pycache_prefix={folder}", "-c", code]
+    samples = [float(subprocess.check_output(command)) for _ in range(12)][1:]
     print(f"\nimport gds_store, after NumPy: {statistics.median(samples) * 1e3:.0f} ms")
 
 

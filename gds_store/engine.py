@@ -15,7 +15,8 @@ from typing import NamedTuple
 from numpy.typing import ArrayLike
 
 from gds_store.errors import InvalidPath, NotADirectory, NotFound, Operation
-from gds_store.memory.allocators import Allocator, Array, allocator
+from gds_store.memory.allocators import NUMPY, Allocator, Array, allocator
+from gds_store.memory.host import SMALL_BYTES
 from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import Memory
 from gds_store.paths import StrPath, names_directory, to_file_key, to_key
@@ -106,7 +107,20 @@ class Engine:
         return array, self.report(ranges.nbytes, started, choice)
 
     def read(self, path: StrPath, offset: int, size: int | None, target: Allocator) -> Array:
-        array, _ = self._read("read", path, lambda end: span_within(end, offset, size), target)
+        # As `_read`, but for a small file that generality would cost as much as the I/O.
+        started = perf_counter()
+        with Operation("read", path):
+            reader = self.service.reader(to_file_key(path))
+            try:
+                span = span_within(reader.size, offset, size)
+                if target is NUMPY and span.nbytes < SMALL_BYTES:
+                    array, choice = self.router.read_small(reader, span)
+                else:
+                    array, choice = self.fill(reader, span, target)
+            finally:
+                reader.close()
+        if self.settings.on_transfer is not None:
+            self.report(span.nbytes, started, choice)
         return target.finish(array)
 
     def read_into(self, path: StrPath, offset: int, out: Memory) -> Transfer:

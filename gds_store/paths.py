@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import TypeAlias
 
 from gds_store.errors import InvalidPath, IsADirectory
 
 StrPath: TypeAlias = str | os.PathLike[str]
+
+# Most paths are ASCII names that do not begin with a dot, and need no closer look.
+_PLAIN = re.compile(r"(?!\.)[ -.0-~]+(?:/(?!\.)[ -.0-~]+)*").fullmatch
 
 
 def to_key(path: StrPath) -> str:
@@ -38,6 +42,8 @@ def names_directory(path: StrPath) -> bool:
 
 
 def to_file_key(path: StrPath) -> str:
+    if isinstance(path, str) and _PLAIN(path):
+        return path
     key = to_key(path)
     if names_directory(path):
         raise IsADirectory("the path names a directory, not a file")

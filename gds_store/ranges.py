@@ -17,7 +17,7 @@ Int64s: TypeAlias = NDArray[np.int64]
 # A range this long is worth a request of its own. Shorter ones travel in batches.
 LONG_RANGE_BYTES = 512 << 10
 # Less than this does not pay for waking another thread.
-MIN_PIECE_BYTES = 1 << 20
+MIN_PIECE_BYTES = 2 << 20
 MIN_PIECE_RANGES = 256
 MAX_PIECE_RANGES = 8192
 

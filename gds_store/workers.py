@@ -13,6 +13,8 @@ from gds_store import system
 
 T = TypeVar("T")
 
+_SMALL_CREW = 3
+
 
 class Cancelled(BaseException):
     """Ends work whose scope was cancelled. Whoever cancelled it discards this."""
@@ -160,13 +162,15 @@ class Crew(_Team, Generic[T]):
 
     Python on many threads queues for the GIL, and runs from caches that each large copy has just
     emptied. So work that needs much of it between the calls is quicker on one thread.
-    With one worker the calls are made in order, by the submitting thread.
+
+    In a small crew the submitting thread is one of the workers, and alone it calls in order.
     """
 
     def __init__(self, workers: int) -> None:
         super().__init__()
         self.pending = 0
-        self._unhired = workers if workers > 1 else 0
+        self.small = workers <= _SMALL_CREW
+        self._unhired = workers - self.small
         self._calls: SimpleQueue[tuple[Callable[[], object], T] | None] = SimpleQueue()
         self._returned: SimpleQueue[T | None] = SimpleQueue()
 
@@ -185,7 +189,7 @@ class Crew(_Team, Generic[T]):
         check_cancelled()
         self.pending -= 1
         # Helpers take a while to wake, and a busy pool may send none.
-        if not self._helpers and self._returned.empty():
+        if (self.small or not self._helpers) and self._returned.empty():
             with suppress(Empty):
                 if job := self._calls.get_nowait():
                     self._make(*job)

@@ -127,14 +127,14 @@ class _Jax(Allocator):
         return self._jax.device_put(super().finish(array, dtype), cpu, may_alias=True)
 
 
-_NUMPY = Allocator()
+NUMPY = Allocator()
 
 
 def allocator(device: str, framework: str | None) -> Allocator:
     """Bind the calling thread's current GPU and stream for the arrays that are to come."""
-    gpu = devices.resolve(device)
+    gpu = None if device == "cpu" else devices.resolve(device)
     if framework is None:
-        return _CuPy(gpu) if gpu else _NUMPY
+        return _CuPy(gpu) if gpu else NUMPY
     if gpu and not _sees_gpus(framework):
         problem = DeviceError(
             f"{framework} cannot use the GPU", fix=f"Install a CUDA build of {framework}."

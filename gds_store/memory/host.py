@@ -15,7 +15,7 @@ from gds_store.system import PAGE_BYTES
 Bytes: TypeAlias = NDArray[np.uint8]
 
 HUGE_PAGE_BYTES = 2 << 20
-_ALIGNED_FROM_BYTES = 64 << 10
+SMALL_BYTES = 64 << 10
 # Below this malloc reuses freed blocks, which beats even huge pages.
 _MAPPED_FROM_BYTES = 32 << 20
 # From here a copy is long enough to be worth releasing the GIL, as NumPy does.
@@ -24,7 +24,7 @@ _LONG_COPY_BYTES = 64 << 10
 
 def empty(nbytes: int) -> Bytes:
     """Uninitialised memory. All but small arrays begin on a page."""
-    if nbytes < _ALIGNED_FROM_BYTES:
+    if nbytes < SMALL_BYTES:
         return np.empty(nbytes, np.uint8)
     if nbytes < _MAPPED_FROM_BYTES:
         return aligned(nbytes, PAGE_BYTES)

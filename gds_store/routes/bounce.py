@@ -6,25 +6,29 @@ storage I/O. A span lies in its slot at its own offset within a page, which suit
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Self
 
+from gds_store import system
 from gds_store.memory.regions import DeviceRegion, DeviceView
 from gds_store.memory.ring import SLOT_BYTES, Ring, Slot, ring_of
-from gds_store.ranges import MIN_PIECE_BYTES, Ranges, Span, cut
-from gds_store.services.contract import Sink, Source
+from gds_store.ranges import Ranges, Span, cut
+from gds_store.services.contract import Access, Sink, Source
 from gds_store.system import PAGE_BYTES
 from gds_store.workers import Crew
 
-SLOTS_PER_WORKER = 2
+SLOTS_PER_WORKER = 1.5
+# More threads than this copy from memory faster than PCIe takes it.
+MAX_BUSY_WORKERS = 16
 
 
 def read(source: Source, ranges: Ranges, region: DeviceRegion, staging_bytes: int) -> None:
     ring = ring_of(region.gpu)
     stream = ring.uploads
-    if isinstance(ranges, Span) and 0 < ranges.nbytes <= min(MIN_PIECE_BYTES, SLOT_BYTES // 2):
+    if isinstance(ranges, Span) and 0 < ranges.nbytes <= SLOT_BYTES - ranges.offset % PAGE_BYTES:
         with ring.gpu.current(), _Lease(ring, stream, staging_bytes, 1) as lease:
             slot = lease.take()
             start, fill = _filling(source, ranges, slot)
@@ -33,13 +37,13 @@ def read(source: Source, ranges: Ranges, region: DeviceRegion, staging_bytes: in
             ring.gpu.runtime.streamSynchronize(stream)
         return
 
-    pieces, workers = cut(ranges, SLOT_BYTES, _workers(source.workers, staging_bytes))
+    pieces, workers = cut(ranges, SLOT_BYTES, _workers(source, staging_bytes))
     crew: Crew[tuple[Slot, int, list[DeviceView]]] = Crew(workers)
     copying: deque[Slot] = deque()
 
     def advance() -> None:
         """Move one slot on, to the copy engine if any is filled, and else off it."""
-        if crew.has_result() or not copying or (crew.pending and workers == 1):
+        if crew.has_result() or not copying or (crew.pending and crew.small):
             slot, start, targets = crew.result()
             slot.upload(start, targets, stream)
             slot.mark(stream)
@@ -74,7 +78,7 @@ def _filling(source: Source, part: Ranges, slot: Slot) -> tuple[int, Callable[[]
 def write(sink: Sink, span: Span, region: DeviceRegion, staging_bytes: int) -> None:
     ring = ring_of(region.gpu)
     stream = ring.downloads
-    pieces, workers = cut(span, SLOT_BYTES, _workers(sink.workers, staging_bytes))
+    pieces, workers = cut(span, SLOT_BYTES, _workers(sink, staging_bytes))
     crew: Crew[Slot] = Crew(workers)
     copying: deque[tuple[Slot, Callable[[], None]]] = deque()
 
@@ -101,8 +105,12 @@ def write(sink: Sink, span: Span, region: DeviceRegion, staging_bytes: int) -> N
             advance()
 
 
-def _workers(wanted: int, staging_bytes: int) -> int:
-    return min(wanted, max(1, staging_bytes // SLOT_BYTES))
+def _workers(access: Access, staging_bytes: int) -> int:
+    workers = min(access.workers, max(1, staging_bytes // SLOT_BYTES))
+    if access.busy:  # If the calling thread has to wait for a core, all wait for it.
+        cores = system.cores()
+        return min(workers, cores - cores // 4, MAX_BUSY_WORKERS)
+    return workers
 
 
 class _Lease:
@@ -118,7 +126,7 @@ class _Lease:
         self._ring = ring
         self._stream = stream
         self._ring_slots = max(2, staging_bytes // SLOT_BYTES)
-        self._most = min(SLOTS_PER_WORKER * workers, self._ring_slots)
+        self._most = min(math.ceil(SLOTS_PER_WORKER * workers), self._ring_slots)
         self._held: set[Slot] = set()
         self._next: Slot | None = None
 

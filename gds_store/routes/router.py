@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable
 from contextlib import closing
 
+import numpy as np
+
 from gds_store.errors import Changed, GdsUnavailable
 from gds_store.memory.cuda import Gpu
+from gds_store.memory.host import Bytes
 from gds_store.memory.regions import DeviceRegion, HostRegion, Memory, Region
 from gds_store.ranges import Ranges, Span, count, window
 from gds_store.routes import bounce, cufile, host, platform
 from gds_store.routes.choice import HOST, NOT_LOCAL, Choice, DeviceTransfer, choose
 from gds_store.services.contract import Access, Reader, Tuning, Writer
 from gds_store.workers import io_depth
+
+_BYTE = np.dtype(np.uint8)
 
 
 class Router:
@@ -40,6 +46,17 @@ class Router:
         reader.verify()
         return choice
 
+    def read_small(self, reader: Reader, span: Span) -> tuple[Bytes, Choice]:
+        """The host route at its shortest: one call, into a new array."""
+        array, source = np.empty(span.nbytes, _BYTE), reader.plan(span, self._tuning)
+        try:
+            if span.nbytes:
+                source.read(span.offset, [array.data])
+        finally:
+            source.release()
+        reader.verify()
+        return array, _noted(HOST, source.note)
+
     def write(self, writer: Writer, offset: int, memory: Memory) -> Choice:
         memory.wait()
         return _in_turn(
@@ -52,7 +69,7 @@ class Router:
         source = reader.plan(span, self._tuning, rehearsal=True)
         try:
             if gpu is None:
-                return _noted(HOST, source)
+                return _noted(HOST, source.note)
             choice = self._choose(reader, source, span.nbytes, runs=1)
             if choice.route == "cufile":
                 try:
@@ -60,7 +77,7 @@ class Router:
                     return choice
                 except GdsUnavailable as refusal:
                     choice = self._fall_back(refusal)
-            return _noted(choice, source)
+            return _noted(choice, source.note)
         finally:
             source.release()
 
@@ -69,12 +86,12 @@ class Router:
         try:
             if isinstance(region, HostRegion):
                 host.read(source, ranges, region)
-                return _noted(HOST, source)
+                return _noted(HOST, source.note)
             choice = self._try_cufile(reader, source, ranges, region)
             if choice.route == "cufile":
                 return choice
             bounce.read(source, ranges, region, self._tuning.staging_bytes)
-            return _noted(choice, source)
+            return _noted(choice, source.note)
         finally:
             source.release()
 
@@ -83,12 +100,12 @@ class Router:
         try:
             if isinstance(region, HostRegion):
                 host.write(sink, span, region)
-                return _noted(HOST, sink)
+                return _noted(HOST, sink.note)
             choice = self._try_cufile(writer, sink, span, region)
             if choice.route == "cufile":
                 return choice
             bounce.write(sink, span, region, self._tuning.staging_bytes)
-            return _noted(choice, sink)
+            return _noted(choice, sink.note)
         finally:
             sink.release()
 
@@ -127,8 +144,9 @@ def _open_cufile(file: Reader | Writer, gpu: Gpu) -> cufile.File:
     return cufile.File(f"/proc/self/fd/{file.descriptor()}", gpu, writable=False)
 
 
-def _noted(choice: Choice, access: Access) -> Choice:
-    return Choice(choice.route, f"{choice.reason}; {access.note}") if access.note else choice
+@functools.lru_cache(maxsize=256)
+def _noted(choice: Choice, note: str) -> Choice:
+    return Choice(choice.route, f"{choice.reason}; {note}") if note else choice
 
 
 def _in_turn(memory: Memory, move: Callable[[int, Region], Choice]) -> Choice:

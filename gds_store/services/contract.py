@@ -53,12 +53,14 @@ class Access:
     Attributes:
         workers: How many concurrent calls suit it.
         chunk_bytes: The most that one call should move.
+        busy: Its calls keep a core busy, and do not wait for storage.
         uncached: The bytes travel to or from the storage itself, past any page cache.
         note: How it works and why, for the reason of the transfer.
     """
 
     workers = 1
     chunk_bytes = CHUNK_BYTES
+    busy = False
     uncached = False
     note = ""
 

@@ -178,6 +178,7 @@ class _Reader(Reader):
 
 
 class _Source(Source):
+    busy = True
     note = _NOTE
 
     def __init__(self, region: HostRegion, workers: int) -> None:
@@ -204,6 +205,7 @@ class _Writer(Writer):
 
 
 class _Sink(Sink):
+    busy = True
     note = _NOTE
 
     def __init__(self, block: memoryview, offset: int, workers: int) -> None:

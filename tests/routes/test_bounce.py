@@ -53,8 +53,8 @@ def test_many_small_ranges_cost_a_few_copies(simgpu, folder):
 def test_the_ring_is_bounded_and_shared_by_stores(simgpu, folder):
     code = """
         import sys, simgpu, gds_store
-        for _ in range(3):
-            store = gds_store.Store(sys.argv[1], gds="never", threads=8, staging_bytes=8 << 20)
+        for folder in sys.argv[1:] * 3:
+            store = gds_store.Store(folder, gds="never", page_cache="bypass", staging_bytes=8 << 20)
             store.read_many(["blob"] * 4)
         print(simgpu.live_bytes(pinned=True))
     """

@@ -21,7 +21,7 @@ from gds_store.services.fs.syscalls import read_exactly
 from gds_store.system import syscall
 
 # Every context counts against fs.aio-max-nr, which the whole machine shares.
-MAX_CONTEXTS = 4
+MAX_CONTEXTS = 6
 _DEPTH = 512
 _FEWEST_READS = 16
 

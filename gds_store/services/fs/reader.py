@@ -7,7 +7,7 @@ import stat
 
 from gds_store import system
 from gds_store.errors import Changed, IsADirectory, Unsupported
-from gds_store.ranges import Batch, Ranges, count
+from gds_store.ranges import Batch, Ranges, Span, count
 from gds_store.services.contract import Reader, Source, Tuning
 from gds_store.services.fs import batch
 from gds_store.services.fs.page_cache import PageCache
@@ -29,7 +29,8 @@ class FileReader(Reader):
         self._fd = fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:
             status = os.fstat(fd)
-            require_regular(status)
+            if not stat.S_ISREG(status.st_mode):
+                require_regular(status)
             if not status.st_size and os.pread(fd, 1, 0) and not os.fstat(fd).st_size:
                 raise Unsupported("the file does not know its size, like those in /proc")
         except BaseException:
@@ -52,7 +53,9 @@ class FileReader(Reader):
     def plan(self, ranges: Ranges, tuning: Tuning, *, rehearsal: bool = False) -> Source:
         if tuning.page_cache == "bypass":
             return self._direct(ranges, tuning, 'page_cache="bypass"', None)
-        if ranges.nbytes <= _SMALL_BYTES and count(ranges) <= _FEW_RANGES:
+        if ranges.nbytes <= _SMALL_BYTES and (
+            isinstance(ranges, Span) or count(ranges) <= _FEW_RANGES
+        ):
             return Buffered(self._fd, self.size, "buffered I/O, as the read is small")
         cache = PageCache(self._fd, self.size)
         try:
@@ -73,9 +76,16 @@ class FileReader(Reader):
     def _buffered(self, ranges: Ranges, tuning: Tuning, why: str, *, cached: bool) -> Source:
         # AIO waits for each miss in turn, so misses go to threads.
         aio = cached and _suits_aio(ranges)
-        workers = system.cores() if cached else io_depth()
+        if cached:
+            workers = system.cores()
+        elif isinstance(ranges, Span):  # Readahead does the work; threads contend for the cache.
+            workers = max(4, system.cores() // 4)
+        else:
+            workers = io_depth()
         workers = tuning.threads or (min(workers, batch.MAX_CONTEXTS) if aio else workers)
-        return Buffered(self._fd, self.size, f"buffered I/O, as {why}", workers, aio)
+        source = Buffered(self._fd, self.size, f"buffered I/O, as {why}", workers, aio)
+        source.busy = cached
+        return source
 
     def _direct(self, ranges: Ranges, tuning: Tuning, why: str, cache: PageCache | None) -> Source:
         aio = _suits_aio(ranges)
