@@ -16,8 +16,8 @@ from numpy.typing import ArrayLike
 
 from gds_store.errors import InvalidPath, NotADirectory, NotFound, Operation
 from gds_store.memory.allocators import NUMPY, Allocator, Array, allocator
-from gds_store.memory.host import SMALL_BYTES
 from gds_store.memory.borrow import borrow
+from gds_store.memory.host import SMALL_BYTES
 from gds_store.memory.regions import Memory
 from gds_store.paths import StrPath, names_directory, to_file_key, to_key
 from gds_store.ranges import Ranges, ranges_within, span_within
