@@ -1,0 +1,1 @@
+"""gds_store behind the interfaces of other libraries."""

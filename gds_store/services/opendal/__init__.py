@@ -1,0 +1,1 @@
+"""Every OpenDAL service, as a service of ours."""
