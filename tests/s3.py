@@ -1,0 +1,251 @@
+"""A real S3 server on loopback: `serve()` for any program, and a pytest plugin around it.
+
+The server is SeaweedFS where `weed` is found, and otherwise moto's, which checks no credentials.
+Everything here goes through boto3, so it is independent of the code under test.
+"""
+
+import importlib.util
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+KEY, SECRET, REGION = "dummy-key", "dummy-secret", "us-east-1"
+START_SECONDS = 90
+
+_ISOLATED = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "BOTO_CONFIG": os.devnull,
+}
+
+# Standard input ends when the parent does, however it dies. The server then goes, with its data.
+_TETHER = 'exec 3<&0; { read _ <&3; kill -KILL $$; rm -rf "$0"; } & exec "$@" </dev/null'
+
+
+@dataclass(frozen=True)
+class Server:
+    kind: str
+    endpoint: str
+    pid: int
+    bucket: str = "test"
+
+    @property
+    def options(self) -> dict[str, str]:
+        """The settings that reach this server, under OpenDAL's names."""
+        return {
+            "endpoint": self.endpoint,
+            "region": REGION,
+            "access_key_id": KEY,
+            "secret_access_key": SECRET,
+            "disable_ec2_metadata": "true",
+            "disable_config_load": "true",
+        }
+
+    @cached_property
+    def client(self) -> Any:
+        config = importlib.import_module("botocore.config").Config(
+            signature_version="s3v4", proxies={}, request_checksum_calculation="when_required"
+        )
+        session = importlib.import_module("boto3").Session(KEY, SECRET, region_name=REGION)
+        return session.client("s3", endpoint_url=self.endpoint, config=config)
+
+
+class Prefix:
+    """A part of the bucket that nothing else uses. Paths are relative to it."""
+
+    def __init__(self, server: Server) -> None:
+        self.server, self.client, self.options = server, server.client, server.options
+        self.prefix = uuid.uuid4().hex
+        self.url = f"s3://{server.bucket}/{self.prefix}"
+
+    def put(self, path: str, payload: bytes) -> None:
+        self.client.put_object(**self._address(path), Body=payload)
+
+    def contents(self) -> dict[str, bytes]:
+        """Every object but the markers of directories."""
+        return {
+            path: self.client.get_object(**self._address(path))["Body"].read()
+            for path in self._paths()
+            if path and not path.endswith("/")
+        }
+
+    def presign(self, path: str) -> str:
+        """A URL that allows GET alone, for an hour."""
+        return str(self.client.generate_presigned_url("get_object", self._address(path)))
+
+    def clear(self) -> None:
+        for path in sorted(self._paths(), reverse=True):
+            self.client.delete_object(**self._address(path))
+
+    def _address(self, path: str) -> dict[str, str]:
+        return {"Bucket": self.server.bucket, "Key": f"{self.prefix}/{path}"}
+
+    def _paths(self) -> list[str]:
+        start = f"{self.prefix}/"
+        pages = self.client.get_paginator("list_objects_v2").paginate(
+            Bucket=self.server.bucket, Prefix=start
+        )
+        return [o["Key"].removeprefix(start) for page in pages for o in page.get("Contents", ())]
+
+
+def isolate() -> None:
+    """Keep this process and its children from the user's AWS account and from cloud metadata."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    os.environ.update(_ISOLATED)
+
+
+def available() -> str | None:
+    """The kind of server that `serve` starts here: "SeaweedFS", "moto" or none."""
+    if importlib.util.find_spec("boto3") is None:
+        return None
+    if _weed():
+        return "SeaweedFS"
+    return "moto" if all(map(importlib.util.find_spec, ("moto", "flask"))) else None
+
+
+@contextmanager
+def serve(kind: str | None = None) -> Iterator[Server]:
+    """Run a server with one empty bucket. It ends with the block, or with this process."""
+    if (kind := kind or available()) is None:
+        raise RuntimeError("no S3 server is installed: pip install 'moto[server]'")
+    isolate()
+    with ExitStack() as stack:
+        state = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="s3-")))
+        ports = [stack.enter_context(_reserved_port()) for _ in range(8)]
+        stack.callback(_remove_sockets, ports)
+        command, banner = (_seaweedfs if kind == "SeaweedFS" else _moto)(state, ports)
+        process = stack.enter_context(_tethered(command, state))
+        _await_banner(process, state / "log", banner)
+        server = Server(kind, f"http://127.0.0.1:{ports[0]}", process.pid)
+        stack.callback(server.client.close)
+        _make_bucket(server)
+        yield server
+
+
+def _weed() -> str | None:
+    places = (os.environ.get("WEED"), "weed", "~/.cache/gds-store/seaweedfs/bin/weed")
+    found = (shutil.which(os.path.expanduser(place)) for place in places if place)
+    return next((os.path.abspath(path) for path in found if path), None)
+
+
+def _seaweedfs(state: Path, ports: list[int]) -> tuple[list[str], str]:
+    identity = {
+        "name": "test",
+        "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
+        "actions": ["Admin", "Read", "Write", "List", "Tagging"],
+    }
+    (state / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    parts = ("s3", "master", "volume", "filer")
+    listeners = [f"-{part}.{port}" for part in parts for port in ("port", "port.grpc")]
+    settings = """
+        -logtostderr=true server -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1
+        -master.telemetry=false -master.peers=none -master.volumeSizeLimitMB=1024 -volume.max=32
+        -filer -filer.localSocket=filer.sock -s3 -s3.localSocket=s3.sock -s3.config=s3.json
+        -s3.ip.bind=127.0.0.1 -s3.port.iceberg=0 -s3.iam=false
+    """
+    numbers = [f"{listener}={port}" for listener, port in zip(listeners, ports, strict=True)]
+    return [str(_weed()), *settings.split(), *numbers], "Start Seaweed S3 API Server"
+
+
+def _moto(state: Path, ports: list[int]) -> tuple[list[str], str]:
+    return [sys.executable, "-m", "moto.server", "-H127.0.0.1", f"-p{ports[0]}"], "Running on"
+
+
+@contextmanager
+def _reserved_port() -> Iterator[int]:
+    """Bound but not listening: the server may bind it too, and nobody else is handed it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+def _remove_sockets(ports: list[int]) -> None:
+    """SeaweedFS keeps these in /tmp whatever it is told."""
+    for port in ports:
+        for path in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+            with suppress(OSError):
+                path.unlink()
+
+
+@contextmanager
+def _tethered(command: list[str], state: Path) -> Iterator[subprocess.Popen[bytes]]:
+    with (
+        (state / "log").open("wb") as log,
+        subprocess.Popen(
+            ["sh", "-c", _TETHER, state, *command],
+            cwd=state,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        ) as process,
+    ):
+        try:
+            yield process
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def _await_banner(process: subprocess.Popen[bytes], log: Path, banner: str) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while banner not in (said := log.read_text(errors="replace")):
+        if process.poll() is not None or time.monotonic() > deadline:
+            raise RuntimeError(f"the S3 server did not start:\n{said[-3000:]}")
+        time.sleep(0.05)
+
+
+def _make_bucket(server: Server) -> None:
+    """SeaweedFS answers before it can store, so it is ready only once a write has succeeded."""
+    deadline = time.monotonic() + START_SECONDS
+    while True:
+        try:
+            with suppress(server.client.exceptions.BucketAlreadyOwnedByYou):
+                server.client.create_bucket(Bucket=server.bucket)
+            server.client.put_object(Bucket=server.bucket, Key="ready", Body=b"x")
+            server.client.delete_object(Bucket=server.bucket, Key="ready")
+            return
+        except Exception:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.2)
+
+
+def pytest_configure() -> None:
+    isolate()
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    terminalreporter.write_line(f"S3 server: {available() or 'none is installed'}")
+
+
+@pytest.fixture(scope="session")
+def s3_server() -> Iterator[Server]:
+    if available() is None:
+        importlib.import_module("tests.support").lacking("boto3, and SeaweedFS or moto[server]")
+    with serve() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server: Server) -> Iterator[Prefix]:
+    prefix = Prefix(s3_server)
+    yield prefix
+    prefix.clear()
