@@ -2,6 +2,9 @@
 
 Cancelling a call stops its work at the next piece, and the cancellation is raised only once the
 work has stopped. So nothing touches a buffer afterwards, and an unfinished write is discarded.
+
+Verbs that touch memory are plain functions that return coroutines. So the current stream and GPU
+are those at the call, and not whichever are current when the event loop gets round to it.
 """
 
 from __future__ import annotations
@@ -10,10 +13,11 @@ import asyncio
 import builtins
 import functools
 import os
-from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Any, Generic, Literal, Self, TypeVar, overload
+from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, overload
 
 from numpy.typing import ArrayLike
 
@@ -24,28 +28,46 @@ from gds_store.memory.borrow import borrow
 from gds_store.paths import StrPath
 from gds_store.routes.choice import Choice
 from gds_store.services.contract import Entry, Metadata
-from gds_store.workers import Scope
+from gds_store.workers import Cancelled, Scope
 
 T = TypeVar("T")
+Later: TypeAlias = Coroutine[Any, Any, T]
 FileT = TypeVar("FileT", ReadFile, WriteFile)
 
 _ENTRIES_AT_ONCE = 256
 
 
-async def _offload(work: Callable[..., T], *arguments: object) -> T:
-    scope = Scope()
-    call = functools.partial(work, *arguments)
-    future = asyncio.get_running_loop().run_in_executor(None, scope.run, call)
+async def offload(work: Callable[..., T], *arguments: object) -> T:
+    """Run blocking work on a thread. A cancellation is raised only once it has stopped."""
+    scope, claim = Scope(), threading.Lock()
+
+    def run() -> T:
+        if not claim.acquire(blocking=False):
+            raise Cancelled
+        return scope.run(lambda: work(*arguments))
+
+    future = asyncio.get_running_loop().run_in_executor(None, run)
     try:
         await asyncio.wait([future])
     except asyncio.CancelledError:
         scope.cancelled = True
+        if claim.acquire(blocking=False):  # It is still queued, and now it never starts.
+            future.cancel()
+            raise
         while not future.done():
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([future])
         future.exception()
         raise
     return future.result()
+
+
+def _offload_filling(out: object, work: Callable[..., Array], *arguments: object) -> Later[Array]:
+    def fill() -> Array:
+        array = work(*arguments)
+        return array if out is None else out
+
+    return offload(fill)
 
 
 class AsyncStore:
@@ -55,24 +77,24 @@ class AsyncStore:
         self._engine = engine
 
     async def stat(self, path: StrPath) -> Metadata:
-        return await _offload(self._engine().stat, path)
+        return await offload(self._engine().stat, path)
 
     async def exists(self, path: StrPath) -> bool:
-        return await _offload(self._engine().exists, path)
+        return await offload(self._engine().exists, path)
 
-    async def read(
+    def read(
         self, path: StrPath, *, offset: int = 0, size: int | None = None, device: str | None = None
-    ) -> Array:
+    ) -> Later[Array]:
         engine = self._engine()
-        return await _offload(engine.read, path, offset, size, engine.allocator(device))
+        return offload(engine.read, path, offset, size, engine.allocator(device))
 
-    async def read_into(
+    def read_into(
         self, path: StrPath, out: object, *, offset: int = 0, stream: object = None
-    ) -> Transfer:
+    ) -> Later[Transfer]:
         memory = borrow(out, writable=True, stream=stream)
-        return await _offload(self._engine().read_into, path, offset, memory)
+        return offload(self._engine().read_into, path, offset, memory)
 
-    async def read_ranges(
+    def read_ranges(
         self,
         path: StrPath,
         offsets: ArrayLike,
@@ -81,19 +103,18 @@ class AsyncStore:
         out: object = None,
         device: str | None = None,
         stream: object = None,
-    ) -> Array:
+    ) -> Later[Array]:
         engine = self._engine()
         target = engine.target(out, device, stream)
-        array = await _offload(engine.read_ranges, path, offsets, sizes, target)
-        return array if out is None else out
+        return _offload_filling(out, engine.read_ranges, path, offsets, sizes, target)
 
-    async def read_many(
+    def read_many(
         self, paths: Iterable[StrPath], *, device: str | None = None
-    ) -> builtins.list[Array]:
+    ) -> Later[builtins.list[Array]]:
         engine = self._engine()
-        return await _offload(engine.read_many, paths, engine.allocator(device))
+        return offload(engine.read_many, paths, engine.allocator(device))
 
-    async def write(
+    def write(
         self,
         path: StrPath,
         data: object,
@@ -101,9 +122,9 @@ class AsyncStore:
         if_not_exists: bool = False,
         durable: bool = True,
         stream: object = None,
-    ) -> Transfer:
+    ) -> Later[Transfer]:
         memory = borrow(data, writable=False, stream=stream)
-        return await _offload(self._engine().write, path, memory, if_not_exists, durable)
+        return offload(self._engine().write, path, memory, if_not_exists, durable)
 
     @overload
     async def open(self, path: StrPath, mode: Literal["rb"] = "rb") -> AsyncReadFile: ...
@@ -111,7 +132,7 @@ class AsyncStore:
     async def open(self, path: StrPath, mode: Literal["wb", "xb", "ab"]) -> AsyncWriteFile: ...
     async def open(self, path: StrPath, mode: str = "rb") -> AsyncReadFile | AsyncWriteFile:
         """Use it as `async with await store.aio.open(path) as file`."""
-        file = await _offload(open_file, self._engine(), path, mode)
+        file = await offload(open_file, self._engine(), path, mode)
         return AsyncReadFile(file) if isinstance(file, ReadFile) else AsyncWriteFile(file)
 
     def list(self, path: StrPath = "", *, recursive: bool = False) -> Listing:
@@ -119,20 +140,20 @@ class AsyncStore:
         return Listing(functools.partial(self._engine().entries, path, recursive))
 
     async def create_dir(self, path: StrPath) -> None:
-        await _offload(self._engine().create_dir, path)
+        await offload(self._engine().create_dir, path)
 
     async def delete(self, path: StrPath, *, recursive: bool = False) -> None:
-        await _offload(self._engine().delete, path, recursive)
+        await offload(self._engine().delete, path, recursive)
 
     async def copy(self, source: StrPath, target: StrPath) -> None:
-        await _offload(self._engine().copy, source, target)
+        await offload(self._engine().copy, source, target)
 
     async def rename(self, source: StrPath, target: StrPath) -> None:
-        await _offload(self._engine().rename, source, target)
+        await offload(self._engine().rename, source, target)
 
-    async def explain(self, path: StrPath, *, device: str | None = None) -> Choice:
+    def explain(self, path: StrPath, *, device: str | None = None) -> Later[Choice]:
         engine = self._engine()
-        return await _offload(engine.explain, path, engine.allocator(device))
+        return offload(engine.explain, path, engine.allocator(device))
 
 
 class Listing:
@@ -140,8 +161,8 @@ class Listing:
         self._start = start
 
     async def __aiter__(self) -> AsyncIterator[Entry]:
-        entries = await _offload(self._start)
-        while some := await _offload(lambda: list(islice(entries, _ENTRIES_AT_ONCE))):
+        entries = await offload(self._start)
+        while some := await offload(lambda: list(islice(entries, _ENTRIES_AT_ONCE))):
             for entry in some:
                 yield entry
 
@@ -161,17 +182,17 @@ class _AsyncFile(Generic[FileT]):
         return self._file.closed
 
     async def tell(self) -> int:
-        return await _offload(self._file.tell)
+        return await offload(self._file.tell)
 
     async def close(self) -> None:
-        await _offload(self._file.close)
+        await offload(self._file.close)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         try:
-            await _offload(self._file.__exit__, *exception)
+            await offload(self._file.__exit__, *exception)
         except asyncio.CancelledError as cancelled:  # It may have come before the thread began.
             self._file.__exit__(type(cancelled), cancelled, None)
             raise
@@ -179,21 +200,21 @@ class _AsyncFile(Generic[FileT]):
 
 class AsyncReadFile(_AsyncFile[ReadFile]):
     async def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        return await _offload(self._file.seek, offset, whence)
+        return await offload(self._file.seek, offset, whence)
 
     async def read(self, size: int | None = -1, /) -> bytes:
-        return await _offload(self._file.read, size)
+        return await offload(self._file.read, size)
 
-    async def readinto(self, out: object, /, *, stream: object = None) -> int:
-        return await _offload(self._file._readinto, borrow(out, writable=True, stream=stream))
+    def readinto(self, out: object, /, *, stream: object = None) -> Later[int]:
+        return offload(self._file._readinto, borrow(out, writable=True, stream=stream))
 
-    async def read_array(
+    def read_array(
         self, size: int | None = -1, *, dtype: Any = "uint8", device: str | None = None
-    ) -> Array:
+    ) -> Later[Array]:
         target = self._file._engine.allocator(device)
-        return await _offload(self._file._read_array, size, dtype, target)
+        return offload(self._file._read_array, size, dtype, target)
 
-    async def read_ranges(
+    def read_ranges(
         self,
         offsets: ArrayLike,
         sizes: ArrayLike,
@@ -201,15 +222,14 @@ class AsyncReadFile(_AsyncFile[ReadFile]):
         out: object = None,
         device: str | None = None,
         stream: object = None,
-    ) -> Array:
+    ) -> Later[Array]:
         target = self._file._engine.target(out, device, stream)
-        array = await _offload(self._file._read_ranges, offsets, sizes, target)
-        return array if out is None else out
+        return _offload_filling(out, self._file._read_ranges, offsets, sizes, target)
 
 
 class AsyncWriteFile(_AsyncFile[WriteFile]):
-    async def write(self, data: object, /, *, stream: object = None) -> int:
-        return await _offload(self._file._write, borrow(data, writable=False, stream=stream))
+    def write(self, data: object, /, *, stream: object = None) -> Later[int]:
+        return offload(self._file._write, borrow(data, writable=False, stream=stream))
 
     async def flush(self) -> None:
-        await _offload(self._file.flush)
+        await offload(self._file.flush)

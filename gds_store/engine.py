@@ -17,13 +17,14 @@ from numpy.typing import ArrayLike
 from gds_store.errors import InvalidPath, NotADirectory, NotFound, Operation
 from gds_store.memory.allocators import NUMPY, Allocator, Array, allocator
 from gds_store.memory.borrow import borrow
-from gds_store.memory.host import SMALL_BYTES
-from gds_store.memory.regions import Memory
+from gds_store.memory.host import SMALL_BYTES, empty_bytes
+from gds_store.memory.regions import HostRegion, Memory
 from gds_store.paths import StrPath, names_directory, to_file_key, to_key
 from gds_store.ranges import Ranges, ranges_within, span_within
 from gds_store.routes.choice import Choice
 from gds_store.routes.router import Router
-from gds_store.services.contract import Entry, Metadata, Reader, Service, Tuning
+from gds_store.services.access import Tuning
+from gds_store.services.contract import Entry, Metadata, Reader, Service
 from gds_store.workers import check_cancelled, for_each, io_depth
 
 _SMALL_FILE_BYTES = 512 << 10
@@ -123,6 +124,27 @@ class Engine:
             self.report(span.nbytes, started, choice)
         return target.finish(array)
 
+    def read_bytes(self, path: StrPath, offset: int, size: int | None, clamp: bool) -> bytes:
+        started = perf_counter()
+        with Operation("read", path):
+            reader = self.service.reader(to_file_key(path))
+            try:
+                if clamp:
+                    offset = min(offset, reader.size)
+                    size = None if size is None else min(size, reader.size - offset)
+                span = span_within(reader.size, offset, size)
+                if span.nbytes < SMALL_BYTES:
+                    array, choice = self.router.read_small(reader, span)
+                    result = array.tobytes()
+                else:
+                    result, view = empty_bytes(span.nbytes)
+                    choice = self.router.read(reader, span, Memory([HostRegion([view])], []))
+            finally:
+                reader.close()
+        if self.settings.on_transfer is not None:
+            self.report(span.nbytes, started, choice)
+        return result
+
     def read_into(self, path: StrPath, offset: int, out: Memory) -> Transfer:
         return self._read("read_into", path, lambda n: span_within(n, offset, out.nbytes), out)[1]
 
@@ -145,7 +167,7 @@ class Engine:
 
         # Threads only slow down small files that are cached, and a large file brings its own.
         alone = 0
-        while alone < len(wanted):
+        while alone < len(wanted) and not self.service.remote:
             check_cancelled()
             started, cpu_started = perf_counter(), thread_time()
             read_one(alone)
@@ -161,7 +183,9 @@ class Engine:
         started = perf_counter()
         with Operation("write", path):
             key = to_file_key(path)
-            writer = self.service.writer(key, if_not_exists=if_not_exists, durable=durable)
+            writer = self.service.writer(
+                key, if_not_exists=if_not_exists, durable=durable, nbytes=data.nbytes
+            )
             with closing(writer):
                 choice = self.router.write(writer, 0, data)
                 check_cancelled()

@@ -35,6 +35,7 @@ class StoreError(Exception):
         self.fix = fix
         self.operation = operation
         self.path = path
+        self.filename: Any = path
         self.target: str | None = None
         self.errno = self._errno if errno is None else errno
 
@@ -46,11 +47,12 @@ class StoreError(Exception):
         return f"{text}. {self.fix}" if self.fix else text
 
     def __reduce__(self) -> tuple[type[Self], tuple[str], dict[str, Any]]:
-        # OSError keeps these two outside the instance's dictionary.
+        # OSError keeps these outside the instance's dictionary.
+        slots = {"errno": self.errno, "strerror": self.cause, "filename": self.path}
         return (
             type(self),
             (self.cause,),
-            {**vars(self), "errno": self.errno, "strerror": self.cause},
+            vars(self) | slots,
         )
 
 
@@ -130,15 +132,28 @@ class StorageFailure(StoreError, OSError):
     """Any other failure of the storage, such as a full disk. `errno` says which."""
 
 
+class Unreachable(StorageFailure, ConnectionError):
+    """A fault that may pass: the server is down or overloaded, or the connection broke."""
+
+
+class TimedOut(StorageFailure, TimeoutError):
+    """The server made no progress within the time limit."""
+
+    _errno = codes.ETIMEDOUT
+
+
+_BY_KIND: dict[type[OSError], type[StoreError]] = {
+    FileNotFoundError: NotFound,
+    FileExistsError: AlreadyExists,
+    PermissionError: PermissionDenied,
+    IsADirectoryError: IsADirectory,
+    NotADirectoryError: NotADirectory,
+    ConnectionError: Unreachable,
+    TimeoutError: TimedOut,
+}
 _BY_ERRNO: dict[int | None, type[StoreError]] = {
-    codes.ENOENT: NotFound,
-    codes.EEXIST: AlreadyExists,
     codes.ENOTEMPTY: AlreadyExists,
-    codes.EACCES: PermissionDenied,
-    codes.EPERM: PermissionDenied,
     codes.EROFS: PermissionDenied,
-    codes.EISDIR: IsADirectory,
-    codes.ENOTDIR: NotADirectory,
     codes.ENAMETOOLONG: InvalidPath,
     codes.ESTALE: Changed,
     codes.ENOTSUP: Unsupported,
@@ -164,12 +179,13 @@ class Operation:
         if isinstance(error, StoreError):
             self._label(error)
         elif isinstance(error, OSError):
-            ours = _BY_ERRNO.get(error.errno, StorageFailure)
+            kinds = (ours for kind, ours in _BY_KIND.items() if isinstance(error, kind))
+            ours = next(kinds, None) or _BY_ERRNO.get(error.errno, StorageFailure)
             raise self._label(ours(error.strerror or str(error), errno=error.errno)) from error
 
     def _label(self, error: StoreError) -> StoreError:
         error.operation = error.operation or self._name
         if error.path is None and self._path is not None:
-            error.path = str(self._path)
+            error.path = error.filename = str(self._path)
             error.target = None if self._target is None else str(self._target)
         return error

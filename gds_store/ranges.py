@@ -107,6 +107,24 @@ def spans(ranges: Ranges) -> Iterator[tuple[int, Span]]:
         position += nbytes
 
 
+def clusters(
+    batch: Batch, gap_bytes: int, most_bytes: int
+) -> list[tuple[Span, list[tuple[int, Span]]]]:
+    """Spans that each cover nearby ranges, with those ranges as `spans` gives them."""
+    found: list[tuple[Span, list[tuple[int, Span]]]] = []
+    for member in sorted(spans(batch), key=operator.itemgetter(1)):
+        offset, nbytes = span = member[1]
+        if found:
+            (start, covered), members = found[-1]
+            grown = max(covered, offset + nbytes - start)
+            if offset - start - covered <= gap_bytes and grown <= max(covered, most_bytes):
+                members.append(member)
+                found[-1] = Span(start, grown), members
+                continue
+        found.append((span, [member]))
+    return found
+
+
 def window(ranges: Ranges, position: int, nbytes: int) -> Ranges:
     """The ranges that hold `nbytes` of the packed bytes, from `position` on."""
     if nbytes == ranges.nbytes:

@@ -16,7 +16,8 @@ from gds_store.memory.allocators import FRAMEWORKS, Array
 from gds_store.memory.borrow import borrow
 from gds_store.paths import StrPath
 from gds_store.routes.choice import Choice
-from gds_store.services.contract import Entry, Metadata, Service, Tuning
+from gds_store.services.access import Tuning
+from gds_store.services.contract import Entry, Metadata, Service
 from gds_store.services.urls import open_service
 
 if TYPE_CHECKING:
@@ -228,6 +229,13 @@ class Store:
         """The `route` that `read(path)` would take now, and the `reason`, without reading."""
         engine = self._engine
         return engine.explain(path, engine.allocator(device))
+
+
+def read_bytes(
+    store: Store, path: StrPath, offset: int = 0, size: int | None = None, clamp: bool = False
+) -> bytes:
+    """For the adapters: a read as `bytes`. With `clamp`, a range stops at the end."""
+    return store._engine.read_bytes(path, offset, size, clamp)
 
 
 def _check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:

@@ -7,12 +7,14 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 from gds_store import system
 
 T = TypeVar("T")
 
+# Most of them wait for a disk or a network. A machine with more cores gets one for each.
+MAX_THREADS = 64
 _SMALL_CREW = 3
 
 
@@ -55,6 +57,23 @@ def check_cancelled() -> None:
         scope.check()
 
 
+def and_finally(work: Callable[[], T], cleanup: Callable[[], object]) -> T:
+    """Like `try` and `finally`, but Ctrl-C cannot skip the clean-up, which must bear repeating.
+
+    Python may raise `KeyboardInterrupt` on entry to any function, an `__exit__` included.
+    """
+    try:
+        result = work()
+        cleanup()
+    except BaseException:
+        while True:
+            with suppress(KeyboardInterrupt):
+                cleanup()
+                break
+        raise
+    return result
+
+
 def io_depth() -> int:
     """How many threads it takes to keep storage busy. They mostly wait, so they outnumber cores."""
     return max(16, min(system.cores(), 32))
@@ -71,13 +90,17 @@ def for_each(task: Callable[[T], object], items: Iterable[T], workers: int) -> N
             check_cancelled()
             task(item)
         return
-    with _Loop(task, iter(items)) as loop:
+    loop = _Loop(task, iter(items))
+
+    def lead() -> None:
         _pool.lend(loop, workers - 1)
         loop.work()
 
+    loop.lead(lead)
+
 
 class _Team:
-    """Work that threads of the pool may join. Its `with` block ends once all have left it."""
+    """Work that threads of the pool may join."""
 
     def __init__(self) -> None:
         self._errors: list[BaseException] = []
@@ -103,10 +126,7 @@ class _Team:
             if not self._open:
                 return
             self._helpers += 1
-        try:
-            self.work()
-        except BaseException as error:
-            self._fail(error)
+        self._attempt(self.work)
         with self._lock:
             self._helpers -= 1
         self._left.put(None)
@@ -117,25 +137,28 @@ class _Team:
         self._errors.insert(0 if urgent else len(self._errors), error)
         self._scope.cancelled = True
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        while True:
-            try:
-                if error:
-                    self._fail(error)
-                with self._lock:
-                    self._open = False
-                self._dismiss()
-                while self._helpers:
-                    self._left.get()
-                break
-            except BaseException as interruption:
-                error = interruption
+    def lead(self, work: Callable[[], None]) -> None:
+        """Do the caller's part, wait until every helper has left, and raise the first error."""
+        try:
+            and_finally(lambda: self._attempt(work), self._join)
+        except BaseException as error:
+            self._fail(error)
         if self._errors:
-            del self._errors[1:], error
+            del self._errors[1:]
             raise self._errors.pop()
+
+    def _attempt(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            self._fail(error)
+
+    def _join(self) -> None:
+        with self._lock:
+            self._open = False
+        self._dismiss()
+        while self._helpers:
+            self._left.get()
 
 
 class _Loop(_Team):
@@ -229,17 +252,19 @@ class _Pool:
         self._requests: SimpleQueue[_Team] = SimpleQueue()
         self._lock = threading.Lock()
         self._threads = 0
-        self._promised = 0
+        self._busy = 0
 
     def lend(self, team: _Team, helpers: int) -> None:
-        limit = max(helpers, 2 * io_depth(), system.cores())
+        limit = max(helpers, MAX_THREADS, system.cores())
         with self._lock:
-            while self._threads < min(self._promised + helpers, limit) and self._start():
+            queued = self._requests.qsize()
+            while self._threads < min(self._busy + queued + helpers, limit):
                 self._threads += 1
+                if not self._start():
+                    self._threads -= 1
+                    break
             # Some wait in line for a busy pool, but the line must not grow without end.
-            helpers = min(helpers, 2 * self._threads - self._promised)
-            self._promised += helpers
-            for _ in range(helpers):
+            for _ in range(min(helpers, 2 * self._threads - queued)):
                 self._requests.put(team)
 
     def _start(self) -> bool:
@@ -251,9 +276,13 @@ class _Pool:
 
     def _serve(self) -> None:
         while True:
-            self._requests.get().help()
+            team = self._requests.get()
             with self._lock:
-                self._promised -= 1
+                self._busy += 1
+            team.help()
+            with self._lock:
+                self._busy -= 1
+            del team
 
 
 _pool = _Pool()

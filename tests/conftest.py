@@ -10,7 +10,7 @@ import gds_store as gs
 from gds_store import ranges
 from gds_store.memory import cuda
 from gds_store.routes import bounce, cufile, platform
-from gds_store.services.contract import Access
+from gds_store.services.access import Access
 from gds_store.services.fs import sources
 from tests import support
 

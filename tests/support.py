@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 from gds_store.services import memory as memory_service
-from gds_store.services.contract import Reader, Service, Sink, Source, Writer
+from gds_store.services.access import Sink, Source
+from gds_store.services.contract import Reader, Service, Writer
 
 REPOSITORY = Path(__file__).parents[1]
 MIB = 1 << 20

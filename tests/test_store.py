@@ -29,6 +29,12 @@ def test_a_relative_root_stays_where_it_was(tmp_path, monkeypatch):
     assert (tmp_path / "data/f").read_bytes() == b"x"
 
 
+def test_a_tilde_is_the_home_directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    gs.Store("~/data").write("f", b"x")
+    assert (tmp_path / "data/f").read_bytes() == b"x"
+
+
 def test_each_memory_store_is_its_own():
     gs.Store("memory://").write("f", b"x")
     assert not gs.Store("memory://").exists("f")

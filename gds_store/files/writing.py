@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import atexit
 import io
+import opcode
 import os
+import sys
 import threading
+import warnings
 import weakref
 from contextlib import suppress
 from time import perf_counter
+from types import FrameType
 from typing import Any
 
 from gds_store.engine import Engine
@@ -24,7 +28,8 @@ _BUFFER_BYTES = 1 << 20
 class WriteFile(io.BufferedIOBase):
     """A new version of an object, which `close` publishes, durably.
 
-    It is discarded instead if a write failed, if its `with` block raised, or if it is dropped
+    It is discarded instead if a write failed, if its or a wrapper's `with` block raised,
+    or if it is dropped
     unclosed. In mode "ab" there is nothing to discard: the bytes go to the object itself.
     """
 
@@ -36,6 +41,7 @@ class WriteFile(io.BufferedIOBase):
         self._pid = os.getpid()
         self._pending = bytearray()
         self._offset = 0
+        self._handled_at_open = sys.exception()
         self._failure: str | None = None
         self._writer: Writer | None = None
         key = to_file_key(path)
@@ -43,7 +49,9 @@ class WriteFile(io.BufferedIOBase):
             self._writer, self._offset = engine.service.appender(key)
             _appending.add(self)
         else:
-            self._writer = engine.service.writer(key, if_not_exists=mode == "xb", durable=True)
+            self._writer = engine.service.writer(
+                key, if_not_exists=mode == "xb", durable=True, nbytes=None
+            )
 
     def writable(self) -> bool:
         return True
@@ -64,6 +72,8 @@ class WriteFile(io.BufferedIOBase):
                 self._send(borrow(pending, writable=False))
 
     def close(self) -> None:
+        if sys.exception() not in (None, self._handled_at_open) and _unwinding_with():
+            return self._abandon()
         with self._lock:
             try:
                 if self._writer and self._pid == os.getpid():
@@ -72,6 +82,7 @@ class WriteFile(io.BufferedIOBase):
                         self._usable_writer().commit()
             finally:
                 self._discard()
+        return None
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is None:
@@ -80,9 +91,14 @@ class WriteFile(io.BufferedIOBase):
             self._abandon()
 
     def __del__(self) -> None:
-        try:  # noqa: SIM105 (at exit `suppress` may be gone already)
+        try:
+            unclosed = self._writer is not None
             self._abandon()
-        except Exception:
+            if unclosed and self.mode != "ab":
+                warnings.warn(
+                    f"{self.name!r} was never closed, and is discarded", ResourceWarning, 1
+                )
+        except Exception:  # At exit anything may be gone already.
             pass
 
     def _dealloc_warn(self, wrapper: object) -> None:
@@ -141,6 +157,17 @@ class WriteFile(io.BufferedIOBase):
             raise
         self._offset += data.nbytes
         self._engine.report(data.nbytes, started, choice)
+
+
+def _unwinding_with() -> bool:
+    """Whether a `with` block that raised is being left.
+
+    A wrapper, such as a text file, then calls a plain `close`, as if all were well.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_code[frame.f_lasti] != opcode.opmap["WITH_EXCEPT_START"]:
+        frame = frame.f_back
+    return frame is not None
 
 
 _appending: weakref.WeakSet[WriteFile] = weakref.WeakSet()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import re
 import sys
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gds_store.memory import cuda, dlpack
+from gds_store.memory import cuda, dlpack, host
 from gds_store.memory.cuda import Fence, Gpu
 from gds_store.memory.regions import DeviceRegion, DeviceView, HostRegion, Memory, Region
 
@@ -115,7 +114,7 @@ def _lend_torch(tensor: Any) -> _Loan:
     if nbytes and not address:
         raise ValueError(f"{type(tensor).__name__} has no memory of its own")
     if not tensor.is_cuda:
-        return _Loan(_host_view(address, nbytes, tensor.detach()), False)
+        return _Loan(host.view_at(address, nbytes, tensor.detach()), False)
     gpu = cuda.load().gpu(tensor.device.index)
     stream = torch.cuda.current_stream(gpu.index)
     return _Loan(DeviceView(address, nbytes, tensor.detach()), False, gpu, stream.cuda_stream)
@@ -137,7 +136,7 @@ def _lend_dlpack(array: Any) -> _Loan:
     if gpu:
         view = DeviceView(export.address, nbytes, export.capsule)
         return _Loan(view, read_only, gpu, gpu.handover_stream)
-    return _Loan(_host_view(export.address, nbytes, export.capsule), read_only)
+    return _Loan(host.view_at(export.address, nbytes, export.capsule), read_only)
 
 
 def _lend_interface(array: object, interface: dict[str, Any]) -> _Loan:
@@ -155,14 +154,6 @@ def _lend_interface(array: object, interface: dict[str, Any]) -> _Loan:
         index = attributes.device
     view = DeviceView(address or 0, nbytes, array)
     return _Loan(view, read_only, loaded.gpu(index), interface.get("stream"))
-
-
-def _host_view(address: int, nbytes: int, owner: object) -> memoryview:
-    if not nbytes:
-        return memoryview(bytearray())
-    block = (ctypes.c_char * nbytes).from_address(address)
-    block.owner = owner  # type: ignore[attr-defined]
-    return memoryview(block).cast("B")
 
 
 def _packed_bytes(shape: Sequence[int], strides: Sequence[int] | None, item_bytes: int) -> int:

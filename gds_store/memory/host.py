@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 from collections.abc import Iterable
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gds_store.system import PAGE_BYTES
+from gds_store.system import PAGE_BYTES, libc
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -20,6 +22,10 @@ SMALL_BYTES = 64 << 10
 _MAPPED_FROM_BYTES = 32 << 20
 # From here a copy is long enough to be worth releasing the GIL, as NumPy does.
 _LONG_COPY_BYTES = 64 << 10
+
+_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 
 
 def empty(nbytes: int) -> Bytes:
@@ -37,8 +43,11 @@ def aligned(nbytes: int, alignment: int) -> Bytes:
     return block[skip : skip + nbytes]
 
 
-def huge_pages(nbytes: int, *, inheritable: bool = True) -> Bytes:
-    """A mapping of its own, which faults in 2 MiB at a time where the kernel allows that."""
+def huge_pages(nbytes: int, *, permanent: bool = False) -> Bytes:
+    """A mapping of its own, which faults in 2 MiB at a time where the kernel allows that.
+
+    A permanent one is for DMA: it is never unmapped, and forked children do not get it.
+    """
     try:
         mapping = mmap.mmap(-1, nbytes + HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
     except OSError as error:
@@ -47,10 +56,31 @@ def huge_pages(nbytes: int, *, inheritable: bool = True) -> Bytes:
     skip = -block.ctypes.data % HUGE_PAGE_BYTES
     with suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE, skip, nbytes - nbytes % HUGE_PAGE_BYTES)
-    if not inheritable:
+    if permanent:
+        # A child that unmapped it at exit would hit whatever it has put at these addresses.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(mapping))
         with suppress(AttributeError, OSError):
             mapping.madvise(mmap.MADV_DONTFORK)
     return block[skip : skip + nbytes]
+
+
+def empty_bytes(nbytes: int) -> tuple[bytes, memoryview]:
+    """An uninitialised `bytes`, and a writable view to fill it by before anyone else sees it."""
+    result: bytes = _new_bytes(None, nbytes)
+    address = address_of(memoryview(result))
+    if nbytes >= _MAPPED_FROM_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        skip = -address % PAGE_BYTES
+        span = ctypes.c_void_p(address + skip), ctypes.c_size_t(nbytes - skip - PAGE_BYTES)
+        libc.madvise(*span, mmap.MADV_HUGEPAGE)
+    return result, view_at(address, nbytes, result)
+
+
+def view_at(address: int, nbytes: int, owner: object) -> memoryview:
+    """A writable view of memory, which keeps the memory's owner alive."""
+    if not nbytes:
+        return memoryview(bytearray())
+    layout = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=layout, owner=owner)).data
 
 
 def address_of(view: memoryview) -> int:

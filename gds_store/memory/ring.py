@@ -20,7 +20,7 @@ class Slot:
     """Pinned memory, and an event to mark its last copy. Use it with its GPU current."""
 
     def __init__(self, gpu: Gpu, numa_node: int | None) -> None:
-        memory = host.huge_pages(SLOT_BYTES, inheritable=False)
+        memory = host.huge_pages(SLOT_BYTES, permanent=True)
         self.view = memory.data
         self._address = memory.ctypes.data
         self._runtime = runtime = gpu.runtime

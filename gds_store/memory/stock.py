@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
+from gds_store.workers import and_finally
+
 T = TypeVar("T")
+R = TypeVar("R")
+
+
+class _Entry(Generic[T]):
+    __slots__ = ("holder", "item")
+
+    def __init__(self, item: T) -> None:
+        self.item = item
+        self.holder: object = None
 
 
 class Stock(Generic[T]):
     """Items that are made on demand and kept for good.
 
-    The item given back last is taken first, so a light load touches few, and they stay in the
-    CPU's caches. Threads that have to wait are served in order.
+    The first free item is taken, so a light load touches few, and they stay in the CPU's caches.
+    Holders that have to wait are served in order. The stock itself records who holds what, so
+    `release` finds everything wherever Ctrl-C struck.
     """
 
     def __init__(self, make: Callable[[], T]) -> None:
@@ -25,44 +36,53 @@ class Stock(Generic[T]):
     def reset(self) -> None:
         """Forget every item, as a forked child must."""
         self._lock = threading.Lock()
-        self._made = 0
-        self._free: list[T] = []
-        self._waiting: deque[SimpleQueue[T]] = deque()
+        self._entries: list[_Entry[T]] = []
+        self._waiting: dict[object, SimpleQueue[None]] = {}
 
-    def take(self, limit: int) -> T:
+    def using(self, limit: int, work: Callable[[T], R]) -> R:
+        """Call `work` with an item."""
+        holder = object()
+        return and_finally(lambda: work(self.take(holder, limit)), lambda: self.release(holder))
+
+    def take(self, holder: object, limit: int) -> T:
         """A free item; else a new one if there are fewer than `limit`; else the next one free."""
-        with self._lock:
-            if (item := self._at_hand(limit)) is not None:
-                return item
-            turn: SimpleQueue[T] = SimpleQueue()
-            self._waiting.append(turn)
-        try:
-            return turn.get()
-        except BaseException:
+        while True:
             with self._lock:
-                if turn in self._waiting:
-                    self._waiting.remove(turn)
-            if not turn.empty():
-                self.give(turn.get())
-            raise
+                if (item := self._assign(holder, limit)) is not None:
+                    if self._waiting.pop(holder, None):
+                        self._wake()
+                    return item
+                bell = self._waiting.setdefault(holder, SimpleQueue())
+            bell.get()
 
-    def try_take(self, limit: int) -> T | None:
+    def try_take(self, holder: object, limit: int) -> T | None:
         """Like `take`, but None instead of a wait."""
         with self._lock:
-            return self._at_hand(limit)
+            return self._assign(holder, limit)
 
-    def _at_hand(self, limit: int) -> T | None:
-        if self._free:
-            return self._free.pop()
-        if self._made >= limit:
-            return None
-        item = self._make()
-        self._made += 1
-        return item
-
-    def give(self, item: T) -> None:
+    def release(self, holder: object, item: T | None = None) -> None:
+        """Take back one item of a holder's, or all. It may be repeated."""
         with self._lock:
+            for entry in self._entries:
+                if entry.holder is holder and (item is None or entry.item is item):
+                    entry.holder = None
             if self._waiting:
-                self._waiting.popleft().put(item)
-            else:
-                self._free.append(item)
+                self._waiting.pop(holder, None)
+                self._wake()
+
+    def _assign(self, holder: object, limit: int) -> T | None:
+        if self._waiting and next(iter(self._waiting)) is not holder:
+            return None
+        for entry in self._entries:
+            if entry.holder is None:
+                break
+        else:
+            if len(self._entries) >= limit:
+                return None
+            self._entries.append(entry := _Entry(self._make()))
+        entry.holder = holder
+        return entry.item
+
+    def _wake(self) -> None:
+        if bell := next(iter(self._waiting.values()), None):
+            bell.put(None)

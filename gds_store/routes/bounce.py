@@ -10,15 +10,14 @@ import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Self
 
 from gds_store import system
 from gds_store.memory.regions import DeviceRegion, DeviceView
 from gds_store.memory.ring import SLOT_BYTES, Ring, Slot, ring_of
 from gds_store.ranges import Ranges, Span, cut
-from gds_store.services.contract import Access, Sink, Source
+from gds_store.services.access import Access, Sink, Source
 from gds_store.system import PAGE_BYTES
-from gds_store.workers import Crew
+from gds_store.workers import Crew, and_finally
 
 SLOTS_PER_WORKER = 1.5
 # More threads than this copy from memory faster than PCIe takes it.
@@ -29,16 +28,19 @@ def read(source: Source, ranges: Ranges, region: DeviceRegion, staging_bytes: in
     ring = ring_of(region.gpu)
     stream = ring.uploads
     if isinstance(ranges, Span) and 0 < ranges.nbytes <= SLOT_BYTES - ranges.offset % PAGE_BYTES:
-        with ring.gpu.current(), _Lease(ring, stream, staging_bytes, 1) as lease:
-            slot = lease.take()
+        single = _Lease(ring, stream, staging_bytes, 1)
+
+        def read_at_once() -> None:
+            slot = single.take()
             start, fill = _filling(source, ranges, slot)
             fill()
             slot.upload(start, region.views, stream)
-            ring.gpu.runtime.streamSynchronize(stream)
-        return
+
+        return single.run(read_at_once)
 
     pieces, workers = cut(ranges, SLOT_BYTES, _workers(source, staging_bytes))
     crew: Crew[tuple[Slot, int, list[DeviceView]]] = Crew(workers)
+    lease = _Lease(ring, stream, staging_bytes, workers)
     copying: deque[Slot] = deque()
 
     def advance() -> None:
@@ -52,7 +54,7 @@ def read(source: Source, ranges: Ranges, region: DeviceRegion, staging_bytes: in
             copying[0].wait()
             lease.give(copying.popleft())
 
-    with ring.gpu.current(), _Lease(ring, stream, staging_bytes, workers) as lease, crew:
+    def lead() -> None:
         for position, part in pieces:
             while copying and copying[0].done():
                 lease.give(copying.popleft())
@@ -64,7 +66,8 @@ def read(source: Source, ranges: Ranges, region: DeviceRegion, staging_bytes: in
         while crew.pending:
             slot, start, targets = crew.result()
             slot.upload(start, targets, stream)
-        ring.gpu.runtime.streamSynchronize(stream)
+
+    return lease.run(lambda: crew.lead(lead))
 
 
 def _filling(source: Source, part: Ranges, slot: Slot) -> tuple[int, Callable[[], None]]:
@@ -80,6 +83,7 @@ def write(sink: Sink, span: Span, region: DeviceRegion, staging_bytes: int) -> N
     stream = ring.downloads
     pieces, workers = cut(span, SLOT_BYTES, _workers(sink, staging_bytes))
     crew: Crew[Slot] = Crew(workers)
+    lease = _Lease(ring, stream, staging_bytes, workers)
     copying: deque[tuple[Slot, Callable[[], None]]] = deque()
 
     def advance() -> None:
@@ -91,7 +95,7 @@ def write(sink: Sink, span: Span, region: DeviceRegion, staging_bytes: int) -> N
         else:
             lease.give(crew.result())
 
-    with ring.gpu.current(), _Lease(ring, stream, staging_bytes, workers) as lease, crew:
+    def lead() -> None:
         for position, part in pieces:
             while not lease.can_take():
                 advance()
@@ -104,6 +108,8 @@ def write(sink: Sink, span: Span, region: DeviceRegion, staging_bytes: int) -> N
         while copying or crew.pending:
             advance()
 
+    lease.run(lambda: crew.lead(lead))
+
 
 def _workers(access: Access, staging_bytes: int) -> int:
     workers = min(access.workers, max(1, staging_bytes // SLOT_BYTES))
@@ -114,46 +120,49 @@ def _workers(access: Access, staging_bytes: int) -> int:
 
 
 class _Lease:
-    """The slots that one transfer holds. They all go back to the ring when its block ends.
+    """The slots that one transfer holds.
 
     It waits for the ring only while it holds no slot, so transfers cannot block each other, and
     a slot that it gives back goes first to any transfer that waits.
     """
 
-    __slots__ = ("_held", "_most", "_next", "_ring", "_ring_slots", "_stream")
+    __slots__ = ("_drained", "_held", "_most", "_next", "_ring", "_ring_slots", "_stream")
 
     def __init__(self, ring: Ring, stream: int, staging_bytes: int, workers: int) -> None:
         self._ring = ring
         self._stream = stream
         self._ring_slots = max(2, staging_bytes // SLOT_BYTES)
         self._most = min(math.ceil(SLOTS_PER_WORKER * workers), self._ring_slots)
-        self._held: set[Slot] = set()
+        self._held = 0
+        self._drained = False
         self._next: Slot | None = None
 
+    def run(self, transfer: Callable[[], None]) -> None:
+        """Run a transfer with the GPU current, wait for its copies, and give every slot back."""
+
+        def finish() -> None:
+            transfer()
+            self._ring.gpu.runtime.streamSynchronize(self._stream)
+            self._drained = True
+
+        with self._ring.gpu.current():
+            and_finally(finish, self._end)
+
+    def _end(self) -> None:
+        if not self._drained:
+            self._ring.settle(self._stream)
+        self._ring.slots.release(self)
+
     def can_take(self) -> bool:
-        room = not self._next and 0 < len(self._held) < self._most
-        if room and (slot := self._ring.slots.try_take(self._ring_slots)):
-            self._held.add(slot)
-            self._next = slot
+        if not self._next and 0 < self._held < self._most:
+            self._next = self._ring.slots.try_take(self, self._ring_slots)
         return bool(self._next) or not self._held
 
     def take(self) -> Slot:
-        slot = self._next or self._ring.slots.take(self._ring_slots)
-        self._held.add(slot)
-        self._next = None
+        slot, self._next = self._next or self._ring.slots.take(self, self._ring_slots), None
+        self._held += 1
         return slot
 
     def give(self, slot: Slot) -> None:
-        self._held.remove(slot)
-        self._ring.slots.give(slot)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        try:
-            if error:
-                self._ring.settle(self._stream)
-        finally:
-            while self._held:
-                self._ring.slots.give(self._held.pop())
+        self._held -= 1
+        self._ring.slots.release(self, slot)

@@ -131,7 +131,9 @@ def _move(call: Callable[..., int], view: DeviceView, offset: int) -> None:
         view, offset = view[moved:], offset + moved
 
 
-def _failure(error: RuntimeError, code: int) -> GdsUnavailable:
+def _failure(error: RuntimeError, code: int) -> Exception:
+    if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # No other route would fare better.
+        return OSError(code, os.strerror(code))
     # cuFile reports the system's errors as -1, which KvikIO misreads as EPERM in a read.
     if not any(os.strerror(known) in str(error) for known in (errno.EPERM, code)):
         return GdsUnavailable(f"cuFile failed ({_essence(error)})", fix=_ASK_DOCTOR)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from gds_store.memory import host
 from gds_store.memory.regions import HostRegion
 from gds_store.ranges import MIN_PIECE_BYTES, Piece, Ranges, Span, cut
-from gds_store.services.contract import Sink, Source
+from gds_store.services.access import Sink, Source
 from gds_store.workers import for_each
 
 

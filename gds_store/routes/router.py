@@ -16,7 +16,8 @@ from gds_store.memory.regions import DeviceRegion, HostRegion, Memory, Region
 from gds_store.ranges import Ranges, Span, count, window
 from gds_store.routes import bounce, cufile, host, platform
 from gds_store.routes.choice import HOST, NOT_LOCAL, Choice, DeviceTransfer, choose
-from gds_store.services.contract import Access, Reader, Tuning, Writer
+from gds_store.services.access import Access, Tuning
+from gds_store.services.contract import Reader, Writer
 from gds_store.workers import io_depth
 
 _BYTE = np.dtype(np.uint8)
@@ -117,7 +118,8 @@ class Router:
         if choice.route == "cufile":
             try:
                 with closing(_open_cufile(file, region.gpu)) as opened:
-                    opened.transfer(ranges, region, self._tuning.threads or io_depth())
+                    workers = self._tuning.threads or io_depth()
+                    access.bypass(ranges.nbytes, lambda: opened.transfer(ranges, region, workers))
             except GdsUnavailable as refusal:
                 choice = self._fall_back(refusal)
                 if refusal.cause not in self._warned and not isinstance(refusal, Changed):

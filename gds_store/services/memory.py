@@ -10,21 +10,15 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from gds_store import system
 from gds_store.errors import InvalidPath, IsADirectory
 from gds_store.memory import host
 from gds_store.memory.regions import HostRegion
 from gds_store.ranges import Ranges, Span
-from gds_store.services.contract import (
-    Entry,
-    Metadata,
-    Reader,
-    Service,
-    Sink,
-    Source,
-    Tuning,
-    Writer,
-)
+from gds_store.services.access import Sink, Source, Tuning
+from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 
 _NOTE = "copied in memory"
 
@@ -82,7 +76,7 @@ class MemoryService(Service):
     def reader(self, key: str) -> Reader:
         return _Reader(self._file(key))
 
-    def writer(self, key: str, *, if_not_exists: bool, durable: bool) -> Writer:
+    def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
         self._check_target(key, if_not_exists)
         return _Writer(lambda blocks: self._put(key, _version(blocks), if_not_exists))
 
@@ -94,6 +88,9 @@ class MemoryService(Service):
                     if not blocks:
                         return
                     blocks = [*old, *blocks]
+                    # Joining like with like keeps the blocks few, and each byte's copies too.
+                    while len(blocks) > 1 and len(blocks[-2]) <= len(blocks[-1]):
+                        blocks[-2:] = [np.concatenate(blocks[-2:])]
                 self._put(key, _version(blocks))
 
         with _lock:
@@ -217,19 +214,14 @@ class _Sink(Sink):
         host.gather(self._block[offset - self._offset :], views)
 
 
-class _Appender(Writer, Sink):
+class _Appender(Writer):
     note = _NOTE
 
     def __init__(self, append: Callable[[Sequence[host.Bytes]], None]) -> None:
         self._append = append
 
-    def plan(self, span: Span, tuning: Tuning) -> Sink:
-        return self
-
-    def write(self, offset: int, views: Sequence[memoryview]) -> None:
-        block = host.empty(sum(map(len, views)))
-        host.gather(block.data, views)
-        self._append([block])
+    def write(self, data: memoryview) -> None:
+        self._append([np.array(data)])
 
     def commit(self) -> None:
         """Every byte was published as it came."""

@@ -102,10 +102,35 @@ def test_a_writer_that_raises_or_is_dropped_changes_nothing(store, seed, backend
         file.write(memory.of(noise(2 * MIB)))
         raise KeyError
     assert file.closed
-    store.open("blob", "wb").write(memory.of(noise(2 * MIB)))
+    with contextlib.suppress(KeyError), io.TextIOWrapper(store.open("blob", "wb")) as text:
+        text.write("half")
+        raise KeyError
+    with pytest.warns(ResourceWarning, match="never closed"):
+        store.open("blob", "wb").write(memory.of(noise(2 * MIB)))
     io.TextIOWrapper(store.open("blob", "wb")).write("dropped")
     gc.collect()
     assert backend.contents() == {"blob": old}
+
+
+@on_host
+def test_a_writer_publishes_while_another_error_is_handled(store, backend):
+    @contextlib.contextmanager
+    def saving_on_failure():
+        try:
+            yield
+        except KeyError:
+            with io.TextIOWrapper(store.open("saved", "wb")) as text:
+                text.write("b")
+
+    early = store.open("early", "wb")
+    early.write(b"a")
+    try:
+        raise KeyError
+    except KeyError:
+        early.close()
+    with saving_on_failure():
+        raise KeyError
+    assert backend.contents() == {"early": b"a", "saved": b"b"}
 
 
 @on_host

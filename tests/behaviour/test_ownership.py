@@ -97,4 +97,4 @@ def test_many_threads_share_a_store_in_bounded_resources(store, seed, memory, se
             assert list(pool.map(round_trip, range(12))) == payloads
         assert open_descriptors() <= before + 4  # CUDA opens some for threads that are new to it
     ours = [thread for thread in threading.enumerate() if thread.name == "gds-store"]
-    assert len(ours) <= max(2 * workers.io_depth(), gs.system.cores())
+    assert len(ours) <= max(workers.MAX_THREADS, gs.system.cores())

@@ -115,3 +115,17 @@ def test_cuda_in_a_forked_child_raises_at_once(cupy, first_use):
         print(os.wait()[1], store.read("f").tolist())
     """
     assert python(code).splitlines() == ["True", "True", "numpy", "0 [120]"]
+
+
+def test_a_forked_child_exits_cleanly_without_its_parents_ring(cupy):
+    code = """
+        import os, sys, gds_store
+        store = gds_store.Store("memory://")
+        store.write("f", bytes(32 << 20))
+        store.read("f")
+        if not os.fork():
+            kept = [[n] for n in range(500_000)], store.read("f", device="cpu")
+            sys.exit()
+        print(os.wait()[1])
+    """
+    assert python(code) == "0"

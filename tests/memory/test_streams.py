@@ -68,8 +68,10 @@ def race(cupy, fill_late, way, store, verb):
         elif way == "dlpack":
             call("blob", Capsule(array))
         elif way in ("aio", "per-thread"):
-            asyncio.run(getattr(store.aio, verb)("blob", array))
-    if way in ("argument", "handle"):
+            later = getattr(store.aio, verb)("blob", array)
+    if way in ("aio", "per-thread"):
+        asyncio.run(later)
+    elif way in ("argument", "handle"):
         call("blob", array, stream=stream if way == "argument" else stream.ptr)
     elif way in ("interface", "no-stream"):
         call("blob", Interface(array, stream=stream.ptr if way == "interface" else None))

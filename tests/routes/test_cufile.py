@@ -80,6 +80,12 @@ def test_an_error_halfway_is_raised_with_its_cause(simgpu, blob, cupy, code, cau
     assert [path.read_bytes() for path in blob.parent.iterdir()] == [PAYLOAD]
 
 
+def test_a_full_disk_is_the_same_error_as_on_any_route(simgpu, blob, cupy):
+    simgpu.fail("cuFileWrite", errno.ENOSPC)
+    with pytest.raises(OSError, match="No space left"):
+        gs.Store(blob.parent, gds="require").write("blob", cupy.empty(9, "u1"))
+
+
 def test_under_auto_an_error_halfway_is_mended_by_bounce(simgpu, blob, cupy):
     simgpu.fail("cuFileRead", errno.EIO, skip=2)
     with pytest.warns(RuntimeWarning, match="Input/output error"):

@@ -75,13 +75,10 @@ os.register_at_fork(after_in_child=_contexts.reset)
 
 def available() -> bool:
     """Whether this process can have AIO."""
-    context = _contexts.take(MAX_CONTEXTS)
     try:
-        context.open()
+        _contexts.using(MAX_CONTEXTS, _Context.open)
     except OSError:
         return False
-    finally:
-        _contexts.give(context)
     return True
 
 
@@ -110,9 +107,6 @@ def _submit(fd: int, offsets: Int64s, sizes: Int64s, addresses: Int64s) -> _Even
     requests["index"], requests["fd"] = indices, fd
     requests["address"], requests["nbytes"], requests["offset"] = addresses, sizes, offsets
     events = np.empty(len(indices), _EVENT)
-    context = _contexts.take(MAX_CONTEXTS)
-    try:
-        context.run(requests.ctypes.data + _REQUEST.itemsize * indices, events)
-    finally:
-        _contexts.give(context)
+    pointers = requests.ctypes.data + _REQUEST.itemsize * indices
+    _contexts.using(MAX_CONTEXTS, lambda context: context.run(pointers, events))
     return events

@@ -15,6 +15,8 @@ def nearest(directory: str) -> str:
         try:
             status = os.stat(directory)
         except FileNotFoundError:
+            if os.path.islink(directory):
+                raise NotADirectory(f"{directory!r} is a link that leads nowhere") from None
             directory = os.path.dirname(directory)
         else:
             if not stat.S_ISDIR(status.st_mode):

@@ -8,7 +8,8 @@ import stat
 from gds_store import system
 from gds_store.errors import Changed, IsADirectory, Unsupported
 from gds_store.ranges import Batch, Ranges, Span, count
-from gds_store.services.contract import Reader, Source, Tuning
+from gds_store.services.access import Source, Tuning
+from gds_store.services.contract import Reader
 from gds_store.services.fs import batch
 from gds_store.services.fs.page_cache import PageCache
 from gds_store.services.fs.sources import Buffered, Direct
@@ -24,6 +25,8 @@ _AIO_RANGE_BYTES = 64 << 10
 class FileReader(Reader):
     """Holds the descriptor, so a file that replaces this one does not show."""
 
+    _fd = -1
+
     def __init__(self, path: str) -> None:
         # Without O_NONBLOCK, opening a FIFO would wait for a writer.
         self._fd = fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
@@ -34,7 +37,7 @@ class FileReader(Reader):
             if not status.st_size and os.pread(fd, 1, 0) and not os.fstat(fd).st_size:
                 raise Unsupported("the file does not know its size, like those in /proc")
         except BaseException:
-            os.close(fd)
+            self.close()
             raise
         self.size = status.st_size
         self._modified_ns = status.st_mtime_ns
@@ -48,7 +51,12 @@ class FileReader(Reader):
             raise Changed("the file was modified in place while it was open for reading")
 
     def close(self) -> None:
-        os.close(self._fd)
+        fd, self._fd = self._fd, -1
+        os.close(fd)
+
+    def __del__(self) -> None:
+        if self._fd >= 0:  # Ctrl-C came between the opening and its `try`.
+            self.close()
 
     def plan(self, ranges: Ranges, tuning: Tuning, *, rehearsal: bool = False) -> Source:
         if tuning.page_cache == "bypass":

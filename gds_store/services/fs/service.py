@@ -10,7 +10,8 @@ from contextlib import closing, suppress
 from datetime import UTC, datetime
 
 from gds_store.errors import AlreadyExists, InvalidPath, IsADirectory
-from gds_store.services.contract import CHUNK_BYTES, Entry, Metadata, Reader, Service, Writer
+from gds_store.services.access import CHUNK_BYTES
+from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 from gds_store.services.fs import directories, drafts, syscalls
 from gds_store.services.fs.reader import FileReader
 from gds_store.services.fs.writer import FileAppender, FileWriter
@@ -23,6 +24,7 @@ class FsService(Service):
     def __init__(self, root: str) -> None:
         if "\0" in root:
             raise InvalidPath("a path cannot hold NUL", path=root)
+        root = os.path.expanduser(root)
         # Not abspath, which would change the meaning of ".." after a symbolic link.
         absolute = root if os.path.isabs(root) else os.path.join(os.getcwd(), root)
         self._prefix = absolute.rstrip("/") + "/"
@@ -71,7 +73,7 @@ class FsService(Service):
     def reader(self, key: str) -> Reader:
         return FileReader(self._path(key))
 
-    def writer(self, key: str, *, if_not_exists: bool, durable: bool) -> Writer:
+    def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
         return FileWriter(self._path(key), if_not_exists=if_not_exists, durable=durable)
 
     def appender(self, key: str) -> tuple[Writer, int]:
@@ -109,7 +111,19 @@ class FsService(Service):
             self.copy(source, target)
             if not os.path.samefile(old, new):  # Two mounts of one directory.
                 os.unlink(old)
+        if stat.S_ISREG(mode) and _are_two_links(old, new):
+            os.unlink(old)  # POSIX makes that rename do nothing.
         directories.sync(*changed, os.path.dirname(old))
+
+
+def _are_two_links(old: str, new: str) -> bool:
+    """Whether these are different directory entries for one file."""
+    with suppress(FileNotFoundError):
+        (old_folder, old_name), (new_folder, new_name) = os.path.split(old), os.path.split(new)
+        same_name = old_name.casefold() == new_name.casefold()
+        same_entry = same_name and os.path.samefile(old_folder, new_folder)
+        return not same_entry and os.lstat(old).st_nlink > 1 and os.path.samefile(old, new)
+    return False
 
 
 def _metadata(status: os.stat_result) -> Metadata:

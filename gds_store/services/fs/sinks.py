@@ -1,4 +1,4 @@
-"""The ways to write a local file: through the page cache, past it, and at its end."""
+"""The two ways to write a local file: through the page cache, and past it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from gds_store.memory import host
 from gds_store.memory.regions import HostRegion
-from gds_store.services.contract import Sink
+from gds_store.services.access import Sink
 from gds_store.services.fs import syscalls
 from gds_store.system import PAGE_BYTES
 
@@ -60,16 +60,9 @@ class Direct(Buffered):
     def _write_pages(self, offset: int, views: list[memoryview], nbytes: int) -> None:
         if len(views) == 1 and host.address_of(views[0]) % PAGE_BYTES == 0:
             return syscalls.write_at(self._direct_fd, views, offset)
-        with syscalls.stage(self._staging_bytes) as stage:
+
+        def write(stage: memoryview) -> None:
             host.gather(stage, views)
-            return syscalls.write_at(self._direct_fd, [stage[:nbytes]], offset)
+            syscalls.write_at(self._direct_fd, [stage[:nbytes]], offset)
 
-
-class Appending(Sink):
-    note = "buffered I/O, as it appends"
-
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
-
-    def write(self, offset: int, views: Sequence[memoryview]) -> None:
-        syscalls.write_all(lambda rest, done: os.writev(self._fd, rest), views)
+        return syscalls.staged(self._staging_bytes, write)

@@ -10,7 +10,7 @@ import numpy as np
 
 from gds_store.memory import host
 from gds_store.ranges import Batch, Int64s, Span
-from gds_store.services.contract import CHUNK_BYTES, Source
+from gds_store.services.access import CHUNK_BYTES, Source
 from gds_store.services.fs import batch as batches
 from gds_store.services.fs import syscalls
 from gds_store.services.fs.page_cache import PageCache
@@ -113,10 +113,13 @@ class Direct(Buffered):
     def _read_staged(self, span: Span, views: Sequence[memoryview]) -> None:
         skip = span.offset % PAGE_BYTES
         needed = skip + span.nbytes
-        with syscalls.stage(self._staging_bytes) as stage:
+
+        def read(stage: memoryview) -> None:
             pages = stage[: needed + -needed % PAGE_BYTES]
             read_exactly(self._direct_fd, [pages], span.offset - skip, needed)
             host.scatter(pages[skip:], views)
+
+        syscalls.staged(self._staging_bytes, read)
 
     def _read_batch_direct(self, offsets: Int64s, sizes: Int64s, out: memoryview) -> None:
         if not ((offsets | sizes | host.address_of(out)) % PAGE_BYTES).any():
@@ -127,9 +130,12 @@ class Direct(Buffered):
             middle = int(sizes[:half].sum())
             self._read_batch_direct(offsets[:half], sizes[:half], out[:middle])
             return self._read_batch_direct(offsets[half:], sizes[half:], out[middle:])
-        with syscalls.stage(self._staging_bytes) as stage:
+
+        def read(stage: memoryview) -> None:
             self._read_pages(pages.offsets, pages.sizes, stage)
-            return _pick(stage, pages.positions, sizes, out)
+            _pick(stage, pages.positions, sizes, out)
+
+        return syscalls.staged(self._staging_bytes, read)
 
     def _read_pages(self, offsets: Int64s, sizes: Int64s, out: memoryview) -> None:
         batches.read(self._direct_fd, offsets, sizes, out, end=self._size, by_aio=self._aio)

@@ -5,20 +5,19 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 from gds_store import system
 from gds_store.errors import Changed
 from gds_store.memory import host
 from gds_store.memory.stock import Stock
-from gds_store.services.contract import CHUNK_BYTES
+from gds_store.services.access import CHUNK_BYTES
 
 # Room for a chunk that is widened to whole pages at both ends.
 STAGE_BYTES = CHUNK_BYTES + 2 * system.PAGE_BYTES
 
 _IOV_MAX = 1024
-_stages: Stock[memoryview] = Stock(lambda: host.huge_pages(STAGE_BYTES, inheritable=False).data)
+_stages: Stock[memoryview] = Stock(lambda: host.huge_pages(STAGE_BYTES, permanent=True).data)
 os.register_at_fork(after_in_child=_stages.reset)
 
 
@@ -73,14 +72,9 @@ def refusal_note(error: OSError) -> str:
     return f"buffered I/O, as O_DIRECT was refused ({error.strerror})"
 
 
-@contextmanager
-def stage(staging_bytes: int) -> Iterator[memoryview]:
-    """Page-aligned memory, for bytes whose own place is not."""
-    view = _stages.take(max(1, staging_bytes // STAGE_BYTES))
-    try:
-        yield view
-    finally:
-        _stages.give(view)
+def staged(staging_bytes: int, work: Callable[[memoryview], None]) -> None:
+    """Call `work` with page-aligned memory, for bytes whose own place is not."""
+    _stages.using(max(1, staging_bytes // STAGE_BYTES), work)
 
 
 def reserve(fd: int, offset: int, nbytes: int) -> None:

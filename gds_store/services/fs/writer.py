@@ -9,7 +9,8 @@ from contextlib import suppress
 
 from gds_store.errors import AlreadyExists, PermissionDenied
 from gds_store.ranges import Span
-from gds_store.services.contract import Sink, Tuning, Writer
+from gds_store.services.access import Sink, Tuning
+from gds_store.services.contract import Writer
 from gds_store.services.fs import directories, sinks, syscalls
 from gds_store.services.fs.drafts import Draft
 from gds_store.services.fs.reader import require_regular
@@ -71,6 +72,8 @@ class FileWriter(Writer):
 
 
 class FileAppender(Writer):
+    note = "buffered I/O, as it appends"
+
     def __init__(self, path: str) -> None:
         with suppress(FileNotFoundError):
             require_regular(os.stat(path))
@@ -78,8 +81,8 @@ class FileAppender(Writer):
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self.size = os.fstat(self._fd).st_size
 
-    def plan(self, span: Span, tuning: Tuning) -> Sink:
-        return sinks.Appending(self._fd)
+    def write(self, data: memoryview) -> None:
+        syscalls.write_all(lambda rest, done: os.writev(self._fd, rest), [data])
 
     def commit(self) -> None:
         os.fsync(self._fd)

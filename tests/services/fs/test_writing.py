@@ -240,3 +240,17 @@ def test_exit_and_fork_with_open_files(tmp_path, draft_kind):
         "kept": b"once",
         "log": b"once",
     }
+
+
+def test_renaming_one_hard_link_over_another(store, tmp_path):
+    store.write("a", b"x")
+    os.link(tmp_path / "a", tmp_path / "b")
+    store.rename("a", "./a")
+    store.rename("a", "b")
+    assert os.listdir(tmp_path) == ["b"]
+
+
+def test_a_parent_that_leads_nowhere_is_named(store, tmp_path):
+    (tmp_path / "d").symlink_to("gone")
+    with pytest.raises(gs.NotADirectory, match="leads nowhere"):
+        store.write("d/f", b"x")

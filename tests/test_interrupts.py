@@ -1,0 +1,53 @@
+"""Ctrl-C may strike between any two steps. Here it strikes before each function, in turn."""
+
+import itertools
+import sys
+
+import pytest
+
+from gds_store.memory import ring
+from gds_store.services.fs import batch, syscalls
+from tests.support import MIB
+
+
+def interrupted(call, at):
+    """Whether the call was still running when Python entered its function number `at`."""
+    entries = itertools.count()
+
+    def strike(frame, event, argument):
+        ours = "gds_store" in frame.f_code.co_filename and frame.f_code.co_name != "__del__"
+        resumed = frame.f_code.co_flags & 0x20  # A generator may be resumed by the collector.
+        if ours and not resumed and next(entries) == at:
+            raise KeyboardInterrupt
+
+    sys.settrace(strike)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+@pytest.mark.parametrize("route", ["host", "bounce"])
+@pytest.mark.parametrize("verb", ["read", "ranges", "write"])
+def test_nothing_stays_held_or_running(make_setup, set_chunk_bytes, route, verb):
+    setup = make_setup("direct", route)
+    set_chunk_bytes(8192)
+    payload, store = setup.seed("blob", 40_000), setup.open_store(threads=4, staging_bytes=8 * MIB)
+    out = setup.memory.of(payload, skew=1)
+    call = {
+        "read": lambda: store.read_into("blob", out),
+        "ranges": lambda: store.read_ranges("blob", range(0, 40_000, 999), 9),
+        "write": lambda: store.write("blob", out, durable=False),
+    }[verb]
+    call()
+    stocks = [syscalls._stages, batch._contexts, *(r.slots for r in ring._rings.values())]
+    for at in itertools.count():
+        if not interrupted(call, at):
+            break
+        assert not [entry for stock in stocks for entry in stock._entries if entry.holder], at
+        assert store.read("blob", device="cpu").tobytes() == payload
+    assert at > 30
+    assert setup.memory.to_bytes(out) == payload
