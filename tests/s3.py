@@ -213,13 +213,14 @@ def _await_banner(process: subprocess.Popen[bytes], log: Path, banner: str) -> N
 
 
 def _make_bucket(server: Server) -> None:
-    """SeaweedFS answers before it can store, so it is ready only once a write has succeeded."""
+    """SeaweedFS stalls its second write for 13 s, to warm up. No timed test should meet that."""
     deadline = time.monotonic() + START_SECONDS
     while True:
         try:
             with suppress(server.client.exceptions.BucketAlreadyOwnedByYou):
                 server.client.create_bucket(Bucket=server.bucket)
-            server.client.put_object(Bucket=server.bucket, Key="ready", Body=b"x")
+            for _ in range(2):
+                server.client.put_object(Bucket=server.bucket, Key="ready", Body=b"x")
             server.client.delete_object(Bucket=server.bucket, Key="ready")
             return
         except Exception:
