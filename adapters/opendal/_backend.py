@@ -1,0 +1,58 @@
+"""What an operator stands on. The operators only bind streams and devices, and pass calls here."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable
+from typing import Any
+
+from gds_store.aio import offload
+from gds_store.engine import Transfer
+from gds_store.memory.allocators import Allocator, Array
+from gds_store.memory.regions import Memory
+from gds_store.paths import StrPath
+from gds_store.services.contract import Service
+from gds_store.store import Store
+
+from ._errors import translating
+from ._paths import file_key_of
+from .capability import Capability
+
+
+class Backend(ABC):
+    """It is immutable and picklable. Verbs go by OpenDAL's names, with OpenDAL's arguments."""
+
+    store: Store
+
+    @abstractmethod
+    def call(self, verb: str, *arguments: Any, **options: Any) -> Any:
+        """Do a verb, and wait for it."""
+
+    def start(self, verb: str, *arguments: Any, **options: Any) -> Awaitable[Any]:
+        """Begin a verb. As in OpenDAL, it runs whether or not it is awaited."""
+        work = functools.partial(self.call, verb, *arguments, **options)
+        return asyncio.get_running_loop().create_task(offload(work))
+
+    @abstractmethod
+    def layer(self, layer: Any) -> Backend: ...
+
+    @abstractmethod
+    def capability(self) -> Capability: ...
+
+    @abstractmethod
+    def storage(self) -> Service:
+        """What a `Store` opens to reach the same objects."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The bracketed part of the operator's `repr`."""
+
+    def read_array(self, path: StrPath, offset: int, size: int | None, target: Allocator) -> Array:
+        with translating:
+            return self.store._engine.read(file_key_of(path), offset, size, target)
+
+    def read_into(self, path: StrPath, offset: int, out: Memory) -> Transfer:
+        with translating:
+            return self.store._engine.read_into(file_key_of(path), offset, out)

@@ -1,0 +1,41 @@
+"""What goes around every call to the real package."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping
+from typing import TypeVar
+
+from gds_store.services.opendal import forks
+from gds_store.services.secrets import scrub
+
+from ._errors import translating
+
+T = TypeVar("T")
+
+
+class Guard:
+    """Refuses a forked child, in which the call would hang, and takes secrets out of errors."""
+
+    def __init__(self, settings: Mapping[str, str]) -> None:
+        self.settings = settings
+
+    def __enter__(self) -> None:
+        with translating:
+            forks.check()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and len(error.args) == 1 and isinstance(error.args[0], str):
+            error.args = (scrub(error.args[0], self.settings),)
+
+    def each(self, items: Iterator[T]) -> Iterator[T]:
+        while True:
+            with self:
+                item = next(items, None)
+            if item is None:
+                return
+            yield item
+
+    async def each_async(self, items: AsyncIterable[T]) -> AsyncIterator[T]:
+        with self:
+            async for item in items:
+                yield item

@@ -1,0 +1,73 @@
+"""A store's listings, as OpenDAL shapes them."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator
+from itertools import islice
+
+import gds_store as gs
+from gds_store.aio import offload
+
+from ._errors import translating
+from .types import Entry, EntryMode, Metadata
+
+_ENTRIES_AT_ONCE = 256
+
+
+def metadata(
+    found: gs.Metadata, content_type: str | None = None, user_metadata: dict[str, str] | None = None
+) -> Metadata:
+    mode = EntryMode.Dir if found.is_dir else EntryMode.File
+    return Metadata(mode, found.size, found.modified, content_type, user_metadata)
+
+
+def entries(store: gs.Store, key: str, is_dir: bool, recursive: bool) -> Iterator[Entry]:
+    """A directory and what it holds, or else all that begins with `key`. What is missing is empty.
+
+    A recursive listing has each directory after its content, so it can be deleted in order.
+    """
+    with translating:
+        if is_dir:
+            yield from _directory(store, key, recursive)
+            return
+        for found in _children(store, key.rpartition("/")[0], False) or ():
+            if not found.path.startswith(key):
+                continue
+            if recursive and found.metadata.is_dir:
+                yield from _directory(store, found.path, True)
+            else:
+                yield _entry(found)
+
+
+async def in_batches(listing: Iterator[Entry]) -> AsyncIterator[Entry]:
+    while batch := await offload(lambda: list(islice(listing, _ENTRIES_AT_ONCE))):
+        for entry in batch:
+            yield entry
+
+
+def _directory(store: gs.Store, key: str, recursive: bool) -> Iterator[Entry]:
+    if (children := _children(store, key, recursive)) is None:
+        return
+    itself = Entry(f"{key}/", Metadata(EntryMode.Dir))
+    if not recursive:
+        yield itself
+        yield from map(_entry, children)
+        return
+    directories = [itself]
+    for entry in map(_entry, children):
+        if entry.metadata.is_dir:
+            directories.append(entry)
+        else:
+            yield entry
+    yield from reversed(directories)
+
+
+def _children(store: gs.Store, key: str, recursive: bool) -> Iterator[gs.Entry] | None:
+    try:
+        return store.list(key, recursive=recursive)
+    except (gs.NotFound, gs.NotADirectory):
+        return None
+
+
+def _entry(found: gs.Entry) -> Entry:
+    return Entry(found.path + "/" * found.metadata.is_dir, metadata(found.metadata))

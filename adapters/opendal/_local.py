@@ -1,0 +1,234 @@
+"""The schemes "gds" and "fs": OpenDAL's verbs on a store. No real operator is ever made."""
+
+from __future__ import annotations
+
+import asyncio
+import mimetypes
+import operator
+import os
+from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from opendal import exceptions
+
+from gds_store import errors
+from gds_store.errors import Operation
+from gds_store.memory.regions import Memory
+from gds_store.paths import StrPath, names_directory
+from gds_store.services.contract import Service
+from gds_store.store import Store, read_bytes
+
+from . import _attributes, _keywords, _listing
+from ._backend import Backend
+from ._errors import also, translating
+from ._local_files import Reading, Threaded, Writing
+from ._paths import file_key_of, key_of
+from ._staging import as_memory
+from .capability import Capability
+from .file import AsyncFile, File
+from .layers import CapabilityOverrideLayer, Layer, MimeGuessLayer
+from .types import Entry, Metadata
+
+_CAPABILITIES = (
+    *("stat", "read", "list", "copy", "rename", "create_dir", "shared"),
+    *("delete", "delete_with_recursive", "write", "write_can_append", "write_can_empty"),
+    *("write_can_multi", "write_with_if_not_exists", "write_with_user_metadata"),
+)
+_CONDITIONS = ("version", "if_match", "if_none_match", "if_modified_since", "if_unmodified_since")
+
+
+class Local(Backend):
+    """Of the options that its verbs ignore, some tune requests and some set HTTP headers."""
+
+    def __init__(self, scheme: str, root: str, layers: tuple[Layer, ...] = ()) -> None:
+        self._scheme, self._root, self._layers = scheme, root, layers
+        self.store = Store(root, layers=[layer._wrap for layer in layers])
+
+    def __reduce__(self) -> Any:
+        return Local, (self._scheme, self._root, self._layers)
+
+    def layer(self, layer: Any) -> Local:
+        if not isinstance(layer, Layer):
+            raise TypeError(
+                f"expected a layer from {__package__}.layers, not {type(layer).__name__}; "
+                "those of the real package do not tell their settings"
+            )
+        return Local(self._scheme, self._root, (*self._layers, layer))
+
+    def capability(self) -> Capability:
+        values: dict[str, bool | int | None] = dict.fromkeys(_CAPABILITIES, True)
+        for layer in self._layers:
+            if isinstance(layer, CapabilityOverrideLayer):
+                values |= layer._values
+        return Capability(**values)
+
+    def storage(self) -> Service:
+        return self.store._engine.service
+
+    def describe(self) -> str:
+        return f'("{self._scheme}", root="{self._root}")'
+
+    def call(self, verb: str, *arguments: Any, **options: Any) -> Any:
+        with translating:
+            if options:
+                _check_options(verb, arguments[0], options)
+            return getattr(self, verb)(*arguments, **options)
+
+    def start(self, verb: str, *arguments: Any, **options: Any) -> Awaitable[Any]:
+        if verb.startswith("presign"):
+            verb, arguments, options = "presign", (), {}
+        started = super().start(verb, *arguments, **options)
+        if verb in ("open", "list", "scan"):
+            return asyncio.create_task(_for_asyncio(started))
+        return started
+
+    def read(
+        self, path: StrPath, offset: int | None = None, size: int | None = None, **ignored: object
+    ) -> bytes:
+        return read_bytes(self.store, file_key_of(path), offset or 0, size, clamp=not size)
+
+    def write(self, path: StrPath, data: bytes | Memory, **options: Any) -> None:
+        if options.get("append") or options.get("user_metadata"):
+            with self.open(path, "wb", **options) as file:
+                file._write(data)
+        else:
+            key, exclusive = file_key_of(path), bool(options.get("if_not_exists"))
+            with self._creating(key, exclusive):
+                self.store._engine.write(key, as_memory(data), exclusive, True)
+
+    def open(self, path: StrPath, mode: str, /, **options: Any) -> File:
+        if mode not in ("rb", "wb"):
+            raise errors.Unsupported(f'mode must be "rb" or "wb", not {mode!r}')
+        key = file_key_of(path)
+        if mode == "rb":
+            return Reading(self.store.open(key), options.get("offset") or 0, options.get("size"))
+        exclusive = bool(options.get("if_not_exists"))
+        appending = options.get("append") and not exclusive
+        with self._creating(key, exclusive):
+            file = self.store.open(key, "xb" if exclusive else "ab" if appending else "wb")
+        with ExitStack() as on_failure, Operation("open", key):
+            on_failure.push(file)
+            if user_metadata := options.get("user_metadata"):
+                # On the draft, so that the bytes and their metadata appear together.
+                draft = file._usable_writer().descriptor()
+                _attributes.update(self._path(key) if appending else draft, user_metadata)
+            on_failure.pop_all()
+        return Writing(file)
+
+    def stat(self, path: StrPath, **ignored: object) -> Metadata:
+        key = key_of(path)
+        found = self.store.stat(key)
+        if names_directory(path) and not found.is_dir:
+            error = errors.NotADirectory("it is a file", operation="stat", path=os.fspath(path))
+            raise also(error, exceptions.NotFound)
+        guesses = not found.is_dir and any(isinstance(x, MimeGuessLayer) for x in self._layers)
+        content_type = mimetypes.guess_type(f"x{os.path.splitext(key)[1]}")[0] if guesses else None
+        with Operation("stat", key):
+            return _listing.metadata(found, content_type, _attributes.read(self._path(key)))
+
+    def exists(self, path: StrPath) -> bool:
+        with suppress(exceptions.NotFound):
+            return self.store.exists(_spelt(path))
+        return False
+
+    def list(
+        self, path: StrPath, recursive: bool | None = None, **ignored: object
+    ) -> Iterator[Entry]:
+        return _listing.entries(self.store, key_of(path), names_directory(path), bool(recursive))
+
+    def scan(self, path: StrPath, **ignored: object) -> Iterator[Entry]:
+        return self.list(path, recursive=True)
+
+    def create_dir(self, path: StrPath) -> None:
+        if not names_directory(path):
+            error = errors.NotADirectory('a directory\'s path ends in "/"', path=os.fspath(path))
+            raise also(error, exceptions.NotADirectory)
+        try:
+            self.store.create_dir(key_of(path))
+        except errors.AlreadyExists as error:
+            raise also(error, exceptions.AlreadyExists) from None
+
+    def delete(self, path: StrPath, recursive: bool | None = None, **ignored: object) -> None:
+        if recursive and not key_of(path):
+            for entry in self.list("/"):
+                if entry.path != "/":
+                    self.store.delete(entry.path.removesuffix("/"), recursive=True)
+        else:
+            self.store.delete(_spelt(path), recursive=bool(recursive))
+
+    def remove_all(self, path: StrPath) -> None:
+        self.delete(path, recursive=True)
+
+    def copy(self, source: StrPath, target: StrPath) -> None:
+        old, new = _distinct(source, target)
+        self.store.stat(old)  # so that only the target's parents can be in the way below
+        with self._creating(new):
+            self.store.copy(old, new)
+        with Operation("copy", old, new):
+            _attributes.update(self._path(new), _attributes.read(self._path(old)) or {})
+
+    def rename(self, source: StrPath, target: StrPath) -> None:
+        old, new = _distinct(source, target)
+        self.store.stat(old)
+        with self._creating(new):
+            self.store.rename(old, new)
+
+    def check(self) -> None:
+        next(self.list("/"), None)
+
+    def presign(self) -> None:
+        raise errors.Unsupported("local files have no URL to sign")
+
+    def _path(self, key: str) -> str:
+        return os.path.join(self._root, key)
+
+    @contextmanager
+    def _creating(self, key: str, exclusive: bool = False) -> Iterator[None]:
+        """Names what is in the way of a new file as OpenDAL does."""
+        try:
+            yield
+        except errors.NotADirectory as error:
+            if os.path.isfile(os.path.dirname(self._path(key))):
+                raise also(error, exceptions.AlreadyExists) from error.__cause__
+            raise
+        except errors.IsADirectory as error:
+            if exclusive:
+                raise also(error, exceptions.ConditionNotMatch) from error.__cause__
+            raise
+        except errors.AlreadyExists as error:
+            if not exclusive:
+                raise also(error, exceptions.Unexpected) from error.__cause__
+            raise
+
+
+def _check_options(verb: str, path: StrPath, options: Mapping[str, Any]) -> None:
+    _keywords.check_names(verb, options)
+    for name, value in options.items():
+        if value is None:
+            continue
+        if name in _CONDITIONS:
+            if verb in ("read", "write", "open"):
+                file_key_of(path)  # OpenDAL tells of a directory first.
+            raise errors.Unsupported(f"local files do not support {name}", operation=verb)
+        if name in ("offset", "size") and operator.index(value) < 0:
+            raise OverflowError(f"{name} cannot be negative")
+
+
+def _spelt(path: StrPath) -> str:
+    """The key, with a final "/" if the path can only mean a directory."""
+    key = key_of(path)
+    return f"{key}/" if key and names_directory(path) else key
+
+
+def _distinct(source: StrPath, target: StrPath) -> tuple[str, str]:
+    old, new = file_key_of(source), file_key_of(target)
+    if old == new:
+        error = errors.InvalidPath("the source is the target", path=os.fspath(source))
+        raise also(error, exceptions.IsSameFile)
+    return old, new
+
+
+async def _for_asyncio(started: Awaitable[Any]) -> AsyncFile | AsyncIterator[Entry]:
+    result = await started
+    return Threaded(result) if isinstance(result, File) else _listing.in_batches(result)

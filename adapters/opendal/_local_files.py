@@ -1,0 +1,108 @@
+"""The store's files, behind OpenDAL's interface."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from gds_store.aio import offload
+from gds_store.errors import OutOfRange
+from gds_store.files import ReadFile, WriteFile
+from gds_store.memory.borrow import borrow
+from gds_store.memory.regions import Memory
+
+from ._errors import translating
+from ._staging import as_memory
+from .file import AsyncFile, File
+
+
+class Reading(File):
+    """A range of one version, which looks like a whole file."""
+
+    def __init__(self, file: ReadFile, offset: int, size: int | None) -> None:
+        length = file.seek(0, os.SEEK_END)
+        if size and offset + size > length:
+            file.close()
+            raise OutOfRange(f"the file has {length} bytes", operation="open", path=file.name)
+        self._file = file
+        self._start = file.seek(offset)
+        self._size = max(length - offset, 0) if size is None else size
+
+    @property
+    def closed(self) -> bool:
+        return self._file.closed
+
+    def close(self) -> None:
+        self._file.close()
+
+    def readable(self) -> bool:
+        return not self.closed
+
+    def read(self, size: int | None = None) -> bytes:
+        with translating:
+            return self._file.read(self._clamp(size))
+
+    def readline(self, size: int | None = None) -> bytes:
+        with translating:
+            return self._file.readline(self._clamp(size))
+
+    def readinto(self, buffer: Any) -> int:
+        out = borrow(buffer, writable=True)
+        with translating:
+            return self._file._readinto(out.prefix(self._clamp(out.nbytes)))
+
+    def seek(self, pos: int, whence: int = 0) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self.tell(), os.SEEK_END: self._size}
+        if whence not in origins:
+            raise ValueError(f"whence must be 0, 1 or 2, not {whence}")
+        if (position := origins[whence] + pos) < 0:
+            raise OSError(f"cannot seek to {position}, before the start")
+        return self._file.seek(self._start + position) - self._start
+
+    def tell(self) -> int:
+        if self.closed:
+            raise self._not_open_for("reading")
+        return self._file.tell() - self._start
+
+    def _clamp(self, size: int | None) -> int:
+        left = max(self._size - self.tell(), 0)
+        return left if size is None or size < 0 else min(size, left)
+
+
+class Writing(File):
+    def __init__(self, file: WriteFile) -> None:
+        self._file = file
+
+    @property
+    def closed(self) -> bool:
+        return self._file.closed
+
+    def close(self) -> None:
+        with translating:
+            self._file.close()
+
+    def writable(self) -> bool:
+        return not self.closed
+
+    def flush(self) -> None:
+        with translating:
+            self._file.flush()
+
+    def _write(self, data: bytes | Memory) -> int:
+        if self.closed:
+            raise self._not_open_for("writing")
+        with translating:
+            return self._file._write(as_memory(data))
+
+    def _discard(self) -> None:
+        self._file._abandon()
+
+
+class Threaded(AsyncFile):
+    def __init__(self, file: File) -> None:
+        super().__init__()
+        self._file = file
+
+    async def _call(self, verb: str, *arguments: Any) -> Any:
+        found = getattr(self._file, verb)
+        return await offload(found, *arguments) if callable(found) else found

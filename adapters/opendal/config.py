@@ -1,0 +1,3 @@
+"""`opendal.config`, unchanged."""
+
+from opendal.config import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""`opendal.exceptions`, unchanged."""
+
+from opendal.exceptions import *  # noqa: F403

@@ -1,0 +1,156 @@
+"""Open files, as `Operator.open` and `AsyncOperator.open` give them."""
+
+from __future__ import annotations
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable
+from types import TracebackType
+from typing import Any, Self
+
+from gds_store.memory.regions import Memory
+
+from ._staging import payload
+
+__all__ = ["AsyncFile", "File"]
+
+
+class File(ABC):
+    """A file for reading or for writing. What it is not open for raises `OSError`.
+
+    A writing file is discarded if a write failed, if its `with` block raised, or if it is dropped.
+    """
+
+    @property
+    @abstractmethod
+    def closed(self) -> bool: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Publish what was written."""
+
+    def readable(self) -> bool:
+        return False
+
+    def seekable(self) -> bool:
+        return self.readable()
+
+    def writable(self) -> bool:
+        return False
+
+    def read(self, size: int | None = None) -> bytes:
+        """At most `size` bytes, or all that are left."""
+        raise self._not_open_for("reading")
+
+    def readline(self, size: int | None = None) -> bytes:
+        raise self._not_open_for("reading")
+
+    def readinto(self, buffer: Any) -> int:
+        """Read into host or device memory, and return the count of bytes."""
+        raise self._not_open_for("reading")
+
+    def seek(self, pos: int, whence: int = 0) -> int:
+        raise self._not_open_for("reading")
+
+    def tell(self) -> int:
+        raise self._not_open_for("reading")
+
+    def write(self, bs: object) -> int:
+        """Write all of an array, or a list of arrays, from host or device memory."""
+        return self._write(payload(bs))
+
+    def flush(self) -> None:  # noqa: B027
+        """Pass buffered bytes on. Only `close` publishes them."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc_value: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if exc_type is None:
+            self.close()
+        else:
+            self._discard()
+
+    def _write(self, data: bytes | Memory) -> int:
+        raise self._not_open_for("writing")
+
+    def _discard(self) -> None:
+        self.close()
+
+    def _not_open_for(self, purpose: str) -> OSError:
+        return OSError("the file is closed" if self.closed else f"the file is not for {purpose}")
+
+
+class AsyncFile(ABC):
+    """A `File` for asyncio. Calls take effect in the order in which they are made."""
+
+    def __init__(self) -> None:
+        self._turn = asyncio.Lock()
+        self._writes: set[asyncio.Task[Any]] = set()  # those under way, and those cancelled
+
+    @property
+    def closed(self) -> Awaitable[bool]:
+        return self._start("closed")
+
+    def close(self) -> Awaitable[None]:
+        return self._start("close")
+
+    def readable(self) -> Awaitable[bool]:
+        return self._start("readable")
+
+    def seekable(self) -> Awaitable[bool]:
+        return self._start("seekable")
+
+    def writable(self) -> Awaitable[bool]:
+        return self._start("writable")
+
+    def read(self, size: int | None = None) -> Awaitable[bytes]:
+        return self._start("read", size)
+
+    def seek(self, pos: int, whence: int = 0) -> Awaitable[int]:
+        return self._start("seek", pos, whence)
+
+    def tell(self) -> Awaitable[int]:
+        return self._start("tell")
+
+    def write(self, bs: object) -> Awaitable[int]:
+        return self._start("_write", payload(bs))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc_value: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._start("close" if exc_type is None else "_discard")
+
+    def _start(self, verb: str, *arguments: object) -> Awaitable[Any]:
+        task = asyncio.get_running_loop().create_task(self._in_turn(verb, arguments))
+        if verb == "_write":
+            self._writes.add(task)
+            task.add_done_callback(self._forget_unless_cancelled)
+        return task
+
+    def _forget_unless_cancelled(self, write: asyncio.Task[Any]) -> None:
+        if not write.cancelled():
+            self._writes.discard(write)
+
+    async def _in_turn(self, verb: str, arguments: tuple[object, ...]) -> Any:
+        async with self._turn:
+            if verb == "close" and any(write.cancelled() for write in self._writes):
+                self._writes.clear()
+                await self._call("_discard")
+                raise OSError("a write to this file was cancelled, so it is discarded")
+            return await self._call(verb, *arguments)
+
+    @abstractmethod
+    async def _call(self, verb: str, *arguments: Any) -> Any:
+        """Do what the attribute of `File` with this name does."""

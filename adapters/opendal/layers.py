@@ -1,0 +1,113 @@
+"""OpenDAL's layers. The real ones hide their settings, which "gds" and "fs" need to know."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import opendal.layers as _real
+
+import gds_store as gs
+from gds_store.services.contract import Service
+
+__all__ = [
+    "CapabilityOverrideLayer",
+    "ConcurrentLimitLayer",
+    "Layer",
+    "MimeGuessLayer",
+    "RetryLayer",
+    "TimeoutLayer",
+]
+
+_T = TypeVar("_T")
+
+
+class Layer:
+    """The base of the layers here. For your own, give a `gds_store.layers.Layer` to a `Store`."""
+
+    def __init__(self, real: Callable[..., _real.Layer], *settings: object) -> None:
+        self._real = real(*settings)  # which checks them
+        self._settings = settings
+
+    def __reduce__(self) -> Any:
+        return type(self), self._settings
+
+    def _wrap(self, service: Service) -> Service:
+        """What the layer does to the local service."""
+        return service
+
+
+class RetryLayer(Layer):
+    """Repeats what fails for a transient reason, up to `max_times` times."""
+
+    def __init__(
+        self,
+        max_times: int | None = None,
+        factor: float | None = None,
+        jitter: bool = False,
+        max_delay: float | None = None,
+        min_delay: float | None = None,
+    ) -> None:
+        super().__init__(_real.RetryLayer, max_times, factor, jitter, max_delay, min_delay)
+        self._attempts = 1 + (3 if max_times is None else max_times)
+
+    def _wrap(self, service: Service) -> Service:
+        return gs.layers.Retry(attempts=self._attempts)(service)
+
+
+class TimeoutLayer(Layer):
+    """Limits the seconds that a request may take."""
+
+    def __init__(self, timeout: float | None = None, io_timeout: float | None = None) -> None:
+        super().__init__(_real.TimeoutLayer, timeout, io_timeout)
+
+
+class ConcurrentLimitLayer(Layer):
+    """Limits the requests under way at once, across the operators that share it."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(_real.ConcurrentLimitLayer, limit)
+        self._limit = _Limit(limit)
+
+    def _wrap(self, service: Service) -> Service:
+        return self._limit(service)
+
+
+class MimeGuessLayer(Layer):
+    """Fills in a missing content type from the path's extension."""
+
+    def __init__(self) -> None:
+        super().__init__(_real.MimeGuessLayer)
+
+
+class CapabilityOverrideLayer(Layer):
+    """Changes what `capability()` reports, by entries such as "copy=false,presign=true"."""
+
+    def __init__(self, overrides: str) -> None:
+        super().__init__(_real.CapabilityOverrideLayer, overrides)
+        pairs = (entry.split("=", 1) for entry in overrides.split(",") if entry.strip())
+        self._values = {name.strip(): _parse(value.strip().lower()) for name, value in pairs}
+
+
+def _parse(value: str) -> bool | int | None:
+    return int(value) if value.isdigit() else {"true": True, "false": False}.get(value)
+
+
+class _Limit(gs.layers.Layer):
+    def __init__(self, limit: int) -> None:
+        if limit < 1:
+            raise ValueError("limit must be at least 1, or no request could ever start")
+        self._limit = limit
+        self._slots: dict[int, threading.Semaphore] = {}
+
+    def __reduce__(self) -> Any:
+        return _Limit, (self._limit,)
+
+    def around(self, call: object, proceed: Callable[[], _T]) -> _T:
+        # One for each process, as a fork leaves behind the threads that hold the parent's.
+        if (pid := os.getpid()) not in self._slots:
+            self._slots.setdefault(pid, threading.Semaphore(self._limit))
+        with self._slots[pid]:
+            return proceed()

@@ -1,0 +1,6 @@
+"""The operators."""
+
+from ._async_operator import AsyncOperator
+from ._operator import Operator
+
+__all__ = ["AsyncOperator", "Operator"]

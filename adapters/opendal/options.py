@@ -1,0 +1,3 @@
+"""`opendal.options`, unchanged."""
+
+from opendal.options import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""`opendal.services`, unchanged."""
+
+from opendal.services import *  # noqa: F403
