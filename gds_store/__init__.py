@@ -1,5 +1,6 @@
 """Read and write any storage straight into GPU memory."""
 
+from gds_store import layers, services
 from gds_store.engine import Transfer
 from gds_store.errors import (
     AlreadyExists,
@@ -39,4 +40,6 @@ __all__ = [
     "StoreError",
     "Transfer",
     "Unsupported",
+    "layers",
+    "services",
 ]

@@ -19,7 +19,7 @@ from gds_store.memory.allocators import NUMPY, Allocator, Array, allocator
 from gds_store.memory.borrow import borrow
 from gds_store.memory.host import SMALL_BYTES, empty_bytes
 from gds_store.memory.regions import HostRegion, Memory
-from gds_store.paths import StrPath, names_directory, to_file_key, to_key
+from gds_store.paths import StrPath, names_directory, to_file_key, to_key, to_readable_key
 from gds_store.ranges import Ranges, ranges_within, span_within
 from gds_store.routes.choice import Choice
 from gds_store.routes.router import Router
@@ -99,7 +99,7 @@ class Engine:
     ) -> tuple[Array, Transfer]:
         started = perf_counter()
         with Operation(verb, path):
-            reader = self.service.reader(to_file_key(path))
+            reader = self.service.reader(to_readable_key(path))
             try:
                 ranges = select(reader.size)
                 array, choice = self.fill(reader, ranges, target)
@@ -111,7 +111,7 @@ class Engine:
         # As `_read`, but for a small file that generality would cost as much as the I/O.
         started = perf_counter()
         with Operation("read", path):
-            reader = self.service.reader(to_file_key(path))
+            reader = self.service.reader(to_readable_key(path))
             try:
                 span = span_within(reader.size, offset, size)
                 if target is NUMPY and span.nbytes < SMALL_BYTES:
@@ -127,7 +127,7 @@ class Engine:
     def read_bytes(self, path: StrPath, offset: int, size: int | None, clamp: bool) -> bytes:
         started = perf_counter()
         with Operation("read", path):
-            reader = self.service.reader(to_file_key(path))
+            reader = self.service.reader(to_readable_key(path))
             try:
                 if clamp:
                     offset = min(offset, reader.size)
@@ -193,13 +193,16 @@ class Engine:
         return self.report(data.nbytes, started, choice)
 
     def explain(self, path: StrPath, target: Allocator) -> Choice:
-        with Operation("explain", path), closing(self.service.reader(to_file_key(path))) as reader:
+        with (
+            Operation("explain", path),
+            closing(self.service.reader(to_readable_key(path))) as reader,
+        ):
             return self.router.explain(reader, target.gpu)
 
     def stat(self, path: StrPath) -> Metadata:
         with Operation("stat", path):
             metadata = self.service.stat(to_key(path))
-            if names_directory(path) and not metadata.is_dir:
+            if path != "" and names_directory(path) and not metadata.is_dir:
                 raise NotADirectory("it is a file")
             return metadata
 
@@ -212,7 +215,7 @@ class Engine:
 
     def entries(self, path: StrPath, recursive: bool) -> Iterator[Entry]:
         with Operation("list", path):
-            entries = self.service.list(to_key(path), recursive)
+            entries = iter(self.service.list(to_key(path), recursive))
             first = next(entries, None)  # so that a bad path fails here, and not in the loop
 
         def rest() -> Iterator[Entry]:

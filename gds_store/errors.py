@@ -131,6 +131,8 @@ class DeviceFull(DeviceError, MemoryError):
 class StorageFailure(StoreError, OSError):
     """Any other failure of the storage, such as a full disk. `errno` says which."""
 
+    retried = False  # by the service's own client, so that no layer need try again
+
 
 class Unreachable(StorageFailure, ConnectionError):
     """A fault that may pass: the server is down or overloaded, or the connection broke."""

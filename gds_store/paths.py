@@ -41,6 +41,11 @@ def names_directory(path: StrPath) -> bool:
     return os.fspath(path).rpartition("/")[2] in ("", ".")
 
 
+def to_readable_key(path: StrPath) -> str:
+    """The root itself may be a file, as a presigned URL is."""
+    return "" if path == "" else to_file_key(path)
+
+
 def to_file_key(path: StrPath) -> str:
     if isinstance(path, str) and _PLAIN(path):
         return path

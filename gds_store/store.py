@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from gds_store.engine import Engine, Settings, Transfer
 from gds_store.files import ReadFile, WriteFile, open_file
+from gds_store.layers import Retry
 from gds_store.memory import devices
 from gds_store.memory.allocators import FRAMEWORKS, Array
 from gds_store.memory.borrow import borrow
@@ -21,6 +22,8 @@ from gds_store.services.contract import Entry, Metadata, Service
 from gds_store.services.urls import open_service
 
 if TYPE_CHECKING:
+    from opendal import AsyncOperator, Operator
+
     from gds_store.aio import AsyncStore
 
 
@@ -30,14 +33,15 @@ class Store:
     It is thread-safe and picklable. Paths are relative to the root, with "/" between names.
 
     Args:
-        url: A directory, as a path or a file:// URL; "memory://"; or a service.
+        url: A directory; "memory://"; an HTTP URL; any URL or operator of OpenDAL's; or a service.
         device: Where results go: "cpu", "cuda", "cuda:N", or "auto", which is the calling
             thread's current GPU if there is one, and otherwise the host.
         framework: Whose arrays come back: "torch", "jax", or None for CuPy's and NumPy's.
         gds: "auto" takes cuFile where it works and pays, and "never" does not. Under "require"
             every device transfer goes by cuFile or raises `GdsUnavailable`.
         page_cache: "use", "bypass", or "auto", which asks the kernel what is cached.
-        layers: Functions that each wrap the service in another. The first is the innermost.
+        layers: Each wraps the service in another, the first innermost. A remote service gets a
+            `Retry` unless there is one.
         options: The service's own settings, under OpenDAL's names.
         threads: The most threads for one transfer. The default follows the machine.
         staging_bytes: The most staging memory to use: 128 MiB by default, and at least 4 MiB.
@@ -49,7 +53,7 @@ class Store:
 
     def __init__(
         self,
-        url: StrPath | Service,
+        url: StrPath | Service | Operator | AsyncOperator,
         *,
         device: str = "auto",
         framework: Literal["torch", "jax"] | None = None,
@@ -73,6 +77,9 @@ class Store:
         )
         devices.check(device)
         service = open_service(url, options or {})
+        layers = tuple(layers)
+        if service.remote and not any(isinstance(layer, Retry) for layer in layers):
+            layers = (Retry(), *layers)
         for layer in layers:
             if not isinstance(service := layer(service), Service):
                 raise TypeError(f"a layer must return a service, not {type(service).__name__}")

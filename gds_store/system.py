@@ -111,3 +111,8 @@ def prefer_numa_node(address: int, nbytes: int, node: int) -> None:
     mask[node // 64] = 1 << node % 64
     with suppress(OSError):
         syscall("mbind", address, nbytes, mpol_preferred, ctypes.addressof(mask), node + 2, 0)
+
+
+def random_fraction() -> float:
+    """From 0 up to 1. It leaves the program's seeded generator alone, and differs after a fork."""
+    return int.from_bytes(os.urandom(4)) / 2**32

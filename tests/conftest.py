@@ -10,10 +10,13 @@ import gds_store as gs
 from gds_store import ranges
 from gds_store.memory import cuda
 from gds_store.routes import bounce, cufile, platform
-from gds_store.services.access import Access
+from gds_store.services.access import Access, Requests
 from gds_store.services.fs import sources
-from tests import support
+from tests import servers, support
 
+pytest_plugins = ["tests.s3"]
+
+os.environ["no_proxy"] = "127.0.0.1"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)
@@ -72,6 +75,13 @@ def working_cufile(cupy, tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def site(tmp_path):
+    """An HTTP server of `tmp_path`."""
+    with servers.Server(servers.files(tmp_path)) as server:
+        yield server
+
+
+@pytest.fixture
 def make_setup(request, tmp_path):
     """Joins a service and a route, both by name."""
 
@@ -84,11 +94,17 @@ def make_setup(request, tmp_path):
             if on_host
             else support.DeviceMemory(request.getfixturevalue("cupy"))
         )
-        backend = support.Tree() if service == "memory" else support.Folder(tmp_path)
+        if service == "s3":
+            backend = request.getfixturevalue("s3")
+        elif service == "http":
+            backend = support.Site(tmp_path, request.getfixturevalue("site"))
+        else:
+            backend = support.Tree() if service == "memory" else support.Folder(tmp_path)
         options = {
             "device": memory.device,
             "gds": "require" if route == "cufile" else "never",
             "page_cache": "bypass" if service == "direct" else "auto",
+            "options": getattr(backend, "options", None),
         }
 
         def open_store(**more):
@@ -99,7 +115,12 @@ def make_setup(request, tmp_path):
             return payload
 
         return SimpleNamespace(
-            route=route, memory=memory, backend=backend, open_store=open_store, seed=seed
+            service=service,
+            route=route,
+            memory=memory,
+            backend=backend,
+            open_store=open_store,
+            seed=seed,
         )
 
     return make
@@ -110,7 +131,7 @@ def set_chunk_bytes(monkeypatch):
     """Makes every route cut its transfers this finely, so that small files have many pieces."""
 
     def set_to(chunk_bytes):
-        for kind in (Access, sources.Buffered, sources.Direct):
+        for kind in (Access, Requests, sources.Buffered, sources.Direct):
             monkeypatch.setattr(kind, "chunk_bytes", chunk_bytes)
         monkeypatch.setattr(cufile, "CHUNK_BYTES", chunk_bytes)
         monkeypatch.setattr(bounce, "SLOT_BYTES", chunk_bytes)

@@ -11,9 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import gds_store as gs
 from gds_store.services import memory as memory_service
-from gds_store.services.access import Sink, Source
-from gds_store.services.contract import Reader, Service, Writer
 
 REPOSITORY = Path(__file__).parents[1]
 MIB = 1 << 20
@@ -140,64 +139,29 @@ class Tree:
         return found
 
 
-class Watched(Service):
-    """A layer that calls `before(offset)` ahead of each read and write of the service below."""
+class Watched(gs.layers.Layer):
+    """Calls `before(n)` ahead of each read and write of the service, n being the bytes so far."""
 
-    def __init__(self, inner, before):
-        self.inner, self.before = inner, before
+    def __init__(self, before):
+        self.before, self.moved, self.lock = before, 0, threading.Lock()
 
-    def stat(self, key):
-        return self.inner.stat(key)
-
-    def list(self, key, recursive):
-        return self.inner.list(key, recursive)
-
-    def delete(self, key, recursive):
-        self.inner.delete(key, recursive)
-
-    def reader(self, key):
-        return _WatchedReader(self.inner.reader(key), self.before)
-
-    def writer(self, key, **options):
-        return _WatchedWriter(self.inner.writer(key, **options), self.before)
+    def around(self, call, proceed):
+        if call.operation in ("read", "write"):
+            with self.lock:
+                moved, self.moved = self.moved, self.moved + call.nbytes
+            self.before(moved)
+        return proceed()
 
 
 def watched(before):
-    return [lambda service: Watched(service, before)]
+    return [Watched(before)]
 
 
-class _WatchedAccess(Source, Sink):
-    def __init__(self, inner, before):
-        self.inner, self.before = inner, before
-        self.workers, self.release = inner.workers, inner.release
+class Site(Folder):
+    """A folder behind an HTTP server."""
 
-    def read(self, offset, views):
-        self.before(offset)
-        self.inner.read(offset, views)
-
-    def write(self, offset, views):
-        self.before(offset)
-        self.inner.write(offset, views)
-
-
-class _WatchedReader(Reader):
-    def __init__(self, inner, before):
-        self.inner, self.before = inner, before
-        self.size, self.verify, self.close = inner.size, inner.verify, inner.close
-
-    def plan(self, *arguments, **options):
-        return _WatchedAccess(self.inner.plan(*arguments, **options), self.before)
-
-
-class _WatchedWriter(Writer):
-    def __init__(self, inner, before):
-        self.inner, self.before, self.close = inner, before, inner.close
-
-    def plan(self, *arguments):
-        return _WatchedAccess(self.inner.plan(*arguments), self.before)
-
-    def commit(self):
-        self.inner.commit()
+    def __init__(self, root, server):
+        self.root, self.url = root, server.url
 
 
 class Gate:

@@ -8,7 +8,7 @@ from tests.support import REPOSITORY, python
 
 # From the bottom up. A part may import itself and those before it.
 PARTS = [
-    *("errors", "system", "workers", "paths", "ranges", "memory", "services", "routes"),
+    *("errors", "system", "workers", "paths", "ranges", "memory", "services", "layers", "routes"),
     *("engine", "files", "aio", "store", "__init__", "cli"),
 ]
 DOORS = {"cupy": "memory/cuda.py", "kvikio": "routes/cufile.py"}

@@ -16,7 +16,7 @@ from gds_store.errors import Operation
 from gds_store.memory.allocators import Allocator, Array
 from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import HostRegion, Memory
-from gds_store.paths import StrPath, to_file_key
+from gds_store.paths import StrPath, to_readable_key
 from gds_store.ranges import Ranges, Span, ranges_within
 
 _BUFFER_BYTES = 64 << 10
@@ -33,7 +33,7 @@ class _Version(io.RawIOBase):
         self._position = 0
         self._users = 1
         self._lock = threading.Lock()
-        self._reader = engine.service.reader(to_file_key(path))
+        self._reader = engine.service.reader(to_readable_key(path))
         self.size = self._reader.size
 
     def transfer(self, ranges: Ranges, target: Allocator | Memory) -> Array:

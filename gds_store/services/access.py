@@ -162,7 +162,9 @@ class Requests(Source):
         def fetch(offset: int, out: memoryview) -> None:
             around(len(out), partial(self._fetch, offset, out))
 
-        return Requests(fetch, self.workers, self._fan)
+        watched = Requests(fetch, self.workers, self._fan)
+        watched.note = self.note
+        return watched
 
 
 class InOrder(Sink):

@@ -2,20 +2,20 @@
 
 import pytest
 
-COMBINATIONS = [
-    *(
-        f"{service}-{route}"
-        for service in ("fs", "direct", "memory")
-        for route in ("host", "bounce")
-    ),
-    "fs-cufile",
-]
+SERVICES = ("fs", "direct", "memory", "s3", "http")
+COMBINATIONS = [*(f"{s}-{route}" for s in SERVICES for route in ("host", "bounce")), "fs-cufile"]
 
 
 def pytest_generate_tests(metafunc):
+    """HTTP is read-only, so it takes part in the tests of test_read.py and those that name it."""
     if "setup" in metafunc.fixturenames:
-        only = metafunc.definition.get_closest_marker("on")
-        metafunc.parametrize("setup", only.args if only else COMBINATIONS, indirect=True)
+        reading = metafunc.module.__name__.endswith("test_read")
+        names = [name for name in COMBINATIONS if reading or "http" not in name]
+        if only := metafunc.definition.get_closest_marker("on"):
+            names = only.args
+        if also := metafunc.definition.get_closest_marker("also_on"):
+            names = [*names, *also.args]
+        metafunc.parametrize("setup", names, indirect=True)
 
 
 @pytest.fixture

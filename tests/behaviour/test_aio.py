@@ -8,7 +8,7 @@ import pytest
 import gds_store as gs
 from tests.support import MIB, Gate, noise, watched
 
-gated = pytest.mark.on("fs-host", "direct-bounce", "memory-host")
+gated = pytest.mark.on("fs-host", "direct-bounce", "memory-host", "s3-bounce")
 
 
 def test_aio_has_every_verb_with_the_same_parameters():
@@ -26,7 +26,8 @@ def test_the_verbs_work(store, memory, setup, backend):
     async def main(aio):
         assert (await aio.write("d/a", memory.of(payload))).route == setup.route
         await aio.copy("d/a", "d/b")
-        await aio.rename("d/b", "c")
+        await (aio.copy if setup.service == "s3" else aio.rename)("d/b", "c")
+        await aio.delete("d/b")
         await aio.create_dir("e")
         assert (await aio.stat("c")).size == len(payload)
         assert (await aio.explain("c")).route == setup.route

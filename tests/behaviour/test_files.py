@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 import gds_store as gs
 from tests.support import MIB, noise, open_descriptors, watched
 
-on_host = pytest.mark.on("fs-host", "memory-host")
+on_host = pytest.mark.on("fs-host", "memory-host", "s3-host")
 sizes = st.integers(0, 20) | st.integers(0, 150_000)
 steps = st.lists(st.tuples(st.sampled_from(["read", "readinto", "array", "seek", "line"]), sizes))
 
 
+@pytest.mark.also_on("http-host", "http-bounce")
 @given(steps=steps)
 def test_reads_and_seeks_mix_as_in_any_file(store, seed, memory, steps):
     model = io.BytesIO(seed("blob", 140_000))
@@ -39,6 +40,7 @@ def test_reads_and_seeks_mix_as_in_any_file(store, seed, memory, steps):
         assert file.read() == model.read()
 
 
+@pytest.mark.also_on("http-host", "http-bounce")
 def test_reads_stop_at_the_end(store, backend):
     backend.put("digits", b"0123456789")
     with store.open("digits") as file:
@@ -49,6 +51,7 @@ def test_reads_stop_at_the_end(store, backend):
             file.seek(-11, os.SEEK_END)
 
 
+@pytest.mark.also_on("http-host", "http-bounce")
 def test_readinto_counts_bytes(store, backend, memory):
     backend.put("digits", b"0123456789")
     out = memory.empty(4).view("u2")
@@ -57,6 +60,7 @@ def test_readinto_counts_bytes(store, backend, memory):
     assert memory.to_bytes(out) == b"0123"
 
 
+@pytest.mark.also_on("http-host", "http-bounce")
 def test_a_header_and_its_data_come_through_one_file(store, backend, memory):
     values = np.arange(5, dtype="f4")
     backend.put("blob", b"abc" + values.tobytes())
@@ -71,6 +75,7 @@ def test_a_header_and_its_data_come_through_one_file(store, backend, memory):
     assert (array.dtype, array.tolist()) == (values.dtype, values.tolist())
 
 
+@pytest.mark.on("fs-host", "fs-bounce", "fs-cufile", "memory-host", "memory-bounce")
 def test_a_file_keeps_its_version(setup, seed, memory):
     store = setup.open_store(gds="auto", page_cache="bypass")
     payload = seed("blob", 5 * MIB)
@@ -81,6 +86,17 @@ def test_a_file_keeps_its_version(setup, seed, memory):
         store.delete("blob")
         store.close()
         assert first + second + file.read() == payload
+
+
+@pytest.mark.on("s3-host", "s3-bounce", "http-host", "http-bounce")
+def test_a_remote_file_cannot_go_on_without_its_version(store, seed):
+    payload = seed("blob", 200_000)
+    with store.open("blob") as file:
+        assert file.read(5) == payload[:5]
+        for size in (200_000, 5):
+            seed("blob", size, seed=1)
+            with pytest.raises(gs.Changed):
+                file.read_array()
 
 
 def test_a_writer_publishes_on_close(store, seed, backend, memory):
@@ -184,7 +200,11 @@ def test_cufile_cannot_append(store, memory):
 
 @on_host
 @pytest.mark.parametrize("mode", ["rb", "wb", "ab"])
-def test_closing_twice_is_harmless(store, seed, mode):
+def test_closing_twice_is_harmless(store, setup, seed, mode):
+    if (setup.service, mode) == ("s3", "ab"):
+        with pytest.raises(gs.Unsupported, match="cannot append"):
+            store.open("blob", mode)
+        return
     seed("blob", 5)
     gc.collect()
     before = open_descriptors()
@@ -192,7 +212,7 @@ def test_closing_twice_is_harmless(store, seed, mode):
     assert (file.name, file.mode, file.readable()) == ("blob", mode, mode == "rb")
     file.close()
     file.close()
-    assert open_descriptors() == before
+    assert setup.service == "s3" or open_descriptors() == before  # It keeps its connections.
     with pytest.raises(ValueError, match="closed"):
         file.read_ranges([0], 1) if mode == "rb" else file.write(b"x")
 

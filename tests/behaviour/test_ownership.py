@@ -13,7 +13,7 @@ import gds_store as gs
 from gds_store import workers
 from tests.support import MIB, Gate, open_descriptors, watched
 
-gated = pytest.mark.on("fs-host", "direct-host", "direct-bounce", "memory-host")
+gated = pytest.mark.on("fs-host", "direct-host", "direct-bounce", "memory-host", "s3-bounce")
 
 
 @gated
@@ -79,7 +79,9 @@ def test_closing_a_file_does_not_disturb_a_read_under_way(setup, seed, memory):
             assert memory.to_bytes(reading.result()) == payload
 
 
-def test_many_threads_share_a_store_in_bounded_resources(store, seed, memory, set_chunk_bytes):
+def test_many_threads_share_a_store_in_bounded_resources(
+    store, setup, seed, memory, set_chunk_bytes
+):
     set_chunk_bytes(16384)
     payloads = [seed(f"{n}", 200_000, n) for n in range(12)]
 
@@ -95,6 +97,10 @@ def test_many_threads_share_a_store_in_bounded_resources(store, seed, memory, se
         before = open_descriptors()
         for _ in range(3):
             assert list(pool.map(round_trip, range(12))) == payloads
-        assert open_descriptors() <= before + 4  # CUDA opens some for threads that are new to it
+        # Connections are kept, one for each request that was ever in flight.
+        slack = workers.MAX_THREADS if setup.service == "s3" else 0
+        assert (
+            open_descriptors() <= before + slack + 4
+        )  # CUDA opens some for threads that are new to it
     ours = [thread for thread in threading.enumerate() if thread.name == "gds-store"]
     assert len(ours) <= max(workers.MAX_THREADS, gs.system.cores())

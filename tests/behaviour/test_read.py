@@ -184,7 +184,10 @@ def test_results_own_their_memory(store, seed, memory, backend):
         ("../f", gs.InvalidPath, ValueError, errno.EINVAL),
     ],
 )
-def test_errors_say_what_failed(store, seed, path, error, builtin, code):
+def test_errors_say_what_failed(store, setup, seed, path, error, builtin, code):
+    flat = {"s3": ["d/f/g"], "http": ["d", "d/f/g"]}  # They know less of directories.
+    if path in flat.get(setup.service, ()):
+        error, builtin, code = gs.NotFound, FileNotFoundError, errno.ENOENT
     seed("d/f", 1)
     with pytest.raises(error) as caught:
         store.read(path)

@@ -7,10 +7,13 @@ import pytest
 
 import gds_store as gs
 
-pytestmark = pytest.mark.on("fs-host", "memory-host")
+pytestmark = pytest.mark.on("fs-host", "memory-host", "s3-host")
+# An object store has prefixes for directories, and no rename.
+hierarchical = pytest.mark.on("fs-host", "memory-host")
 
 NAMES = [
     " a ",
+    "a b",
     "a=b+c",
     "%20",
     "#?",
@@ -75,6 +78,7 @@ def test_list_fails_at_the_call(store, seed):
 
 
 def test_entries_may_be_deleted_during_a_listing(store, seed):
+    store.create_dir("d")
     for n in range(50):
         seed(f"d/{n}/f", 1)
     for entry in store.list("d", recursive=True):
@@ -90,11 +94,18 @@ def test_create_dir(store, seed):
     assert listing(store, "a/b") == []
     with pytest.raises(gs.AlreadyExists):
         store.create_dir("f")
+
+
+@hierarchical
+def test_no_directory_is_made_below_a_file(store, seed):
+    seed("f", 1)
     with pytest.raises(gs.NotADirectory):
         store.create_dir("f/g")
 
 
 def test_delete(store, seed, backend):
+    store.create_dir("d")
+    store.create_dir("d/e")
     payload = seed("keep", 1)
     seed("d/e/f", 1)
     for missing in ("gone", "gone/too", "keep/below", "keep/"):
@@ -112,6 +123,7 @@ def test_delete(store, seed, backend):
     assert not store.exists("d")
 
 
+@hierarchical
 @pytest.mark.parametrize("target", ["new/parents/f", "old"])
 def test_copy_and_rename(store, seed, backend, target):
     payload, old = seed("f", 100_000), seed("old", 200_000)
@@ -122,6 +134,7 @@ def test_copy_and_rename(store, seed, backend, target):
     assert backend.contents() == {"old": old} | {target: payload}
 
 
+@hierarchical
 @pytest.mark.parametrize("verb", ["copy", "rename"])
 def test_a_failed_copy_or_rename_changes_nothing(store, seed, backend, verb):
     before = {"f": seed("f", 5), "d/g": seed("d/g", 6)}
@@ -139,6 +152,21 @@ def test_a_failed_copy_or_rename_changes_nothing(store, seed, backend, verb):
     assert not store.exists("new")
 
 
+@pytest.mark.on("s3-host")
+def test_an_object_store_copies_but_does_not_rename(store, seed, backend):
+    payload = seed("d/f", 100)
+    store.copy("d/f", "./d/f")
+    store.copy("d/f", "e/g")
+    with pytest.raises(gs.NotFound):
+        store.copy("gone", "h")
+    with pytest.raises(gs.IsADirectory):
+        store.copy("d", "h")
+    with pytest.raises(gs.Unsupported, match="Copy, and then delete"):
+        store.rename("d/f", "h")
+    assert backend.contents() == {"d/f": payload, "e/g": payload}
+
+
+@hierarchical
 def test_directories_are_renamed_but_not_copied(store, seed, backend):
     payload, other = seed("d/f", 5), seed("full/g", 6)
     with pytest.raises(gs.IsADirectory):
@@ -153,12 +181,18 @@ def test_directories_are_renamed_but_not_copied(store, seed, backend):
     assert backend.contents() == {"a/b/f": payload, "full/g": other}
 
 
-def test_names_are_kept_exactly(store, backend):
-    for name in NAMES:
+def test_names_are_kept_exactly(store, setup, backend):
+    names = [name for name in NAMES if setup.service != "s3" or name == name.strip()]
+    for name in set(NAMES) - set(names):
+        with pytest.raises(gs.InvalidPath, match="trim"):
+            store.write(name, b"")
+    if setup.service == "s3":
+        names.remove("a\\b")  # SeaweedFS itself makes a slash of it.
+    for name in names:
         store.write(f"{name}/{name}", name.encode(), durable=False)
-    assert backend.contents() == {f"{name}/{name}": name.encode() for name in NAMES}
-    assert listing(store) == sorted((name, True) for name in NAMES)
-    assert [store.read(f"{name}/{name}").tobytes().decode() for name in NAMES] == NAMES
+    assert backend.contents() == {f"{name}/{name}": name.encode() for name in names}
+    assert listing(store) == sorted((name, True) for name in names)
+    assert [store.read(f"{name}/{name}").tobytes().decode() for name in names] == names
 
 
 @pytest.mark.parametrize("path", BAD_PATHS, ids=ascii)

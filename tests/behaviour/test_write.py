@@ -12,7 +12,13 @@ from tests.support import MIB, HostMemory, noise, watched
 
 positions = st.sampled_from([0, 1, 4095, 4096, 4097, 8192]) | st.integers(0, 50_000)
 not_cufile = pytest.mark.on(
-    "fs-host", "direct-host", "direct-bounce", "memory-host", "memory-bounce"
+    "fs-host",
+    "direct-host",
+    "direct-bounce",
+    "memory-host",
+    "memory-bounce",
+    "s3-host",
+    "s3-bounce",
 )
 
 
@@ -108,7 +114,7 @@ def test_each_read_is_one_whole_version(store, setup, backend, memory, set_chunk
             try:
                 seen.add(memory.to_bytes(store.read("blob")))
             except gs.Changed:
-                assert setup.route == "cufile"  # It cannot open a version that has lost its name.
+                assert setup.route == "cufile" or setup.service == "s3"  # They cannot hold one.
             assert {entry.path for entry in store.list()} <= {"blob"}
         assert [writer.result() for writer in writers] == [None, None]
     assert seen <= set(versions)
@@ -119,13 +125,13 @@ def test_each_read_is_one_whole_version(store, setup, backend, memory, set_chunk
 @pytest.mark.parametrize("path", ["blob", "new/parents/blob"])
 def test_a_failure_halfway_leaves_what_was_there(setup, seed, backend, memory, path):
     def fill_up(offset):
-        if offset >= 4 * MIB:
+        if offset >= 20 * MIB:
             raise OSError(errno.ENOSPC, "No space left on device")
 
     payload = seed("blob", 5)
     store = setup.open_store(layers=watched(fill_up))
     with pytest.raises(gs.StoreError, match="No space left") as caught:
-        store.write(path, memory.of(noise(9 * MIB)))
+        store.write(path, memory.of(noise(25 * MIB)))
     assert isinstance(caught.value, OSError)
     assert caught.value.errno == errno.ENOSPC
     assert backend.contents() == {"blob": payload}
@@ -141,7 +147,11 @@ def test_a_failure_halfway_leaves_what_was_there(setup, seed, backend, memory, p
         ("d/f/g/h", gs.NotADirectory),
     ],
 )
-def test_files_and_directories_do_not_replace_each_other(store, seed, backend, memory, path, error):
+def test_files_and_directories_do_not_replace_each_other(
+    store, setup, seed, backend, memory, path, error
+):
+    if setup.service == "s3" and path.startswith("d"):
+        pytest.skip("in an object store one name may be both an object and a prefix")
     payload = seed("d/f", 5)
     with pytest.raises(error):
         store.write(path, memory.of(b"new"))

@@ -62,7 +62,7 @@ class PageCache:
     def holds_all(self, ranges: Ranges, samples: int = _SAMPLES) -> bool:
         """Whether evenly spread samples of the ranges are all cached."""
         # A miss by RWF_NOWAIT fetches the page, so the next look must be at others.
-        phase = _random_fraction()
+        phase = system.random_fraction()
         return all(self.holds(_offset_at(ranges, (i + phase) / samples)) for i in range(samples))
 
     def wanted_before(self, ranges: Ranges, *, leave_mark: bool) -> bool:
@@ -80,7 +80,7 @@ class PageCache:
         if _blocks_fetched() > before:
             return False
         # Another reader's fetch of the mark is under way, unless nothing is counted here at all.
-        self._fetch(_offset_at(ranges, _random_fraction()))
+        self._fetch(_offset_at(ranges, system.random_fraction()))
         return _blocks_fetched() > before
 
     def _fetch(self, offset: int) -> None:
@@ -97,10 +97,6 @@ def _offset_at(ranges: Ranges, fraction: float) -> int:
         return ranges.offset + int(ranges.nbytes * fraction)
     index, within = divmod(count(ranges) * fraction, 1)
     return int(ranges.offsets[int(index)]) + int(ranges.sizes[int(index)] * within)
-
-
-def _random_fraction() -> float:
-    return int.from_bytes(os.urandom(4)) / 2**32
 
 
 def _blocks_fetched() -> int:

@@ -1,0 +1,134 @@
+"""The one point at which a layer sees every call to a service."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from typing import NamedTuple, TypeVar
+
+from gds_store.ranges import Ranges, Span
+from gds_store.services.access import Sink, Source, Tuning
+from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
+
+T = TypeVar("T")
+
+
+class Call(NamedTuple):
+    """One call to a service.
+
+    Attributes:
+        operation: "stat", "list", "delete", "create_dir", "copy" or "rename"; for a read, "open",
+            "read" and "verify"; for a write, "create", "write" and "commit". More may come.
+        path: The path, or the first of two.
+        nbytes: How many bytes a "read" or a "write" moves. A large transfer makes many calls.
+    """
+
+    operation: str
+    path: str
+    nbytes: int = 0
+
+
+class Layer:
+    """The base of layers. A subclass overrides `around`."""
+
+    def around(self, call: Call, proceed: Callable[[], T]) -> T:
+        """Make a call by calling `proceed`, and return its result. Threads call it at once."""
+        return proceed()
+
+    def __call__(self, service: Service) -> Service:
+        return _Layered(service, self)
+
+
+class _Layered(Service):
+    def __init__(self, inner: Service, layer: Layer) -> None:
+        self.remote = inner.remote
+        self._inner = inner
+        self._layer = layer
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def limited(self, attempts: int, timeout_seconds: float) -> Service:
+        return _Layered(self._inner.limited(attempts, timeout_seconds), self._layer)
+
+    def stat(self, key: str) -> Metadata:
+        return self._layer.around(Call("stat", key), lambda: self._inner.stat(key))
+
+    def list(self, key: str, recursive: bool) -> Iterator[Entry]:
+        def start() -> Iterator[Entry]:
+            entries = iter(self._inner.list(key, recursive))
+            return chain(tuple(islice(entries, 1)), entries)
+
+        return self._layer.around(Call("list", key), start)
+
+    def delete(self, key: str, recursive: bool) -> None:
+        self._layer.around(Call("delete", key), lambda: self._inner.delete(key, recursive))
+
+    def create_dir(self, key: str) -> None:
+        self._layer.around(Call("create_dir", key), lambda: self._inner.create_dir(key))
+
+    def copy(self, source: str, target: str) -> None:
+        self._layer.around(Call("copy", source), lambda: self._inner.copy(source, target))
+
+    def rename(self, source: str, target: str) -> None:
+        self._layer.around(Call("rename", source), lambda: self._inner.rename(source, target))
+
+    def reader(self, key: str) -> Reader:
+        inner = self._layer.around(Call("open", key), lambda: self._inner.reader(key))
+        return _Reader(inner, self._layer, key)
+
+    def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
+        def create() -> Writer:
+            return self._inner.writer(
+                key, if_not_exists=if_not_exists, durable=durable, nbytes=nbytes
+            )
+
+        return _Writer(self._layer.around(Call("create", key), create), self._layer, key)
+
+    def appender(self, key: str) -> tuple[Writer, int]:
+        inner, size = self._layer.around(Call("create", key), lambda: self._inner.appender(key))
+        return _Writer(inner, self._layer, key), size
+
+
+class _Reader(Reader):
+    def __init__(self, inner: Reader, layer: Layer, key: str) -> None:
+        self.size = inner.size
+        self._inner = inner
+        self._layer = layer
+        self._key = key
+
+    def plan(self, ranges: Ranges, tuning: Tuning, *, rehearsal: bool = False) -> Source:
+        source = self._inner.plan(ranges, tuning, rehearsal=rehearsal)
+        return source.through(lambda n, read: self._layer.around(Call("read", self._key, n), read))
+
+    def descriptor(self) -> int | None:
+        return self._inner.descriptor()
+
+    def verify(self) -> None:
+        self._layer.around(Call("verify", self._key), self._inner.verify)
+
+    def close(self) -> None:
+        self._inner.close()
+
+
+class _Writer(Writer):
+    def __init__(self, inner: Writer, layer: Layer, key: str) -> None:
+        self._inner = inner
+        self._layer = layer
+        self._key = key
+
+    def plan(self, span: Span, tuning: Tuning) -> Sink:
+        sink = self._inner.plan(span, tuning)
+        return sink.through(lambda n, write: self._layer.around(Call("write", self._key, n), write))
+
+    def descriptor(self) -> int | None:
+        return self._inner.descriptor()
+
+    def local_path(self) -> str:
+        return self._inner.local_path()
+
+    def commit(self) -> None:
+        self._layer.around(Call("commit", self._key), self._inner.commit)
+
+    def close(self) -> None:
+        self._inner.close()

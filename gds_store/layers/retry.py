@@ -1,0 +1,66 @@
+"""Repeats the calls that failed for a reason that may pass."""
+
+from __future__ import annotations
+
+import math
+import operator
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from gds_store import system
+from gds_store.layers.layer import Call, Layer
+from gds_store.services.contract import Service
+from gds_store.workers import check_cancelled
+
+T = TypeVar("T")
+
+_FIRST_PAUSE_SECONDS = 0.2
+_LONGEST_PAUSE_SECONDS = 10.0
+# Each may have taken effect although it failed, and would not mean the same a second time.
+_UNREPEATABLE = ("write", "commit", "rename")
+
+
+class Retry(Layer):
+    """Retries broken connections, timeouts and a server's 5xx and 429, with backoff and jitter.
+
+    A read goes on at the range that failed, and an upload at the part. Remote stores have one of
+    these unless they are given another.
+
+    Args:
+        attempts: How often a request is made at most; 1 for no retry.
+        timeout_seconds: How long a request may make no progress.
+    """
+
+    def __init__(self, *, attempts: int = 5, timeout_seconds: float = 20.0) -> None:
+        if operator.index(attempts) < 1:
+            raise ValueError(f"attempts must be at least 1, not {attempts}")
+        if not 0 < timeout_seconds < math.inf:
+            raise ValueError(f"timeout_seconds must be positive and finite, not {timeout_seconds}")
+        self._attempts = attempts
+        self._timeout_seconds = timeout_seconds
+
+    def __repr__(self) -> str:
+        return f"Retry(attempts={self._attempts}, timeout_seconds={self._timeout_seconds})"
+
+    def __call__(self, service: Service) -> Service:
+        return super().__call__(service.limited(self._attempts, self._timeout_seconds))
+
+    def around(self, call: Call, proceed: Callable[[], T]) -> T:
+        pause = _FIRST_PAUSE_SECONDS
+        for _ in range(0 if call.operation in _UNREPEATABLE else self._attempts - 1):
+            try:
+                return proceed()
+            except (ConnectionError, TimeoutError) as fault:
+                if getattr(fault, "retried", False):
+                    raise
+            _sleep(pause * (1 + system.random_fraction()) / 2)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        return proceed()
+
+
+def _sleep(seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        time.sleep(min(left, 0.05))
+        check_cancelled()

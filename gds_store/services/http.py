@@ -1,0 +1,295 @@
+"""A read-only service for HTTP and HTTPS, which leaves a presigned URL's query alone."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
+from http import HTTPStatus
+from typing import NamedTuple
+from urllib.parse import quote, unquote, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import urllib3
+from urllib3 import BaseHTTPResponse, exceptions
+
+from gds_store.errors import (
+    Changed,
+    InvalidPath,
+    NotFound,
+    PermissionDenied,
+    StorageFailure,
+    TimedOut,
+    Unreachable,
+    Unsupported,
+)
+from gds_store.ranges import Ranges
+from gds_store.services.access import Requests, Source, Tuning
+from gds_store.services.contract import Metadata, Reader, Service
+from gds_store.services.secrets import redact
+from gds_store.workers import MAX_THREADS, check_cancelled
+
+OPTIONS = ("username", "password", "token")
+
+_STEP_BYTES = 256 << 10
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+# Retrying is the layer's job. Credentials are dropped on a redirect to another host.
+_ONLY_REDIRECTS = urllib3.Retry(
+    total=None, connect=0, read=0, other=0, redirect=10, respect_retry_after_header=False
+)
+
+
+class HttpService(Service):
+    """Paths are appended to the URL's path, and the path "" is the URL itself."""
+
+    remote = True
+
+    def __init__(self, url: str, options: Mapping[str, str]) -> None:
+        try:
+            parts = urlsplit(url)
+            usable = bool(parts.hostname) and parts.port != 0
+        except ValueError:
+            usable = False
+        if not usable:
+            raise InvalidPath("the URL has no valid host and port", path=redact(url))
+        self._host = parts.netloc.rpartition("@")[2]
+        self._base = f"{parts.scheme}://{self._host}{parts.path}"
+        self._query = f"?{parts.query}" if parts.query else ""
+        self._timeout_seconds: float | None = None
+        self._headers = {"Accept-Encoding": "identity"}
+        user = options.get("username") or unquote(parts.username or "")
+        if token := options.get("token"):
+            if not (token.isascii() and token.isprintable()):
+                raise ValueError("the token holds characters that no HTTP header can")
+            self._headers["Authorization"] = f"Bearer {token}"
+        elif user:
+            password = options.get("password") or unquote(parts.password or "")
+            login = urllib3.make_headers(basic_auth=f"{user}:{password}".encode().decode("latin-1"))
+            self._headers["Authorization"] = login["authorization"]
+
+    def __repr__(self) -> str:
+        return repr(self._base)
+
+    def limited(self, attempts: int, timeout_seconds: float) -> Service:
+        limited = copy.copy(self)
+        limited._timeout_seconds = timeout_seconds
+        return limited
+
+    def stat(self, key: str) -> Metadata:
+        return self._look(key)[0].metadata()
+
+    def reader(self, key: str) -> Reader:
+        return _Reader(self, key, *self._look(key))
+
+    def _look(self, key: str) -> tuple[_Version, bool]:
+        """The current version, and whether ranges work. A presigned URL refuses HEAD."""
+        with self.errors(), _Body(self.get(key, 0, 1)) as body:
+            if body.end == 1:
+                body.fill(memoryview(bytearray(1)))  # so that the connection can be used again
+            return body.version, body.ranged
+
+    def get(self, key: str, offset: int, nbytes: int) -> BaseHTTPResponse:
+        path = f"{self._base.removesuffix('/')}/{quote(os.fsencode(key))}" if key else self._base
+        return _client(path.partition(":")[0], self._host, os.getpid()).request(
+            "GET",
+            path + self._query,
+            headers={**self._headers, "Range": f"bytes={offset}-{offset + nbytes - 1}"},
+            timeout=self._timeout_seconds,
+            retries=_ONLY_REDIRECTS,
+            preload_content=False,
+            decode_content=False,
+        )
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        """Translates urllib3's errors. Their own messages quote the URL, so they are dropped."""
+        try:
+            yield
+        except exceptions.HTTPError as error:
+            raise _translate(getattr(error, "reason", None) or error, self._host) from None
+
+
+def _translate(error: BaseException, host: str) -> StorageFailure:
+    if isinstance(error, exceptions.NewConnectionError | exceptions.ProxyError):
+        detail = getattr(error.__cause__, "strerror", None) or type(error).__name__
+        return Unreachable(f"cannot connect to {host} ({detail})")
+    if isinstance(error, exceptions.TimeoutError):
+        return TimedOut(f"{host} did not answer in time")
+    if isinstance(error, exceptions.SSLError) and "CERTIFICATE" in str(error):
+        return StorageFailure(f"the certificate of {host} is not trusted ({error})")
+    if isinstance(error, exceptions.ProtocolError | exceptions.SSLError):
+        return Unreachable(f"the connection to {host} broke")
+    if isinstance(error, exceptions.ResponseError):
+        return StorageFailure(f"{host} redirects too often")
+    return StorageFailure(f"the request to {host} failed ({type(error).__name__})")
+
+
+@functools.lru_cache(maxsize=16)
+def _client(scheme: str, host: str, pid: int) -> urllib3.PoolManager:
+    """Connections to share. A forked child must not use its parent's, hence `pid`."""
+    proxy = None if proxy_bypass(host) else getproxies().get(scheme)
+    if not proxy:
+        return urllib3.PoolManager(maxsize=MAX_THREADS)
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    login = urllib3.util.parse_url(proxy).auth
+    headers = urllib3.make_headers(proxy_basic_auth=unquote(login)) if login else None
+    return urllib3.ProxyManager(proxy, proxy_headers=headers, maxsize=MAX_THREADS)
+
+
+class _Version(NamedTuple):
+    size: int
+    etag: str | None
+    last_modified: str | None
+
+    def metadata(self) -> Metadata:
+        modified = None
+        with suppress(ValueError):
+            modified = parsedate_to_datetime(self.last_modified or "")
+        return Metadata(self.size, False, modified, self.etag)
+
+    def matches(self, other: _Version) -> bool:
+        # Mirrors of one version may differ in their dates.
+        return self[:2] == other[:2] and (bool(self.etag) or self == other)
+
+
+class _Body:
+    """A response, which holds the object's bytes from `position` to `end`."""
+
+    def __init__(self, response: BaseHTTPResponse) -> None:
+        self._response = response
+        try:
+            self.position, self.end, size = _extent(response)
+        except BaseException:
+            self._drop()
+            raise
+        self.ranged = response.status != HTTPStatus.OK
+        headers = response.headers
+        self.version = _Version(size, headers.get("ETag"), headers.get("Last-Modified"))
+
+    def fill(self, out: memoryview) -> None:
+        while out:
+            check_cancelled()
+            data = self._response.read(min(len(out), _STEP_BYTES))
+            if not data:
+                raise Unreachable("the server's answer ended early")
+            out[: len(data)] = data
+            out, self.position = out[len(data) :], self.position + len(data)
+
+    def skip_to(self, offset: int) -> None:
+        while self.position < offset:
+            self.fill(memoryview(bytearray(min(offset - self.position, _STEP_BYTES))))
+
+    def close(self) -> None:
+        if self._response.length_remaining == 0:
+            self._response.release_conn()
+        else:
+            self._drop()
+
+    def _drop(self) -> None:
+        self._response.close()
+        self._response.release_conn()
+
+    def __enter__(self) -> _Body:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _extent(response: BaseHTTPResponse) -> tuple[int, int, int]:
+    """Where the body starts and ends in the object, and the object's size."""
+    status, content_range = response.status, response.headers.get("Content-Range", "")
+    if status == HTTPStatus.PARTIAL_CONTENT:
+        first, last, size = (
+            map(int, m.groups()) if (m := _CONTENT_RANGE.match(content_range)) else (1, 0, 0)
+        )
+        if not first <= last < size or response.length_remaining not in (None, last + 1 - first):
+            raise StorageFailure(f"the server sent the senseless range {content_range!r}")
+        return first, last + 1, size
+    if status == HTTPStatus.OK:
+        if response.length_remaining is None:
+            raise Unsupported("the server neither serves ranges nor tells the object's size")
+        return 0, response.length_remaining, response.length_remaining
+    if status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+        # Even the first byte of an empty object is out of range.
+        told = content_range.removeprefix("bytes */")
+        return 0, 0, int(told) if told.isdecimal() else 0
+
+    cause = f"the server answered {status}"
+    with suppress(ValueError):
+        cause += f" {HTTPStatus(status).phrase}"
+    if status in (401, 403):
+        raise PermissionDenied(cause, fix="Check the credentials, or whether the URL has expired.")
+    if status in (404, 410):
+        raise NotFound(cause)
+    raise Unreachable(cause) if status in _PASSING_STATUSES else StorageFailure(cause)
+
+
+class _Reader(Reader):
+    """Every response must be of the version that the first one was."""
+
+    def __init__(self, service: HttpService, key: str, version: _Version, ranged: bool) -> None:
+        self.size = version.size
+        self._service = service
+        self._key = key
+        self._version = version
+        self._ranged = ranged
+        self._lock = threading.Lock()
+        self._unfinished: _Body | None = None
+
+    def plan(self, ranges: Ranges, tuning: Tuning, *, rehearsal: bool = False) -> Source:
+        if self._ranged:
+            return super().plan(ranges, tuning)
+        source = Requests(self.read, workers=1, fan=1)
+        source.note = "one stream, as the server ignores ranges"
+        return source
+
+    def read(self, offset: int, out: memoryview) -> None:
+        with self._service.errors():
+            while out:
+                body = self._body_at(offset, len(out))
+                try:
+                    body.skip_to(offset)
+                    nbytes = min(len(out), body.end - offset)
+                    body.fill(out[:nbytes])
+                except BaseException:
+                    body.close()
+                    raise
+                offset, out = offset + nbytes, out[nbytes:]
+                # From a server that ignores ranges, the rest is what the next read wants.
+                if body.position == body.end:
+                    body.close()
+                elif previous := self._swap(body):
+                    previous.close()
+
+    def close(self) -> None:
+        if body := self._swap(None):
+            body.close()
+
+    def _swap(self, body: _Body | None) -> _Body | None:
+        with self._lock:
+            previous, self._unfinished = self._unfinished, body
+        return previous
+
+    def _body_at(self, offset: int, nbytes: int) -> _Body:
+        if body := self._swap(None):
+            if not self._ranged and body.position <= offset < body.end:
+                return body
+            body.close()
+        try:
+            body = _Body(self._service.get(self._key, offset, nbytes))
+        except NotFound:
+            raise Changed("the object was deleted while it was read") from None
+        if not self._version.matches(body.version):
+            body.close()
+            raise Changed("the object was replaced while it was read")
+        if not body.position <= offset < body.end:
+            body.close()
+            raise StorageFailure("the server sent another range than the one asked for")
+        return body

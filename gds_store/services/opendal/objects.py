@@ -1,0 +1,119 @@
+"""Reading and writing one object through OpenDAL."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from gds_store.errors import (
+    AlreadyExists,
+    Changed,
+    NotFound,
+    OutOfRange,
+    StorageFailure,
+    Unreachable,
+)
+from gds_store.memory import host
+from gds_store.services.contract import Metadata, Reader, Writer
+from gds_store.workers import check_cancelled
+
+if TYPE_CHECKING:
+    from gds_store.services.opendal.service import OpendalService
+
+_PART_BYTES = 8 << 20
+# S3 takes 10,000 parts, so this is what limits an object whose size is not known at the start.
+_UNSIZED_PART_BYTES = 16 << 20
+_MOST_PARTS = 9000
+_UPLOAD_BYTES = 64 << 20
+PARTS_IN_FLIGHT = _UPLOAD_BYTES // _PART_BYTES
+
+
+class ObjectReader(Reader):
+    """Pins the ETag where the service can, and otherwise looks again after each transfer."""
+
+    def __init__(self, service: OpendalService, key: str, metadata: Metadata) -> None:
+        self.size = metadata.size
+        self._service = service
+        self._key = key
+        self._metadata = metadata
+        strong = metadata.etag and not metadata.etag.startswith("W/")
+        self._etag = metadata.etag if strong and service.can.read_with_if_match else None
+
+    def read(self, offset: int, out: memoryview) -> None:
+        read = self._service.operator.read
+        try:
+            data = self._service.call(
+                lambda: read(self._key, offset=offset, size=len(out), if_match=self._etag)
+            )
+        except (Changed, NotFound, OutOfRange):
+            raise Changed("the object was replaced or deleted while it was read") from None
+        except StorageFailure as failure:
+            if not isinstance(failure, TimeoutError):
+                self.verify()
+            raise
+        if len(data) != len(out):
+            self.verify()
+            raise Unreachable(f"the service sent {len(data)} bytes of {len(out)}")
+        host.copy(out, memoryview(data))
+
+    def verify(self) -> None:
+        if self._etag is None:
+            with suppress(NotFound):
+                if self._service.stat_file(self._key) == self._metadata:
+                    return
+            raise Changed("the object was replaced or deleted while it was read")
+
+
+class ObjectWriter(Writer):
+    """One request for an object that fits into a part, and concurrent parts for a larger one.
+
+    OpenDAL's file commits when it is closed and cannot abort, so after a failure it is dropped.
+    """
+
+    note = "uploaded in order"
+
+    def __init__(
+        self, service: OpendalService, key: str, if_not_exists: bool, nbytes: int | None
+    ) -> None:
+        self._service = service
+        self._key = key
+        self._conditions: dict[str, Any] = {"if_not_exists": True} if if_not_exists else {}
+        self._part_bytes = (
+            _UNSIZED_PART_BYTES if nbytes is None else max(_PART_BYTES, nbytes // _MOST_PARTS)
+        )
+        self._held: list[bytes] = []
+        self._held_bytes = 0
+        self._file: Any = None
+
+    def write(self, data: memoryview) -> None:
+        self._held.append(bytes(data))  # OpenDAL misreads any other buffer.
+        self._held_bytes += len(data)
+        if self._held_bytes > self._part_bytes and self._service.can.write_can_multi:
+            self._call(self._send)
+
+    def _send(self) -> None:
+        if self._file is None:
+            concurrent = max(2, _UPLOAD_BYTES // self._part_bytes)
+            self._file = self._service.persistent.open(
+                self._key, "wb", chunk=self._part_bytes, concurrent=concurrent, **self._conditions
+            )
+        while self._held:
+            check_cancelled()
+            self._file.write(self._held.pop(0))
+
+    def commit(self) -> None:
+        if self._file is None:
+            put = self._service.persistent.write
+            self._call(lambda: put(self._key, b"".join(self._held), **self._conditions))
+        else:
+            self._call(self._file.close)
+
+    def close(self) -> None:
+        self._file, self._held = None, []
+
+    def _call(self, work: Callable[[], object]) -> None:
+        try:
+            self._service.call(work)
+        except Changed:
+            raise AlreadyExists("it exists already") from None

@@ -1,0 +1,29 @@
+"""Keeps passwords, keys and signatures out of messages."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+_SECRET_NAME = re.compile("key|secret|token|pass|credential|connection_string|external_id")
+_USER = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"(://[^\s?]*)\?[^\s)\"]*")
+
+
+def redact(url: str) -> str:
+    """A URL without its user, password and query. A plain path stays as it is."""
+    if "://" not in url:
+        return url
+    scheme, _, rest = url.partition("://")
+    # A password that holds "/" or "?" unescaped makes the URL invalid, but no less secret.
+    if re.match(r"[^/?]*:(?!\d*(?:[/?]|$)).*@", rest, re.DOTALL):
+        rest = rest.rpartition("@")[2]
+    return _USER.sub("", f"{scheme}://{rest.partition('?')[0]}")
+
+
+def scrub(text: str, options: Mapping[str, str]) -> str:
+    """A foreign message without the values of secret options, and with its URLs redacted."""
+    for name, value in options.items():
+        if len(value) > 3 and _SECRET_NAME.search(name):
+            text = text.replace(value, "***")
+    return _QUERY.sub(r"\1", _USER.sub("", text))
