@@ -10,6 +10,8 @@ REPORT ?= gpu-report.md
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 JOBS := $(shell n=$$(nproc); echo $$((n < 8 ? n : 8)))
+SEAWEEDFS := $(HOME)/.cache/gds-store/seaweedfs
+REPORT_NEEDS := cupy, fsspec, hypothesis, ml_dtypes, opendal, pytest_timeout, typer, urllib3, xdist
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 # "cuda12" or "cuda13", by the driver; empty without a GPU.
@@ -17,12 +19,12 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && \
 	{ nvidia-smi | grep -q 'Version: 12\.' && echo cuda12 || echo cuda13; })
 SIMULATOR := $(if $(GPU),,tests/simgpu/run --gds)
 
-.PHONY: demo test check gpu-report bench
+.PHONY: demo test check seaweedfs gpu-report bench
 
 demo: $(VENV)/.demo$(GPU)
 	$(BIN)/python examples/round_trip.py
 
-test: check
+test: check seaweedfs
 	$(BIN)/python tests/models.py
 	PATH="$(BIN):$$PATH" $(SIMULATOR) python -m pytest -q -n $(JOBS)
 
@@ -31,14 +33,31 @@ check: $(VENV)/.dev$(GPU)
 	$(BIN)/ruff check
 	$(BIN)/mypy
 
-bench: $(VENV)/.dev$(GPU)
+# The S3 server of tests/s3.py, which takes moto's where this one is missing.
+seaweedfs:
+	@command -v "$${WEED:-weed}" >/dev/null || test -x "$(SEAWEEDFS)/bin/weed" || \
+		{ command -v micromamba >/dev/null && \
+		micromamba create --quiet -y -p "$(SEAWEEDFS)" -c conda-forge seaweedfs; } || \
+		echo "SeaweedFS cannot be installed with micromamba, so moto will serve S3."
+
+bench: $(VENV)/.dev$(GPU) seaweedfs
 	$(BIN)/python -m bench.local
+	$(BIN)/python -m bench.remote
+	$(BIN)/python -m bench.adapters
 	PATH="$(BIN):$$PATH" $(SIMULATOR) python -m bench.device
 
-# A Python that has the packages already is used as it is, so this needs no network.
+# A Python that has the packages already is used, and left, as it is, so this needs no network.
+# The adapters and their entry point exist only once the project is installed. That install is
+# editable, or the checkout would shadow it, and its finder is loaded by a sitecustomize.
 gpu-report:
-	@if $(PYTHON) -c 'import cupy, hypothesis, ml_dtypes, pytest_timeout, typer, xdist' 2>/dev/null; \
-	then python=$(PYTHON); else $(MAKE) $(VENV)/.dev$(GPU) && python=$(BIN)/python; fi && \
+	@site=$$(mktemp -d) && trap 'rm -rf "$$site"' EXIT && \
+	if $(PYTHON) -c 'import $(REPORT_NEEDS)' 2>/dev/null && \
+		PYTHONWARNINGS=ignore $(PYTHON) -m pip install --quiet --disable-pip-version-check \
+			--no-index --no-deps --no-build-isolation --target "$$site" --editable .; \
+	then \
+		echo 'import os, site; site.addsitedir(os.path.dirname(__file__))' >"$$site/sitecustomize.py"; \
+		export PYTHONPATH="$$site$${PYTHONPATH:+:$$PYTHONPATH}"; python=$(PYTHON); \
+	else $(MAKE) $(VENV)/.dev$(GPU) && python=$(BIN)/python; fi && \
 	sh tests/gpu-report.sh "$$python" $(JOBS) "$(REPORT)"
 
 $(BIN)/python:
