@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 import sys
 from typing import Annotated, Any
@@ -10,6 +11,7 @@ import typer
 
 from gds_store import StoreError, __version__
 from gds_store.cli import bench, copy, doctor, show
+from gds_store.cli.locations import label_of
 from gds_store.cli.terminal import complain
 
 # Click's UsageError, which Typer does not export, and whose module depends on Typer's version.
@@ -35,6 +37,14 @@ def _options(
     """Read and write any storage straight into GPU memory."""
 
 
+def _without_secrets(message: str) -> str:
+    """A usage error quotes the words that it cannot place, such as a URL or a KEY=VALUE."""
+    for word in sorted(sys.argv[1:], key=len, reverse=True):
+        shown = re.sub(r"^([\w.-]+=).+", r"\1...", label_of(word), flags=re.DOTALL)
+        message = message.replace(word, shown)
+    return message
+
+
 def main() -> None:
     """Exit with 0, 1 on failure, 2 on wrong usage, or 128 plus the number of a signal."""
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -44,7 +54,7 @@ def main() -> None:
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="gds-store", standalone_mode=False)
     except _UsageError as error:
-        complain(error.format_message())
+        complain(_without_secrets(error.format_message()))
         status = 2
     except (StoreError, OSError, MemoryError) as error:
         complain(error)

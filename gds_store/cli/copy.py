@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,10 +14,14 @@ import typer
 from rich import progress
 from rich.console import Console
 
-from gds_store import AlreadyExists, InvalidPath, IsADirectory, Metadata, NotADirectory
+from gds_store import AlreadyExists, InvalidPath, IsADirectory, Metadata, NotADirectory, NotFound
+from gds_store.cli import modes
 from gds_store.cli.locations import Location, blaming, locate
+from gds_store.cli.options import Options, merged, option
 from gds_store.cli.sizes import MIB
 from gds_store.cli.terminal import Failures
+from gds_store.errors import Operation
+from gds_store.files import WriteFile
 from gds_store.memory import host
 from gds_store.workers import for_each
 
@@ -39,27 +44,41 @@ def cp(
     recursive: Annotated[
         bool, typer.Option("--recursive", "-r", "-R", help="Copy directories too.")
     ] = False,
+    options: Options = None,
+    source_options: Annotated[
+        list[str] | None, option("--source-option", help="Like -o, for the sources alone.")
+    ] = None,
+    target_options: Annotated[
+        list[str] | None, option("--target-option", help="Like -o, for the target alone.")
+    ] = None,
 ) -> None:
     """Copy files. Each appears whole and synced, or not at all."""
-    failures = Failures()
+    failures, umask = Failures(), modes.current_umask()
+    destination = locate(target, merged(options, target_options))
     # All is listed before anything is written, so that no copy is taken for a source.
-    copies = _plan(sources, locate(target), recursive, failures)
-    with _progress_bar(sum(copy.metadata.size for copy in copies)) as advance:
+    copies = _plan(sources, merged(options, source_options), destination, recursive, failures)
+    for copy in _directories(copies):
+        with failures, blaming(copy.target.label):
+            _create_dir(copy.source, copy.target)
+    files = [copy for copy in copies if not copy.metadata.is_dir]
+    with _progress_bar(sum(copy.metadata.size for copy in files)) as advance:
 
         def carry_out(copy: _Copy) -> None:
             with failures:
-                if copy.metadata.is_dir:
-                    with blaming(copy.target.label):
-                        copy.target.store.create_dir(copy.target.path)
-                else:
-                    _copy_file(copy.source, copy.target, advance)
+                _copy_file(copy.source, copy.target, umask, advance)
 
-        for_each(carry_out, (c for c in copies if c.metadata.size <= _SMALL_BYTES), _SMALL_AT_ONCE)
-        for_each(carry_out, (c for c in copies if c.metadata.size > _SMALL_BYTES), 1)
+        for_each(carry_out, (c for c in files if c.metadata.size <= _SMALL_BYTES), _SMALL_AT_ONCE)
+        for_each(carry_out, (c for c in files if c.metadata.size > _SMALL_BYTES), 1)
     raise typer.Exit(failures.exit_code)
 
 
-def _plan(sources: list[str], target: Location, recursive: bool, failures: Failures) -> list[_Copy]:
+def _plan(
+    sources: list[str],
+    options: dict[str, str],
+    target: Location,
+    recursive: bool,
+    failures: Failures,
+) -> list[_Copy]:
     exists, slash = target.is_dir(), target.label.endswith("/")
     if len(sources) > 1 and not (exists or slash):
         raise NotADirectory("several sources need a directory to go into", path=target.label)
@@ -73,19 +92,32 @@ def _plan(sources: list[str], target: Location, recursive: bool, failures: Failu
             raise AlreadyExists(cause, path=copy.source.label)
         if copy.metadata.is_dir:
             ancestors += (copy.source.identity,)
-            for name, metadata in copy.source.entries():
+            entries = copy.source.entries()
+            for link in _dangling_links(copy.source):
+                with failures:
+                    raise NotFound("it is a link that leads nowhere", path=link.label)
+            for name, metadata in entries:
                 with failures:
                     add(_Copy(copy.source / name, copy.target / name, metadata), ancestors)
 
     for argument in sources:
         with failures:
-            source = locate(argument)
+            source = locate(argument, options)
             metadata = source.stat()
             if metadata.is_dir and not recursive:
                 raise IsADirectory("it is a directory", fix="Pass -r.", path=source.label)
             into = exists or (slash and (len(sources) > 1 or not metadata.is_dir))
             add(_Copy(source, target / source.name if into else target, metadata), ())
     return list(planned.values())
+
+
+def _dangling_links(directory: Location) -> list[Location]:
+    """A store's listing leaves them out."""
+    if not directory.local:
+        return []
+    with blaming(directory.label), Operation("cp", None), os.scandir(directory.local) as children:
+        names = [c.name for c in children if c.is_symlink() and not os.path.exists(c)]
+    return [directory / name for name in sorted(names)]
 
 
 def _check(copy: _Copy, ancestors: tuple[str, ...]) -> None:
@@ -99,13 +131,44 @@ def _check(copy: _Copy, ancestors: tuple[str, ...]) -> None:
         raise InvalidPath("it links to a directory that holds it", path=copy.source.label)
 
 
-def _copy_file(source: Location, target: Location, advance: Callable[[int], None]) -> None:
+def _directories(copies: list[_Copy]) -> list[_Copy]:
+    """Those to create, parents first. A remote one exists through what it holds, unless empty."""
+    parents = {posixpath.dirname(copy.target.label.rstrip("/")) for copy in copies}
+    return [
+        copy
+        for copy in copies
+        if copy.metadata.is_dir
+        if copy.target.local or copy.target.label.rstrip("/") not in parents
+    ]
+
+
+def _create_dir(source: Location, target: Location) -> None:
+    if source.local and target.local and not os.path.lexists(target.local.rstrip("/") or "/"):
+        modes.create_dir(target.local, like=source.local)
+    else:
+        target.store.create_dir(target.path)
+
+
+def _create_file(source: Location, target: Location, umask: int) -> WriteFile:
+    """A file that is replaced keeps its own mode. A link has none to keep."""
+    if (
+        source.local
+        and (path := target.local)
+        and (os.path.islink(path) or not os.path.exists(path))
+    ):
+        return modes.create_file(path, like=source.local, umask=umask)
+    return target.store.open(target.path, "wb")
+
+
+def _copy_file(
+    source: Location, target: Location, umask: int, advance: Callable[[int], None]
+) -> None:
     """Read each piece while the one before it is written."""
     with (
         blaming(source.label),
         source.store.open(source.path) as reader,
         blaming(target.label),
-        target.store.open(target.path, "wb") as writer,
+        _create_file(source, target, umask) as writer,
     ):
 
         def read(piece: memoryview) -> None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import posixpath
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from gds_store import Entry, InvalidPath, Metadata, Store, StoreError
-from gds_store.services.urls import local_path, split_scheme
+from gds_store.paths import to_key
+from gds_store.services import urls
 
 
 class Location(NamedTuple):
@@ -19,19 +19,21 @@ class Location(NamedTuple):
     Attributes:
         label: How the user wrote it, without any credentials.
         local: Its path in the local file system, if it lies there.
+        site: Stands for a remote store's URL and options: one URL may be on two servers.
     """
 
     store: Store
     path: str
     label: str
     local: str | None
+    site: int = 0
 
     def __truediv__(self, name: str) -> Location:
         if not name:
             return self
         local = self.local and posixpath.join(self.local, name)
         path, label = posixpath.join(self.path, name), posixpath.join(self.label, name)
-        return Location(self.store, path, label, local)
+        return self._replace(path=path, label=label, local=local)
 
     @property
     def name(self) -> str:
@@ -42,7 +44,9 @@ class Location(NamedTuple):
     @property
     def identity(self) -> str:
         """A text that is the same for all ways to spell it."""
-        return os.path.realpath(self.local) if self.local else self.label.rstrip("/")
+        if self.local:
+            return os.path.realpath(self.local)
+        return f"{self.site}/{self.path}".rstrip("/")
 
     def stat(self) -> Metadata:
         with blaming(self.label):
@@ -54,30 +58,55 @@ class Location(NamedTuple):
 
     def entries(self, *, recursive: bool = False) -> list[Entry]:
         """What the directory holds, sorted, with paths relative to it."""
-        skip = len(self.path) + 1 if self.path else 0
         with blaming(self.label):
+            skip = len(key) + 1 if (key := to_key(self.path)) else 0
             found = self.store.list(self.path, recursive=recursive)
             entries = [Entry(path[skip:], metadata) for path, metadata in found]
         return sorted(entries, key=lambda entry: entry.path.split("/"))
 
 
-def locate(argument: str) -> Location:
-    """Open a path or a URL. The store's root is its parent, in which the system resolves ".."."""
-    scheme, rest = split_scheme(argument)
-    label = argument if scheme in (None, "file", "fs") else _without_credentials(argument)
+def is_remote(argument: str) -> bool:
+    """Whether it is a URL of anything but the local file system."""
+    return urls.split_scheme(argument)[0] not in (None, "file", "fs")
+
+
+def label_of(argument: str) -> str:
+    """The argument as messages may show it."""
+    return urls.redact(argument) if is_remote(argument) else argument
+
+
+def local_path(argument: str) -> str:
+    """The path that a plain path or a file:// URL names."""
+    with blaming(argument):
+        if path := urls.local_path(*urls.split_scheme(argument)):
+            return path
+        raise InvalidPath("the path is empty")
+
+
+def locate(argument: str, options: Mapping[str, str]) -> Location:
+    """Open a path or a URL. The options are for a remote service, and a local path ignores them."""
+    label = label_of(argument)
     with blaming(label):
-        local = local_path(scheme, rest) if scheme in (None, "file", "fs") else None
-        if not (whole := rest if local is None else local):
-            raise InvalidPath("the path is empty")
-        root, name = posixpath.split(whole)
-        if name in (".", "..") or not (root or local):
-            root, name = whole, ""
-        url = (root or ".") if local else f"{scheme}://{root}"
-        return Location(Store(url, device="cpu"), name, label, local)
+        if is_remote(argument):
+            url, path = urls.split(argument)
+            return Location(
+                open_store(url, options), path, label, None, hash((url, *sorted(options.items())))
+            )
+        # The store's root is the parent, in which the system resolves "..".
+        root, name = posixpath.split(local := local_path(argument))
+        if name in ("", ".", ".."):
+            root, name = local, "."
+        return Location(open_store(posixpath.join(".", root), {}), name, label, local)
 
 
-def _without_credentials(url: str) -> str:
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", url)
+def open_store(url: str, options: Mapping[str, str]) -> Store:
+    """A store for host memory. A bad option is a `StoreError` like any other."""
+    try:
+        return Store(url, device="cpu", options=options)
+    except StoreError:
+        raise
+    except ValueError as error:
+        raise StoreError(str(error)) from error
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import typer
 
 from gds_store import Entry, Metadata, OutOfRange
 from gds_store.cli.locations import Location, blaming, locate
+from gds_store.cli.options import Options, merged
 from gds_store.cli.sizes import MIB, parse_size
 from gds_store.cli.terminal import Failures, put_bytes, put_lines
 from gds_store.memory import host
@@ -25,12 +26,13 @@ def ls(
     recursive: Annotated[
         bool, typer.Option("--recursive", "-R", help="List subdirectories too.")
     ] = False,
+    options: Options = None,
 ) -> None:
     """List directories, one entry on a line."""
     failures, paths = Failures(), paths or ["."]
     for path in paths:
         with failures:
-            location = locate(path)
+            location = locate(path, merged(options))
             if not (metadata := location.stat()).is_dir:
                 entries = [Entry(location.label, metadata)]
             else:
@@ -52,12 +54,14 @@ def _modified(metadata: Metadata) -> str:
     return f"{metadata.modified:%Y-%m-%dT%H:%M:%SZ}" if metadata.modified else "-"
 
 
-def stat(paths: Annotated[list[str], typer.Argument(help="Paths or URLs.")]) -> None:
+def stat(
+    paths: Annotated[list[str], typer.Argument(help="Paths or URLs.")], options: Options = None
+) -> None:
     """Show the type, size, time and ETag of files or directories."""
     failures = Failures()
     for path in paths:
         with failures:
-            location = locate(path)
+            location = locate(path, merged(options))
             metadata = location.stat()
             fields = {
                 "type": "directory" if metadata.is_dir else "file",
@@ -78,12 +82,13 @@ def cat(
         int | None,
         typer.Option(parser=parse_size, metavar="BYTES", help="How much of each, such as 4K."),
     ] = None,
+    options: Options = None,
 ) -> None:
     """Write the bytes of files to standard output."""
     failures = Failures()
     for path in paths:
         with failures:
-            for piece in _pieces(locate(path), offset, size):
+            for piece in _pieces(locate(path, merged(options)), offset, size):
                 put_bytes(piece)
     raise typer.Exit(failures.exit_code)
 

@@ -10,11 +10,11 @@ import pytest
 from gds_store import GdsUnavailable, StoreError
 from gds_store.cli.bench import schedule
 from gds_store.cli.bench.buffers import GpuBuffers, HostBuffers
-from gds_store.cli.bench.cases import Case, Work, plan_cases
+from gds_store.cli.bench.cases import LOCAL_WORKS, Case, Work, plan_cases
 from gds_store.cli.bench.contenders import Plain, Route
 from gds_store.cli.bench.report import summarise
 from gds_store.cli.bench.rounds import Round, Rounds, WrongBytes, spread
-from gds_store.cli.bench.scratch import Scratch, StaysCached
+from gds_store.cli.bench.scratch import ScratchFile, StaysCached
 from gds_store.cli.sizes import GIB, KIB, MIB
 from gds_store.memory import cuda
 from gds_store.services.fs.page_cache import PageCache
@@ -22,7 +22,7 @@ from gds_store.services.fs.page_cache import PageCache
 
 @pytest.fixture
 def scratch(tmp_path):
-    return Scratch(tmp_path, MIB, seconds=float("inf"))
+    return ScratchFile(tmp_path, MIB, seconds=float("inf"))
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_every_word_of_the_file_differs(scratch):
 
 
 def test_slow_disk_gets_a_small_file(tmp_path):
-    scratch = Scratch(tmp_path, GIB, seconds=0)
+    scratch = ScratchFile(tmp_path, GIB, seconds=0)
     assert scratch.path.stat().st_size == len(scratch.data) < MIB
 
 
@@ -138,7 +138,7 @@ class MadeUpDisk:
 
 @pytest.mark.parametrize(("bytes_per_second", "is_cut"), [(2e9, False), (1e8, True), (1e6, True)])
 def test_time_is_kept_and_what_is_cut_is_named(monkeypatch, tmp_path, bytes_per_second, is_cut):
-    disk, cases = MadeUpDisk(bytes_per_second), plan_cases(list(Work), GIB, GIB)
+    disk, cases = MadeUpDisk(bytes_per_second), plan_cases(LOCAL_WORKS, GIB, GIB)
     monkeypatch.setattr(schedule, "monotonic", lambda: disk.now)
     routes = [Route(name, tmp_path, HostBuffers(b"1")) for name in ("host", "cufile")]
     results, omissions = schedule.Schedule(disk, 45, lambda step: None).run(cases, routes)

@@ -1,6 +1,7 @@
 """cp."""
 
 import os
+import stat
 from pathlib import Path
 
 import pytest
@@ -90,6 +91,58 @@ def midway(monkeypatch):
         monkeypatch.setattr(WriteFile, "write", lambda *call: (write(*call), event())[0])
 
     return arrange
+
+
+@pytest.fixture
+def umask():
+    previous = os.umask(0o027)
+    yield
+    os.umask(previous)
+
+
+def mode_of(path):
+    return stat.S_IMODE(os.stat(path).st_mode)
+
+
+@pytest.mark.usefixtures("umask")
+@pytest.mark.parametrize("target", ["new", "deep/new", "link"])
+@pytest.mark.parametrize(
+    ("mode", "expected"), [(0o600, 0o600), (0o700, 0o700), (0o400, 0o400), (0o4777, 0o750)]
+)
+def test_new_file_gets_the_mode_of_its_source(cli, target, mode, expected):
+    Path("link").symlink_to("old")
+    os.chmod("d/large", mode)
+    assert cli("cp", "d/large", target) == (0, b"", [])
+    assert (mode_of(target), Path(target).read_bytes()) == (expected, DATA)
+
+
+def test_private_bytes_never_lie_in_a_readable_file(cli, monkeypatch):
+    seen, write = [], WriteFile.write
+
+    def watched(file, data):
+        seen.append(mode_of(file._writer.descriptor()))
+        return write(file, data)
+
+    monkeypatch.setattr(WriteFile, "write", watched)
+    os.chmod("d/large", 0o600)
+    assert (cli("cp", "d/large", "new").status, set(seen)) == (0, {0o600})
+
+
+@pytest.mark.usefixtures("umask")
+def test_new_directory_gets_the_mode_of_its_source_and_old_things_keep_theirs(cli):
+    for path, mode in {"d": 0o700, "d/hollow": 0o555, "old": 0o666, "into": 0o755}.items():
+        os.chmod(path, mode)
+    for arguments in ("d new", "d/. into", "d/large old"):
+        assert cli("cp", "-r", *arguments.split()).status == 0
+    assert [*map(mode_of, ("new", "new/hollow", "old", "into"))] == [0o700, 0o750, 0o666, 0o755]
+
+
+@pytest.mark.parametrize("leads_to", ["nowhere", "broken"])
+def test_dangling_link_is_reported_and_the_rest_copied(cli, leads_to):
+    expected = contents("d")
+    Path("d/hollow/broken").symlink_to(leads_to)
+    error = "gds-store: d/hollow/broken: it is a link that leads nowhere"
+    assert (cli("cp", "-r", "d", "new"), contents("new")) == ((1, b"", [error]), expected)
 
 
 def test_interrupt_leaves_the_old_file(cli, midway):

@@ -4,10 +4,11 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
-from gds_store.cli.doctor import prove_dma
+from gds_store.cli.doctor import patience, prove_dma
 
 
 def doctor(*arguments, cwd):
@@ -58,6 +59,50 @@ def test_directory_that_takes_no_sample(tmp_path):
     report = json.loads(result.stdout)
     assert (result.returncode, report["route"], report["dma"]["verdict"]) == (0, None, None)
     assert "Name a large file" in report["reason"]
+
+
+# As on a dead mount, in every process that doctor starts.
+STALLING = """
+import os, time
+
+def stalling(call):
+    def stall(path, *more, **options):
+        if "stalled" in str(path):
+            time.sleep(600)
+        return call(path, *more, **options)
+    return stall
+
+for name in {names}:
+    setattr(os, name, stalling(getattr(os, name)))
+"""
+
+
+@pytest.fixture
+def stall(tmp_path, monkeypatch):
+    def arrange(*names):
+        (tmp_path / "stalled").mkdir()
+        (tmp_path / "sitecustomize.py").write_text(STALLING.format(names=names))
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.setattr(patience, "SECONDS", 5)
+
+    return arrange
+
+
+def test_path_that_does_not_answer_is_an_error(cli, stall, monkeypatch):
+    stall("stat", "lstat")
+    looked_up, stat = [], os.stat
+    monkeypatch.setattr(os, "stat", lambda p, **k: (looked_up.append(str(p)), stat(p, **k))[1])
+    status, out, [error] = cli("doctor", "stalled")
+    assert (status, out) == (1, b"")
+    assert error.startswith("gds-store: stalled: it gave no answer for 5 s")
+    assert "stalled" not in looked_up
+
+
+def test_directory_that_stalls_on_a_write_proves_nothing(stall, tmp_path):
+    stall("mkdir")
+    started, proof = time.monotonic(), prove_dma(tmp_path / "stalled")
+    assert time.monotonic() - started < 30
+    assert proof == (None, "No proof of DMA, because it gave no answer for 5 s.")
 
 
 def test_machine_with_gds_has_no_obstacle(simgpu, tmp_path):

@@ -17,7 +17,9 @@ from rich.progress import BarColumn, Progress, TextColumn
 from gds_store.cli.bench import table
 from gds_store.cli.bench.cases import SMALLEST_BYTES
 from gds_store.cli.bench.plot import check_plot, draw
-from gds_store.cli.bench.run import measure
+from gds_store.cli.bench.run import measure, measure_remote
+from gds_store.cli.locations import is_remote, label_of, local_path
+from gds_store.cli.options import Options, merged
 from gds_store.cli.sizes import GIB, parse_size
 from gds_store.cli.terminal import put_lines
 from gds_store.errors import Operation
@@ -27,8 +29,8 @@ _LOG_EVERY_SECONDS = 5
 
 def bench(
     path: Annotated[
-        Path, typer.Argument(help="A directory or a file on the storage to test.", readable=False)
-    ] = Path("."),
+        str, typer.Argument(help="A directory, a file or a URL on the storage to test.")
+    ] = ".",
     max_size: Annotated[
         int,
         typer.Option(
@@ -40,22 +42,24 @@ def bench(
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also draw a .png, .svg or .pdf.")
     ] = None,
+    options: Options = None,
 ) -> None:
     """Compare the routes with the plain way, in a scratch file in or beside PATH."""
     if not max_size or max_size % SMALLEST_BYTES:
         raise typer.BadParameter("it must be 4K or a multiple of that", param_hint="--max-size")
     if not 0 < seconds < float("inf"):
         raise typer.BadParameter("it must be a number above 0", param_hint="--seconds")
-    with Operation("bench", path):
-        path.stat()
-        real = Path(os.path.realpath(path))
+    real = None if is_remote(path) else _real_path(path)
     if plot:
         check_plot(plot)
-        if plot.exists() and plot.samefile(path):
+        if real and plot.exists() and plot.samefile(real):
             raise typer.BadParameter("it would overwrite PATH", param_hint="--plot")
 
-    with Operation("bench", path), _progress(seconds) as announce:
-        report = measure(real if real.is_dir() else real.parent, max_size, seconds, announce)
+    with Operation("bench", label_of(path)), _progress(seconds) as announce:
+        if real:
+            report = measure(real if real.is_dir() else real.parent, max_size, seconds, announce)
+        else:
+            report = measure_remote(path, merged(options), max_size, seconds, announce)
     if as_json:
         put_lines(json.dumps(report.as_json(), indent=2).splitlines())
     else:
@@ -64,6 +68,11 @@ def bench(
         table.show(report, console)
     if plot:
         draw(report, plot)
+
+
+def _real_path(argument: str) -> Path:
+    with Operation("bench", argument):
+        return Path(os.path.realpath(local_path(argument), strict=True))
 
 
 @contextmanager

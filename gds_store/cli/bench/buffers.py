@@ -19,7 +19,8 @@ class HostBuffers:
         self.landing: Array = host.huge_pages(len(data))
 
     def wipe(self, array: Array) -> None:
-        array.fill(0)
+        if array.flags.writeable:  # opendal's bytes are not.
+            array.fill(0)
 
     def from_host(self, array: Bytes) -> Array:
         return array

@@ -20,6 +20,12 @@ class Work(StrEnum):
     COLD = "cold read"
     WRITE = "synced write"
     BESIDE_KERNEL = "cached read while a kernel runs"
+    REMOTE_READ = "read"
+    REMOTE_WRITE = "write"
+
+
+LOCAL_WORKS = [Work.CACHED, Work.COLD, Work.WRITE, Work.BESIDE_KERNEL]
+REMOTE_WORKS = [Work.REMOTE_READ, Work.REMOTE_WRITE]
 
 
 class Case(NamedTuple):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 
@@ -19,18 +20,36 @@ _GDS: dict[str, Literal["never", "require"]] = {
 }
 
 
+class Contender(Protocol):
+    """Of a `path`, only the name counts where the folder is remote."""
+
+    name: str
+    description: str
+    buffers: Buffers
+
+    def read(self, path: Path, offset: int, out: Array) -> Array:
+        """The bytes from `offset` on, as many as `out` has: in `out`, or in a new array."""
+
+    def write(self, path: Path, data: Array) -> None: ...
+
+
 class Route:
     """A store that is held to one route."""
 
-    def __init__(self, name: str, folder: Path, buffers: Buffers) -> None:
+    def __init__(
+        self,
+        name: str,
+        folder: Path | str,
+        buffers: Buffers,
+        options: Mapping[str, str] | None = None,
+    ) -> None:
         self.name = name
         self.buffers = buffers
         memory = "host" if buffers.device == "cpu" else "GPU"
         self.description = f'Store(gds="{_GDS[name]}"), to and from {memory} memory'
-        self._store = Store(folder, device=buffers.device, gds=_GDS[name])
+        self._store = Store(folder, device=buffers.device, gds=_GDS[name], options=options)
 
     def read(self, path: Path, offset: int, out: Array) -> Array:
-        """The bytes from `offset` on, as many as `out` has."""
         self._check(self._store.read_into(path.name, out, offset=offset))
         return out
 
@@ -65,6 +84,3 @@ class Plain:
             file.write(self.buffers.to_host(data).data)
             file.flush()
             os.fsync(file.fileno())
-
-
-Contender = Route | Plain

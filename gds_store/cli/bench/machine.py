@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import sys
 from pathlib import Path
 
 from gds_store import __version__, system
@@ -13,7 +14,7 @@ from gds_store.routes import platform
 from gds_store.routes.mounts import read_text
 
 
-def describe(folder: Path, cuda: Cuda | None) -> dict[str, str]:
+def describe(path: str, storage: str, cuda: Cuda | None) -> dict[str, str]:
     model = re.search(r"model name\s*: (.+)", read_text(Path("/proc/cpuinfo")))
     uname = os.uname()
     software = f"gds-store {__version__}, {uname.sysname} {uname.release}"
@@ -23,15 +24,15 @@ def describe(folder: Path, cuda: Cuda | None) -> dict[str, str]:
         major, minor = divmod(cuda.runtime.driverGetVersion() // 10, 100)
         software += f", CUDA {major}.{minor}, CuPy {cuda.cupy.__version__}"
     return {
-        "path": str(folder),
-        "storage": _storage(folder),
+        "path": path,
+        "storage": storage,
         "CPU": f"{model[1] if model else uname.machine}, {system.cores()} cores",
         "GPU": gpu,
         "software": software,
     }
 
 
-def _storage(folder: Path) -> str:
+def storage_of(folder: Path) -> str:
     fd = os.open(folder, getattr(os, "O_PATH", os.O_RDONLY))
     try:
         mount, _ = platform.locate(fd)
@@ -40,11 +41,14 @@ def _storage(folder: Path) -> str:
     return f"{mount.filesystem} on {mount.source}" if mount else "unknown"
 
 
-def room(folder: Path, cuda: Cuda | None) -> tuple[int, str]:
-    """The largest scratch file that leaves room to spare, a power of two, and what limits it."""
+def room(folder: Path | None, cuda: Cuda | None) -> tuple[int, str]:
+    """The largest scratch file that leaves room to spare, a power of two, and what limits it.
+
+    `folder` is None for a remote service, which has no known limit.
+    """
     # The disk holds the file and a written copy. The GPU holds the data, a landing and the plain
     # way's array; the host those, CuPy's staging, and both files in the page cache.
-    limits = {"disk space": shutil.disk_usage(folder).free // 3}
+    limits = {"disk space": shutil.disk_usage(folder).free // 3 if folder else sys.maxsize}
     if spare_bytes := system.spare_memory_bytes():
         limits["host memory"] = spare_bytes // 8
     if cuda:

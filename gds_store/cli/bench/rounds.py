@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import random
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
-from pathlib import Path
 from time import perf_counter, process_time
 from typing import NamedTuple
-
-import numpy as np
 
 from gds_store import StoreError
 from gds_store.cli.bench.cases import MOST_THREADS, SMALLEST_BYTES, Case, Work
@@ -57,7 +53,8 @@ class Rounds:
             StaysCached: The reads would not have been cold.
         """
         offsets = spread(count, case.size_bytes, self.file_bytes)
-        return (self._write if case.work is Work.WRITE else self._read)(contender, case, offsets)
+        writes = case.work in (Work.WRITE, Work.REMOTE_WRITE)
+        return (self._write if writes else self._read)(contender, case, offsets)
 
     def _read(self, contender: Contender, case: Case, offsets: list[int]) -> Round:
         scratch, buffers, size = self._scratch, contender.buffers, case.size_bytes
@@ -67,7 +64,7 @@ class Rounds:
         reads = [
             partial(contender.read, scratch.path, *pair) for pair in zip(offsets, outs, strict=True)
         ]
-        (scratch.evict if case.work is Work.COLD else scratch.cache)(offsets, size)
+        scratch.prepare(case.work, offsets, size)
         if case.work is Work.BESIDE_KERNEL:
             assert self._kernel is not None
             with self._kernel.running() as still_running:
@@ -92,18 +89,11 @@ class Rounds:
         try:
             timing, _ = self._time(writes, case.threads)
             for path, offset in paths.items():
-                if not self._file_holds(path, offset, size):
+                if not self._scratch.was_written(path, offset, size):
                     raise WrongBytes(contender, case, offset)
         finally:
             self._scratch.remove(list(paths))
         return timing
-
-    def _file_holds(self, path: Path, offset: int, size: int) -> bool:
-        with path.open("rb") as file:
-            fd = file.fileno()
-            return os.fstat(fd).st_size == size and self._scratch.matches(
-                offset, size, lambda at, n: np.frombuffer(os.pread(fd, n, at), np.uint8)
-            )
 
     def _time(
         self,

@@ -4,24 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from time import monotonic
+from typing import TypeVar
 
 from gds_store import DeviceError, GdsUnavailable, StoreError
 from gds_store.cli.bench import machine
+from gds_store.cli.bench.bucket import Bucket, PlainOpendal, ScratchObject, scratch_prefix
 from gds_store.cli.bench.buffers import GpuBuffers, HostBuffers
-from gds_store.cli.bench.cases import SMALLEST_BYTES, Work, file_bytes_for, plan_cases
+from gds_store.cli.bench.cases import (
+    LOCAL_WORKS,
+    REMOTE_WORKS,
+    SMALLEST_BYTES,
+    Work,
+    file_bytes_for,
+    plan_cases,
+)
 from gds_store.cli.bench.contenders import Contender, Plain, Route
 from gds_store.cli.bench.kernel import BusyKernel
 from gds_store.cli.bench.report import Omission, Report
 from gds_store.cli.bench.rounds import Rounds
 from gds_store.cli.bench.schedule import NO_TIME, Schedule
-from gds_store.cli.bench.scratch import Scratch, StaysCached, scratch_folder
+from gds_store.cli.bench.scratch import Scratch, ScratchFile, StaysCached, scratch_folder
 from gds_store.cli.doctor import prove_dma
+from gds_store.cli.locations import label_of
 from gds_store.cli.sizes import format_size
 from gds_store.memory.cuda import Cuda, probe
+from gds_store.services.urls import split_scheme
 
 _SCRATCH_SHARE_OF_TIME = 0.15
+
+_S = TypeVar("_S", bound=Scratch)
 
 
 def measure(
@@ -33,50 +47,88 @@ def measure(
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(scratch_folder(parent))
         announce("looking for a GPU")
-        cuda = _find_cuda(not_run)
+        cuda = _find_cuda(["bounce", "cufile", Work.BESIDE_KERNEL], not_run)
         if cuda:
             cleanup.enter_context(cuda.gpu(0).current())
         kernel = _make_kernel(cuda, not_run) if cuda else None
 
         announce("writing a scratch file")
-        scratch = _make_scratch(folder, cuda, max_bytes, seconds, not_run)
+        room = machine.room(folder, cuda)
+        scratch = _make_scratch(partial(ScratchFile, folder), room, max_bytes, seconds, not_run)
         contenders = _gather(scratch, cuda, not_run)
         dma = None
         if any(contender.name == "cufile" for contender in contenders):
             announce("asking cuFile whether it uses DMA")
             dma = prove_dma(scratch.path)
         possible = {Work.COLD: _can_be_cold(scratch, not_run), Work.BESIDE_KERNEL: bool(kernel)}
-        works = [work for work in Work if possible.get(work, True)]
+        works = [work for work in LOCAL_WORKS if possible.get(work, True)]
 
         rounds = cleanup.enter_context(closing(Rounds(scratch, kernel)))
         cases = plan_cases(works, min(max_bytes, rounds.file_bytes), rounds.file_bytes)
         results, omissions = Schedule(rounds, deadline, announce).run(cases, contenders)
         descriptions = {contender.name: contender.description for contender in contenders}
         announce("cleaning up")
-        return Report(
-            machine.describe(parent, cuda), descriptions, dma, results, not_run + omissions
-        )
+        facts = machine.describe(str(parent), machine.storage_of(parent), cuda)
+        return Report(facts, descriptions, dma, results, not_run + omissions)
 
 
-def _find_cuda(not_run: list[Omission]) -> Cuda | None:
+def measure_remote(
+    url: str,
+    options: dict[str, str],
+    max_bytes: int,
+    seconds: float,
+    announce: Callable[[str], None],
+) -> Report:
+    """The same for a remote service, below a prefix of its own."""
+    deadline = monotonic() + seconds
+    not_run = [Omission("cufile", "cuFile reads local files only")]
+    with ExitStack() as cleanup:
+        folder = cleanup.enter_context(scratch_prefix(url, options))
+        announce("looking for a GPU")
+        if cuda := _find_cuda(["bounce"], not_run):
+            cleanup.enter_context(cuda.gpu(0).current())
+
+        announce("writing a scratch object")
+        bucket, room = Bucket(folder, options), machine.room(None, cuda)
+        scratch = _make_scratch(partial(ScratchObject, bucket), room, max_bytes, seconds, not_run)
+        on_host = HostBuffers(scratch.data)
+        on_gpu = GpuBuffers(scratch.data, cuda.cupy) if cuda else None
+        contenders: list[Contender] = [
+            PlainOpendal(bucket, on_gpu or on_host),
+            *([Route("bounce", folder, on_gpu, options)] if on_gpu else []),
+            Route("host", folder, on_host, options),
+        ]
+
+        rounds = cleanup.enter_context(closing(Rounds(scratch)))
+        cases = plan_cases(REMOTE_WORKS, min(max_bytes, rounds.file_bytes), rounds.file_bytes)
+        results, omissions = Schedule(rounds, deadline, announce).run(cases, contenders)
+        descriptions = {contender.name: contender.description for contender in contenders}
+        announce("cleaning up")
+        facts = machine.describe(label_of(url), f"remote, {split_scheme(url)[0]}", cuda)
+        return Report(facts, descriptions, None, results, not_run + omissions)
+
+
+def _find_cuda(needed_for: list[str], not_run: list[Omission]) -> Cuda | None:
     found = probe()
     if isinstance(found, DeviceError):
-        not_run += [
-            Omission(what, found.cause) for what in ("bounce", "cufile", Work.BESIDE_KERNEL)
-        ]
+        not_run += [Omission(what, found.cause) for what in needed_for]
         return None
     return found
 
 
 def _make_scratch(
-    folder: Path, cuda: Cuda | None, max_bytes: int, seconds: float, not_run: list[Omission]
-) -> Scratch:
-    room_bytes, scarcest = machine.room(folder, cuda)
+    make: Callable[[int, float], _S],
+    room: tuple[int, str],
+    max_bytes: int,
+    seconds: float,
+    not_run: list[Omission],
+) -> _S:
+    room_bytes, scarcest = room
     shortage = f"there is too little free {scarcest}"
     if room_bytes < SMALLEST_BYTES:
         raise StoreError(shortage)
     wanted_bytes = min(file_bytes_for(max_bytes), room_bytes)
-    scratch = Scratch(folder, wanted_bytes, seconds * _SCRATCH_SHARE_OF_TIME)
+    scratch = make(wanted_bytes, seconds * _SCRATCH_SHARE_OF_TIME)
     if (file_bytes := len(scratch.data)) < max_bytes:
         why = NO_TIME if file_bytes < wanted_bytes else shortage
         not_run.append(Omission(f"sizes above {format_size(file_bytes)}", why))
@@ -107,7 +159,7 @@ def _make_kernel(cuda: Cuda, not_run: list[Omission]) -> BusyKernel | None:
         return None
 
 
-def _can_be_cold(scratch: Scratch, not_run: list[Omission]) -> bool:
+def _can_be_cold(scratch: ScratchFile, not_run: list[Omission]) -> bool:
     try:
         scratch.evict([0], len(scratch.data))
     except StaysCached as refusal:

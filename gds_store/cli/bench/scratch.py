@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from gds_store import StoreError, system
+from gds_store.cli.bench.cases import Work
 from gds_store.cli.sizes import KIB, MIB
 from gds_store.memory import host
 from gds_store.memory.host import Bytes
@@ -45,23 +47,63 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-class Scratch:
-    """A synced file that holds `data`, in which no two 64-bit words are equal and none is zero.
+class Scratch(ABC):
+    """An object that holds `data`, in which no two 64-bit words are equal and none is zero.
 
     It doubles until it has `most_bytes`, or until the next doubling would exceed `seconds`.
     """
 
-    def __init__(self, folder: Path, most_bytes: int, seconds: float) -> None:
-        self.path = folder / "source"
+    def __init__(self, path: Path, most_bytes: int, seconds: float) -> None:
+        self.path = path
         data, size, started = host.huge_pages(most_bytes), 0, time.monotonic()
-        with self.path.open("xb") as file:
-            while not size or (size < most_bytes and 2 * (time.monotonic() - started) < seconds):
-                step = data[size : max(2 * size, _FIRST_BYTES)]
-                _fill(step, size)
-                size += file.write(step.data)
-                file.flush()
-                os.fsync(file.fileno())
-        self.data = data[:size]
+        while not size or (size < most_bytes and 2 * (time.monotonic() - started) < seconds):
+            self.data = data[: max(2 * size, _FIRST_BYTES)]
+            _fill(self.data[size:], size)
+            self._grow(size)
+            size = len(self.data)
+
+    @abstractmethod
+    def _grow(self, old_bytes: int) -> None:
+        """Make the object, which holds the start of `data`, hold all of it."""
+
+    @abstractmethod
+    def prepare(self, work: Work, offsets: list[int], nbytes: int) -> None:
+        """Set the scene for reads of these ranges."""
+
+    @abstractmethod
+    def was_written(self, path: Path, offset: int, nbytes: int) -> bool:
+        """Whether another object in the folder holds just this range of the data."""
+
+    @abstractmethod
+    def remove(self, paths: list[Path]) -> None: ...
+
+    def matches(self, offset: int, nbytes: int, fetch: Callable[[int, int], Bytes]) -> bool:
+        """Whether `fetch(position, nbytes)` gives this range of the data, piece by piece."""
+        wrong = []
+
+        def compare(position: int, length: int) -> None:
+            got, expected = fetch(position, length), self.data[offset + position :][:length]
+            if len(got) != length or (got.view(np.uint64) != expected.view(np.uint64)).any():
+                wrong.append(position)
+
+        _in_pieces(nbytes, compare)
+        return not wrong
+
+
+class ScratchFile(Scratch):
+    """A synced local file."""
+
+    def __init__(self, folder: Path, most_bytes: int, seconds: float) -> None:
+        super().__init__(folder / "source", most_bytes, seconds)
+
+    def _grow(self, old_bytes: int) -> None:
+        with self.path.open("ab") as file:
+            file.write(self.data[old_bytes:].data)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def prepare(self, work: Work, offsets: list[int], nbytes: int) -> None:
+        (self.evict if work is Work.COLD else self.cache)(offsets, nbytes)
 
     def cache(self, offsets: list[int], nbytes: int) -> None:
         """Bring ranges into the page cache."""
@@ -87,17 +129,12 @@ class Scratch:
                 time.sleep(0.01)  # Pages that are still being read ahead cannot be dropped.
         raise StaysCached("the file system keeps the file in memory, so no read would be cold")
 
-    def matches(self, offset: int, nbytes: int, fetch: Callable[[int, int], Bytes]) -> bool:
-        """Whether `fetch(position, nbytes)` gives this range of the data, piece by piece."""
-        wrong = []
-
-        def compare(position: int, length: int) -> None:
-            got, expected = fetch(position, length), self.data[offset + position :][:length]
-            if len(got) != length or (got.view(np.uint64) != expected.view(np.uint64)).any():
-                wrong.append(position)
-
-        _in_pieces(nbytes, compare)
-        return not wrong
+    def was_written(self, path: Path, offset: int, nbytes: int) -> bool:
+        with path.open("rb") as file:
+            fd = file.fileno()
+            return os.fstat(fd).st_size == nbytes and self.matches(
+                offset, nbytes, lambda at, n: np.frombuffer(os.pread(fd, n, at), np.uint8)
+            )
 
     def remove(self, paths: list[Path]) -> None:
         """Delete files for good, so that no later sync has to pay for it."""

@@ -11,8 +11,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gds_store.cli.doctor.report import Report, examine
+from gds_store.cli.doctor.report import Report, examine, examine_remote
 from gds_store.cli.doctor.trial import Proof, prove_dma
+from gds_store.cli.locations import is_remote, local_path
+from gds_store.cli.options import Options, merged
 
 __all__ = ["Proof", "doctor", "prove_dma"]
 
@@ -21,13 +23,18 @@ _VERDICTS = {True: ("proved", "green"), False: ("disproved", "red"), None: ("unk
 
 def doctor(
     path: Annotated[
-        Path, typer.Argument(help="A file, or a directory that will hold data.", readable=False)
-    ] = Path("."),
+        str, typer.Argument(help="A file, a directory that will hold data, or a URL.")
+    ] = ".",
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    options: Options = None,
 ) -> None:
     """Show the route that PATH gets, all that keeps it from GDS, and how to fix each."""
+    # PATH is no `Path`, which Typer would look up with no time limit.
     with Console(stderr=True).status("Examining the machine"):
-        report = examine(path)
+        if is_remote(path):
+            report = examine_remote(path, merged(options))
+        else:
+            report = examine(Path(local_path(path)))
     if as_json:
         print(json.dumps(report.as_json(), indent=2))
     else:

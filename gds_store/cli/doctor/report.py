@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 from gds_store.cli.doctor import trial as steps
 from gds_store.cli.doctor.advice import advice
 from gds_store.cli.doctor.child import Outcome
+from gds_store.cli.doctor.patience import in_time
 from gds_store.cli.doctor.trial import Proof, Trial, judge_dma, run_trial
+from gds_store.cli.locations import blaming, label_of, locate
 from gds_store.errors import Operation, Unsupported
 from gds_store.routes import platform
 from gds_store.routes.machine import Machine, read_machine
@@ -27,6 +29,10 @@ _FIX_CUFILE = 'Pass gds="never" for now, and run `gdscheck -p` to test cuFile al
 _FIX_FALLBACK = (
     "Run `gdscheck -p`. nvidia-fs needs the NVMe or NFS driver of DOCA or MLNX_OFED, and P2PDMA "
     "needs the GPU driver's static BAR1 setting."
+)
+_REMOTE = Obstacle(
+    "cuFile reads local files only",
+    "Nothing is wrong. For data that is read many times, `gds-store cp` it to a local NVMe drive.",
 )
 
 
@@ -64,9 +70,29 @@ def examine(path: Path) -> Report:
     """Examine the machine, and a file or directory on it.
 
     Raises:
-        StoreError: `path` cannot be reached, or is neither a file nor a directory.
+        StoreError: `path` cannot be reached in time, or is neither a file nor a directory.
     """
-    return diagnose(take_survey(path), run_trial(path))
+    with Operation("examine", path):
+        survey = in_time(take_survey, path)
+    return diagnose(survey, run_trial(path))
+
+
+def examine_remote(url: str, options: dict[str, str]) -> Report:
+    """Examine the GPU, and see that a remote service answers.
+
+    Raises:
+        StoreError: The service is unknown, refuses, or does not answer in time.
+    """
+    with Operation("examine", label := label_of(url)):
+        exists = in_time(_exists, url, options)
+    survey = Survey(label, read_machine(platform.ROOT), None, None, _installed_packages(), [])
+    return diagnose_remote(survey, run_trial(None), exists)
+
+
+def _exists(url: str, options: dict[str, str]) -> bool:
+    location = locate(url, options)
+    with blaming(location.label):
+        return location.store.exists(location.path)
 
 
 def take_survey(path: Path) -> Survey:
@@ -109,6 +135,23 @@ def diagnose(survey: Survey, trial: Trial) -> Report:
     if outcome.death and all(outcome.death.cause != known.cause for known in obstacles):
         tips.append(Obstacle(outcome.death.cause, "What it had found by then is shown above."))
     return Report(survey.path, _findings(survey, outcome), route, reason, dma, obstacles, tips)
+
+
+def diagnose_remote(survey: Survey, trial: Trial, exists: bool) -> Report:
+    outcome, dma = trial.outcome, Proof(None, f"It was not tried, because {_REMOTE.cause}.")
+    route, reason = "host", "there is no usable GPU; with one, remote data goes by bounce"
+    if steps.USE_GPU in outcome.results:
+        route, reason = "bounce", "remote data flows through pinned host memory to the GPU"
+    known = _findings(survey, outcome)
+    findings = {topic: known[topic] for topic in ("GPU", "driver", "CuPy")}
+    findings["storage"] = "remote; it answers" + ("" if exists else ", but nothing has this path")
+    without_kvikio = survey._replace(packages={"CuPy": survey.packages["CuPy"]})
+    obstacles = [
+        _REMOTE,
+        *_package_obstacles(without_kvikio, outcome),
+        *_trial_obstacles(survey, trial, dma),
+    ]
+    return Report(survey.path, findings, route, reason, dma, obstacles, [])
 
 
 def _route(outcome: Outcome) -> tuple[str | None, str]:

@@ -5,17 +5,20 @@ from __future__ import annotations
 import ctypes
 import os
 import re
+import shutil
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import gds_store as gs
 from gds_store.cli.doctor import counters
 from gds_store.cli.doctor.child import Failure, Journal, Outcome, run_in_child
+from gds_store.cli.doctor.patience import in_time
 from gds_store.routes.mounts import read_text
 
 SAMPLE_BYTES = 32 << 20
+_PREFIX = ".gds-store-doctor-"
 
 # The steps, in order. Each name completes "the test process hung while ...".
 WRITE_SAMPLE = "writing a sample file"
@@ -74,34 +77,53 @@ def judge_dma(trial: Trial) -> Proof:
     return Proof(True, f"Every read that cuFile counted went by DMA: {counts}.")
 
 
-def run_trial(path: Path) -> Trial:
-    """Run the steps on a file, or on a sample in a directory. Nothing is left behind."""
-    path = Path(os.path.realpath(path))
+def run_trial(path: Path | None) -> Trial:
+    """Run the steps on a file, on a sample in a directory, or with None on the GPU alone.
+
+    Nothing is left behind, unless the storage stops answering.
+    """
     with ExitStack() as cleanup:
         try:
-            scratch = _temporary_folder(cleanup, None)
+            folder = tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True)
         except OSError as error:
             return Trial(Outcome({}, {}, Failure(f"there is no temporary directory: {error}")))
-        role = "given"
-        if os.path.isdir(path):
-            # This process owns the folder, so that it goes even if the child is killed.
-            try:
-                path, role = _temporary_folder(cleanup, path) / "sample", "sample"
-            except OSError as error:
-                role = f"no sample file can be written in the directory ({error.strerror})"
+        scratch = Path(cleanup.enter_context(folder))
         log = scratch / "cufile.log"
         environment = {"CUFILE_LOGFILE_PATH": str(log)}
-        outcome = run_in_child(_steps, [str(path), role], scratch=scratch, environment=environment)
+        if path is None:
+            return Trial(run_in_child(_gpu_steps, [], scratch=scratch, environment=environment))
+        # This process owns the sample's folder, so that it goes even if the child is killed.
+        sample = path / f"{_PREFIX}{os.urandom(8).hex()}" / "sample"
+        cleanup.callback(_remove, sample.parent)
+        try:
+            arguments = in_time(_choose_file, path, sample)
+        except gs.StoreError as error:
+            return Trial(Outcome({}, {}, Failure(error.cause, error.fix or "")))
+        outcome = run_in_child(_steps, arguments, scratch=scratch, environment=environment)
         # cuFile logs the lack of the optional liburcu as an error, on healthy machines too.
         errors = re.findall(r"ERROR +(?!.*liburcu)(.+)", read_text(log))
         return Trial(outcome, errors[0].strip() if errors else "")
 
 
-def _temporary_folder(cleanup: ExitStack, parent: Path | None) -> Path:
-    folder = tempfile.TemporaryDirectory(
-        prefix=".gds-store-doctor-", dir=parent, ignore_cleanup_errors=True
-    )
-    return Path(cleanup.enter_context(folder))
+def _choose_file(path: Path, sample: Path) -> tuple[str, str]:
+    """The real path of the file to try, and its role for `_steps`."""
+    if not os.path.isdir(path):
+        return os.path.realpath(path), "given"
+    try:
+        sample.parent.mkdir(0o700)
+    except OSError as error:
+        return str(path), f"no sample file can be written in the directory ({error.strerror})"
+    return os.path.realpath(sample), "sample"
+
+
+def _remove(folder: Path) -> None:
+    with suppress(gs.StoreError):
+        in_time(shutil.rmtree, folder, ignore_errors=True)
+
+
+def _gpu_steps(journal: Journal) -> None:
+    journal.step(ASK_DRIVER, _ask_driver)
+    journal.step(USE_GPU, _use_gpu)
 
 
 def _steps(journal: Journal, path: str, role: str) -> None:
