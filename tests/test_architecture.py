@@ -1,6 +1,7 @@
 """Imports point down only, and each heavy library has one door."""
 
 import ast
+import tomllib
 
 import pytest
 
@@ -20,7 +21,7 @@ def imports(path):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+            yield from ([*(node.module or "").split("."), alias.name] for alias in node.names)
 
 
 @pytest.mark.parametrize(
@@ -35,12 +36,29 @@ def test_imports_point_down(path):
         assert DOORS.get(top, str(relative)) == str(relative)
 
 
+@pytest.mark.parametrize("path", sorted(REPOSITORY.glob("adapters/**/*.py")), ids=lambda p: p.name)
+def test_adapters_leave_cuda_and_the_command_line_alone(path):
+    for names in imports(path):
+        assert names[0] not in DOORS
+        assert names[:2] != ["gds_store", "cli"]
+
+
+def test_every_package_is_in_the_wheel():
+    setup = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["tool"]["setuptools"]
+    found = {
+        ".".join([*prefix, *init.parent.relative_to(REPOSITORY).parts])
+        for top, prefix in {"gds_store": [], "adapters": ["gds_store"]}.items()
+        for init in (REPOSITORY / top).rglob("__init__.py")
+    }
+    assert set(setup["packages"]) == found
+
+
 def test_importing_and_host_io_load_nothing_heavy(tmp_path):
     code = """
         import sys, gds_store
         store = gds_store.Store(sys.argv[1], device="cpu")
         store.write("f", b"x"), store.read("f")
-        heavy = "cupy kvikio opendal fsspec torch jax dask asyncio typer rich".split()
+        heavy = "cupy kvikio opendal urllib3 fsspec torch jax dask asyncio typer rich".split()
         print([name for name in heavy if name in sys.modules])
     """
     assert python(code, tmp_path) == "[]"

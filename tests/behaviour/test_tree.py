@@ -103,7 +103,7 @@ def test_no_directory_is_made_below_a_file(store, seed):
         store.create_dir("f/g")
 
 
-def test_delete(store, seed, backend):
+def test_delete(store, setup, seed, backend):
     store.create_dir("d")
     store.create_dir("d/e")
     payload = seed("keep", 1)
@@ -120,7 +120,7 @@ def test_delete(store, seed, backend):
     seed("d/e/f", 1)
     store.delete("d", recursive=True)
     assert backend.contents() == {"keep": payload}
-    assert not store.exists("d")
+    assert setup.service == "s3" or not store.exists("d")  # SeaweedFS keeps emptied directories.
 
 
 @hierarchical

@@ -165,4 +165,5 @@ def test_a_dead_endpoint_is_an_error_even_to_exists(remote):
     with pytest.raises(ConnectionError, match="refused") as caught:
         remote.store().exists("blob")
     assert "dummy-secret" not in "".join(traceback.format_exception(caught.value))
+    assert "Backtrace" not in str(caught.value)
     assert "dummy-secret" not in repr(remote.store())

@@ -49,7 +49,7 @@ class Draft:
             for _ in range(_ATTEMPTS):
                 # Another writer's sweep may take the folder, or a draft that is not yet locked.
                 with suppress(FileExistsError):
-                    os.mkdir(self._folder)
+                    os.mkdir(self._folder, 0o700)
                 with suppress(FileNotFoundError):
                     self._name = self._enter(f"{self._folder}/{_boot_id()}-{os.urandom(8).hex()}")
                     return self._name

@@ -25,7 +25,7 @@ _KINDS: dict[str, type[errors.StoreError]] = {
 
 
 def translate(error: Exception, options: Mapping[str, str]) -> errors.StoreError:
-    text = scrub(str(error), options)
+    text = scrub(str(error).partition("\nBacktrace:")[0], options)
     head = _HEAD.search(text)
     kind, permanence, message = head.groups() if head else (None, None, text.partition("\n")[0])
     cause = _cause(message or "", text) or kind or type(error).__name__
