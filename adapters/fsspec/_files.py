@@ -1,0 +1,143 @@
+"""The store's files, with what fsspec expects of a file on top."""
+
+from __future__ import annotations
+
+import io
+from contextlib import suppress
+from typing import Any
+
+from gds_store import Store
+from gds_store.errors import Operation
+from gds_store.files import ReadFile, WriteFile
+from gds_store.ranges import Span
+from gds_store.services.access import Sink, Tuning
+from gds_store.services.contract import Writer
+from gds_store.services.secrets import redact
+
+
+class ReadingFile(ReadFile):
+    """A pickled copy opens the path anew, at the same position."""
+
+    def __init__(self, store: Store, key: str, fs: Any, path: str, block_bytes: int | None) -> None:
+        with Operation("open", key):
+            super().__init__(store._engine, key)
+        self.fs, self.path, self.size = fs, path, self._version.size
+        self.blocksize = block_bytes or io.DEFAULT_BUFFER_SIZE
+        self._version.name = redact(path)
+        if block_bytes:
+            io.BufferedReader.__init__(self, self._version, max(1, min(block_bytes, self.size)))
+
+    def read1(self, size: int = -1, /) -> bytes:
+        # A text file reads by this, and the inherited one makes a request of each call.
+        return self.read(self.blocksize if size < 0 else size)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.fs, self.path, self.blocksize, self.tell())
+
+    # `io` has one of these that refuses.
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return self.__reduce__()
+
+
+def _reopen(fs: Any, path: str, block_bytes: int, position: int) -> Any:
+    file = fs.open(path, "rb", block_size=block_bytes)
+    file.seek(position)
+    return file
+
+
+class WritingFile(WriteFile):
+    """Without `autocommit`, `close` completes it and `commit` publishes it."""
+
+    def __init__(
+        self, store: Store, key: str, fs: Any, path: str, mode: str, autocommit: bool
+    ) -> None:
+        with Operation("open", key):
+            super().__init__(store._engine, key, mode)
+        self.fs, self.path, self.name = fs, path, redact(path)
+        self._held: _Held | None = None
+        if not autocommit:
+            self._writer = self._held = _Held(self._usable_writer())
+
+    def commit(self) -> None:
+        """Publish the file, unless it was discarded: see `WriteFile`."""
+        self.close()
+        if self._held:
+            with Operation("commit", self.name):
+                self._held.release(publish=True)
+
+    def discard(self) -> None:
+        self._abandon()
+        if self._held:
+            self._held.release(publish=False)
+
+    def __del__(self) -> None:
+        super().__del__()
+        if held := getattr(self, "_held", None):
+            held.release(publish=False)
+
+
+class CompressingFile(io.BufferedIOBase):
+    """fsspec's compressors leave their file open, and ours is discarded unless it is closed."""
+
+    def __init__(self, file: WritingFile, compressor: Any) -> None:
+        self._file, self._compressor = file, compressor
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any, /) -> int:
+        self._compressor.write(data)
+        return memoryview(data).nbytes
+
+    def tell(self) -> int:
+        return int(self._compressor.tell())
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            with self._file:
+                self._compressor.close()
+
+    def _dealloc_warn(self, wrapper: object) -> None:
+        """`io` calls this when a text file is dropped and will close us."""
+        self.__del__()
+
+    def __del__(self) -> None:
+        if not self.closed:
+            super().close()
+            with suppress(OSError, ValueError):  # It would write to the file when it is collected.
+                self._compressor.close()
+            self._file.discard()
+
+
+class _Held(Writer):
+    """Puts off a writer's commit until it is released."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._complete = False
+
+    def plan(self, span: Span, tuning: Tuning) -> Sink:
+        return self._writer.plan(span, tuning)
+
+    def descriptor(self) -> int | None:
+        return self._writer.descriptor()
+
+    def local_path(self) -> str:
+        return self._writer.local_path()
+
+    def commit(self) -> None:
+        self._complete = True
+
+    def close(self) -> None:
+        if not self._complete:
+            self._writer.close()
+
+    def release(self, *, publish: bool) -> None:
+        if self._complete:
+            self._complete = False
+            try:
+                if publish:
+                    self._writer.commit()
+            finally:
+                self._writer.close()

@@ -1,0 +1,232 @@
+"""The filesystem, and the half of it that moves bytes."""
+
+from __future__ import annotations
+
+import inspect
+import shutil
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import fsspec
+from fsspec.compression import compr
+from fsspec.core import get_compression
+from fsspec.implementations.local import LocalFileSystem
+
+from gds_store import Store, Unsupported
+from gds_store.memory import host
+from gds_store.memory.allocators import Array
+from gds_store.store import read_bytes
+from gds_store.workers import for_each, io_depth
+
+from ._files import CompressingFile, ReadingFile, WritingFile
+from ._targets import Local, Target, Wrapped
+from ._tree import Tree
+
+_SETTINGS = inspect.signature(Store).parameters.keys() - {"url", "options"}
+# Options that libraries give to any filesystem, and that do not change what is read or written.
+_FILESYSTEM_HINTS = {"asynchronous", "auto_mkdir", "loop"}
+_LISTING_HINTS = {"listings_expiry_time", "max_paths", "use_listings_cache"}
+_FILE_HINTS = {"batch_size", "block_size", "cache_options", "cache_type", "fill_cache", "size"}
+
+
+class GdsFileSystem(Tree):
+    """Local files, or those of another filesystem, to and from host or GPU memory.
+
+    Args:
+        fs: The filesystem to wrap. The default is the local one.
+        target_protocol: The protocol of the filesystem to wrap, in place of `fs`.
+        target_options: Its options.
+        fo: Ignored. fsspec passes the path of a chained URL in it.
+        **options: Those of `Store`, such as `device`. The rest go to `target_protocol`.
+    """
+
+    _strip_tokenize_options = ("fo",)
+
+    def __init__(
+        self,
+        *,
+        fs: Any = None,
+        target_protocol: str | None = None,
+        target_options: Mapping[str, Any] | None = None,
+        fo: object = None,
+        **options: Any,
+    ) -> None:
+        settings = {name: options.pop(name) for name in _SETTINGS & options.keys()}
+        options = {name: options[name] for name in options.keys() - _FILESYSTEM_HINTS}
+        if target_protocol is not None:
+            if fs is not None:
+                raise ValueError("give either fs or target_protocol, not both")
+            fs = fsspec.filesystem(target_protocol, **options | dict(target_options or {}))
+        elif unknown := sorted({*options, *(target_options or ())} - _LISTING_HINTS):
+            raise TypeError(f"no option is called {unknown[0]!r}; there are {sorted(_SETTINGS)}")
+        is_local = fs is None or type(fs) is LocalFileSystem
+        target: Target = Local(settings) if is_local else Wrapped(fs, settings)
+        super().__init__(target)
+
+    def open(
+        self,
+        path: Any,
+        mode: str = "rb",
+        block_size: int | str | None = None,
+        cache_options: object = None,
+        compression: str | None = None,
+        **options: Any,
+    ) -> Any:
+        """A file. In binary and without compression it takes device memory, as a store's does."""
+        codec = compression and get_compression(self._spell(path), compression)
+        if not codec or "r" in mode or "b" not in mode:
+            return super().open(path, mode, block_size, cache_options, codec, **options)
+        file = super().open(path, mode, block_size, **options)
+        return CompressingFile(file, compr[codec](file, mode=mode[0]))
+
+    def _open(
+        self,
+        path: str,
+        mode: str = "rb",
+        block_size: int | str | None = None,
+        autocommit: bool = True,
+        **options: Any,
+    ) -> ReadingFile | WritingFile:
+        self._check(options)
+        path = self._spell(path)
+        if mode == "rb":
+            default = None if self._target.is_local else self.blocksize
+            block_bytes = block_size if isinstance(block_size, int) and block_size > 0 else default
+            return self._target.call(ReadingFile, path, self, path, block_bytes)
+        if mode not in ("wb", "xb", "ab"):
+            raise ValueError(f'mode must be "r", "w", "x" or "a", in text or binary, not {mode!r}')
+        if mode == "ab" and not autocommit:
+            raise Unsupported("an append cannot be undone, so it cannot be part of a transaction")
+        return self._target.call(WritingFile, path, self, path, mode, autocommit)
+
+    def _check(self, options: Mapping[str, Any]) -> None:
+        """The local filesystem ignores a call's options. To another, `version_id` would matter."""
+        if not self._target.is_local and (unknown := sorted(options.keys() - _FILE_HINTS)):
+            raise TypeError(f"gds:: cannot pass {unknown[0]!r} on; set it on the filesystem")
+
+    def cat_file(
+        self, path: str, start: int | None = None, end: int | None = None, **options: Any
+    ) -> bytes:
+        """The file's bytes, cut as by `[start:end]`."""
+        if options:
+            self._check(options)
+        start = start or 0
+        if start < 0 or (end is not None and end < 0):
+            with self._reading(path) as file:
+                offset, nbytes = _span(file.size, start, end)
+                file.seek(offset)
+                return file.read(nbytes)
+        size = None if end is None else max(end - start, 0)
+        return self._target.call(read_bytes, self._spell(path), start, size, True)
+
+    def cat_array(
+        self,
+        path: str,
+        start: int | None = None,
+        end: int | None = None,
+        *,
+        device: str | None = None,
+    ) -> Array:
+        """As `cat_file`, into a new one-dimensional uint8 array on `device`."""
+        with self._reading(path) as file:
+            offset, nbytes = _span(file.size, start, end)
+            file.seek(offset)
+            return file.read_array(nbytes, device=device)
+
+    def _reading(self, path: str) -> ReadingFile:
+        """A file that reads no more than it is asked for."""
+        path = self._spell(path)
+        return self._target.call(ReadingFile, path, self, path, 1)
+
+    def cat_ranges(
+        self,
+        paths: list[str],
+        starts: Any,
+        ends: Any,
+        max_gap: int | None = None,
+        on_error: str = "return",
+        **options: Any,
+    ) -> list[Any]:
+        """As `cat_file` for each. The ranges of one file are one batch, from one version.
+
+        `max_gap` is ignored: the store decides which ranges to merge.
+        """
+        self._check(options)
+        if not isinstance(paths, list):
+            raise TypeError(f"paths must be a list, not {type(paths).__name__}")
+        starts, ends = (x if hasattr(x, "__len__") else [x] * len(paths) for x in (starts, ends))
+        places, cuts = defaultdict(list), list(zip(starts, ends, strict=True))
+        for index, (path, _) in enumerate(zip(paths, cuts, strict=True)):
+            places[path].append(index)
+        results: dict[int, bytes | Exception] = {}
+
+        def read(path: str) -> None:
+            try:
+                found = self._cat_cuts(path, [cuts[index] for index in places[path]])
+                results.update(zip(places[path], found, strict=True))
+            except Exception as error:
+                if on_error != "return":
+                    raise
+                results.update(dict.fromkeys(places[path], error))
+
+        workers = io_depth() if type(self._target.filesystem).async_impl else 1
+        for_each(read, places, min(workers, len(places)))
+        return [results[index] for index in range(len(paths))]
+
+    def cat(
+        self, path: Any, recursive: bool = False, on_error: str = "raise", **options: Any
+    ) -> Any:
+        """The bytes of a file, or a dict of those of several, which are read as by `cat_ranges`."""
+        paths = self.expand_path(path, recursive=recursive)
+        if not isinstance(path, list) and paths == [self._spell(path)]:
+            return self.cat_file(paths[0], **options)
+        cut = options.pop("start", None), options.pop("end", None)
+        policy = "raise" if on_error == "raise" else "return"
+        found = zip(paths, self.cat_ranges(paths, *cut, None, policy, **options), strict=True)
+        return {p: data for p, data in found if on_error == "return" or isinstance(data, bytes)}
+
+    def _cat_cuts(self, path: str, cuts: Sequence[tuple[int | None, int | None]]) -> list[bytes]:
+        if len(cuts) == 1:
+            return [self.cat_file(path, *cuts[0])]
+        with self._reading(path) as file:
+            offsets, sizes = zip(*(_span(file.size, *cut) for cut in cuts), strict=True)
+            packed = file.read_ranges(offsets, sizes, out=host.empty(sum(sizes))).data
+        return [bytes(packed[a:b]) for a, b in pairwise(accumulate(sizes, initial=0))]
+
+    def pipe_file(
+        self,
+        path: str,
+        value: Any,
+        mode: str = "overwrite",
+        *,
+        durable: bool = False,
+        **options: Any,
+    ) -> None:
+        """Replace a file, or with mode "create" make one, from host or device memory."""
+        self._check(options)
+        if mode not in ("overwrite", "create"):
+            raise ValueError(f'mode must be "overwrite" or "create", not {mode!r}')
+        exclusive = mode == "create"
+        if self._intrans:
+            with self.open(path, "xb" if exclusive else "wb") as file:
+                file.write(value)
+        else:
+            path = self._spell(path)
+            self._target.call(Store.write, path, value, if_not_exists=exclusive, durable=durable)
+
+    def cp_file(self, path1: str, path2: str, **options: Any) -> None:
+        self._check(options)
+        if self._intrans and self.isfile(path1):
+            with self.open(path1, "rb") as source, self.open(path2, "wb") as target:
+                shutil.copyfileobj(source, target, self.blocksize)
+        else:
+            with self._calling("cp_file", path1):
+                self._target.copy(self._spell(path1), self._spell(path2))
+
+
+def _span(file_bytes: int, start: int | None, end: int | None) -> tuple[int, int]:
+    """The offset and the size of `[start:end]`."""
+    offset, stop, _ = slice(start, end).indices(file_bytes)
+    return offset, max(stop - offset, 0)

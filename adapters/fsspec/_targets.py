@@ -1,0 +1,79 @@
+"""What lies behind the filesystem: another one for its names, and stores for its bytes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fsspec.implementations.local import LocalFileSystem
+
+from gds_store import Store, StoreError
+from gds_store.services.fs.drafts import RESERVED
+from gds_store.services.fsspec import FsspecService
+from gds_store.services.secrets import redact
+
+T = TypeVar("T")
+
+
+class Target:
+    """A filesystem, whose own spelling of a path the methods take."""
+
+    filesystem: Any
+    is_local = False
+
+    def locate(self, path: str) -> tuple[Store, str]:
+        raise NotImplementedError
+
+    def copy(self, source: str, target: str) -> None:
+        self.filesystem.cp_file(source, target)
+
+    def call(self, verb: Callable[..., T], path: str, *arguments: Any, **options: Any) -> T:
+        """Call a verb of the path's store. An error names the path as the caller knows it."""
+        try:
+            return verb(*self.locate(path), *arguments, **options)
+        except StoreError as error:
+            error.path = error.filename = redact(path)
+            raise
+
+
+class Wrapped(Target):
+    def __init__(self, filesystem: Any, settings: dict[str, Any]) -> None:
+        self.filesystem = filesystem
+        self._settings = settings
+        self._relative, self._absolute = self._store(""), self._store("/")
+
+    def _store(self, root: str) -> Store:
+        return Store(FsspecService(self.filesystem, root), **self._settings)
+
+    def locate(self, path: str) -> tuple[Store, str]:
+        if "://" in path:  # A URL is no path within a store, but it can be the root of one.
+            return self._store(path), ""
+        return (self._absolute, path[1:]) if path.startswith("/") else (self._relative, path)
+
+
+class Local(Target):
+    is_local = True
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.filesystem = _WithoutDrafts(auto_mkdir=True)
+        self._store = Store("/", **settings)
+
+    def locate(self, path: str) -> tuple[Store, str]:
+        if ".." in path or "//" in path:
+            # Not normpath, which would change the meaning of ".." after a symbolic link.
+            folder, name = os.path.split(path)
+            path = os.path.join(os.path.realpath(folder), name)
+        return self._store, path[1:]
+
+    def copy(self, source: str, target: str) -> None:
+        if os.path.isdir(source):
+            self.filesystem.makedirs(target, exist_ok=True)
+        else:
+            self.call(Store.copy, source, self.locate(target)[1])
+
+
+class _WithoutDrafts(LocalFileSystem):  # type: ignore[misc]
+    def ls(self, path: str, detail: bool = False, **options: Any) -> list[Any]:
+        entries = super().ls(path, detail=detail, **options)
+        return [e for e in entries if f"/{RESERVED}" not in (e["name"] if detail else e)]

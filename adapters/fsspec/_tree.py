@@ -1,0 +1,110 @@
+"""The half of the filesystem that moves no bytes, which is left to the target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fsspec.implementations.chained import ChainedFileSystem
+from fsspec.utils import stringify_path
+
+from gds_store.errors import Operation
+from gds_store.services.fsspec_failures import translating
+from gds_store.services.secrets import redact
+
+from ._targets import Target
+
+
+def _unprefixed(path: Any) -> Any:
+    if isinstance(path, list):
+        return [_unprefixed(one) for one in path]
+    return stringify_path(path).removeprefix("gds::").removeprefix("gds://")
+
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    def method(self: Tree, path: Any, *arguments: Any, **options: Any) -> Any:
+        with self._calling(name, path) as filesystem:
+            return getattr(filesystem, name)(_unprefixed(path), *arguments, **options)
+
+    method.__name__, method.__doc__ = name, getattr(ChainedFileSystem, name).__doc__
+    return method
+
+
+class Tree(ChainedFileSystem):  # type: ignore[misc]
+    protocol = "gds"
+    root_marker = "/"
+
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self._target = target
+        self.root_marker = target.filesystem.root_marker
+        # fsspec asks the class while it parses a URL, and the instance from then on.
+        self.__dict__.update(_strip_protocol=self._spell, _parent=self._spell_parent)
+
+    @classmethod
+    def _strip_protocol(cls, path: Any) -> Any:
+        """Leaves "gds://" empty, by which fsspec knows to pass on the path of the next link."""
+        return _unprefixed(path)
+
+    def _spell(self, path: Any) -> Any:
+        if self._target.is_local and type(path) is str and path[:1] == "/" != path[-1]:
+            return path  # The long way would show in the read of a small file.
+        if isinstance(path, list):
+            return [self._spell(one) for one in path]
+        return self._target.filesystem._strip_protocol(_unprefixed(path))
+
+    def _spell_parent(self, path: Any) -> Any:
+        return self._target.filesystem._parent(_unprefixed(path))
+
+    def unstrip_protocol(self, name: str) -> str:
+        if self._target.is_local:
+            return f"gds://{self._spell(name)}"
+        return f"gds::{self._target.filesystem.unstrip_protocol(_unprefixed(name))}"
+
+    def _isfilestore(self) -> bool:
+        return bool(self._target.filesystem._isfilestore())
+
+    @contextmanager
+    def _calling(self, verb: str, path: Any) -> Iterator[Any]:
+        shown = None if isinstance(path, list) else redact(str(_unprefixed(path)))
+        with Operation(verb, shown), translating(self._target.filesystem):
+            yield self._target.filesystem
+
+    ls = _forwarded("ls")
+    info = _forwarded("info")
+    find = _forwarded("find")
+    glob = _forwarded("glob")
+    lexists = _forwarded("lexists")
+    created = _forwarded("created")
+    modified = _forwarded("modified")
+    ukey = _forwarded("ukey")
+    sign = _forwarded("sign")
+    mkdir = _forwarded("mkdir")
+    makedirs = _forwarded("makedirs")
+    rmdir = _forwarded("rmdir")
+    rm_file = _forwarded("rm_file")
+    rm = _forwarded("rm")
+
+    def mv(self, path1: Any, path2: Any, *arguments: Any, **options: Any) -> None:
+        with self._calling("mv", path1) as filesystem:
+            filesystem.mv(_unprefixed(path1), _unprefixed(path2), *arguments, **options)
+
+    def invalidate_cache(self, path: Any = None) -> None:
+        self._target.filesystem.invalidate_cache(None if path is None else self._spell(path))
+
+    def exists(self, path: Any, **options: Any) -> bool:
+        """Where that cannot be told, the error is raised. So it is in `isfile` and `isdir`."""
+        return self._type(path, **options) is not None
+
+    def isfile(self, path: Any) -> bool:
+        return self._type(path) == "file"
+
+    def isdir(self, path: Any) -> bool:
+        return self._type(path) == "directory"
+
+    def _type(self, path: Any, **options: Any) -> str | None:
+        try:
+            return str(self.info(path, **options)["type"])
+        except (FileNotFoundError, NotADirectoryError):
+            return None
