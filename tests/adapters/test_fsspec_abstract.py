@@ -5,34 +5,35 @@ import pytest
 from fsspec.tests import abstract
 
 
-class Suite(
-    abstract.AbstractCopyTests,
-    abstract.AbstractGetTests,
-    abstract.AbstractPutTests,
-    abstract.AbstractOpenTests,
-    abstract.AbstractPipeTests,
-    abstract.AbstractFixtures,
-):
+class Fixtures(abstract.AbstractFixtures):
+    @pytest.fixture(params=["local", "wrapped"])
+    def fs(self, request):
+        wrapped = fsspec.filesystem("memory") if request.param == "wrapped" else None
+        return fsspec.filesystem("gds", fs=wrapped)
+
+    @pytest.fixture
+    def fs_path(self, fs, tmp_path):
+        yield (path := str(tmp_path / "remote"))
+        if fs.exists(path):
+            fs.rm(path, recursive=True)
+
+
+# A class for each, as two of them have a test of the same name.
+class TestCopy(abstract.AbstractCopyTests, Fixtures):
     pass
 
 
-class TestLocal(Suite):
-    @pytest.fixture
-    def fs(self):
-        return fsspec.filesystem("gds")
-
-    @pytest.fixture
-    def fs_path(self, tmp_path):
-        return str(tmp_path / "remote")
+class TestGet(abstract.AbstractGetTests, Fixtures):
+    pass
 
 
-class TestWrapped(Suite):
-    @pytest.fixture
-    def fs(self):
-        return fsspec.filesystem("gds", target_protocol="memory")
+class TestPut(abstract.AbstractPutTests, Fixtures):
+    pass
 
-    @pytest.fixture
-    def fs_path(self, tmp_path):
-        yield f"/{tmp_path.name}"
-        if (memory := fsspec.filesystem("memory")).exists(tmp_path.name):
-            memory.rm(tmp_path.name, recursive=True)
+
+class TestOpen(abstract.AbstractOpenTests, Fixtures):
+    pass
+
+
+class TestPipe(abstract.AbstractPipeTests, Fixtures):
+    pass
