@@ -122,7 +122,7 @@ class _Handler(BaseHTTPRequestHandler):
                 if value is not None:
                     self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(response.body[: response.cut_at])
+            self.wfile.write(b"" if self.command == "HEAD" else response.body[: response.cut_at])
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = serve
 

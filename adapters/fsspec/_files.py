@@ -27,10 +27,6 @@ class ReadingFile(ReadFile):
         if block_bytes:
             io.BufferedReader.__init__(self, self._version, max(1, min(block_bytes, self.size)))
 
-    def read1(self, size: int = -1, /) -> bytes:
-        # A text file reads by this, and the inherited one makes a request of each call.
-        return self.read(self.blocksize if size < 0 else size)
-
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.fs, self.path, self.blocksize, self.tell())
 

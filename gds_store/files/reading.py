@@ -20,6 +20,7 @@ from gds_store.paths import StrPath, to_readable_key
 from gds_store.ranges import Ranges, Span, ranges_within
 
 _BUFFER_BYTES = 64 << 10
+_REMOTE_BUFFER_BYTES = 1 << 20
 
 
 class _Version(io.RawIOBase):
@@ -92,7 +93,12 @@ class ReadFile(io.BufferedReader):
         self._engine = engine
         self._version = _Version(engine, path)
         self._position_lock = threading.RLock()
-        super().__init__(self._version, _BUFFER_BYTES)
+        remote_bytes = min(_REMOTE_BUFFER_BYTES, self._version.size) * engine.service.remote
+        super().__init__(self._version, max(_BUFFER_BYTES, remote_bytes))
+
+    def read1(self, size: int = -1, /) -> bytes:
+        # A text file reads by this, and the inherited one would pass by an empty buffer.
+        return self.read(_BUFFER_BYTES if size < 0 else size)
 
     def read(self, size: int | None = -1, /) -> bytes:
         with self._position_lock:

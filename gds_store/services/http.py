@@ -5,13 +5,9 @@ from __future__ import annotations
 import copy
 import functools
 import os
-import re
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from email.utils import parsedate_to_datetime
-from http import HTTPStatus
-from typing import NamedTuple
+from contextlib import contextmanager
 from urllib.parse import quote, unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -22,23 +18,19 @@ from gds_store.errors import (
     Changed,
     InvalidPath,
     NotFound,
-    PermissionDenied,
     StorageFailure,
     TimedOut,
     Unreachable,
-    Unsupported,
 )
 from gds_store.ranges import Ranges
 from gds_store.services.access import Requests, Source, Tuning
 from gds_store.services.contract import Metadata, Reader, Service
+from gds_store.services.http_responses import Body, Version
 from gds_store.services.secrets import redact
-from gds_store.workers import MAX_THREADS, check_cancelled
+from gds_store.workers import MAX_THREADS
 
 OPTIONS = ("username", "password", "token")
 
-_STEP_BYTES = 256 << 10
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 # Retrying is the layer's job. Credentials are dropped on a redirect to another host.
 _ONLY_REDIRECTS = urllib3.Retry(
     total=None, connect=0, read=0, other=0, redirect=10, respect_retry_after_header=False
@@ -87,9 +79,9 @@ class HttpService(Service):
     def reader(self, key: str) -> Reader:
         return _Reader(self, key, *self._look(key))
 
-    def _look(self, key: str) -> tuple[_Version, bool]:
+    def _look(self, key: str) -> tuple[Version, bool]:
         """The current version, and whether ranges work. A presigned URL refuses HEAD."""
-        with self.errors(), _Body(self.get(key, 0, 1)) as body:
+        with self.errors(), Body(self.get(key, 0, 1)) as body:
             if body.end == 1:
                 body.fill(memoryview(bytearray(1)))  # so that the connection can be used again
             return body.version, body.ranged
@@ -113,6 +105,16 @@ class HttpService(Service):
             yield
         except exceptions.HTTPError as error:
             raise _translate(getattr(error, "reason", None) or error, self._host) from None
+
+
+def known_reader(
+    url: str, headers: Mapping[str, str], metadata: Metadata, timeout_seconds: float | None
+) -> Reader:
+    """A reader of the version that has this size and ETag, which costs no request to open."""
+    service = HttpService(url, {})
+    service._headers |= headers
+    service._timeout_seconds = timeout_seconds
+    return _Reader(service, "", Version(metadata.size, metadata.etag, None), ranged=True)
 
 
 def _translate(error: BaseException, host: str) -> StorageFailure:
@@ -142,106 +144,17 @@ def _client(scheme: str, host: str, pid: int) -> urllib3.PoolManager:
     return urllib3.ProxyManager(proxy, proxy_headers=headers, maxsize=MAX_THREADS)
 
 
-class _Version(NamedTuple):
-    size: int
-    etag: str | None
-    last_modified: str | None
-
-    def metadata(self) -> Metadata:
-        modified = None
-        with suppress(ValueError):
-            modified = parsedate_to_datetime(self.last_modified or "")
-        return Metadata(self.size, False, modified, self.etag)
-
-    def matches(self, other: _Version) -> bool:
-        # Mirrors of one version may differ in their dates.
-        return self[:2] == other[:2] and (bool(self.etag) or self == other)
-
-
-class _Body:
-    """A response, which holds the object's bytes from `position` to `end`."""
-
-    def __init__(self, response: BaseHTTPResponse) -> None:
-        self._response = response
-        try:
-            self.position, self.end, size = _extent(response)
-        except BaseException:
-            self._drop()
-            raise
-        self.ranged = response.status != HTTPStatus.OK
-        headers = response.headers
-        self.version = _Version(size, headers.get("ETag"), headers.get("Last-Modified"))
-
-    def fill(self, out: memoryview) -> None:
-        while out:
-            check_cancelled()
-            data = self._response.read(min(len(out), _STEP_BYTES))
-            if not data:
-                raise Unreachable("the server's answer ended early")
-            out[: len(data)] = data
-            out, self.position = out[len(data) :], self.position + len(data)
-
-    def skip_to(self, offset: int) -> None:
-        while self.position < offset:
-            self.fill(memoryview(bytearray(min(offset - self.position, _STEP_BYTES))))
-
-    def close(self) -> None:
-        if self._response.length_remaining == 0:
-            self._response.release_conn()
-        else:
-            self._drop()
-
-    def _drop(self) -> None:
-        self._response.close()
-        self._response.release_conn()
-
-    def __enter__(self) -> _Body:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
-def _extent(response: BaseHTTPResponse) -> tuple[int, int, int]:
-    """Where the body starts and ends in the object, and the object's size."""
-    status, content_range = response.status, response.headers.get("Content-Range", "")
-    if status == HTTPStatus.PARTIAL_CONTENT:
-        first, last, size = (
-            map(int, m.groups()) if (m := _CONTENT_RANGE.match(content_range)) else (1, 0, 0)
-        )
-        if not first <= last < size or response.length_remaining not in (None, last + 1 - first):
-            raise StorageFailure(f"the server sent the senseless range {content_range!r}")
-        return first, last + 1, size
-    if status == HTTPStatus.OK:
-        if response.length_remaining is None:
-            raise Unsupported("the server neither serves ranges nor tells the object's size")
-        return 0, response.length_remaining, response.length_remaining
-    if status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-        # Even the first byte of an empty object is out of range.
-        told = content_range.removeprefix("bytes */")
-        return 0, 0, int(told) if told.isdecimal() else 0
-
-    cause = f"the server answered {status}"
-    with suppress(ValueError):
-        cause += f" {HTTPStatus(status).phrase}"
-    if status in (401, 403):
-        raise PermissionDenied(cause, fix="Check the credentials, or whether the URL has expired.")
-    if status in (404, 410):
-        raise NotFound(cause)
-    raise Unreachable(cause) if status in _PASSING_STATUSES else StorageFailure(cause)
-
-
 class _Reader(Reader):
     """Every response must be of the version that the first one was."""
 
-    def __init__(self, service: HttpService, key: str, version: _Version, ranged: bool) -> None:
+    def __init__(self, service: HttpService, key: str, version: Version, ranged: bool) -> None:
         self.size = version.size
         self._service = service
         self._key = key
         self._version = version
         self._ranged = ranged
         self._lock = threading.Lock()
-        self._unfinished: _Body | None = None
+        self._unfinished: Body | None = None
 
     def plan(self, ranges: Ranges, tuning: Tuning, *, rehearsal: bool = False) -> Source:
         if self._ranged:
@@ -272,18 +185,18 @@ class _Reader(Reader):
         if body := self._swap(None):
             body.close()
 
-    def _swap(self, body: _Body | None) -> _Body | None:
+    def _swap(self, body: Body | None) -> Body | None:
         with self._lock:
             previous, self._unfinished = self._unfinished, body
         return previous
 
-    def _body_at(self, offset: int, nbytes: int) -> _Body:
+    def _body_at(self, offset: int, nbytes: int) -> Body:
         if body := self._swap(None):
             if not self._ranged and body.position <= offset < body.end:
                 return body
             body.close()
         try:
-            body = _Body(self._service.get(self._key, offset, nbytes))
+            body = Body(self._service.get(self._key, offset, nbytes))
         except NotFound:
             raise Changed("the object was deleted while it was read") from None
         if not self._version.matches(body.version):

@@ -90,10 +90,10 @@ def test_a_file_keeps_its_version(setup, seed, memory):
 
 @pytest.mark.on("s3-host", "s3-bounce", "http-host", "http-bounce")
 def test_a_remote_file_cannot_go_on_without_its_version(store, seed):
-    payload = seed("blob", 200_000)
+    payload = seed("blob", 2 * MIB)
     with store.open("blob") as file:
         assert file.read(5) == payload[:5]
-        for size in (200_000, 5):
+        for size in (2 * MIB, 5):
             seed("blob", size, seed=1)
             with pytest.raises(gs.Changed):
                 file.read_array()
@@ -223,6 +223,13 @@ def test_open_refuses_what_it_cannot_do(store):
         store.open("blob", "r+b")
     with pytest.raises(gs.NotFound, match="open 'blob'"):
         store.open("blob")
+
+
+@pytest.mark.on("s3-host", "http-host")
+def test_remote_text_costs_few_requests(store, backend, transfers):
+    backend.put("lines", b"line\n" * 400_000)
+    assert sum(1 for _ in io.TextIOWrapper(store.open("lines"))) == 400_000
+    assert len(transfers) <= 3
 
 
 @on_host

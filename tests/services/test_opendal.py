@@ -2,6 +2,8 @@ import itertools
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import replace
 
 import opendal
 import pytest
@@ -107,6 +109,24 @@ def test_a_failed_upload_leaves_the_old_object(proxy, s3, fault):
         through(proxy, s3, layers=[limit]).write("blob", PAYLOAD)
     assert s3.contents() == {"blob": b"old"}
     assert not [r for r in proxy.requests if r.method == "POST" and "uploadId" in r.target]
+
+
+@pytest.mark.parametrize("fault", [None, "refused", "cut", "replaced"])
+def test_a_large_read_goes_by_a_signed_url_while_that_works(proxy, s3, fault):
+    def meddle(request, answer):
+        if "Signature" not in request.target or request.range[0] == 0 or not fault:
+            return answer(request)
+        if fault == "replaced":
+            s3.put("a b+é", noise(len(PAYLOAD), seed=1))
+            return answer(request)
+        return Response(403) if fault == "refused" else replace(answer(request), cut_at=9)
+
+    s3.put("a b+é", PAYLOAD)
+    proxy.fault, store = meddle, through(proxy, s3, threads=1, device="cpu")
+    with pytest.raises(gs.Changed) if fault == "replaced" else nullcontext():
+        assert store.read("a b+é").tobytes() == PAYLOAD
+    signed = ["Signature" in request.target for request in proxy.requests if request.range]
+    assert signed[:3] == [True, True, not fault]
 
 
 def test_of_two_large_exclusive_uploads_one_wins(s3):

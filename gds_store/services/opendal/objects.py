@@ -12,15 +12,19 @@ from gds_store.errors import (
     NotFound,
     OutOfRange,
     StorageFailure,
+    StoreError,
     Unreachable,
 )
 from gds_store.memory import host
+from gds_store.ranges import Ranges
+from gds_store.services.access import Source, Tuning
 from gds_store.services.contract import Metadata, Reader, Writer
 from gds_store.workers import check_cancelled
 
 if TYPE_CHECKING:
     from gds_store.services.opendal.service import OpendalService
 
+_SIGNED_FROM_BYTES = 16 << 20
 _PART_BYTES = 8 << 20
 # S3 takes 10,000 parts, so this is what limits an object whose size is not known at the start.
 _UNSIZED_PART_BYTES = 16 << 20
@@ -39,8 +43,23 @@ class ObjectReader(Reader):
         self._metadata = metadata
         strong = metadata.etag and not metadata.etag.startswith("W/")
         self._etag = metadata.etag if strong and service.can.read_with_if_match else None
+        self._may_sign = bool(self._etag)
+        self._signed: Reader | None = None
+
+    def plan(self, ranges: Ranges, tuning: Tuning, *, rehearsal: bool = False) -> Source:
+        if self._may_sign and ranges.nbytes >= _SIGNED_FROM_BYTES:
+            self._may_sign = False
+            with suppress(StoreError, OSError, RuntimeError):
+                self._signed = self._service.signed_reader(self._key, self._metadata)
+        return super().plan(ranges, tuning)
 
     def read(self, offset: int, out: memoryview) -> None:
+        if signed := self._signed:
+            try:
+                return signed.read(offset, out)
+            except StoreError:
+                # A bucket may refuse signed URLs, and they expire. OpenDAL has the last word.
+                self._signed = None
         read = self._service.operator.read
         try:
             data = self._service.call(
@@ -55,7 +74,7 @@ class ObjectReader(Reader):
         if len(data) != len(out):
             self.verify()
             raise Unreachable(f"the service sent {len(data)} bytes of {len(out)}")
-        host.copy(out, memoryview(data))
+        return host.copy(out, memoryview(data))
 
     def verify(self) -> None:
         if self._etag is None:

@@ -167,6 +167,15 @@ class OpendalService(Service):
     def reader(self, key: str) -> Reader:
         return objects.ObjectReader(self, key, self._file(key))
 
+    def signed_reader(self, key: str, metadata: Metadata) -> Reader | None:
+        """A quicker reader, where the operator is for S3 and has no layers of the user's."""
+        if not (isinstance(self._source, str) and self._source.startswith("s3://")):
+            return None
+        from gds_store.services.opendal import presigned  # It loads asyncio and urllib3.
+
+        seconds = self._limits[1] if self._limits else None
+        return self.call(lambda: presigned.reader(self._base, key, metadata, seconds))
+
     def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
         self._require("write", "write")
         if if_not_exists:

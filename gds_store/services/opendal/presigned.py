@@ -1,0 +1,31 @@
+"""Large reads from S3 by a URL that OpenDAL signs, and our HTTP client fetches.
+
+OpenDAL hands over each range as new `bytes`, which costs two copies. The HTTP client receives
+straight into the caller's memory.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import opendal
+
+from gds_store.services import http
+from gds_store.services.contract import Metadata, Reader
+
+_VALID_SECONDS = 3600
+
+
+def reader(
+    operator: opendal.Operator, key: str, metadata: Metadata, timeout_seconds: float | None
+) -> Reader:
+    async def sign() -> Any:
+        signing = operator.to_async_operator().presign_read(key, _VALID_SECONDS)
+        return await asyncio.wait_for(signing, timeout_seconds)
+
+    # Only the asynchronous operator signs, and this thread may be running an event loop.
+    with ThreadPoolExecutor(1) as thread:
+        request = thread.submit(lambda: asyncio.run(sign())).result()
+    return http.known_reader(request.url, request.headers, metadata, timeout_seconds)
