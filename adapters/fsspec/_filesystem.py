@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import shutil
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,11 +11,13 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import fsspec
+from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.compression import compr
 from fsspec.core import get_compression
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import isfilelike
 
-from gds_store import Store, Unsupported
+from gds_store import Changed, Store, Unsupported
 from gds_store.memory import host
 from gds_store.memory.allocators import Array
 from gds_store.store import read_bytes
@@ -215,6 +218,60 @@ class GdsFileSystem(Tree):
         else:
             path = self._spell(path)
             self._target.call(Store.write, path, value, if_not_exists=exclusive, durable=durable)
+
+    def get_file(
+        self,
+        rpath: str,
+        lpath: Any = None,
+        callback: Any = DEFAULT_CALLBACK,
+        outfile: Any = None,
+        **options: Any,
+    ) -> None:
+        """A local file is replaced only when all has come. Pipes and devices are written to."""
+        is_path = outfile is None and not isfilelike(lpath)
+        replaces = is_path and (os.path.isfile(lpath) or not os.path.exists(lpath))
+        if not replaces or self.isdir(rpath):
+            super().get_file(rpath, lpath, callback, outfile=outfile, **options)
+            return
+        with (
+            self.open(rpath, "rb", **options) as source,
+            Store("/", device="cpu") as store,
+            store.open(os.path.realpath(lpath)[1:], "wb") as target,
+        ):
+            self._pour(source, target, source.size, callback)
+
+    def put_file(
+        self,
+        lpath: Any,
+        rpath: str,
+        callback: Any = DEFAULT_CALLBACK,
+        mode: str = "overwrite",
+        **options: Any,
+    ) -> None:
+        if os.path.isdir(lpath):
+            self.makedirs(rpath, exist_ok=True)
+            return
+        if "s3a" not in type(self._target.filesystem).protocol:  # It would make a misspelt bucket.
+            self.makedirs(self._parent(rpath), exist_ok=True)
+        with (
+            open(lpath, "rb") as source,
+            self.open(rpath, "xb" if mode == "create" else "wb", **options) as target,
+        ):
+            self._pour(source, target, os.fstat(source.fileno()).st_size, callback)
+
+    def _pour(self, source: Any, target: Any, nbytes: int, callback: Any) -> None:
+        callback.set_size(nbytes)
+        while data := source.read(self.blocksize):
+            callback.relative_update(target.write(data))
+        if target.tell() < nbytes:
+            raise Changed("the file shrank while it was read", path=os.fspath(source.name))
+
+    def touch(self, path: str, truncate: bool = True, **options: Any) -> None:
+        if truncate or not self.exists(path):
+            super().touch(path, **options)
+        else:
+            with self._calling("touch", path) as filesystem:
+                filesystem.touch(self._spell(path), truncate=False, **options)
 
     def cp_file(self, path1: str, path2: str, **options: Any) -> None:
         self._check(options)

@@ -26,7 +26,12 @@ class Target:
         raise NotImplementedError
 
     def copy(self, source: str, target: str) -> None:
-        self.filesystem.cp_file(source, target)
+        try:
+            self.filesystem.cp_file(source, target)
+        except OSError:
+            # A recursive copy names directories too. In a bucket they are no objects to copy.
+            if not self.filesystem.isdir(source):
+                raise
 
     def call(self, verb: Callable[..., T], path: str, *arguments: Any, **options: Any) -> T:
         """Call a verb of the path's store. An error names the path as the caller knows it."""

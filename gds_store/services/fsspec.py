@@ -116,7 +116,9 @@ class FsspecService(Service):
             fs.makedirs(self._path(key), exist_ok=True)
 
     def reader(self, key: str) -> Reader:
-        return (_Ranges if self.remote else _OpenFile)(self, self._path(key))
+        # All who open a file of memory:// share one position, even with an append under way.
+        by_ranges = self.remote or type(self._filesystem).protocol == "memory"
+        return (_Ranges if by_ranges else _OpenFile)(self, self._path(key))
 
     def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
         if if_not_exists and self.found(self._path(key)):

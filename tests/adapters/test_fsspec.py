@@ -395,3 +395,87 @@ def test_a_bad_key_is_an_error_and_not_a_missing_file(s3):
         with pytest.raises(gs.PermissionDenied) as caught:
             call(f"{root}/f")
         assert "wrong-secret" not in str(caught.value)
+
+
+def test_get_onto_itself_keeps_the_file(local, tmp_path):
+    (tmp_path / "f").write_bytes(DIGITS)
+    local.get(str(tmp_path / "f"), str(tmp_path / "f"))
+    assert (tmp_path / "f").read_bytes() == DIGITS
+
+
+def test_a_failed_get_leaves_the_old_file(place, tmp_path):
+    class Interrupting(fsspec.Callback):
+        def relative_update(self, inc=1):
+            raise ZeroDivisionError
+
+    (tmp_path / "old").write_bytes(b"old")
+    (tmp_path / "link").symlink_to("old")
+    with pytest.raises(ZeroDivisionError):
+        place.fs.get_file(place.digits, tmp_path / "link", callback=Interrupting())
+    assert (tmp_path / "old").read_bytes() == b"old"
+    place.fs.get_file(place.digits, tmp_path / "link")
+    assert (tmp_path / "old").read_bytes() == DIGITS
+
+
+def test_put_of_a_file_that_shrinks_fails(place, tmp_path):
+    class Shrinking(fsspec.Callback):
+        calls = 0
+
+        def call(self, *arguments, **options):
+            os.truncate(tmp_path / "source", 3)
+            self.calls += 1
+            assert self.calls < 100, "it waits for bytes that will never come"
+
+    (tmp_path / "source").write_bytes(noise(MIB))
+    with pytest.raises(gs.Changed):
+        place.fs.put_file(tmp_path / "source", place.digits, callback=Shrinking())
+    assert place.contents()["digits"] == DIGITS
+
+
+def test_put_that_creates_loses_to_a_file_made_meanwhile(local, tmp_path):
+    class Racing(fsspec.Callback):
+        def relative_update(self, inc=1):
+            (tmp_path / "target").write_bytes(b"first")
+
+    (tmp_path / "source").write_bytes(DIGITS)
+    with pytest.raises(FileExistsError):
+        local.put_file(tmp_path / "source", tmp_path / "target", Racing(), mode="create")
+    assert (tmp_path / "target").read_bytes() == b"first"
+
+
+def test_put_asks_for_no_bucket(s3, tmp_path, monkeypatch):
+    fs, root = fsspec.url_to_fs(f"gds::{s3.url}", s3=s3_options(s3.server.endpoint))
+    made = []
+    monkeypatch.setattr(fs._target.filesystem, "makedirs", lambda path, **_: made.append(path))
+    (tmp_path / "f").write_bytes(DIGITS)
+    fs.put_file(tmp_path / "f", f"{root}/f")
+    assert not made
+    assert s3.contents() == {"f": DIGITS}
+
+
+def test_a_tree_is_copied(place):
+    place.put("tree/branch/leaf", DIGITS)
+    place.fs.copy(f"{place.root}/tree", f"{place.root}/copy", recursive=True)
+    assert place.contents()["copy/branch/leaf"] == DIGITS
+
+
+def test_touch_can_keep_the_bytes(local, tmp_path):
+    (tmp_path / "f").write_bytes(DIGITS)
+    os.utime(tmp_path / "f", (0, 0))
+    local.touch(tmp_path / "f", truncate=False)
+    assert (tmp_path / "f").read_bytes() == DIGITS
+    assert (tmp_path / "f").stat().st_mtime > 0
+
+
+def test_a_read_does_not_move_an_append(place):
+    with place.fs.open(place.digits, "ab") as file:
+        assert place.fs.cat_file(place.digits, 0, 3) == b"012"
+        file.write(b"ab")
+    assert place.contents()["digits"] == DIGITS + b"ab"
+
+
+def test_put_makes_parents_on_an_asynchronous_filesystem(tmp_path):
+    below = fsspec.filesystem("dir", path=str(tmp_path), target_protocol="file")
+    (tmp_path / "f").write_bytes(DIGITS)
+    fsspec.filesystem("gds", fs=below).put_file(tmp_path / "f", "new/f")
+    assert (tmp_path / "new/f").read_bytes() == DIGITS
