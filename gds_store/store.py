@@ -44,7 +44,7 @@ class Store:
             `Retry` unless there is one.
         options: The service's own settings, under OpenDAL's names.
         threads: The most threads for one transfer. The default follows the machine.
-        staging_bytes: The most staging memory to use: 128 MiB by default, and at least 4 MiB.
+        staging_bytes: The most staging memory to use: 128 MiB by default, and at least 8 MiB.
         on_transfer: Called with the `Transfer` of each read and write, maybe on another thread.
 
     Raises:

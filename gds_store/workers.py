@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 # Most of them wait for a disk or a network. A machine with more cores gets one for each.
 MAX_THREADS = 64
-_SMALL_CREW = 3
+SMALL_CREW = 3
 
 
 class Cancelled(BaseException):
@@ -192,7 +192,7 @@ class Crew(_Team, Generic[T]):
     def __init__(self, workers: int) -> None:
         super().__init__()
         self.pending = 0
-        self.small = workers <= _SMALL_CREW
+        self.small = workers <= SMALL_CREW
         self._unhired = workers - self.small
         self._calls: SimpleQueue[tuple[Callable[[], object], T] | None] = SimpleQueue()
         self._returned: SimpleQueue[T | None] = SimpleQueue()

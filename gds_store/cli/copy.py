@@ -14,7 +14,15 @@ import typer
 from rich import progress
 from rich.console import Console
 
-from gds_store import AlreadyExists, InvalidPath, IsADirectory, Metadata, NotADirectory, NotFound
+from gds_store import (
+    AlreadyExists,
+    InvalidPath,
+    IsADirectory,
+    Metadata,
+    NotADirectory,
+    NotFound,
+    PermissionDenied,
+)
 from gds_store.cli import modes
 from gds_store.cli.locations import Location, blaming, locate
 from gds_store.cli.options import Options, merged, option
@@ -79,7 +87,12 @@ def _plan(
     recursive: bool,
     failures: Failures,
 ) -> list[_Copy]:
-    exists, slash = target.is_dir(), target.label.endswith("/")
+    exists, slash = False, target.label.endswith("/")
+    try:
+        exists = target.is_dir()
+    except PermissionDenied:
+        if target.local:  # A remote key may allow writes alone.
+            raise
     if len(sources) > 1 and not (exists or slash):
         raise NotADirectory("several sources need a directory to go into", path=target.label)
     planned: dict[str, _Copy] = {}
@@ -98,6 +111,8 @@ def _plan(
                     raise NotFound("it is a link that leads nowhere", path=link.label)
             for name, metadata in entries:
                 with failures:
+                    if not name.strip("/"):
+                        raise InvalidPath('it holds a key with "//"', path=copy.source.label)
                     add(_Copy(copy.source / name, copy.target / name, metadata), ancestors)
 
     for argument in sources:

@@ -12,8 +12,8 @@ from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import DeviceView
 from gds_store.memory.stock import Stock
 
-# One huge page. Smaller slots spend more time in Python, larger ones leave the CPU's caches.
-SLOT_BYTES = 2 << 20
+# With less, one thread's Python cannot hand slots on as fast as PCIe 5 empties them.
+SLOT_BYTES = 4 << 20
 
 
 class Slot:

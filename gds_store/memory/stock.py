@@ -60,6 +60,10 @@ class Stock(Generic[T]):
         with self._lock:
             return self._assign(holder, limit)
 
+    @property
+    def in_demand(self) -> bool:
+        return bool(self._waiting)
+
     def release(self, holder: object, item: T | None = None) -> None:
         """Take back one item of a holder's, or all. It may be repeated."""
         with self._lock:

@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from gds_store import system
 from gds_store.memory.regions import DeviceRegion, DeviceView
 from gds_store.memory.ring import SLOT_BYTES, Ring, Slot, ring_of
-from gds_store.ranges import Ranges, Span, cut
+from gds_store.ranges import Piece, Ranges, Span, cut
 from gds_store.services.access import Access, Sink, Source
 from gds_store.system import PAGE_BYTES
-from gds_store.workers import Crew, and_finally
+from gds_store.workers import SMALL_CREW, Crew, and_finally
 
 SLOTS_PER_WORKER = 1.5
 # More threads than this copy from memory faster than PCIe takes it.
@@ -27,7 +27,7 @@ MAX_BUSY_WORKERS = 16
 def read(source: Source, ranges: Ranges, region: DeviceRegion, staging_bytes: int) -> None:
     ring = ring_of(region.gpu)
     stream = ring.uploads
-    if isinstance(ranges, Span) and 0 < ranges.nbytes <= SLOT_BYTES - ranges.offset % PAGE_BYTES:
+    if isinstance(ranges, Span) and 0 < 2 * ranges.nbytes <= SLOT_BYTES - PAGE_BYTES:
         single = _Lease(ring, stream, staging_bytes, 1)
 
         def read_at_once() -> None:
@@ -38,7 +38,7 @@ def read(source: Source, ranges: Ranges, region: DeviceRegion, staging_bytes: in
 
         return single.run(read_at_once)
 
-    pieces, workers = cut(ranges, SLOT_BYTES, _workers(source, staging_bytes))
+    pieces, workers = _cut(ranges, source, staging_bytes)
     crew: Crew[tuple[Slot, int, list[DeviceView]]] = Crew(workers)
     lease = _Lease(ring, stream, staging_bytes, workers)
     copying: deque[Slot] = deque()
@@ -81,7 +81,7 @@ def _filling(source: Source, part: Ranges, slot: Slot) -> tuple[int, Callable[[]
 def write(sink: Sink, span: Span, region: DeviceRegion, staging_bytes: int) -> None:
     ring = ring_of(region.gpu)
     stream = ring.downloads
-    pieces, workers = cut(span, SLOT_BYTES, _workers(sink, staging_bytes))
+    pieces, workers = _cut(span, sink, staging_bytes)
     crew: Crew[Slot] = Crew(workers)
     lease = _Lease(ring, stream, staging_bytes, workers)
     copying: deque[tuple[Slot, Callable[[], None]]] = deque()
@@ -111,12 +111,16 @@ def write(sink: Sink, span: Span, region: DeviceRegion, staging_bytes: int) -> N
     lease.run(lambda: crew.lead(lead))
 
 
-def _workers(access: Access, staging_bytes: int) -> int:
+def _cut(ranges: Ranges, access: Access, staging_bytes: int) -> tuple[Iterator[Piece], int]:
     workers = min(access.workers, max(1, staging_bytes // SLOT_BYTES))
     if access.busy:  # If the calling thread has to wait for a core, all wait for it.
         cores = system.cores()
-        return min(workers, cores - cores // 4, MAX_BUSY_WORKERS)
-    return workers
+        workers = min(workers, cores - cores // 4, MAX_BUSY_WORKERS)
+    # Half slots stay in the CPU's caches, and share a short transfer out more evenly.
+    few = workers <= SMALL_CREW or ranges.nbytes < 2 * workers * SLOT_BYTES
+    return cut(
+        ranges, max(SLOT_BYTES // 2, PAGE_BYTES) if access.busy and few else SLOT_BYTES, workers
+    )
 
 
 class _Lease:
@@ -126,7 +130,7 @@ class _Lease:
     a slot that it gives back goes first to any transfer that waits.
     """
 
-    __slots__ = ("_drained", "_held", "_most", "_next", "_ring", "_ring_slots", "_stream")
+    __slots__ = ("_drained", "_free", "_held", "_most", "_ring", "_ring_slots", "_stream")
 
     def __init__(self, ring: Ring, stream: int, staging_bytes: int, workers: int) -> None:
         self._ring = ring
@@ -135,7 +139,7 @@ class _Lease:
         self._most = min(math.ceil(SLOTS_PER_WORKER * workers), self._ring_slots)
         self._held = 0
         self._drained = False
-        self._next: Slot | None = None
+        self._free: list[Slot] = []
 
     def run(self, transfer: Callable[[], None]) -> None:
         """Run a transfer with the GPU current, wait for its copies, and give every slot back."""
@@ -154,15 +158,18 @@ class _Lease:
         self._ring.slots.release(self)
 
     def can_take(self) -> bool:
-        if not self._next and 0 < self._held < self._most:
-            self._next = self._ring.slots.try_take(self, self._ring_slots)
-        return bool(self._next) or not self._held
+        room = not self._free and 0 < self._held < self._most
+        if room and (slot := self._ring.slots.try_take(self, self._ring_slots)):
+            self._free.append(slot)
+        return bool(self._free) or not self._held
 
     def take(self) -> Slot:
-        slot, self._next = self._next or self._ring.slots.take(self, self._ring_slots), None
         self._held += 1
-        return slot
+        return self._free.pop() if self._free else self._ring.slots.take(self, self._ring_slots)
 
     def give(self, slot: Slot) -> None:
         self._held -= 1
-        self._ring.slots.release(self, slot)
+        if self._ring.slots.in_demand:
+            self._ring.slots.release(self, slot)
+        else:
+            self._free.append(slot)

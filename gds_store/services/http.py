@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import copy
 import functools
+import logging
 import os
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from urllib.parse import quote, unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -25,7 +28,7 @@ from gds_store.errors import (
 from gds_store.ranges import Ranges
 from gds_store.services.access import Requests, Source, Tuning
 from gds_store.services.contract import Metadata, Reader, Service
-from gds_store.services.http_responses import Body, Version
+from gds_store.services.http_responses import Body, Version, WrongRange
 from gds_store.services.secrets import redact
 from gds_store.workers import MAX_THREADS
 
@@ -84,14 +87,19 @@ class HttpService(Service):
         with self.errors(), Body(self.get(key, 0, 1)) as body:
             if body.end == 1:
                 body.fill(memoryview(bytearray(1)))  # so that the connection can be used again
+            if body.version.size or not body.ranged:
+                return body.version, body.ranged
+        # A refused range means an empty object, or a server that dislikes ranges.
+        with self.errors(), Body(self.get(key, 0, None)) as body:
             return body.version, body.ranged
 
-    def get(self, key: str, offset: int, nbytes: int) -> BaseHTTPResponse:
+    def get(self, key: str, offset: int, nbytes: int | None) -> BaseHTTPResponse:
         path = f"{self._base.removesuffix('/')}/{quote(os.fsencode(key))}" if key else self._base
+        wanted = {} if nbytes is None else {"Range": f"bytes={offset}-{offset + nbytes - 1}"}
         return _client(path.partition(":")[0], self._host, os.getpid()).request(
             "GET",
             path + self._query,
-            headers={**self._headers, "Range": f"bytes={offset}-{offset + nbytes - 1}"},
+            headers=self._headers | wanted,
             timeout=self._timeout_seconds,
             retries=_ONLY_REDIRECTS,
             preload_content=False,
@@ -101,10 +109,29 @@ class HttpService(Service):
     @contextmanager
     def errors(self) -> Iterator[None]:
         """Translates urllib3's errors. Their own messages quote the URL, so they are dropped."""
+        token = _requesting.set(True)
         try:
             yield
         except exceptions.HTTPError as error:
             raise _translate(getattr(error, "reason", None) or error, self._host) from None
+        except ValueError:
+            raise StorageFailure(f"{self._host} redirects to an invalid URL") from None
+        finally:
+            _requesting.reset(token)
+
+
+_requesting = ContextVar("requesting", default=False)
+
+
+def _hide_queries(record: logging.LogRecord) -> bool:
+    """urllib3 logs the URLs of our requests, signatures included."""
+    if _requesting.get():
+        record.msg, record.args = re.sub(r"\?\S*", "", record.getMessage()), None
+    return True
+
+
+for _name in ("connection", "connectionpool", "poolmanager", "util.retry"):
+    logging.getLogger(f"urllib3.{_name}").addFilter(_hide_queries)
 
 
 def known_reader(
@@ -204,5 +231,5 @@ class _Reader(Reader):
             raise Changed("the object was replaced while it was read")
         if not body.position <= offset < body.end:
             body.close()
-            raise StorageFailure("the server sent another range than the one asked for")
+            raise WrongRange("the server sent another range than the one asked for")
         return body

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
+from datetime import UTC
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse
-from typing import NamedTuple
-
-from urllib3 import BaseHTTPResponse
+from typing import TYPE_CHECKING, NamedTuple
 
 from gds_store.errors import (
     NotFound,
@@ -22,9 +21,16 @@ from gds_store.errors import (
 from gds_store.services.contract import Metadata
 from gds_store.workers import check_cancelled
 
+if TYPE_CHECKING:
+    from urllib3 import BaseHTTPResponse
+
 _STEP_BYTES = 4 << 20
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+
+
+class WrongRange(StorageFailure):
+    """The server sent other bytes than those asked for."""
 
 
 class Version(NamedTuple):
@@ -36,6 +42,7 @@ class Version(NamedTuple):
         modified = None
         with suppress(ValueError):
             modified = parsedate_to_datetime(self.last_modified or "")
+            modified = modified.replace(tzinfo=modified.tzinfo or UTC).astimezone(UTC)
         return Metadata(self.size, False, modified, self.etag)
 
     def matches(self, other: Version) -> bool:
@@ -101,7 +108,7 @@ def _extent(response: BaseHTTPResponse) -> tuple[int, int, int]:
             map(int, m.groups()) if (m := _CONTENT_RANGE.match(content_range)) else (1, 0, 0)
         )
         if not first <= last < size or response.length_remaining not in (None, last + 1 - first):
-            raise StorageFailure(f"the server sent the senseless range {content_range!r}")
+            raise WrongRange(f"the server sent the senseless range {content_range!r}")
         return first, last + 1, size
     if status == HTTPStatus.OK:
         if response.length_remaining is None:

@@ -16,8 +16,9 @@ def redact(url: str) -> str:
         return url
     scheme, _, rest = url.partition("://")
     # A password that holds "/" or "?" unescaped makes the URL invalid, but no less secret.
-    if re.match(r"[^/?]*:(?!\d*(?:[/?]|$)).*@", rest, re.DOTALL):
-        rest = rest.rpartition("@")[2]
+    bucket = scheme.lower() not in ("http", "https")
+    if re.match(r"[^/?\[]*:" + ("" if bucket else r"(?!\d*(?:[/?]|$))") + ".*@", rest, re.DOTALL):
+        rest = rest.rpartition("@")[2].partition("&")[0]
     return _USER.sub("", f"{scheme}://{rest.partition('?')[0]}")
 
 

@@ -116,7 +116,7 @@ def test_unknown_option_is_named(cli, s3):
     assert (status, "'nope'" in error, "hunter22" in error) == (1, True, False)
 
 
-@pytest.mark.parametrize("path", ["", "/new/", "/d/a b"])
+@pytest.mark.parametrize("path", ["", "/new/", "/d/a b", "/a%20b"])
 def test_bench_compares_routes_and_leaves_nothing(remote, s3, path):
     status, out, _ = remote("bench", s3.url + path, "--json", *BRIEF)
     report = json.loads(out)

@@ -25,7 +25,7 @@ def test_slots_are_not_reused_under_a_lagging_copy(simgpu, folder, threads):
 
 
 def test_storage_io_overlaps_the_copies_even_on_one_thread(simgpu, folder, cupy):
-    out, arrived, queued = cupy.zeros(2 * SLOT_BYTES, "u1"), [], []
+    out, arrived, queued = cupy.zeros(SLOT_BYTES, "u1"), [], []
     cupy.cuda.runtime.deviceSynchronize()
 
     def look(offset):
@@ -38,7 +38,7 @@ def test_storage_io_overlaps_the_copies_even_on_one_thread(simgpu, folder, cupy)
     store.read_into("blob", out)
     assert (arrived, queued) == ([False, False], [0, 1])
     before = simgpu.count("cuMemcpyAsync")
-    store.write("copy", out)
+    store.write("copy", [out, out])
     assert queued[2:] == [2, 2]
 
 

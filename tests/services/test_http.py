@@ -76,12 +76,34 @@ def test_a_password_in_the_url_is_sent_but_never_shown(store, site):
         (Response(206, {"Content-Range": "bytes 5-5/9"}, b"x"), "another range"),
         (Response(200, {"Content-Length": None}, b"x", cut_at=1), "size"),
         (Response(418), "418"),
+        (Response(302, {"Location": "http://[oops"}), "invalid URL|failed"),
     ],
 )
 def test_a_senseless_answer_is_an_error(store, site, response, message):
     site.fault = lambda request, answer: response
     with pytest.raises(gs.StoreError, match=message):
         store.read("blob")
+
+
+def test_no_signature_reaches_the_log(store, site, caplog):
+    caplog.set_level("DEBUG")
+    moved = Response(302, {"Location": f"{site.url}/blob?sig=hush"})
+    with servers.Server(lambda request: moved) as front:
+        assert gs.Store(f"{front.url}?sig=hush").read("any", size=1).tobytes() == PAYLOAD[:1]
+    assert ("Redirecting" in caplog.text, "hush" in caplog.text) == (True, False)
+
+
+def test_a_refused_range_is_not_taken_for_an_empty_object(store, site):
+    site.fault = lambda request, answer: Response(416) if request.range else answer(request)
+    assert store.stat("blob").size == len(PAYLOAD)
+    with pytest.raises(gs.StoreError):
+        store.read("blob")
+
+
+def test_times_are_in_utc(store, site):
+    headers = {"Last-Modified": "Thu, 01 Jan 2026 05:00:00 +0500"}
+    site.fault = lambda request, answer: Response(200, headers)
+    assert store.stat("blob").modified.isoformat() == "2026-01-01T00:00:00+00:00"
 
 
 def test_it_is_read_only(store):

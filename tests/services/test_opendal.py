@@ -1,5 +1,4 @@
 import itertools
-import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -59,10 +58,21 @@ def test_a_long_listing_may_change_threads_or_be_abandoned():
     with ThreadPoolExecutor(1) as pool:
         assert len(pool.submit(set, entries).result()) == 2500
         pool.submit(abandoned.clear).result()
-    for thread in threading.enumerate():
-        if thread.name == "gds-store-list":
-            thread.join(10)
-            assert not thread.is_alive()
+
+
+def test_a_listing_lets_other_threads_run(proxy, s3):
+    """The proxy is such a thread."""
+    s3.put("d/f", b"")
+    store = through(proxy, s3, layers=[gs.layers.Retry(attempts=1, timeout_seconds=2)])
+    assert ([entry.path for entry in store.list("d")], store.exists("gone")) == (["d/f"], False)
+
+
+def test_a_name_that_is_both_an_object_and_a_prefix_is_deleted_whole():
+    operator = opendal.Operator("memory")
+    for path in ("d", "d/x", "dd"):
+        operator.write(path, b"x")
+    gs.Store(operator).delete("d", recursive=True)
+    assert [entry.path for entry in operator.scan("/") if entry.path != "/"] == ["dd"]
 
 
 def test_without_etags_a_change_is_found_afterwards(tmp_path):
@@ -129,6 +139,16 @@ def test_a_large_read_goes_by_a_signed_url_while_that_works(proxy, s3, fault):
     assert signed[:3] == [True, True, not fault]
 
 
+def test_a_large_read_notices_another_range(proxy, s3):
+    def from_the_start(request, answer):
+        return answer(replace(request, headers={**request.headers, "range": "bytes=0-99"}))
+
+    s3.put("blob", PAYLOAD)
+    proxy.fault = lambda r, answer: from_the_start(r, answer) if r.range else answer(r)
+    with pytest.raises(gs.StoreError, match="another range"):
+        through(proxy, s3).read("blob", offset=1000)
+
+
 def test_of_two_large_exclusive_uploads_one_wins(s3):
     store = gs.Store(s3.url, options=s3.options)
     first, second = store.open("blob", "xb"), store.open("blob", "xb")
@@ -172,8 +192,9 @@ def test_a_wrong_key_is_named_and_not_shown(s3):
 def test_a_missing_bucket_is_named(s3):
     store = gs.Store("s3://no-such-bucket/prefix", options=s3.options)
     for call in (store.exists, store.read, store.list):
-        with pytest.raises(gs.StoreError, match="NoSuchBucket"):
+        with pytest.raises(gs.StoreError, match="NoSuchBucket") as caught:
             call("blob")
+        assert not isinstance(caught.value, ConnectionError)
 
 
 @pytest.mark.parametrize("source", ["environment", "files"])
@@ -245,6 +266,7 @@ def test_a_hugging_face_folder_becomes_the_root():
     ("url", "options", "error", "message"),
     [
         ("s3://bucket", {"acess_key_id": "x"}, ValueError, "no option 'acess_key_id'"),
+        ("s3://me:123/hush@bucket", {}, gs.InvalidPath, "^open 's3://bucket'.*as options"),
         ("s3://bucket/a//b", {}, gs.InvalidPath, "alter"),
         ("s3://bucket/a", {"root": "b"}, ValueError, "twice"),
         ("s3://bucket", {"region": ["x"]}, TypeError, "must be text"),
@@ -274,6 +296,7 @@ def test_split(url, root, path):
 
 @pytest.mark.parametrize("login", ["me:pw@", "me:p/w?@", "token@", ""])
 def test_redact(login):
+    assert urls.redact("http://[::1]:1x/a?u=a@b&sig=x") == "http://[::1]:1x/a"
     assert urls.redact(f"https://{login}host:80/a?sig=x") == "https://host:80/a"
 
 

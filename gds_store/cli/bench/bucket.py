@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from gds_store.cli.bench.scratch import Scratch
 from gds_store.cli.locations import blaming, locate
 from gds_store.memory.allocators import Array
 from gds_store.memory.host import Bytes
-from gds_store.services.urls import open_service
+from gds_store.services.urls import open_service, split
 
 _TIMEOUT_SECONDS = 120
 
@@ -36,7 +37,9 @@ def scratch_prefix(url: str, options: Mapping[str, str]) -> Iterator[str]:
             cause = f"no scratch object can be written there ({error.cause})"
             raise StoreError(cause, fix="Name a writable prefix on the same service.") from error
     try:
-        yield url
+        # On the command line a bucket's path stands as it is, but a store's URL is encoded.
+        root, path = split(url)
+        yield f"{root}/{quote(path)}"
     except BaseException:
         with suppress(StoreError):  # The first error is the one to show.
             folder.store.delete(folder.path, recursive=True)

@@ -36,8 +36,13 @@ def translate(error: Exception, options: Mapping[str, str]) -> errors.StoreError
     if kind in _KINDS:
         return _KINDS[kind](cause)
     # A body that is cut short is "permanent" to OpenDAL.
-    if permanence not in ("temporary", "persistent") and "too little data" not in text:
-        return errors.StorageFailure(cause)
+    passing = permanence in ("temporary", "persistent") or "too little data" in text
+    # Behind its retry layer every error is "persistent", so the server's answer has a say.
+    status = int(found[1]) if (found := _STATUS.search(text)) else 0
+    refused = 300 <= status < 500 and status not in (408, 429, 499) and permanence != "temporary"
+    if refused or not passing:
+        fix = "Set the region option to the bucket's region." if status == 301 else None
+        return errors.StorageFailure(cause, fix=fix)
     timed_out = re.search(r"timeout(?: reached)?\b(?!:)|timed out", message or "")
     fault = (
         errors.TimedOut("the server did not answer in time")

@@ -19,6 +19,7 @@ from gds_store.memory import host
 from gds_store.ranges import Ranges
 from gds_store.services.access import Source, Tuning
 from gds_store.services.contract import Metadata, Reader, Writer
+from gds_store.services.http_responses import WrongRange
 from gds_store.workers import check_cancelled
 
 if TYPE_CHECKING:
@@ -57,6 +58,8 @@ class ObjectReader(Reader):
         if signed := self._signed:
             try:
                 return signed.read(offset, out)
+            except WrongRange:  # OpenDAL would not notice.
+                raise
             except StoreError:
                 # A bucket may refuse signed URLs, and they expire. OpenDAL has the last word.
                 self._signed = None

@@ -7,13 +7,13 @@ straight into the caller's memory.
 from __future__ import annotations
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import opendal
 
 from gds_store.services import http
 from gds_store.services.contract import Metadata, Reader
+from gds_store.services.opendal.asynchronous import wait
 
 _VALID_SECONDS = 3600
 
@@ -25,7 +25,5 @@ def reader(
         signing = operator.to_async_operator().presign_read(key, _VALID_SECONDS)
         return await asyncio.wait_for(signing, timeout_seconds)
 
-    # Only the asynchronous operator signs, and this thread may be running an event loop.
-    with ThreadPoolExecutor(1) as thread:
-        request = thread.submit(lambda: asyncio.run(sign())).result()
+    request = wait(sign)
     return http.known_reader(request.url, request.headers, metadata, timeout_seconds)

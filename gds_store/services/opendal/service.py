@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, TypeVar
 
 import opendal
@@ -20,11 +20,13 @@ from gds_store.errors import (
     Unsupported,
 )
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
-from gds_store.services.opendal import failures, forks, listing, objects
+from gds_store.services.opendal import failures, forks, objects
+from gds_store.services.opendal.asynchronous import Lister
 from gds_store.services.secrets import redact
 
 T = TypeVar("T")
 
+_PAGE_ENTRIES = 1000
 _DIRECTORY = Metadata(0, True, None, None)
 
 
@@ -118,20 +120,18 @@ class OpendalService(Service):
         folder = _folder(key)
         limit = 3 if self.can.list_with_limit else None
 
-        def look() -> bool:
-            entries = self.operator.list(folder, limit=limit)
-            return any(itself or entry.path != folder for entry in entries)
-
+        lister = Lister(self.operator, folder, limit=limit)
         with suppress(NotFound, NotADirectory):
-            return self.call(look)
+            return any(
+                itself or entry.path != folder for entry in self.call(lambda: lister.take(2))
+            )
         return False
 
     def list(self, key: str, recursive: bool) -> Iterator[Entry]:
         self._require("list", "list")
         folder, found = _folder(key), False
-        start = partial(self.persistent.list, folder, recursive=recursive)
         directories = {key}
-        for entry in listing.on_own_thread(start, self.call):
+        for entry in self._entries(folder, recursive):
             found, path = True, entry.path.removesuffix("/")
             metadata = _metadata(entry.metadata)
             # An object store lists no directories above its objects, and fs lists them all.
@@ -147,12 +147,22 @@ class OpendalService(Service):
         if not found and not self.stat(key).is_dir:
             raise NotADirectory("it is a file")
 
+    def _entries(self, folder: str, recursive: bool) -> Iterator[Any]:
+        lister = Lister(self.persistent, folder, recursive=recursive)
+        while True:
+            yield from (page := self.call(lambda: lister.take(_PAGE_ENTRIES)))
+            if len(page) < _PAGE_ENTRIES:
+                return
+
     def delete(self, key: str, recursive: bool) -> None:
         self._require("delete", "delete")
         with suppress(NotFound, NotADirectory):
             if not self.stat(key).is_dir:
                 self.call(lambda: self.operator.delete(key))
-            elif recursive:
+                # The name may be a prefix too.
+                if not (recursive and self.can.list and self._holds_anything(key, itself=True)):
+                    return
+            if recursive:
                 self.call(lambda: self.persistent.delete(_folder(key), recursive=True))
             elif self._holds_anything(key, itself=False):
                 raise IsADirectory("the directory is not empty", fix="Pass recursive=True.")
@@ -171,7 +181,7 @@ class OpendalService(Service):
         """A quicker reader, where the operator is for S3 and has no layers of the user's."""
         if not (isinstance(self._source, str) and self._source.startswith("s3://")):
             return None
-        from gds_store.services.opendal import presigned  # It loads asyncio and urllib3.
+        from gds_store.services.opendal import presigned  # It loads urllib3.
 
         seconds = self._limits[1] if self._limits else None
         return self.call(lambda: presigned.reader(self._base, key, metadata, seconds))

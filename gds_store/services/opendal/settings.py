@@ -37,6 +37,8 @@ def resolve(scheme: str, rest: str, options: Mapping[str, str]) -> tuple[str, di
         location, folder = split_hf(location)
         merged = {"root": unquote(folder)} | merged if folder else merged
     authority, slash, path = location.partition("/")
+    if scheme in ("s3", "gcs", "azblob") and (":" in authority or "@" in authority):
+        raise InvalidPath("the URL must begin with a bucket's name", fix="Give keys as options.")
     root = unquote(path).removesuffix("/")
     if root != root.strip() or (root and {"", ".", ".."} & set(root.split("/"))):
         raise InvalidPath(f"OpenDAL would alter the root {root!r}")

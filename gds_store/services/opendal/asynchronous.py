@@ -1,0 +1,42 @@
+"""What only OpenDAL's asynchronous operator does well, for any thread.
+
+Its blocking lister holds the GIL while it waits for the server, and belongs to one thread.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import opendal
+
+T = TypeVar("T")
+
+
+def wait(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Run a coroutine on a loop of its own, since this thread may be running one."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(lambda: asyncio.run(work())).result()
+
+
+class Lister:
+    def __init__(self, operator: opendal.Operator, folder: str, **options: Any) -> None:
+        self._start: Callable[[], Any] = lambda: operator.to_async_operator().list(
+            folder, **options
+        )
+        self._entries: AsyncIterator[Any] | None = None
+
+    def take(self, count: int) -> list[Any]:
+        """The next entries. Fewer than `count` are the last."""
+
+        async def collect() -> list[Any]:
+            if self._entries is None:
+                self._entries = aiter(await self._start())
+            page: list[Any] = []
+            while len(page) < count and (entry := await anext(self._entries, None)) is not None:
+                page.append(entry)
+            return page
+
+        return wait(collect)
