@@ -8,7 +8,7 @@ import platform
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,7 +42,11 @@ def measure(
         if not check(produced):
             raise SystemExit("wrong bytes")
         del produced
-    return Result(*map(statistics.median, zip(*samples[1:], strict=True)))
+    return _medians(samples[1:])
+
+
+def _medians(results: Sequence[Result]) -> Result:
+    return Result(*map(statistics.median, zip(*results, strict=True)))
 
 
 def race(
@@ -53,10 +57,17 @@ def race(
     *,
     prepare: Callable[[], object] = lambda: None,
     runs: int = 5,
+    rounds: int = 1,
 ) -> None:
-    """Names that begin with "gds_store" are ours, and get a ratio to the quickest of the rest."""
+    """Names that begin with "gds_store" are ours, and get a ratio to the quickest of the rest.
+
+    Over several `rounds` the contenders take turns, which evens out the machine's drift.
+    """
     print(f"\n{title}", flush=True)
-    results = {name: measure(work, check, prepare, runs) for name, work in contenders.items()}
+    turns = [
+        [measure(work, check, prepare, runs) for work in contenders.values()] for _ in range(rounds)
+    ]
+    results = dict(zip(contenders, map(_medians, zip(*turns, strict=True)), strict=True))
     best = min(result for name, result in results.items() if not name.startswith(OURS))
     for name, (seconds, cpu_seconds) in sorted(results.items(), key=lambda item: item[1]):
         line = f"  {name:46}{rate(seconds):>14}{cpu_seconds * 1e3:10.2f} ms of CPU"

@@ -60,7 +60,8 @@ def large_object(folder: Path) -> None:
                 operator.read, "large", concurrent=n, chunk=8 * MIB
             )
             readers[f"obstore get_range, {n} x 8 MiB, left in parts"] = partial(in_parts, n)
-        race(f"512 MiB from {server.kind}", readers, partial(equal, expected=data), bandwidth(SIZE))
+        title, check = f"512 MiB from {server.kind}", partial(equal, expected=data)
+        race(title, readers, check, bandwidth(SIZE), runs=2, rounds=5)
 
 
 def _delay(port: int, ready: Connection) -> None:
