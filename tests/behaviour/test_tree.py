@@ -187,7 +187,8 @@ def test_names_are_kept_exactly(store, setup, backend):
         with pytest.raises(gs.InvalidPath, match="trim"):
             store.write(name, b"")
     if setup.service == "s3":
-        names.remove("a\\b")  # SeaweedFS itself makes a slash of it.
+        # SeaweedFS itself makes a slash of the one, and moto cannot route the other.
+        names.remove("a\nb" if backend.server.kind == "moto" else "a\\b")
     for name in names:
         store.write(f"{name}/{name}", name.encode(), durable=False)
     assert backend.contents() == {f"{name}/{name}": name.encode() for name in names}
