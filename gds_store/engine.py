@@ -18,7 +18,7 @@ from gds_store.errors import InvalidPath, NotADirectory, NotFound, Operation
 from gds_store.memory.allocators import NUMPY, Allocator, Array, allocator
 from gds_store.memory.borrow import borrow
 from gds_store.memory.host import SMALL_BYTES, empty_bytes
-from gds_store.memory.regions import HostRegion, Memory
+from gds_store.memory.regions import Memory, host_memory
 from gds_store.paths import StrPath, names_directory, to_file_key, to_key, to_readable_key
 from gds_store.ranges import Ranges, ranges_within, span_within
 from gds_store.routes.choice import Choice
@@ -138,7 +138,7 @@ class Engine:
                     result = array.tobytes()
                 else:
                     result, view = empty_bytes(span.nbytes)
-                    choice = self.router.read(reader, span, Memory([HostRegion([view])], []))
+                    choice = self.router.read(reader, span, host_memory(view))
             finally:
                 reader.close()
         if self.settings.on_transfer is not None:

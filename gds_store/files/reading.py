@@ -15,7 +15,7 @@ from gds_store.engine import Engine
 from gds_store.errors import Operation
 from gds_store.memory.allocators import Allocator, Array
 from gds_store.memory.borrow import borrow
-from gds_store.memory.regions import HostRegion, Memory
+from gds_store.memory.regions import Memory, host_memory
 from gds_store.paths import StrPath, to_readable_key
 from gds_store.ranges import Ranges, Span, ranges_within
 
@@ -81,7 +81,7 @@ class _Version(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")[: max(self.size - self._position, 0)]
         if view:
-            self.transfer(Span(self._position, len(view)), Memory([HostRegion([view])], []))
+            self.transfer(Span(self._position, len(view)), host_memory(view))
             self._position += len(view)
         return len(view)
 

@@ -28,9 +28,8 @@ _BUFFER_BYTES = 1 << 20
 class WriteFile(io.BufferedIOBase):
     """A new version of an object, which `close` publishes, durably.
 
-    It is discarded instead if a write failed, if its or a wrapper's `with` block raised,
-    or if it is dropped
-    unclosed. In mode "ab" there is nothing to discard: the bytes go to the object itself.
+    It is discarded instead if a write failed, if its or a wrapper's `with` block raised, or if it
+    is dropped unclosed. In mode "ab" there is nothing to discard: the bytes go to the object.
     """
 
     def __init__(self, engine: Engine, path: StrPath, mode: str) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from gds_store.errors import DeviceError, DeviceFull
 from gds_store.memory import devices, host
 from gds_store.memory.cuda import Gpu
-from gds_store.memory.regions import DeviceRegion, DeviceView, HostRegion, Memory
+from gds_store.memory.regions import DeviceRegion, DeviceView, Memory, host_memory
 
 # NumPy's, CuPy's, PyTorch's or JAX's, by options that are known only at run time.
 Array: TypeAlias = Any
@@ -157,7 +157,7 @@ def _sees_gpus(framework: str) -> bool:
 
 
 def _on_host(array: host.Bytes) -> tuple[Array, Memory]:
-    return array, Memory([HostRegion([array.data])], [])
+    return array, host_memory(array.data)
 
 
 def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -13,7 +13,14 @@ import numpy as np
 
 from gds_store.memory import cuda, dlpack, host
 from gds_store.memory.cuda import Fence, Gpu
-from gds_store.memory.regions import DeviceRegion, DeviceView, HostRegion, Memory, Region
+from gds_store.memory.regions import (
+    DeviceRegion,
+    DeviceView,
+    HostRegion,
+    Memory,
+    Region,
+    host_memory,
+)
 
 
 class _Loan(NamedTuple):
@@ -34,7 +41,7 @@ def borrow(arrays: object, *, writable: bool, stream: object = None) -> Memory:
     if writable and any(loan.read_only for loan in loans):
         raise ValueError("the buffer is read-only")
     if stream is None and len(loans) == 1 and loans[0].gpu is None:
-        return Memory([HostRegion([loans[0].view])], [])
+        return host_memory(loans[0].view)
 
     filled = [loan for loan in loans if len(loan.view)] or loans[:1]
     regions: list[Region] = []

@@ -100,3 +100,8 @@ class Memory:
         for gpu, fence in self._fences:
             with gpu.current():
                 fence()
+
+
+def host_memory(view: memoryview) -> Memory:
+    """One view on the host, with nothing to wait for."""
+    return Memory([HostRegion([view])], [])

@@ -35,12 +35,9 @@ class Router:
         """Fill the memory from ranges of the same total size."""
         memory.wait()
         try:
-            if len(memory.regions) == 1:
-                choice = self._read(reader, ranges, memory.regions[0])
-            else:
-                choice = _in_turn(
-                    memory, lambda at, to: self._read(reader, window(ranges, at, to.nbytes), to)
-                )
+            choice = _in_turn(
+                memory, lambda at, to: self._read(reader, window(ranges, at, to.nbytes), to)
+            )
         except GdsUnavailable:
             reader.verify()  # cuFile cannot tell a file that shrank from a fault of its own.
             raise
@@ -153,6 +150,8 @@ def _noted(choice: Choice, note: str) -> Choice:
 
 def _in_turn(memory: Memory, move: Callable[[int, Region], Choice]) -> Choice:
     """Move each region. The route is that of the most bytes, and the reason names the others."""
+    if len(memory.regions) == 1:
+        return move(0, memory.regions[0])
     moved: dict[Choice, int] = {}
     position = 0
     for region in memory.regions:

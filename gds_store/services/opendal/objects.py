@@ -105,13 +105,13 @@ class ObjectWriter(Writer):
             _UNSIZED_PART_BYTES if nbytes is None else max(_PART_BYTES, nbytes // _MOST_PARTS)
         )
         self._held: list[bytes] = []
-        self._held_bytes = 0
+        self._total_bytes = 0
         self._file: Any = None
 
     def write(self, data: memoryview) -> None:
         self._held.append(bytes(data))  # OpenDAL misreads any other buffer.
-        self._held_bytes += len(data)
-        if self._held_bytes > self._part_bytes and self._service.can.write_can_multi:
+        self._total_bytes += len(data)
+        if self._total_bytes > self._part_bytes and self._service.can.write_can_multi:
             self._call(self._send)
 
     def _send(self) -> None:
