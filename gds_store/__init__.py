@@ -1,11 +1,15 @@
 """Read and write any storage straight into GPU memory."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
 from gds_store import layers, services
 from gds_store.engine import Transfer
 from gds_store.errors import (
     AlreadyExists,
     Changed,
     DeviceError,
+    FlowError,
     FormatError,
     GdsUnavailable,
     InvalidPath,
@@ -20,17 +24,31 @@ from gds_store.errors import (
 from gds_store.services.contract import Entry, Metadata
 from gds_store.store import Store
 
+if TYPE_CHECKING:
+    from gds_store.cluster.pool import AcceleratorPool
+    from gds_store.flow import batching, schedule
+    from gds_store.flow.flow import Flow
+    from gds_store.flow.kernel import Kernel
+    from gds_store.formats.lazy import open_array
+    from gds_store.formats.loading import load
+    from gds_store.formats.saving import save
+    from gds_store.tensor_cache import TensorCache
+
 __version__ = "0.1.0"
 
 __all__ = [
+    "AcceleratorPool",
     "AlreadyExists",
     "Changed",
     "DeviceError",
     "Entry",
+    "Flow",
+    "FlowError",
     "FormatError",
     "GdsUnavailable",
     "InvalidPath",
     "IsADirectory",
+    "Kernel",
     "Metadata",
     "NotADirectory",
     "NotFound",
@@ -38,8 +56,39 @@ __all__ = [
     "PermissionDenied",
     "Store",
     "StoreError",
+    "TensorCache",
     "Transfer",
     "Unsupported",
+    "batching",
     "layers",
+    "load",
+    "open_array",
+    "save",
+    "schedule",
     "services",
 ]
+
+# Imported when first used, so that a program pays only for what it needs.
+_LATE = {
+    "AcceleratorPool": "cluster.pool",
+    "Flow": "flow.flow",
+    "Kernel": "flow.kernel",
+    "TensorCache": "tensor_cache",
+    "batching": "flow.batching",
+    "load": "formats.loading",
+    "open_array": "formats.lazy",
+    "save": "formats.saving",
+    "schedule": "flow.schedule",
+}
+
+if not TYPE_CHECKING:  # A type checker would take every misspelt name for one of these.
+
+    def __getattr__(name: str) -> object:
+        if name not in _LATE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = _import_module(f"{__name__}.{_LATE[name]}")
+        globals()[name] = module if _LATE[name].endswith(f".{name}") else getattr(module, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -128,6 +128,10 @@ class DeviceFull(DeviceError, MemoryError):
     _errno = codes.ENOMEM
 
 
+class FlowError(StoreError, RuntimeError):
+    """A function or a kernel of a flow failed. Its own exception, if any, is `__cause__`."""
+
+
 class StorageFailure(StoreError, OSError):
     """Any other failure of the storage, such as a full disk. `errno` says which."""
 

@@ -57,6 +57,12 @@ def python(code, *arguments, **variables):
     return result.stdout.strip()
 
 
+def example(name, *arguments, **variables):
+    """Runs a program of examples/, and returns what it printed."""
+    code = "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
+    return python(code, REPOSITORY / "examples" / name, *arguments, **variables)
+
+
 def lacking(what):
     """Skips a test for want of something that `make test` fetches. In CI that is a failure."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")

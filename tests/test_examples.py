@@ -4,9 +4,8 @@ import re
 
 import pytest
 
-from tests.support import MIB, REPOSITORY, noise, python
+from tests.support import MIB, REPOSITORY, example, noise, python
 
-RUN = "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
 LAST_WORDS = {
     "asyncio_shards.py": "shards/3: 1,048,576 bytes",
     "random_rows.py": "step 2: (512, 256)",
@@ -16,14 +15,15 @@ SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("example", sorted(REPOSITORY.glob("examples/*.py")), ids=lambda p: p.name)
-def test_example(example, tmp_path):
+@pytest.mark.parametrize("name", LAST_WORDS)
+def test_example(name, tmp_path):
     (tmp_path / "file").write_bytes(noise(5 * MIB))
-    assert (
-        python(RUN, example, tmp_path / "file")
-        .splitlines()[-1]
-        .startswith(LAST_WORDS[example.name])
-    )
+    assert example(name, tmp_path / "file").splitlines()[-1].startswith(LAST_WORDS[name])
+
+
+def test_every_example_is_run_by_some_test():
+    tests = "".join(path.read_text() for path in REPOSITORY.glob("tests/**/test_*.py"))
+    assert [p.name for p in REPOSITORY.glob("examples/*.py") if f'"{p.name}"' not in tests] == []
 
 
 @pytest.mark.parametrize(

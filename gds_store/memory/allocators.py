@@ -10,6 +10,7 @@ import numpy as np
 from gds_store.errors import DeviceError, DeviceFull
 from gds_store.memory import devices, host
 from gds_store.memory.cuda import Gpu
+from gds_store.memory.dtypes import numpy_dtype
 from gds_store.memory.regions import DeviceRegion, DeviceView, Memory, host_memory
 
 # NumPy's, CuPy's, PyTorch's or JAX's, by options that are known only at run time.
@@ -31,14 +32,17 @@ class Allocator:
 
     def dtype(self, dtype: Any) -> Any:
         """The framework's own dtype for what the caller named."""
-        resolved = np.dtype(dtype)
+        resolved = numpy_dtype(dtype)
         if resolved.hasobject or not resolved.itemsize:
             raise TypeError(f"dtype {resolved} is not made of plain bytes")
         return resolved
 
-    def finish(self, array: Array, dtype: Any = None) -> Array:
-        """What the caller gets for a filled array."""
-        return array if dtype is None else array.view(dtype)
+    def finish(
+        self, array: Array, dtype: Any = None, shape: tuple[int, ...] | None = None
+    ) -> Array:
+        """What the caller gets for a filled array. `dtype` is one that `self.dtype` gave."""
+        typed = array if dtype is None else array.view(dtype)
+        return typed if shape is None else typed.reshape(shape)
 
 
 class _CuPy(Allocator):
@@ -96,6 +100,13 @@ class _Torch(Allocator):
             raise TypeError(f"PyTorch has no dtype {dtype}")
         return named
 
+    def finish(
+        self, array: Array, dtype: Any = None, shape: tuple[int, ...] | None = None
+    ) -> Array:
+        if dtype is not None and not array.numel():  # Its stride may be 0, which `view` refuses.
+            return array.new_empty(0 if shape is None else shape, dtype=dtype)
+        return super().finish(array, dtype, shape)
+
 
 class _Jax(Allocator):
     """JAX arrays are immutable, so another library's array is filled and then handed over."""
@@ -119,12 +130,14 @@ class _Jax(Allocator):
             raise ValueError(f"JAX would narrow {resolved}; set jax_enable_x64")
         return resolved
 
-    def finish(self, array: Array, dtype: Any = None) -> Array:
+    def finish(
+        self, array: Array, dtype: Any = None, shape: tuple[int, ...] | None = None
+    ) -> Array:
+        array = super().finish(array, dtype, shape)
         if self.gpu:
             with self.gpu.current():
-                return self._jax.dlpack.from_dlpack(super().finish(array, dtype))
-        cpu = self._jax.devices("cpu")[0]
-        return self._jax.device_put(super().finish(array, dtype), cpu, may_alias=True)
+                return self._jax.dlpack.from_dlpack(array)
+        return self._jax.device_put(array, self._jax.devices("cpu")[0], may_alias=True)
 
 
 NUMPY = Allocator()

@@ -65,9 +65,9 @@ def _lend(array: Any) -> _Loan:
         return _lend_numpy(array)
     if isinstance(array, bytes | bytearray | memoryview):
         return _lend_buffer(memoryview(array))
-    if _is(array, "cupy", "ndarray"):
+    if is_instance(array, "cupy", "ndarray"):
         return _lend_cupy(array)
-    if _is(array, "torch", "Tensor"):
+    if is_instance(array, "torch", "Tensor"):
         return _lend_torch(array)
     if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
         return _lend_dlpack(array)
@@ -83,7 +83,7 @@ def _lend(array: Any) -> _Loan:
     return _lend_buffer(view)
 
 
-def _is(array: object, module: str, name: str) -> bool:
+def is_instance(array: object, module: str, name: str) -> bool:
     """Whether it is of a library's class. If the library was never imported, it cannot be."""
     return isinstance(array, getattr(sys.modules.get(module), name, ()))
 
@@ -139,7 +139,7 @@ def _lend_dlpack(array: Any) -> _Loan:
         export = dlpack.export(array, None)
     nbytes = _packed_bytes(export.shape, export.strides, export.item_bytes)
     # JAX arrays are immutable, but their capsules do not say so.
-    read_only = export.read_only or _is(array, "jax", "Array")
+    read_only = export.read_only or is_instance(array, "jax", "Array")
     if gpu:
         view = DeviceView(export.address, nbytes, export.capsule)
         return _Loan(view, read_only, gpu, gpu.handover_stream)

@@ -1,0 +1,1 @@
+"""Dataflows: storage feeds operators, on CPUs and GPUs."""

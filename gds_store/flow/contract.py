@@ -1,0 +1,96 @@
+"""What passes between a flow's source, its operators and the run that holds them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from gds_store.memory.allocators import Array
+from gds_store.memory.arrays import Layout
+
+# A value, and the number of the source's item that it came from.
+Item: TypeAlias = tuple[Any, int]
+
+
+class Part(ABC):
+    """An array that is still in storage. Whoever is to work on it reads it, on any thread.
+
+    Attributes:
+        layout: Its dtype and shape.
+        label: Its path and range, without secrets. It is the same in every run and process.
+        portable: It pickles small, and another machine may be able to read it.
+    """
+
+    layout: Layout
+    label: str
+    portable: bool
+
+    @abstractmethod
+    def read_into(self, out: Array) -> None:
+        """Fill a contiguous NumPy or CuPy array of this layout."""
+
+
+class StageReport(NamedTuple):
+    """What a source or an operator did in one run. Times are summed over its threads.
+
+    Attributes:
+        name: Such as "from_files" or "map_gpu(saxpy)".
+        items: How many it handed on.
+        batch_sizes: How many batches it made of each number of items.
+        shares: The fraction of the items that each processor ran, by its name.
+        latency_p50_seconds: From an item's arrival to its result, for `map_gpu`.
+        note: Routes and fallbacks, in prose.
+    """
+
+    name: str
+    items: int
+    reading_seconds: float = 0.0
+    copying_seconds: float = 0.0
+    computing_seconds: float = 0.0
+    waiting_seconds: float = 0.0
+    batch_sizes: Mapping[int, int] = MappingProxyType({})
+    shares: Mapping[str, float] = MappingProxyType({})
+    latency_p50_seconds: float | None = None
+    latency_p99_seconds: float | None = None
+    note: str = ""
+
+
+class Run(Protocol):
+    """One iteration of a flow, as one of its operators sees it.
+
+    Attributes:
+        device: The source's, as "cpu" or "cuda:N"; None for `from_iter`.
+        framework: The source's.
+        queue_bytes: The most that a queue between two threads may hold, beyond one item.
+    """
+
+    device: str | None
+    framework: str | None
+    queue_bytes: int
+
+    def source_of(self, number: int) -> str:
+        """Names an item of the source, for an error."""
+
+    def reports(self, report: Callable[[], StageReport]) -> None:
+        """Say how to get this operator's report, once it has ended."""
+
+
+class Operator(ABC):
+    """An immutable description of one step.
+
+    Attributes:
+        name: For errors and reports.
+        takes_parts: Right after a source in storage, its values may be `Part`s.
+    """
+
+    name: str
+    takes_parts = False
+
+    @abstractmethod
+    def run(self, items: Iterator[Item], run: Run) -> Generator[Item, None, None]:
+        """Its results, in order. Closing the generator ends its threads and frees its buffers.
+
+        It may draw `items` on a thread of its own, and then closes them on that thread.
+        """

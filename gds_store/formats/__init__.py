@@ -1,0 +1,1 @@
+"""Arrays in files: safetensors, .npy and .npz."""
