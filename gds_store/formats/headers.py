@@ -1,0 +1,91 @@
+"""What a header says of an array, and the checks that every format's header gets."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gds_store.errors import FormatError
+
+MAX_NESTING = 64
+MAX_AXES = 64  # as in NumPy
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_DEPTH_CHANGES = np.zeros(256, np.int8)
+_DEPTH_CHANGES[list(b"[{")], _DEPTH_CHANGES[list(b"]}")] = 1, -1
+
+
+class Stored(NamedTuple):
+    """An array in a file.
+
+    Attributes:
+        offset: Of its first byte; in a compressed member, among the bytes once expanded.
+        fortran: Its first axis is the one that varies fastest.
+        packed: The format's name for items smaller than a byte. `dtype` and `shape` are then
+            those of the bytes that hold them.
+    """
+
+    offset: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    fortran: bool = False
+    packed: str | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def checked_shape(shape: object, item_bytes: int) -> tuple[int, ...]:
+    """A header's shape, if an array can have it."""
+    if isinstance(shape, list | tuple) and len(shape) <= MAX_AXES:
+        nbytes = item_bytes or 1
+        for length in shape:
+            if type(length) is not int or length < 0:
+                break
+            nbytes *= length or 1  # An empty array has strides too.
+            if nbytes >> 63:
+                break
+        else:
+            return tuple(shape)
+    raise FormatError(f"no array can have the shape {quoted(shape)}")
+
+
+def parse_json(text: bytes, what: str) -> dict[str, Any]:
+    """A JSON object in UTF-8. `what` names it in errors."""
+    if _nesting(text) > MAX_NESTING:
+        raise FormatError(f"{what} is nested deeper than the limit of {MAX_NESTING} levels")
+    try:
+        parsed = json.loads(text.decode())
+    except ValueError as error:
+        raise FormatError(f"{what} is not valid JSON ({error})") from error
+    if not isinstance(parsed, dict):
+        raise FormatError(f"{what} is not a JSON object")
+    return parsed
+
+
+def _nesting(text: bytes) -> int:
+    """Found before parsing, since the parser recurses."""
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    in_string = np.logical_xor.accumulate(marks == ord('"'))
+    return int(_DEPTH_CHANGES[marks[~in_string]].cumsum(dtype=np.int32).max(initial=0))
+
+
+def quoted(value: object) -> str:
+    """A value from a file, short enough for a message."""
+    try:
+        text = repr(value)
+    except ValueError:  # an integer of thousands of digits
+        return "..."
+    return text if len(text) <= 200 else f"{text[:200]}..."
+
+
+def truncated(what: str, needed_bytes: int, found_bytes: int) -> FormatError:
+    return FormatError(
+        f"the file is truncated: {what} needs {needed_bytes} bytes, and there are {found_bytes}",
+        fix="Download or copy it again.",
+    )
