@@ -7,11 +7,14 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from gds_store.flow.caller import Caller
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout
 
 # A value, and the number of the source's item that it came from.
 Item: TypeAlias = tuple[Any, int]
+
+QUEUE_BYTES = 128 << 20
 
 
 class Part(ABC):
@@ -64,11 +67,14 @@ class Run(Protocol):
         device: The source's, as "cpu" or "cuda:N"; None for `from_iter`.
         framework: The source's.
         queue_bytes: The most that a queue between two threads may hold, beyond one item.
+        caller: The GPU and streams of the thread that runs the flow, for other threads to adopt.
+            A thread that draws the items has them from its first draw until it closes the items.
     """
 
     device: str | None
     framework: str | None
     queue_bytes: int
+    caller: Caller
 
     def source_of(self, number: int) -> str:
         """Names an item of the source, for an error."""
@@ -83,10 +89,12 @@ class Operator(ABC):
     Attributes:
         name: For errors and reports.
         takes_parts: Right after a source in storage, its values may be `Part`s.
+        keeps_count: It gives one item for each that it takes.
     """
 
     name: str
     takes_parts = False
+    keeps_count = True
 
     @abstractmethod
     def run(self, items: Iterator[Item], run: Run) -> Generator[Item, None, None]:

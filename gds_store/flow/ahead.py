@@ -1,0 +1,159 @@
+"""Works ahead of a consumer, on threads, and gives the results in order."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
+from queue import SimpleQueue
+from time import perf_counter
+from typing import Any, Generic, TypeVar
+
+from gds_store.flow.caller import Caller
+from gds_store.workers import Scope, and_finally
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_JOBS_PER_THREAD = 4
+
+
+class _Job:
+    __slots__ = ("done", "error", "nbytes", "value")
+
+    def __init__(self, value: Any, nbytes: int) -> None:
+        self.value = value  # first the argument, and then the result
+        self.nbytes = nbytes
+        self.error: BaseException | None = None
+        self.done = threading.Lock()
+        self.done.acquire()
+
+
+class Ahead(Generic[T, R]):
+    """Calls `work` on up to `threads` threads, which last as long as one `results`.
+
+    They are not the pool's: an idle flow would keep those from every transfer in the process.
+
+    Args:
+        weigh: How many bytes an argument's job holds until its result is taken.
+        least: So many jobs may be under way whatever they weigh. More must fit in `limit_bytes`.
+
+    Attributes:
+        seconds: The time spent in `work`, summed over the threads that have ended.
+    """
+
+    def __init__(
+        self,
+        work: Callable[[T], R],
+        weigh: Callable[[T], int],
+        caller: Caller,
+        *,
+        threads: int,
+        least: int,
+        limit_bytes: int,
+    ) -> None:
+        self._work = work
+        self._weigh = weigh
+        self._caller = caller
+        self._max_threads = threads
+        self._least = least
+        self._limit_bytes = limit_bytes
+        self._scope = Scope()
+        self._threads: list[threading.Thread] = []
+        self._queue: SimpleQueue[_Job | None] = SimpleQueue()
+        self._jobs: deque[_Job] = deque()
+        self._held_bytes = 0
+        self._seconds: list[float] = []
+
+    @property
+    def seconds(self) -> float:
+        return sum(self._seconds)
+
+    def results(self, arguments: Iterable[T]) -> Generator[R, None, None]:
+        """The arguments are drawn on this thread. An error comes after the results before it."""
+        remaining: Iterator[T] | None = iter(arguments)
+        failure = None
+        try:
+            while True:
+                try:
+                    while remaining is not None and self._has_room():
+                        self._submit(next(remaining))
+                except StopIteration:
+                    remaining = None
+                except Exception as error:
+                    remaining, failure = None, error
+                if not self._jobs:
+                    break
+                yield self._take()
+            if failure:
+                raise failure
+        finally:
+            failure = None
+            and_finally(self._stop, self._join)
+
+    def _has_room(self) -> bool:
+        if (count := len(self._jobs)) < self._least:
+            return True
+        # The next job is taken to weigh as much as the last.
+        fits = self._held_bytes + self._jobs[-1].nbytes <= self._limit_bytes
+        return fits and count < _JOBS_PER_THREAD * self._max_threads
+
+    def _submit(self, argument: T) -> None:
+        self._caller.hand_over()
+        if len(self._threads) < min(len(self._jobs) + 1, self._max_threads):
+            thread = threading.Thread(target=self._serve, name="gds-flow", daemon=True)
+            self._threads.append(thread)
+            thread.start()
+        job = _Job(argument, self._weigh(argument))
+        self._jobs.append(job)
+        self._held_bytes += job.nbytes
+        self._queue.put(job)
+
+    def _take(self) -> R:
+        job = self._jobs.popleft()
+        job.done.acquire()
+        self._held_bytes -= job.nbytes
+        try:
+            if job.error:
+                raise job.error
+            return job.value  # type: ignore[no-any-return]
+        finally:
+            job.value = job.error = None
+
+    def _serve(self) -> None:
+        seconds = 0.0
+        try:
+            with self._caller.adopted():
+                for job in iter(self._queue.get, None):
+                    started = perf_counter()
+                    self._do(job)
+                    seconds += perf_counter() - started
+        except Exception as error:  # The GPU could not be made current.
+            for job in iter(self._queue.get, None):
+                job.error = error
+                job.done.release()
+        self._seconds.append(seconds)
+
+    def _do(self, job: _Job) -> None:
+        try:
+            job.value = self._scope.run(partial(self._work, job.value))
+            self._caller.hand_over()
+        except BaseException as error:
+            job.error = error
+        job.done.release()
+
+    def _stop(self) -> None:
+        self._scope.cancelled = True
+
+    def _join(self) -> None:
+        self._stop()
+        for _ in self._threads:
+            self._queue.put(None)
+        # The collector may close a dropped flow on any thread, and at exit none of them runs.
+        if threading.current_thread() not in self._threads and not sys.is_finalizing():
+            for thread in self._threads:
+                if thread.is_alive():
+                    thread.join()
+        self._jobs.clear()

@@ -1,0 +1,141 @@
+"""The operators that run a plain function, or none. `offload/` has `map_gpu`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from gds_store.flow.ahead import Ahead
+from gds_store.flow.contract import Item, Operator, Run, StageReport
+from gds_store.flow.stage import blame, name_of
+
+
+class Shard(Operator):
+    keeps_count = False
+
+    def __init__(self, index: int, count: int) -> None:
+        self.name = f"shard({index}, {count})"
+        self.index = index
+        self.count = count
+
+    def run(self, items: Iterator[Item], run: Run) -> Generator[Item, None, None]:
+        yield from islice(items, self.index, None, self.count)
+
+
+class Map(Operator):
+    def __init__(self, function: Callable[[Any], object], workers: int) -> None:
+        self.name = name_of("map", function)
+        self._function = function
+        self._workers = workers
+
+    def run(self, items: Iterator[Item], run: Run) -> Generator[Item, None, None]:
+        return self._inline(items, run) if self._workers == 1 else self._on_threads(items, run)
+
+    def _inline(self, items: Iterator[Item], run: Run) -> Generator[Item, None, None]:
+        function = self._function
+        for value, number in items:
+            try:
+                value = function(value)
+            except Exception as error:
+                raise blame(self.name, run.source_of(number), error) from error
+            yield value, number
+
+    def _on_threads(self, items: Iterator[Item], run: Run) -> Generator[Item, None, None]:
+        result_bytes = None
+
+        def call(item: Item) -> Item:
+            nonlocal result_bytes
+            try:
+                value = self._function(item[0])
+            except Exception as error:
+                raise blame(self.name, run.source_of(item[1]), error) from error
+            result_bytes = _weight(value)
+            return value, item[1]
+
+        def weigh(item: Item) -> int:
+            # A result is taken to be as large as the latest, and the first ones to be huge.
+            return max(_weight(item[0]), run.queue_bytes if result_bytes is None else result_bytes)
+
+        name, workers = self.name, self._workers
+        ahead = Ahead(
+            call, weigh, run.caller, threads=workers, least=workers + 1, limit_bytes=run.queue_bytes
+        )
+        note = f"on {workers} threads"
+        run.reports(lambda: StageReport(name, 0, computing_seconds=ahead.seconds, note=note))
+        yield from ahead.results(items)
+
+
+class Filter(Operator):
+    keeps_count = False
+
+    def __init__(self, function: Callable[[Any], object]) -> None:
+        self.name = name_of("filter", function)
+        self._function = function
+
+    def run(self, items: Iterator[Item], run: Run) -> Generator[Item, None, None]:
+        for item in items:
+            try:
+                keep = bool(self._function(item[0]))
+            except Exception as error:
+                raise blame(self.name, run.source_of(item[1]), error) from error
+            if keep:
+                yield item
+
+
+class FlatMap(Operator):
+    keeps_count = False
+
+    def __init__(self, function: Callable[[Any], Iterable[object]]) -> None:
+        self.name = name_of("flat_map", function)
+        self._function = function
+
+    def run(self, items: Iterator[Item], run: Run) -> Generator[Item, None, None]:
+        for value, number in items:
+            try:
+                for result in self._function(value):
+                    yield result, number
+            except Exception as error:
+                raise blame(self.name, run.source_of(number), error) from error
+
+
+class Batch(Operator):
+    keeps_count = False
+
+    def __init__(self, items: int) -> None:
+        self.name = f"batch({items})"
+        self._size = items
+
+    def run(self, items: Iterator[Item], run: Run) -> Generator[Item, None, None]:
+        name, sizes = self.name, dict[int, int]()
+        run.reports(lambda: StageReport(name, 0, batch_sizes=sizes))
+
+        def packed(group: list[Item]) -> Item:
+            sizes[len(group)] = sizes.get(len(group), 0) + 1
+            batch = [value for value, _ in group], group[0][1]
+            group.clear()
+            return batch
+
+        group: list[Item] = []
+        try:
+            for item in items:
+                group.append(item)
+                if len(group) == self._size:
+                    yield packed(group)
+        except Exception:
+            if group:
+                yield packed(group)
+            raise
+        if group:
+            yield packed(group)
+
+
+def _weight(value: object, depth: int = 3) -> int:
+    """About how many bytes a value keeps alive."""
+    if depth and isinstance(value, list | tuple | dict):
+        members = value.values() if isinstance(value, dict) else value
+        sample = [_weight(member, depth - 1) for member in islice(members, 64)]
+        return sum(sample) * len(value) // max(len(sample), 1)
+    nbytes = getattr(value, "nbytes", None)
+    return nbytes if isinstance(nbytes, int) else sys.getsizeof(value, 0)

@@ -1,0 +1,103 @@
+"""What a run did, and what held it up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from gds_store.flow.contract import StageReport
+
+_ACTIVITIES = ("reading", "copying", "computing")
+# An input that is being waited for this much of the time has nothing to spare.
+_SATURATED = 0.9
+
+
+class Report(NamedTuple):
+    """One run of a flow. `str()` gives it as a table.
+
+    Attributes:
+        items: How many came out.
+        seconds: From the start of the run to its end.
+        stages: The source, each operator, and last whatever took the items.
+        delays: For each stage, the fraction of the run for which it held up the flow.
+    """
+
+    items: int
+    seconds: float
+    stages: tuple[StageReport, ...]
+    delays: tuple[float, ...]
+
+    @property
+    def bottleneck(self) -> StageReport:
+        """The stage that held up the flow the longest."""
+        return self.stages[self.delays.index(max(self.delays))]
+
+    def __str__(self) -> str:
+        stage = self.bottleneck
+        verdict = f"The bottleneck is {stage.name}"
+        if any(busy := _times(stage)[:-1]):
+            verdict += f", {_ACTIVITIES[busy.index(max(busy))]}"
+        rows = [("stage", "items", *_ACTIVITIES, "waiting", "held up")]
+        for stage, delay in zip(self.stages, self.delays, strict=True):
+            times = (_duration(seconds) if seconds else "-" for seconds in _times(stage))
+            rows.append((stage.name, f"{stage.items:,}", *times, f"{delay:.0%}"))
+        return "\n".join(
+            [
+                f"{self.items:,} items in {_duration(self.seconds)}. {verdict}.",
+                *_table(rows),
+                *(f"{stage.name}: {line}" for stage in self.stages for line in _details(stage)),
+            ]
+        )
+
+
+def delays(waits: Sequence[float], overlapped: Sequence[bool]) -> list[float]:
+    """Divide a run's time among its stages.
+
+    Args:
+        waits: For each stage, how long its results were waited for; for the last, the whole run.
+        overlapped: Whether the stage drew its input on a thread of its own, while it worked.
+    """
+    shares, left = [], waits[-1]
+    for stage in reversed(range(len(waits))):
+        upstream = min(waits[stage - 1], left) if stage else 0.0
+        if overlapped[stage] and upstream < _SATURATED * left:
+            upstream = 0.0
+        shares.append(left - upstream)
+        left = upstream
+    return shares[::-1]
+
+
+def _times(stage: StageReport) -> tuple[float, ...]:
+    return (
+        stage.reading_seconds,
+        stage.copying_seconds,
+        stage.computing_seconds,
+        stage.waiting_seconds,
+    )
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *cells in rows:
+        yield "  ".join([name.ljust(first), *map(str.rjust, cells, widths)])
+
+
+def _details(stage: StageReport) -> Iterator[str]:
+    if sizes := stage.batch_sizes:
+        low, high = min(sizes), max(sizes)
+        usual = max(sizes, key=lambda size: size * sizes[size])
+        span = f"{low:,} items" if low == high else f"{low:,} to {high:,} items, mostly {usual:,}"
+        yield f"{sum(sizes.values()):,} batches of {span}"
+    if stage.shares:
+        yield ", ".join(f"{share:.0%} on {name}" for name, share in stage.shares.items())
+    if stage.latency_p50_seconds is not None and stage.latency_p99_seconds is not None:
+        p50, p99 = _duration(stage.latency_p50_seconds), _duration(stage.latency_p99_seconds)
+        yield f"latency {p50} (p50), {p99} (p99)"
+    if stage.note:
+        yield stage.note
+
+
+def _duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} µs"

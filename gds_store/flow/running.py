@@ -1,0 +1,133 @@
+"""One run of a flow: joins its stages, takes them down again, and reports."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from itertools import takewhile
+from time import perf_counter
+from typing import Any, TypeVar
+
+from gds_store.flow.caller import Caller
+from gds_store.flow.contract import Item, Operator, StageReport
+from gds_store.flow.operators import Shard
+from gds_store.flow.report import Report, delays
+from gds_store.flow.sinks import Labels
+from gds_store.flow.sources.feed import Source
+from gds_store.flow.stage import Meter, Stage
+from gds_store.workers import and_finally
+
+T = TypeVar("T")
+Items = Generator[Item, None, None]
+OnReport = Callable[[Report], object]
+
+
+class Running:
+    """Nothing happens until `drain` is called or `values` is drawn. It is used once."""
+
+    def __init__(
+        self,
+        source: Source,
+        operators: tuple[Operator, ...],
+        consumer: str,
+        progress: bool,
+        on_report: OnReport | None,
+    ) -> None:
+        if on_report is not None and not callable(on_report):
+            raise TypeError(f"on_report must be callable, not {type(on_report).__name__}")
+        self._source = source
+        self._share, self._operators = _share_of_source(operators)
+        self._consumer = consumer
+        self._progress = progress
+        self._on_report = on_report
+        self._held = ExitStack()
+        self._stages: list[Stage] = []
+        self._meters: list[Meter] = []
+
+    def drain(self, sink: Callable[[Iterator[Item], Labels], T]) -> T:
+        return and_finally(lambda: sink(self._start(), self._feed.label), self._held.close)
+
+    def values(self) -> Generator[Any, None, None]:
+        try:
+            for value, _ in self._start():
+                yield value
+        finally:
+            and_finally(self._held.close, self._held.close)
+
+    def _start(self) -> Items:
+        started, operators, caller = perf_counter(), self._operators, Caller()
+        self._feed = feed = self._source.open()
+        if self._on_report is not None:
+            self._held.callback(self._report, self._on_report, started)
+        self._held.callback(feed.close)
+        opening_seconds = perf_counter() - started
+
+        as_parts = bool(operators) and operators[0].takes_parts
+        items = feed.items(self._share, as_parts, caller)
+        # The bar stands at the last point where an item is still one of the source's.
+        bar_after = len(list(takewhile(lambda operator: operator.keeps_count, operators)))
+        for position, operator in enumerate((None, *operators)):
+            if operator:
+                self._stages.append(stage := Stage(operator.name, feed, caller))
+                items = _joined(partial(operator.run, run=stage), items, caller)
+            if self._progress and position == bar_after:
+                from gds_store.flow.progress import Bar  # Rich is slow to import.
+
+                bar = Bar(self._source.name, feed.total(self._share), self._held)
+                items = _joined(bar, items)
+            if self._on_report is not None:
+                self._meters.append(meter := Meter(0 if operator else opening_seconds))
+                items = _joined(meter, items)
+        self._held.callback(items.close)
+        return items
+
+    def _report(self, on_report: OnReport, started: float) -> None:
+        seconds, meters = perf_counter() - started, self._meters
+        if len(meters) <= len(self._operators):  # It never got going.
+            return
+        threads = [meter.thread for meter in meters]
+        overlapped = [False, *map(lambda a, b: a != b, threads, threads[1:]), False]
+        held_up = delays([*(meter.seconds for meter in meters), seconds], overlapped)
+
+        stages = [self._feed.report(self._source.name, meters[0].items, meters[0].seconds)]
+        for stage, before, after in zip(self._stages, meters, meters[1:], strict=False):
+            report = stage.report()._replace(items=after.items)
+            if not (report.computing_seconds or report.shares):
+                report = report._replace(computing_seconds=max(after.seconds - before.seconds, 0))
+            stages.append(report._replace(waiting_seconds=report.waiting_seconds or before.seconds))
+        last = StageReport(self._consumer, meters[-1].items, waiting_seconds=meters[-1].seconds)
+        if self._consumer == "write":
+            stages.append(last._replace(copying_seconds=held_up[-1]))
+        else:
+            stages.append(last._replace(computing_seconds=held_up[-1]))
+        # The empty default of a mapping does not pickle.
+        stages = [
+            s._replace(batch_sizes=dict(s.batch_sizes), shares=dict(s.shares)) for s in stages
+        ]
+        on_report(Report(last.items, seconds, tuple(stages), tuple(s / seconds for s in held_up)))
+
+
+def _share_of_source(operators: tuple[Operator, ...]) -> tuple[slice, tuple[Operator, ...]]:
+    """Leading shards as one slice, so that the source need read no more; and the other steps."""
+    start, step = 0, 1
+    while operators and isinstance(shard := operators[0], Shard):
+        start, step, operators = start + step * shard.index, step * shard.count, operators[1:]
+    return slice(start, None, step), operators
+
+
+def _joined(step: Callable[[Items], Items], items: Items, caller: Caller | None = None) -> Items:
+    """A step's results. Closing them closes the step, and then its input."""
+    drawn = _as_caller(items, caller) if caller else items
+    try:
+        yield from step(drawn)
+    finally:
+        # A step's own thread may be stuck in an iterable of the user's, and closes it afterwards.
+        if not drawn.gi_running:  # type: ignore[attr-defined]
+            drawn.close()
+
+
+def _as_caller(items: Items, caller: Caller) -> Items:
+    """A step that draws on a thread of its own takes all the steps before it to that thread."""
+    with nullcontext() if caller.is_here else caller.adopted():
+        yield from items

@@ -1,0 +1,60 @@
+"""`from_iter`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Generator, Iterable
+
+from gds_store.errors import FlowError
+from gds_store.flow.caller import Caller
+from gds_store.flow.contract import Item, StageReport
+from gds_store.flow.sources.feed import Feed
+
+
+class Opener:
+    """Opens an iterable for each run, and an iterator for the first alone."""
+
+    def __init__(self, iterable: Iterable[object]) -> None:
+        if not (isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__")):
+            raise TypeError(f"from_iter takes an iterable, not {type(iterable).__name__}")
+        self._iterable = iterable
+        self._first_run = [True]
+
+    def __call__(self) -> Feed:
+        if hasattr(self._iterable, "__next__") and iter(self._iterable) is self._iterable:
+            try:
+                self._first_run.pop()
+            except IndexError:
+                raise FlowError(
+                    f"from_iter was given a {type(self._iterable).__name__}, "
+                    "and an earlier run has drawn from it",
+                    fix="Give it something that can be iterated again, or make a new flow.",
+                ) from None
+        return _IterableFeed(self._iterable)
+
+
+class _IterableFeed(Feed):
+    def __init__(self, iterable: Iterable[object]) -> None:
+        self._iterable = iterable
+
+    def items(self, share: slice, as_parts: bool, caller: Caller) -> Generator[Item, None, None]:
+        values = iterator = iter(self._iterable)
+        if share.step > 1:
+            values = itertools.islice(iterator, share.start, None, share.step)
+        try:
+            yield from zip(values, itertools.count(share.start, share.step))
+        finally:
+            if iterator is not self._iterable and isinstance(iterator, Generator):
+                iterator.close()
+
+    def total(self, share: slice) -> int | None:
+        try:
+            return len(range(len(self._iterable))[share])  # type: ignore[arg-type]
+        except (TypeError, OverflowError):  # Having a `__len__` is no promise that it works.
+            return None
+
+    def label(self, number: int) -> str:
+        return f"item {number} of from_iter"
+
+    def report(self, name: str, items: int, awaited_seconds: float) -> StageReport:
+        return StageReport(name, items, reading_seconds=awaited_seconds)
