@@ -1,0 +1,138 @@
+"""A batch on its way to a processor: its items, wherever they are, and how to stack them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gds_store import workers
+from gds_store.flow.contract import Part
+from gds_store.memory import host
+from gds_store.memory.allocators import Array
+from gds_store.memory.arrays import Layout, contiguous, device_of, layout_of
+from gds_store.memory.borrow import borrow
+from gds_store.memory.copies import copy
+
+STORAGE = "storage"
+
+
+class Column(NamedTuple):
+    """What becomes one argument of a kernel. Nothing ever writes to its values.
+
+    Attributes:
+        values: A list of numbers, of NumPy arrays, of contiguous CuPy arrays or of `Part`s; or one
+            array in which they are stacked already. No stream is still working on them.
+        layout: That of one value.
+        memory: "cpu", "cuda:N" or `STORAGE`.
+    """
+
+    values: Any
+    layout: Layout
+    memory: str
+
+    @property
+    def stacked(self) -> Layout:
+        return Layout(self.layout.dtype, (len(self.values), *self.layout.shape))
+
+    def stack_into(self, out: Array) -> None:
+        """Fill a contiguous NumPy or CuPy array of the stacked layout. Parts are read at once."""
+        values = self.values
+        if self.memory == STORAGE:
+            rows: list[tuple[Part, Array]] = [(p, out[i, ...]) for i, p in enumerate(values)]
+            readers = min(len(rows), workers.io_depth())
+            workers.for_each(lambda row: row[0].read_into(row[1]), rows, readers)
+        elif self.memory != "cpu":
+            copy(borrow(values, writable=False), borrow(out, writable=True))
+        elif not isinstance(out, np.ndarray):
+            arrays = values if isinstance(values, list) else [values]
+            native = [np.asarray(array, out.dtype, order="C") for array in arrays]
+            copy(borrow(native, writable=False), borrow(out, writable=True))
+        elif isinstance(values, list) and self.layout.shape:
+            np.concatenate(values, out=out.reshape(len(out) * out.shape[1], *out.shape[2:]))
+        else:
+            out[...] = values
+
+
+class Batch:
+    """Items of one form, as a column for each argument of the kernel.
+
+    Attributes:
+        home: Where the results are wanted, "cpu" or "cuda:N". They may come back anywhere.
+    """
+
+    __slots__ = ("columns", "home", "nbytes")
+
+    def __init__(self, columns: Sequence[Column], home: str = "cpu") -> None:
+        self.columns = tuple(columns)
+        self.home = home
+        self.nbytes = len(self) * sum(column.layout.nbytes for column in columns)
+
+    @classmethod
+    def of(cls, *arrays: Array, home: str = "cpu") -> Batch:
+        """From NumPy or CuPy arrays of one length, whose rows are the items."""
+        columns = []
+        for array in map(contiguous, arrays):
+            dtype, shape = layout_of(array)
+            if not shape or shape[0] != len(arrays[0]):
+                raise ValueError("the arrays of a batch need a first axis, of one length")
+            borrow(array, writable=False).wait()
+            columns.append(
+                Column(array, Layout(dtype.newbyteorder("="), shape[1:]), device_of(array))
+            )
+        return cls(columns, home)
+
+    def __len__(self) -> int:
+        return len(self.columns[0].values)
+
+    @property
+    def in_storage(self) -> bool:
+        return any(column.memory == STORAGE for column in self.columns)
+
+    @property
+    def portable(self) -> bool:
+        """Whether it is all `Part`s that another machine may be able to read."""
+        return all(map(_is_portable, self.columns))
+
+    def moved_bytes(self, memory: str) -> int:
+        """About how much has to be copied, both ways, for it to run in this memory."""
+        local = memory == "cpu" or memory.startswith("cuda:")
+        inward = sum(
+            column.stacked.nbytes
+            for column in self.columns
+            if column.memory != memory
+            and not (_is_portable(column) or (local and column.memory == STORAGE))
+        )
+        return inward + self.nbytes * (self.home != memory)
+
+    def take(self, positions: Sequence[int]) -> Batch:
+        """Some of the items of a batch of lists."""
+        taken = [c._replace(values=[c.values[i] for i in positions]) for c in self.columns]
+        return Batch(taken, self.home)
+
+    def shipped(self) -> Batch:
+        """The same items, fit to be pickled for another machine, whose results go to the host.
+
+        Portable `Part`s stay as they are, and every other column becomes one NumPy array.
+        """
+        columns = []
+        for column in self.columns:
+            if not _is_portable(column):
+                column.stack_into(stacked := empty(column.stacked))
+                column = Column(stacked, column.layout, "cpu")
+            columns.append(column)
+        return Batch(columns)
+
+
+def empty(layout: Layout) -> Array:
+    return shaped(host.empty(layout.nbytes), layout)
+
+
+def shaped(block: host.Bytes, layout: Layout) -> Array:
+    """The start of a block, as an array."""
+    return np.ndarray(layout.shape, layout.dtype, block)
+
+
+def _is_portable(column: Column) -> bool:
+    return column.memory == STORAGE and bool(column.values[0].portable)

@@ -1,0 +1,255 @@
+"""This machine's processors: the CPU's cores as one, and each GPU."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from gds_store import system, workers
+from gds_store.errors import DeviceError, DeviceFull
+from gds_store.flow.kernel import Function, Kernel, name_of
+from gds_store.flow.offload.batch import Batch, Column, empty, shaped
+from gds_store.flow.offload.processor import Outcome, Processor, Timings
+from gds_store.memory import devices, host
+from gds_store.memory.allocators import Array
+from gds_store.memory.arrays import Layout, contiguous, device_of, layout_of
+from gds_store.memory.borrow import borrow, is_instance
+from gds_store.memory.cuda import Gpu
+from gds_store.memory.regions import DeviceRegion
+
+# Above this, pinning costs more memory than its quicker copies are worth.
+_MAX_PINNED_BYTES = 64 << 20
+# From here an item is worth a copy of its own to the GPU.
+_LARGE_ITEM_BYTES = 1 << 20
+
+
+def local_processor(kernel: Kernel, device: str = "auto") -> Processor:
+    """The kernel on a device. "auto" is the current GPU if both it and the kernel have the means.
+
+    Raises:
+        DeviceError: The GPU is missing, and nothing else will do.
+        ValueError: The kernel has no function for the device.
+    """
+    if device == "auto" and kernel.gpu is None:
+        device = "cpu"
+    elif device == "auto" and kernel.cpu is None:
+        try:
+            devices.check(device := "cuda")
+        except DeviceError as error:
+            cause = f"the kernel {name_of(kernel)} has no CPU function, and {error.cause}"
+            raise DeviceError(cause, fix="Give the Kernel a cpu= function.") from error
+    gpu = devices.resolve(device)
+    if (function := kernel.gpu if gpu else kernel.cpu) is None:
+        kind = "GPU" if gpu else "CPU"
+        raise ValueError(f"the kernel {name_of(kernel)} has no {kind} function for {device!r}")
+    return GpuProcessor(function, gpu) if gpu else CpuProcessor(function)
+
+
+class CpuProcessor(Processor):
+    """Computes a batch on each core, while further batches are stacked or read."""
+
+    name = memory = "cpu"
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._cores = threading.Semaphore(cores := system.cores())
+        self._spare: list[list[host.Bytes]] = []
+        self.depth = cores + 1
+
+    def run(self, batch: Batch) -> Outcome:
+        began = perf_counter()
+        blocks = self._blocks_for(batch)
+        arguments = [shaped(b, c.stacked) for b, c in zip(blocks, batch.columns, strict=True)]
+        for column, argument in zip(batch.columns, arguments, strict=True):
+            column.stack_into(argument)
+        loading = perf_counter() - began
+        with self._cores:
+            workers.check_cancelled()
+            began = perf_counter()
+            results = _checked(self._function(*arguments), len(batch), _on_host)
+            computing = perf_counter() - began
+        results = _each(results, lambda result: _detached(result, blocks))
+        shared = [b for b in blocks for r in _all(results) if np.may_share_memory(b, r)]
+        if not shared:
+            self._spare.append(blocks)
+        return Outcome(results, _timings(batch, loading, computing, 0.0))
+
+    def _blocks_for(self, batch: Batch) -> list[host.Bytes]:
+        sizes = [column.stacked.nbytes for column in batch.columns]
+        try:
+            blocks = self._spare.pop()
+        except IndexError:
+            blocks = []
+        if len(blocks) == len(sizes) and all(map(lambda b, n: len(b) >= n, blocks, sizes)):
+            return blocks
+        return [host.empty(nbytes) for nbytes in sizes]
+
+    def close(self) -> None:
+        self._spare.clear()
+
+
+class _Lane:
+    """A stream, and pinned memory for its copies. Use it with its GPU current."""
+
+    def __init__(self, cupy: Any) -> None:
+        self._cupy = cupy
+        self.stream = cupy.cuda.Stream(non_blocking=True)
+        self._pinned = host.empty(0)
+
+    def load(self, column: Column) -> Array:
+        # CuPy's pool keeps a free list for each stream, so this is the last batch's buffer.
+        dtype, shape = column.stacked
+        out = self._cupy.ndarray(shape, dtype)
+        if column.memory == "cpu" and column.layout.nbytes < _LARGE_ITEM_BYTES:
+            column.stack_into(staged := self._staging(column.stacked))
+            out.set(staged, self.stream)
+            self.stream.synchronize()
+        else:
+            column.stack_into(out)
+        return out
+
+    def download(self, result: Array) -> Array:
+        layout = layout_of(result)
+        staged = result.get(self.stream, out=self._staging(layout))
+        if not np.may_share_memory(staged, self._pinned):
+            return staged
+        np.copyto(owned := empty(layout), staged)
+        return owned
+
+    def _staging(self, layout: Layout) -> Array:
+        if layout.nbytes > _MAX_PINNED_BYTES:
+            return empty(layout)
+        if layout.nbytes > len(self._pinned):
+            # Not from CuPy's pinned pool, which would keep it for good.
+            nbytes = 1 << (layout.nbytes - 1).bit_length()
+            memory = self._cupy.cuda.PinnedMemory(nbytes)
+            self._pinned = np.asarray(host.view_at(memory.ptr, nbytes, memory))
+        return shaped(self._pinned, layout)
+
+    def close(self) -> None:
+        self._pinned = host.empty(0)
+        self._cupy.get_default_memory_pool().free_all_blocks(self.stream)
+
+
+class GpuProcessor(Processor):
+    """Gives each batch in flight a stream, so one is uploaded, one computed and one downloaded."""
+
+    depth = 3
+
+    def __init__(self, function: Function, gpu: Gpu) -> None:
+        self.name = self.memory = f"cuda:{gpu.index}"
+        self._function = function
+        self._gpu = gpu
+        self._spare: list[_Lane] = []
+
+    def run(self, batch: Batch) -> Outcome:
+        with self._gpu.current():
+            try:
+                lane = self._spare.pop()
+            except IndexError:
+                lane = _Lane(self._gpu.cuda.cupy)
+                # Whatever the function closes over may still be in the making on another stream.
+                self._gpu.runtime.deviceSynchronize()
+            try:
+                with lane.stream:
+                    return self._run(batch, lane)
+            except Exception as error:
+                if isinstance(error, getattr(sys.modules.get("torch"), "OutOfMemoryError", ())):
+                    raise DeviceFull(f"PyTorch is out of memory ({error})") from error
+                raise
+            finally:
+                try:
+                    lane.stream.synchronize()
+                finally:
+                    self._spare.append(lane)
+
+    def _run(self, batch: Batch, lane: _Lane) -> Outcome:
+        began = perf_counter()
+        arguments = [lane.load(column) for column in batch.columns]
+        loaded = perf_counter()
+        workers.check_cancelled()
+        results = _checked(self._function(*arguments), len(batch), self._adopt)
+        lane.stream.synchronize()
+        computed = perf_counter()
+        if batch.home == "cpu":
+            results = _each(results, lambda r: r if isinstance(r, np.ndarray) else lane.download(r))
+        timings = _timings(batch, loaded - began, computed - loaded, perf_counter() - computed)
+        return Outcome(results, timings)
+
+    def _adopt(self, result: Any) -> Array:
+        return contiguous(result) if is_instance(result, "cupy", "ndarray") else plain(result)
+
+    def close(self) -> None:
+        while self._spare:
+            with self._gpu.current():
+                self._spare.pop().close()
+
+
+def plain(array: Any) -> Array:
+    """Any library's array as a contiguous one of NumPy or CuPy, once no stream is working on it."""
+    dtype, shape = layout = layout_of(array)
+    memory = borrow(array := contiguous(array), writable=False)
+    memory.wait()
+    if isinstance(array, np.ndarray) or is_instance(array, "cupy", "ndarray"):
+        return array
+    if not layout.nbytes:
+        return empty(layout)
+    region = memory.regions[0]
+    if not isinstance(region, DeviceRegion):
+        return np.ndarray(shape, dtype, region.views[0])
+    cupy, view = region.gpu.cuda.cupy, region.views[0]
+    unowned = cupy.cuda.UnownedMemory(view.address, view.nbytes, view, region.gpu.index)
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(unowned, 0))
+
+
+def _on_host(result: Any) -> Array:
+    if isinstance(result, np.ndarray):
+        return np.asarray(result, order="C")
+    if device_of(result) != "cpu":
+        raise TypeError("the kernel's CPU function returned an array on a GPU")
+    return plain(result)
+
+
+def _checked(returned: Any, count: int, adopt: Callable[[Any], Array]) -> Any:
+    """What a function returned, as contiguous arrays with a row for each item."""
+
+    def check(result: Any) -> Array:
+        if isinstance(result, list) and all(map(np.isscalar, result)):
+            result = np.asarray(result)
+        if not hasattr(result, "shape"):
+            raise TypeError(f"the kernel must return arrays, not {type(result).__name__}")
+        if not len(result.shape) or result.shape[0] != count:
+            got = f"{result.shape[0]} results" if len(result.shape) else "a single number"
+            raise ValueError(f"the kernel returned {got} for a batch of {count}")
+        if layout_of(result).dtype.hasobject:
+            raise TypeError("the kernel returned Python objects, not numbers")
+        return adopt(result)
+
+    if isinstance(returned, tuple) and not returned:
+        raise ValueError("the kernel returned an empty tuple")
+    return _each(returned, check)
+
+
+def _detached(result: Array, blocks: list[host.Bytes]) -> Array:
+    """A result that lies in a batch's block takes the block with it, unless that is a waste."""
+    wasteful = any(2 * result.nbytes < len(b) and np.may_share_memory(result, b) for b in blocks)
+    return result.copy() if wasteful else result
+
+
+def _each(results: Any, change: Callable[[Any], Array]) -> Any:
+    return tuple(map(change, results)) if isinstance(results, tuple) else change(results)
+
+
+def _all(results: Any) -> tuple[Array, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _timings(batch: Batch, loading: float, computing: float, unloading: float) -> Timings:
+    if batch.in_storage:
+        return Timings(loading, unloading, computing)
+    return Timings(0.0, loading + unloading, computing)

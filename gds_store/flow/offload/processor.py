@@ -1,0 +1,80 @@
+"""What the schedulers give batches to: CPU workers, a GPU, or a node of a pool."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from gds_store.errors import DeviceError
+from gds_store.flow.kernel import Kernel
+from gds_store.flow.offload.batch import Batch
+from gds_store.memory.allocators import Array
+
+REMOTE = "remote"
+
+
+class ProcessorLost(DeviceError):
+    """The processor is gone, through no fault of the batch. The others take over its work."""
+
+
+class Timings(NamedTuple):
+    """What one batch took. The network counts as copying, and a wait for a turn as nothing."""
+
+    reading_seconds: float = 0.0
+    copying_seconds: float = 0.0
+    computing_seconds: float = 0.0
+
+
+class Outcome(NamedTuple):
+    """What a kernel made of a batch.
+
+    Attributes:
+        results: A contiguous NumPy or CuPy array with a row for each item, or a tuple of them. They
+            are complete, and nothing writes to them again.
+    """
+
+    results: Array | tuple[Array, ...]
+    timings: Timings = Timings()
+
+
+class Processor(ABC):
+    """Runs one kernel on batches, for one run of a flow.
+
+    A remote one sends `batch.shipped()` to its node. The node keeps a processor from
+    `local.local_processor(kernel, device)`, and answers with the outcome of its `run`.
+
+    Attributes:
+        name: Unique in the run; the report and `Static` use it. A remote processor gets the same
+            `Part`s for as long as it has the same name.
+        memory: Where it holds batches: "cpu", "cuda:N" or `REMOTE`.
+        depth: How many batches it wants in flight, so that transfers overlap its work.
+    """
+
+    name: str
+    memory: str = REMOTE
+    depth: int = 3
+
+    @abstractmethod
+    def run(self, batch: Batch) -> Outcome:
+        """Block until the batch is done. Each batch in flight has a thread of its own.
+
+        A long wait should call `workers.check_cancelled()` now and then, which raises once the
+        flow has ended.
+
+        Raises:
+            ProcessorLost: It gets nothing more, and the batch goes to another processor.
+            MemoryError: The batch is split, and tried again.
+            Exception: The kernel's own, which becomes the cause of a `FlowError`. Parts of the
+                batch may first be run again, to find the item at fault.
+        """
+
+    def close(self) -> None:  # noqa: B027
+        """Free what it holds. No `run` is in progress. It may be called again."""
+
+
+class Pool(Protocol):
+    """What `map_gpu` needs of its `pool`."""
+
+    def _processors(self, kernel: Kernel) -> Sequence[Processor]:
+        """New processors for one run, which closes them."""
