@@ -27,6 +27,10 @@ class ReadingFile(ReadFile):
         if block_bytes:
             io.BufferedReader.__init__(self, self._version, max(1, min(block_bytes, self.size)))
 
+    def info(self) -> dict[str, Any]:
+        """The name, type and size of the version that is open."""
+        return {"name": self.path, "type": "file", "size": self.size}
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.fs, self.path, self.blocksize, self.tell())
 

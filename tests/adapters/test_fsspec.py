@@ -124,6 +124,11 @@ def test_a_file_clamps_and_seeks(place):
         assert file.read() == b"789"
 
 
+def test_a_file_describes_itself(place):
+    with fsspec.open(f"{place.url}/digits", **place.options) as file:
+        assert file.info() == {"name": file.path, "type": "file", "size": 10}
+
+
 def test_a_read_after_a_listing_sees_the_new_size(place):
     assert place.fs.ls(place.root, detail=False) == [place.digits]
     place.put("digits", DIGITS * 2)
