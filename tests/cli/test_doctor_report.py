@@ -158,8 +158,11 @@ def test_acs(root, next_at, control, readable_bytes, advised):
     assert any("0000:00:01.0" in cause for cause in causes(advice(root, None))) is advised
 
 
-@pytest.mark.parametrize(("build", "advised"), [(machines.lustre, True), (machines.dgx, False)])
-def test_lock_limit_matters_for_rdma(root, tmp_path, build, advised):
+@pytest.mark.parametrize(
+    ("build", "advised"),
+    [(machines.lustre, True), (machines.docker_for_gds, True), (machines.dgx, False)],
+)
+def test_lock_limit_matters_for_rdma_and_in_containers(root, tmp_path, build, advised):
     build(root).write("proc/self/limits", "Max locked memory    65536    65536    bytes\n")
     assert any("64 KiB" in cause for cause in causes(take_survey(tmp_path).advice)) is advised
 

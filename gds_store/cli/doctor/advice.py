@@ -16,7 +16,7 @@ _ACS_CAPABILITY = 0x000D
 _ACS_REDIRECTS = 0b1100  # of peer-to-peer requests, and of their completions
 
 
-def advice(root: Path, mount: Mount | None) -> Iterator[Obstacle]:
+def advice(root: Path, mount: Mount | None, *, in_container: bool = False) -> Iterator[Obstacle]:
     """What to look at if DMA fails or is slow on the machine below `root`."""
     if _iommu_translates(root):
         yield Obstacle(
@@ -29,10 +29,11 @@ def advice(root: Path, mount: Mount | None) -> Iterator[Obstacle]:
             "Turn ACS off in the firmware's settings.",
         )
     limit = re.search(r"Max locked memory +(\d{1,20}) ", read_text(root / "proc/self/limits"))
-    if limit and mount and needs_rdma(mount):
+    if limit and (in_container or (mount and needs_rdma(mount))):
         yield Obstacle(
             f"only {int(limit[1]) >> 10} KiB of memory may be locked, and RDMA can need more",
-            "Run `ulimit -l unlimited`, or start the container with `--ulimit memlock=-1`.",
+            "Run `ulimit -l unlimited`, or start the container with `--ulimit memlock=-1`; on "
+            "Kubernetes, set LimitMEMLOCK=infinity for the node's container runtime.",
         )
 
 

@@ -104,7 +104,8 @@ def take_survey(path: Path) -> Survey:
         mount, device = platform.locate(fd)
     finally:
         os.close(fd)
-    machine, tips = read_machine(platform.ROOT), list(advice(platform.ROOT, mount))
+    machine = read_machine(platform.ROOT)
+    tips = list(advice(platform.ROOT, mount, in_container=bool(machine.container)))
     return Survey(os.path.realpath(path), machine, mount, device, _installed_packages(), tips)
 
 
