@@ -1,0 +1,120 @@
+"""Runs this process's saves to one target in the order of their calls."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+
+from gds_store.services.fs.service import FsService
+from gds_store.services.memory import MemoryService
+from gds_store.store import Store
+from gds_store.workers import and_finally
+
+log = logging.getLogger("gds_store")
+
+_lock = threading.Lock()
+# For each target with saves under way, their turns. The first is set, and the others wait.
+_lines: dict[Hashable, deque[threading.Event]] = {}
+
+
+class Turn:
+    """One save's place in the line for its target."""
+
+    def __init__(self, store: Store, key: str) -> None:
+        self._target = _target(store, key)
+        self._key = key
+        self._come = threading.Event()
+
+    def run(self, save: Callable[[], None]) -> None:
+        """Save on this thread, once the earlier saves are over."""
+
+        def in_turn() -> None:
+            self._join()
+            self._come.wait()
+            save()
+
+        and_finally(in_turn, self._leave)
+
+    def start(self, save: Callable[[], None]) -> Future[None]:
+        """Save on a new thread, which the interpreter waits for before it exits."""
+        future: Future[None] = Future()
+        thread = threading.Thread(
+            target=self._serve, args=(save, future), name="gds-store-save", daemon=False
+        )
+        try:
+            self._join()
+            if not _started(thread):
+                self._serve(save, future)
+        except BaseException:
+            if future.cancel():
+                self._leave()
+            raise
+        return future
+
+    def _serve(self, save: Callable[[], None], future: Future[None]) -> None:
+        def in_turn() -> None:
+            self._come.wait()
+            if future.set_running_or_notify_cancel():
+                save()
+
+        # The line is left first, since a callback of the future may save to this target again.
+        try:
+            and_finally(in_turn, self._leave)
+        except BaseException as error:
+            log.error("saving %r in the background failed: %s", self._key, error)
+            future.set_exception(error)
+        else:
+            if not future.cancelled():
+                future.set_result(None)
+
+    def _join(self) -> None:
+        with _lock:
+            line = _lines.setdefault(self._target, deque())
+            line.append(self._come)
+            line[0].set()
+
+    def _leave(self) -> None:
+        with _lock:
+            line = _lines.get(self._target, deque())
+            if self._come in line:
+                line.remove(self._come)
+            if line:
+                line[0].set()
+            else:
+                _lines.pop(self._target, None)
+        self._come.set()
+
+
+def _started(thread: threading.Thread) -> bool:
+    """Not once the interpreter is exiting, when it would wait for no new thread."""
+    if not threading.current_thread().is_alive():  # the main thread, in an `atexit` handler
+        return False
+    try:
+        thread.start()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _target(store: Store, key: str) -> Hashable:
+    """The same for every spelling of an object. Where places cannot be told apart, its name."""
+    service = store._engine.service
+    while inner := getattr(service, "_inner", None):
+        service = inner
+    if isinstance(service, FsService):
+        folder, name = os.path.split(service._path(key))
+        return os.path.realpath(folder), name
+    return (service, key) if isinstance(service, MemoryService) else key.rpartition("/")[2]
+
+
+def _forget_in_child() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _lines.clear()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
