@@ -23,7 +23,7 @@ _BUFFER_BYTES = 64 << 10
 _REMOTE_BUFFER_BYTES = 1 << 20
 
 
-class _Version(io.RawIOBase):
+class RawFile(io.RawIOBase):
     """The unbuffered file. Its reader outlives `close` until the reads under way are over."""
 
     mode = "rb"
@@ -91,7 +91,7 @@ class ReadFile(io.BufferedReader):
 
     def __init__(self, engine: Engine, path: StrPath) -> None:
         self._engine = engine
-        self._version = _Version(engine, path)
+        self._version = RawFile(engine, path)
         self._position_lock = threading.RLock()
         remote_bytes = min(_REMOTE_BUFFER_BYTES, self._version.size) * engine.service.remote
         super().__init__(self._version, max(_BUFFER_BYTES, remote_bytes))

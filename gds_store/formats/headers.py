@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,3 +90,9 @@ def truncated(what: str, needed_bytes: int, found_bytes: int) -> FormatError:
         f"the file is truncated: {what} needs {needed_bytes} bytes, and there are {found_bytes}",
         fix="Download or copy it again.",
     )
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few of many names."""
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return ", ".join(map(quoted, names[:5])) + more or "none"

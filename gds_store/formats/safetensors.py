@@ -74,12 +74,8 @@ def _dtype_of(code: str) -> np.dtype[Any]:
 
 
 def read_header(read: Callable[[int, int], bytes], file_bytes: int) -> dict[str, Stored]:
-    """The tensors of a file, given a way to `read(offset, nbytes)` it."""
+    """The tensors of a file that `format_of` knows as ours, given `read(offset, nbytes)`."""
     header_bytes = int.from_bytes(read(0, LENGTH_BYTES), "little")
-    if header_bytes > MAX_HEADER_BYTES:
-        raise FormatError(
-            f"the header claims {header_bytes} bytes, past the limit of {MAX_HEADER_BYTES}"
-        )
     if (start := LENGTH_BYTES + header_bytes) > file_bytes:
         raise truncated("its header", start, file_bytes)
     header = parse_json(read(LENGTH_BYTES, header_bytes), "the header")

@@ -1,0 +1,103 @@
+"""Finds the file that a path means: itself, the index in its place, or the model in a folder."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Callable
+from contextlib import suppress
+
+from gds_store.errors import (
+    FormatError,
+    InvalidPath,
+    IsADirectory,
+    NotADirectory,
+    NotFound,
+    StoreError,
+    Unsupported,
+)
+from gds_store.formats.detection import format_of, is_json
+from gds_store.formats.headers import quoted
+from gds_store.formats.pinned import PinnedFile
+from gds_store.formats.safetensors import INDEX_SUFFIX
+from gds_store.paths import to_key
+from gds_store.store import Store
+
+_MODEL = "model.safetensors"
+_SHARD = re.compile(r"-\d+-of-\d+\b").search
+_REVISION = re.compile(rb"\w[\w.-]*").fullmatch
+
+
+def find(store: Store, path: str, *, lasting: bool) -> PinnedFile:
+    """Open the file of arrays, or the index, that the path stands for."""
+    finder = _Finder(store, lambda key: PinnedFile(store, key, lasting=lasting))
+    key = to_key(path)
+    try:
+        file = finder.open(path)
+    except IsADirectory:
+        if found := finder.in_folder(key):
+            return found
+        raise NotFound("the folder holds no safetensors model", path=path) from None
+    except NotFound:
+        # Not every service has folders that can be seen.
+        if found := finder.first(key + INDEX_SUFFIX) or finder.in_folder(key):
+            return found
+        raise
+    if store._engine.service.remote and not (format_of(file.head) or is_json(file.head)):
+        with suppress(StoreError):  # A web server answers for a folder with a page.
+            if found := finder.model(posixpath.join(key, _MODEL)):
+                file.close()
+                return found
+    return file
+
+
+class _Finder:
+    def __init__(self, store: Store, open_file: Callable[[str], PinnedFile]) -> None:
+        self._store = store
+        self.open = open_file
+
+    def first(self, *keys: str) -> PinnedFile | None:
+        for key in keys:
+            with suppress(NotFound, NotADirectory, IsADirectory, InvalidPath):
+                return self.open(key)
+        return None
+
+    def model(self, key: str) -> PinnedFile | None:
+        return self.first(key, key + INDEX_SUFFIX)
+
+    def in_folder(self, folder: str) -> PinnedFile | None:
+        if found := self.model(posixpath.join(folder, _MODEL)):
+            return found
+        names = self._names(folder)
+        if "snapshots" in names and (snapshot := self._snapshot(folder)):
+            return self.in_folder(snapshot)
+        files = {name.removesuffix(INDEX_SUFFIX) for name in names}
+        # A variant's index is named as in "model.safetensors.index.fp16.json".
+        files = {f for f in files if re.search(r"\.safetensors(\.index\.\w+\.json)?$", f)}
+        models = sorted(name for name in files if not _SHARD(name))
+        if len(models) > 1:
+            cause = f"the folder holds several models: {quoted(models)}"
+            raise IsADirectory(cause, fix="Name one of them.", path=folder)
+        if files and not models:
+            raise NotFound("the folder holds shards, but not their index", path=folder)
+        return self.model(posixpath.join(folder, models[0])) if models else None
+
+    def _snapshot(self, folder: str) -> str | None:
+        """In a repository's folder of the Hugging Face cache, the current revision's."""
+        snapshots = posixpath.join(folder, "snapshots")
+        if reference := self.first(posixpath.join(folder, "refs/main")):
+            reference.close()
+            if not _REVISION(revision := reference.head.strip()):
+                raise FormatError("it names no revision", path=reference.path)
+            return posixpath.join(snapshots, revision.decode())
+        revisions = self._names(snapshots) if "blobs" in self._names(folder) else []
+        if len(revisions) > 1:
+            cause = f"there is no refs/main to choose among {quoted(sorted(revisions))}"
+            raise IsADirectory(cause, fix="Name one of these folders.", path=snapshots)
+        return posixpath.join(snapshots, revisions[0]) if revisions else None
+
+    def _names(self, folder: str) -> list[str]:
+        try:
+            return [posixpath.basename(entry.path) for entry in self._store.list(folder)]
+        except (NotFound, NotADirectory, Unsupported):
+            return []

@@ -1,0 +1,210 @@
+"""Carries out the reads of one call: as few and as large as can be, and straight into place.
+
+What the routes cannot deliver as it lies in the file passes through a block on the host: other
+byte orders, strided targets, compressed members, and items too close together to read one by one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gds_store.formats.catalog import Entry
+from gds_store.formats.pinned import PinnedFile
+from gds_store.formats.places import Place
+from gds_store.formats.selection import Axis, Selection, offsets_of, select, strides_of
+from gds_store.memory import host
+from gds_store.memory.borrow import borrow
+from gds_store.memory.regions import Memory, host_memory
+from gds_store.ranges import Int64s
+from gds_store.workers import check_cancelled, for_each, io_depth
+
+BLOCK_BYTES = 16 << 20
+MAX_RANGES = 1 << 18  # in one transfer, whose plan takes about 100 bytes for each
+# Past this many runs, each shorter than this, it is quicker to read across the small gaps.
+FEW_RUNS = 1024
+_SHORT_RUN_BYTES = 256
+_GAP_BYTES = 4096
+
+# Packs ranges of one size in host memory.
+_Fetch: TypeAlias = Callable[[Int64s, int, memoryview], None]
+
+
+class Read(NamedTuple):
+    """Without a selection, all of the array's items in the order in which they are stored."""
+
+    entry: Entry
+    selection: Selection | None
+    place: Place
+
+
+class _Cover(NamedTuple):
+    """Ranges of `nbytes` that each hold all places of the `inner` axes, `lead` bytes in."""
+
+    inner: list[int]
+    outer: list[int]
+    nbytes: int
+    lead: int
+    ranges: int
+
+
+class _Direct(NamedTuple):
+    """Runs of bytes in a file that fill a place in their order."""
+
+    offset: int
+    run_bytes: int
+    outer: list[Axis]
+    runs: int
+    place: Place
+
+
+def carry_out(reads: Iterable[Read]) -> None:
+    """Call it on the thread whose streams are meant."""
+    direct: dict[PinnedFile, list[_Direct]] = {}
+    staged = []
+    for read in reads:
+        if not (read.selection or read.entry.stored).nbytes:
+            continue
+        if runs := _direct(read):
+            direct.setdefault(read.entry.file, []).append(runs)
+        else:
+            staged.append(read)
+    transfers = [
+        (file, group, borrow([runs.place.flat for runs in group], writable=True))
+        for file, all_runs in direct.items()
+        for group in _groups(all_runs)
+    ]
+    if transfers:
+        # A large transfer keeps the storage busy by itself, and may use all the staging memory.
+        staging_bytes = transfers[0][0].store._engine.settings.tuning.staging_bytes
+        fitting = staging_bytes // max(memory.nbytes for _, _, memory in transfers)
+        workers = min(len(transfers), io_depth(), max(fitting, 2))
+        for_each(lambda transfer: _transfer(*transfer), transfers, workers)
+    for read in staged:
+        _stage(read)
+
+
+def _direct(read: Read) -> _Direct | None:
+    (_, stored, compressed), selection, place = read
+    if compressed or place.strides or place.dtype != stored.dtype:
+        return None
+    if selection is None:
+        return _Direct(stored.offset, stored.nbytes, [], 1, place)
+    outer, run_bytes = [axis for axis in selection.axes if axis.length > 1], stored.dtype.itemsize
+    while outer and outer[-1].step == run_bytes:
+        run_bytes *= outer.pop().length
+    runs = selection.nbytes // run_bytes
+    if runs > MAX_RANGES or (run_bytes < _SHORT_RUN_BYTES and _cover(selection).ranges < runs):
+        return None
+    offset = selection.offset + sum(axis.bounds()[0] for axis in selection.axes if axis.length == 1)
+    return _Direct(offset, run_bytes, outer, runs, place)
+
+
+def _groups(all_runs: list[_Direct]) -> list[list[_Direct]]:
+    """In the file's order, so that neighbours join."""
+    groups: list[list[_Direct]] = [[]]
+    count = 0
+    for runs in sorted(all_runs, key=lambda runs: runs.offset):
+        if (count := count + runs.runs) > MAX_RANGES:
+            groups.append([])
+            count = runs.runs
+        groups[-1].append(runs)
+    return groups
+
+
+def _transfer(file: PinnedFile, group: list[_Direct], memory: Memory) -> None:
+    counts = [runs.runs for runs in group]
+    offsets, position = np.repeat([runs.offset for runs in group], counts), 0
+    for runs in group:
+        if runs.outer:
+            offsets[position : position + runs.runs] += offsets_of(0, runs.outer)
+        position += runs.runs
+    file.read_ranges(offsets, np.repeat([runs.run_bytes for runs in group], counts), memory)
+
+
+def _stage(read: Read) -> None:
+    (file, stored, compressed), selection, place = read
+    if selection is None:
+        selection = select(stored._replace(shape=(math.prod(stored.shape),), fortran=False), ...)
+    if not place.strides:
+        lengths = [axis.length for axis in selection.axes]
+        place = place._replace(strides=strides_of(lengths, place.dtype.itemsize))
+    if compressed:
+        with compressed.opened() as expansion:
+            _gather(expansion.fetch, selection, place)
+            expansion.verify()
+    else:
+        _gather(partial(_fetch, file), selection, place)
+
+
+def _fetch(file: PinnedFile, offsets: Int64s, nbytes: int, out: memoryview) -> None:
+    file.read_ranges(offsets, nbytes, host_memory(out))
+
+
+def _gather(fetch: _Fetch, selection: Selection, place: Place) -> None:
+    check_cancelled()
+    axes, cover, item_bytes = selection.axes, _cover(selection), selection.dtype.itemsize
+    too_large = max(selection.nbytes, cover.ranges * cover.nbytes) > max(BLOCK_BYTES, item_bytes)
+    if too_large or cover.ranges > MAX_RANGES:
+        for half in _halves(selection, place):
+            _gather(fetch, *half)
+        return
+    outer = [axes[i] for i in cover.outer]
+    block = host.empty(cover.ranges * cover.nbytes)
+    fetch(offsets_of(selection.offset - cover.lead, outer), cover.nbytes, block.data)
+
+    shape, strides = [axis.length for axis in axes], [axis.step for axis in axes]
+    packed = strides_of([axis.length for axis in outer], cover.nbytes)
+    for i, stride in zip(cover.outer, packed, strict=True):
+        strides[i] = stride
+    start = cover.lead
+    picks: list[Any] = []
+    for i in cover.inner:
+        if (table := axes[i].table) is not None:
+            low, high = axes[i].bounds()
+            shape[i], strides[i], start = (high - low) // item_bytes + 1, item_bytes, start + low
+            picks = [*[slice(None)] * i, (table - low) // item_bytes]
+    place.put(np.ndarray(shape, selection.dtype, block, start, strides)[*picks, ...])
+
+
+def _pitch(axis: Axis) -> float:
+    """The mean distance between its places."""
+    low, high = axis.bounds()
+    return (high - low) / max(axis.length - 1, 1)
+
+
+def _cover(selection: Selection) -> _Cover:
+    axes, nbytes, lead = selection.axes, selection.dtype.itemsize, 0
+    outer = sorted(range(len(axes)), key=lambda i: _pitch(axes[i]), reverse=True)
+    inner: list[int] = []
+    ranges, sieving = math.prod(selection.shape), False
+    while outer:
+        axis = axes[outer[-1]]
+        if axis.length > 1 and abs(axis.step) != nbytes:
+            sieving = sieving or (ranges > FEW_RUNS and nbytes < _SHORT_RUN_BYTES)
+            if not sieving or _pitch(axis) > nbytes + _GAP_BYTES:
+                break
+        low, high = axis.bounds()
+        nbytes, lead, ranges = nbytes + high - low, lead - low, ranges // axis.length
+        inner.append(outer.pop())
+    return _Cover(inner, outer, nbytes, lead, ranges)
+
+
+def _halves(selection: Selection, place: Place) -> list[tuple[Selection, Place]]:
+    """Cut across the axis that moves furthest in the file."""
+    assert place.strides
+    axes = selection.axes
+    i = max(range(len(axes)), key=lambda i: (axes[i].length > 1, _pitch(axes[i])))
+    length, step, table = axes[i]
+    halves = []
+    for first, last in ((0, length // 2), (length // 2, length)):
+        axis = Axis(last - first, step, None if table is None else table[first:last])
+        cut = (*axes[:i], axis, *axes[i + 1 :])
+        shape = tuple(axis.length for axis in cut)
+        half = Selection(selection.offset + first * step, cut, selection.dtype, shape)
+        halves.append((half, place._replace(start=place.start + first * place.strides[i])))
+    return halves[::-1] if step < 0 else halves

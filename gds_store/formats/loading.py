@@ -1,0 +1,117 @@
+"""Loads the arrays of a file or of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypeAlias
+
+from gds_store.formats import filling, selection
+from gds_store.formats.catalog import NAMELESS, Catalog, with_catalog
+from gds_store.formats.gathering import Read, carry_out
+from gds_store.formats.places import Maker
+from gds_store.locations import Location, locate
+from gds_store.memory.allocators import Array
+
+Select: TypeAlias = str | Iterable[str] | Callable[[str], object] | Mapping[str, Any]
+# A predicate, or an index for each name.
+_Choice: TypeAlias = Callable[[str], object] | dict[str, Any] | None
+
+
+def load(
+    url: Location,
+    *,
+    device: str | None = None,
+    framework: Literal["torch", "jax"] | None = None,
+    select: Select | None = None,
+    into: Mapping[str, Array] | Array | None = None,
+) -> Any:
+    """Read one version of a .npy file as an array, or of .npz or safetensors as a dict of them.
+
+    Args:
+        url: A file, the index of a sharded checkpoint, or a model's folder; as a path, a URL or
+            a `(store, path)` pair. The format is told from the content.
+        device, framework: As for `Store`, and by default the store's.
+        select: Names; a predicate on names; or a mapping from names to NumPy indices, for parts.
+        into: Arrays by name, such as a `state_dict()`, to fill in place and return; for .npy,
+            one array. Every name, shape and dtype is checked before any is written.
+
+    Raises:
+        FormatError: The file is damaged, is past a limit, or has none of the formats.
+        NotFound: It is missing, or one of its shards is.
+        KeyError: `select` names a tensor that it lacks.
+        ValueError: `into` does not fit it.
+        TypeError: The array library lacks one of its dtypes.
+    """
+    store, path = locate(url)
+    choice = _choice(select)
+    if into is None:
+        settings = store._engine.settings
+        maker = Maker(
+            settings.device if device is None else device, framework or settings.framework
+        )
+        return with_catalog("load", store, path, lambda found: _load(found, choice, maker))
+    if device is not None or framework is not None:
+        raise ValueError("into has a device and a framework of its own; give neither with it")
+    filled, unused = with_catalog("load", store, path, lambda found: _fill(found, choice, into))
+    filling.warn_of_unused(unused)
+    return filled
+
+
+def _choice(select: Select | None) -> _Choice:
+    if select is None or callable(select):
+        return select
+    names = (
+        list(select) if isinstance(select, Iterable) and not isinstance(select, str) else [select]
+    )
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            "select takes names, a predicate on names, or a mapping from names to indices; "
+            "for a part of a .npy array use open_array"
+        )
+    return dict(select) if isinstance(select, Mapping) else dict.fromkeys(map(str, names), ...)
+
+
+def _indices(catalog: Catalog, choice: _Choice, names: Iterable[str]) -> dict[str, Any]:
+    if catalog.is_array and choice is not None:
+        raise TypeError("a .npy file has no names to select; for a part of it use open_array")
+    if isinstance(choice, dict):
+        return choice
+    return dict.fromkeys(filter(choice, names) if choice else names, ...)
+
+
+def _load(catalog: Catalog, choice: _Choice, maker: Maker) -> Any:
+    indices = _indices(catalog, choice, catalog.names)
+    catalog.require(indices)
+    plans = []
+    for (name, index), entry in zip(indices.items(), catalog.entries(list(indices)), strict=True):
+        stored = entry.stored
+        try:
+            part = None if index is ... else selection.select(stored, index)
+            kind = maker.kind(stored)
+        except (TypeError, ValueError, IndexError) as error:
+            raise type(error)(f"{name!r}: {error}" if name else str(error)) from None
+        flipped = stored.fortran and not part
+        shape = stored.shape[::-1] if flipped else (part or stored).shape
+        plans.append((entry, part, kind, shape, flipped))
+
+    reads = [Read(entry, part, maker.empty(kind, shape)) for entry, part, kind, shape, _ in plans]
+    carry_out(reads)
+    arrays = {}
+    for name, read, (_, _, kind, shape, flipped) in zip(indices, reads, plans, strict=True):
+        array = maker.finish(read.place, kind, shape)
+        arrays[name] = maker.transposed(array) if flipped else array
+    return arrays[NAMELESS] if catalog.is_array else arrays
+
+
+def _fill(catalog: Catalog, choice: _Choice, into: Any) -> tuple[Any, list[str]]:
+    """What was filled, and the names that were wanted but have no place to go."""
+    if catalog.is_array == isinstance(into, Mapping):
+        needed = "one array" if catalog.is_array else "a mapping from names to arrays"
+        raise TypeError(f"for this file into must be {needed}, not {type(into).__name__}")
+    wanted = _indices(catalog, choice, catalog.names)
+    if catalog.is_array:
+        carry_out([filling.read_into(catalog.entries([NAMELESS])[0], ..., into)])
+        return into, []
+    indices = _indices(catalog, choice, into)
+    carry_out(filling.reads_into(catalog, indices, into))
+    return {name: into[name] for name in indices}, [name for name in wanted if name not in into]

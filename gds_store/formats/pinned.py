@@ -1,0 +1,87 @@
+"""One version of a file, for longer than a descriptor should be held."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from gds_store.errors import Changed, IsADirectory, NotADirectory, NotFound, Operation
+from gds_store.files.reading import RawFile
+from gds_store.formats.detection import HEAD_BYTES
+from gds_store.memory import host
+from gds_store.memory.regions import Memory, host_memory
+from gds_store.ranges import Ranges, Span, ranges_within
+from gds_store.store import Store
+
+
+class PinnedFile:
+    """Reads give the version that was opened, or raise `Changed`. Threads may read at once.
+
+    Only a `lasting` one may be pickled, or read after a fork or `rest`. It then opens the file
+    again, and compares what the service says of it with what it said before the first opening.
+    """
+
+    def __init__(self, store: Store, path: str, *, lasting: bool) -> None:
+        self.store, self.path = store, path
+        self._stamp = self._stamp_now() if lasting else None
+        self._held: tuple[int, RawFile] | None = (os.getpid(), self._open())
+        self.size = self._held[1].size
+        self.head = b""
+        self.head = self.read(0, HEAD_BYTES)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_held": None, "head": b""}
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        """Bytes of a header. They stop at the end of the file."""
+        nbytes = max(min(nbytes, self.size - offset), 0)
+        if offset + nbytes <= len(self.head) or not nbytes:
+            return self.head[offset : offset + nbytes]
+        result, view = host.empty_bytes(nbytes)
+        self._transfer(Span(offset, nbytes), host_memory(view))
+        return result
+
+    def read_ranges(self, offsets: ArrayLike, sizes: ArrayLike, out: Memory) -> None:
+        self._transfer(ranges_within(self.size, offsets, sizes), out)
+
+    def rest(self) -> None:
+        """Hold no descriptor between reads. A remote file has none, and is dear to open."""
+        if not self.store._engine.service.remote:
+            self.close()
+
+    def close(self) -> None:
+        held, self._held = self._held, None
+        if held:
+            held[1].close()
+
+    def _transfer(self, ranges: Ranges, out: Memory) -> None:
+        held = self._held
+        if held and held[0] == os.getpid():
+            held[1].transfer(ranges, out)
+        elif self.store._engine.service.remote:
+            self._held = held = os.getpid(), self._reopen()
+            held[1].transfer(ranges, out)
+        else:
+            with self._reopen() as file:
+                file.transfer(ranges, out)
+
+    def _open(self) -> RawFile:
+        with Operation("open", self.path):
+            return RawFile(self.store._engine, self.path)
+
+    def _reopen(self) -> RawFile:
+        with suppress(NotFound, IsADirectory, NotADirectory):
+            file = self._open()
+            if self._stamp_now() == self._stamp and file.size == self.size:
+                return file
+            file.close()
+        raise Changed(
+            "it was replaced or deleted after its header was read", operation="read", path=self.path
+        )
+
+    def _stamp_now(self) -> tuple[int, object]:
+        metadata = self.store.stat(self.path)
+        return metadata.size, metadata.etag or metadata.modified

@@ -1,0 +1,138 @@
+"""The memory that arrays are read into: new, or the caller's, contiguous or not."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gds_store.formats.headers import Stored
+from gds_store.formats.safetensors import TORCH_F4
+from gds_store.formats.selection import strides_of
+from gds_store.memory import cuda, host
+from gds_store.memory.allocators import FRAMEWORKS, Array, allocator
+from gds_store.memory.arrays import is_contiguous
+from gds_store.memory.borrow import borrow, is_instance
+from gds_store.memory.copies import copy
+from gds_store.memory.dtypes import DType
+from gds_store.memory.regions import DeviceRegion, HostRegion, Memory
+
+
+class Place(NamedTuple):
+    """Items in the contiguous array `flat`: packed in C order, or by `strides` from `start`."""
+
+    flat: Array
+    dtype: DType
+    strides: tuple[int, ...] | None = None
+    start: int = 0
+
+    def put(self, values: np.ndarray[Any, Any]) -> None:
+        """Store values from the host, converting their byte order."""
+        memory = borrow(self.flat, writable=True)
+        memory.wait()
+        region, item_bytes = memory.regions[0], self.dtype.itemsize
+        dense = strides_of(values.shape, item_bytes)
+        strides = self.strides or dense
+        if isinstance(region, HostRegion):
+            np.ndarray(values.shape, self.dtype, region.views[0], self.start, strides)[...] = values
+            return
+        packed, gpu = np.ascontiguousarray(values, self.dtype), region.gpu
+        if all(n == 1 or a == b for n, a, b in zip(values.shape, strides, dense, strict=True)):
+            part = DeviceRegion(region.window(self.start, packed.nbytes), gpu)
+            copy(borrow(packed, writable=False), Memory([part], []))
+            return
+        # As bytes, because CuPy has no kernels for some dtypes.
+        cupy, shape = gpu.cuda.cupy, (*values.shape, item_bytes)
+        with gpu.current():
+            pointer = cupy.asarray(region.views[0]).data + self.start
+            target = cupy.ndarray(shape, np.uint8, pointer, (*strides, 1))
+            target[...] = cupy.asarray(packed.reshape(-1).view(np.uint8).reshape(shape))
+            cupy.cuda.get_current_stream().synchronize()
+
+
+def place_of(array: Array, dtype: DType) -> Place:
+    """The caller's array, whose items have this dtype.
+
+    Raises:
+        TypeError, ValueError: It cannot be filled.
+    """
+    place = Place(array, dtype) if is_contiguous(array) else _strided(array, dtype)
+    borrow(place.flat, writable=True)
+    return place
+
+
+def _strided(array: Array, dtype: DType) -> Place:
+    is_torch = is_instance(array, "torch", "Tensor")
+    strides = tuple(n * dtype.itemsize for n in array.stride()) if is_torch else array.strides
+    nbytes = dtype.itemsize
+    for step, length in sorted(zip(map(abs, strides), array.shape, strict=True)):
+        if length > 1 and not step:
+            raise ValueError("it is broadcast, so its items share their memory")
+        nbytes += (length - 1) * step
+    start = sum((1 - n) * step for n, step in zip(array.shape, strides, strict=True) if step < 0)
+    if is_torch:
+        flat = array.detach().as_strided([nbytes // dtype.itemsize], [1])
+    elif is_instance(array, "cupy", "ndarray"):
+        flat = cuda.load().cupy.ndarray(nbytes, np.uint8, array.data - start)
+    else:
+        array = np.asarray(array)
+        flat = host.view_at(array.ctypes.data - start, nbytes, array)
+        flat = flat if array.flags.writeable else flat.toreadonly()
+    return Place(flat, dtype, strides, start)
+
+
+class Kind(NamedTuple):
+    """A stored dtype as it comes back: in NumPy's terms, and in the library's own."""
+
+    dtype: DType
+    own: Any
+
+
+class Maker:
+    """Makes the new arrays of one call, each with memory of its own."""
+
+    def __init__(self, device: str, framework: str | None) -> None:
+        if framework not in FRAMEWORKS:
+            raise ValueError(f"framework must be one of {FRAMEWORKS}, not {framework!r}")
+        self._framework = framework
+        self._allocator = allocator(device, framework)
+        self._kinds: dict[tuple[DType, str | None], Kind] = {}
+        self.is_numpy = framework is None and self._allocator.gpu is None
+
+    def kind(self, stored: Stored) -> Kind:
+        """Raises `TypeError` or `ValueError`, with the way out, if the library lacks the dtype."""
+        key = stored.dtype, stored.packed
+        if not (kind := self._kinds.get(key)):
+            kind = self._kinds[key] = self._kind(*key)
+        return kind
+
+    def _kind(self, dtype: DType, packed: str | None) -> Kind:
+        if self.is_numpy:
+            return Kind(dtype, dtype)
+        native = dtype if dtype.isnative else dtype.newbyteorder("=")
+        is_number = native.kind in "biufc" and native.char not in "gG"
+        is_raw = native.kind == "V" and native.itemsize > 0 and self._framework is None
+        try:
+            if is_number or is_raw or native.type.__module__ == "ml_dtypes":
+                named = TORCH_F4 if packed == "F4" and self._framework == "torch" else native
+                return Kind(native, self._allocator.dtype(named))
+        except TypeError:
+            pass
+        library = {None: "CuPy", "torch": "PyTorch", "jax": "JAX"}[self._framework]
+        raise TypeError(
+            f"{library} has no dtype {packed or native}; "
+            'load it as a NumPy array, with device="cpu" and no framework'
+        )
+
+    def empty(self, kind: Kind, shape: tuple[int, ...]) -> Place:
+        flat, _ = self._allocator.empty(math.prod(shape) * kind.dtype.itemsize)
+        return Place(flat, kind.dtype)
+
+    def finish(self, place: Place, kind: Kind, shape: tuple[int, ...]) -> Array:
+        if not kind.dtype.itemsize:
+            return np.ndarray(shape, kind.dtype)
+        return self._allocator.finish(place.flat, kind.own, shape)
+
+    def transposed(self, array: Array) -> Array:
+        return array.permute(*range(array.ndim)[::-1]) if self._framework == "torch" else array.T
