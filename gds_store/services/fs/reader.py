@@ -40,14 +40,14 @@ class FileReader(Reader):
             self.close()
             raise
         self.size = status.st_size
-        self._modified_ns = status.st_mtime_ns
+        self.status = status
 
     def descriptor(self) -> int:
         return self._fd
 
     def verify(self) -> None:
         status = os.fstat(self._fd)
-        if status.st_size != self.size or status.st_mtime_ns != self._modified_ns:
+        if status.st_size != self.size or status.st_mtime_ns != self.status.st_mtime_ns:
             raise Changed("the file was modified in place while it was open for reading")
 
     def close(self) -> None:

@@ -1,0 +1,208 @@
+"""The tier on a local disk: files that never change, and what makes one trustworthy.
+
+No file is synced. Instead a whole one is sealed with a modification time that only this boot of the
+machine gives it. Any write breaks the seal, and so does a loss of power; a file without a seal has
+to match its checksum before it is used.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import TypeAlias
+
+import xxhash
+
+from gds_store.errors import FormatError
+from gds_store.layers.cache.claims import wait_until
+from gds_store.layers.cache.folder import Entry, Folder, boot_id
+from gds_store.layers.cache.index import Index
+from gds_store.layers.cache.ledger import RUN_BYTES, Ledger
+from gds_store.memory import host
+from gds_store.services.fs import syscalls
+from gds_store.services.fs.reader import FileReader
+from gds_store.system import PAGE_BYTES
+from gds_store.workers import and_finally
+
+# The disk's troubles, none of which may fail a read. The folder may have stopped being a cache.
+FAULTS = (OSError, FormatError)
+
+_SECOND_NS = 10**9
+# The order of the protected entries is kept no more finely, which spares most hits a write.
+_NOTED_EVERY_NS = 10 * _SECOND_NS
+# Copying less than this into the page cache is quicker than waiting for the disk.
+_DIRECT_FROM_BYTES = 2 << 20
+_WRITER_SECONDS = 10.0
+
+
+# The name, the start and the bytes of what is to become an entry.
+Item: TypeAlias = tuple[str, int, Sequence[memoryview]]
+
+
+class DiskTier:
+    def __init__(self, folder: Folder, budget_bytes: int) -> None:
+        self.folder = folder
+        self.budget_bytes = budget_bytes
+        self.index = Index(folder)
+
+    @property
+    def held_bytes(self) -> int:
+        with suppress(*FAULTS):
+            return int(self.index.look(lambda ledger: ledger.total("cost")))
+        return 0
+
+    def find(self, name: str, start: int = 0, end: int = 1) -> list[Entry]:
+        try:
+            return self.index.look(lambda ledger: ledger.overlapping(name, start, end))
+        except FAULTS:
+            return []
+
+    def has(self, entry: Entry) -> bool:
+        """Whether no process has replaced, deleted or evicted it."""
+        return os.access(self.folder.path_of(entry), os.F_OK)
+
+    def open(self, entry: Entry, *, thorough: bool = False) -> FileReader | None:
+        """The entry's file, or None if it is gone or damaged. It is then dropped."""
+        try:
+            reader = FileReader(self.folder.path_of(entry))
+        except FileNotFoundError:
+            self.drop(entry)
+            return None
+        except OSError:  # Out of descriptors, say, which is no fault of the entry's.
+            return None
+        status = reader.status
+        sealed = status.st_size == entry.nbytes and status.st_mtime_ns == _seal_of(status)
+        with suppress(OSError):
+            if (sealed and not thorough) or _examine(reader, entry):
+                return reader
+        reader.close()
+        self.drop(entry)
+        return None
+
+    def drop(self, entry: Entry) -> None:
+        with suppress(*FAULTS):
+            self.index.change(lambda ledger: ledger.remove([entry]))
+
+    def remove(self, prefixes: Sequence[str]) -> None:
+        """Remove the entries whose names begin so, even from a full disk, or raise `OSError`."""
+
+        def remove_rows(ledger: Ledger) -> None:
+            for prefix in prefixes:
+                ledger.remove(ledger.beginning(prefix))
+
+        try:
+            self.index.change(remove_rows)
+        except FAULTS:
+            for entry in self.folder.entries():
+                if entry.name.startswith(tuple(prefixes)):
+                    self.folder.unlink(entry)
+
+    def note_use(self, entries: Iterable[Entry]) -> bool:
+        """Protect entries that were used again. Whether that was news for any."""
+        now = time.time_ns()
+        if due := [e for e in entries if not e.protected or abs(now - e.used) > _NOTED_EVERY_NS]:
+            with suppress(*FAULTS):
+                self.index.change(lambda ledger: ledger.protect(due, self.budget_bytes))
+        return bool(due)
+
+    def store(self, items: Sequence[Item]) -> list[Entry | None]:
+        """The entries that they became, and None for each that there was no room for."""
+        entries = [
+            Entry(name, start, sum(map(len, views)), _checksum(name, start, views))
+            for name, start, views in items
+        ]
+        files: dict[Entry, int] = {}
+
+        def close_files() -> None:
+            while files:
+                fd = files.popitem()[1]
+                fcntl.flock(fd, fcntl.LOCK_UN)  # A forked child may hold the descriptor too.
+                os.close(fd)
+
+        def announce(ledger: Ledger) -> None:
+            close_files()
+            ledger.note_budget(self.budget_bytes)
+            for entry in entries:
+                if ledger.add(entry, self.budget_bytes):
+                    self.folder.unlink(entry)
+                    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+                    files[entry] = os.open(self.folder.path_of(entry), flags, 0o600)
+                    fcntl.flock(files[entry], fcntl.LOCK_EX)
+
+        def fill(entry: Entry, item: Item) -> Entry | None:
+            if entry not in files:
+                return None
+            try:
+                _write(files[entry], item[2])
+                _seal(files[entry])
+            except OSError:
+                with suppress(OSError):
+                    self.folder.unlink(entry)  # The index may need this room to record it.
+                self.drop(entry)
+                return None
+            return entry
+
+        def run() -> list[Entry | None]:
+            try:
+                self.index.change(announce)
+            except FAULTS:
+                for entry in files:
+                    with suppress(OSError):
+                        self.folder.unlink(entry)
+                return [None] * len(items)
+            return list(map(fill, entries, items))
+
+        return and_finally(run, close_files)
+
+
+def _checksum(name: str, start: int, views: Iterable[memoryview]) -> str:
+    digest = xxhash.xxh3_64(f"{name}-{start}".encode())
+    for view in views:
+        digest.update(view)
+    return digest.hexdigest()
+
+
+def _seal_of(status: os.stat_result) -> int:
+    mark = xxhash.xxh3_64_intdigest(f"{boot_id()}-{status.st_ino}".encode())
+    return status.st_mtime_ns // _SECOND_NS * _SECOND_NS + mark % _SECOND_NS
+
+
+def _seal(fd: int) -> None:
+    status = os.fstat(fd)
+    os.utime(fd, ns=(status.st_atime_ns, _seal_of(status)))
+
+
+def _examine(reader: FileReader, entry: Entry) -> bool:
+    """Wait for the file's writer, if it has one. Then seal it if it matches its checksum."""
+    fd = reader.descriptor()
+
+    def unlocked() -> bool:
+        with suppress(BlockingIOError):
+            fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return True
+        return False
+
+    if not wait_until(unlocked, _WRITER_SECONDS) or os.fstat(fd).st_size != entry.nbytes:
+        return False
+    pieces = (memoryview(os.pread(fd, RUN_BYTES, at)) for at in range(0, entry.nbytes, RUN_BYTES))
+    if _checksum(entry.name, entry.start, pieces) != entry.checksum:
+        return False
+    with suppress(OSError):  # On a read-only disk it is examined each time.
+        _seal(fd)
+    reader.size, reader.status = entry.nbytes, os.fstat(fd)
+    return True
+
+
+def _write(fd: int, views: Sequence[memoryview]) -> None:
+    first, done = views[0], 0
+    if len(first) >= _DIRECT_FROM_BYTES and not host.address_of(first) % PAGE_BYTES:
+        pages = first[: len(first) - len(first) % PAGE_BYTES]
+        with suppress(OSError):  # If this is more than a refusal of O_DIRECT, it shows below.
+            fcntl.fcntl(fd, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0))
+            syscalls.write_at(fd, [pages], 0)
+            done = len(pages)
+        fcntl.fcntl(fd, fcntl.F_SETFL, 0)
+    syscalls.write_at(fd, [view for view in (first[done:], *views[1:]) if view], done)

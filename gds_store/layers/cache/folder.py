@@ -1,0 +1,103 @@
+"""The layout of a cache's folder, which docs/cache.md describes."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from gds_store.errors import FormatError, PermissionDenied
+
+FORMAT = 1
+
+_MARKER = "gds-store-cache-v"
+_FILE_NAME = re.compile(r"([0-9a-z]+)-(0|[1-9]\d{0,17})-([1-9]\d{0,17})-([0-9a-f]{16})", re.ASCII)
+
+
+@functools.cache
+def boot_id() -> str:
+    """It differs after a loss of power. Where the system has none, each process has its own."""
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+    return os.urandom(16).hex()
+
+
+class Entry(NamedTuple):
+    """One file, which holds `nbytes` of the thing called `name`, from `start` on.
+
+    Attributes:
+        protected: It has been used again since it was written.
+        used: When it was last noted as used, in nanoseconds since the epoch.
+    """
+
+    name: str
+    start: int
+    nbytes: int
+    checksum: str
+    protected: bool = False
+    used: int = 0
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.name}-{self.start}-{self.nbytes}-{self.checksum}"
+
+
+class Folder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.marker = f"{path}/{_MARKER}{FORMAT}"
+        self.index = f"{path}/index.sqlite"
+        self.files = f"{path}/entries"
+
+    def check(self) -> bool:
+        """Whether it is a cache already, as opposed to empty or missing.
+
+        Raises:
+            FormatError: It holds something else, or a cache of another format.
+            PermissionDenied: It is another user's cache.
+        """
+        try:
+            names = set(os.listdir(self.path)) - {"lost+found"}
+        except FileNotFoundError:
+            return False
+        formats = {name.removeprefix(_MARKER) for name in names if name.startswith(_MARKER)}
+        if other := formats - {str(FORMAT)}:
+            cause = f"the cache has format {max(other)}, and this gds_store knows only {FORMAT}"
+            raise FormatError(cause, fix="Upgrade, or use another folder.", path=self.path)
+        try:  # Not by the listing, which may have missed a marker that was being made.
+            owner = os.stat(self.marker).st_uid
+        except FileNotFoundError:
+            if not names:
+                return False
+            cause = "the folder is not empty, and is not a cache"
+            raise FormatError(cause, fix="Name a new or empty folder.", path=self.path) from None
+        if owner != os.geteuid():
+            cause = "the cache belongs to another user"
+            raise PermissionDenied(cause, fix="Use a folder of your own.", path=self.path)
+        return True
+
+    def make(self) -> None:
+        """Create whatever is missing, the marker first."""
+        if not self.check():
+            os.makedirs(self.path, 0o700, exist_ok=True)
+        for path in (self.marker, self.index):
+            if not os.path.exists(path):
+                os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+        os.makedirs(self.files, 0o700, exist_ok=True)
+
+    def path_of(self, entry: Entry) -> str:
+        return f"{self.files}/{entry.file_name}"
+
+    def entries(self) -> Iterator[Entry]:
+        """What the names of the files say. A file that is not ours is passed over."""
+        with suppress(FileNotFoundError), os.scandir(self.files) as children:
+            for child in children:
+                if match := _FILE_NAME.fullmatch(child.name):
+                    yield Entry(match[1], int(match[2]), int(match[3]), match[4])
+
+    def unlink(self, entry: Entry) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self.path_of(entry))

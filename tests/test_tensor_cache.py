@@ -1,0 +1,233 @@
+"""TensorCache gives back exactly what was last put, or nothing."""
+
+import os
+import pickle
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import gds_store as gs
+from tests.support import MIB, optional, python
+
+
+def filled(value, nbytes=MIB):
+    return np.full(nbytes, value, "u1")
+
+
+def on_disk(folder, **more):
+    return gs.TensorCache(**{"disk": folder / "cache", "disk_bytes": 32 * MIB} | more)
+
+
+@pytest.fixture(params=["device", "host", "disk"])
+def tier(request):
+    return request.param
+
+
+@pytest.fixture
+def cache(request, tier, tmp_path):
+    if tier == "device":
+        request.getfixturevalue("cupy")
+    made = on_disk(tmp_path) if tier == "disk" else gs.TensorCache(**{f"{tier}_bytes": 32 * MIB})
+    with made:
+        yield made
+
+
+def test_dtype_shape_and_values_are_kept(cache, tier):
+    arrays = [
+        np.arange(24, dtype="f4").reshape(2, 3, 4),
+        np.arange(24, dtype=">i4").reshape(4, 6).T,
+        np.array([1, -2], ml_dtypes.bfloat16),
+        np.array([(1, 2.5)], [("a", "i1"), ("b", "f8")]),
+        np.array(["2026-01-01"], "M8[D]"),
+        np.array(7.5),
+        np.empty((0, 3), "i2"),
+        np.arange(3 * MIB + 1, dtype="u1"),
+    ]
+    cache.put_many({str(i): array for i, array in enumerate(arrays)})
+    *found, missing = cache.get_many(map(str, range(len(arrays) + 1)))
+    for got, array in zip(found, arrays, strict=True):
+        assert (got.dtype, got.shape, got.tobytes()) == (array.dtype, array.shape, array.tobytes())
+    stats = cache.stats()
+    assert (missing, stats.misses) == (None, 1)
+    assert getattr(stats, tier)[:2] == (len(arrays), sum(array.nbytes for array in arrays))
+
+
+def test_put_copies_and_get_gives_memory_of_the_callers(cache):
+    cache.put("k", array := filled(1))
+    array[:] = 2
+    cache.get("k")[:] = 3
+    assert (cache.get("k") == 1).all()
+
+
+def test_any_text_is_a_key(cache):
+    long = "x" * 2 * MIB
+    keys = ["", "\0", "a\0", "a", "\ud800", "\ud83d\ude00", "😀", "../x", "'", long, long + "y"]
+    cache.put_many({key: np.array(i) for i, key in enumerate(keys)})
+    assert list(map(int, cache.get_many(keys))) == list(range(len(keys)))
+
+
+def test_out_is_filled_or_refused(cache):
+    cache.put_many({"a": np.ones((2, 3), "f4"), "b": np.full((2, 3), 2, "f4")})
+    rows = np.zeros((3, 2, 3), "f4")
+    assert [row is None for row in cache.get_many(["b", "c", "a"], out=rows)] == [0, 1, 0]
+    assert rows[:, 1, 2].tolist() == [2, 0, 1]
+    assert cache.get("a", out=(raw := bytearray(24))) is raw
+    assert raw == np.ones(6, "f4").tobytes()
+    for wrong in (np.zeros((3, 2), "f4"), np.zeros((2, 3), "i4"), bytearray(23)):
+        with pytest.raises(ValueError, match=r"but the array is float32\[2, 3\]"):
+            cache.get("a", out=wrong)
+
+
+def test_pytorch_and_jax_arrays_come_back_as_such(cache):
+    torch, jnp = optional("torch"), optional("jax.numpy")
+    tensor = torch.arange(6, dtype=torch.bfloat16).reshape(2, 3).T.requires_grad_()
+    cache.put_many({"torch": tensor, "jax": (array := jnp.arange(4, dtype="bfloat16"))})
+    assert cache.get("torch").dtype == torch.bfloat16
+    assert torch.equal(cache.get("torch"), tensor)
+    assert torch.equal(cache.get("torch", out=torch.empty(3, 2, dtype=torch.bfloat16)), tensor)
+    got = cache.get("jax")
+    assert (type(got), got.dtype, got.tolist()) == (type(array), array.dtype, [0, 1, 2, 3])
+
+
+def test_device_arrays_return_to_their_gpu(cache, cupy, two_gpus):
+    values = np.arange(1000, dtype="f4")
+    with cupy.cuda.Device(1):
+        cache.put("k", cupy.asarray(values))
+    assert cache.get("k").device.id == 1
+    assert cache.get("k", device="cuda:0").device.id == 0
+    assert (cache.get("k", out=cupy.empty(1000, "f4")).get() == values).all()
+    assert (cache.get("k", device="cpu") == values).all()
+
+
+def test_an_old_value_never_returns(cache):
+    cache.put_many({"replaced": filled(1), "deleted": filled(1), "outgrown": filled(1)})
+    cache.put("replaced", filled(2, 10))
+    cache.put("outgrown", filled(2, 33 * MIB))
+    cache.delete("deleted")
+    cache.delete("never there")
+    assert cache.get("replaced").tolist() == [2] * 10
+    assert cache.get_many(["deleted", "outgrown"]) == [None, None]
+
+
+def test_a_scan_does_not_flush_what_is_used(cache, tier):
+    cache.put("hot", filled(1))
+    cache.get("hot")
+    for i in range(40):
+        cache.put(str(i), filled(i))
+        assert getattr(cache.stats(), tier).held_bytes <= 32 * MIB
+    assert [x is None for x in cache.get_many(["hot", "0", "39"])] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda c: c.put(b"k", filled(1)), TypeError, "must be a str"),
+        (lambda c: c.put_many({"k": filled(1), "l": [1]}), TypeError, "not an array"),
+        (lambda c: c.put("k", np.array([None])), TypeError, "plain bytes"),
+        (lambda c: c.put_many([("k", filled(1))]), TypeError, "mapping"),
+        (lambda c: c.get_many("k"), TypeError, "not one key"),
+        (lambda c: c.get_many(["k"], out=[]), ValueError, "0 arrays, for 1 keys"),
+        (lambda c: c.get("k", device="gpu"), ValueError, "device must be"),
+        (lambda c: c.get("k", out=filled(1), device="cpu"), ValueError, "either"),
+        (lambda c: gs.TensorCache(host_bytes=-1), ValueError, "host_bytes"),
+        (lambda c: gs.TensorCache(host_bytes=1e9), TypeError, "host_bytes"),
+        (lambda c: gs.TensorCache(disk_bytes=1), ValueError, "both disk"),
+    ],
+)
+def test_bad_input_is_named_and_changes_nothing(call, error, words):
+    cache = gs.TensorCache(host_bytes=4 * MIB)
+    with pytest.raises(error, match=words):
+        call(cache)
+    assert cache.stats().host.held_bytes == 0
+
+
+def test_arrays_sink_to_the_host_and_rise_again(cupy):
+    cache = gs.TensorCache(device_bytes=2 * MIB, host_bytes=4 * MIB)
+    cache.put_many({str(i): cupy.asarray(filled(i)) for i in range(5)})
+    assert [tier.held_bytes for tier in cache.stats()[:2]] == [2 * MIB, 3 * MIB]
+    for _ in range(2):
+        assert (cache.get("0").get() == 0).all()
+    assert [tier.hits for tier in cache.stats()[:2]] == [1, 1]
+    assert [int(x.get()[-1]) for x in cache.get_many(list("01234"))] == [*range(5)]
+
+
+def test_the_device_tier_keeps_its_budget_and_gives_way(cupy, simgpu):
+    cache = gs.TensorCache(device_bytes=8 * MIB, host_bytes=64 * MIB)
+    array = cupy.asarray(filled(5, 3 * MIB))
+    before = simgpu.live_bytes()
+    for i in range(30):
+        cache.put(str(i), array[: (i * 400_009) % len(array)])
+        assert simgpu.live_bytes() - before <= 8 * MIB
+    held = cache.stats().device.held_bytes
+    cupy.get_default_memory_pool().free_all_blocks()
+    simgpu.fail("cuMemAlloc", 2, times=-1)
+    cache.put("late", array)
+    with pytest.raises(MemoryError):
+        cache.get("late")
+    assert (held > 0, cache.stats().device.held_bytes) == (True, 0)
+    simgpu.reset()
+    assert simgpu.live_bytes() <= before
+    assert (cache.get("late", device="cpu") == 5).all()
+    assert len(cache.get("29")) == (29 * 400_009) % len(array)
+
+
+def test_tiny_entries_keep_the_budgets(tmp_path):
+    cache = gs.TensorCache(host_bytes=MIB)
+    tracemalloc.start()
+    for i in range(3000):
+        cache.put(f"{i:60}", np.zeros(1, "u1"))
+    taken = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert MIB // 4 < taken <= MIB
+    on_disk(tmp_path, disk_bytes=MIB).put_many({str(i): b"x" for i in range(1000)})
+    assert MIB // 2 < sum(path.stat().st_blocks * 512 for path in tmp_path.rglob("*")) <= MIB
+
+
+def test_another_process_replaces_and_deletes_what_memory_holds(tmp_path):
+    cache = on_disk(tmp_path, host_bytes=8 * MIB)
+    cache.put_many({"kept": filled(1), "replaced": filled(1), "deleted": filled(1)})
+    code = """
+        import pickle, sys
+        cache = pickle.loads(bytes.fromhex(sys.argv[1]))
+        cache.put("replaced", cache.get("kept") + 1)
+        cache.delete("deleted")
+    """
+    python(code, pickle.dumps(cache).hex())
+    kept, replaced, deleted = cache.get_many(["kept", "replaced", "deleted"])
+    assert (set(kept), set(replaced), deleted) == ({1}, {2}, None)
+    assert (cache.stats().host.hits, cache.stats().disk.hits) == (1, 1)
+
+
+def test_a_full_disk_leaves_no_old_value(tmp_path, monkeypatch):
+    cache = on_disk(tmp_path, host_bytes=8 * MIB)
+    cache.put("k", filled(1))
+
+    def full(*arguments):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "pwritev", full)
+    cache.put("k", filled(2))
+    assert (cache.get("k") == 2).all()
+    assert on_disk(tmp_path).get("k") is None
+
+
+@pytest.mark.parametrize("disk", [False, True])
+def test_threads_see_their_own_last_put(tmp_path, cupy, disk):
+    budgets = {"device_bytes": 20_000, "host_bytes": 40_000}
+    cache = on_disk(tmp_path, **budgets) if disk else gs.TensorCache(**budgets)
+
+    def work(thread):
+        hits = 0
+        for step in range(40):
+            cache.put(f"{thread}-{step % 3}", cupy.asarray(filled(step, 4096)))
+            for earlier in range(max(step - 2, 0), step + 1):
+                if (got := cache.get(f"{thread}-{earlier % 3}")) is not None:
+                    assert (got.get() == earlier).all()
+                    hits += 1
+        return hits
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(4)))
