@@ -34,9 +34,9 @@ class Static:
 
 @_dataclasses.dataclass(frozen=True)
 class WorkStealing:
-    """Batches queue where their data is, and a processor that runs out takes from another's queue.
+    """Batches queue at the quickest processor, and one with room steals from a queue's far end.
 
-    It leaves a batch alone that, by its last one, it would finish later than the owner.
+    It leaves a batch alone that, at its recent pace, it would finish later than the victim.
     """
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +12,13 @@ from gds_store.flow.contract import Part
 from gds_store.memory import host
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout, contiguous, device_of, layout_of
-from gds_store.memory.borrow import borrow
+from gds_store.memory.borrow import borrow, is_instance
 from gds_store.memory.copies import copy
+from gds_store.memory.regions import DeviceRegion
 
+# Besides "cpu" and "cuda:N", the places where data can be.
 STORAGE = "storage"
+REMOTE = "remote"
 
 
 class Column(NamedTuple):
@@ -97,7 +100,7 @@ class Batch:
 
     def moved_bytes(self, memory: str) -> int:
         """About how much has to be copied, both ways, for it to run in this memory."""
-        local = memory == "cpu" or memory.startswith("cuda:")
+        local = memory != REMOTE
         inward = sum(
             column.stacked.nbytes
             for column in self.columns
@@ -132,6 +135,32 @@ def empty(layout: Layout) -> Array:
 def shaped(block: host.Bytes, layout: Layout) -> Array:
     """The start of a block, as an array."""
     return np.ndarray(layout.shape, layout.dtype, block)
+
+
+def plain(array: Any) -> Array:
+    """Any library's array as a contiguous one of NumPy or CuPy, once no stream is working on it."""
+    dtype, shape = layout_of(array)
+    memory = borrow(array := contiguous(array), writable=False)
+    memory.wait()
+    if isinstance(array, np.ndarray):
+        return np.asarray(array)
+    if is_instance(array, "cupy", "ndarray"):
+        return array
+    region = memory.regions[0]
+    if not isinstance(region, DeviceRegion):
+        return np.ndarray(shape, dtype, region.views[0])
+    cupy, view = region.gpu.cuda.cupy, region.views[0]
+    unowned = cupy.cuda.UnownedMemory(view.address, view.nbytes, view, region.gpu.index)
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(unowned, 0))
+
+
+def each(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Change a value, or each member of a tuple."""
+    return tuple(map(change, value)) if isinstance(value, tuple) else change(value)
+
+
+def members(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
 
 
 def _is_portable(column: Column) -> bool:

@@ -13,14 +13,13 @@ import numpy as np
 from gds_store import system, workers
 from gds_store.errors import DeviceError, DeviceFull
 from gds_store.flow.kernel import Function, Kernel, name_of
-from gds_store.flow.offload.batch import Batch, Column, empty, shaped
+from gds_store.flow.offload.batch import Batch, Column, each, empty, members, plain, shaped
 from gds_store.flow.offload.processor import Outcome, Processor, Timings
 from gds_store.memory import devices, host
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout, contiguous, device_of, layout_of
-from gds_store.memory.borrow import borrow, is_instance
+from gds_store.memory.borrow import is_instance
 from gds_store.memory.cuda import Gpu
-from gds_store.memory.regions import DeviceRegion
 
 # Above this, pinning costs more memory than its quicker copies are worth.
 _MAX_PINNED_BYTES = 64 << 20
@@ -73,8 +72,8 @@ class CpuProcessor(Processor):
             began = perf_counter()
             results = _checked(self._function(*arguments), len(batch), _on_host)
             computing = perf_counter() - began
-        results = _each(results, lambda result: _detached(result, blocks))
-        shared = [b for b in blocks for r in _all(results) if np.may_share_memory(b, r)]
+        results = each(results, lambda result: _detached(result, blocks))
+        shared = [b for b in blocks for r in members(results) if np.may_share_memory(b, r)]
         if not shared:
             self._spare.append(blocks)
         return Outcome(results, _timings(batch, loading, computing, 0.0))
@@ -177,7 +176,7 @@ class GpuProcessor(Processor):
         lane.stream.synchronize()
         computed = perf_counter()
         if batch.home == "cpu":
-            results = _each(results, lambda r: r if isinstance(r, np.ndarray) else lane.download(r))
+            results = each(results, lambda r: r if isinstance(r, np.ndarray) else lane.download(r))
         timings = _timings(batch, loaded - began, computed - loaded, perf_counter() - computed)
         return Outcome(results, timings)
 
@@ -188,23 +187,6 @@ class GpuProcessor(Processor):
         while self._spare:
             with self._gpu.current():
                 self._spare.pop().close()
-
-
-def plain(array: Any) -> Array:
-    """Any library's array as a contiguous one of NumPy or CuPy, once no stream is working on it."""
-    dtype, shape = layout = layout_of(array)
-    memory = borrow(array := contiguous(array), writable=False)
-    memory.wait()
-    if isinstance(array, np.ndarray) or is_instance(array, "cupy", "ndarray"):
-        return array
-    if not layout.nbytes:
-        return empty(layout)
-    region = memory.regions[0]
-    if not isinstance(region, DeviceRegion):
-        return np.ndarray(shape, dtype, region.views[0])
-    cupy, view = region.gpu.cuda.cupy, region.views[0]
-    unowned = cupy.cuda.UnownedMemory(view.address, view.nbytes, view, region.gpu.index)
-    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(unowned, 0))
 
 
 def _on_host(result: Any) -> Array:
@@ -232,21 +214,13 @@ def _checked(returned: Any, count: int, adopt: Callable[[Any], Array]) -> Any:
 
     if isinstance(returned, tuple) and not returned:
         raise ValueError("the kernel returned an empty tuple")
-    return _each(returned, check)
+    return each(returned, check)
 
 
 def _detached(result: Array, blocks: list[host.Bytes]) -> Array:
     """A result that lies in a batch's block takes the block with it, unless that is a waste."""
     wasteful = any(2 * result.nbytes < len(b) and np.may_share_memory(result, b) for b in blocks)
     return result.copy() if wasteful else result
-
-
-def _each(results: Any, change: Callable[[Any], Array]) -> Any:
-    return tuple(map(change, results)) if isinstance(results, tuple) else change(results)
-
-
-def _all(results: Any) -> tuple[Array, ...]:
-    return results if isinstance(results, tuple) else (results,)
 
 
 def _timings(batch: Batch, loading: float, computing: float, unloading: float) -> Timings:

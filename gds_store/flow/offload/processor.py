@@ -8,10 +8,10 @@ from typing import NamedTuple, Protocol
 
 from gds_store.errors import DeviceError
 from gds_store.flow.kernel import Kernel
-from gds_store.flow.offload.batch import Batch
+from gds_store.flow.offload.batch import REMOTE, Batch
 from gds_store.memory.allocators import Array
 
-REMOTE = "remote"
+__all__ = ["REMOTE", "Batch", "Outcome", "Pool", "Processor", "ProcessorLost", "Timings"]
 
 
 class ProcessorLost(DeviceError):

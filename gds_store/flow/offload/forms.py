@@ -1,0 +1,136 @@
+"""Which items can share a batch, and how a batch's results become items again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from gds_store.flow.contract import Part
+from gds_store.flow.offload.batch import STORAGE, Batch, Column, each, plain
+from gds_store.memory import allocators
+from gds_store.memory.allocators import Array
+from gds_store.memory.arrays import Layout, device_of, framework_of, layout_of
+from gds_store.memory.borrow import borrow
+from gds_store.memory.copies import copy
+
+_NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+
+
+def key_of(value: Any) -> object:
+    """It is equal for items that can be stacked. This runs for every item."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value.shape, value.dtype
+    if kind in _NUMBERS:
+        return kind
+    if isinstance(value, tuple):
+        return [*map(key_of, value)]
+    if isinstance(value, np.generic):
+        return kind, value.dtype
+    if isinstance(value, Part):
+        return Part, value.layout, value.portable
+    if isinstance(value, int | float | complex):
+        return kind
+    try:
+        return kind, layout_of(value), device_of(value)
+    except TypeError:
+        cause = f"items must be numbers or arrays, or tuples of them, not {kind.__name__}"
+        raise TypeError(cause) from None
+
+
+class Form:
+    """What all the items of a batch are like. Make it on the thread whose streams are meant.
+
+    Args:
+        device: Where arrays are to come back, in `framework`. None is wherever the item is.
+
+    Attributes:
+        foreign: Its items must go through `adopt`.
+    """
+
+    def __init__(self, item: Any, device: str | None, framework: str | None) -> None:
+        self._is_tuple = isinstance(item, tuple)
+        members = item if self._is_tuple else (item,)
+        if not members or any(isinstance(member, tuple) for member in members):
+            raise TypeError("an item that is a tuple must hold numbers or arrays, and at least one")
+        self._fields = [_field(member) for member in members]
+        self.item_bytes = sum(layout.nbytes for layout, _ in self._fields)
+        self.foreign = any(map(_is_foreign, members))
+
+        arrays = [member for member in members if not _is_number(member)]
+        if device is None and arrays:
+            device, framework = device_of(arrays[0]), framework_of(arrays[0])
+        self._home = device or "cpu"
+        self._allocator = allocators.allocator(self._home, framework)
+        self._numpy_numbers = isinstance(members[0], np.generic)
+        # Otherwise a result without a shape is a number.
+        self._gives_0d = bool(arrays) and not any(layout.shape for layout, _ in self._fields)
+
+    def adopt(self, item: Any) -> Any:
+        """The item in NumPy or CuPy, once no stream is working on it."""
+        return each(item, lambda member: plain(member) if _is_foreign(member) else member)
+
+    def batch(self, items: list[Any]) -> Batch:
+        if not self._is_tuple:
+            return Batch([Column(items, *self._fields[0])], self._home)
+        columns = [
+            Column([*map(itemgetter(index), items)], *field)
+            for index, field in enumerate(self._fields)
+        ]
+        return Batch(columns, self._home)
+
+    def bring_home(self, results: Any) -> Any:
+        """A processor's results, in the memory and the framework that they are wanted in."""
+        return each(results, self._bring_home)
+
+    def _bring_home(self, result: Array) -> Array:
+        allocator = allocators.NUMPY if self._is_numbers(result) else self._allocator
+        if isinstance(result, np.ndarray):
+            if allocator is allocators.NUMPY:
+                return result
+            result = result.astype(result.dtype.newbyteorder("="), copy=False)
+        # Even on the same GPU: once dropped, a block of the processor's stream would be used again
+        # while the consumer's stream may still be reading it.
+        dtype = allocator.dtype(result.dtype)
+        array, memory = allocator.empty(result.nbytes)
+        copy(borrow(result, writable=False), memory)
+        return allocator.finish(array, dtype, result.shape)
+
+    def items(self, results: Any) -> Iterable[Any]:
+        """One for each row of the results that `bring_home` gave."""
+        if isinstance(results, tuple):
+            return zip(*map(self.items, results), strict=True)
+        if self._is_numbers(results):
+            exact = self._numpy_numbers or results.dtype.kind in "mM"
+            return results if exact else results.tolist()  # type: ignore[no-any-return]
+        if isinstance(results, np.ndarray) and results.ndim == 1:
+            return (results[index, ...] for index in range(len(results)))
+        return results  # type: ignore[no-any-return]
+
+    def _is_numbers(self, result: Array) -> bool:
+        return result.ndim == 1 and not self._gives_0d
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | complex | np.generic)
+
+
+def _is_foreign(value: Any) -> bool:
+    return not (type(value) is np.ndarray or isinstance(value, Part) or _is_number(value))
+
+
+def _field(value: Any) -> tuple[Layout, str]:
+    if isinstance(value, Part):
+        return value.layout, STORAGE
+    if _is_number(value) and not isinstance(value, np.generic):
+        number = next(dtype for kind, dtype in _NUMBERS.items() if isinstance(value, kind))
+        return Layout(np.dtype(number), ()), "cpu"
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask; give its data and mask as a tuple")
+    dtype, shape = layout_of(value)
+    if dtype.hasobject:
+        raise TypeError("the array holds Python objects, which are not plain bytes")
+    return Layout(dtype.newbyteorder("="), shape), device_of(value)

@@ -1,0 +1,165 @@
+"""What a scheduler knows of the work and of each processor. The time is always passed in."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from gds_store.flow.offload.batch import Batch
+from gds_store.flow.offload.costs import Load, Model
+from gds_store.flow.offload.processor import Processor, Timings
+
+# The weight of the past in a model, at each batch and after a time without any.
+_KEEP, _KEEP_OF_STALE = 0.75, 0.1
+# A processor that gets no work is tried again at this many times what the trial will take.
+_STALE_AFTER = 50
+_MUCH_LARGER = 4
+_TICK_SECONDS = 1e-9
+# What Python needs for an item that is waiting, besides its data.
+_ITEM_OVERHEAD_BYTES = 128
+
+
+class Ticket:
+    """Consecutive items, from when they become a batch until their results are taken.
+
+    Attributes:
+        numbers: Those of the source's items.
+        form: Whatever is needed to make items of the results.
+        pieces: For each job that has ended, the positions of its items, and their results.
+        seconds: How long they occupied their processors.
+    """
+
+    def __init__(
+        self, batch: Batch, numbers: Sequence[int], form: Any, opened: float, sealed: float
+    ) -> None:
+        self.numbers, self.form = numbers, form
+        self.opened, self.sealed = opened, sealed
+        self.nbytes = work_bytes(batch)
+        self.held_bytes = batch.nbytes + _ITEM_OVERHEAD_BYTES * len(batch)
+        self.rank = 0
+        self.missing = len(batch)
+        self.pieces: list[tuple[Sequence[int], Any]] = []
+        self.seconds = 0.0
+        self.error: BaseException | None = None
+
+
+class Job:
+    """Items of a ticket that go to a processor together. Usually it is all of them.
+
+    Attributes:
+        owner: The station that should have it.
+        barred: Those that must not.
+        trial: It was given out to measure its processor.
+        alone_on: The station that it last started on, if that had a single slot.
+    """
+
+    def __init__(
+        self,
+        ticket: Ticket,
+        positions: Sequence[int],
+        batch: Batch,
+        owner: Station | None = None,
+        barred: frozenset[Station] = frozenset(),
+    ) -> None:
+        self.ticket, self.positions, self.batch = ticket, positions, batch
+        self.owner, self.barred = owner, barred
+        self.trial = False
+        self.alone_on: Station | None = None
+        self._loads: dict[str, Load] = {}
+
+    def load(self, memory: str) -> Load:
+        if memory not in self._loads:
+            self._loads[memory] = Load(work_bytes(self.batch), self.batch.moved_bytes(memory))
+        return self._loads[memory]
+
+    def part(self, indices: Sequence[int], owner: Station | None) -> Job:
+        positions = [self.positions[index] for index in indices]
+        return Job(self.ticket, positions, self.batch.take(indices), owner, self.barred)
+
+    def halves(self) -> list[Job]:
+        every, middle = range(len(self.batch)), len(self.batch) // 2
+        return [self.part(half, self.owner) for half in (every[:middle], every[middle:])]
+
+
+class Station:
+    """A processor, its jobs in flight, and what it has shown of its speed.
+
+    The time of jobs that are in flight together is shared among them equally. So the sum is the
+    time for which it was busy, whether it works on one at a time, on several, or as a pipeline.
+
+    Attributes:
+        depth: How many jobs it needs in flight.
+        slots: How many it may have, which is more while they mostly wait for storage.
+        max_bytes: A larger job is split first.
+        samples: How many jobs it has finished.
+    """
+
+    def __init__(self, processor: Processor, model: Model) -> None:
+        self.processor = processor
+        self.name, self.memory = processor.name, processor.memory
+        self.depth = self.slots = processor.depth
+        self.max_bytes = math.inf
+        self.samples = 0
+        self.running: dict[Job, float] = {}  # and the clock when it started
+        self._model = model
+        self._clock = 0.0  # seconds of each job's share
+        self._now = 0.0
+        self._last_bytes = 0
+        self._last_seconds = 0.0
+        self._scales = False  # Its time has been seen to grow with the size.
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.running) < self.slots
+
+    def cost(self, job: Job) -> float:
+        """For how long the job would occupy it. It must have a sample."""
+        return self._model.seconds(job.load(self.memory))
+
+    def backlog(self, now: float) -> float:
+        """When it will be done with what it has. It is taken to be as late again as it is now."""
+        if not self.running:
+            return 0.0
+        clock = self._clock + (now - self._now) / len(self.running)
+        return abs(sum(self.cost(job) - (clock - start) for job, start in self.running.items()))
+
+    def needs_trial(self, job: Job, now: float, best_seconds: float) -> bool:
+        """Whether too little is known to pass it over for a job that another does that quickly."""
+        if self.running:
+            return False
+        # Its first batch pays for a context and a compiler, and so says little.
+        if self.samples < 2 or now - self._now > _STALE_AFTER * self.cost(job):
+            return True
+        # Its time may have been all launch, and then a larger batch would take no longer.
+        larger = work_bytes(job.batch) >= _MUCH_LARGER * self._last_bytes
+        return larger and not self._scales and self._last_seconds < _MUCH_LARGER * best_seconds
+
+    def start(self, job: Job, now: float) -> None:
+        self._advance(now)
+        self.running[job] = self._clock
+        job.alone_on = self if self.slots == 1 else None
+
+    def stop(self, job: Job, now: float) -> float:
+        """Take a job off it, and say for how long it was occupied by it."""
+        self._advance(now)
+        return max(self._clock - self.running.pop(job), _TICK_SECONDS)
+
+    def learn(self, job: Job, seconds: float, timings: Timings) -> None:
+        load = job.load(self.memory)
+        keep = 0.0 if self.samples < 2 else _KEEP_OF_STALE if job.trial else _KEEP
+        self._model.learn(load, seconds, timings, keep)
+        if job.trial and self.samples > 1 and load.nbytes >= _MUCH_LARGER * self._last_bytes:
+            self._scales = 2 * seconds / self._last_seconds > load.nbytes / self._last_bytes
+        self._last_bytes, self._last_seconds = load.nbytes, seconds
+        self.samples += 1
+
+    def _advance(self, now: float) -> None:
+        if self.running:
+            self._clock += (now - self._now) / len(self.running)
+        self._now = now
+
+
+def work_bytes(batch: Batch) -> int:
+    """The measure of a batch's work. Even an empty item is some."""
+    return max(batch.nbytes, len(batch))

@@ -1,0 +1,58 @@
+"""Adds up what `map_gpu` reports, in memory that does not grow with the flow."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+from gds_store.flow.contract import StageReport
+from gds_store.flow.offload.processor import Timings
+
+_BINS_PER_DOUBLING = 16
+_SHORTEST_SECONDS = 1e-7
+# Items are not timed one by one, but taken to arrive evenly: these stand for them.
+_ARRIVALS = (0.0, 0.25, 0.5, 0.75, 1.0)
+
+
+class Tally:
+    """Its `notes` are sentences, each kept once."""
+
+    def __init__(self, name: str, processors: Iterable[str], notes: Iterable[str]) -> None:
+        self._name = name
+        self._items = dict.fromkeys(processors, 0)
+        self._sizes: Counter[int] = Counter()
+        self._latencies: Counter[int] = Counter()
+        self._timings = Timings()
+        self.notes = dict.fromkeys(notes)
+
+    def add(
+        self, processor: str, items: int, timings: Timings, longest: float, shortest: float
+    ) -> None:
+        """A batch is done, whose first and last items waited for so long."""
+        self._items[processor] += items
+        self._sizes[items] += 1
+        self._timings = Timings(*map(float.__add__, self._timings, map(float, timings)))
+        for fraction in _ARRIVALS:
+            seconds = max(longest + fraction * (shortest - longest), _SHORTEST_SECONDS)
+            self._latencies[round(math.log2(seconds) * _BINS_PER_DOUBLING)] += items
+
+    def report(self) -> StageReport:
+        items = sum(self._items.values())
+        return StageReport(
+            self._name,
+            items,
+            *self._timings,
+            batch_sizes=dict(sorted(self._sizes.items())),
+            shares={name: count / items for name, count in self._items.items() if items},
+            latency_p50_seconds=self._latency(0.5),
+            latency_p99_seconds=self._latency(0.99),
+            note="; ".join(self.notes),
+        )
+
+    def _latency(self, quantile: float) -> float | None:
+        left = self._latencies.total() * quantile
+        for level, count in sorted(self._latencies.items()):
+            if (left := left - count) <= 0:
+                return 2 ** (level / _BINS_PER_DOUBLING)
+        return None
