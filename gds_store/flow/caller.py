@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from gds_store.memory import cuda
 
@@ -21,10 +20,10 @@ class Caller:
     def __init__(self) -> None:
         self._thread = threading.get_ident()
         self._gpu = _current_gpu()
-        self._stream: Any = self._gpu and self._gpu.cuda.cupy.cuda.get_current_stream()
-        self._per_thread = bool(
-            self._gpu and self._stream.ptr == self._gpu.cuda.cupy.cuda.Stream.ptds.ptr
-        )
+        if self._gpu:
+            streams = self._gpu.cuda.cupy.cuda
+            self._stream = streams.get_current_stream()
+            self._per_thread = self._stream.ptr == streams.Stream.ptds.ptr
         torch = sys.modules.get("torch")
         in_use = torch and torch.cuda.is_initialized()
         self._torch_stream = torch.cuda.current_stream() if torch and in_use else None

@@ -9,10 +9,17 @@ from typing import Any, TypeVar
 
 from gds_store.flow import operators, sinks
 from gds_store.flow.contract import Operator
+from gds_store.flow.kernel import Function, Kernel
+from gds_store.flow.offload.operator import MapGpu
+from gds_store.flow.offload.placing import Schedule
+from gds_store.flow.offload.processor import Pool
+from gds_store.flow.offload.sizing import Batching
 from gds_store.flow.running import OnReport, Running
-from gds_store.flow.sources import iterables
+from gds_store.flow.sources import chunks, files, globs, iterables
+from gds_store.flow.sources import rows as row_source
 from gds_store.flow.sources.feed import Source
 from gds_store.flow.stage import name_of
+from gds_store.formats.lazy import LazyArray
 from gds_store.locations import Location, locate
 
 T = TypeVar("T")
@@ -36,6 +43,37 @@ class Flow:
 
     def __repr__(self) -> str:
         return f"<Flow {' | '.join([self._source.name, *(step.name for step in self._operators)])}>"
+
+    @staticmethod
+    def from_files(pattern: Location) -> Flow:
+        """The files that match a glob, sorted by path, on the store's device.
+
+        A file named `.npy`, `.npz` or `.safetensors` is loaded as by `gs.load`. Any other is an
+        array of bytes. The pattern may hold `*`, `?`, `[...]` and `**`, and is matched by each run,
+        which raises `NotFound` if nothing matches.
+        """
+        return Flow(Source("from_files", partial(files.FileFeed, *globs.locate_pattern(pattern))))
+
+    @staticmethod
+    def from_chunks(url: Location, *, chunk_bytes: int = 16 << 20, record_bytes: int = 1) -> Flow:
+        """One version of a file, as arrays of bytes on the store's device.
+
+        Each has as many whole records as fit in `chunk_bytes`, and at least one. A run raises
+        `FormatError` at once if the file ends in part of a record.
+        """
+        sizes = _positive("chunk_bytes", chunk_bytes), _positive("record_bytes", record_bytes)
+        return Flow(Source("from_chunks", chunks.opener(url, *sizes)))
+
+    @staticmethod
+    def from_rows(
+        lazy_array: LazyArray, *, rows: int = 1024, shuffle_seed: int | None = None
+    ) -> Flow:
+        """An `open_array` in batches of `rows`, on its device. The last may be shorter.
+
+        A seed shuffles all the rows, in the same way for every run, shard and machine.
+        """
+        opener = row_source.opener(lazy_array, _positive("rows", rows), shuffle_seed)
+        return Flow(Source("from_rows", opener))
 
     @staticmethod
     def from_iter(iterable: Iterable[Any]) -> Flow:
@@ -67,23 +105,23 @@ class Flow:
 
     def map_gpu(
         self,
-        kernel: Any,
+        kernel: Kernel | Function,
         *,
-        batching: Any = None,
-        schedule: Any = None,
-        devices: Any = None,
-        pool: Any = None,
+        batching: Batching | None = None,
+        schedule: Schedule | None = None,
+        devices: Iterable[str] | str | None = None,
+        pool: Pool | None = None,
     ) -> Flow:
         """A kernel's result for each item. Items are batched, and spread over processors.
 
         Args:
+            kernel: A `Kernel`, or one function for both NumPy and CuPy.
             batching: One of `gs.batching`; by default `Adaptive`.
             schedule: One of `gs.schedule`; by default `Feedback`.
-            devices: The processors of this machine to use; by default the current GPU.
+            devices: The processors of this machine to use, such as `["cuda:0", "cpu"]`. By default
+                the current GPU and the CPU, as far as the kernel has functions for them.
             pool: Further processors, on other machines.
         """
-        from gds_store.flow.offload.operator import MapGpu
-
         return self._then(MapGpu(kernel, batching, schedule, devices, pool))
 
     def __iter__(self) -> Iterator[Any]:
@@ -114,7 +152,7 @@ class Flow:
     ) -> T:
         """Run the flow, with `total = f(total, item)` for each item, and return the total."""
         run = self._run(name_of("fold", f), progress, on_report)
-        return run.drain(partial(sinks.fold, initial, f))
+        return run.drain(lambda items, source_of: sinks.fold(initial, f, items, source_of))
 
     def write(
         self, url: Location, *, progress: bool = False, on_report: OnReport | None = None

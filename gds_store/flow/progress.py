@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack
 from time import monotonic
 
 from rich import progress
@@ -15,9 +14,9 @@ _REDRAW_SECONDS = 0.1
 
 
 class Bar:
-    """Shows on standard error how many items have passed, until `stack` is closed."""
+    """Shows on standard error how many items have passed, until it is closed."""
 
-    def __init__(self, name: str, total: int | None, stack: ExitStack) -> None:
+    def __init__(self, name: str, total: int | None) -> None:
         # It is drawn as items pass, so it needs no thread, and leaves `sys.stdout` alone.
         self._display = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
@@ -32,10 +31,9 @@ class Bar:
         )
         self._task = self._display.add_task(name, total=total)
         self._count = 0
-        stack.enter_context(self._display)
-        stack.callback(self._draw)
 
     def __call__(self, items: Iterator[Item]) -> Generator[Item, None, None]:
+        self._display.start()
         due = 0.0
         for item in items:
             self._count += 1
@@ -43,6 +41,10 @@ class Bar:
                 due = now + _REDRAW_SECONDS
                 self._draw()
             yield item
+
+    def close(self) -> None:
+        self._draw()
+        self._display.stop()
 
     def _draw(self) -> None:
         self._display.update(self._task, completed=self._count, refresh=True)

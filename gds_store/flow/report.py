@@ -37,7 +37,7 @@ class Report(NamedTuple):
         verdict = f"The bottleneck is {stage.name}"
         if any(busy := _times(stage)[:-1]):
             verdict += f", {_ACTIVITIES[busy.index(max(busy))]}"
-        rows = [("stage", "items", *_ACTIVITIES, "waiting", "held up")]
+        rows: list[Sequence[str]] = [("stage", "items", *_ACTIVITIES, "waiting", "held up")]
         for stage, delay in zip(self.stages, self.delays, strict=True):
             times = (_duration(seconds) if seconds else "-" for seconds in _times(stage))
             rows.append((stage.name, f"{stage.items:,}", *times, f"{delay:.0%}"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from itertools import takewhile
 from time import perf_counter
@@ -41,27 +41,32 @@ class Running:
         self._consumer = consumer
         self._progress = progress
         self._on_report = on_report
-        self._held = ExitStack()
+        self._closers: list[Callable[[], object]] = []  # Each bears repeating.
         self._stages: list[Stage] = []
         self._meters: list[Meter] = []
 
     def drain(self, sink: Callable[[Iterator[Item], Labels], T]) -> T:
-        return and_finally(lambda: sink(self._start(), self._feed.label), self._held.close)
+        try:
+            return and_finally(lambda: sink(self._start(), self._feed.label), self._close)
+        finally:
+            self._report()
 
     def values(self) -> Generator[Any, None, None]:
         try:
             for value, _ in self._start():
                 yield value
         finally:
-            and_finally(self._held.close, self._held.close)
+            and_finally(self._close, self._close)
+            self._report()
 
     def _start(self) -> Items:
-        started, operators, caller = perf_counter(), self._operators, Caller()
+        if self._progress:
+            from gds_store.flow.progress import Bar  # Rich is slow to import.
+
+        self._started, operators, caller = perf_counter(), self._operators, Caller()
         self._feed = feed = self._source.open()
-        if self._on_report is not None:
-            self._held.callback(self._report, self._on_report, started)
-        self._held.callback(feed.close)
-        opening_seconds = perf_counter() - started
+        self._closers.append(feed.close)
+        opening_seconds = perf_counter() - self._started
 
         as_parts = bool(operators) and operators[0].takes_parts
         items = feed.items(self._share, as_parts, caller)
@@ -72,20 +77,24 @@ class Running:
                 self._stages.append(stage := Stage(operator.name, feed, caller))
                 items = _joined(partial(operator.run, run=stage), items, caller)
             if self._progress and position == bar_after:
-                from gds_store.flow.progress import Bar  # Rich is slow to import.
-
-                bar = Bar(self._source.name, feed.total(self._share), self._held)
+                bar = Bar(self._source.name, feed.total(self._share))
+                self._closers.append(bar.close)
                 items = _joined(bar, items)
             if self._on_report is not None:
                 self._meters.append(meter := Meter(0 if operator else opening_seconds))
                 items = _joined(meter, items)
-        self._held.callback(items.close)
+        self._closers.append(items.close)
         return items
 
-    def _report(self, on_report: OnReport, started: float) -> None:
-        seconds, meters = perf_counter() - started, self._meters
-        if len(meters) <= len(self._operators):  # It never got going.
-            return
+    def _close(self) -> None:
+        while self._closers:
+            self._closers[-1]()
+            self._closers.pop()
+
+    def _report(self) -> None:
+        if self._on_report is None or len(meters := self._meters) <= len(self._operators):
+            return  # Nobody asked, or the source did not open.
+        seconds = perf_counter() - self._started
         threads = [meter.thread for meter in meters]
         overlapped = [False, *map(lambda a, b: a != b, threads, threads[1:]), False]
         held_up = delays([*(meter.seconds for meter in meters), seconds], overlapped)
@@ -105,7 +114,8 @@ class Running:
         stages = [
             s._replace(batch_sizes=dict(s.batch_sizes), shares=dict(s.shares)) for s in stages
         ]
-        on_report(Report(last.items, seconds, tuple(stages), tuple(s / seconds for s in held_up)))
+        fractions = tuple(delay / seconds for delay in held_up)
+        self._on_report(Report(last.items, seconds, tuple(stages), fractions))
 
 
 def _share_of_source(operators: tuple[Operator, ...]) -> tuple[slice, tuple[Operator, ...]]:

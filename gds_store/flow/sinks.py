@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from gds_store.errors import StoreError
 from gds_store.flow.contract import Item
@@ -11,6 +11,7 @@ from gds_store.flow.stage import blame, name_of
 from gds_store.memory.arrays import contiguous
 from gds_store.store import Store
 
+T = TypeVar("T")
 Labels = Callable[[int], str]
 
 
@@ -18,9 +19,7 @@ def collect(items: Iterator[Item], source_of: Labels) -> list[Any]:
     return [value for value, _ in items]
 
 
-def fold(
-    total: Any, function: Callable[[Any, Any], Any], items: Iterator[Item], source_of: Labels
-) -> Any:
+def fold(total: T, function: Callable[[T, Any], T], items: Iterator[Item], source_of: Labels) -> T:
     for value, number in items:
         try:
             total = function(total, value)

@@ -1,0 +1,84 @@
+"""`from_files`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gds_store.errors import Changed, NotFound
+from gds_store.flow.caller import Caller
+from gds_store.flow.contract import Item
+from gds_store.flow.sources import globs
+from gds_store.flow.sources.stored import StoredFeed, StoredPart, recording, travels
+from gds_store.formats.lazy import open_array
+from gds_store.formats.loading import load
+from gds_store.memory.allocators import Array
+from gds_store.memory.arrays import Layout
+from gds_store.store import Store
+
+_BYTE = np.dtype(np.uint8)
+# The name decides. By their first bytes, some of any other files would pass for tensors, and a
+# damaged tensor file would pass for bytes.
+_TENSOR_SUFFIXES = (".npy", ".npz", ".safetensors")
+
+
+class FileFeed(StoredFeed):
+    def __init__(self, store: Store, pattern: str, prefix: str) -> None:
+        allocator = store._engine.allocator(None)
+        entries = globs.find(store, pattern)
+        if not entries:
+            fix = 'A directory is no match: write "directory/*" for its files.'
+            is_directory = store.exists(pattern)
+            raise NotFound(
+                "no file matches",
+                fix=fix if is_directory else None,
+                operation="from_files",
+                path=prefix + pattern,
+            )
+        super().__init__(recording(store), len(entries), allocator)
+        self._prefix = prefix
+        self._paths = [entry.path for entry in entries]
+        self._sizes = [entry.metadata.size for entry in entries]
+
+    def nbytes(self, number: int) -> int:
+        return self._sizes[number]
+
+    def label(self, number: int) -> str:
+        return repr(self._prefix + self._paths[number])
+
+    def read(self, number: int) -> Any:
+        if self._ends_with(number, _TENSOR_SUFFIXES):
+            return load((self._store, self._paths[number]), device=self.device)
+        return self._store._engine.read(self._paths[number], 0, None, self._allocator)
+
+    def parts(self, numbers: range, caller: Caller) -> Iterator[Item]:
+        part = partial(self._part, travels(self._store))
+        if any(self._ends_with(number, _TENSOR_SUFFIXES) for number in numbers):
+            return self._read_ahead(part, numbers, caller)  # for their headers
+        return ((part(number), number) for number in numbers)
+
+    def _part(self, portable: bool, number: int) -> Any:
+        store, path = self._store, self._paths[number]
+        if self._ends_with(number, (".npy",)):
+            array = open_array((store, path), device="cpu")
+            layout, fill = Layout(array.dtype, array.shape), partial(array._read_into, ...)
+        elif self._ends_with(number, _TENSOR_SUFFIXES):
+            return self.read(number)
+        else:
+            layout = Layout(_BYTE, (self._sizes[number],))
+            fill = partial(_fill_bytes, store, path, layout)
+        return StoredPart(layout, self.label(number), portable, fill)
+
+    def _ends_with(self, number: int, suffixes: tuple[str, ...]) -> bool:
+        return (self._paths[number] or self._prefix).lower().endswith(suffixes)
+
+
+def _fill_bytes(store: Store, path: str, layout: Layout, out: Array) -> None:
+    # Opened only now, as a batch may have more parts than a process has descriptors.
+    with store.open(path) as file:
+        if file._version.size != layout.nbytes:
+            raise Changed("its size changed after it was listed", operation="read", path=path)
+        file.readinto(out)

@@ -1,0 +1,158 @@
+"""A run holds a bounded amount while it lasts, and nothing afterwards."""
+
+import gc
+import itertools
+import signal
+import sys
+import threading
+import time
+import weakref
+
+import numpy as np
+import pytest
+
+import gds_store as gs
+from gds_store.flow.sources import stored
+from gds_store.flow.stage import Stage
+from tests.support import MIB, noise, open_descriptors, watched
+
+
+def flow_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "gds-flow"]
+
+
+def settled(count):
+    """The value of a counter, once it has stopped moving."""
+    seen = None
+    while seen != (seen := count()):
+        time.sleep(0.05)
+    return seen
+
+
+@pytest.fixture
+def no_collector():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def by_break(flow):
+    for _ in flow:
+        break
+
+
+def by_close(flow):
+    next(iterator := flow.iterate(on_report=str))
+    iterator.close()
+    return iterator
+
+
+def by_error(flow):
+    with pytest.raises(gs.FlowError):
+        flow.map(lambda _: 1 / 0).collect()
+
+
+def by_error_on_a_worker(flow):
+    with pytest.raises(gs.FlowError):
+        flow.map(lambda _: 1 / 0, workers=2).collect()
+
+
+def by_ctrl_c(flow):
+    main, once = threading.main_thread().ident, [True]
+
+    def strike(item):
+        if once and once.pop():
+            signal.pthread_kill(main, signal.SIGINT)
+        time.sleep(0.02)
+
+    with pytest.raises(KeyboardInterrupt):
+        flow.map(strike, workers=2).collect()
+
+
+@pytest.mark.parametrize("end", [by_break, by_close, by_error, by_error_on_a_worker, by_ctrl_c])
+def test_an_early_end_leaves_nothing(tmp_path, no_collector, end):
+    (tmp_path / "f").write_bytes(bytes(24 * MIB))
+    arrays, descriptors = [], open_descriptors()
+
+    def note(chunk):
+        arrays.append(weakref.ref(chunk))
+        return chunk
+
+    store = gs.Store(tmp_path, device="cpu")
+    kept = end(gs.Flow.from_chunks((store, "f"), chunk_bytes=MIB).map(note, workers=3))
+    assert flow_threads() == []
+    assert open_descriptors() == descriptors
+    gc.collect()  # pytest's record of an exception is a cycle.
+    assert arrays
+    assert [array for array in arrays if array() is not None] == [], kept
+
+
+def test_a_break_closes_the_generator_that_the_run_made():
+    events = []
+
+    class Endless:
+        def __iter__(self):
+            try:
+                yield from itertools.count()
+            finally:
+                events.append("closed")
+
+    with pytest.raises(gs.FlowError) as held:
+        gs.Flow.from_iter(Endless()).map(lambda n: 1 / n).collect()
+    assert events == ["closed"], held
+
+
+def test_ctrl_c_on_entry_to_any_function_leaves_nothing(tmp_path):
+    store = gs.Store(tmp_path, device="cpu")
+    store.write("in", payload := noise(3000))
+    flow = gs.Flow.from_chunks((store, "in"), chunk_bytes=1000).map(bytes, workers=2)
+    descriptors = open_descriptors()
+    for at in itertools.count():
+        entries = itertools.count()
+
+        def strike(frame, event, argument, at=at, entries=entries):
+            ours = "gds_store/flow" in frame.f_code.co_filename
+            if ours and not frame.f_code.co_flags & 0x20 and next(entries) == at:
+                raise KeyboardInterrupt
+
+        sys.settrace(strike)
+        try:
+            flow.write((store, "out"))
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        assert (flow_threads(), open_descriptors()) == ([], descriptors), at
+        assert {path.read_bytes() for path in tmp_path.iterdir()} == {payload}
+    assert at > 30
+    assert (tmp_path / "out").read_bytes() == payload
+
+
+@pytest.mark.parametrize(("chunk_mib", "read_mib"), [(1, 4), (6, 12)])
+def test_a_source_reads_ahead_within_its_bound(tmp_path, monkeypatch, chunk_mib, read_mib):
+    monkeypatch.setattr(stored, "QUEUE_BYTES", 4 * MIB)
+    (tmp_path / "f").write_bytes(bytes(24 * MIB))
+    layers = watched(lambda _: None)
+    store = gs.Store(tmp_path, device="cpu", layers=layers)
+    next(iterator := iter(gs.Flow.from_chunks((store, "f"), chunk_bytes=chunk_mib * MIB)))
+    deadline = time.monotonic() + 10
+    while layers[0].moved < read_mib * MIB and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert settled(lambda: layers[0].moved) == read_mib * MIB
+    iterator.close()
+
+
+@pytest.mark.parametrize(("result_bytes", "most_ahead"), [(8, 8), (MIB, 3)])
+def test_workers_stop_when_their_results_fill_the_queue(monkeypatch, result_bytes, most_ahead):
+    monkeypatch.setattr(Stage, "queue_bytes", 2 * MIB)
+    drawn = itertools.count()
+    flow = gs.Flow.from_iter(drawn).map(lambda _: {"x": [np.empty(result_bytes, "u1")]}, workers=2)
+    assert len(list(itertools.islice(flow, 20))) == 20
+    assert next(drawn) == 19 + most_ahead
+
+
+def test_workers_run_at_once():
+    barrier = threading.Barrier(4, timeout=10)
+    assert len(gs.Flow.from_iter(range(8)).map(lambda _: barrier.wait(), workers=4).collect()) == 8
