@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import operator
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
@@ -126,7 +125,9 @@ def _checkpoint(
     keep: Callable[[list[Part]], list[Part]],
 ) -> Callable[[], None]:
     """Check everything and lay the files out. What is returned writes them."""
-    if shard_bytes is not None and (shard_bytes := operator.index(shard_bytes)) < 1:
+    if shard_bytes is not None and not hasattr(shard_bytes, "__index__"):
+        raise TypeError(f"shard_bytes must be an integer, not {shard_bytes!r}")
+    if shard_bytes is not None and shard_bytes < 1:
         raise ValueError(f"shard_bytes must be at least 1, not {shard_bytes}")
     text = {} if metadata is None else files.checked_metadata(metadata)
     tensors = [files.tensor_of(name, array) for name, array in arrays.items()]
