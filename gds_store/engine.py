@@ -15,8 +15,10 @@ from typing import NamedTuple
 from numpy.typing import ArrayLike
 
 from gds_store.errors import InvalidPath, NotADirectory, NotFound, Operation
+from gds_store.layers.cache.memory import allocate
 from gds_store.memory.allocators import NUMPY, Allocator, Array, allocator
 from gds_store.memory.borrow import borrow
+from gds_store.memory.cuda import Gpu
 from gds_store.memory.host import SMALL_BYTES, empty_bytes
 from gds_store.memory.regions import Memory, host_memory
 from gds_store.paths import StrPath, names_directory, to_file_key, to_key, to_readable_key
@@ -24,7 +26,7 @@ from gds_store.ranges import Ranges, ranges_within, span_within
 from gds_store.routes.choice import Choice
 from gds_store.routes.router import Router
 from gds_store.services.access import Tuning
-from gds_store.services.contract import Entry, Metadata, Reader, Service
+from gds_store.services.contract import Entry, Metadata, Outdated, Reader, Service
 from gds_store.workers import check_cancelled, for_each, io_depth
 
 _SMALL_FILE_BYTES = 512 << 10
@@ -37,7 +39,7 @@ class Transfer(NamedTuple):
     Attributes:
         nbytes: How many bytes it moved.
         seconds: How long it took, from opening the object to the last byte or the commit.
-        route: "host", "bounce" or "cufile". More names may come.
+        route: "host", "bounce", "cufile" or "device". More names may come.
         reason: Why it took that route and how it used the storage, in prose.
     """
 
@@ -87,7 +89,7 @@ class Engine:
     ) -> tuple[Array, Choice]:
         """Read into the caller's memory, or else into a new array of bytes, which is returned."""
         if isinstance(target, Allocator):
-            array, memory = target.empty(ranges.nbytes)
+            array, memory = allocate(target, ranges.nbytes)
         elif target.nbytes == ranges.nbytes:
             array, memory = None, target
         else:
@@ -103,6 +105,8 @@ class Engine:
             try:
                 ranges = select(reader.size)
                 array, choice = self.fill(reader, ranges, target)
+            except Outdated:
+                return self._read(verb, path, select, target)
             finally:
                 reader.close()
         return array, self.report(ranges.nbytes, started, choice)
@@ -118,6 +122,8 @@ class Engine:
                     array, choice = self.router.read_small(reader, span)
                 else:
                     array, choice = self.fill(reader, span, target)
+            except Outdated:
+                return self.read(path, offset, size, target)
             finally:
                 reader.close()
         if self.settings.on_transfer is not None:
@@ -129,16 +135,19 @@ class Engine:
         with Operation("read", path):
             reader = self.service.reader(to_readable_key(path))
             try:
+                start, nbytes = offset, size
                 if clamp:
-                    offset = min(offset, reader.size)
-                    size = None if size is None else min(size, reader.size - offset)
-                span = span_within(reader.size, offset, size)
+                    start = min(offset, reader.size)
+                    nbytes = None if size is None else min(size, reader.size - start)
+                span = span_within(reader.size, start, nbytes)
                 if span.nbytes < SMALL_BYTES:
                     array, choice = self.router.read_small(reader, span)
                     result = array.tobytes()
                 else:
                     result, view = empty_bytes(span.nbytes)
                     choice = self.router.read(reader, span, host_memory(view))
+            except Outdated:
+                return self.read_bytes(path, offset, size, clamp)
             finally:
                 reader.close()
         if self.settings.on_transfer is not None:
@@ -197,7 +206,32 @@ class Engine:
             Operation("explain", path),
             closing(self.service.reader(to_readable_key(path))) as reader,
         ):
-            return self.router.explain(reader, target.gpu)
+            try:
+                return self.router.explain(reader, target.gpu)
+            except Outdated:
+                return self.explain(path, target)
+
+    def prefetch(self, paths: list[StrPath], gpu: Gpu | None) -> int:
+        """Have the cache fetch files and directories. Returns the bytes that it could take."""
+        sizes: list[int] = []
+        folders: list[StrPath] = []
+
+        def fetch(path: StrPath) -> None:
+            with Operation("prefetch", path):
+                try:
+                    with closing(self.service.reader(to_readable_key(path))) as reader:
+                        sizes.append(reader.size * self.router.prefetch(reader, gpu))
+                except Outdated:
+                    fetch(path)
+                except IsADirectoryError:
+                    folders.append(path)
+
+        workers = self.settings.tuning.threads or io_depth()
+        for_each(fetch, paths, min(len(paths), workers))
+        found = (entry for folder in tuple(folders) for entry in self.entries(folder, True))
+        files = [entry.path for entry in found if not entry.metadata.is_dir]
+        for_each(fetch, files, min(len(files), workers))
+        return sum(sizes)
 
     def stat(self, path: StrPath) -> Metadata:
         with Operation("stat", path):

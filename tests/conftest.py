@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import gds_store as gs
 from gds_store import ranges
+from gds_store.layers.cache.source import CacheSource
 from gds_store.memory import cuda
 from gds_store.routes import bounce, cufile, platform
 from gds_store.services.access import Access, Requests
@@ -82,10 +83,10 @@ def site(tmp_path):
 
 
 @pytest.fixture
-def make_setup(request, tmp_path):
-    """Joins a service and a route, both by name."""
+def make_setup(request, tmp_path, tmp_path_factory):
+    """Joins a service and a route, both by name, and may put a cache between them."""
 
-    def make(service, route):
+    def make(service, route, cached=None):
         if route == "cufile":
             request.getfixturevalue("working_cufile")
         on_host = route == "host"
@@ -107,8 +108,14 @@ def make_setup(request, tmp_path):
             "options": getattr(backend, "options", None),
         }
 
-        def open_store(**more):
-            return gs.Store(backend.url, **options | more)
+        caches = []
+        if cached:  # The host tier is small, so that most reads meet both tiers.
+            disk = tmp_path_factory.mktemp("cache")
+            caches = [gs.layers.Cache(host_bytes=2 << 20, disk=disk, disk_bytes=1 << 30)]
+            caches[0].stats()  # It opens the index, which tests would take for a leak.
+
+        def open_store(layers=(), **more):
+            return gs.Store(backend.url, layers=[*caches, *layers], **options | more)
 
         def seed(path, size, seed=0):
             backend.put(path, payload := support.noise(size, seed))
@@ -131,7 +138,7 @@ def set_chunk_bytes(monkeypatch):
     """Makes every route cut its transfers this finely, so that small files have many pieces."""
 
     def set_to(chunk_bytes):
-        for kind in (Access, Requests, sources.Buffered, sources.Direct):
+        for kind in (Access, Requests, CacheSource, sources.Buffered, sources.Direct):
             monkeypatch.setattr(kind, "chunk_bytes", chunk_bytes)
         monkeypatch.setattr(cufile, "CHUNK_BYTES", chunk_bytes)
         monkeypatch.setattr(bounce, "SLOT_BYTES", chunk_bytes)

@@ -36,57 +36,60 @@ class Layer:
         return proceed()
 
     def __call__(self, service: Service) -> Service:
-        return _Layered(service, self)
+        return Layered(service, self)
 
 
-class _Layered(Service):
+class Layered(Service):
     def __init__(self, inner: Service, layer: Layer) -> None:
         self.remote = inner.remote
-        self._inner = inner
+        self.inner = inner
         self._layer = layer
 
     def __repr__(self) -> str:
-        return repr(self._inner)
+        return repr(self.inner)
 
     def limited(self, attempts: int, timeout_seconds: float) -> Service:
-        return _Layered(self._inner.limited(attempts, timeout_seconds), self._layer)
+        return Layered(self.inner.limited(attempts, timeout_seconds), self._layer)
+
+    def identity(self, key: str) -> str | None:
+        return self.inner.identity(key)
 
     def stat(self, key: str) -> Metadata:
-        return self._layer.around(Call("stat", key), lambda: self._inner.stat(key))
+        return self._layer.around(Call("stat", key), lambda: self.inner.stat(key))
 
     def list(self, key: str, recursive: bool) -> Iterator[Entry]:
         def start() -> Iterator[Entry]:
-            entries = iter(self._inner.list(key, recursive))
+            entries = iter(self.inner.list(key, recursive))
             return chain(tuple(islice(entries, 1)), entries)
 
         return self._layer.around(Call("list", key), start)
 
     def delete(self, key: str, recursive: bool) -> None:
-        self._layer.around(Call("delete", key), lambda: self._inner.delete(key, recursive))
+        self._layer.around(Call("delete", key), lambda: self.inner.delete(key, recursive))
 
     def create_dir(self, key: str) -> None:
-        self._layer.around(Call("create_dir", key), lambda: self._inner.create_dir(key))
+        self._layer.around(Call("create_dir", key), lambda: self.inner.create_dir(key))
 
     def copy(self, source: str, target: str) -> None:
-        self._layer.around(Call("copy", source), lambda: self._inner.copy(source, target))
+        self._layer.around(Call("copy", source), lambda: self.inner.copy(source, target))
 
     def rename(self, source: str, target: str) -> None:
-        self._layer.around(Call("rename", source), lambda: self._inner.rename(source, target))
+        self._layer.around(Call("rename", source), lambda: self.inner.rename(source, target))
 
     def reader(self, key: str) -> Reader:
-        inner = self._layer.around(Call("open", key), lambda: self._inner.reader(key))
+        inner = self._layer.around(Call("open", key), lambda: self.inner.reader(key))
         return _Reader(inner, self._layer, key)
 
     def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
         def create() -> Writer:
-            return self._inner.writer(
+            return self.inner.writer(
                 key, if_not_exists=if_not_exists, durable=durable, nbytes=nbytes
             )
 
         return _Writer(self._layer.around(Call("create", key), create), self._layer, key)
 
     def appender(self, key: str) -> tuple[Writer, int]:
-        inner, size = self._layer.around(Call("create", key), lambda: self._inner.appender(key))
+        inner, size = self._layer.around(Call("create", key), lambda: self.inner.appender(key))
         return _Writer(inner, self._layer, key), size
 
 
@@ -103,6 +106,9 @@ class _Reader(Reader):
 
     def descriptor(self) -> int | None:
         return self._inner.descriptor()
+
+    def version_tag(self) -> str | None:
+        return self._inner.version_tag()
 
     def verify(self) -> None:
         self._layer.around(Call("verify", self._key), self._inner.verify)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from gds_store.errors import GdsUnavailable
@@ -16,7 +17,7 @@ class Choice(NamedTuple):
     """A route, and why it is taken.
 
     Attributes:
-        route: "host", "bounce" or "cufile". More names may come.
+        route: "host", "bounce", "cufile" or "device". More names may come.
         reason: Prose, for people.
     """
 
@@ -32,6 +33,7 @@ class DeviceTransfer(NamedTuple):
 
 
 HOST = Choice("host", "the buffer is host memory")
+DEVICE = Choice("device", "the bytes are in device memory already")
 NOT_LOCAL = Obstacle(
     "the bytes do not lie at fixed places in a local file",
     'Use a local path and no append, or gds="auto".',
@@ -54,3 +56,10 @@ def choose(transfer: DeviceTransfer, gds: str) -> Choice:
     if not transfer.uncached:
         return Choice("bounce", "GDS would pass by the page cache")
     return Choice("cufile", "GDS works here, and the transfer is large and uncached")
+
+
+def combined(moved: Mapping[Choice, int]) -> Choice:
+    """The route that moved the most bytes, with a reason that names the others."""
+    main = max(moved, key=moved.__getitem__)
+    others = (f"; {n} bytes by {c.route}: {c.reason}" for c, n in moved.items() if c != main)
+    return Choice(main.route, main.reason + "".join(others))

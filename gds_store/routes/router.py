@@ -15,9 +15,11 @@ from gds_store.memory.host import Bytes
 from gds_store.memory.regions import DeviceRegion, HostRegion, Memory, Region
 from gds_store.ranges import Ranges, Span, count, window
 from gds_store.routes import bounce, cufile, host, platform
-from gds_store.routes.choice import HOST, NOT_LOCAL, Choice, DeviceTransfer, choose
-from gds_store.services.access import Access, Tuning
+from gds_store.routes.choice import HOST, NOT_LOCAL, Choice, DeviceTransfer, choose, combined
+from gds_store.routes.held import HeldRead
+from gds_store.services.access import Access, Source, Tuning
 from gds_store.services.contract import Reader, Writer
+from gds_store.services.holdings import parts_of
 from gds_store.workers import io_depth
 
 _BYTE = np.dtype(np.uint8)
@@ -67,17 +69,48 @@ class Router:
         source = reader.plan(span, self._tuning, rehearsal=True)
         try:
             if gpu is None:
+                if source.holdings:
+                    source.holdings.foresee(parts_of(span))
                 return _noted(HOST, source.note)
+            if source.holdings:
+                return _noted(self._held(source, gpu).read(span, None), source.note)
             choice = self._choose(reader, source, span.nbytes, runs=1)
             if choice.route == "cufile":
                 try:
                     _open_cufile(reader, gpu).close()
                     return choice
                 except GdsUnavailable as refusal:
-                    choice = self._fall_back(refusal)
+                    choice = self._fall_back(refusal, warn=False)
             return _noted(choice, source.note)
         finally:
             source.release()
+
+    def prefetch(self, reader: Reader, gpu: Gpu | None) -> bool:
+        """Have a cache fetch the whole object. False if none would keep it."""
+        span = Span(0, reader.size)
+        source = reader.plan(span, self._tuning, rehearsal=True)  # It does not count as a use.
+        try:
+            if source.holdings:
+                source.holdings.prefetch(parts_of(span))
+                if gpu:
+                    self._held(source, gpu).prefetch(span)
+            return bool(source.holdings)
+        finally:
+            source.release()
+
+    def _held(self, source: Source, gpu: Gpu) -> HeldRead:
+        def by_cufile(
+            file: Reader, ranges: Ranges, region: DeviceRegion | None, choice: Choice
+        ) -> Choice:
+            try:
+                with closing(_open_cufile(file, gpu)) as opened:
+                    if region:
+                        opened.transfer(ranges, region, self._tuning.threads or io_depth())
+            except GdsUnavailable as refusal:
+                return self._fall_back(refusal, warn=bool(region))
+            return choice
+
+        return HeldRead(source, gpu, self._gds, self._tuning, by_cufile)
 
     def _read(self, reader: Reader, ranges: Ranges, region: Region) -> Choice:
         source = reader.plan(ranges, self._tuning)
@@ -85,6 +118,8 @@ class Router:
             if isinstance(region, HostRegion):
                 host.read(source, ranges, region)
                 return _noted(HOST, source.note)
+            if source.holdings:
+                return _noted(self._held(source, region.gpu).read(ranges, region), source.note)
             choice = self._try_cufile(reader, source, ranges, region)
             if choice.route == "cufile":
                 return choice
@@ -118,11 +153,7 @@ class Router:
                     workers = self._tuning.threads or io_depth()
                     access.bypass(ranges.nbytes, lambda: opened.transfer(ranges, region, workers))
             except GdsUnavailable as refusal:
-                choice = self._fall_back(refusal)
-                if refusal.cause not in self._warned and not isinstance(refusal, Changed):
-                    self._warned.add(refusal.cause)
-                    message = f"taking the bounce route: {refusal}"
-                    warnings.warn(message, RuntimeWarning, stacklevel=2)
+                choice = self._fall_back(refusal, warn=True)
         return choice
 
     def _choose(self, file: Reader | Writer, access: Access, nbytes: int, runs: int) -> Choice:
@@ -130,9 +161,12 @@ class Router:
         obstacle = NOT_LOCAL if fd is None else platform.gds_obstacle(fd)
         return choose(DeviceTransfer(nbytes, runs, access.uncached, obstacle), self._gds)
 
-    def _fall_back(self, refusal: GdsUnavailable) -> Choice:
+    def _fall_back(self, refusal: GdsUnavailable, *, warn: bool) -> Choice:
         if self._gds == "require":
             raise refusal
+        if warn and refusal.cause not in self._warned and not isinstance(refusal, Changed):
+            self._warned.add(refusal.cause)
+            warnings.warn(f"taking the bounce route: {refusal}", RuntimeWarning, stacklevel=2)
         return Choice("bounce", f"no GDS: {refusal.cause}")
 
 
@@ -149,7 +183,7 @@ def _noted(choice: Choice, note: str) -> Choice:
 
 
 def _in_turn(memory: Memory, move: Callable[[int, Region], Choice]) -> Choice:
-    """Move each region. The route is that of the most bytes, and the reason names the others."""
+    """Move each region."""
     if len(memory.regions) == 1:
         return move(0, memory.regions[0])
     moved: dict[Choice, int] = {}
@@ -158,6 +192,4 @@ def _in_turn(memory: Memory, move: Callable[[int, Region], Choice]) -> Choice:
         choice = move(position, region)
         moved[choice] = moved.get(choice, 0) + region.nbytes
         position += region.nbytes
-    main = max(moved, key=moved.__getitem__)
-    others = (f"; {n} bytes by {c.route}: {c.reason}" for c, n in moved.items() if c != main)
-    return Choice(main.route, main.reason + "".join(others))
+    return combined(moved)

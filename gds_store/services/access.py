@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from gds_store.memory import host
 from gds_store.ranges import LONG_RANGE_BYTES, Batch, Ranges, Span, clusters, count, spans
+from gds_store.services.holdings import Holdings
 from gds_store.workers import for_each
 
 CHUNK_BYTES = 4 << 20
@@ -51,6 +52,8 @@ class Access:
 
 
 class Source(Access, ABC):
+    holdings: Holdings | None = None
+
     @abstractmethod
     def read(self, offset: int, views: Sequence[memoryview]) -> None:
         """Fill the views in turn, wholly, with the bytes from `offset` on."""
@@ -63,6 +66,10 @@ class Source(Access, ABC):
     def through(self, around: Around) -> Source:
         """The same source, with each of its calls to the storage made by `around`."""
         return _Intercepted(self, around)
+
+    def noting(self, remark: str) -> Source:
+        """The same source, with a remark after its note."""
+        return _Intercepted(self, lambda _, call: call(), remark)
 
 
 class Sink(Access, ABC):
@@ -77,15 +84,17 @@ class Sink(Access, ABC):
 
 
 class _Intercepted(Source, Sink):
-    def __init__(self, inner: Access, around: Around) -> None:
+    def __init__(self, inner: Access, around: Around, remark: str = "") -> None:
         self._inner = inner
+        self._remark = remark
+        self.holdings = inner.holdings if isinstance(inner, Source) else None
         self._around = around
         self.workers, self.chunk_bytes = inner.workers, inner.chunk_bytes
         self.busy, self.uncached = inner.busy, inner.uncached
 
     @property
     def note(self) -> str:  # type: ignore[override]
-        return self._inner.note
+        return "; ".join(filter(None, (self._inner.note, self._remark)))
 
     def read(self, offset: int, views: Sequence[memoryview]) -> None:
         assert isinstance(self._inner, Source)

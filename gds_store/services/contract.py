@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import NamedTuple
 
-from gds_store.errors import Unsupported
+from gds_store.errors import Changed, Unsupported
 from gds_store.ranges import Ranges, Span
 from gds_store.services.access import InOrder, Requests, Sink, Source, Tuning
 
@@ -39,6 +39,10 @@ class Entry(NamedTuple):
     metadata: Metadata
 
 
+class Outdated(Changed):
+    """Internal. The version was gone before the reader was opened, so a new reader will do."""
+
+
 class Reader:
     """One version of one object. A subclass sets `size` and implements `read`."""
 
@@ -54,6 +58,10 @@ class Reader:
 
     def verify(self) -> None:
         """After each transfer: raise `Changed` if `read` may have mixed two versions."""
+
+    def version_tag(self) -> str | None:
+        """For a cache: a text that no other content of this object ever has, if there is one."""
+        return None
 
     def close(self) -> None:
         """Let go of the version. Called once."""
@@ -110,6 +118,13 @@ class Service(ABC):
 
     @abstractmethod
     def reader(self, key: str) -> Reader: ...
+
+    def identity(self, key: str) -> str | None:
+        """For a cache: a text that means this object in any process, and ends in its path.
+
+        It holds no secret. Without one, what a store has cached is of no use to any other.
+        """
+        return None
 
     def list(self, key: str, recursive: bool) -> Iterator[Entry]:
         raise Unsupported("this service cannot list")

@@ -21,6 +21,7 @@ from gds_store.errors import (
 )
 from gds_store.memory import host
 from gds_store.ranges import Ranges
+from gds_store.services import identities
 from gds_store.services.access import Source, Tuning
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 from gds_store.services.fsspec_failures import translating
@@ -47,6 +48,7 @@ class FsspecService(Service):
         self._root = root
         self._prefix = root and root.removesuffix("/") + "/"
         self._turn = nullcontext() if self.remote else threading.RLock()
+        self._site = _site(filesystem)
 
     def __repr__(self) -> str:
         return f"{type(self._filesystem).__name__}({redact(self._root)!r})"
@@ -56,6 +58,9 @@ class FsspecService(Service):
 
     def _path(self, key: str) -> str:
         return self._prefix + key if key else self._root
+
+    def identity(self, key: str) -> str | None:
+        return self._site and self._site + self._path(key)
 
     @contextmanager
     def calling(self) -> Iterator[Any]:
@@ -132,6 +137,16 @@ class FsspecService(Service):
         return _Appender(self, self._path(key)), found.size if found else 0
 
 
+def _site(filesystem: Any) -> str | None:
+    """Only of s3fs and gcsfs is it known which options choose the server."""
+    scheme = {"s3fs": "s3", "gcsfs": "gcs"}.get(type(filesystem).__module__.partition(".")[0])
+    if scheme is None or "session" in (options := filesystem.storage_options):
+        return None
+    options = (options.get("client_kwargs") or {}) | {k: v for k, v in options.items() if v}
+    names = {"endpoint": "endpoint_url", "region": "region_name", "profile": "profile"}
+    return identities.site(scheme, {ours: options.get(theirs) for ours, theirs in names.items()})
+
+
 def _metadata(info: Mapping[str, Any]) -> Metadata:
     tag, time = (next(filter(None, map(info.get, names)), None) for names in (_TAGS, _TIMES))
     stamp = time.timestamp() if isinstance(time, datetime) else time
@@ -148,10 +163,15 @@ class _Ranges(Reader):
 
     def __init__(self, service: FsspecService, path: str) -> None:
         self._service, self._path = service, path
-        self._version = _metadata(service.info(path))
+        self._version = _metadata(info := service.info(path))
+        # A time or a CRC is too coarse to tell versions apart.
+        self._tagged = any(info.get(name) for name in _TAGS if name != "CRC")
         if self._version.is_dir:
             raise IsADirectory("it is a directory")
         self.size = self._version.size
+
+    def version_tag(self) -> str | None:
+        return identities.strong(self._version.etag) if self._tagged else None
 
     def _fetch(self, fs: Any, start: int, end: int) -> Any:
         return fs.cat_file(self._path, start=start, end=end)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import hashlib
 import logging
 import os
 import re
@@ -29,10 +30,16 @@ from gds_store.ranges import Ranges
 from gds_store.services.access import Requests, Source, Tuning
 from gds_store.services.contract import Metadata, Reader, Service
 from gds_store.services.http_responses import Body, Version, WrongRange
+from gds_store.services.identities import strong
 from gds_store.services.secrets import redact
 from gds_store.workers import MAX_THREADS
 
 OPTIONS = ("username", "password", "token")
+
+# The parts of a query that sign a URL for S3 or GCS, and differ each time that is done.
+_SIGNING = re.compile(
+    r"(?i)x-(amz|goog)-(algorithm|credential|date|expires|security-token|signature|signedheaders)="
+)
 
 # Retrying is the layer's job. Credentials are dropped on a redirect to another host.
 _ONLY_REDIRECTS = urllib3.Retry(
@@ -59,6 +66,7 @@ class HttpService(Service):
         self._timeout_seconds: float | None = None
         self._headers = {"Accept-Encoding": "identity"}
         user = options.get("username") or unquote(parts.username or "")
+        self._user = user
         if token := options.get("token"):
             if not (token.isascii() and token.isprintable()):
                 raise ValueError("the token holds characters that no HTTP header can")
@@ -75,6 +83,16 @@ class HttpService(Service):
         limited = copy.copy(self)
         limited._timeout_seconds = timeout_seconds
         return limited
+
+    def identity(self, key: str) -> str:
+        # A query or a token may choose the object, and may be a secret.
+        query = [pair for pair in self._query[1:].split("&") if pair and not _SIGNING.match(pair)]
+        login = self._headers.get("Authorization", "")
+        asker = repr((query, login if login.startswith("Bearer") else self._user))
+        return f"{hashlib.sha256(asker.encode()).hexdigest()} {self._url(key)}"
+
+    def _url(self, key: str) -> str:
+        return f"{self._base.removesuffix('/')}/{quote(os.fsencode(key))}" if key else self._base
 
     def stat(self, key: str) -> Metadata:
         return self._look(key)[0].metadata()
@@ -94,7 +112,7 @@ class HttpService(Service):
             return body.version, body.ranged
 
     def get(self, key: str, offset: int, nbytes: int | None) -> BaseHTTPResponse:
-        path = f"{self._base.removesuffix('/')}/{quote(os.fsencode(key))}" if key else self._base
+        path = self._url(key)
         wanted = {} if nbytes is None else {"Range": f"bytes={offset}-{offset + nbytes - 1}"}
         return _client(path.partition(":")[0], self._host, os.getpid()).request(
             "GET",
@@ -182,6 +200,9 @@ class _Reader(Reader):
         self._ranged = ranged
         self._lock = threading.Lock()
         self._unfinished: Body | None = None
+
+    def version_tag(self) -> str | None:
+        return strong(self._version.etag)
 
     def plan(self, ranges: Ranges, tuning: Tuning, *, rehearsal: bool = False) -> Source:
         if self._ranged:

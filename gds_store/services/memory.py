@@ -169,6 +169,10 @@ class _Reader(Reader):
     def __init__(self, file: _File) -> None:
         self._bytes = HostRegion([block.data for block in file.blocks])
         self.size = self._bytes.nbytes
+        self._etag = file.metadata.etag
+
+    def version_tag(self) -> str | None:
+        return self._etag
 
     def plan(self, ranges: Ranges, tuning: Tuning, *, rehearsal: bool = False) -> Source:
         return _Source(self._bytes, tuning.threads or system.cores())

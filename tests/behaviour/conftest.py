@@ -4,6 +4,8 @@ import pytest
 
 SERVICES = ("fs", "direct", "memory", "s3", "http")
 COMBINATIONS = [*(f"{s}-{route}" for s in SERVICES for route in ("host", "bounce")), "fs-cufile"]
+# These run once more through a cache, and so does S3 in test_read.py.
+CACHED = ("fs-host", "fs-cufile")
 
 
 def pytest_generate_tests(metafunc):
@@ -15,6 +17,8 @@ def pytest_generate_tests(metafunc):
             names = only.args
         if also := metafunc.definition.get_closest_marker("also_on"):
             names = [*names, *also.args]
+        cached = (*CACHED, "s3-bounce") if reading else CACHED
+        names = [*names, *(f"{name}-cached" for name in names if name in cached)]
         metafunc.parametrize("setup", names, indirect=True)
 
 

@@ -6,11 +6,12 @@ import fcntl
 import os
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 
 from gds_store.workers import check_cancelled
 
+STUCK_SECONDS = 60.0
 _FIRST_PAUSE_SECONDS = 0.0005
 _LONGEST_PAUSE_SECONDS = 0.02
 
@@ -31,24 +32,23 @@ class Claim:
         self._blocks: list[int] = []
         self._fd = -1
 
-    def take(self, blocks: Sequence[int]) -> list[int]:
-        """Claim the first stretch of these blocks that nobody else has, without waiting."""
+    def take(self, blocks: list[int]) -> list[int]:
+        """Claim those that nobody else has, once there are any; or all, if a holder is stuck."""
         if self._lock_file and self._fd < 0:
             with suppress(OSError):
                 self._fd = os.open(self._lock_file, os.O_RDWR)
-        taken: list[int] = []
+        return self._blocks if wait_until(lambda: self._try(blocks), STUCK_SECONDS) else blocks
+
+    def _try(self, blocks: list[int]) -> bool:
         for block in blocks:
             self._blocks.append(block)
             key = self._cache, self._name, block
             if _holders.setdefault(key, self) is self:
                 if self._lock(fcntl.F_WRLCK, int(self._name[-15:], 16) + block, 1):
-                    taken.append(block)
                     continue
                 del _holders[key]
             self._blocks.pop()
-            if taken:
-                break
-        return taken
+        return bool(self._blocks)
 
     def release(self) -> None:
         """It may be repeated."""

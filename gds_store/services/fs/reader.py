@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import stat
+import time
+from contextlib import suppress
 
 from gds_store import system
 from gds_store.errors import Changed, IsADirectory, Unsupported
@@ -20,6 +22,10 @@ _SMALL_BYTES = 1 << 20
 _FEW_RANGES = 4
 # Longer ranges are limited by copying, which takes more threads than AIO has.
 _AIO_RANGE_BYTES = 64 << 10
+# Two writes this close together may leave the same times: with the kernel's clock, and where a
+# file system keeps whole seconds or pairs of them.
+_TICK_SECONDS = 0.02
+_COARSE_TICK_SECONDS = 2.02
 
 
 class FileReader(Reader):
@@ -49,6 +55,22 @@ class FileReader(Reader):
         status = os.fstat(self._fd)
         if status.st_size != self.size or status.st_mtime_ns != self.status.st_mtime_ns:
             raise Changed("the file was modified in place while it was open for reading")
+
+    def version_tag(self) -> str | None:
+        """The file's times, once the clock has moved on so that any write would change them."""
+        stamp = self.status.st_ctime_ns
+        tick = _TICK_SECONDS if stamp % 10**9 else _COARSE_TICK_SECONDS
+        if (early := tick - (time.time_ns() - stamp) / 1e9) > _TICK_SECONDS:
+            return None
+        if early > 0:
+            time.sleep(early)
+        # A write sets the times before the bytes. On ext4 this waits for one that is under way.
+        with suppress(AttributeError, OSError):
+            os.lseek(self._fd, 0, os.SEEK_DATA)
+        now = os.fstat(self._fd)
+        if (now.st_ctime_ns, now.st_size) != (stamp, self.size):
+            return None
+        return f"{now.st_ino}-{now.st_mtime_ns}-{stamp}"
 
     def close(self) -> None:
         fd, self._fd = self._fd, -1

@@ -39,6 +39,9 @@ class FsService(Service):
             )
         return self._prefix + key if key else self._prefix[:-1] or "/"
 
+    def identity(self, key: str) -> str:
+        return f"file {self._path(key)}"
+
     def stat(self, key: str) -> Metadata:
         return _metadata(os.stat(self._path(key)))
 

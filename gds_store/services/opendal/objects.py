@@ -20,6 +20,7 @@ from gds_store.ranges import Ranges
 from gds_store.services.access import Source, Tuning
 from gds_store.services.contract import Metadata, Reader, Writer
 from gds_store.services.http_responses import WrongRange
+from gds_store.services.identities import strong
 from gds_store.workers import check_cancelled
 
 if TYPE_CHECKING:
@@ -42,10 +43,12 @@ class ObjectReader(Reader):
         self._service = service
         self._key = key
         self._metadata = metadata
-        strong = metadata.etag and not metadata.etag.startswith("W/")
-        self._etag = metadata.etag if strong and service.can.read_with_if_match else None
+        self._etag = self.version_tag() if service.can.read_with_if_match else None
         self._may_sign = bool(self._etag)
         self._signed: Reader | None = None
+
+    def version_tag(self) -> str | None:
+        return strong(self._metadata.etag)
 
     def plan(self, ranges: Ranges, tuning: Tuning, *, rehearsal: bool = False) -> Source:
         if self._may_sign and ranges.nbytes >= _SIGNED_FROM_BYTES:

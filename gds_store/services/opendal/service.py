@@ -8,6 +8,7 @@ from contextlib import suppress
 from datetime import UTC
 from functools import cached_property
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import opendal
 
@@ -19,6 +20,7 @@ from gds_store.errors import (
     NotFound,
     Unsupported,
 )
+from gds_store.services import identities
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 from gds_store.services.opendal import failures, forks, objects
 from gds_store.services.opendal.asynchronous import Lister
@@ -42,7 +44,7 @@ class OpendalService(Service):
         self._source = source
         self._options = dict(options)
         self._limits: tuple[int, float] | None = None
-        self.call(lambda: self._base)
+        self.call(lambda: (self._base, self._root))
 
     def __repr__(self) -> str:
         return repr(redact(self._source)) if isinstance(self._source, str) else repr(self._source)
@@ -53,6 +55,7 @@ class OpendalService(Service):
     def limited(self, attempts: int, timeout_seconds: float) -> Service:
         limited = copy.copy(self)
         limited._base, limited._limits = self._base, (attempts, timeout_seconds)
+        limited._root = self._root
         return limited
 
     @cached_property
@@ -62,6 +65,20 @@ class OpendalService(Service):
         if isinstance(self._source, str):
             return opendal.Operator.from_uri(self._source, **self._options)
         return self._source
+
+    @cached_property
+    def _root(self) -> str | None:
+        """Like the operator it depends on the environment, so the two are made together."""
+        if not isinstance(self._source, str):
+            return None
+        scheme, _, location = self._source.partition("://")
+        path = (unquote(location).strip("/"), self._options.get("root", "").strip("/"))
+        has_login = scheme != "hf" and "@" in location.partition("/")[0]
+        site = None if has_login else identities.site(scheme, self._options)
+        return site and site + "/".join(filter(None, path))
+
+    def identity(self, key: str) -> str | None:
+        return self._root and f"{self._root}/{key}"
 
     @cached_property
     def operator(self) -> opendal.Operator:

@@ -1,0 +1,147 @@
+"""`gds-store cache`: looks after the folder of a disk cache, which others may be using."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import TYPE_CHECKING, Annotated, TypeAlias
+
+import typer
+
+from gds_store import NotFound, Store, StoreError
+from gds_store.cli import locations
+from gds_store.cli.options import Options, merged
+from gds_store.cli.sizes import parse_size
+from gds_store.cli.terminal import Failures, put_lines
+from gds_store.layers import Cache
+from gds_store.layers.cache.folder import FORMAT, Entry, Folder
+from gds_store.layers.cache.ledger import Ledger
+from gds_store.layers.cache.tiers import absolute
+from gds_store.services import urls
+from gds_store.workers import for_each, io_depth
+
+if TYPE_CHECKING:
+    from gds_store.layers.cache.disk import DiskTier
+
+app = typer.Typer(help="Look after the folder of a disk cache.")
+
+_Path: TypeAlias = Annotated[str, typer.Argument(metavar="FOLDER", help="The cache's folder.")]
+
+
+def _size(help: str) -> object:
+    return typer.Option("--size", parser=parse_size, metavar="SIZE", help=help)
+
+
+@app.command()
+def stats(
+    folder: _Path, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+) -> None:
+    """Show how full the cache is."""
+    columns = {
+        "entries": "entries",
+        "held_bytes": "cost",
+        "protected_bytes": "protected_cost",
+        "budget_bytes": "budget",
+    }
+    facts = {"format": FORMAT} | _open(folder).index.look(
+        lambda ledger: {name: ledger.total(column) for name, column in columns.items()}
+    )
+    put_lines([json.dumps(facts)] if as_json else (f"{k}: {v}" for k, v in facts.items()))
+
+
+@app.command()
+def warm(
+    folder: _Path,
+    paths: Annotated[list[str], typer.Argument(help="Files or directories: paths or URLs.")],
+    size: Annotated[int | None, _size("The budget. By default, the one last used.")] = None,
+    option: Options = None,
+) -> None:
+    """Fetch into the cache whatever it lacks of these."""
+    if size is None and Folder(absolute(folder)).check():
+        size = _budget(_open(folder))
+    if not size:
+        raise typer.BadParameter("the cache has no budget yet; give it one with --size")
+    cache, failures, cacheable = Cache(disk=folder, disk_bytes=size), Failures(), 0
+    for argument in paths:
+        with failures:
+            cacheable += _prefetch(cache, argument, merged(option))
+    lines = [f"fetched {cache.stats().fetched_bytes} bytes of {cacheable} that can be cached"]
+    if cacheable > cache.stats().disk.held_bytes:
+        lines.append("they do not all fit, or the disk is full")
+    put_lines(lines)
+    raise typer.Exit(failures.exit_code)
+
+
+@app.command()
+def prune(
+    folder: _Path,
+    size: Annotated[
+        int | None, _size("How much may stay; 0 empties it. By default, the budget last used.")
+    ] = None,
+) -> None:
+    """Evict what is least used, until the cache is small enough."""
+    disk = _open(folder)
+    if size is None and not (size := _budget(disk)):
+        raise typer.BadParameter("the cache has no budget yet; give --size")
+
+    def evict(ledger: Ledger) -> tuple[int, int]:
+        entries, cost = ledger.total("entries"), ledger.total("cost")
+        ledger.evict(ledger.room(size))
+        return entries - ledger.total("entries"), cost - ledger.total("cost")
+
+    if not size:
+        disk.remove([""])  # Unlike eviction, this needs no room on the disk.
+        return put_lines(["removed all entries"])
+    disk.index.audit()
+    return put_lines(["removed {} entries of {} bytes".format(*disk.index.change(evict))])
+
+
+@app.command()
+def verify(folder: _Path) -> None:
+    """Check every byte against its checksum, and drop what is damaged, which exits with 1."""
+    disk = _open(folder)
+    disk.index.audit()
+    entries = list(disk.folder.entries())
+    damaged: list[Entry] = []
+
+    def check(entry: Entry) -> None:
+        if not disk.has(entry):  # It has been evicted meanwhile.
+            return
+        if file := disk.open(entry, thorough=True):
+            file.close()
+        else:
+            damaged.append(entry)
+
+    for_each(check, entries, min(len(entries), io_depth()))
+    put_lines([f"checked {len(entries)} entries, and dropped {len(damaged)} that were damaged"])
+    raise typer.Exit(1 if damaged else 0)
+
+
+def _prefetch(cache: Cache, argument: str, options: dict[str, str]) -> int:
+    with locations.blaming(locations.label_of(argument)):
+        if locations.is_remote(argument):
+            url, path = urls.split(argument)
+        else:
+            (url, path), options = (
+                os.path.split(os.path.abspath(locations.local_path(argument))),
+                {},
+            )
+        try:
+            store = Store(url, device="cpu", options=options, layers=[cache])
+        except ValueError as error:  # A bad option.
+            raise error if isinstance(error, StoreError) else StoreError(str(error)) from None
+        return cache.prefetch(store, path.rstrip("/"))
+
+
+def _open(path: str) -> DiskTier:
+    from gds_store.layers.cache.disk import DiskTier  # It loads SQLite.
+
+    folder = Folder(absolute(path))
+    if not folder.check():
+        cause = "the folder is empty" if os.path.isdir(folder.path) else "there is no such folder"
+        raise NotFound(cause, path=path)
+    return DiskTier(folder, 0)
+
+
+def _budget(disk: DiskTier) -> int:
+    return int(disk.index.look(lambda ledger: ledger.total("budget")))

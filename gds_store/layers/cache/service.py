@@ -1,0 +1,133 @@
+"""The service that a cache makes of another."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from gds_store.layers.cache.holdings import CacheHoldings
+from gds_store.layers.cache.objects import CachedObject, Shared
+from gds_store.layers.cache.source import CacheSource
+from gds_store.layers.cache.versions import Version
+from gds_store.layers.layer import Call, Layer, Layered
+from gds_store.ranges import Ranges
+from gds_store.services.access import Source, Tuning
+from gds_store.services.contract import Reader, Service, Writer
+from gds_store.workers import and_finally
+
+T = TypeVar("T")
+
+
+class CachedService(Layered):
+    def __init__(self, inner: Service, shared: Shared) -> None:
+        super().__init__(inner, Layer())
+        self.shared = shared
+        self._token = os.urandom(16).hex()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return CachedService, (self.inner, self.shared)
+
+    def limited(self, attempts: int, timeout_seconds: float) -> Service:
+        return CachedService(self.inner.limited(attempts, timeout_seconds), self.shared)
+
+    def _identity(self, key: str) -> str:
+        # Of a service that does not say where it is, any copy may come to hold other bytes.
+        return self.inner.identity(key) or f"{self._token}-{os.getpid()}/{key}"
+
+    def reader(self, key: str) -> Reader:
+        identity, versions = self._identity(key), self.shared.versions
+        if version := versions.recall(identity):
+            cached = CachedObject(self.shared, identity, version, partial(self.inner.reader, key))
+            # Without a tag, nothing would show that further blocks are of the same version.
+            if version.tagged or cached.is_whole():
+                return _CachedReader(cached)
+        changes, checked = versions.changes, time.time()
+        origin = self.inner.reader(key)
+        try:
+            tag = origin.version_tag()
+            if tag is None and not versions.ttl_seconds:
+                return _UncachedReader(origin)
+            version = Version(tag or os.urandom(16).hex(), origin.size, bool(tag), checked)
+            versions.remember(identity, version, changes)
+            return _CachedReader(CachedObject(self.shared, identity, version, origin))
+        except BaseException:
+            origin.close()
+            raise
+
+    def _changing(self, change: Callable[[], T], *keys: str, below: bool = False) -> T:
+        """Even a change that failed may have taken effect."""
+
+        def invalidate() -> None:
+            for key in keys:
+                self.shared.versions.invalidate(self._identity(key), below=below)
+
+        return and_finally(change, invalidate)
+
+    def delete(self, key: str, recursive: bool) -> None:
+        self._changing(lambda: self.inner.delete(key, recursive), key, below=recursive)
+
+    def copy(self, source: str, target: str) -> None:
+        self._changing(lambda: self.inner.copy(source, target), target)
+
+    def rename(self, source: str, target: str) -> None:
+        self._changing(lambda: self.inner.rename(source, target), source, target, below=True)
+
+    def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
+        watched = _Invalidating(self, "commit")(self.inner)
+        return watched.writer(key, if_not_exists=if_not_exists, durable=durable, nbytes=nbytes)
+
+    def appender(self, key: str) -> tuple[Writer, int]:
+        return _Invalidating(self, "write", "commit")(self.inner).appender(key)
+
+
+class _Invalidating(Layer):
+    def __init__(self, service: CachedService, *operations: str) -> None:
+        self._service = service
+        self._operations = operations
+
+    def around(self, call: Call, proceed: Callable[[], T]) -> T:
+        if call.operation in self._operations:
+            return self._service._changing(proceed, call.path)
+        return proceed()
+
+
+class _CachedReader(Reader):
+    def __init__(self, cached: CachedObject) -> None:
+        self.size = cached.size
+        self._cached = cached
+
+    def plan(self, ranges: Ranges, tuning: Tuning, *, rehearsal: bool = False) -> Source:
+        source = CacheSource(self._cached, ranges, tuning, rehearsal)
+        source.holdings = CacheHoldings(source, tuning.threads)
+        return source
+
+    def version_tag(self) -> str | None:
+        return self._cached.version.tag if self._cached.version.tagged else None
+
+    def verify(self) -> None:
+        self._cached.verify()
+
+    def close(self) -> None:
+        self._cached.close()
+
+
+class _UncachedReader(Reader):
+    def __init__(self, origin: Reader) -> None:
+        self.size = origin.size
+        self._origin = origin
+
+    def plan(self, ranges: Ranges, tuning: Tuning, *, rehearsal: bool = False) -> Source:
+        source = self._origin.plan(ranges, tuning, rehearsal=rehearsal)
+        return source.noting("not cached, as nothing tells this version of the object from another")
+
+    def descriptor(self) -> int | None:
+        return self._origin.descriptor()
+
+    def verify(self) -> None:
+        self._origin.verify()
+
+    def close(self) -> None:
+        self._origin.close()

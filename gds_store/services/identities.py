@@ -1,0 +1,42 @@
+"""Tells remote services apart, by the settings that say where they are and never by a secret."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+from gds_store.services.secrets import redact
+
+# Of other services it is not known which settings choose the objects.
+_SCHEMES = ("s3", "gcs", "azblob", "azdls", "oss", "cos", "obs", "hf", "webdav")
+_PLACES = (
+    *("account_name", "bucket", "container", "filesystem"),
+    *("repo_id", "repo_type", "revision", "username"),
+)
+_ENDPOINT_VARIABLES = {
+    "s3": (
+        *("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT", "AWS_S3_ENDPOINT"),
+        *("AWS_PROFILE", "AWS_CONFIG_FILE"),
+    ),
+    "gcs": ("STORAGE_EMULATOR_HOST",),
+    "hf": ("HF_ENDPOINT",),
+}
+
+
+def site(scheme: str, settings: Mapping[str, str | None]) -> str | None:
+    """The server that settings under OpenDAL's names lead to, or None if there is no telling."""
+    if scheme not in _SCHEMES:
+        return None
+    facts = {name: settings.get(name) for name in _PLACES}
+    if endpoint := settings.get("endpoint"):
+        facts["endpoint"] = redact(endpoint).rstrip("/")
+    else:
+        facts |= {name: settings.get(name) for name in ("region", "profile")}
+        variables = _ENDPOINT_VARIABLES.get(scheme, ())
+        facts |= {name: redact(os.environ.get(name, "")) for name in variables}
+    return f"{scheme} {[fact for fact in facts.items() if fact[1]]} "
+
+
+def strong(etag: str | None) -> str | None:
+    """The ETag, if it promises the same bytes."""
+    return etag if etag and not etag.startswith("W/") else None
