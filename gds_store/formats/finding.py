@@ -13,6 +13,7 @@ from gds_store.errors import (
     IsADirectory,
     NotADirectory,
     NotFound,
+    PermissionDenied,
     StoreError,
     Unsupported,
 )
@@ -39,9 +40,10 @@ def find(store: Store, path: str, *, lasting: bool) -> PinnedFile:
             return found
         raise NotFound("the folder holds no safetensors model", path=path) from None
     except NotFound:
-        # Not every service has folders that can be seen.
-        if found := finder.first(key + INDEX_SUFFIX) or finder.in_folder(key):
-            return found
+        # Not every service has folders that can be seen, and a signed URL admits no other name.
+        with suppress(PermissionDenied):
+            if found := finder.first(key + INDEX_SUFFIX) or finder.in_folder(key):
+                return found
         raise
     if store._engine.service.remote and not (format_of(file.head) or is_json(file.head)):
         with suppress(StoreError):  # A web server answers for a folder with a page.

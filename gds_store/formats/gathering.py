@@ -7,24 +7,27 @@ byte orders, strided targets, compressed members, and items too close together t
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from gds_store.errors import GdsUnavailable
 from gds_store.formats.catalog import Entry
 from gds_store.formats.pinned import PinnedFile
 from gds_store.formats.places import Place
 from gds_store.formats.selection import Axis, Selection, offsets_of, select, strides_of
 from gds_store.memory import host
+from gds_store.memory.arrays import device_of
 from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import Memory, host_memory
 from gds_store.ranges import Int64s
 from gds_store.workers import check_cancelled, for_each, io_depth
 
 BLOCK_BYTES = 16 << 20
-MAX_RANGES = 1 << 18  # in one transfer, whose plan takes about 100 bytes for each
+MAX_RANGES = 1 << 18  # in one transfer
+_PLAN_BYTES = 100  # for each range
 # Past this many runs, each shorter than this, it is quicker to read across the small gaps.
 FEW_RUNS = 1024
 _SHORT_RUN_BYTES = 256
@@ -57,7 +60,7 @@ class _Direct(NamedTuple):
 
     offset: int
     run_bytes: int
-    outer: list[Axis]
+    outer: Sequence[Axis]
     runs: int
     place: Place
 
@@ -71,6 +74,11 @@ def carry_out(reads: Iterable[Read]) -> None:
             continue
         if runs := _direct(read):
             direct.setdefault(read.entry.file, []).append(runs)
+        elif _needs_gds(read):
+            raise GdsUnavailable(
+                "the array must be converted or rearranged on the host, so cuFile cannot read it",
+                fix='Use gds="auto".',
+            )
         else:
             staged.append(read)
     transfers = [
@@ -81,11 +89,19 @@ def carry_out(reads: Iterable[Read]) -> None:
     if transfers:
         # A large transfer keeps the storage busy by itself, and may use all the staging memory.
         staging_bytes = transfers[0][0].store._engine.settings.tuning.staging_bytes
-        fitting = staging_bytes // max(memory.nbytes for _, _, memory in transfers)
+        fitting = staging_bytes // max(
+            memory.nbytes + _PLAN_BYTES * sum(runs.runs for runs in group)
+            for _, group, memory in transfers
+        )
         workers = min(len(transfers), io_depth(), max(fitting, 2))
         for_each(lambda transfer: _transfer(*transfer), transfers, workers)
     for read in staged:
         _stage(read)
+
+
+def _needs_gds(read: Read) -> bool:
+    required = read.entry.file.store._engine.settings.gds == "require"
+    return required and device_of(read.place.flat) != "cpu"
 
 
 def _direct(read: Read) -> _Direct | None:
@@ -93,12 +109,13 @@ def _direct(read: Read) -> _Direct | None:
     if compressed or place.strides or place.dtype != stored.dtype:
         return None
     if selection is None:
-        return _Direct(stored.offset, stored.nbytes, [], 1, place)
+        return _Direct(stored.offset, stored.nbytes, (), 1, place)
     outer, run_bytes = [axis for axis in selection.axes if axis.length > 1], stored.dtype.itemsize
     while outer and outer[-1].step == run_bytes:
         run_bytes *= outer.pop().length
     runs = selection.nbytes // run_bytes
-    if runs > MAX_RANGES or (run_bytes < _SHORT_RUN_BYTES and _cover(selection).ranges < runs):
+    crowded = run_bytes < _SHORT_RUN_BYTES and _cover(selection).ranges < runs
+    if (crowded or runs > MAX_RANGES) and not _needs_gds(read):
         return None
     offset = selection.offset + sum(axis.bounds()[0] for axis in selection.axes if axis.length == 1)
     return _Direct(offset, run_bytes, outer, runs, place)
@@ -106,10 +123,10 @@ def _direct(read: Read) -> _Direct | None:
 
 def _groups(all_runs: list[_Direct]) -> list[list[_Direct]]:
     """In the file's order, so that neighbours join."""
-    groups: list[list[_Direct]] = [[]]
+    groups: list[list[_Direct]] = []
     count = 0
     for runs in sorted(all_runs, key=lambda runs: runs.offset):
-        if (count := count + runs.runs) > MAX_RANGES:
+        if (count := count + runs.runs) > MAX_RANGES or not groups:
             groups.append([])
             count = runs.runs
         groups[-1].append(runs)

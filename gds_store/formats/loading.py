@@ -82,24 +82,26 @@ def _indices(catalog: Catalog, choice: _Choice, names: Iterable[str]) -> dict[st
 def _load(catalog: Catalog, choice: _Choice, maker: Maker) -> Any:
     indices = _indices(catalog, choice, catalog.names)
     catalog.require(indices)
-    plans = []
-    for (name, index), entry in zip(indices.items(), catalog.entries(list(indices)), strict=True):
-        stored = entry.stored
+    entries = catalog.entries(list(indices))
+    parts, kinds = [], []
+    for (name, index), (_, stored, _) in zip(indices.items(), entries, strict=True):
         try:
-            part = None if index is ... else selection.select(stored, index)
-            kind = maker.kind(stored)
+            parts.append(None if index is ... else selection.select(stored, index))
+            kinds.append(maker.kind(stored))
         except (TypeError, ValueError, IndexError) as error:
             raise type(error)(f"{name!r}: {error}" if name else str(error)) from None
-        flipped = stored.fortran and not part
-        shape = stored.shape[::-1] if flipped else (part or stored).shape
-        plans.append((entry, part, kind, shape, flipped))
 
-    reads = [Read(entry, part, maker.empty(kind, shape)) for entry, part, kind, shape, _ in plans]
-    carry_out(reads)
+    places = [
+        maker.empty(kind, part.shape) if part else maker.empty_for(entry.stored, kind)
+        for entry, part, kind in zip(entries, parts, kinds, strict=True)
+    ]
+    carry_out(map(Read, entries, parts, places))
     arrays = {}
-    for name, read, (_, _, kind, shape, flipped) in zip(indices, reads, plans, strict=True):
-        array = maker.finish(read.place, kind, shape)
-        arrays[name] = maker.transposed(array) if flipped else array
+    for name, entry, part, kind, place in zip(indices, entries, parts, kinds, places, strict=True):
+        if entry.stored.fortran and not part:
+            arrays[name] = maker.transposed(maker.finish(place, kind, entry.stored.shape[::-1]))
+        else:
+            arrays[name] = maker.finish(place, kind, (part or entry.stored).shape)
     return arrays[NAMELESS] if catalog.is_array else arrays
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,10 @@ from gds_store.memory.borrow import borrow, is_instance
 from gds_store.memory.copies import copy
 from gds_store.memory.dtypes import DType
 from gds_store.memory.regions import DeviceRegion, HostRegion, Memory
+from gds_store.system import PAGE_BYTES
+
+_ALIGNMENT_BYTES = 64  # as PyTorch's and JAX's own arrays have
+_MAX_MAPPINGS = 4096  # A process may have 65,530, and each of ours counts twice.
 
 
 class Place(NamedTuple):
@@ -98,6 +103,7 @@ class Maker:
         self._framework = framework
         self._allocator = allocator(device, framework)
         self._kinds: dict[tuple[DType, str | None], Kind] = {}
+        self._mappings = 0
         self.is_numpy = framework is None and self._allocator.gpu is None
 
     def kind(self, stored: Stored) -> Kind:
@@ -128,6 +134,21 @@ class Maker:
     def empty(self, kind: Kind, shape: tuple[int, ...]) -> Place:
         flat, _ = self._allocator.empty(math.prod(shape) * kind.dtype.itemsize)
         return Place(flat, kind.dtype)
+
+    def empty_for(self, stored: Stored, kind: Kind) -> Place:
+        """For a whole array, which is there to stay, so that no freed block is waiting for it.
+
+        On the host a large one gets huge pages. Where that leaves it aligned, it also lies within
+        its page as it does in the file, and O_DIRECT needs no staging.
+        """
+        nbytes = stored.nbytes
+        if nbytes < host.HUGE_PAGE_BYTES or self._allocator.gpu or self._mappings == _MAX_MAPPINGS:
+            return Place(self._allocator.empty(nbytes)[0], kind.dtype)
+        self._mappings += 1
+        skip = 0 if stored.offset % _ALIGNMENT_BYTES else stored.offset % PAGE_BYTES
+        flat = host.huge_pages(skip + nbytes)[skip:]
+        is_torch = self._framework == "torch"
+        return Place(sys.modules["torch"].from_numpy(flat) if is_torch else flat, kind.dtype)
 
     def finish(self, place: Place, kind: Kind, shape: tuple[int, ...]) -> Array:
         if not kind.dtype.itemsize:
