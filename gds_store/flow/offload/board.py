@@ -89,7 +89,8 @@ class Board:
             fitting = min(self._readers, self._queue_bytes // (2 * ticket.held_bytes))
             for station in self._locals - self._cramped:
                 station.slots = max(station.depth, fitting)
-        barred = self._locals if self._spare_locals and batch.portable else frozenset()
+        spared = self._spare_locals and batch.portable and not self._locals >= {*self.stations}
+        barred = self._locals if spared else frozenset()
         self._enqueue(Job(ticket, range(len(batch)), batch, barred=barred))
 
     def place(self, now: float) -> list[tuple[Job, Station]]:
@@ -114,7 +115,7 @@ class Board:
         ticket, growth = job.ticket, max(nbytes - job.batch.nbytes, 0)
         ticket.pieces.append((job.positions, results))
         ticket.missing -= len(job.batch)
-        ticket.seconds += seconds
+        ticket.seconds += sum(timings) or seconds
         if not ticket.error:
             ticket.held_bytes += growth
             self._held_bytes += growth

@@ -129,6 +129,8 @@ def _compile(source: str, name: str, gpu_index: int) -> tuple[Any, list[Paramete
     try:
         function = module.get_function(name)
     except cupy.cuda.compiler.CompileException as error:
+        if f'identifier "{name}" is undefined' in str(error):
+            raise ValueError(f"the source has no __global__ function named {name}") from None
         raise ValueError(f"the source of {name} does not compile:\n{error}") from None
     written = cupy.empty(1 + _MAX_PARAMETERS, np.int32)
     module.get_function("gds_store_describe")((1,), (1,), (written,))

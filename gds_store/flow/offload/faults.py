@@ -25,11 +25,7 @@ def raise_for(name: str, run: Run, job: Job, processor: Processor, error: Except
         if not (half := next(failing, None)):
             break
         job = half
-    raise blamed(name, run, job, error) from error
-
-
-def blamed(name: str, run: Run, job: Job, error: Exception) -> FlowError:
-    return blame(name, _sources(run, job), error)
+    raise blame(name, _sources(run, job), error) from error
 
 
 def stranded(name: str, run: Run, job: Job, last: Exception) -> FlowError:
@@ -37,7 +33,7 @@ def stranded(name: str, run: Run, job: Job, last: Exception) -> FlowError:
     if isinstance(last, ProcessorLost):
         error = FlowError(f"{name} has no processor left for {_sources(run, job)}: {last}")
     else:
-        error = blamed(name, run, job, last)
+        error = blame(name, _sources(run, job), last)
     error.__cause__ = last
     return error
 

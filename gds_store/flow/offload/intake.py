@@ -85,6 +85,8 @@ class Intake:
         """Call it with the lock held."""
         self._stopped, self._alarm = True, 0
         self._values.clear()
+        # As a cycle, these would keep the source alive until the collector comes.
+        self._submit = self._await_room = _refuse
         self._timer.notify()
 
     def _reform(self, value: Any) -> Form:
@@ -123,3 +125,7 @@ class Intake:
         # An item may have come meanwhile, and seen the old alarm.
         self._opened = now if self._values else None
         self._submit(ticket, batch)
+
+
+def _refuse(*arguments: object) -> None:
+    raise Cancelled

@@ -52,10 +52,10 @@ class MapGpu(Operator):
         processors = self._local_processors()
         try:
             if self._pool is not None:
-                processors += self._pool._processors(self._kernel)
+                if not (nodes := self._pool._processors(self._kernel)):
+                    raise DeviceError(f"the pool of {self.name} has no nodes")
+                processors += nodes
             names = [processor.name for processor in processors]
-            if not names:
-                raise DeviceError(f"{self.name} has no processor: the pool has no nodes")
             if len(set(names)) < len(names):
                 raise ValueError(f"a processor is named twice in {', '.join(names)}")
             spare = self._pool is not None and self._devices is None

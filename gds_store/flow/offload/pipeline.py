@@ -144,15 +144,12 @@ class Pipeline:
         """Run a job, and return what is to be recorded of it, under the lock."""
         try:
             results, timings = station.processor.run(job.batch)
+            began = perf_counter()
+            results = job.ticket.form.bring_home(results)
         except (ProcessorLost, MemoryError) as error:
             return partial(self._retry, job, station, faults.unburdened(error))
         except Exception as error:
             faults.raise_for(self._name, self._run, job, station.processor, error)
-        try:
-            began = perf_counter()
-            results = job.ticket.form.bring_home(results)
-        except Exception as error:
-            raise faults.blamed(self._name, self._run, job, error) from error
         copying = timings.copying_seconds + perf_counter() - began
         return partial(
             self._finish, job, station, results, timings._replace(copying_seconds=copying)

@@ -98,7 +98,7 @@ def _trial(
     station: Station, jobs: Sequence[Job], known: Sequence[Station], now: float, ending: bool
 ) -> Job | None:
     # The later the job, the less it holds up if the station is slow.
-    for job in reversed(jobs) if known and station.samples < 2 else jobs:
+    for job in reversed(jobs) if known else jobs:
         if station in job.barred or job.owner not in (None, station):
             continue
         costs = [other.cost(job) for other in _allowed(job, known)]

@@ -27,7 +27,7 @@ class Ticket:
         numbers: Those of the source's items.
         form: Whatever is needed to make items of the results.
         pieces: For each job that has ended, the positions of its items, and their results.
-        seconds: How long they occupied their processors.
+        seconds: How long they took, without waiting for a turn.
     """
 
     def __init__(
