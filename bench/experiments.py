@@ -7,10 +7,14 @@ build/experiments/. On the simulated GPU the figures say nothing about any hardw
 from __future__ import annotations
 
 import itertools
+import os
 import statistics
 import time
 from pathlib import Path
 from typing import Any
+
+# Each CPU worker has a core already, for which BLAS's own threads would only compete.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import numpy as np
 from matplotlib.figure import Figure

@@ -111,9 +111,21 @@ def _overlap(
     def through_map_gpu() -> list[int]:
         return source.map_gpu(kernel, devices=[device]).map(int).collect()
 
+    def double_buffered() -> list[int]:
+        totals: list[int] = []
+        computing: list[Iterator[int]] = []
+        halves = itertools.cycle(np.split(buffer, 2))
+        for offset, half in zip(range(0, FILE_BYTES, buffer.nbytes // 2), halves, strict=False):
+            store.read_into("f", half, offset=offset)
+            computing.append(pool.map(one, half))
+            if len(computing) == 2:
+                totals += computing.pop(0)
+        return [*totals, *computing.pop()]
+
     loop = "a read-then-compute loop"
     contenders: dict[str, Callable[[], list[int]]] = {
         loop: lambda: [total for piece in pieces() for total in pool.map(one, piece)],
+        "double buffering by hand": double_buffered,
         f"{OURS}, map_gpu": through_map_gpu,
         f"{OURS}, map": source.map(one, workers=lanes).collect,
         **_spdl(store, one, lanes),

@@ -156,3 +156,19 @@ def test_workers_stop_when_their_results_fill_the_queue(monkeypatch, result_byte
 def test_workers_run_at_once():
     barrier = threading.Barrier(4, timeout=10)
     assert len(gs.Flow.from_iter(range(8)).map(lambda _: barrier.wait(), workers=4).collect()) == 8
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [lambda c: c, lambda c: c[9:].view("i1")[:99], memoryview, lambda c: np.from_dlpack(c[:9])],
+)
+def test_memory_is_reused_but_never_that_of_a_kept_item(tmp_path, keep):
+    (tmp_path / "f").write_bytes(payload := noise(30 * MIB))
+    store, kept, addresses = gs.Store(tmp_path, device="cpu", threads=1), {}, set()
+    for number, chunk in enumerate(gs.Flow.from_chunks((store, "f"), chunk_bytes=MIB)):
+        addresses.add(chunk.ctypes.data)
+        if number % 5 == 0:
+            kept[number] = keep(chunk)
+    assert len(addresses) < 15
+    originals = np.frombuffer(payload, "u1").reshape(-1, MIB).copy()
+    assert all(bytes(view) == bytes(keep(originals[number])) for number, view in kept.items())

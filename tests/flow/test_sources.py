@@ -210,3 +210,17 @@ def test_a_pickled_flow_runs_in_another_process(tree):
     """
     printed = python(code, pickle.dumps(flows).hex(), CUDA_VISIBLE_DEVICES="")
     assert printed == str([b"a.bin", b"b.bin", b"a.b", b"in"])
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+@pytest.mark.parametrize("processor", ["cpu", "cuda:0"])
+def test_map_gpu_reads_straight_into_its_processor(cupy, tmp_path, device, processor):
+    (tmp_path / "f").write_bytes(payload := noise(1000))
+    transfers = []
+    store = gs.Store(tmp_path, device=device, gds="never", on_transfer=transfers.append)
+    flow = gs.Flow.from_chunks((store, "f"), chunk_bytes=300).shard(1, 2)
+    results = flow.map_gpu(lambda batch: batch.copy(), devices=[processor]).collect()
+    assert [result.tobytes() for result in results] == [payload[300:600], payload[900:]]
+    assert {type(result) for result in results} == {np.ndarray if device == "cpu" else cupy.ndarray}
+    route = "host" if processor == "cpu" else "bounce"
+    assert sorted((t.nbytes, t.route) for t in transfers) == [(100, route), (300, route)]

@@ -10,11 +10,12 @@ import numpy as np
 
 from gds_store.errors import Changed, FormatError
 from gds_store.flow.caller import Caller
-from gds_store.flow.contract import Item
+from gds_store.flow.contract import QUEUE_BYTES, Item
 from gds_store.flow.sources.feed import Feed
+from gds_store.flow.sources.recycler import Recycler
 from gds_store.flow.sources.stored import StoredFeed, StoredPart, recording, travels
 from gds_store.locations import Location, locate
-from gds_store.memory.allocators import Array
+from gds_store.memory.allocators import NUMPY, Array
 from gds_store.memory.arrays import Layout
 from gds_store.memory.borrow import borrow
 from gds_store.ranges import Span
@@ -23,6 +24,8 @@ from gds_store.services.secrets import redact
 from gds_store.store import Store
 
 _BYTE = np.dtype(np.uint8)
+_RECYCLED_FROM_BYTES = 1 << 20
+_CHUNKS_IN_USE = 8  # beyond those in the source's queue
 
 
 def opener(url: Location, chunk_bytes: int, record_bytes: int) -> Callable[[], Feed]:
@@ -40,6 +43,9 @@ class _ChunkFeed(StoredFeed):
         self._file = _HeldFile(store, path)
         self._name = name
         self._chunk_bytes = max(chunk_bytes - chunk_bytes % record_bytes, record_bytes)
+        self._recycler = Recycler(QUEUE_BYTES // self._chunk_bytes + _CHUNKS_IN_USE)
+        if allocator is NUMPY and self._chunk_bytes >= _RECYCLED_FROM_BYTES:
+            allocator = self._recycler
         if odd := self._file.size % record_bytes:
             self.close()
             cause = f"it ends with {odd} bytes that are no whole record of {record_bytes}"
@@ -67,6 +73,7 @@ class _ChunkFeed(StoredFeed):
 
     def close(self) -> None:
         self._file.opened.close()
+        self._recycler.clear()
 
     def _span(self, number: int) -> Span:
         return Span(number * self._chunk_bytes, self.nbytes(number))
