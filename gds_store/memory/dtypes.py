@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -22,11 +22,11 @@ def numpy_dtype(dtype: Any) -> DType:
     if type(dtype).__module__ == "torch":
         dtype = str(dtype).removeprefix("torch.")
     try:
-        return np.dtype(dtype)
+        return cast(DType, np.dtype(dtype))
     except TypeError:
         import ml_dtypes  # noqa: F401  It teaches NumPy its names.
     try:
-        return np.dtype(dtype)
+        return cast(DType, np.dtype(dtype))
     except TypeError:
         raise TypeError(f"NumPy has no dtype {dtype}; view the array as uint8") from None
 
