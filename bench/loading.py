@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import importlib.util
 import shutil
@@ -77,6 +78,11 @@ def _same(produced: Tensors, expected: Tensors) -> bool:
     )
 
 
+def _trim() -> None:
+    """A program's one load gets new pages. Whether a repeat does is an accident of the heap."""
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def _ceiling(path: Path) -> None:
     """No loader can beat the disk."""
     data, store = np.fromfile(path, np.uint8), gs.Store(path.parent, device="cpu")
@@ -96,10 +102,11 @@ def gpt2(folder: Path) -> None:
     }
     loaders |= {name: partial(f, path) for name, (module, f) in PEERS.items() if _installed(module)}
     check, rate = partial(_same, expected=_safetensors_numpy(path)), bandwidth(path.stat().st_size)
-    race("GPT-2, cold", loaders, check, rate, prepare=partial(chill, path), runs=3)
+    race("GPT-2, cold", loaders, check, rate, prepare=lambda: (chill(path), _trim()), runs=3)
     _ceiling(path)
     warm(path)
-    race("GPT-2, cached", loaders, check, rate, runs=3)
+    race("GPT-2, cached", loaders, check, rate, prepare=_trim, runs=3)
+    race("GPT-2, cached, where malloc may keep the last run's pages", loaders, check, rate, runs=3)
 
 
 def rows(folder: Path) -> None:
