@@ -29,7 +29,7 @@ from gds_store.memory import cuda
 PLOTS = Path("build/experiments")
 SIZES = [1, 4, 16, 64, 256, 1024, 4096]
 MAX_BATCH_BYTES = 64 * harness.MIB
-SECONDS = 0.25  # of one run
+BATCHING_SECONDS, SCHEDULING_SECONDS = 0.25, 0.75  # of one run
 RUNS = 3
 DISTINCT_ITEMS = 31
 COLOURS = {"cpu": "tab:blue", "cuda:0": "tab:green"}
@@ -44,8 +44,13 @@ def processors() -> tuple[list[str], str]:
     return ["cpu", "cuda:0"], f"{cpu}, and cuda:0 is {name}"
 
 
-def throughput(workload: Workload, least_items: int = 1, **options: Any) -> tuple[float, Any]:
-    """The median of items a second, with the results checked; and `map_gpu`'s last report."""
+def throughput(
+    workload: Workload, seconds: float, step: int = 1, **options: Any
+) -> tuple[float, Any]:
+    """The median of items a second, with the results checked; and `map_gpu`'s last report.
+
+    A run is fed for so many `seconds`, and then up to a multiple of `step` items.
+    """
     items, reports = workload.items(DISTINCT_ITEMS), list[Any]()
     expected = [workload.reference(*item) for item in items]
 
@@ -54,7 +59,7 @@ def throughput(workload: Workload, least_items: int = 1, **options: Any) -> tupl
 
         def source() -> Any:
             for number, item in enumerate(itertools.cycle(items)):
-                if not number % least_items and time.perf_counter() - started > SECONDS:
+                if not number % step and time.perf_counter() - started > seconds:
                     return
                 yield item
 
@@ -107,7 +112,7 @@ def _sweep(workload: Workload, device: str, sizes: list[int], axes: Any) -> list
     """Print and plot each strategy on one device, and return the rates of `Fixed`."""
 
     def rate(strategy: object, size: int = 1) -> tuple[float, Any]:
-        return throughput(workload, size, batching=strategy, devices=[device])
+        return throughput(workload, BATCHING_SECONDS, size, batching=strategy, devices=[device])
 
     def show(name: str, xs: list[int], rates: list[float], style: str, **more: Any) -> None:
         at = "" if xs == sizes else f"   at {xs[0]}"
@@ -145,7 +150,7 @@ def scheduling(_: Path) -> None:
                 print(f"  {name:14}   absent")
                 axes.text(0, row, " there is no GPU", va="center")
                 continue
-            rate, report = throughput(workload, 1, **options)
+            rate, report = throughput(workload, SCHEDULING_SECONDS, **options)
             line = ", ".join(f"{share:.0%} on {device}" for device, share in report.shares.items())
             if name in alone:
                 best_alone = max(best_alone, rate)
@@ -161,6 +166,7 @@ def scheduling(_: Path) -> None:
         axes.axvline(best_alone, color="black", linestyle="--", label="the best single processor")
         axes.set_yticks(range(len(contenders)), list(contenders))
         axes.set(title=workload.title, xlabel="items a second")
+        axes.set_xlim(0, 1.05 * axes.dataLim.xmax)
         axes.xaxis.set_major_formatter(EngFormatter())
         axes.invert_yaxis()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)

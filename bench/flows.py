@@ -29,7 +29,7 @@ ROUNDS = 3
 
 
 class Checksum:
-    """Sums the words of each chunk, and then goes over them again until it has made `passes`.
+    """Sums the words of each chunk, and as its work takes the sines of `passes` times as many.
 
     It runs `lanes` batches at a time, whoever calls it, so no contender wins by using more cores.
     """
@@ -41,9 +41,9 @@ class Checksum:
     def __call__(self, chunks: Any) -> Any:
         words = chunks.view(np.uint64)
         with self._lanes:
-            sums, left = words.sum(axis=1), self._passes - 1
+            sums, left = words.sum(axis=1), self._passes
             while left > 0:
-                words[:, : int(words.shape[1] * min(left, 1))].sum(axis=1)
+                np.sin(words[:, : int(words.shape[1] * min(left, 1))])
                 left -= 1
         return sums
 
@@ -102,10 +102,10 @@ def _overlap(
         return taken
 
     reading = measure(read_alone, FILE_BYTES.__eq__, partial(chill, folder / "f"), 1).seconds
-    passes = 4.0
-    for _ in range(2):
+    passes = 0.02
+    for _ in range(3):
         kernel = Checksum(lanes, passes)
-        passes = max(1.0, passes * reading / seconds(compute_alone, bool))
+        passes *= reading / seconds(compute_alone, bool)
     kernel = Checksum(lanes, passes)
 
     def through_map_gpu() -> list[int]:
@@ -138,7 +138,7 @@ def _overlap(
     rounds = [[seconds(*pair) for pair in checked.values()] for _ in range(ROUNDS)]
     medians = dict(zip(checked, np.median(rounds, axis=0), strict=True))
     slower = max(medians["reading alone"], medians["the kernel alone"])
-    print(f"\n{FILE_BYTES // GIB} GiB, cold, through a kernel of {passes:.1f} passes on {where}")
+    print(f"\n{FILE_BYTES // GIB} GiB, cold, through a kernel tuned to the read, on {where}")
     for name, taken in medians.items():
         line = f"  {name:32}{taken:6.2f} s"
         if name in contenders:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
@@ -75,6 +77,7 @@ class Ahead(Generic[T, R]):
         """The arguments are drawn on this thread. An error comes after the results before it."""
         remaining: Iterator[T] | None = iter(arguments)
         failure = None
+        _running.add(self)
         try:
             while True:
                 try:
@@ -84,6 +87,7 @@ class Ahead(Generic[T, R]):
                     remaining = None
                 except Exception as error:
                     remaining, failure = None, error
+                self._scope.check()
                 if not self._jobs:
                     break
                 yield self._take()
@@ -105,11 +109,18 @@ class Ahead(Generic[T, R]):
         if len(self._threads) < min(len(self._jobs) + 1, self._max_threads):
             thread = threading.Thread(target=self._serve, name="gds-flow", daemon=True)
             self._threads.append(thread)
-            thread.start()
+            try:
+                thread.start()
+            except RuntimeError:  # At exit, or at the limit of processes.
+                self._max_threads = len(self._threads) - 1
+                self._threads.pop()
         job = _Job(argument, self._weigh(argument))
         self._jobs.append(job)
         self._held_bytes += job.nbytes
-        self._queue.put(job)
+        if self._threads:
+            self._queue.put(job)
+        else:
+            self._do(job)
 
     def _take(self) -> R:
         job = self._jobs.popleft()
@@ -157,3 +168,14 @@ class Ahead(Generic[T, R]):
                 if thread.is_alive():
                     thread.join()
         self._jobs.clear()
+        _running.discard(self)
+
+
+_running: weakref.WeakSet[Ahead[Any, Any]] = weakref.WeakSet()
+
+
+@atexit.register
+def _join_all() -> None:
+    """A daemon that is inside CUDA or cuFile when the interpreter ends can abort the process."""
+    for ahead in list(_running):
+        ahead._join()

@@ -33,7 +33,7 @@ class Report(NamedTuple):
         return self.stages[self.delays.index(max(self.delays))]
 
     def __str__(self) -> str:
-        stage = self.bottleneck
+        stage, count = self.bottleneck, "1 item" if self.items == 1 else f"{self.items:,} items"
         verdict = f"The bottleneck is {stage.name}"
         if any(busy := _times(stage)[:-1]):
             verdict += f", {_ACTIVITIES[busy.index(max(busy))]}"
@@ -43,7 +43,7 @@ class Report(NamedTuple):
             rows.append((stage.name, f"{stage.items:,}", *times, f"{delay:.0%}"))
         return "\n".join(
             [
-                f"{self.items:,} items in {_duration(self.seconds)}. {verdict}.",
+                f"{count} in {_duration(self.seconds)}. {verdict}.",
                 *_table(rows),
                 *(f"{stage.name}: {line}" for stage in self.stages for line in _details(stage)),
             ]
@@ -86,8 +86,8 @@ def _details(stage: StageReport) -> Iterator[str]:
     if sizes := stage.batch_sizes:
         low, high = min(sizes), max(sizes)
         usual = max(sizes, key=lambda size: size * sizes[size])
-        span = f"{low:,} items" if low == high else f"{low:,} to {high:,} items, mostly {usual:,}"
-        yield f"{sum(sizes.values()):,} batches of {span}"
+        span = f"{low:,}" if low == high else f"{low:,} to {high:,}, mostly {usual:,}"
+        yield f"batches of {span} ({sum(sizes.values()):,} in all)"
     if stage.shares:
         yield ", ".join(f"{share:.0%} on {name}" for name, share in stage.shares.items())
     if stage.latency_p50_seconds is not None and stage.latency_p99_seconds is not None:

@@ -14,7 +14,7 @@ import pytest
 import gds_store as gs
 from gds_store.flow.sources import stored
 from gds_store.flow.stage import Stage
-from tests.support import MIB, noise, open_descriptors, watched
+from tests.support import MIB, noise, open_descriptors, python, watched
 
 
 def flow_threads():
@@ -172,3 +172,24 @@ def test_memory_is_reused_but_never_that_of_a_kept_item(tmp_path, keep):
     assert len(addresses) < 15
     originals = np.frombuffer(payload, "u1").reshape(-1, MIB).copy()
     assert all(bytes(view) == bytes(keep(originals[number])) for number, view in kept.items())
+
+
+def test_without_threads_the_caller_does_the_work(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert gs.Flow.from_iter(range(9)).map(str, workers=3).collect() == list("012345678")
+
+
+def test_the_interpreter_waits_for_a_function_that_is_under_way():
+    code = """
+        import threading, time, gds_store as gs
+        begun = threading.Event()
+        def work(n):
+            if n == 1:
+                begun.set(), time.sleep(0.2), print("finished")
+        next(left := iter(gs.Flow.from_iter(range(9)).map(work, workers=2)))
+        begun.wait()
+    """
+    assert python(code) == "finished"

@@ -95,7 +95,7 @@ def test_its_text():
         "stage       items   reading  copying  computing  waiting  held up",
         "from_iter   1,200         -        -          -        -      10%",
         "map_gpu(f)  1,200  250.0 ms   1.50 s     500 µs        -      90%",
-        "map_gpu(f): 3 batches of 100 to 1,000 items, mostly 1,000",
+        "map_gpu(f): batches of 100 to 1,000, mostly 1,000 (3 in all)",
         "map_gpu(f): 75% on cuda:0, 25% on cpu",
         "map_gpu(f): latency 2.0 ms (p50), 10.0 ms (p99)",
     ]
