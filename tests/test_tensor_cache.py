@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from tests.support import MIB, optional, python
+from tests.support import MIB, example, optional, python
 
 
 def filled(value, nbytes=MIB):
@@ -231,3 +231,7 @@ def test_threads_see_their_own_last_put(tmp_path, cupy, disk):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(4)))
+
+
+def test_the_attention_example(tmp_path):
+    assert example("attention_offload.py", tmp_path) == "8 layers from memory, 8 from disk, 0 lost"

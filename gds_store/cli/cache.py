@@ -86,7 +86,7 @@ def prune(
 
     def evict(ledger: Ledger) -> tuple[int, int]:
         entries, cost = ledger.total("entries"), ledger.total("cost")
-        ledger.evict(ledger.room(size))
+        ledger.evict(size)
         return entries - ledger.total("entries"), cost - ledger.total("cost")
 
     if not size:

@@ -51,11 +51,10 @@ class HeldRead:
             return at_best
         parts = parts_of(ranges)
         if on_device:
-            deliver = partial(self._deliver, region)
-            left = self._holdings.from_device(parts, deliver)
-            if left and region:
-                left = self._holdings.keep_on_device(left, self._gpu, self._load, deliver)
-            parts = left
+            parts = self._holdings.from_device(parts, partial(self._deliver_hits, region))
+            if parts and region:
+                deliver = partial(_deliver, region)
+                parts = self._holdings.keep_on_device(parts, self._gpu, self._load, deliver)
         if parts:
             self._from_below(parts, region, max(len(parts), runs))
         moved: Counter[Choice] = Counter()
@@ -67,15 +66,14 @@ class HeldRead:
 
     def prefetch(self, ranges: Ranges) -> None:
         if self._holdings.uses_device and self._gds != "require":
-            deliver = partial(self._deliver, None)
+            deliver = partial(_deliver, None)
             self._holdings.keep_on_device(parts_of(ranges), self._gpu, self._load, deliver)
 
-    def _deliver(
+    def _deliver_hits(
         self, region: DeviceRegion | None, parts: list[Part], holders: list[DeviceRegion]
     ) -> None:
         if region:
-            source, target = Memory([*holders], []), Memory([_narrowed(region, parts)], [])
-            self._source.bypass(target.nbytes, lambda: copy(source, target))
+            self._source.bypass(total_bytes(parts), partial(_deliver, region, parts, holders))
 
     def _load(self, parts: list[Part], region: DeviceRegion) -> None:
         self._from_below(parts, region, len(parts))
@@ -128,6 +126,11 @@ class HeldRead:
             return False
         self._moved.append((choice, ranges.nbytes))
         return True
+
+
+def _deliver(region: DeviceRegion | None, parts: list[Part], holders: list[DeviceRegion]) -> None:
+    if region:
+        copy(Memory([*holders], []), Memory([_narrowed(region, parts)], []))
 
 
 def _narrowed(region: DeviceRegion, parts: list[Part]) -> DeviceRegion:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import time
+import zlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,9 @@ _UNIT_BYTES = 4096
 _ROW_BYTES = 768
 # What a cache takes when it is empty.
 _FIXED_BYTES = 64 << 10
+# Evicted entries are remembered in a table of slots, one for so much of the budget.
+_BYTES_PER_GHOST = 64 << 10
+_GHOST_BYTES = 64
 
 _COLUMNS = "name, start, nbytes, checksum, protected, used"
 _COUNT = """UPDATE totals SET
@@ -35,8 +39,9 @@ _ADD, _SUBTRACT = _COUNT.format(sign="+", row="new"), _COUNT.format(sign="-", ro
 SCHEMA = (
     f"CREATE TABLE entries ({_COLUMNS}, cost, PRIMARY KEY (name, start)) WITHOUT ROWID",
     "CREATE INDEX by_use ON entries (protected, used)",
-    "CREATE TABLE totals (entries, cost, protected_cost, budget, boot)",
-    "INSERT INTO totals VALUES (0, 0, 0, 0, '')",
+    "CREATE TABLE ghosts (slot INTEGER PRIMARY KEY, hash, evicted)",
+    "CREATE TABLE totals (entries, cost, protected_cost, evicted, budget, boot)",
+    "INSERT INTO totals VALUES (0, 0, 0, 0, 0, '')",
     f"CREATE TRIGGER added AFTER INSERT ON entries BEGIN {_ADD} END",
     f"CREATE TRIGGER removed AFTER DELETE ON entries BEGIN {_SUBTRACT} END",
     f"CREATE TRIGGER moved AFTER UPDATE OF protected ON entries BEGIN {_SUBTRACT} {_ADD} END",
@@ -45,6 +50,11 @@ SCHEMA = (
 
 def cost_of(nbytes: int) -> int:
     return nbytes + -nbytes % _UNIT_BYTES + _ROW_BYTES
+
+
+def _ghost(entry: Entry, budget_bytes: int) -> tuple[int, int]:
+    mark = zlib.crc32(f"{entry.name}-{entry.start}".encode())
+    return mark % (budget_bytes // _BYTES_PER_GHOST + 1), mark
 
 
 class Ledger:
@@ -78,12 +88,14 @@ class Ledger:
         """Record an entry in place of those that it overlaps, unless it exceeds the budget."""
         replaced = self.overlapping(entry.name, entry.start, entry.start + entry.nbytes)
         self.remove(replaced)
-        room_bytes = self.room(budget_bytes) - cost_of(entry.nbytes)
-        if room_bytes < 0:
+        if cost_of(entry.nbytes) > self._room(budget_bytes):
             return False
-        self.evict(room_bytes)
+        lately = "slot = ? AND hash = ? AND evicted > (SELECT evicted FROM totals) - ?"
+        values = (*_ghost(entry, budget_bytes), budget_bytes)
+        returns = self._execute(f"DELETE FROM ghosts WHERE {lately}", values).rowcount
+        self.evict(budget_bytes, cost_of(entry.nbytes))
         self._insert(entry)
-        if any(old.protected for old in replaced):
+        if returns or any(old.protected for old in replaced):
             self.protect([entry], budget_bytes)
         return True
 
@@ -91,18 +103,25 @@ class Ledger:
         row = (*entry[:4], time.time_ns(), cost_of(entry.nbytes))
         self._execute("INSERT INTO entries VALUES (?, ?, ?, ?, 0, ?, ?)", row)
 
-    def room(self, budget_bytes: int) -> int:
+    def _room(self, budget_bytes: int) -> int:
         """How much of a budget is left for entries. A directory does not shrink with them."""
-        return budget_bytes - _FIXED_BYTES - os.stat(self._folder.files).st_size
+        ghost_bytes = budget_bytes // _BYTES_PER_GHOST * _GHOST_BYTES
+        return budget_bytes - _FIXED_BYTES - ghost_bytes - os.stat(self._folder.files).st_size
 
     def note_budget(self, budget_bytes: int) -> None:
-        self._execute("UPDATE totals SET budget = ? WHERE budget != ?", (budget_bytes,) * 2)
+        if self.total("budget") != budget_bytes:
+            self._execute("UPDATE totals SET budget = ?", (budget_bytes,))
+            self._execute("DELETE FROM ghosts")
 
-    def evict(self, down_to_bytes: int) -> None:
+    def evict(self, budget_bytes: int, wanted_bytes: int = 0) -> None:
+        down_to_bytes = self._room(budget_bytes) - wanted_bytes
         while self.total("cost") > down_to_bytes and (
             oldest := self._select("ORDER BY protected, used LIMIT 1")
         ):
             self.remove(oldest)
+            self._execute("UPDATE totals SET evicted = evicted + ?", (cost_of(oldest[0].nbytes),))
+            ghost = _ghost(oldest[0], budget_bytes)
+            self._execute("REPLACE INTO ghosts SELECT ?, ?, evicted FROM totals", ghost)
 
     def protect(self, entries: Iterable[Entry], budget_bytes: int) -> None:
         self._move(entries, protected=True)

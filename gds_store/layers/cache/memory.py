@@ -1,7 +1,8 @@
 """The tiers in host and in GPU memory.
 
 Eviction is a segmented LRU: an entry is on probation until it is used again, and a scan only
-replaces others that are.
+replaces others that are. One that comes back soon after its eviction counts as used again, or a new
+working set that outgrows the probation could never replace the old.
 """
 
 from __future__ import annotations
@@ -85,6 +86,8 @@ class MemoryTier:
         self._freed: deque[int] = deque()
         self._probation: OrderedDict[Key, Block] = OrderedDict()
         self._protected: OrderedDict[Key, Block] = OrderedDict()
+        self._ghosts: OrderedDict[int, int] = OrderedDict()
+        self._ghost_bytes = 0
         self._groups: dict[object, set[Key]] = {}
 
     def peek(self, key: Key) -> Block | None:
@@ -107,13 +110,15 @@ class MemoryTier:
 
     def insert(self, key: Key, block: Block) -> None:
         with lock:
-            was_protected = key in self._protected
+            ghost_bytes = self._ghosts.pop(hash(key), 0)
+            self._ghost_bytes -= ghost_bytes
+            reused = ghost_bytes or key in self._protected
             self.discard(key)
             self._probation[key] = block
             self.held_bytes += block.charge.nbytes
             if len(key) > 1:
                 self._groups.setdefault(key[0], set()).add(key)
-            if was_protected:
+            if reused:
                 self.use(key)
 
     def discard(self, key: Key, only: Block | None = None) -> bool:
@@ -176,6 +181,14 @@ class MemoryTier:
             if self.spill:
                 self.spill(*oldest)
             self.discard(*oldest)
+            self._remember(hash(oldest[0]), oldest[1].charge.nbytes)
+
+    def _remember(self, ghost: int, nbytes: int) -> None:
+        with lock:
+            self._ghost_bytes += nbytes - self._ghosts.pop(ghost, 0)
+            self._ghosts[ghost] = nbytes
+            while self._ghost_bytes > self.budget_bytes:
+                self._ghost_bytes -= self._ghosts.popitem(last=False)[1]
 
     def _allocate(self, nbytes: int, gpu: Gpu | None, charge: _Charge) -> Any:
         return np.empty(nbytes, np.uint8).data
