@@ -83,6 +83,11 @@ def _trim() -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
+def _forget(path: Path) -> None:
+    chill(path)
+    _trim()
+
+
 def _ceiling(path: Path) -> None:
     """No loader can beat the disk."""
     data, store = np.fromfile(path, np.uint8), gs.Store(path.parent, device="cpu")
@@ -102,7 +107,7 @@ def gpt2(folder: Path) -> None:
     }
     loaders |= {name: partial(f, path) for name, (module, f) in PEERS.items() if _installed(module)}
     check, rate = partial(_same, expected=_safetensors_numpy(path)), bandwidth(path.stat().st_size)
-    race("GPT-2, cold", loaders, check, rate, prepare=lambda: (chill(path), _trim()), runs=3)
+    race("GPT-2, cold", loaders, check, rate, prepare=partial(_forget, path), runs=3)
     _ceiling(path)
     warm(path)
     race("GPT-2, cached", loaders, check, rate, prepare=_trim, runs=3)
