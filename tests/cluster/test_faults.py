@@ -1,0 +1,138 @@
+"""Nodes that join, die, restart and hang, and a scheduler that does."""
+
+import os
+import time
+
+import numpy as np
+import pytest
+
+import gds_store as gs
+from tests.cluster.clusters import Cluster, eventually
+from tests.support import MIB, noise, optional
+
+KEYS = [f"key-{i}" for i in range(60)]
+SINGLE = gs.batching.Single()
+
+
+def fill(cache, value):
+    cache.put_many({key: np.array(value) for key in KEYS})
+
+
+def values(cache):
+    return {None if found is None else int(found) for found in cache.get_many(KEYS)}
+
+
+def join(cluster, name, *pools, **options):
+    cluster.add(name, **options)
+    eventually(lambda: all(name in pool.nodes for pool in pools))
+
+
+def test_killing_a_node_changes_neither_a_flow_nor_a_request(pool, cluster, tmp_path):
+    def kernel(x):
+        if os.environ["NODE_NAME"] == "c":
+            (tmp_path / f"reached-{x.size}").touch()
+            time.sleep(60)
+        return x
+
+    def killer(item):
+        if "c" in cluster.workers:
+            eventually(lambda: len([*tmp_path.glob("reached-*")]) == 2)
+            cluster.kill("c")
+        return item
+
+    (tmp_path / "raw").write_bytes(payload := noise(40 * 4096))
+    join(cluster, "c", pool)
+    futures = [pool.submit(kernel, np.array([i])) for i in range(6)]
+    flow = gs.Flow.from_chunks(tmp_path / "raw", chunk_bytes=4096)
+    shares, reports = gs.schedule.Static([1, 1, 1]), []
+    flow = flow.map_gpu(kernel, batching=SINGLE, schedule=shares, devices=[], pool=pool).map(killer)
+    assert b"".join(map(bytes, flow.collect(on_report=reports.append))) == payload
+    assert "@c was lost" in reports[0].stages[1].note
+    assert [future.result()[0] for future in futures] == [*range(6)]
+
+
+def test_no_old_value_comes_back_as_nodes_join_and_leave(make_pool, cluster):
+    first, second = make_pool(), make_pool()
+    private = first.cache(host_bytes=MIB)
+    writer, sleeper = (pool.cache(host_bytes=MIB, name="churn") for pool in (first, second))
+    for cache in (private, writer):
+        fill(cache, 1)
+    assert values(sleeper) == {1}
+
+    join(cluster, "c", first, gpu=False)
+    for cache in (private, writer):
+        assert values(cache) == {1, None}
+        fill(cache, 2)
+        for key in KEYS[::2]:
+            cache.delete(key)
+
+    # The keys of "c" go back to the nodes that had their first values.
+    cluster.kill("c")
+    for cache in (sleeper, private, writer):
+        assert values(cache) == {2, None}
+        assert cache.get_many(KEYS[::2]) == [None] * 30
+    for cache in (private, writer):
+        fill(cache, 3)
+    assert values(private) == values(sleeper) == {3}
+
+
+def test_a_node_that_hangs_is_left_out_and_wakes_without_old_values(make_pool, cluster):
+    pool = make_pool(timeout_seconds=1.5)
+    private, shared = pool.cache(host_bytes=MIB), pool.cache(host_bytes=MIB, name="hang")
+    for cache in (private, shared):
+        fill(cache, 1)
+    shares = gs.schedule.Static([1, 1])
+    flow = gs.Flow.from_iter(range(40))
+    items = iter(flow.map_gpu(lambda x: x, batching=SINGLE, schedule=shares, devices=[], pool=pool))
+    assert next(items) == 0
+    with cluster.frozen(cluster.workers["b"]):
+        fill(private, 2)  # Some of this is left waiting in the sockets of "b".
+        assert [*items] == [*range(1, 40)]
+        fill(private, 3)
+        assert values(private) == {3}
+        assert values(shared) == {1, None}
+        with pytest.raises(gs.DeviceError, match="the node b is lost, as it has not answered"):
+            fill(shared, 2)
+    eventually(lambda: "b" in pool.nodes)
+    assert values(private) == {3, None}
+    fill(shared, 3)
+    assert values(shared) == {3}
+
+
+def test_a_cluster_from_no_workers_to_no_scheduler(tmp_path):
+    distributed = optional("distributed")
+    with (
+        Cluster(tmp_path) as cluster,
+        distributed.Client(cluster.address, set_as_default=False, timeout=10) as client,
+        gs.AcceleratorPool(client, timeout_seconds=0.5) as hasty,
+        gs.AcceleratorPool(client) as patient,
+    ):
+        flow = gs.Flow.from_iter(range(30))
+        uses = [
+            lambda: hasty.submit(abs, np.ones(1)).result(),
+            lambda: flow.map_gpu(abs, pool=hasty).collect(),
+            hasty.cache,
+        ]
+        early = patient.submit(abs, np.array([-1]))
+        for use in uses:
+            with pytest.raises(gs.DeviceError, match=r"no node for 0\.5 s"):
+                use()
+
+        cluster.add("only", gpu=False)
+        assert early.result(60) == 1
+        eventually(lambda: hasty.nodes == {"only": "cpu"})
+        with pytest.raises(gs.DeviceError, match="no node of the pool has a GPU"):
+            hasty.submit(gs.Kernel(gpu=abs), np.ones(1)).result()
+
+        fill(cache := patient.cache(host_bytes=MIB), 1)
+        items = iter(flow.map_gpu(abs, batching=SINGLE, devices=[], pool=patient))
+        assert next(items) == 0
+        cluster.kill("only")
+        assert values(cache) == {None}
+        cluster.add("only", gpu=False)
+        assert [*items] == [*range(1, 30)]
+
+        cluster.scheduler.kill()
+        for use in uses[::-1]:
+            with pytest.raises(gs.DeviceError, match=r"the scheduler at .* is lost"):
+                use()
