@@ -94,7 +94,7 @@ class Engine:
             array, memory = None, target
         else:
             raise ValueError(f"out has {target.nbytes} bytes, but the ranges have {ranges.nbytes}")
-        return array, self.router.read(reader, ranges, memory)
+        return array, self.router.read(reader, ranges, memory, new=array is not None)
 
     def _read(
         self, verb: str, path: StrPath, select: Callable[[int], Ranges], target: Allocator | Memory

@@ -35,6 +35,7 @@ class HeldRead:
     ) -> None:
         assert source.holdings
         self._source, self._holdings = source, source.holdings
+        self._holdings.private = True  # It only ever fills the ring's slots.
         self._gpu, self._gds, self._tuning = gpu, gds, tuning
         self._by_cufile = by_cufile
         self._moved: list[tuple[Choice, int]] = []

@@ -33,12 +33,12 @@ class Router:
         self._tuning = tuning
         self._warned: set[str] = set()
 
-    def read(self, reader: Reader, ranges: Ranges, memory: Memory) -> Choice:
-        """Fill the memory from ranges of the same total size."""
+    def read(self, reader: Reader, ranges: Ranges, memory: Memory, *, new: bool = False) -> Choice:
+        """Fill the memory from ranges of the same total size. Nobody else has `new` memory yet."""
         memory.wait()
         try:
             choice = _in_turn(
-                memory, lambda at, to: self._read(reader, window(ranges, at, to.nbytes), to)
+                memory, lambda at, to: self._read(reader, window(ranges, at, to.nbytes), to, new)
             )
         except GdsUnavailable:
             reader.verify()  # cuFile cannot tell a file that shrank from a fault of its own.
@@ -112,10 +112,12 @@ class Router:
 
         return HeldRead(source, gpu, self._gds, self._tuning, by_cufile)
 
-    def _read(self, reader: Reader, ranges: Ranges, region: Region) -> Choice:
+    def _read(self, reader: Reader, ranges: Ranges, region: Region, new: bool) -> Choice:
         source = reader.plan(ranges, self._tuning)
         try:
             if isinstance(region, HostRegion):
+                if source.holdings:
+                    source.holdings.private = new
                 host.read(source, ranges, region)
                 return _noted(HOST, source.note)
             if source.holdings:

@@ -33,10 +33,15 @@ Offer: TypeAlias = Callable[["Reader", list[Part]], bool]
 
 
 class Holdings(ABC):
-    """Shortcuts past `Source.read`. Each returns the parts that it did not deal with."""
+    """Shortcuts past `Source.read`. Each returns the parts that it did not deal with.
 
-    # If not, `from_device` and `keep_on_device` have nothing to offer.
+    Attributes:
+        uses_device: If not, `from_device` and `keep_on_device` have nothing to offer.
+        private: Set by the router if nobody else can write the memory that `read` fills.
+    """
+
     uses_device = False
+    private = False
 
     @abstractmethod
     def from_device(self, parts: list[Part], deliver: Deliver) -> list[Part]:

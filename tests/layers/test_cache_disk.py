@@ -118,7 +118,8 @@ def test_a_disk_that_takes_no_more_fails_no_read(origin, limit):
     code = """
         import pathlib, resource, sys, gds_store as gs
         root, folder, limit = sys.argv[1:]
-        store = gs.Store(root, device="cpu", layers=[gs.layers.Cache(disk=folder, disk_bytes=1 << 30)])
+        cache = gs.layers.Cache(disk=folder, disk_bytes=1 << 30)
+        store = gs.Store(root, device="cpu", layers=[cache])
         for most in (int(limit), int(limit), -1, -1):
             resource.setrlimit(resource.RLIMIT_FSIZE, (most, -1))
             transfer = store.read_into("f", out := bytearray(3 << 20))

@@ -8,7 +8,7 @@ from contextlib import closing
 from itertools import chain
 
 from gds_store.errors import GdsUnavailable
-from gds_store.layers.cache.blocks import Wanted
+from gds_store.layers.cache.blocks import Wanted, covering
 from gds_store.layers.cache.folder import Entry
 from gds_store.layers.cache.objects import CachedObject
 from gds_store.layers.cache.tiers import MISS
@@ -41,7 +41,8 @@ class Lookup:
         self.entries.update(self._cached.on_disk(blocks))
 
     def entry(self, block: int) -> Entry | None:
-        return None if (entry := self.entries.get(block)) in self._failed else entry
+        entry = self.entries.get(block)
+        return None if self._failed and entry in self._failed else entry
 
     def tier_of(self, block: int) -> str:
         """Where a read into host memory would find it."""
@@ -85,6 +86,10 @@ class Lookup:
                 self._served.append((self.lifted.get(block, tier), 1, total_bytes(parts)))
         elif wanted:
             self._served.append((tier, len(wanted), total_bytes(chain(*wanted.values()))))
+
+    def record_span(self, tier: str, offset: int, nbytes: int) -> None:
+        if nbytes:
+            self._served.append((tier, len(covering(offset, nbytes)), nbytes))
 
     def note(self) -> str:
         served: Counter[str] = Counter()

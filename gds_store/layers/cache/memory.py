@@ -22,6 +22,7 @@ from gds_store.errors import DeviceFull
 from gds_store.memory.allocators import Allocator, Array
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import DeviceRegion, DeviceView, HostRegion, Memory, Region
+from gds_store.system import PAGE_BYTES, libc
 
 BLOCK_BYTES = 1 << 20
 PROTECTED_SHARE = 0.8
@@ -29,6 +30,8 @@ PROTECTED_SHARE = 0.8
 # What Python needs to keep one entry. Beside a whole block it is not worth counting.
 _BOOKKEEPING_BYTES = 2048
 _POOL_UNIT_BYTES = 512
+_POPULATED_FROM_BYTES = 256 << 10
+_MADV_POPULATE_WRITE = 23  # Before Linux 5.14 it is refused, which does no harm.
 
 # Keys with the same first item can be discarded together.
 Key: TypeAlias = tuple[object, ...]
@@ -191,7 +194,11 @@ class MemoryTier:
                 self._ghost_bytes -= self._ghosts.popitem(last=False)[1]
 
     def _allocate(self, nbytes: int, gpu: Gpu | None, charge: _Charge) -> Any:
-        return np.empty(nbytes, np.uint8).data
+        array = np.empty(nbytes, np.uint8)
+        if nbytes >= _POPULATED_FROM_BYTES:  # One call is quicker than a fault for each page.
+            start = array.ctypes.data & -PAGE_BYTES
+            libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(nbytes), _MADV_POPULATE_WRITE)
+        return array.data
 
 
 class DeviceTier(MemoryTier):

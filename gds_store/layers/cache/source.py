@@ -27,7 +27,7 @@ from gds_store.services.fs.syscalls import read_exactly
 from gds_store.services.holdings import Part, parts_of, ranges_of
 from gds_store.workers import and_finally, for_each, io_depth
 
-_SAMPLED_FILES = 8
+_SAMPLED_FILES = 4
 
 
 class CacheSource(Source):
@@ -65,13 +65,17 @@ class CacheSource(Source):
                 for block in reused:
                     tier.use(cached.key(block))
             if self._tiers.disk and lookup.entries:
-                self._tiers.disk.note_use(dict.fromkeys(filter(None, map(lookup.entry, reused))))
+                self._tiers.disk.note_use(
+                    dict.fromkeys(filter(None, map(lookup.entries.get, reused)))
+                )
         missing = len(below) > len(lookup.entries)
         if missing and cached.opened:
             self.workers = self._origin_source().workers
         elif self._ranges.nbytes > BLOCK_BYTES or isinstance(self._ranges, Batch) or missing:
             self.busy = not missing and self._is_in_page_cache()
             self.workers = self._tuning.threads or (system.cores() if self.busy else io_depth())
+            if self.busy:
+                self.chunk_bytes *= 2
 
     def _is_in_page_cache(self) -> bool:
         entries = list(dict.fromkeys(self.lookup.entries.values()))
@@ -99,7 +103,21 @@ class CacheSource(Source):
 
     def read(self, offset: int, views: Sequence[memoryview]) -> None:
         out = HostRegion(list(views))
-        self.fill(blocks.by_block([Part(0, offset, out.nbytes)]), out)
+        done = self._from_page_cache(offset, out) if self.busy and not self._to_host else 0
+        if done < out.nbytes:
+            self.fill(blocks.by_block([Part(done, offset + done, out.nbytes - done)]), out)
+
+    def _from_page_cache(self, offset: int, out: HostRegion) -> int:
+        """`fill` at its shortest, as far as it goes: each large copy slows the Python after it."""
+        done = 0
+        while done < out.nbytes and (entry := self.lookup.entry((offset + done) // BLOCK_BYTES)):
+            start = offset + done - entry.start
+            part = Part(done, start, min(out.nbytes - done, entry.nbytes - start))
+            if not self.lookup.read_entry(entry, partial(self._read_file, part=part, out=out)):
+                break
+            done += part.nbytes
+        self.lookup.record_span("disk", offset, done)
+        return done
 
     def read_batch(self, batch: Batch, out: memoryview) -> None:
         self.fill(blocks.by_block(parts_of(batch)), HostRegion([out]))
@@ -182,8 +200,16 @@ class CacheSource(Source):
             missing = [number for number in mine if self.lookup.tier_of(number) == MISS]
         for run in blocks.runs(missing, self.cached.run_blocks):
             span = blocks.span_of(run, self.cached.size)
-            download = partial(self._download, {n: mine.pop(n) for n in run}, span, out)
-            self.cached.shared.staged(span.nbytes, self._tuning.staging_bytes, download)
+            wanted = {number: mine.pop(number) for number in run}
+            (position, *first), *others = blocks.parts_in(wanted)
+            private = self.holdings and self.holdings.private
+            if out and private and not others and first == list(span):
+                self._download(wanted, span, None, *out.window(position, span.nbytes))
+            else:
+                download = partial(self._download, wanted, span, out)
+                self.cached.shared.staged(span.nbytes, self._tuning.staging_bytes, download)
+            if out:
+                self.lookup.record(MISS, wanted)
         return mine
 
     def _download(
@@ -196,7 +222,6 @@ class CacheSource(Source):
         if out:
             for position, offset, nbytes in blocks.parts_in(wanted):
                 host.scatter(stage[offset - span.offset :], out.window(position, nbytes))
-            self.lookup.record(MISS, wanted)
         for number in wanted if self._to_host else ():
             offset, nbytes = self.cached.span(number)
             if block := self._tiers.host.reserve(nbytes):
