@@ -22,6 +22,10 @@ from gds_store.system import PAGE_BYTES
 
 _ALIGNMENT_BYTES = 64  # as PyTorch's and JAX's own arrays have
 _MAX_MAPPINGS = 4096  # A process may have 65,530, and each of ours counts twice.
+# One more huge page is quicker to touch than a tail of small ones, unless that is short. A call
+# may leave so much of them unused.
+_MAX_PADDING_BYTES = 3 << 19
+_SPARE_BYTES = 48 << 20
 
 
 class Place(NamedTuple):
@@ -104,6 +108,7 @@ class Maker:
         self._allocator = allocator(device, framework)
         self._kinds: dict[tuple[DType, str | None], Kind] = {}
         self._mappings = 0
+        self._spare_bytes = _SPARE_BYTES
         self.is_numpy = framework is None and self._allocator.gpu is None
 
     def kind(self, stored: Stored) -> Kind:
@@ -146,7 +151,11 @@ class Maker:
             return Place(self._allocator.empty(nbytes)[0], kind.dtype)
         self._mappings += 1
         skip = 0 if stored.offset % _ALIGNMENT_BYTES else stored.offset % PAGE_BYTES
-        flat = host.huge_pages(skip + nbytes)[skip:]
+        padding = -(skip + nbytes) % host.HUGE_PAGE_BYTES
+        if padding > min(self._spare_bytes, _MAX_PADDING_BYTES):
+            padding = 0
+        self._spare_bytes -= padding
+        flat = host.huge_pages(skip + nbytes + padding)[skip : skip + nbytes]
         is_torch = self._framework == "torch"
         return Place(sys.modules["torch"].from_numpy(flat) if is_torch else flat, kind.dtype)
 
