@@ -20,8 +20,8 @@ class Kernel:
 
     A batch is items of one shape stacked on a new first axis; items that are tuples give one
     argument for each member. A function returns an array, or a tuple of them, with one row for
-    each item. It may work in place and return its argument, but must keep neither its arguments
-    nor its results. It is called on several threads at once, and may be called again for an item.
+    each item. It may work in place and return its argument, but must not write to a result once it
+    has returned it. It is called on several threads at once, and may be called again for an item.
 
     Args:
         gpu: Gets CuPy arrays, with their GPU and a stream of its own current.

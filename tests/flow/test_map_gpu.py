@@ -85,9 +85,9 @@ def test_neither_items_nor_kept_results_are_overwritten(devices, batching, kerne
 
 def test_the_cpu_reuses_its_batch_buffers():
     blocks = []
-    kernel = lambda x: blocks.append(x.base) or x * 2  # noqa: E731
+    kernel = lambda x: blocks.append(x.ctypes.data) or x * 2  # noqa: E731
     mapped([np.ones(8)] * 400, kernel, devices=["cpu"], batching=Fixed(4)).collect()
-    assert len(set(map(id, blocks))) <= system.cores() + 1
+    assert len(set(blocks)) <= system.cores() + 1
 
 
 def test_arrays_come_back_where_each_item_was(devices, cupy, two_gpus):

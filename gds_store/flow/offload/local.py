@@ -13,8 +13,9 @@ import numpy as np
 from gds_store import system, workers
 from gds_store.errors import DeviceError, DeviceFull
 from gds_store.flow.kernel import Function, Kernel, name_of
-from gds_store.flow.offload.batch import Batch, Column, each, empty, members, plain, shaped
+from gds_store.flow.offload.batch import Batch, Column, each, empty, plain, shaped
 from gds_store.flow.offload.processor import Outcome, Processor, Timings
+from gds_store.flow.sources.recycler import Recycler
 from gds_store.memory import devices, host
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout, contiguous, device_of, layout_of
@@ -57,39 +58,32 @@ class CpuProcessor(Processor):
     def __init__(self, function: Function) -> None:
         self._function = function
         self._cores = threading.Semaphore(cores := system.cores())
-        self._spare: list[list[host.Bytes]] = []
         self.depth = cores + 1
+        # A result that lies in its batch's block keeps the block from being used again.
+        self._blocks = Recycler(2 * self.depth + 4)
 
     def run(self, batch: Batch) -> Outcome:
         began = perf_counter()
-        blocks = self._blocks_for(batch)
-        arguments = [shaped(b, c.stacked) for b, c in zip(blocks, batch.columns, strict=True)]
-        for column, argument in zip(batch.columns, arguments, strict=True):
-            column.stack_into(argument)
+        arguments = [self._load(column) for column in batch.columns]
         loading = perf_counter() - began
         with self._cores:
             workers.check_cancelled()
             began = perf_counter()
             results = _checked(self._function(*arguments), len(batch), _on_host)
             computing = perf_counter() - began
-        results = each(results, lambda result: _detached(result, blocks))
-        shared = [b for b in blocks for r in members(results) if np.may_share_memory(b, r)]
-        if not shared:
-            self._spare.append(blocks)
+        results = each(results, lambda result: _detached(result, arguments))
         return Outcome(results, _timings(batch, loading, computing, 0.0))
 
-    def _blocks_for(self, batch: Batch) -> list[host.Bytes]:
-        sizes = [column.stacked.nbytes for column in batch.columns]
-        try:
-            blocks = self._spare.pop()
-        except IndexError:
-            blocks = []
-        if len(blocks) == len(sizes) and all(map(lambda b, n: len(b) >= n, blocks, sizes)):
-            return blocks
-        return [host.empty(nbytes) for nbytes in sizes]
+    def _load(self, column: Column) -> Array:
+        layout = column.stacked
+        # Rounded up, so that batches of nearly one size can share blocks.
+        step = 1 << max(layout.nbytes.bit_length() - 4, 0)
+        block, _ = self._blocks.empty(-(-layout.nbytes // step) * step)
+        column.stack_into(argument := shaped(block, layout))
+        return argument
 
     def close(self) -> None:
-        self._spare.clear()
+        self._blocks.clear()
 
 
 class _Lane:
@@ -217,10 +211,10 @@ def _checked(returned: Any, count: int, adopt: Callable[[Any], Array]) -> Any:
     return each(returned, check)
 
 
-def _detached(result: Array, blocks: list[host.Bytes]) -> Array:
-    """A result that lies in a batch's block takes the block with it, unless that is a waste."""
-    wasteful = any(2 * result.nbytes < len(b) and np.may_share_memory(result, b) for b in blocks)
-    return result.copy() if wasteful else result
+def _detached(result: Array, arguments: list[Array]) -> Array:
+    """A copy of a result that would keep a much larger argument alive."""
+    larger = (argument for argument in arguments if argument.nbytes > 2 * result.nbytes)
+    return result.copy() if any(np.may_share_memory(result, a) for a in larger) else result
 
 
 def _timings(batch: Batch, loading: float, computing: float, unloading: float) -> Timings:
