@@ -74,8 +74,10 @@ def disk_hit(folder: Path) -> None:
                 harness.chill(file)
 
         race("1 GiB from the disk", beside_plain, check, rate, prepare=chill, runs=1, rounds=3)
-        for file in files:
-            harness.warm(file)
+        chill()
+        harness.warm(folder / "plain")
+        for _ in range(2):  # What is read a second time stays in the page cache.
+            store.read("large")
         race("1 GiB from the page cache", beside_plain, check, rate, runs=2, rounds=4)
         out = np.zeros_like(data)
         into: harness.Contenders = {

@@ -22,6 +22,7 @@ from gds_store.memory.copies import copy
 from gds_store.memory.regions import HostRegion, Memory
 from gds_store.ranges import Batch, Ranges, Span, cut, cut_span
 from gds_store.services.access import Source, Tuning
+from gds_store.services.fs.page_cache import load_as_huge_pages
 from gds_store.services.fs.reader import FileReader
 from gds_store.services.fs.syscalls import read_exactly
 from gds_store.services.holdings import Part, parts_of, ranges_of
@@ -166,6 +167,8 @@ class CacheSource(Source):
             return read_exactly(file.descriptor(), out.window(position, nbytes), offset, nbytes)
         source = file.plan(Span(offset, nbytes), self._tuning)
         try:
+            if nbytes >= host.HUGE_PAGE_BYTES and not (source.uncached or source.busy):
+                load_as_huge_pages(file.descriptor(), Span(offset, nbytes))
             _read_part(source, part, out)
         finally:
             source.release()

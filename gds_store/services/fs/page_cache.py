@@ -16,6 +16,7 @@ _SAMPLES = 16
 # No page this far past the end can be cached, however large the file's last folio.
 _BEYOND_BYTES = 1 << 30
 _PROT_NONE = 0
+_MADV_HUGEPAGE, _MADV_POPULATE_READ = 14, 22
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 # These calls are over before the GIL could change hands.
@@ -90,6 +91,24 @@ class PageCache:
     def has_room(self) -> bool:
         """Whether the file would stay cached, and not just push out what others need."""
         return self._size <= system.spare_memory_bytes() // 2
+
+
+def load_as_huge_pages(fd: int, span: Span) -> None:
+    """Have a span cached in large folios, which are quicker to copy from. It may do nothing.
+
+    Readahead grows its folios slowly, so it leaves a short file in single pages.
+    """
+    start = span.offset - span.offset % mmap.PAGESIZE
+    length = span.offset + span.nbytes - start
+    address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, fd, start)
+    if address != _MAP_FAILED:
+        try:
+            with suppress(AttributeError, OSError):  # A single page, such as a mark, is in the way.
+                os.posix_fadvise(fd, start, length, os.POSIX_FADV_DONTNEED)
+            for advice in (_MADV_HUGEPAGE, _MADV_POPULATE_READ):
+                system.libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), advice)
+        finally:
+            _libc.munmap(address, length)
 
 
 def _offset_at(ranges: Ranges, fraction: float) -> int:
