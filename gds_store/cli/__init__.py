@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from gds_store import StoreError, __version__
-from gds_store.cli import bench, copy, doctor, show
+from gds_store.cli import bench, cache, copy, doctor, load, show
 from gds_store.cli.locations import label_of
 from gds_store.cli.terminal import complain
 
@@ -18,8 +18,9 @@ from gds_store.cli.terminal import complain
 _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for _command in (doctor.doctor, bench.bench, show.ls, show.stat, show.cat, copy.cp):
+for _command in (doctor.doctor, bench.bench, show.ls, show.stat, show.cat, copy.cp, load.load):
     app.command()(_command)
+app.add_typer(cache.app, name="cache")
 
 
 def _show_version(asked: bool) -> None:
