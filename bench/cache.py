@@ -123,7 +123,7 @@ def first_read(folder: Path) -> None:
             "no cache": partial(uncached.read, "large"),
         }
         title, check = f"A first read of 512 MiB from {server.kind}", partial(equal, expected=data)
-        race(title, readers, check, bandwidth(data.nbytes), prepare=empty, runs=2, rounds=4)
+        race(title, readers, check, bandwidth(data.nbytes), prepare=empty, runs=1, rounds=4)
 
 
 def percentiles(

@@ -265,6 +265,8 @@ def allocate(allocator: Allocator, nbytes: int) -> tuple[Array, Memory]:
         except DeviceFull:
             with lock:
                 holders = [tier for tier in _device_tiers if tier._pools]
+            if not holders:
+                raise
             last_chance = not any(tier.held_bytes for tier in holders)
             for tier in holders:
                 tier.shrink(wanted)
