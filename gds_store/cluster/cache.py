@@ -178,7 +178,7 @@ class PoolCache:
 
     def _call(self, view: View, verb: str, cargoes: Mapping[str, Cargo]) -> list[Cargo | Exception]:
         """Call the nodes at once. Each gives its answer, `Lost` or `Forgotten`."""
-        direct = "cupy" in sys.modules and isinstance(cuda.probe(), cuda.Cuda)
+        direct = bool(sys.modules.get("cupy")) and isinstance(cuda.probe(), cuda.Cuda)
 
         async def call(address: str) -> Cargo | Exception:
             try:

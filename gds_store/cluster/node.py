@@ -50,13 +50,25 @@ class _Loaded:
 
     def __init__(self, processor: Processor) -> None:
         self.processor = processor
-        self.running = 0
-        self.unwanted = False
+        self._running = 0
+        self._unwanted = False
+        self._closing = asyncio.Lock()
+
+    async def run(self, work: Callable[[], Cargo]) -> Cargo:
+        async with self._closing:
+            self._running += 1
+        try:
+            return await _aside(work)
+        finally:
+            self._running -= 1
+            if self._unwanted:
+                await self.rest()
 
     async def rest(self) -> None:
-        self.unwanted = True
-        if not self.running:
-            await _aside(self.processor.close)
+        async with self._closing:
+            self._unwanted = bool(self._running)
+            if not self._running:
+                await _aside(self.processor.close)
 
 
 class _Session:
@@ -166,13 +178,7 @@ class Node:
             facts = isinstance(outcome.results, tuple), outcome.timings, time.perf_counter() - began
             return Cargo.of(facts, members(outcome.results))
 
-        loaded.running, loaded.unwanted = loaded.running + 1, False
-        try:
-            return await _aside(run)
-        finally:
-            loaded.running -= 1
-            if loaded.unwanted:
-                await loaded.rest()
+        return await loaded.run(run)
 
     async def _on_admit(self, session: _Session, name: str, cargo: Cargo) -> None:
         ticket, budgets, *view = cargo.value

@@ -34,6 +34,13 @@ def eventually(condition, seconds=60):
     return result
 
 
+def shards(client):
+    def count(dask_worker):
+        return len(dask_worker.handlers["gds_store"].__self__._shards)
+
+    return sum(client.run(count).values())
+
+
 class Cluster:
     """Each worker has one GPU, if there are any, and a working folder of its own."""
 

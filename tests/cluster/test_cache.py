@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from tests.cluster.clusters import eventually
+from tests.cluster.clusters import eventually, shards
 from tests.support import MIB, optional
 
 ARRAYS = {
@@ -21,13 +21,6 @@ ARRAYS = {
     "long" * 99: np.arange(MIB // 8),
     "odd": np.arange(MIB + 1).astype("u1"),
 }
-
-
-def shards(client):
-    def count(dask_worker):
-        return len(dask_worker.handlers["gds_store"].__self__._shards)
-
-    return sum(client.run(count).values())
 
 
 def test_it_has_the_methods_of_a_tensor_cache(pool):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from tests.cluster.clusters import Cluster, eventually
-from tests.support import MIB, noise, optional
+from tests.cluster.clusters import Cluster, eventually, shards
+from tests.support import MIB, noise, optional, python
 
 KEYS = [f"key-{i}" for i in range(60)]
 SINGLE = gs.batching.Single()
@@ -132,7 +132,39 @@ def test_a_cluster_from_no_workers_to_no_scheduler(tmp_path):
         cluster.add("only", gpu=False)
         assert [*items] == [*range(1, 30)]
 
+        with cluster.frozen(cluster.scheduler), pytest.raises(gs.DeviceError, match="not answered"):
+            hasty.cache()
+        assert "only" in hasty.nodes
+
         cluster.scheduler.kill()
         for use in uses[::-1]:
             with pytest.raises(gs.DeviceError, match=r"the scheduler at .* is lost"):
                 use()
+
+
+def test_a_forked_child_is_refused_and_a_dead_clients_memory_is_freed(cluster, client):
+    def abandon_after(seconds):
+        from gds_store.cluster import node
+
+        before, node.ABANDONED_SECONDS = node.ABANDONED_SECONDS, seconds
+        return before
+
+    code = """
+        import os, sys, distributed, gds_store as gs
+        cache = gs.AcceleratorPool(distributed.Client(sys.argv[1])).cache(host_bytes=1 << 20)
+        if os.fork():
+            os.wait()
+        else:
+            try:
+                cache.get("k")
+            except gs.DeviceError as error:
+                print(error, flush=True)
+        os._exit(0)
+    """
+    assert "spawn" in python(code, cluster.address)
+    assert shards(client) == 2
+    usual, _ = client.run(abandon_after, 0).values()
+    try:
+        eventually(lambda: not shards(client))
+    finally:
+        client.run(abandon_after, usual)

@@ -91,7 +91,7 @@ def test_a_node_keeps_its_parts_and_its_cache_between_runs(pool, site, tmp_path)
     assert joined(flow) == payload
     site.requests.clear()
     assert joined(flow) == payload
-    assert {request.headers["range"] for request in site.requests} == {"bytes=0-0"}
+    assert {request.range for request in site.requests} == {(0, 1)}  # for the version
 
 
 @pytest.mark.parametrize("there", ["nothing", "other bytes"])
@@ -111,6 +111,16 @@ def test_a_node_that_lacks_the_file_is_sent_the_bytes(
     flow = sources(gs.Store(f"{OWN_FOLDER}/{name}"))[kind]()
     with pytest.warns(RuntimeWarning, match="cannot read the source, so it is sent the bytes"):
         assert joined(flow.map_gpu(lambda x: x, pool=pool)) == payload
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_nodes_read_a_bucket_with_the_clients_options(pool, s3):
+    payload, reports = noise(4 * CHUNK), []
+    for index in range(4):
+        s3.put(f"{index}.bin", payload[index * CHUNK :][:CHUNK])
+    flow = sources(gs.Store(s3.url, options=s3.options))["files"]().map_gpu(lambda x: x, pool=pool)
+    assert joined(flow.collect(on_report=reports.append)) == payload
+    assert "bytes by" not in reports[0].stages[0].note
 
 
 def test_a_store_in_memory_is_read_by_the_client(pool):
