@@ -20,8 +20,9 @@ from gds_store.services.fs.service import FsService
 NO_SUCH_KEY = (NotFound, IsADirectory, NotADirectory)
 
 # About what it costs to hand a read to a thread and to get its result back.
-_QUICK_SECONDS = 250e-6
-# After a slower read, threads take over for this many times as long as it held up the loop.
+_QUICK_SECONDS = 200e-6
+# Once reads have overrun that by this much in all, threads take over for many times as long.
+_PATIENCE_SECONDS = 2e-3
 _PENALTY = 50
 
 
@@ -29,6 +30,7 @@ class Dispatcher:
     """Makes local reads on the event loop while they are quick, and all others on threads."""
 
     def __init__(self) -> None:
+        self._overrun_seconds = 0.0
         self._threads_until = 0.0
 
     def __reduce__(self) -> tuple[type[Dispatcher], tuple[()]]:
@@ -44,8 +46,10 @@ class Dispatcher:
             loop = asyncio.get_running_loop()
             return await loop.run_in_executor(None, read, engine, path, request, target)
         array = read(engine, path, request, target)
-        if (seconds := perf_counter() - started) > _QUICK_SECONDS:
-            self._threads_until = started + _PENALTY * seconds
+        overrun = max(0.0, self._overrun_seconds + perf_counter() - started - _QUICK_SECONDS)
+        if overrun > _PATIENCE_SECONDS:
+            self._threads_until, overrun = started + _PENALTY * overrun, 0.0
+        self._overrun_seconds = overrun
         return array
 
 

@@ -55,7 +55,9 @@ class GdsStore(ZarrStore):
         self._prefix = f"{root}/" if root else ""
         self._durable = durable
         self._dispatcher = Dispatcher()
-        self._place = repr(store._engine.service)
+        service = store._engine.service
+        self._place = repr(service)
+        self._identity = service.identity(f"{self._prefix}zarr.json") or (service, root)
 
     def with_read_only(self, read_only: bool = False) -> Self:
         return type(self)((self._store, self._prefix), read_only=read_only, durable=self._durable)
@@ -65,10 +67,7 @@ class GdsStore(ZarrStore):
         return f"GdsStore({self._place}{below})"
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, GdsStore) or repr(self) != repr(other):
-            return False
-        # Each of these is a tree of its own, under one name.
-        return self._store is other._store or "'memory://'" not in self._place
+        return isinstance(other, GdsStore) and self._identity == other._identity
 
     async def get(
         self,

@@ -24,13 +24,13 @@ class PinnedFile:
     again, and compares what the service says of it with what it said before the first opening.
     """
 
-    def __init__(self, store: Store, path: str, *, lasting: bool) -> None:
+    def __init__(self, store: Store, path: str, *, lasting: bool, head_bytes: int = HEAD_BYTES) -> None:
         self.store, self.path = store, path
         self._stamp = self._stamp_now() if lasting else None
         self._held: tuple[int, RawFile] | None = (os.getpid(), self._open())
         self.size = self._held[1].size
         self.head = b""
-        self.head = self.read(0, HEAD_BYTES)
+        self.head = self.read(0, head_bytes)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_held": None, "head": b""}

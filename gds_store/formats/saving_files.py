@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from gds_store.memory.arrays import framework_of
 _PAGED_FROM_BYTES = 1 << 20
 _PAGE_BYTES = 4096
 _NPY_ALIGNMENT_BYTES = 64
+
+_code_of = functools.lru_cache(safetensors.code_of)  # NumPy is slow to name a dtype.
 
 
 class Tensor(NamedTuple):
@@ -36,7 +39,7 @@ def tensor_of(name: object, array: Any) -> Tensor:
         if framework_of(array) == "torch" and str(array.dtype).endswith(safetensors.TORCH_F4):
             return _packed(name, array)
         part = part_of(array, little_endian=True)
-        return Tensor(name, safetensors.code_of(part.layout.dtype), part.layout.shape, part)
+        return Tensor(name, _code_of(part.layout.dtype), part.layout.shape, part)
     except TypeError as error:
         raise TypeError(f"tensor {name!r}: {error}") from error
     except (ValueError, BufferError) as error:

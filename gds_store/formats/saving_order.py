@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 
+from gds_store.layers.layer import Layered
 from gds_store.services.fs.service import FsService
 from gds_store.services.memory import MemoryService
 from gds_store.store import Store
@@ -103,8 +104,8 @@ def _started(thread: threading.Thread) -> bool:
 def _target(store: Store, key: str) -> Hashable:
     """The same for every spelling of an object. Where places cannot be told apart, its name."""
     service = store._engine.service
-    while inner := getattr(service, "_inner", None):
-        service = inner
+    while isinstance(service, Layered):
+        service = service.inner
     if isinstance(service, FsService):
         folder, name = os.path.split(service._path(key))
         return os.path.realpath(folder), name

@@ -31,6 +31,9 @@ class Part(NamedTuple):
 
 def part_of(array: Any, *, little_endian: bool = False) -> Part:
     """Raises `TypeError` or `ValueError` now for what could not be written later."""
+    # The usual case at its shortest, for checkpoints of very many tensors.
+    if type(array) is np.ndarray and array.dtype.kind in "biufc" and array.dtype.str[0] != ">":
+        return Part(array, Layout(array.dtype, array.shape), array.flags.c_contiguous)
     array = _unwrapped(array)
     dtype, shape = layout_of(array)
     stored = dtype.newbyteorder("<") if little_endian and dtype.str[0] == ">" else dtype

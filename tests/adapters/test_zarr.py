@@ -169,6 +169,7 @@ def test_stores_are_equal_if_they_name_one_place(tmp_path):
     memory = GdsStore("memory://")
     assert memory == memory.with_read_only(True)
     assert memory != GdsStore("memory://")
+    assert GdsStore(tmp_path / "a") == GdsStore((gs.Store(tmp_path), "a"))
     assert GdsStore(tmp_path) == GdsStore(gs.Store(tmp_path)) != GdsStore(tmp_path / "other")
 
 
