@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import os
 import posixpath
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Annotated, NamedTuple
 
 import typer
-from rich import progress
-from rich.console import Console
 
 from gds_store import (
     AlreadyExists,
@@ -27,7 +23,7 @@ from gds_store.cli import modes
 from gds_store.cli.locations import Location, blaming, locate
 from gds_store.cli.options import Options, merged, option
 from gds_store.cli.sizes import MIB
-from gds_store.cli.terminal import Failures
+from gds_store.cli.terminal import Failures, progress_bar
 from gds_store.errors import Operation
 from gds_store.files import WriteFile
 from gds_store.memory import host
@@ -37,7 +33,6 @@ _PIECE_BYTES = 64 * MIB
 # Files up to this size mostly wait for their syncs, so several are copied at once.
 _SMALL_BYTES = 4 * MIB
 _SMALL_AT_ONCE = 16
-_QUIET_SECONDS = 0.5
 
 
 class _Copy(NamedTuple):
@@ -69,7 +64,7 @@ def cp(
         with failures, blaming(copy.target.label):
             _create_dir(copy.source, copy.target)
     files = [copy for copy in copies if not copy.metadata.is_dir]
-    with _progress_bar(sum(copy.metadata.size for copy in files)) as advance:
+    with progress_bar(sum(copy.metadata.size for copy in files)) as advance:
 
         def carry_out(copy: _Copy) -> None:
             with failures:
@@ -206,28 +201,3 @@ def _copy_file(
 
 def _together(steps: list[Callable[[], None]]) -> None:
     for_each(lambda step: step(), steps, len(steps))
-
-
-@contextmanager
-def _progress_bar(total_bytes: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function that counts bytes. The bar shows on a terminal, once the copy is long."""
-    console = Console(stderr=True, soft_wrap=True)
-    bar = progress.Progress(
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
-        console=console,
-        transient=True,
-    )
-    task, due = bar.add_task("", total=total_bytes), time.monotonic() + _QUIET_SECONDS
-
-    def advance(nbytes: int) -> None:
-        bar.advance(task, nbytes)
-        if console.is_interactive and time.monotonic() > due:
-            bar.start()
-
-    try:
-        yield advance
-    finally:
-        bar.live.stop()

@@ -13,10 +13,9 @@ import typer
 from rich import filesize
 
 from gds_store import Store, StoreError, Transfer
-from gds_store.cli.copy import _progress_bar
 from gds_store.cli.locations import Location, locate
 from gds_store.cli.options import Options, merged
-from gds_store.cli.terminal import printable, put_lines
+from gds_store.cli.terminal import printable, progress_bar, put_lines
 from gds_store.formats import loading
 from gds_store.formats.catalog import Catalog, with_catalog
 from gds_store.formats.headers import Stored
@@ -67,7 +66,7 @@ def load(
             raise StoreError("no tensor matches --select")
         put_lines(_listing(tensors))
         nbytes = sum(stored.nbytes for stored in tensors.values())
-        with _progress_bar(nbytes) as advance:
+        with progress_bar(nbytes) as advance:
             store = Store(
                 location.store._engine.service if location.local else urls.split(url)[0],
                 device=device,

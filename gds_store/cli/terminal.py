@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from rich import progress
+from rich.console import Console
 
 from gds_store.errors import StoreError
 
 _STDOUT = 1
+_QUIET_SECONDS = 0.5
 
 
 def printable(text: str) -> str:
@@ -60,3 +66,28 @@ class Failures:
         complain(error)
         self.exit_code = 1
         return True
+
+
+@contextmanager
+def progress_bar(total_bytes: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that counts bytes. The bar shows on a terminal, once the work is long."""
+    console = Console(stderr=True, soft_wrap=True)
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+    )
+    task, due = bar.add_task("", total=total_bytes), time.monotonic() + _QUIET_SECONDS
+
+    def advance(nbytes: int) -> None:
+        bar.advance(task, nbytes)
+        if console.is_interactive and time.monotonic() > due:
+            bar.start()
+
+    try:
+        yield advance
+    finally:
+        bar.live.stop()

@@ -24,7 +24,9 @@ class PinnedFile:
     again, and compares what the service says of it with what it said before the first opening.
     """
 
-    def __init__(self, store: Store, path: str, *, lasting: bool, head_bytes: int = HEAD_BYTES) -> None:
+    def __init__(
+        self, store: Store, path: str, *, lasting: bool, head_bytes: int = HEAD_BYTES
+    ) -> None:
         self.store, self.path = store, path
         self._stamp = self._stamp_now() if lasting else None
         self._held: tuple[int, RawFile] | None = (os.getpid(), self._open())

@@ -14,7 +14,7 @@ from hypothesis.extra import numpy as hnp
 
 import gds_store as gs
 from gds_store.formats import safetensors as our_format
-from gds_store.formats import saving_parts
+from gds_store.formats.saving import parts
 from tests.support import MIB, Tree, optional
 
 safetensors = optional("safetensors")
@@ -47,7 +47,7 @@ ONE = np.ones(1, "f4")
 
 @pytest.fixture
 def small_slabs(monkeypatch):
-    monkeypatch.setattr(saving_parts, "SLAB_BYTES", 24)
+    monkeypatch.setattr(parts, "SLAB_BYTES", 24)
 
 
 @st.composite
@@ -173,7 +173,7 @@ def test_large_data_begins_on_a_page():
 
 
 def test_rearranging_takes_bounded_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(saving_parts, "SLAB_BYTES", MIB)
+    monkeypatch.setattr(parts, "SLAB_BYTES", MIB)
     wide = np.arange(2 * MIB, dtype="i4").reshape(2, -1)
     tensors = {"reversed": wide[:, ::-1], "swapped": wide.astype(">i4")}
     gs.save(tmp_path / "m", {"imports": ONE})

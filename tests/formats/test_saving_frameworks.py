@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.formats import saving_parts
+from gds_store.formats.saving import parts
 from tests.support import example, optional
 
 
@@ -15,7 +15,7 @@ def torch():
 
 @pytest.mark.parametrize("wait", [True, False])
 def test_tensors_of_every_kind(torch, tmp_path, monkeypatch, wait):
-    monkeypatch.setattr(saving_parts, "SLAB_BYTES", 16)
+    monkeypatch.setattr(parts, "SLAB_BYTES", 16)
     weight = torch.nn.Parameter(torch.randn(5, 6))
     waves = torch.randn(3, 3, dtype=torch.complex64)
     tensors = {

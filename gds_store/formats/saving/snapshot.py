@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gds_store import system
-from gds_store.formats.saving_parts import Part, part_of, runs, size_of
+from gds_store.formats.saving.parts import Part, part_of, runs, size_of
 from gds_store.memory import host
 from gds_store.memory.borrow import borrow
 from gds_store.memory.copies import copy

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gds_store.formats import safetensors
-from gds_store.formats.saving_parts import Part, part_of
+from gds_store.formats.saving.parts import Part, part_of
 from gds_store.memory.arrays import framework_of
 
 # From this much data on, it begins on a page, as O_DIRECT and cuFile like it to.

@@ -24,10 +24,10 @@ from gds_store.errors import (
     StoreError,
     Unsupported,
 )
-from gds_store.formats import checkpoint_claims as claims
 from gds_store.formats import safetensors
-from gds_store.formats.saving_order import log
-from gds_store.formats.saving_parts import Part, write
+from gds_store.formats.saving import claims
+from gds_store.formats.saving.order import log
+from gds_store.formats.saving.parts import Part, write
 from gds_store.store import Store, read_bytes
 from gds_store.workers import and_finally
 

@@ -9,12 +9,12 @@ from functools import partial
 from typing import Literal, TypeAlias, overload
 
 from gds_store.errors import InvalidPath, Operation
-from gds_store.formats import saving_files as files
-from gds_store.formats.checkpoint import Checkpoint, Shard
 from gds_store.formats.safetensors import INDEX_SUFFIX
-from gds_store.formats.saving_order import Turn
-from gds_store.formats.saving_parts import Part, size_of, write
-from gds_store.formats.snapshot import snapshot
+from gds_store.formats.saving import files
+from gds_store.formats.saving.checkpoint import Checkpoint, Shard
+from gds_store.formats.saving.order import Turn
+from gds_store.formats.saving.parts import Part, size_of, write
+from gds_store.formats.saving.snapshot import snapshot
 from gds_store.locations import Location, locate
 from gds_store.memory.allocators import Array
 from gds_store.paths import to_file_key
