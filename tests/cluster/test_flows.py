@@ -123,6 +123,22 @@ def test_nodes_read_a_bucket_with_the_clients_options(pool, s3):
     assert "bytes by" not in reports[0].stages[0].note
 
 
+@pytest.mark.filterwarnings("ignore:.*neither ETag nor date")
+@pytest.mark.parametrize("kind", ["chunks", "rows"])
+def test_an_object_that_names_no_version_is_read_by_the_client(pool, site, tmp_path, kind):
+    def anonymous(request, answer):
+        response = answer(request)
+        for name in [*response.headers]:
+            if name.lower() in ("etag", "last-modified"):
+                del response.headers[name]
+        return response
+
+    site.fault, payload, reports = anonymous, seed(tmp_path), []
+    flow = sources(gs.Store(site.url))[kind]().map_gpu(lambda x: x, devices=[], pool=pool)
+    assert joined(flow.collect(on_report=reports.append)) == payload
+    assert f"{len(payload):,} bytes by" in reports[0].stages[0].note
+
+
 def test_a_store_in_memory_is_read_by_the_client(pool):
     (store := gs.Store("memory://")).write("raw", payload := noise(8 * CHUNK))
     flow = sources(store)["chunks"]().map_gpu(lambda x: x, devices=[], pool=pool)
