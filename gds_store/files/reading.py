@@ -18,6 +18,7 @@ from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import Memory, host_memory
 from gds_store.paths import StrPath, to_readable_key
 from gds_store.ranges import Ranges, Span, ranges_within
+from gds_store.routes.choice import HOST, Choice
 
 _BUFFER_BYTES = 64 << 10
 _REMOTE_BUFFER_BYTES = 1 << 20
@@ -37,7 +38,10 @@ class RawFile(io.RawIOBase):
         self._reader = engine.service.reader(to_readable_key(path))
         self.size = self._reader.size
 
-    def transfer(self, ranges: Ranges, target: Allocator | Memory) -> Array:
+    def transfer(
+        self, ranges: Ranges, target: Allocator | Memory, detour: str | None = None
+    ) -> Array:
+        """`detour` says why bytes that are meant for a GPU are read into host memory first."""
         started = perf_counter()
         with self._lock:
             if self.closed:
@@ -48,6 +52,8 @@ class RawFile(io.RawIOBase):
                 array, choice = self._engine.fill(self._reader, ranges, target)
         finally:
             self._leave()
+        if detour:
+            choice = Choice("bounce", detour + choice.reason.removeprefix(HOST.reason))
         self._engine.report(ranges.nbytes, started, choice)
         return array
 

@@ -12,7 +12,7 @@ from gds_store.formats import npy, npz, safetensors
 from gds_store.formats.detection import format_of, is_json, unknown_format
 from gds_store.formats.finding import find
 from gds_store.formats.headers import Stored, listed, quoted
-from gds_store.formats.pinned import PinnedFile
+from gds_store.formats.pinned import PinnedFile, distrust_caches
 from gds_store.store import Store
 from gds_store.workers import for_each, io_depth
 
@@ -98,6 +98,7 @@ class Catalog:
         for_each(open_shard, keys, min(len(keys), io_depth()))
         if absent:  # The first in order, whichever thread was quickest.
             path = min(absent)
+            distrust_caches(store, self._file.path)
             cause = "the index names this shard, which is missing"
             raise NotFound(cause, path=path) from absent[path]
         return shards

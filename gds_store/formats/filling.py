@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gds_store.formats.catalog import Catalog, Entry
-from gds_store.formats.gathering import Read
+from gds_store.formats.gathering import Read, carry_out
 from gds_store.formats.headers import listed
 from gds_store.formats.places import place_of
 from gds_store.formats.safetensors import TORCH_F4
@@ -50,6 +51,14 @@ def reads_into(
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise type(problems[0][1])(f"into does not fit the file: {causes}{more}")
     return reads
+
+
+def fill(reads: list[Read]) -> None:
+    """Autograd learns of the change, and so refuses a gradient that needs the old values."""
+    for read in reads:
+        if is_instance(tensor := read.place.flat, "torch", "Tensor") and not tensor.is_inference():
+            sys.modules["torch"].autograd.graph.increment_version(tensor)
+    carry_out(reads)
 
 
 def warn_of_unused(names: list[str]) -> None:

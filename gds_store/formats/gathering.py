@@ -76,8 +76,7 @@ def carry_out(reads: Iterable[Read]) -> None:
             direct.setdefault(read.entry.file, []).append(runs)
         elif _needs_gds(read):
             raise GdsUnavailable(
-                "the array must be converted or rearranged on the host, so cuFile cannot read it",
-                fix='Use gds="auto".',
+                f"{_detour(read)}, so cuFile cannot read it", fix='Use gds="auto".'
             )
         else:
             staged.append(read)
@@ -100,8 +99,18 @@ def carry_out(reads: Iterable[Read]) -> None:
 
 
 def _needs_gds(read: Read) -> bool:
-    required = read.entry.file.store._engine.settings.gds == "require"
-    return required and device_of(read.place.flat) != "cpu"
+    return read.entry.file.store._engine.settings.gds == "require" and bool(_detour(read))
+
+
+def _detour(read: Read) -> str | None:
+    """Of a read that is staged, why it does not go straight to its GPU, if it has one."""
+    if device_of(read.place.flat) == "cpu":
+        return None
+    if read.entry.compressed:
+        return "the member is expanded on the host"
+    if read.place.dtype != read.entry.stored.dtype:
+        return "the byte order is converted on the host"
+    return "the items are rearranged on the host"
 
 
 def _direct(read: Read) -> _Direct | None:
@@ -145,21 +154,24 @@ def _transfer(file: PinnedFile, group: list[_Direct], memory: Memory) -> None:
 
 def _stage(read: Read) -> None:
     (file, stored, compressed), selection, place = read
+    detour = _detour(read)
     if selection is None:
         selection = select(stored._replace(shape=(math.prod(stored.shape),), fortran=False), ...)
     if not place.strides:
         lengths = [axis.length for axis in selection.axes]
         place = place._replace(strides=strides_of(lengths, place.dtype.itemsize))
     if compressed:
-        with compressed.opened() as expansion:
+        with compressed.opened(detour) as expansion:
             _gather(expansion.fetch, selection, place)
             expansion.verify()
     else:
-        _gather(partial(_fetch, file), selection, place)
+        _gather(partial(_fetch, file, detour), selection, place)
 
 
-def _fetch(file: PinnedFile, offsets: Int64s, nbytes: int, out: memoryview) -> None:
-    file.read_ranges(offsets, nbytes, host_memory(out))
+def _fetch(
+    file: PinnedFile, detour: str | None, offsets: Int64s, nbytes: int, out: memoryview
+) -> None:
+    file.read_ranges(offsets, nbytes, host_memory(out), detour)
 
 
 def _gather(fetch: _Fetch, selection: Selection, place: Place) -> None:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, Literal
 
 import numpy as np
 
 from gds_store.errors import Unsupported
 from gds_store.formats.catalog import Catalog, Entry, with_catalog
-from gds_store.formats.filling import read_into
+from gds_store.formats.filling import fill, read_into
 from gds_store.formats.gathering import Read, carry_out
 from gds_store.formats.headers import listed
 from gds_store.formats.places import Maker
 from gds_store.formats.selection import select
-from gds_store.locations import Location, locate
+from gds_store.locations import Location, locate, naming
 from gds_store.memory import devices
 from gds_store.memory.allocators import Array
 from gds_store.memory.dtypes import DType
@@ -35,8 +36,12 @@ def open_array(
         Unsupported: The member is compressed.
     """
     store, path = locate(url)
+    store = copy.copy(store)  # Like an open file, the array outlives the store's `close`.
     settings = store._engine.settings
-    entry = with_catalog("open_array", store, path, lambda found: _entry(found, name), lasting=True)
+    with naming(url):
+        entry = with_catalog(
+            "open_array", store, path, lambda found: _entry(found, name), lasting=True
+        )
     device = settings.device if device is None else device
     return LazyArray(entry, device, framework or settings.framework)
 
@@ -112,7 +117,7 @@ class LazyArray:
 
     def _read_into(self, index: Any, out: Array) -> None:
         """Fill an array that has `dtype`, and the shape of what the index selects."""
-        carry_out([read_into(self._entry, index, out)])
+        fill([read_into(self._entry, index, out)])
 
     def _on(self, device: str, framework: str | None) -> LazyArray:
         """The same version, giving other arrays. Here no framework means NumPy's or CuPy's."""

@@ -9,7 +9,7 @@ from gds_store.formats import filling, selection
 from gds_store.formats.catalog import NAMELESS, Catalog, with_catalog
 from gds_store.formats.gathering import Read, carry_out
 from gds_store.formats.places import Maker
-from gds_store.locations import Location, locate
+from gds_store.locations import Location, locate, naming
 from gds_store.memory.allocators import Array
 
 Select: TypeAlias = str | Iterable[str] | Callable[[str], object] | Mapping[str, Any]
@@ -49,10 +49,12 @@ def load(
         maker = Maker(
             settings.device if device is None else device, framework or settings.framework
         )
-        return with_catalog("load", store, path, lambda found: _load(found, choice, maker))
+        with naming(url):
+            return with_catalog("load", store, path, lambda found: _load(found, choice, maker))
     if device is not None or framework is not None:
         raise ValueError("into has a device and a framework of its own; give neither with it")
-    filled, unused = with_catalog("load", store, path, lambda found: _fill(found, choice, into))
+    with naming(url):
+        filled, unused = with_catalog("load", store, path, lambda found: _fill(found, choice, into))
     filling.warn_of_unused(unused)
     return filled
 
@@ -112,8 +114,8 @@ def _fill(catalog: Catalog, choice: _Choice, into: Any) -> tuple[Any, list[str]]
         raise TypeError(f"for this file into must be {needed}, not {type(into).__name__}")
     wanted = _indices(catalog, choice, catalog.names)
     if catalog.is_array:
-        carry_out([filling.read_into(catalog.entries([NAMELESS])[0], ..., into)])
+        filling.fill([filling.read_into(catalog.entries([NAMELESS])[0], ..., into)])
         return into, []
     indices = _indices(catalog, choice, into)
-    carry_out(filling.reads_into(catalog, indices, into))
+    filling.fill(filling.reads_into(catalog, indices, into))
     return {name: into[name] for name in indices}, [name for name in wanted if name not in into]

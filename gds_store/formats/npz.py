@@ -35,8 +35,9 @@ _ENCRYPTED = 1
 class Archive:
     def __init__(self, file: PinnedFile) -> None:
         self._file = file
+        self._cursor = _Cursor(file)
         with _translating("the zip archive is truncated or damaged"):
-            self._zip = zipfile.ZipFile(cast(IO[bytes], _Cursor(file)))
+            self._zip = zipfile.ZipFile(cast(IO[bytes], self._cursor))
         members = self._zip.infolist()
         self._members = {m.filename.removesuffix(".npy"): m for m in members if not _is_folder(m)}
         self.names = self._members.keys()
@@ -72,7 +73,7 @@ class Archive:
     def _array(self, member: zipfile.ZipInfo, glance: bytes) -> tuple[Stored, Compressed | None]:
         _check(member)
         if member.compress_type == zipfile.ZIP_DEFLATED:
-            compressed = Compressed(partial(self._zip.open, member))
+            compressed = Compressed(self._cursor, partial(self._zip.open, member))
             with compressed.opened() as expansion:
                 return npy.read_header(expansion.read, member.file_size), compressed
         if len(glance) < _LOCAL_HEADER.size or not glance.startswith(b"PK\x03\x04"):
@@ -110,11 +111,14 @@ def _check(member: zipfile.ZipInfo) -> None:
 class Compressed:
     """A deflated member, which can only be read from its start."""
 
-    def __init__(self, open_stream: Callable[[], IO[bytes]]) -> None:
+    def __init__(self, cursor: _Cursor, open_stream: Callable[[], IO[bytes]]) -> None:
+        self._cursor = cursor
         self._open_stream = open_stream
 
     @contextmanager
-    def opened(self) -> Iterator[Expansion]:
+    def opened(self, detour: str | None = None) -> Iterator[Expansion]:
+        """One member of an archive at a time. `detour` is as for `RawFile.transfer`."""
+        self._cursor.detour = detour
         with _translating("its compressed data is damaged"):
             stream = self._open_stream()
         with stream:
@@ -154,6 +158,7 @@ class _Cursor:
     def __init__(self, file: PinnedFile) -> None:
         self._file = file
         self._position = 0
+        self.detour: str | None = None
 
     def seekable(self) -> bool:
         return True
@@ -173,7 +178,9 @@ class _Cursor:
             raise FormatError(
                 f"the directory claims {nbytes} bytes, past the limit of {MAX_DIRECTORY_BYTES}"
             )
-        data = self._file.read(self._position, self._file.size if nbytes < 0 else nbytes)
+        data = self._file.read(
+            self._position, self._file.size if nbytes < 0 else nbytes, self.detour
+        )
         self._position += len(data)
         return data
 

@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike
 from gds_store.errors import Changed, IsADirectory, NotADirectory, NotFound, Operation
 from gds_store.files.reading import RawFile
 from gds_store.formats.detection import HEAD_BYTES
+from gds_store.layers.cache.service import CachedService
+from gds_store.layers.layer import Layered
 from gds_store.memory import host
 from gds_store.memory.regions import Memory, host_memory
 from gds_store.ranges import Ranges, Span, ranges_within
@@ -37,17 +39,20 @@ class PinnedFile:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_held": None, "head": b""}
 
-    def read(self, offset: int, nbytes: int) -> bytes:
+    def read(self, offset: int, nbytes: int, detour: str | None = None) -> bytes:
         """Bytes of a header. They stop at the end of the file."""
         nbytes = max(min(nbytes, self.size - offset), 0)
         if offset + nbytes <= len(self.head) or not nbytes:
             return self.head[offset : offset + nbytes]
         result, view = host.empty_bytes(nbytes)
-        self._transfer(Span(offset, nbytes), host_memory(view))
+        self._transfer(Span(offset, nbytes), host_memory(view), detour)
         return result
 
-    def read_ranges(self, offsets: ArrayLike, sizes: ArrayLike, out: Memory) -> None:
-        self._transfer(ranges_within(self.size, offsets, sizes), out)
+    def read_ranges(
+        self, offsets: ArrayLike, sizes: ArrayLike, out: Memory, detour: str | None = None
+    ) -> None:
+        """`detour` is as for `RawFile.transfer`."""
+        self._transfer(ranges_within(self.size, offsets, sizes), out, detour)
 
     def rest(self) -> None:
         """Hold no descriptor between reads. A remote file has none, and is dear to open."""
@@ -59,16 +64,16 @@ class PinnedFile:
         if held:
             held[1].close()
 
-    def _transfer(self, ranges: Ranges, out: Memory) -> None:
+    def _transfer(self, ranges: Ranges, out: Memory, detour: str | None) -> None:
         held = self._held
         if held and held[0] == os.getpid():
-            held[1].transfer(ranges, out)
+            held[1].transfer(ranges, out, detour)
         elif self.store._engine.service.remote:
             self._held = held = os.getpid(), self._reopen()
-            held[1].transfer(ranges, out)
+            held[1].transfer(ranges, out, detour)
         else:
             with self._reopen() as file:
-                file.transfer(ranges, out)
+                file.transfer(ranges, out, detour)
 
     def _open(self) -> RawFile:
         with Operation("open", self.path):
@@ -87,3 +92,12 @@ class PinnedFile:
     def _stamp_now(self) -> tuple[int, object]:
         metadata = self.store.stat(self.path)
         return metadata.size, metadata.etag or metadata.modified
+
+
+def distrust_caches(store: Store, key: str) -> None:
+    """Have the next read ask the origin, even if the cached version has time to live."""
+    service = store._engine.service
+    while isinstance(service, Layered):
+        if isinstance(service, CachedService):
+            service.shared.versions.invalidate(service._identity(key))
+        service = service.inner

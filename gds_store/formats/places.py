@@ -147,6 +147,8 @@ class Maker:
         its page as it does in the file, and O_DIRECT needs no staging.
         """
         nbytes = stored.nbytes
+        if self.is_numpy and nbytes < host.HUGE_PAGE_BYTES:
+            return Place(host.empty(nbytes), kind.dtype)
         if nbytes < host.HUGE_PAGE_BYTES or self._allocator.gpu or self._mappings == _MAX_MAPPINGS:
             return Place(self._allocator.empty(nbytes)[0], kind.dtype)
         self._mappings += 1
@@ -160,8 +162,8 @@ class Maker:
         return Place(sys.modules["torch"].from_numpy(flat) if is_torch else flat, kind.dtype)
 
     def finish(self, place: Place, kind: Kind, shape: tuple[int, ...]) -> Array:
-        if not kind.dtype.itemsize:
-            return np.ndarray(shape, kind.dtype)
+        if self.is_numpy:
+            return np.ndarray(shape, kind.dtype, place.flat)
         return self._allocator.finish(place.flat, kind.own, shape)
 
     def transposed(self, array: Array) -> Array:

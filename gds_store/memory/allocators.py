@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +21,9 @@ FRAMEWORKS = (None, "torch", "jax")
 _BYTE = np.dtype(np.uint8)
 _JAX_ALIGNMENT_BYTES = 64  # It copies a host array that is aligned any less.
 
+# For when a GPU is full. Each frees about so many bytes there, and says whether it had any.
+reclaimers: list[Callable[[Gpu, int], bool]] = []
+
 
 class Allocator:
     """NumPy arrays, and the base of the others. It may be used from any thread."""
@@ -28,6 +32,18 @@ class Allocator:
 
     def empty(self, nbytes: int) -> tuple[Array, Memory]:
         """An array of bytes, and its memory to be filled."""
+        if not self.gpu:
+            return self._empty(nbytes)
+        wanted = nbytes
+        while True:
+            try:
+                return self._empty(nbytes)
+            except DeviceFull:
+                if not any(reclaim(self.gpu, wanted) for reclaim in reclaimers):
+                    raise
+            wanted = 2 * wanted + 1
+
+    def _empty(self, nbytes: int) -> tuple[Array, Memory]:
         return _on_host(host.empty(nbytes))
 
     def dtype(self, dtype: Any) -> Any:
@@ -54,7 +70,7 @@ class _CuPy(Allocator):
         self._stream = gpu.cuda.cupy.cuda.get_current_stream(gpu.index)
         self._fence = gpu.fence(self._stream)
 
-    def empty(self, nbytes: int) -> tuple[Array, Memory]:
+    def _empty(self, nbytes: int) -> tuple[Array, Memory]:
         cupy = self.gpu.cuda.cupy
         with self.gpu.current():
             if cupy.cuda.get_current_stream(self.gpu.index) is self._stream:
@@ -78,11 +94,13 @@ class _Torch(Allocator):
                 self._stream = self._torch.cuda.current_stream(gpu.index)
             self._fence = gpu.fence(self._stream)
 
-    def empty(self, nbytes: int) -> tuple[Array, Memory]:
+    def _empty(self, nbytes: int) -> tuple[Array, Memory]:
         torch = self._torch
         if not self.gpu:
-            array, memory = super().empty(nbytes)
-            return torch.from_numpy(array) if nbytes else torch.empty(0, dtype=torch.uint8), memory
+            array, memory = super()._empty(nbytes)
+            if nbytes:
+                return torch.from_numpy(array), memory
+            return torch.empty(0, dtype=torch.uint8, device="cpu"), memory
         try:
             with self.gpu.current(), torch.cuda.stream(self._stream):
                 tensor = torch.empty(nbytes, dtype=torch.uint8, device=f"cuda:{self.gpu.index}")
@@ -116,9 +134,9 @@ class _Jax(Allocator):
         self._jax = importlib.import_module("jax")
         self._cupy = _CuPy(gpu) if gpu else None
 
-    def empty(self, nbytes: int) -> tuple[Array, Memory]:
+    def _empty(self, nbytes: int) -> tuple[Array, Memory]:
         if self._cupy:
-            return self._cupy.empty(nbytes)
+            return self._cupy._empty(nbytes)
         array = host.empty(nbytes)
         if array.ctypes.data % _JAX_ALIGNMENT_BYTES:
             array = host.aligned(nbytes, _JAX_ALIGNMENT_BYTES)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gds_store.cli import copy
+from gds_store.cli import copy, terminal
 from gds_store.files import WriteFile
 
 DATA = os.urandom(10_000)
@@ -164,8 +164,8 @@ def test_source_that_changes_is_blamed(cli, midway):
 
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_long_copy_shows_a_bar_on_a_terminal(cli, monkeypatch, is_terminal):
-    monkeypatch.setattr(copy, "_QUIET_SECONDS", -1)
-    monkeypatch.setattr(copy.Console, "is_terminal", is_terminal)
+    monkeypatch.setattr(terminal, "_QUIET_SECONDS", -1)
+    monkeypatch.setattr(terminal.Console, "is_terminal", is_terminal)
     monkeypatch.setenv("TERM", "xterm")
     status, out, errors = cli("cp", "d/large", "new")
     assert (status, out, "10.0 kB" in "".join(errors)) == (0, b"", is_terminal)

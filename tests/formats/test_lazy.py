@@ -143,3 +143,10 @@ def test_threads_and_forked_workers(path):
     worker.start()
     worker.join()
     assert worker.exitcode == 0
+
+
+def test_it_outlives_the_closing_of_its_store():
+    store, path = in_memory(npy_bytes(numbers(3, 2)))
+    with store:
+        array = gs.open_array((store, path))
+    assert array[2].tolist() == [4, 5]

@@ -182,6 +182,27 @@ def test_byte_orders_and_fortran_order(device, save):
     assert loaded["big_endian"].dtype.isnative == (device == "cuda")
 
 
+@pytest.mark.parametrize(
+    ("save", "name", "index", "reason"),
+    [
+        (np.savez, "swapped", ..., "the byte order is converted on the host"),
+        (np.savez, "plain", np.s_[::2], "the items are rearranged on the host"),
+        (np.savez_compressed, "plain", ..., "the member is expanded on the host"),
+    ],
+)
+def test_a_detour_on_the_way_to_the_gpu_is_reported(cupy, save, name, index, reason):
+    plain, transfers = np.frombuffer(support.noise(400_000), "<i4"), []
+    payload = samples.npz_bytes(arrays := {"plain": plain, "swapped": plain.astype(">i4")}, save)
+    location = in_memory(payload, on_transfer=transfers.append)
+    for device, route in (("cuda", "bounce"), ("cpu", "host")):
+        transfers.clear()
+        assert_same(
+            gs.load(location, select={name: index}, device=device)[name], arrays[name][index]
+        )
+        largest = max(transfers)
+        assert (largest.route, largest.reason.startswith(reason)) == (route, device == "cuda")
+
+
 def test_required_gds_is_never_passed_by(make_setup):
     setup = make_setup("fs", "cufile")
     setup.backend.put("f", samples.npz_bytes(AWKWARD | {"row": numbers(9)}))

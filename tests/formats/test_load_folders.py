@@ -90,10 +90,20 @@ def test_a_folder_must_hold_one_whole_model(tmp_path):
         load(tmp_path)
 
 
+@pytest.mark.parametrize("verb", [gs.load, gs.open_array, lambda url: gs.save(url, version(1))])
+def test_an_error_names_the_path_as_it_was_given(tmp_path, monkeypatch, verb):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    for url in ("file/m", tmp_path / "file/m", (gs.Store("."), "file/m")):
+        with pytest.raises(gs.NotADirectory) as raised:
+            verb(url)
+        assert raised.value.path == ("file/m" if isinstance(url, tuple) else str(url))
+
+
 def test_a_missing_file_is_named_and_not_its_index(tmp_path):
     with pytest.raises(gs.NotFound) as raised:
         load(tmp_path / "absent.safetensors")
-    assert raised.value.path == "absent.safetensors"
+    assert raised.value.path == str(tmp_path / "absent.safetensors")
 
 
 def test_the_index_decides(tmp_path):

@@ -145,3 +145,25 @@ def test_meta_tensors_are_refused_by_name(location):
     into = blanks() | {"b": support.optional("torch").empty(5, device="meta")}
     with pytest.raises(ValueError, match=r"meta tensors.*'b'.*to_empty"):
         gs.load(location, into=into)
+
+
+@pytest.mark.parametrize("view", [lambda tensor: tensor, lambda tensor: tensor.T])
+def test_autograd_refuses_a_gradient_of_overwritten_weights(view):
+    torch = support.optional("torch")
+    location = in_memory(samples.npz_bytes({"w": numbers(2, 2)}))
+    weight = torch.ones(2, 2, requires_grad=True)
+    loss = (weight * weight).sum()
+    gs.load(location, into={"w": view(weight.detach())})
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        frozen = view(torch.ones(2, 2))
+    assert gs.load(location, into={"w": frozen})["w"].tolist() == [[0, 1], [2, 3]]
+
+
+def test_the_default_device_of_pytorch_has_no_say():
+    torch = support.optional("torch")
+    location = in_memory(samples.npz_bytes({"empty": numbers(0, 2), "full": numbers(2)}))
+    with torch.device("meta"):
+        loaded = gs.load(location, framework="torch")
+    assert [tensor.device.type for tensor in loaded.values()] == ["cpu", "cpu"]

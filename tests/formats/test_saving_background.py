@@ -1,6 +1,7 @@
 """`wait=False`: the snapshot, the order of saves, failures and the exit."""
 
 import errno
+import json
 import threading
 from concurrent.futures import Future
 
@@ -109,6 +110,20 @@ def test_at_exit_pending_saves_finish_and_failures_show(tmp_path):
     assert "saving 'file/b.npy' in the background failed" in python(code, tmp_path)
     assert (np.load(tmp_path / "a.npy") == 2).all()
     assert np.load(tmp_path / "late.npy") == 9
+
+
+def test_at_exit_a_pending_save_to_a_bucket_finishes(s3):
+    code = """
+        import json, sys, time, numpy as np, gds_store as gs
+        class Slow(gs.layers.Layer):
+            def around(self, call, proceed):
+                time.sleep(0.02)
+                return proceed()
+        store = gs.Store(sys.argv[1], options=json.loads(sys.argv[2]), layers=[Slow()])
+        gs.save((store, "m"), {"a": np.array(1), "b": np.array(2)}, shard_bytes=1, wait=False)
+    """
+    python(code, s3.url, json.dumps(s3.options))
+    assert gs.load((gs.Store(s3.url, options=s3.options), "m"), device="cpu") == {"a": 1, "b": 2}
 
 
 def test_a_forked_child_does_not_wait_for_its_parents_saves(tmp_path):

@@ -15,7 +15,7 @@ from gds_store.formats.saving.checkpoint import Checkpoint, Shard
 from gds_store.formats.saving.order import Turn
 from gds_store.formats.saving.parts import Part, size_of, write
 from gds_store.formats.saving.snapshot import snapshot
-from gds_store.locations import Location, locate
+from gds_store.locations import Location, locate, naming
 from gds_store.memory.allocators import Array
 from gds_store.paths import to_file_key
 from gds_store.store import Store
@@ -80,7 +80,7 @@ def save(
     """
     store, path = locate(url)
     store = copy.copy(store)  # The caller may close its own while the save is pending.
-    with Operation("save", path):
+    with naming(url), Operation("save", path):
         key = to_file_key(path)
         if key.endswith(f".safetensors{INDEX_SUFFIX}"):
             raise InvalidPath("it names an index", fix=f'Leave out "{INDEX_SUFFIX}".')
@@ -94,6 +94,7 @@ def save(
         work = partial(write, store, key, keep(files.npy_file(tensors)))
     else:
         raise ValueError(".npy has neither metadata nor shards; safetensors has both")
+    work = naming(url)(work)
     if not wait:
         return turn.start(work)
     turn.run(work)

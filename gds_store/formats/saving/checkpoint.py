@@ -7,8 +7,8 @@ here leaves it the old checkpoint or the new one wherever they stop. docs/saving
 from __future__ import annotations
 
 import json
-import os
 import re
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -25,6 +25,7 @@ from gds_store.errors import (
     Unsupported,
 )
 from gds_store.formats import safetensors
+from gds_store.formats.pinned import distrust_caches
 from gds_store.formats.saving import claims
 from gds_store.formats.saving.order import log
 from gds_store.formats.saving.parts import Part, write
@@ -35,6 +36,9 @@ _NUMBERED = r"-\d{5,}-of-\d{5,}\.safetensors"
 # How far a plain save looks for leftovers where there is no index. If it listed all of a crowded
 # folder, filling one would take quadratic time.
 _GLANCE_ENTRIES = 256
+# How long a sharded save waits for a notice. Its plain save acts within a third of that, or never.
+_NOTICE_SECONDS = 30.0
+_POLL_SECONDS = 0.02
 
 
 class Shard(NamedTuple):
@@ -58,10 +62,7 @@ class Checkpoint:
             if not self._store.exists(self._index):
                 return self._sweep(most_entries=_GLANCE_ENTRIES)
             adopted = self._adopted()
-            # A sharded save that is under way counts on its index when it deletes the plain file.
-            busy = any(map(self._is_claimed, self._files_by_token()))
-            if not busy and self._store.exists(self._plain):
-                self._store.delete(self._index)
+            self._delete_index()
             return self._sweep(adopted)
 
     def replace_with_shards(self, shards: Sequence[Shard], total_bytes: int) -> None:
@@ -73,17 +74,23 @@ class Checkpoint:
         with self._tidying():
             adopted = self._adopted()
             self._sweep()
-        token, settled = os.urandom(8).hex(), True
+        token, settled = claims.new_token(), True
 
         def save() -> None:
             nonlocal settled
             claims.active.add(token)
             self._store.write(self._claim(token), claims.signature())
             index = self._write_shards(shards, token, total_bytes)
+            with self._tidying():
+                self._await_notices()
             try:
                 self._store.write(self._index, index)
-            except (ConnectionError, TimeoutError):
-                settled = False  # The server may yet take the index, so its shards must stay.
+            except BaseException as error:
+                # If the server may yet take the index, its shards must stay.
+                interrupted = self._store._engine.service.remote and not isinstance(
+                    error, Exception
+                )
+                settled = not (interrupted or isinstance(error, ConnectionError | TimeoutError))
                 raise
             self._delete_plain(token)
 
@@ -112,6 +119,36 @@ class Checkpoint:
             raise Changed(cause, operation="save", path=self._plain)
         return index
 
+    def _delete_index(self) -> None:
+        """Unless a sharded save is under way, which counts on it when it deletes the plain file.
+
+        Each of the two writes a file before it looks for the other's, so one is always seen.
+        """
+        token, deadline = claims.new_token(), time.monotonic() + _NOTICE_SECONDS / 3
+
+        def delete() -> None:
+            claims.active.add(token)
+            self._store.write(self._notice(token), claims.signature(), durable=False)
+            busy = any(self._stands(self._claim(other), other) for other in self._files_by_token())
+            if not busy and self._store.exists(self._plain) and time.monotonic() < deadline:
+                self._store.delete(self._index)
+
+        def withdraw() -> None:
+            claims.active.discard(token)
+            self._store.delete(self._notice(token))
+
+        and_finally(delete, withdraw)
+
+    def _await_notices(self) -> None:
+        """Outlast the plain saves that looked before our claim was there."""
+        files = self._files_by_token()
+        deadline = time.monotonic() + _NOTICE_SECONDS
+        for token, paths in files.items():
+            if (notice := self._notice(token)) in paths:
+                while self._stands(notice, token) and time.monotonic() < deadline:
+                    time.sleep(_POLL_SECONDS)
+                self._store.delete(notice)
+
     def _delete_plain(self, token: str) -> None:
         if self._store.exists(self._plain):
             self._store.delete(self._plain)
@@ -122,15 +159,17 @@ class Checkpoint:
         """Delete the shards that no index names, or ever will."""
         doomed = list(adopted)
         for token, paths in self._files_by_token(most_entries).items():
-            if not self._is_claimed(token):
-                self._store.delete(self._claim(token))
+            claim = self._notice(token) if self._notice(token) in paths else self._claim(token)
+            if not self._stands(claim, token):
+                self._store.delete(claim)
                 doomed += paths
         # Only now, when none of those saves can commit any more, does the index settle it.
         for path in set(doomed) - self._indexed() if doomed else ():
             self._store.delete(path)
 
     def _files_by_token(self, most_entries: int | None = None) -> dict[str, list[str]]:
-        ours = re.compile(rf"{re.escape(self._name)}-([0-9a-f]{{16}})(?:{_NUMBERED}|\.saving)")
+        endings = rf"{_NUMBERED}|\.saving|\.deleting"
+        ours = re.compile(rf"{re.escape(self._name)}-([0-9a-f]{{16}})(?:{endings})")
         found = defaultdict(list)
         with suppress(NotFound):
             for path, metadata in islice(self._store.list(self._folder), most_entries):
@@ -139,6 +178,7 @@ class Checkpoint:
         return found
 
     def _indexed(self) -> set[str]:
+        distrust_caches(self._store, self._index)
         try:
             index = read_bytes(self._store, self._index, 0, safetensors.MAX_HEADER_BYTES, True)
         except NotFound:
@@ -156,8 +196,11 @@ class Checkpoint:
     def _claim(self, token: str) -> str:
         return f"{self._plain}-{token}.saving"
 
-    def _is_claimed(self, token: str) -> bool:
-        return claims.stands(self._store, self._claim(token), token)
+    def _notice(self, token: str) -> str:
+        return f"{self._plain}-{token}.deleting"
+
+    def _stands(self, path: str, token: str) -> bool:
+        return claims.stands(self._store, path, token)
 
     @contextmanager
     def _tidying(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 A sharded save writes a claim before its first shard, and deletes it after its commit. A claim is
 void once its process is known to be dead, which only its own machine can tell, or after a day.
+The notice of a plain save that is about to delete the index is a claim too.
 """
 
 from __future__ import annotations
@@ -21,6 +22,10 @@ LIFETIME = timedelta(days=1)
 _MOST_BYTES = 4096
 # The tokens of this process's saves that are under way.
 active: set[str] = set()
+
+
+def new_token() -> str:
+    return os.urandom(8).hex()
 
 
 def signature() -> bytes:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
+from contextlib import suppress
 
 from gds_store.layers.layer import Layered
 from gds_store.services.fs.service import FsService
@@ -16,6 +18,8 @@ from gds_store.store import Store
 from gds_store.workers import and_finally
 
 log = logging.getLogger("gds_store")
+
+_THREAD_NAME = "gds-store-save"
 
 _lock = threading.Lock()
 # For each target with saves under way, their turns. The first is set, and the others wait.
@@ -44,7 +48,7 @@ class Turn:
         """Save on a new thread, which the interpreter waits for before it exits."""
         future: Future[None] = Future()
         thread = threading.Thread(
-            target=self._serve, args=(save, future), name="gds-store-save", daemon=False
+            target=self._serve, args=(save, future), name=_THREAD_NAME, daemon=False
         )
         try:
             self._join()
@@ -112,6 +116,11 @@ def _target(store: Store, key: str) -> Hashable:
     return (service, key) if isinstance(service, MemoryService) else key.rpartition("/")[2]
 
 
+def _finish_all() -> None:
+    while pending := [t for t in threading.enumerate() if t.name == _THREAD_NAME and t.is_alive()]:
+        pending[0].join()
+
+
 def _forget_in_child() -> None:
     global _lock
     _lock = threading.Lock()
@@ -119,3 +128,9 @@ def _forget_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_in_child)
+
+# Executors, which remote services need, shut down before the interpreter waits for its threads.
+# They do so by this same hook, and what registers later runs earlier.
+with suppress(RuntimeError):  # It is exiting already.
+    importlib.import_module("concurrent.futures.thread")
+    threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
