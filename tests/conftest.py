@@ -15,7 +15,7 @@ from gds_store.services.access import Access, Requests
 from gds_store.services.fs import sources
 from tests import servers, support
 
-pytest_plugins = ["tests.s3"]
+pytest_plugins = ["tests.campaign.plugin", "tests.s3"]
 
 os.environ["no_proxy"] = "127.0.0.1"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
