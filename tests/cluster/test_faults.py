@@ -91,7 +91,7 @@ def test_a_node_that_hangs_is_left_out_and_wakes_without_old_values(make_pool, c
         fill(private, 3)
         assert values(private) == {3}
         assert values(shared) == {1, None}
-        with pytest.raises(gs.DeviceError, match="the node b is lost, as it has not answered"):
+        with pytest.raises(gs.DeviceError, match="cannot be written: the node b is lost"):
             fill(shared, 2)
     eventually(lambda: "b" in pool.nodes)
     assert values(private) == {3, None}
