@@ -67,7 +67,7 @@ def scaling(folder: Path) -> None:
     rows.tofile(folder / "rows")
     sources = {
         "sent by the client": gs.Flow.from_iter(rows),
-        "read by the nodes": gs.Flow.from_chunks(
+        "of a warm file": gs.Flow.from_chunks(
             (gs.Store(folder, device="cpu"), "rows"), chunk_bytes=MIB // 4
         ),
     }
@@ -79,6 +79,7 @@ def scaling(folder: Path) -> None:
                 {"1 node": on(pool=one).collect, "gds_store, 4 nodes": on(pool=four).collect},
                 matches(rows),
                 lambda seconds: f"{len(rows) / seconds:.0f} /s",
+                prepare=partial(harness.warm, folder / "rows"),
                 runs=2,
             )
 
