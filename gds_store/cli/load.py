@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -56,7 +57,7 @@ def load(
         return not patterns or any(fnmatchcase(name, pattern) for pattern in patterns)
 
     def describe(catalog: Catalog) -> dict[str, Stored]:
-        names = list(filter(wanted, catalog.names))
+        names = sorted(filter(wanted, catalog.names), key=_natural)
         return {n: entry.stored for n, entry in zip(names, catalog.entries(names), strict=True)}
 
     transfers: list[Transfer] = []
@@ -103,6 +104,11 @@ def _naming(location: Location) -> Iterator[None]:
         inner = "" if error.path in (None, "", location.path) else f": {error.path}"
         error.path = location.label + inner
         raise
+
+
+def _natural(name: str) -> str:
+    """By this, layer 2 comes before layer 10."""
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), name)
 
 
 def _listing(tensors: dict[str, Stored]) -> Iterator[str]:

@@ -54,7 +54,8 @@ def unknown_format(head: bytes) -> FormatError:
     if len(head) <= LENGTH_BYTES:
         return FormatError(f"the file is truncated: it has only {len(head)} bytes")
     claimed_bytes = int.from_bytes(head[:LENGTH_BYTES], "little")
-    if claimed_bytes > MAX_HEADER_BYTES and head[LENGTH_BYTES:].startswith(b"{"):
+    is_text = re.fullmatch(rb"[\s -~]*", head[:LENGTH_BYTES])
+    if claimed_bytes > MAX_HEADER_BYTES and head[LENGTH_BYTES:].startswith(b"{") and not is_text:
         return FormatError(
             f"the header claims {claimed_bytes} bytes, past the limit of {MAX_HEADER_BYTES}"
         )

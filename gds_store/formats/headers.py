@@ -14,6 +14,7 @@ from gds_store.errors import FormatError
 MAX_NESTING = 64
 MAX_AXES = 64  # as in NumPy
 
+_MARKS_AT_ONCE = 1 << 20
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGES = np.zeros(256, np.int8)
 _DEPTH_CHANGES[list(b"[{")], _DEPTH_CHANGES[list(b"]}")] = 1, -1
@@ -57,7 +58,7 @@ def checked_shape(shape: object, item_bytes: int) -> tuple[int, ...]:
 
 def parse_json(text: bytes, what: str) -> dict[str, Any]:
     """A JSON object in UTF-8. `what` names it in errors."""
-    if _nesting(text) > MAX_NESTING:
+    if _is_too_deep(text):
         raise FormatError(f"{what} is nested deeper than the limit of {MAX_NESTING} levels")
     try:
         parsed = json.loads(text.decode())
@@ -68,12 +69,19 @@ def parse_json(text: bytes, what: str) -> dict[str, Any]:
     return parsed
 
 
-def _nesting(text: bytes) -> int:
+def _is_too_deep(text: bytes) -> bool:
     """Found before parsing, since the parser recurses."""
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    in_string = np.logical_xor.accumulate(marks == ord('"'))
-    return int(_DEPTH_CHANGES[marks[~in_string]].cumsum(dtype=np.int32).max(initial=0))
+    depth, was_in_string = 0, False
+    for first in range(0, len(marks), _MARKS_AT_ONCE):
+        some = marks[first : first + _MARKS_AT_ONCE]
+        in_string = np.logical_xor.accumulate(some == ord('"')) ^ was_in_string
+        changes = _DEPTH_CHANGES[some[~in_string]]
+        if depth + changes.cumsum().max(initial=0) > MAX_NESTING:
+            return True
+        depth, was_in_string = depth + int(changes.sum()), in_string[-1]
+    return False
 
 
 def quoted(value: object) -> str:

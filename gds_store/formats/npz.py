@@ -29,6 +29,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _GLANCE_BYTES = 512  # Both headers of most members fit.
 _GLANCES_AT_ONCE = 8192
 _PIECE_BYTES = 4 << 20
+_AHEAD_BYTES = 64 << 10  # `zipfile` makes several tiny reads of each member.
 _ENCRYPTED = 1
 
 
@@ -118,7 +119,7 @@ class Compressed:
     @contextmanager
     def opened(self, detour: str | None = None) -> Iterator[Expansion]:
         """One member of an archive at a time. `detour` is as for `RawFile.transfer`."""
-        self._cursor.detour = detour
+        self._cursor.report_as(detour)
         with _translating("its compressed data is damaged"):
             stream = self._open_stream()
         with stream:
@@ -158,7 +159,12 @@ class _Cursor:
     def __init__(self, file: PinnedFile) -> None:
         self._file = file
         self._position = 0
-        self.detour: str | None = None
+        self._detour: str | None = None
+        self._ahead = 0, b""  # an offset, and the bytes from there on
+
+    def report_as(self, detour: str | None) -> None:
+        if detour != self._detour:
+            self._detour, self._ahead = detour, (0, b"")
 
     def seekable(self) -> bool:
         return True
@@ -178,9 +184,14 @@ class _Cursor:
             raise FormatError(
                 f"the directory claims {nbytes} bytes, past the limit of {MAX_DIRECTORY_BYTES}"
             )
-        data = self._file.read(
-            self._position, self._file.size if nbytes < 0 else nbytes, self.detour
-        )
+        left = max(self._file.size - self._position, 0)
+        nbytes = left if nbytes < 0 else min(nbytes, left)
+        start, ahead = self._ahead
+        if not start <= self._position <= start + len(ahead) - nbytes:
+            start = self._position
+            ahead = self._file.read(start, max(nbytes, _AHEAD_BYTES), self._detour)
+            self._ahead = start, ahead if nbytes < _AHEAD_BYTES else b""
+        data = ahead[self._position - start : self._position - start + nbytes]
         self._position += len(data)
         return data
 

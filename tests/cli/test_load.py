@@ -39,6 +39,12 @@ def test_a_url_and_a_selection(cli, model, site):
     assert b"ranged requests" in out
 
 
+def test_layers_are_listed_in_their_order(cli, tmp_path):
+    np.savez(tmp_path / "x.npz", **dict.fromkeys(["h.10.a", "h.2.b", "embed", "h.2.a"], numbers(1)))
+    names = [line.split()[-1] for line in cli("load", "x.npz").out.decode().splitlines()[:4]]
+    assert names == ["embed", "h.2.a", "h.2.b", "h.10.a"]
+
+
 def test_a_npy_file(cli, tmp_path):
     np.save(tmp_path / "x.npy", numbers(4))
     assert cli("load", "x.npy").out.startswith(b"16 bytes  float32  [4]\n1 tensor, ")

@@ -224,3 +224,21 @@ def test_fuzz_of_npz(save):
             compared += 1
             assert_same(loaded, expected)
     assert compared > 10
+
+
+@pytest.mark.parametrize("marks_at_once", [1, 7, 1 << 20])
+def test_nesting_is_counted_across_pieces(monkeypatch, marks_at_once):
+    monkeypatch.setattr("gds_store.formats.headers._MARKS_AT_ONCE", marks_at_once)
+
+    def nested(depth):
+        value = b"[" * (depth - 2) + b'"' + b"[" * 99 + b'"' + b"]" * (depth - 2)
+        return in_memory(framed(b'{"__metadata__":{"a":%b,"b":%b}}' % (value, value)))
+
+    assert gs.load(nested(64)) == {}
+    with pytest.raises(gs.FormatError, match="nested deeper"):
+        gs.load(nested(65))
+
+
+def test_text_before_a_brace_is_not_taken_for_a_length():
+    with pytest.raises(gs.FormatError, match="it begins with b'```json"):
+        gs.load(in_memory(b'```json\n{"weight_map": {}}\n```'))

@@ -203,6 +203,13 @@ def test_a_detour_on_the_way_to_the_gpu_is_reported(cupy, save, name, index, rea
         assert (largest.route, largest.reason.startswith(reason)) == (route, device == "cuda")
 
 
+def test_small_compressed_members_share_their_reads():
+    arrays, transfers = {f"a{n}": numbers(3, start=n) for n in range(100)}, []
+    payload = samples.npz_bytes(arrays, np.savez_compressed)
+    assert_same(gs.load(in_memory(payload, on_transfer=transfers.append)), arrays)
+    assert len(transfers) < 20
+
+
 def test_required_gds_is_never_passed_by(make_setup):
     setup = make_setup("fs", "cufile")
     setup.backend.put("f", samples.npz_bytes(AWKWARD | {"row": numbers(9)}))
