@@ -74,24 +74,34 @@ def disk_hit(folder: Path) -> None:
                 harness.chill(file)
 
         race("1 GiB from the disk", beside_plain, check, rate, prepare=chill, runs=1, rounds=3)
-        chill()
-        harness.warm(folder / "plain")
-        for _ in range(2):  # What is read a second time stays in the page cache.
-            store.read("large")
-        race("1 GiB from the page cache", beside_plain, check, rate, runs=2, rounds=4)
         out = np.zeros_like(data)
         into: harness.Contenders = {
             f"{OURS} disk hit": partial(store.read_into, "large", out),
             "a plain file, by Store.read_into": partial(plain.read_into, "plain", out),
         }
-        title, wipe = "The same, into memory that is there", partial(out.fill, 0)
-        race(title, into, lambda _: check(out), rate, prepare=wipe, runs=2, rounds=4)
+
+        def by_read() -> None:
+            for file in files:
+                harness.warm(file)
+
+        def by_stores() -> None:
+            for read in 2 * [*into.values()]:  # What is read a second time stays.
+                read()
+
+        # Who brought a file into the page cache decides the size of its folios, and so the speed.
+        for warm, how in ((by_read, "read()"), (by_stores, "their stores")):
+            chill()
+            warm()
+            title = f"1 GiB from the page cache, both brought there by {how}"
+            race(title, beside_plain, check, rate, runs=1, rounds=3)
+            title, wipe = "The same, into memory that is there", partial(out.fill, 0)
+            race(title, into, lambda _: check(out), rate, prepare=wipe, runs=1, rounds=3)
 
         peers = {f"fsspec {k}": by_fsspec(k, server, folder) for k in ("simplecache", "blockcache")}
-        race("1 GiB from the page cache, beside fsspec", hit | peers, check, rate, runs=3)
+        race("1 GiB from the page cache, beside fsspec", hit | peers, check, rate, runs=2)
         if importlib.util.find_spec("multistorageclient"):
             peers = {"multi-storage-client": by_multi_storage_client(server, folder)}
-            race("The same, beside NVIDIA's", hit | peers, check, rate, runs=3)
+            race("The same, beside NVIDIA's", hit | peers, check, rate, runs=2)
         else:
             print("\nabsent: multi-storage-client")
         if cache.stats().fetched_bytes != GIB:
@@ -123,7 +133,7 @@ def first_read(folder: Path) -> None:
             "no cache": partial(uncached.read, "large"),
         }
         title, check = f"A first read of 512 MiB from {server.kind}", partial(equal, expected=data)
-        race(title, readers, check, bandwidth(data.nbytes), prepare=empty, runs=1, rounds=4)
+        race(title, readers, check, bandwidth(data.nbytes), prepare=empty, runs=1, rounds=3)
 
 
 def percentiles(

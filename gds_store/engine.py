@@ -15,7 +15,6 @@ from typing import NamedTuple
 from numpy.typing import ArrayLike
 
 from gds_store.errors import InvalidPath, NotADirectory, NotFound, Operation
-from gds_store.layers.cache.memory import allocate
 from gds_store.memory.allocators import NUMPY, Allocator, Array, allocator
 from gds_store.memory.borrow import borrow
 from gds_store.memory.cuda import Gpu
@@ -89,7 +88,7 @@ class Engine:
     ) -> tuple[Array, Choice]:
         """Read into the caller's memory, or else into a new array of bytes, which is returned."""
         if isinstance(target, Allocator):
-            array, memory = allocate(target, ranges.nbytes)
+            array, memory = target.empty(ranges.nbytes)
         elif target.nbytes == ranges.nbytes:
             array, memory = None, target
         else:

@@ -11,14 +11,16 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
+from itertools import repeat
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
 from gds_store.errors import Operation
 from gds_store.layers.cache import tensors
+from gds_store.layers.cache.copies import Copies
 from gds_store.layers.cache.folder import Entry
-from gds_store.layers.cache.memory import Block, Key, MemoryTier, allocate, lock
+from gds_store.layers.cache.memory import Block, Key, MemoryTier, lock
 from gds_store.layers.cache.tensors import Description
 from gds_store.layers.cache.tiers import MISS, Stats, Tiers
 from gds_store.memory import devices, host
@@ -80,6 +82,9 @@ class TensorCache:
     def __setstate__(self, tiers: Tiers) -> None:
         self._tiers = tiers
         self._router = Router("auto", Tuning())
+        # Blocks that wait for their copies cannot be evicted, so they must be few.
+        budgets = filter(None, (tiers.device.budget_bytes, tiers.host.budget_bytes))
+        self._pending_bytes = min([_BATCH_BYTES, *(budget // 8 for budget in budgets)])
         # Not a method, as a cycle would keep the GPU's memory until the next collection.
         tiers.device.spill = partial(_sink, weakref.ref(tiers))
 
@@ -112,7 +117,9 @@ class TensorCache:
             ValueError: `out` has neither that dtype and shape, nor is it that many plain bytes.
         """
         _check_target(out, device)
-        return self._get(tensors.memory_key(key), out, device)
+        target = self._get(tensors.memory_key(key), out, device, copies := Copies())
+        copies.finish()
+        return target and target.finish()
 
     def get_many(
         self,
@@ -126,13 +133,19 @@ class TensorCache:
             raise TypeError("keys must be a collection of keys, not one key")
         _check_target(out, device)
         wanted = list(map(tensors.memory_key, keys))
-        if out is None:
-            return [self._get(key, None, device) for key in wanted]
-        if len(out) != len(wanted):
-            raise ValueError(f"out has {len(out)} arrays, for {len(wanted)} keys")
-        # With the dots a row of one dimension less is an array even if it is a single number.
-        rows = out if isinstance(out, Sequence) else (out[i, ...] for i in range(len(out)))
-        return [self._get(key, row, None) for key, row in zip(wanted, rows, strict=True)]
+        rows: Iterable[object] = repeat(None, len(wanted))
+        if out is not None:
+            if len(out) != len(wanted):
+                raise ValueError(f"out has {len(out)} arrays, for {len(wanted)} keys")
+            # With the dots a row of one dimension less is an array even if it is a single number.
+            rows = out if isinstance(out, Sequence) else (out[i, ...] for i in range(len(out)))
+        copies, targets = Copies(), []
+        for key, row in zip(wanted, rows, strict=True):
+            targets.append(self._get(key, row, device, copies))
+            if copies.nbytes >= self._pending_bytes:
+                copies.finish()
+        copies.finish()
+        return [target and target.finish() for target in targets]
 
     def delete(self, key: str) -> None:
         """Remove it from every tier. What is missing counts as deleted."""
@@ -160,11 +173,15 @@ class TensorCache:
         sources = [borrow(contiguous(put.array), writable=False) for put in puts]
         disk = self._tiers.disk
         entries = _write(disk, puts, sources) if disk else [None] * len(puts)
+        copies = Copies()
         for put, source, entry in zip(puts, sources, entries, strict=True):
+            if copies.nbytes + source.nbytes > self._pending_bytes:
+                copies.finish()
             if block := self._reserve(source.nbytes, _gpu_of(source)):
-                _copy(source, block.memory())
+                copies.add(source, block.memory())
                 block.tag = put.description, entry
-            self._place(put.key, block)
+            copies.then(partial(self._place, put.key, block))
+        copies.finish()
 
     def _reserve(self, nbytes: int, gpu: Gpu | None) -> Block | None:
         """Room in the tier that is nearer to this GPU or to the host, or else in the other."""
@@ -184,7 +201,7 @@ class TensorCache:
                 else:
                     tier.discard(key)
 
-    def _get(self, key: Key, out: object, device: str | None) -> Array | None:
+    def _get(self, key: Key, out: object, device: str | None, copies: Copies) -> _Target | None:
         tiers = self._tiers
         with lock:
             block = tiers.host.use(key) or tiers.device.use(key)
@@ -192,20 +209,22 @@ class TensorCache:
             _tier_of(tiers, block).discard(key, block)
             block = None
         if not block:
-            found = self._get_from_disk(tiers.disk, key, out, device) if tiers.disk else None
+            found = (
+                self._get_from_disk(tiers.disk, key, out, device, copies) if tiers.disk else None
+            )
             if found is None:
                 tiers.count(MISS, 1, 0)
             return found
         target = _Target(block.tag[0], out, device)
         tiers.count("device" if block.gpu else "host", 1, len(block.view))
         if not block.gpu and tiers.device.budget_bytes and (gpu := _gpu_of(target.memory)):
-            block = _move(tiers, key, block, gpu)
-        _copy(block.memory(), target.memory)
-        return target.finish()
+            block = _move(tiers, key, block, gpu, copies)
+        copies.add(block.memory(), target.memory)
+        return target
 
     def _get_from_disk(
-        self, disk: DiskTier, key: Key, out: object, device: str | None
-    ) -> Array | None:
+        self, disk: DiskTier, key: Key, out: object, device: str | None, copies: Copies
+    ) -> _Target | None:
         entries = disk.find(tensors.disk_name(key))
         if not (entries and (file := disk.open(entry := entries[0]))):
             return None
@@ -226,8 +245,8 @@ class TensorCache:
         if block:
             block.tag = description, _just_used(entry)
             self._place(key, block)
-            _copy(block.memory(), target.memory)
-        return target.finish()
+            copies.add(block.memory(), target.memory)
+        return target
 
 
 class _Target:
@@ -241,7 +260,7 @@ class _Target:
             made_by = allocator(device or description.device, description.framework)
             self._allocator: Allocator | None = made_by
             self._dtype, self._shape = made_by.dtype(layout.dtype), layout.shape
-            self._array, self.memory = allocate(made_by, layout.nbytes)
+            self._array, self.memory = made_by.empty(layout.nbytes)
             return
         if (given := layout_of(out)) != layout and given != Layout(_BYTE, (layout.nbytes,)):
             raise ValueError(f"out is {_spelt(given)}, but the array is {_spelt(layout)}")
@@ -269,34 +288,30 @@ def _gpu_of(memory: Memory) -> Gpu | None:
     return region.gpu if isinstance(region, DeviceRegion) else None
 
 
-def _copy(source: Memory, target: Memory) -> None:
-    """`copy` for single views, without its fixed cost where both are the host's."""
-    origin, goal = source.regions[0], target.regions[0]
-    if isinstance(origin, HostRegion) and isinstance(goal, HostRegion):
-        host.copy(goal.views[0], origin.views[0])
-    else:
-        copy(source, target)
-
-
 def _tier_of(tiers: Tiers, block: Block) -> MemoryTier:
     return tiers.device if block.gpu else tiers.host
 
 
-def _move(tiers: Tiers, key: Key, block: Block, gpu: Gpu | None) -> Block:
+def _move(tiers: Tiers, key: Key, block: Block, gpu: Gpu | None, copies: Copies) -> Block:
     """Move an entry to a GPU or to the host, unless there is no room or it has been replaced."""
     if not (moved := (tiers.device if gpu else tiers.host).reserve(len(block.view), gpu)):
         return block
-    copy(block.memory(), moved.memory())
+
+    def replace() -> None:
+        with lock:
+            if _tier_of(tiers, block).discard(key, block):
+                _tier_of(tiers, moved).insert(key, moved)
+
     moved.tag = block.tag
-    with lock:
-        if _tier_of(tiers, block).discard(key, block):
-            _tier_of(tiers, moved).insert(key, moved)
+    copies.add(block.memory(), moved.memory())
+    copies.then(replace)
     return moved
 
 
 def _sink(tiers: weakref.ref[Tiers], key: Key, block: Block) -> None:
     if alive := tiers():
-        _move(alive, key, block, None)
+        _move(alive, key, block, None, copies := Copies())
+        copies.finish()
 
 
 def _write(disk: DiskTier, puts: Sequence[_Put], sources: Sequence[Memory]) -> list[Entry | None]:

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import gds_store as gs
+from gds_store.layers.cache import copies
+from gds_store.layers.cache.memory import MemoryTier
 from tests.support import MIB, example, optional, python
 
 
@@ -127,6 +129,7 @@ def test_a_scan_does_not_flush_what_is_used(cache, tier):
         (lambda c: c.put(b"k", filled(1)), TypeError, "must be a str"),
         (lambda c: c.put_many({"k": filled(1), "l": [1]}), TypeError, "not an array"),
         (lambda c: c.put("k", np.array([None])), TypeError, "plain bytes"),
+        (lambda c: c.put("k", np.ma.array([1], mask=[1])), TypeError, "lose its mask"),
         (lambda c: c.put_many([("k", filled(1))]), TypeError, "mapping"),
         (lambda c: c.get_many("k"), TypeError, "not one key"),
         (lambda c: c.get_many(["k"], out=[]), ValueError, "0 arrays, for 1 keys"),
@@ -172,6 +175,30 @@ def test_the_device_tier_keeps_its_budget_and_gives_way(cupy, simgpu):
     assert simgpu.live_bytes() <= before
     assert (cache.get("late", device="cpu") == 5).all()
     assert len(cache.get("29")) == (29 * 400_009) % len(array)
+
+
+@pytest.mark.parametrize("home", ["device", "host"])
+def test_many_arrays_are_copied_before_one_wait(cupy, monkeypatch, home):
+    cache, keys = gs.TensorCache(device_bytes=8 * MIB, host_bytes=8 * MIB), list("abcdefgh")
+    values, batches, copy = np.arange(8000, dtype="f4").reshape(8, -1), [], copies.copy
+    arrays = cupy.asarray(values) if home == "device" else values
+    monkeypatch.setattr(copies, "copy", lambda *pair: batches.append(copy(*pair)))
+    cache.put_many(dict(zip(keys, arrays, strict=True)))
+    cache.get_many(keys, out=(out := cupy.empty(values.shape, "f4")))
+    assert (out.get() == values).all()
+    assert len(batches) == 1 + (home == "device")
+    assert cache.stats().host.held_bytes == 0
+
+
+def test_freed_host_memory_is_used_again_but_not_while_it_is_viewed():
+    tier = MemoryTier(4 * MIB)
+    view = np.frombuffer(tier.reserve(MIB).view, "u1")[10:]
+    other = tier.reserve(MIB)
+    address = view.ctypes.data - 10
+    assert not np.shares_memory(view, np.frombuffer(other.view, "u1"))
+    del view
+    (spare,) = tier._spare
+    assert np.frombuffer(tier.reserve(MIB).view, "u1").ctypes.data == spare.ctypes.data == address
 
 
 def test_tiny_entries_keep_the_budgets(tmp_path):

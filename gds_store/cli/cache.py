@@ -52,11 +52,15 @@ def stats(
 @app.command()
 def warm(
     folder: _Path,
-    paths: Annotated[list[str], typer.Argument(help="Files or directories: paths or URLs.")],
+    paths: Annotated[
+        list[str], typer.Argument(metavar="PATH...", help="Files or directories: paths or URLs.")
+    ],
     size: Annotated[int | None, _size("The budget. By default, the one last used.")] = None,
     option: Options = None,
 ) -> None:
     """Fetch into the cache whatever it lacks of these."""
+    if size == 0:
+        raise typer.BadParameter("a cache needs a --size of more than 0")
     if size is None and Folder(absolute(folder)).check():
         size = _budget(_open(folder))
     if not size:
@@ -68,6 +72,8 @@ def warm(
     lines = [f"fetched {cache.stats().fetched_bytes} bytes of {cacheable} that can be cached"]
     if cacheable > cache.stats().disk.held_bytes:
         lines.append("they do not all fit, or the disk is full")
+    elif not (cacheable or failures.exit_code):
+        lines.append("they are empty, or have no version such as an ETag, or --size is too small")
     put_lines(lines)
     raise typer.Exit(failures.exit_code)
 
@@ -93,7 +99,7 @@ def prune(
         disk.remove([""])  # Unlike eviction, this needs no room on the disk.
         return put_lines(["removed all entries"])
     disk.index.audit()
-    return put_lines(["removed {} entries of {} bytes".format(*disk.index.change(evict))])
+    return put_lines(["entries removed: {}, of {} bytes".format(*disk.index.change(evict))])
 
 
 @app.command()
@@ -113,7 +119,7 @@ def verify(folder: _Path) -> None:
             damaged.append(entry)
 
     for_each(check, entries, min(len(entries), io_depth()))
-    put_lines([f"checked {len(entries)} entries, and dropped {len(damaged)} that were damaged"])
+    put_lines([f"entries checked: {len(entries)}; damaged, and dropped: {len(damaged)}"])
     raise typer.Exit(1 if damaged else 0)
 
 

@@ -65,10 +65,13 @@ class HeldRead:
             moved[DEVICE] = copied
         return combined(moved)
 
-    def prefetch(self, ranges: Ranges) -> None:
-        if self._holdings.uses_device and self._gds != "require":
-            deliver = partial(_deliver, None)
-            self._holdings.keep_on_device(parts_of(ranges), self._gpu, self._load, deliver)
+    def prefetch(self, ranges: Ranges) -> bool:
+        """Whether device memory has taken any of it."""
+        if not self._holdings.uses_device or self._gds == "require":
+            return False
+        deliver = partial(_deliver, None)
+        left = self._holdings.keep_on_device(parts_of(ranges), self._gpu, self._load, deliver)
+        return total_bytes(left) < ranges.nbytes
 
     def _deliver_hits(
         self, region: DeviceRegion | None, parts: list[Part], holders: list[DeviceRegion]

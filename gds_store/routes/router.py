@@ -90,11 +90,10 @@ class Router:
         span = Span(0, reader.size)
         source = reader.plan(span, self._tuning, rehearsal=True)  # It does not count as a use.
         try:
-            if source.holdings:
-                source.holdings.prefetch(parts_of(span))
-                if gpu:
-                    self._held(source, gpu).prefetch(span)
-            return bool(source.holdings)
+            if not source.holdings:
+                return False
+            below = source.holdings.prefetch(parts_of(span))
+            return (gpu is not None and self._held(source, gpu).prefetch(span)) or below
         finally:
             source.release()
 

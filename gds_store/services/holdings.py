@@ -65,8 +65,8 @@ class Holdings(ABC):
         """In a rehearsal: let the source's note say where `read` would find these."""
 
     @abstractmethod
-    def prefetch(self, parts: list[Part]) -> None:
-        """Fetch what is missing, and deliver it nowhere."""
+    def prefetch(self, parts: list[Part]) -> bool:
+        """Fetch what is missing below the device. False if nothing there could keep it."""
 
 
 def parts_of(ranges: Ranges) -> list[Part]:

@@ -29,9 +29,12 @@ def site(scheme: str, settings: Mapping[str, str | None]) -> str | None:
         return None
     facts = {name: settings.get(name) for name in _PLACES}
     if endpoint := settings.get("endpoint"):
-        facts["endpoint"] = redact(endpoint).rstrip("/")
+        # A login or a query may choose the objects, and so may a WebDAV server's token.
+        if redact(endpoint) != endpoint or (scheme == "webdav" and settings.get("token")):
+            return None
+        facts["endpoint"] = endpoint.rstrip("/")
     else:
-        facts |= {name: settings.get(name) for name in ("region", "profile")}
+        facts |= {name: settings.get(name) for name in ("region", "profile", "disable_config_load")}
         variables = _ENDPOINT_VARIABLES.get(scheme, ())
         facts |= {name: redact(os.environ.get(name, "")) for name in variables}
     return f"{scheme} {[fact for fact in facts.items() if fact[1]]} "

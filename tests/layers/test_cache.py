@@ -74,6 +74,36 @@ def test_what_is_newly_hot_replaces_what_was(origin, tier):
     assert origin.read_bytes == 0
 
 
+def epoch_hits(origin, store, names):
+    origin.calls.clear()
+    for name in names:
+        store.read(name)
+    return len(names) - origin.read_bytes // (MIB // 4)
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_epochs_over_more_than_fits_hit_in_proportion(origin, tier, shuffled):
+    """The tier has room for 15 files, and protects 12."""
+    store, random = store_for(origin, origin.cache(tier, 4 * MIB), tier), np.random.default_rng(0)
+    sets = [[f"{letter}{i}" for i in range(40)] for letter in "ab"]
+    for name in (*sets[0], *sets[1]):
+        origin.put(name, MIB // 4)
+    for names in sets:  # The second takes over from the first.
+        orders = [random.permutation(names).tolist() if shuffled else names for _ in range(7)]
+        hits = [epoch_hits(origin, store, order) for order in orders]
+        assert sum(hits[-2:]) >= 2 * 9, hits
+
+
+def test_prefetch_gets_into_a_cache_that_is_full_of_what_was_hot(origin, tier):
+    origin.put("old", 8 * MIB), origin.put("new", 6 * MIB)
+    store = store_for(origin, cache := origin.cache(tier, 10 * MIB + MIB // 2), tier)
+    store.read("old"), store.read("old")
+    cache.prefetch(store, "new")
+    origin.calls.clear()
+    store.read("new")
+    assert origin.read_bytes == 0
+
+
 def test_concurrent_misses_fetch_once(origin, tier):
     payload, store = origin.put("f", 5 * MIB), store_for(origin, origin.cache(tier), tier)
     origin.before_read = lambda: time.sleep(0.05)
@@ -126,6 +156,12 @@ def test_prefetch_warms_files_and_directories(origin, tier):
         cache.prefetch(store, "missing")
     with pytest.raises(ValueError, match="does not have this cache"):
         origin.cache(tier).prefetch(store, "a")
+
+
+def test_prefetch_does_not_count_what_no_tier_can_take(origin, tier):
+    origin.put("large", 2 * MIB), origin.put("small", 10)
+    cache = origin.cache(tier, MIB // 2)
+    assert cache.prefetch(store_for(origin, cache, tier), "") == origin.read_bytes == 10
 
 
 @pytest.mark.parametrize("order", ["default", "inside", "outside"])

@@ -36,6 +36,13 @@ def test_what_is_warmed_is_a_hit_for_a_program(origin, run):
     assert "entries: 2\n" in run("stats", origin.disk)[1]
 
 
+def test_warming_says_why_nothing_was_kept(origin, run):
+    origin.put("f", MIB)
+    assert "--size is too small" in run("warm", origin.disk, origin.root, "--size", "1025K")[1]
+    with pytest.raises(typer.BadParameter, match="more than 0"):
+        run("warm", origin.disk, origin.root, "--size", "0")
+
+
 def test_a_bucket_is_warmed_with_options(origin, run, s3):
     s3.put("d/a", b"0123456789")
     options = [f"-o{name}={value}" for name, value in s3.options.items()]
@@ -51,8 +58,8 @@ def test_prune_keeps_what_is_used_and_what_is_not_ours(origin, run):
             origin.put(name, MIB)
         store.read(name)
     (notes := origin.disk / "entries/notes.txt").write_text("mine")
-    assert "removed 0 entries" in run("prune", origin.disk)[1]
-    assert "removed 3 entries" in run("prune", origin.disk, "--size", "2M")[1]
+    assert "removed: 0," in run("prune", origin.disk)[1]
+    assert "removed: 3," in run("prune", origin.disk, "--size", "2M")[1]
     assert used_bytes(origin.disk) <= 2 * MIB
     assert "disk tier" in store.explain("a").reason
     run("prune", origin.disk, "--size", "0")
@@ -63,7 +70,7 @@ def test_verify_finds_what_a_hit_cannot(origin, run):
     payload, store = origin.put("f", 3 * MIB), origin.store(origin.cache(budget=8 * MIB))
     store.read("f")
     rot(origin.files()[0])
-    assert run("verify", origin.disk) == (1, "checked 3 entries, and dropped 1 that were damaged\n")
+    assert run("verify", origin.disk) == (1, "entries checked: 3; damaged, and dropped: 1\n")
     assert run("verify", origin.disk)[0] == 0
     assert store.read("f").tobytes() == payload
 

@@ -112,6 +112,26 @@ def test_a_locked_index_fails_no_read(origin, monkeypatch):
     assert store.read("f").tobytes() == b"new"
 
 
+@pytest.mark.parametrize("kind", ["IMMEDIATE", "EXCLUSIVE"])
+def test_a_stopped_holder_of_the_index_is_waited_for_once(origin, monkeypatch, kind):
+    monkeypatch.setattr(index, "BUSY_SECONDS", 0.2)
+    payload, store = origin.put("f", 4 * MIB), origin.store(cache := origin.cache(budget=8 * MIB))
+    cache.stats()
+    waits, connect = [], sqlite3.connect
+
+    def recording(path, seconds, **options):
+        waits.append(seconds)
+        return connect(path, seconds, **options)
+
+    with closing(connect(origin.disk / "index.sqlite")) as other:
+        monkeypatch.setattr(sqlite3, "connect", recording)
+        other.execute(f"BEGIN {kind}")
+        assert store.read("f").tobytes() == payload
+        assert set(waits) == {index._STALLED_SECONDS}
+    store.read("f"), store.read("f")
+    assert (waits[-1], origin.read_bytes) == (0.2, 8 * MIB)
+
+
 @pytest.mark.parametrize("limit", [0, 2000, MIB])
 def test_a_disk_that_takes_no_more_fails_no_read(origin, limit):
     origin.put("f", 3 * MIB)

@@ -104,6 +104,23 @@ def test_the_device_tier_gives_way_when_the_gpu_is_full(origin, cupy, simgpu):
     assert cache.stats().device.held_bytes < 4 * MIB
 
 
+@pytest.mark.parametrize("reader", ["load", "open_array", "flow"])
+def test_the_device_tier_gives_way_to_any_array_of_the_librarys(tmp_path, cupy, simgpu, reader):
+    np.save(path := tmp_path / "a.npy", values := np.arange(MIB, dtype="u1"))
+    lazy = gs.open_array(path, device="cuda")
+    read = {
+        "load": lambda: gs.load(path, device="cuda"),
+        "open_array": lambda: lazy[:],
+        "flow": lambda: gs.Flow.from_rows(lazy, rows=MIB).collect()[0],
+    }[reader]
+    with gs.TensorCache(device_bytes=8 * MIB) as cache:
+        cache.put_many({str(i): values for i in range(4)})
+        cupy.get_default_memory_pool().free_all_blocks()
+        simgpu.fail("cuMemAlloc", 2, times=3)
+        assert read().tobytes() == values.tobytes()
+        assert 0 < cache.stats().device.held_bytes < 4 * MIB
+
+
 def test_a_forked_child_does_without_the_device_tier(origin, cupy):
     origin.put("f", 100)
     code = """

@@ -122,6 +122,15 @@ def test_a_bucket_is_known_by_its_endpoint_and_not_by_its_spelling_or_keys(s3):
     assert FsspecService(filesystem, "test/a").identity("b") == ours
 
 
+@pytest.mark.parametrize("how", ["token", "endpoint"])
+def test_two_logins_to_one_server_share_nothing(how):
+    def options(user):
+        login = f"{user}:hush@" if how == "endpoint" else ""
+        return {how: user} | {"endpoint": f"http://{login}127.0.0.1:1"}
+
+    assert [open_service("webdav://", options(user)).identity("f") for user in "ab"] == [None] * 2
+
+
 def test_signing_a_url_again_keeps_its_entries(s3):
     s3.put("f", payload := noise(100))
     cache, address = gs.layers.Cache(host_bytes=MIB), s3._address("f")

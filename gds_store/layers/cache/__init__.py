@@ -60,7 +60,7 @@ class Cache:
         """Fetch what is missing of some files, or of all files below some directories.
 
         `store` must have this cache. The device tier is filled if `device`, by default the
-        store's, is a GPU. Returns the size of the objects, but for those that cannot be cached.
+        store's, is a GPU. Returns the size of the objects, but for those that no tier can take.
         """
         engine = getattr(store, "_engine", None)
         if engine is None:

@@ -31,7 +31,8 @@ from gds_store.workers import and_finally
 FAULTS = (OSError, FormatError)
 
 _SECOND_NS = 10**9
-# The order of the protected entries is kept no more finely, which spares most hits a write.
+# Unless their places are contested, the protected entries' order is kept no more finely, which
+# spares most hits a write.
 _NOTED_EVERY_NS = 10 * _SECOND_NS
 # Copying less than this into the page cache is quicker than waiting for the disk.
 _DIRECT_FROM_BYTES = 2 << 20
@@ -47,6 +48,7 @@ class DiskTier:
         self.folder = folder
         self.budget_bytes = budget_bytes
         self.index = Index(folder)
+        self._contested = 0
 
     @property
     def held_bytes(self) -> int:
@@ -103,15 +105,17 @@ class DiskTier:
     def note_use(self, entries: Iterable[Entry]) -> bool:
         """Protect entries that were used again. Whether that was news for any."""
         now = time.time_ns()
-        if due := [e for e in entries if not e.protected or abs(now - e.used) > _NOTED_EVERY_NS]:
+        since = max(now - _NOTED_EVERY_NS, self._contested)
+        if due := [e for e in entries if not (e.protected and since < e.used <= now)]:
             with suppress(*FAULTS):
                 self.index.change(lambda ledger: ledger.protect(due, self.budget_bytes))
         return bool(due)
 
-    def store(self, items: Sequence[Item]) -> list[Entry | None]:
+    def store(self, items: Sequence[Item], *, protected: bool = False) -> list[Entry | None]:
         """The entries that they became, and None for each that there was no room for."""
+        state = protected, time.time_ns()
         entries = [
-            Entry(name, start, sum(map(len, views)), _checksum(name, start, views))
+            Entry(name, start, sum(map(len, views)), _checksum(name, start, views), *state)
             for name, start, views in items
         ]
         files: dict[Entry, int] = {}
@@ -131,6 +135,8 @@ class DiskTier:
                     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
                     files[entry] = os.open(self.folder.path_of(entry), flags, 0o600)
                     fcntl.flock(files[entry], fcntl.LOCK_EX)
+            if ledger.contested:
+                self._contested = time.time_ns()
 
         def fill(entry: Entry, item: Item) -> Entry | None:
             if entry not in files:

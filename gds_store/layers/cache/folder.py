@@ -1,4 +1,4 @@
-"""The layout of a cache's folder, which docs/cache.md describes."""
+"""The layout of a cache's folder, which docs/cache-format.md describes."""
 
 from __future__ import annotations
 
@@ -73,7 +73,9 @@ class Folder:
             if not names:
                 return False
             cause = "the folder is not empty, and is not a cache"
-            raise FormatError(cause, fix="Name a new or empty folder.", path=self.path) from None
+            raise FormatError(
+                cause, fix="A new cache needs a new or empty folder.", path=self.path
+            ) from None
         if owner != os.geteuid():
             cause = "the cache belongs to another user"
             raise PermissionDenied(cause, fix="Use a folder of your own.", path=self.path)

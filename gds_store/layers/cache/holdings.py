@@ -53,6 +53,8 @@ class CacheHoldings(Holdings):
             if new:
                 self._load(new, gpu, load)
                 _deliver(new, wanted, deliver)
+                if self._source.rehearsal:
+                    self._source.protect(list(new))
             return len(new) == len(absent)
 
         while wanted and room:
@@ -63,7 +65,10 @@ class CacheHoldings(Holdings):
     def _reserve(self, numbers: list[int], gpu: Gpu) -> dict[int, Block]:
         new: dict[int, Block] = {}
         for number in numbers:
-            if not (block := self._tiers.device.reserve(self._cached.span(number).nbytes, gpu)):
+            nbytes = self._cached.span(number).nbytes
+            if not (
+                block := self._tiers.device.reserve(nbytes, gpu, insist=self._source.rehearsal)
+            ):
                 break
             new[number] = block
         return new
@@ -144,14 +149,18 @@ class CacheHoldings(Holdings):
         for number, held in blocks.by_block(parts).items():
             self._lookup.record(self._lookup.tier_of(number), {number: held})
 
-    def prefetch(self, parts: list[Part]) -> None:
+    def prefetch(self, parts: list[Part]) -> bool:
+        if not self._source.keeps:
+            return False
         wanted = blocks.by_block(parts)
         runs = blocks.runs(wanted, self._cached.run_blocks)
 
         def bring(run: range) -> None:
             self._source.fill({number: wanted[number] for number in run}, None)
+            self._source.protect(run)
 
         for_each(bring, runs, min(len(runs), self._source.workers))
+        return True
 
 
 def _deliver(held: dict[int, Block], wanted: Wanted, deliver: Deliver) -> Wanted:

@@ -9,11 +9,13 @@ import fcntl
 import os
 import sqlite3
 import threading
+import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import TypeVar
 
 from gds_store.errors import StorageFailure
+from gds_store.layers.cache.claims import STUCK_SECONDS
 from gds_store.layers.cache.folder import Folder, boot_id
 from gds_store.layers.cache.ledger import SCHEMA, Ledger
 from gds_store.workers import and_finally
@@ -21,7 +23,12 @@ from gds_store.workers import and_finally
 T = TypeVar("T")
 
 BUSY_SECONDS = 5.0
-_PASSING = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
+# Once that wait was in vain the holder may be stopped, and a large read comes here many times.
+_STALLED_SECONDS = 0.002
+_PASSING = (
+    *(sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR),
+    *(sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY),
+)
 
 # A fork waits for it, so no child inherits a connection that is at work or holds a lock.
 _lock = threading.RLock()
@@ -38,6 +45,8 @@ class Index:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._opened = (0, 0)
+        self._stalled_until = 0.0
+        self._wait_seconds = BUSY_SECONDS
 
     def look(self, work: Callable[[Ledger], T]) -> T:
         return self._run(lambda connection: work(Ledger(connection, self._folder)))
@@ -52,7 +61,9 @@ class Index:
                 ledger.reconcile(boot_id())
             return work(ledger)
 
-        return self._run(lambda connection: _transaction(connection, reconciled))
+        result = self._run(lambda connection: _transaction(connection, reconciled))
+        self._stalled_until = 0.0
+        return result
 
     def audit(self) -> None:
         """Check the database, and bring it into line with the files."""
@@ -78,10 +89,16 @@ class Index:
                 self._repair()
                 return work(self._connected())
             except sqlite3.Error as error:
+                if _code(error) == sqlite3.SQLITE_BUSY:
+                    self._stalled_until = time.monotonic() + STUCK_SECONDS
                 cause = f"the cache's index cannot be used ({error})"
                 raise StorageFailure(cause, path=self._folder.path) from error
 
     def _connected(self) -> sqlite3.Connection:
+        wait_seconds = _STALLED_SECONDS if time.monotonic() < self._stalled_until else BUSY_SECONDS
+        if wait_seconds != self._wait_seconds:
+            self._wait_seconds = wait_seconds
+            self.close()
         with suppress(FileNotFoundError):  # It may have been deleted, or made anew.
             if self._connection and self._opened == self._identity():
                 return self._connection
@@ -105,7 +122,7 @@ class Index:
 
     def _connect(self) -> sqlite3.Connection:
         return sqlite3.connect(
-            self._folder.index, BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            self._folder.index, self._wait_seconds, isolation_level=None, check_same_thread=False
         )
 
     def _create(self, connection: sqlite3.Connection) -> None:
@@ -154,4 +171,8 @@ def _require_sound(connection: sqlite3.Connection) -> None:
 
 
 def _may_pass(error: Exception) -> bool:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF in _PASSING
+    return _code(error) in _PASSING
+
+
+def _code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF

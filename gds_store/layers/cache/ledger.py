@@ -13,7 +13,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from gds_store.layers.cache.folder import Entry, Folder
-from gds_store.layers.cache.memory import BLOCK_BYTES, PROTECTED_SHARE
+from gds_store.layers.cache.memory import BLOCK_BYTES
+from gds_store.layers.cache.policy import PROTECTED_SHARE, Arrivals, earns_protection, slots
 
 if TYPE_CHECKING:
     from sqlite3 import Connection
@@ -26,9 +27,8 @@ _UNIT_BYTES = 4096
 _ROW_BYTES = 768
 # What a cache takes when it is empty.
 _FIXED_BYTES = 64 << 10
-# Evicted entries are remembered in a table of slots, one for so much of the budget.
-_BYTES_PER_GHOST = 64 << 10
-_GHOST_BYTES = 64
+# A row of the history.
+_SLOT_BYTES = 64
 
 _COLUMNS = "name, start, nbytes, checksum, protected, used"
 _COUNT = """UPDATE totals SET
@@ -39,9 +39,9 @@ _ADD, _SUBTRACT = _COUNT.format(sign="+", row="new"), _COUNT.format(sign="-", ro
 SCHEMA = (
     f"CREATE TABLE entries ({_COLUMNS}, cost, PRIMARY KEY (name, start)) WITHOUT ROWID",
     "CREATE INDEX by_use ON entries (protected, used)",
-    "CREATE TABLE ghosts (slot INTEGER PRIMARY KEY, hash, evicted)",
-    "CREATE TABLE totals (entries, cost, protected_cost, evicted, budget, boot)",
-    "INSERT INTO totals VALUES (0, 0, 0, 0, 0, '')",
+    "CREATE TABLE history (slot INTEGER PRIMARY KEY, hash, last, earlier)",
+    "CREATE TABLE totals (entries, cost, protected_cost, budget, boot)",
+    "INSERT INTO totals VALUES (0, 0, 0, 0, '')",
     f"CREATE TRIGGER added AFTER INSERT ON entries BEGIN {_ADD} END",
     f"CREATE TRIGGER removed AFTER DELETE ON entries BEGIN {_SUBTRACT} END",
     f"CREATE TRIGGER moved AFTER UPDATE OF protected ON entries BEGIN {_SUBTRACT} {_ADD} END",
@@ -52,17 +52,22 @@ def cost_of(nbytes: int) -> int:
     return nbytes + -nbytes % _UNIT_BYTES + _ROW_BYTES
 
 
-def _ghost(entry: Entry, budget_bytes: int) -> tuple[int, int]:
-    mark = zlib.crc32(f"{entry.name}-{entry.start}".encode())
-    return mark % (budget_bytes // _BYTES_PER_GHOST + 1), mark
+def room_in(budget_bytes: int, directory_bytes: int = _UNIT_BYTES) -> int:
+    """How much of a budget is left for entries."""
+    return budget_bytes - _FIXED_BYTES - slots(budget_bytes) * _SLOT_BYTES - directory_bytes
 
 
 class Ledger:
-    """The rows and their files. Whatever changes them needs a transaction around it."""
+    """The rows and their files. Whatever changes them needs a transaction around it.
+
+    Attributes:
+        contested: An entry has come back, and was judged against the idlest of the protected.
+    """
 
     def __init__(self, connection: Connection, folder: Folder) -> None:
         self._execute = connection.execute
         self._folder = folder
+        self.contested = False
 
     def _select(self, clauses: str, *values: object) -> list[Entry]:
         rows = self._execute(f"SELECT {_COLUMNS} FROM entries {clauses}", values).fetchall()
@@ -90,28 +95,45 @@ class Ledger:
         self.remove(replaced)
         if cost_of(entry.nbytes) > self._room(budget_bytes):
             return False
-        lately = "slot = ? AND hash = ? AND evicted > (SELECT evicted FROM totals) - ?"
-        values = (*_ghost(entry, budget_bytes), budget_bytes)
-        returns = self._execute(f"DELETE FROM ghosts WHERE {lately}", values).rowcount
+        reused = any(old.protected for old in replaced)
+        if not replaced:
+            reused = self._arrive(entry, budget_bytes)
         self.evict(budget_bytes, cost_of(entry.nbytes))
         self._insert(entry)
-        if returns or any(old.protected for old in replaced):
+        if reused or entry.protected:
             self.protect([entry], budget_bytes)
         return True
+
+    def _arrive(self, entry: Entry, budget_bytes: int) -> bool:
+        """Record the arrival. Whether it earns the entry protection."""
+        mark = zlib.crc32(f"{entry.name}-{entry.start}".encode())
+        place = mark % slots(budget_bytes), mark
+        rows = self._execute("SELECT last, earlier FROM history WHERE slot = ? AND hash = ?", place)
+        arrivals = Arrivals(*next(iter(rows.fetchall()), ()))
+        row = (*place, time.time_ns(), arrivals.last)
+        self._execute("REPLACE INTO history VALUES (?, ?, ?, ?)", row)
+        if not arrivals.last:
+            return False
+        self.contested = True
+        taken_bytes = self.total("protected_cost") + cost_of(entry.nbytes)
+        idle_since = sum(idlest.used for idlest in self._idlest_protected())
+        return earns_protection(arrivals, PROTECTED_SHARE * budget_bytes - taken_bytes, idle_since)
+
+    def _idlest_protected(self) -> list[Entry]:
+        return self._select("WHERE protected = 1 ORDER BY used LIMIT 1")
 
     def _insert(self, entry: Entry) -> None:
         row = (*entry[:4], time.time_ns(), cost_of(entry.nbytes))
         self._execute("INSERT INTO entries VALUES (?, ?, ?, ?, 0, ?, ?)", row)
 
     def _room(self, budget_bytes: int) -> int:
-        """How much of a budget is left for entries. A directory does not shrink with them."""
-        ghost_bytes = budget_bytes // _BYTES_PER_GHOST * _GHOST_BYTES
-        return budget_bytes - _FIXED_BYTES - ghost_bytes - os.stat(self._folder.files).st_size
+        """A directory does not shrink with its files."""
+        return room_in(budget_bytes, os.stat(self._folder.files).st_size)
 
     def note_budget(self, budget_bytes: int) -> None:
         if self.total("budget") != budget_bytes:
             self._execute("UPDATE totals SET budget = ?", (budget_bytes,))
-            self._execute("DELETE FROM ghosts")
+            self._execute("DELETE FROM history")
 
     def evict(self, budget_bytes: int, wanted_bytes: int = 0) -> None:
         down_to_bytes = self._room(budget_bytes) - wanted_bytes
@@ -119,14 +141,11 @@ class Ledger:
             oldest := self._select("ORDER BY protected, used LIMIT 1")
         ):
             self.remove(oldest)
-            self._execute("UPDATE totals SET evicted = evicted + ?", (cost_of(oldest[0].nbytes),))
-            ghost = _ghost(oldest[0], budget_bytes)
-            self._execute("REPLACE INTO ghosts SELECT ?, ?, evicted FROM totals", ghost)
 
     def protect(self, entries: Iterable[Entry], budget_bytes: int) -> None:
         self._move(entries, protected=True)
         while self.total("protected_cost") > PROTECTED_SHARE * budget_bytes and (
-            oldest := self._select("WHERE protected = 1 ORDER BY used LIMIT 1")
+            oldest := self._idlest_protected()
         ):
             self._move(oldest, protected=False)
 

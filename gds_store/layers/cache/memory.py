@@ -1,9 +1,4 @@
-"""The tiers in host and in GPU memory.
-
-Eviction is a segmented LRU: an entry is on probation until it is used again, and a scan only
-replaces others that are. One that comes back soon after its eviction counts as used again, or a new
-working set that outgrows the probation could never replace the old.
-"""
+"""The tiers in host and in GPU memory."""
 
 from __future__ import annotations
 
@@ -19,13 +14,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gds_store.errors import DeviceFull
-from gds_store.memory.allocators import Allocator, Array
+from gds_store.layers.cache.policy import PROTECTED_SHARE, Arrivals, earns_protection, slots
+from gds_store.memory import host
+from gds_store.memory.allocators import reclaimers
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import DeviceRegion, DeviceView, HostRegion, Memory, Region
 from gds_store.system import PAGE_BYTES, libc
 
 BLOCK_BYTES = 1 << 20
-PROTECTED_SHARE = 0.8
 
 # What Python needs to keep one entry. Beside a whole block it is not worth counting.
 _BOOKKEEPING_BYTES = 2048
@@ -56,13 +52,14 @@ class _Charge:
 class Block:
     """Memory of a tier. It never changes once it is in there."""
 
-    __slots__ = ("charge", "gpu", "tag", "view")
+    __slots__ = ("charge", "gpu", "tag", "used", "view")
 
     def __init__(self, view: Any, gpu: Gpu | None, charge: _Charge) -> None:
         self.view = view  # a memoryview on the host, a DeviceView on a GPU
         self.gpu = gpu
         self.charge = charge
         self.tag: Any = None
+        self.used = 0
 
     def region(self, start: int = 0, nbytes: int | None = None) -> Region:
         views = [self.view if nbytes is None else self.view[start : start + nbytes]]
@@ -89,8 +86,9 @@ class MemoryTier:
         self._freed: deque[int] = deque()
         self._probation: OrderedDict[Key, Block] = OrderedDict()
         self._protected: OrderedDict[Key, Block] = OrderedDict()
-        self._ghosts: OrderedDict[int, int] = OrderedDict()
-        self._ghost_bytes = 0
+        self._clock = 0  # It counts arrivals.
+        self._history: dict[int, tuple[int, int, int]] = {}
+        self._spare: deque[host.Bytes] = deque(maxlen=1)
         self._groups: dict[object, set[Key]] = {}
 
     def peek(self, key: Key) -> Block | None:
@@ -109,20 +107,32 @@ class MemoryTier:
                     oldest, demoted = self._protected.popitem(last=False)
                     self._probation[oldest] = demoted
                     self._protected_bytes -= demoted.charge.nbytes
+            if block:
+                block.used = self._clock
             return block
 
     def insert(self, key: Key, block: Block) -> None:
         with lock:
-            ghost_bytes = self._ghosts.pop(hash(key), 0)
-            self._ghost_bytes -= ghost_bytes
-            reused = ghost_bytes or key in self._protected
-            self.discard(key)
+            reused = key in self._protected
+            if not self.discard(key):
+                reused = self._arrive(key, block.charge.nbytes)
             self._probation[key] = block
             self.held_bytes += block.charge.nbytes
             if len(key) > 1:
                 self._groups.setdefault(key[0], set()).add(key)
             if reused:
                 self.use(key)
+
+    def _arrive(self, key: Key, nbytes: int) -> bool:
+        """Record the arrival. Whether it earns the entry protection."""
+        self._clock += 1
+        slot = (mark := hash(key)) % slots(self.budget_bytes)
+        known, *times = self._history.get(slot, (None, 0, 0))
+        arrivals = Arrivals(*times) if known == mark else Arrivals()
+        self._history[slot] = mark, self._clock, arrivals.last
+        spare_bytes = PROTECTED_SHARE * self.budget_bytes - self._protected_bytes - nbytes
+        idlest = next(iter(self._protected.values()), None)
+        return earns_protection(arrivals, spare_bytes, idlest.used if idlest else 0)
 
     def discard(self, key: Key, only: Block | None = None) -> bool:
         """Whether there was an entry to remove. With `only`, any other block is left alone."""
@@ -148,6 +158,8 @@ class MemoryTier:
         with lock:
             for key in (*self._probation, *self._protected):
                 self.discard(key)
+            self._history.clear()
+            self._spare = deque(maxlen=1)
 
     def reserve(self, nbytes: int, gpu: Gpu | None = None, *, insist: bool = False) -> Block | None:
         """New memory to fill and `insert`, or None if there is no room.
@@ -184,21 +196,31 @@ class MemoryTier:
             if self.spill:
                 self.spill(*oldest)
             self.discard(*oldest)
-            self._remember(hash(oldest[0]), oldest[1].charge.nbytes)
-
-    def _remember(self, ghost: int, nbytes: int) -> None:
-        with lock:
-            self._ghost_bytes += nbytes - self._ghosts.pop(ghost, 0)
-            self._ghosts[ghost] = nbytes
-            while self._ghost_bytes > self.budget_bytes:
-                self._ghost_bytes -= self._ghosts.popitem(last=False)[1]
 
     def _allocate(self, nbytes: int, gpu: Gpu | None, charge: _Charge) -> Any:
-        array = np.empty(nbytes, np.uint8)
-        if nbytes >= _POPULATED_FROM_BYTES:  # One call is quicker than a fault for each page.
+        """The memory that was freed last is used again, and is let go before any other is taken.
+
+        malloc would now and then hand it back to the kernel, and new pages cost more than the copy.
+        """
+        array = None
+        with suppress(IndexError):
+            array = self._spare.pop()
+        if nbytes < _POPULATED_FROM_BYTES:
+            return np.empty(nbytes, np.uint8).data
+        if array is None or len(array) != nbytes:
+            del array
+            array = np.empty(nbytes, np.uint8)
+            # One call is quicker than a fault for each page.
             start = array.ctypes.data & -PAGE_BYTES
             libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(nbytes), _MADV_POPULATE_WRITE)
-        return array.data
+        loan = array[:]  # Views of it may outlive the block.
+        weakref.finalize(loan, _keep, weakref.ref(self._spare), array)
+        return loan.data
+
+
+def _keep(spare: weakref.ref[deque[host.Bytes]], array: host.Bytes) -> None:
+    if (alive := spare()) is not None:
+        alive.append(array)
 
 
 class DeviceTier(MemoryTier):
@@ -256,24 +278,13 @@ class DeviceTier(MemoryTier):
 _device_tiers: weakref.WeakSet[DeviceTier] = weakref.WeakSet()
 
 
-def allocate(allocator: Allocator, nbytes: int) -> tuple[Array, Memory]:
-    """`allocator.empty`, for which the device tiers of this process give way."""
-    wanted = nbytes
-    while True:
-        try:
-            return allocator.empty(nbytes)
-        except DeviceFull:
-            with lock:
-                holders = [tier for tier in _device_tiers if tier._pools]
-            if not holders:
-                raise
-            last_chance = not any(tier.held_bytes for tier in holders)
-            for tier in holders:
-                tier.shrink(wanted)
-            if last_chance:
-                break
-            wanted = 2 * wanted + 1
-    return allocator.empty(nbytes)
+def _give_way(gpu: Gpu, nbytes: int) -> bool:
+    with lock:
+        holders = [tier for tier in _device_tiers if gpu in tier._pools]
+    before = sum(tier._pools[gpu].total_bytes() + tier.held_bytes for tier in holders)
+    for tier in holders:
+        tier.shrink(nbytes)
+    return bool(sum(tier._pools[gpu].total_bytes() + tier.held_bytes for tier in holders) < before)
 
 
 def _enter_child() -> None:
@@ -282,4 +293,5 @@ def _enter_child() -> None:
         tier.abandon()
 
 
+reclaimers.append(_give_way)
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=_enter_child)

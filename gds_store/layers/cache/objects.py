@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from gds_store.errors import IsADirectory, NotADirectory, NotFound
 from gds_store.layers.cache import blocks
 from gds_store.layers.cache.folder import Entry
-from gds_store.layers.cache.ledger import RUN_BYTES, cost_of
+from gds_store.layers.cache.ledger import RUN_BYTES, cost_of, room_in
 from gds_store.layers.cache.memory import BLOCK_BYTES, Key, lock
 from gds_store.layers.cache.tiers import Tiers
 from gds_store.layers.cache.versions import Version, Versions, block_name, group_name
@@ -87,7 +87,7 @@ class CachedObject:
     @property
     def fits_on_disk(self) -> bool:
         disk = self.tiers.disk
-        return bool(disk and cost_of(min(self.size, BLOCK_BYTES)) < disk.budget_bytes)
+        return bool(disk and cost_of(min(self.size, BLOCK_BYTES)) <= room_in(disk.budget_bytes))
 
     @property
     def run_blocks(self) -> int:

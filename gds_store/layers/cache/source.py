@@ -36,6 +36,7 @@ class CacheSource(Source):
 
     Attributes:
         keeps: The host tier or the disk can take what is fetched.
+        rehearsal: It is no read. What it brings in all the same, as a prefetch, is protected.
     """
 
     chunk_bytes = RUN_BYTES
@@ -56,19 +57,12 @@ class CacheSource(Source):
     def _look(self, touched: list[int]) -> None:
         """Find the blocks, mark them as used, and choose the workers that suit their places."""
         cached, lookup = self.cached, self.lookup
-        memories = [tier for tier in (self._tiers.host, self._tiers.device) if tier.held_bytes]
-        below = [b for b in touched if not cached.in_memory(b)] if memories else touched
+        in_memory = self._tiers.host.held_bytes or self._tiers.device.held_bytes
+        below = [b for b in touched if not cached.in_memory(b)] if in_memory else touched
         lookup.search_disk(below)
         if not self.rehearsal:
             # A scan in small steps meets each block many times, which is no sign of a hot one.
-            reused = touched[cached.shared.goes_on(cached.name, self._ranges) :]
-            for tier in memories:
-                for block in reused:
-                    tier.use(cached.key(block))
-            if self._tiers.disk and lookup.entries:
-                self._tiers.disk.note_use(
-                    dict.fromkeys(filter(None, map(lookup.entries.get, reused)))
-                )
+            self.protect(touched[cached.shared.goes_on(cached.name, self._ranges) :])
         missing = len(below) > len(lookup.entries)
         if missing and cached.opened:
             self.workers = self._origin_source().workers
@@ -77,6 +71,14 @@ class CacheSource(Source):
             self.workers = self._tuning.threads or (system.cores() if self.busy else io_depth())
             if self.busy:
                 self.chunk_bytes *= 2
+
+    def protect(self, numbers: Sequence[int]) -> None:
+        """Mark these blocks as used again, wherever they have been found."""
+        for tier in (self._tiers.host, self._tiers.device):
+            for number in numbers if tier.held_bytes else ():
+                tier.use(self.cached.key(number))
+        if self._tiers.disk and (entries := self.lookup.entries):
+            self._tiers.disk.note_use(dict.fromkeys(filter(None, map(entries.get, numbers))))
 
     def _is_in_page_cache(self) -> bool:
         entries = list(dict.fromkeys(self.lookup.entries.values()))
@@ -155,11 +157,16 @@ class CacheSource(Source):
                 self._read_file(file, Part(0, offset - entry.start, nbytes), _whole(block.view))
                 file.verify()
                 self.lookup.lifted.setdefault(number, "disk")
-                self._tiers.host.insert(self.cached.key(number), block)
+                self._keep(number, block)
                 _hand_out(block, number, left.pop(number), out)
         if out:
             for position, offset, nbytes in blocks.parts_in(left):
                 self._read_file(file, Part(position, offset - entry.start, nbytes), out)
+
+    def _keep(self, number: int, block: Block) -> None:
+        self._tiers.host.insert(key := self.cached.key(number), block)
+        if self.rehearsal:
+            self._tiers.host.use(key)
 
     def _read_file(self, file: FileReader, part: Part, out: HostRegion) -> None:
         position, offset, nbytes = part
@@ -229,9 +236,10 @@ class CacheSource(Source):
             offset, nbytes = self.cached.span(number)
             if block := self._tiers.host.reserve(nbytes):
                 host.scatter(stage[offset - span.offset :], [block.view])
-                self._tiers.host.insert(self.cached.key(number), block)
+                self._keep(number, block)
         if self._tiers.disk and self.cached.fits_on_disk:
-            (entry,) = self._tiers.disk.store([(self.cached.name, span.offset, [stage])])
+            item = self.cached.name, span.offset, [stage]
+            (entry,) = self._tiers.disk.store([item], protected=self.rehearsal)
             if entry:
                 self.lookup.entries.update(dict.fromkeys(wanted, entry))
 

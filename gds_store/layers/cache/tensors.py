@@ -11,6 +11,7 @@ from gds_store.layers.cache.memory import Key
 from gds_store.memory import dtypes
 from gds_store.memory.allocators import NUMPY
 from gds_store.memory.arrays import Layout, device_of, framework_of, layout_of
+from gds_store.memory.borrow import is_instance
 from gds_store.services.fs.reader import FileReader
 
 _LENGTH_BYTES = 4
@@ -37,6 +38,8 @@ class Description(NamedTuple):
 
 def describe(array: object) -> Description:
     """Raises `TypeError` for what is no array of plain bytes."""
+    if is_instance(array, "numpy.ma", "MaskedArray"):
+        raise TypeError("a masked array would lose its mask; put its data and its mask apart")
     layout = layout_of(array)
     dtypes.to_text(NUMPY.dtype(layout.dtype))
     return Description(layout, framework_of(array), device_of(array))

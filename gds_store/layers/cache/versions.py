@@ -40,7 +40,7 @@ def group_name(identity: str) -> str:
 
 
 def block_name(identity: str, version: Version) -> str:
-    return group_name(identity) + _digest(repr((identity, version.tag, version.size)), 32)
+    return group_name(identity) + _digest(f"{identity}\0{version.tag}\0{version.size}", 32)
 
 
 def _record_name(identity: str) -> str:

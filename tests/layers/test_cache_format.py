@@ -1,0 +1,88 @@
+"""A cache of format 1, built from docs/cache-format.md alone, must open in every release."""
+
+import hashlib
+import json
+import os
+import re
+import sqlite3
+import struct
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import xxhash
+
+import gds_store as gs
+from tests.layers.caching import rot
+from tests.support import MIB, REPOSITORY
+
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def digest(text, digits):
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:digits]
+
+
+def tensor(key, data, *description):
+    text = json.dumps(description).encode()
+    return f"t{digest(key, 40)}", 0, data + text + struct.pack("<I", len(text))
+
+
+def entries_for(path):
+    status, identity = path.stat(), f"file {path}"
+    tag = f"{status.st_ino}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+    blocks = "b" + digest(identity, 16) + digest(f"{identity}\0{tag}\0{status.st_size}", 32)
+    parts = "".join(digest(part, 4) for part in identity.split("/")[:12])
+    version = json.dumps([tag, status.st_size, True, time.time()]).encode()
+    return [
+        (blocks, 0, path.read_bytes()[:MIB]),
+        (blocks, MIB, path.read_bytes()[MIB:]),
+        (f"v{parts}{digest(identity, 32)}", 0, version),
+        tensor("é\ud800", struct.pack("<2f", 1.5, -2), "'<f4'", [1, 2], None, "cpu", "gone"),
+        tensor("k" * 99, b"\x80\x3f", "bfloat16", [], None, "cuda:7", "gone"),
+    ]
+
+
+def build(folder, entries, *, indexed):
+    (folder / "entries").mkdir(parents=True)
+    (folder / "gds-store-cache-v1").touch()
+    rows = []
+    for name, start, data in entries:
+        checksum = xxhash.xxh3_64_hexdigest(f"{name}-{start}".encode() + data)
+        (path := folder / f"entries/{name}-{start}-{len(data)}-{checksum}").write_bytes(data)
+        rows.append((name, start, len(data), checksum, 0, 1, -(-len(data) // 4096) * 4096 + 768))
+        if indexed:
+            seal = xxhash.xxh3_64_intdigest(f"{BOOT_ID}-{path.stat().st_ino}".encode()) % 10**9
+            os.utime(path, ns=(0, seal))
+    if indexed:
+        page = Path(REPOSITORY, "docs/cache-format.md").read_text()
+        with closing(sqlite3.connect(folder / "index.sqlite")) as index, index:
+            index.executescript(re.search("```sql(.*?)```", page, re.DOTALL)[1])
+            index.execute("INSERT INTO totals VALUES (0, 0, 0, ?, ?)", (8 * MIB, BOOT_ID))
+            index.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+    return sum(row[-1] for row in rows)
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_a_folder_made_by_the_description_is_read_and_written(origin, indexed):
+    payload = origin.put("f", MIB + 5)
+    cost = build(origin.disk, entries_for(origin.root / "f"), indexed=indexed)
+    assert origin.store(origin.cache()).read("f").tobytes() == payload
+    assert origin.read_bytes == 0
+    origin.calls.clear()
+    assert origin.store(cache := origin.cache(ttl_seconds=600)).read("f").tobytes() == payload
+    assert (origin.calls, cache.stats().disk.held_bytes) == ([], cost)
+
+    tensors = gs.TensorCache(disk=origin.disk, disk_bytes=8 * MIB)
+    floats, scalar = tensors.get_many(["é\ud800", "k" * 99], device="cpu")
+    assert (floats.dtype, floats.tolist()) == ("f4", [[1.5, -2]])
+    assert (scalar.dtype.name, scalar.shape, float(scalar)) == ("bfloat16", (), 1)
+    tensors.put("new", b"x")
+    assert tensors.stats().disk.held_bytes == cost + 4096 + 768
+
+
+def test_the_described_seal_is_trusted(origin):
+    build(origin.disk, [tensor("k", b"\0", "'|u1'", [1], None, "cpu", "")], indexed=True)
+    rot(origin.files()[0])
+    assert gs.TensorCache(disk=origin.disk, disk_bytes=MIB).get("k").tolist() == [1]
