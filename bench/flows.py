@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import itertools
 import multiprocessing
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,20 +30,24 @@ ROUNDS = 3
 class Checksum:
     """Sums the words of each chunk, and as its work takes the sines of `passes` times as many.
 
-    It runs `lanes` batches at a time, whoever calls it, so no contender wins by using more cores.
+    With a `queue` it runs there, whoever calls it, one batch after another as on a GPU.
     """
 
-    def __init__(self, lanes: int, passes: float) -> None:
-        self._lanes = threading.Semaphore(lanes)
-        self._passes = passes
+    def __init__(self, queue: Executor | None) -> None:
+        self._queue = queue
+        self.passes = 0.02
 
     def __call__(self, chunks: Any) -> Any:
+        return (
+            self._queue.submit(self._sums, chunks).result() if self._queue else self._sums(chunks)
+        )
+
+    def _sums(self, chunks: Any) -> Any:
         words = chunks.view(np.uint64)
-        with self._lanes:
-            sums, left = words.sum(axis=1), self._passes
-            while left > 0:
-                np.sin(words[:, : int(words.shape[1] * min(left, 1))])
-                left -= 1
+        sums, left = words.sum(axis=1), self.passes
+        while left > 0:
+            np.sin(words[:, : int(words.shape[1] * min(left, 1))])
+            left -= 1
         return sums
 
 
@@ -60,19 +63,32 @@ def _write(path: Path) -> tuple[Any, list[int]]:
 
 
 def overlap(folder: Path) -> None:
-    """A cold file, through a kernel that is tuned to take as long as the read."""
+    """A cold file, through a kernel that is tuned to take as long as the read.
+
+    The targets are 1.2x the slower of the two alone, and 1.5x as fast as the loop. Without a GPU
+    one core stands in for it, and then every core computes, so that the read must take from them.
+    """
     chunks, sums = _write(folder / "f")
     found = cuda.probe()
     if isinstance(found, gs.DeviceError):
-        for lanes in sorted({1, system.cores()}):
-            _overlap(folder, "cpu", f"{lanes} CPU core(s), as there is no GPU", lanes, chunks, sums)
+        # Two callers keep the queue from running dry.
+        with ThreadPoolExecutor(1) as queue:
+            _overlap(folder, "cpu", "one core, for want of a GPU", Checksum(queue), 2, chunks, sums)
+        cores = system.cores()
+        _overlap(folder, "cpu", f"all {cores} cores", Checksum(None), cores, chunks, sums)
     else:
         name = found.runtime.getDeviceProperties(0)["name"].decode()
-        _overlap(folder, "cuda:0", name, 1, found.cupy.asarray(chunks), sums)
+        _overlap(folder, "cuda:0", name, Checksum(None), 1, found.cupy.asarray(chunks), sums)
 
 
 def _overlap(
-    folder: Path, device: str, where: str, lanes: int, chunks: Any, sums: list[int]
+    folder: Path,
+    device: str,
+    where: str,
+    kernel: Checksum,
+    lanes: int,
+    chunks: Any,
+    sums: list[int],
 ) -> None:
     # Left to itself, a store would keep a file in the page cache that it is asked for this often.
     store = gs.Store(folder, device=device, page_cache="bypass")
@@ -101,12 +117,9 @@ def _overlap(
             raise SystemExit("wrong sums")
         return taken
 
-    reading = measure(read_alone, FILE_BYTES.__eq__, partial(chill, folder / "f"), 1).seconds
-    passes = 0.02
+    reading = measure(read_alone, FILE_BYTES.__eq__, partial(chill, folder / "f"), 3).seconds
     for _ in range(3):
-        kernel = Checksum(lanes, passes)
-        passes *= reading / seconds(compute_alone, bool)
-    kernel = Checksum(lanes, passes)
+        kernel.passes *= reading / seconds(compute_alone, bool)
 
     def through_map_gpu() -> list[int]:
         return source.map_gpu(kernel, devices=[device]).map(int).collect()

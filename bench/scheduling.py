@@ -78,11 +78,11 @@ def overhead(folder: Path) -> None:
         "floats": [float(n) for n in range(count)],
         "arrays of 16 float32": rows,
         "pairs of floats": [(float(n), 1.0) for n in range(count)],
+        "an array and an integer": [(row, n) for n, row in enumerate(rows)],
     }
     print(f"\nfrom_iter, map_gpu and collect of {count:,} items, on the CPU; the target is 2 µs")
     for name, items in cases.items():
-        expected = np.array(items) * 2
-        expected = expected[:, 0] if isinstance(items[0], tuple) else expected
+        expected = np.array([item[0] if isinstance(item, tuple) else item for item in items]) * 2
         flow = gs.Flow.from_iter(items).map_gpu(double, devices=["cpu"])
         result = harness.measure(
             flow.collect,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping
-from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
 
 from gds_store.flow.caller import Caller
 from gds_store.memory.allocators import Array
@@ -35,7 +35,8 @@ class Part(ABC):
         """Fill a contiguous NumPy or CuPy array of this layout."""
 
 
-class StageReport(NamedTuple):
+@dataclass(frozen=True)
+class StageReport:
     """What a source or an operator did in one run. Times are summed over its threads.
 
     Attributes:
@@ -45,6 +46,7 @@ class StageReport(NamedTuple):
         shares: The fraction of the items that each processor ran, by its name.
         latency_p50_seconds: From an item's arrival to its result, for `map_gpu`.
         note: Routes and fallbacks, in prose.
+        held_up: The fraction of the run that was spent waiting for it.
     """
 
     name: str
@@ -53,11 +55,12 @@ class StageReport(NamedTuple):
     copying_seconds: float = 0.0
     computing_seconds: float = 0.0
     waiting_seconds: float = 0.0
-    batch_sizes: Mapping[int, int] = MappingProxyType({})
-    shares: Mapping[str, float] = MappingProxyType({})
+    batch_sizes: Mapping[int, int] = field(default_factory=dict)
+    shares: Mapping[str, float] = field(default_factory=dict)
     latency_p50_seconds: float | None = None
     latency_p99_seconds: float | None = None
     note: str = ""
+    held_up: float = 0.0
 
 
 class Run(Protocol):

@@ -10,6 +10,7 @@ from typing import Any
 from gds_store.flow.ahead import Ahead
 from gds_store.flow.contract import Item, Operator, Run, StageReport
 from gds_store.flow.stage import blame, name_of
+from gds_store.workers import check_cancelled
 
 
 class Shard(Operator):
@@ -82,6 +83,8 @@ class Filter(Operator):
                 raise blame(self.name, run.source_of(item[1]), error) from error
             if keep:
                 yield item
+            else:
+                check_cancelled()  # No item may ever again reach the thread that draws these.
 
 
 class FlatMap(Operator):
@@ -98,6 +101,7 @@ class FlatMap(Operator):
                     yield result, number
             except Exception as error:
                 raise blame(self.name, run.source_of(number), error) from error
+            check_cancelled()
 
 
 class Batch(Operator):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gds_store.flow.contract import StageReport
 
@@ -12,25 +12,24 @@ _ACTIVITIES = ("reading", "copying", "computing")
 _SATURATED = 0.9
 
 
-class Report(NamedTuple):
+@dataclass(frozen=True)
+class Report:
     """One run of a flow. `str()` gives it as a table.
 
     Attributes:
         items: How many came out.
         seconds: From the start of the run to its end.
         stages: The source, each operator, and last whatever took the items.
-        delays: For each stage, the fraction of the run for which it held up the flow.
     """
 
     items: int
     seconds: float
     stages: tuple[StageReport, ...]
-    delays: tuple[float, ...]
 
     @property
     def bottleneck(self) -> StageReport:
         """The stage that held up the flow the longest."""
-        return self.stages[self.delays.index(max(self.delays))]
+        return max(self.stages, key=lambda stage: stage.held_up)
 
     def __str__(self) -> str:
         stage, count = self.bottleneck, "1 item" if self.items == 1 else f"{self.items:,} items"
@@ -38,9 +37,9 @@ class Report(NamedTuple):
         if any(busy := _times(stage)[:-1]):
             verdict += f", {_ACTIVITIES[busy.index(max(busy))]}"
         rows: list[Sequence[str]] = [("stage", "items", *_ACTIVITIES, "waiting", "held up")]
-        for stage, delay in zip(self.stages, self.delays, strict=True):
+        for stage in self.stages:
             times = (_duration(seconds) if seconds else "-" for seconds in _times(stage))
-            rows.append((stage.name, f"{stage.items:,}", *times, f"{delay:.0%}"))
+            rows.append((stage.name, f"{stage.items:,}", *times, f"{stage.held_up:.0%}"))
         return "\n".join(
             [
                 f"{count} in {_duration(self.seconds)}. {verdict}.",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from time import perf_counter
@@ -101,21 +102,17 @@ class Running:
 
         stages = [self._feed.report(self._source.name, meters[0].items, meters[0].seconds)]
         for stage, before, after in zip(self._stages, meters, meters[1:], strict=False):
-            report = stage.report()._replace(items=after.items)
+            report = replace(stage.report(), items=after.items)
             if not (report.computing_seconds or report.shares):
-                report = report._replace(computing_seconds=max(after.seconds - before.seconds, 0))
-            stages.append(report._replace(waiting_seconds=report.waiting_seconds or before.seconds))
+                report = replace(report, computing_seconds=max(after.seconds - before.seconds, 0))
+            stages.append(replace(report, waiting_seconds=report.waiting_seconds or before.seconds))
         last = StageReport(self._consumer, meters[-1].items, waiting_seconds=meters[-1].seconds)
         if self._consumer == "write":
-            stages.append(last._replace(copying_seconds=held_up[-1]))
+            stages.append(replace(last, copying_seconds=held_up[-1]))
         else:
-            stages.append(last._replace(computing_seconds=held_up[-1]))
-        # The empty default of a mapping does not pickle.
-        stages = [
-            s._replace(batch_sizes=dict(s.batch_sizes), shares=dict(s.shares)) for s in stages
-        ]
-        fractions = tuple(delay / seconds for delay in held_up)
-        self._on_report(Report(last.items, seconds, tuple(stages), fractions))
+            stages.append(replace(last, computing_seconds=held_up[-1]))
+        stages = [replace(s, held_up=d / seconds) for s, d in zip(stages, held_up, strict=True)]
+        self._on_report(Report(last.items, seconds, tuple(stages)))
 
 
 def _share_of_source(operators: tuple[Operator, ...]) -> tuple[slice, tuple[Operator, ...]]:

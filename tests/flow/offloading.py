@@ -39,6 +39,7 @@ class Node(Processor):
 
     def close(self):
         self.closed = True
+        self.local.close()
 
 
 class Pool:

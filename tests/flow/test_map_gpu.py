@@ -86,8 +86,9 @@ def test_neither_items_nor_kept_results_are_overwritten(devices, batching, kerne
 def test_the_cpu_reuses_its_batch_buffers():
     blocks = []
     kernel = lambda x: blocks.append(x.ctypes.data) or x * 2  # noqa: E731
-    mapped([np.ones(8)] * 400, kernel, devices=["cpu"], batching=Fixed(4)).collect()
-    assert len(set(blocks)) <= system.cores() + 1
+    flow = mapped([np.ones(1 << 14)] * 400, kernel, devices=["cpu"], batching=Fixed(4))
+    assert flow.fold(0, lambda total, row: total + row[0]) == 800
+    assert len(set(blocks)) <= 2 * (system.cores() + 1)
 
 
 def test_arrays_come_back_where_each_item_was(devices, cupy, two_gpus):

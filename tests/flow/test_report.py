@@ -29,7 +29,7 @@ def test_it_counts_each_stage():
         *(("from_iter", 10), ("filter(bool)", 9), ("map(str)", 9), ("batch(4)", 3), ("collect", 3))
     ]
     assert report.stages[3].batch_sizes == {4: 2, 1: 1}
-    assert sum(report.delays) == pytest.approx(1)
+    assert sum(stage.held_up for stage in report.stages) == pytest.approx(1)
     assert pickle.loads(pickle.dumps(report)) == report
 
 
@@ -87,10 +87,10 @@ def test_delays(waits, overlapped, expected):
 
 
 def test_its_text():
-    gpu = StageReport(
-        "map_gpu(f)", 1200, 0.25, 1.5, 0.0005, 0, {100: 2, 1000: 1}, {"cuda:0": 0.75, "cpu": 0.25}
-    )._replace(latency_p50_seconds=0.002, latency_p99_seconds=0.01)
-    assert str(Report(1200, 2, (StageReport("from_iter", 1200), gpu), (0.1, 0.9))).splitlines() == [
+    sizes, shares = {100: 2, 1000: 1}, {"cuda:0": 0.75, "cpu": 0.25}
+    gpu = StageReport("map_gpu(f)", 1200, 0.25, 1.5, 0.0005, 0, sizes, shares, 0.002, 0.01, "", 0.9)
+    source = StageReport("from_iter", 1200, held_up=0.1)
+    assert str(Report(1200, 2, (source, gpu))).splitlines() == [
         "1,200 items in 2.00 s. The bottleneck is map_gpu(f), copying.",
         "stage       items   reading  copying  computing  waiting  held up",
         "from_iter   1,200         -        -          -        -      10%",

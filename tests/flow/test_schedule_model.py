@@ -106,6 +106,13 @@ def test_a_slow_first_batch_does_not_count_against_a_processor(schedule):
 
 
 @DYNAMIC
+@pytest.mark.parametrize("count", [1100, 2500])
+def test_a_hopeless_cpu_does_not_hold_up_the_gpu(schedule, count):
+    models = [Model("gpu", 1, memory="cuda:0"), Model("cpu", 1000, memory="cpu")]
+    assert simulate(models, count, schedule).seconds <= 1.01 * count
+
+
+@DYNAMIC
 def test_finds_that_a_processor_works_on_many_batches_at_once(schedule):
     run = simulate([Model("gpu", 1), Model("cpu", 8, width=8)], 2000, schedule)
     assert run.seconds <= 1.1 * 1000

@@ -3,6 +3,8 @@
 import glob
 import os
 import pickle
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -224,3 +226,20 @@ def test_map_gpu_reads_straight_into_its_processor(cupy, tmp_path, device, proce
     assert {type(result) for result in results} == {np.ndarray if device == "cpu" else cupy.ndarray}
     route = "host" if processor == "cpu" else "bounce"
     assert sorted((t.nbytes, t.route) for t in transfers) == [(100, route), (300, route)]
+
+
+@pytest.mark.parametrize("slow", [False, True])
+def test_small_files_are_read_on_threads_only_if_they_keep_one_waiting(tmp_path, slow):
+    for number in range(128):
+        (tmp_path / f"{number:03}").write_bytes(bytes([number]))
+    threads = []
+
+    def note(transfer):
+        threads.append(threading.get_ident())
+        if slow:
+            time.sleep(0.002)
+
+    store = gs.Store(tmp_path, device="cpu", on_transfer=note)
+    assert b"".join(gs.Flow.from_files((store, "*"))) == bytes(range(128))
+    assert set(threads[:32]) == {threading.get_ident()}
+    assert not slow or threading.get_ident() not in threads[32:]

@@ -86,7 +86,7 @@ class Board:
         self._last_bytes = ticket.held_bytes
         if batch.in_storage:
             # Storage is slow to answer, so more batches are being read than computed.
-            fitting = min(self._readers, self._queue_bytes // (2 * ticket.held_bytes))
+            fitting = min(self._readers, self._queue_bytes // ticket.held_bytes)
             for station in self._locals - self._cramped:
                 station.slots = max(station.depth, fitting)
         spared = self._spare_locals and batch.portable and not self._locals >= {*self.stations}
@@ -100,18 +100,34 @@ class Board:
             waiting = list(self._waiting)
             for job, station in self._scheduler.starts(waiting, self.stations, now, self.ending):
                 self._waiting.remove(job)
-                while job.batch.nbytes > station.max_bytes and len(job.batch) > 1:
-                    job, rest = job.halves()
-                    self._wait(rest)
-                station.start(job, now)
-                started.append((job, station))
+                started.append(self._start(job, station, now))
+        # At the end nothing is gained, as a run waits for every function that is under way.
+        if self._tickets and not self.ending and len(self.stations) > 1:
+            started += self._overtake(self._tickets[0], now)
         return started
+
+    def _overtake(self, ticket: Ticket, now: float) -> list[tuple[Job, Station]]:
+        """The CPU may be a thousand times slower than a GPU, which must not wait to find out."""
+        if not (overdue := placing.overdue_trial(ticket, self.stations, now)):
+            return []
+        trial, idle = overdue
+        trial.overtaken = True
+        return [self._start(Job(ticket, trial.positions, trial.batch), idle, now)]
+
+    def _start(self, job: Job, station: Station, now: float) -> tuple[Job, Station]:
+        while job.batch.nbytes > station.max_bytes and len(job.batch) > 1:
+            job, rest = job.halves()
+            self._wait(rest)
+        station.start(job, now)
+        return job, station
 
     def finish(
         self, job: Job, station: Station, now: float, timings: Timings, results: Any, nbytes: int
     ) -> None:
         """A job has its results, of so many bytes."""
         station.learn(job, seconds := station.stop(job, now), timings)
+        if job.overtaken:
+            return
         ticket, growth = job.ticket, max(nbytes - job.batch.nbytes, 0)
         ticket.pieces.append((job.positions, results))
         ticket.missing -= len(job.batch)

@@ -16,18 +16,25 @@ from gds_store.memory.arrays import Layout, device_of, framework_of, layout_of
 from gds_store.memory.borrow import borrow
 from gds_store.memory.copies import copy
 
+_ARRAY = np.ndarray  # A look-up in NumPy's module is slow, as that has a `__getattr__`.
 _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
 
 def key_of(value: Any) -> object:
     """It is equal for items that can be stacked. This runs for every item."""
     kind = type(value)
-    if kind is np.ndarray:
+    if kind is _ARRAY:
         return value.shape, value.dtype
     if kind in _NUMBERS:
         return kind
     if isinstance(value, tuple):
-        return [*map(key_of, value)]
+        key: list[object] = []
+        for member in value:  # The two usual cases again, as a call would double their cost.
+            if (kind := type(member)) is _ARRAY:
+                key.append((member.shape, member.dtype))
+            else:
+                key.append(kind if kind in _NUMBERS else key_of(member))
+        return key
     if isinstance(value, np.generic):
         return kind, value.dtype
     if isinstance(value, Part):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -14,8 +14,9 @@ from gds_store import system, workers
 from gds_store.errors import DeviceError, DeviceFull
 from gds_store.flow.kernel import Function, Kernel, name_of
 from gds_store.flow.offload.batch import Batch, Column, each, empty, plain, shaped
+from gds_store.flow.offload.cores import Cores
 from gds_store.flow.offload.processor import Outcome, Processor, Timings
-from gds_store.flow.sources.recycler import Recycler
+from gds_store.flow.recycler import Recycler
 from gds_store.memory import devices, host
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout, contiguous, device_of, layout_of
@@ -57,32 +58,30 @@ class CpuProcessor(Processor):
 
     def __init__(self, function: Function) -> None:
         self._function = function
-        self._cores = threading.Semaphore(cores := system.cores())
+        self._cores = Cores(cores := system.cores())
         self.depth = cores + 1
         # A result that lies in its batch's block keeps the block from being used again.
-        self._blocks = Recycler(2 * self.depth + 4)
+        self._blocks = Recycler(in_use=2 * self.depth)
 
     def run(self, batch: Batch) -> Outcome:
         began = perf_counter()
         arguments = [self._load(column) for column in batch.columns]
         loading = perf_counter() - began
-        with self._cores:
-            workers.check_cancelled()
-            began = perf_counter()
-            results = _checked(self._function(*arguments), len(batch), _on_host)
-            computing = perf_counter() - began
-        results = each(results, lambda result: _detached(result, arguments))
+        results, computing = self._cores.call(partial(self._compute, arguments))
         return Outcome(results, _timings(batch, loading, computing, 0.0))
 
     def _load(self, column: Column) -> Array:
         layout = column.stacked
-        # Rounded up, so that batches of nearly one size can share blocks.
-        step = 1 << max(layout.nbytes.bit_length() - 4, 0)
-        block, _ = self._blocks.empty(-(-layout.nbytes // step) * step)
-        column.stack_into(argument := shaped(block, layout))
+        column.stack_into(argument := shaped(self._blocks.block(layout.nbytes), layout))
         return argument
 
+    def _compute(self, arguments: list[Array]) -> tuple[Any, float]:
+        began, count = perf_counter(), len(arguments[0])
+        results = _checked(self._function(*arguments), count, _on_host)
+        return each(results, lambda result: _detached(result, arguments)), perf_counter() - began
+
     def close(self) -> None:
+        self._cores.close()
         self._blocks.clear()
 
 

@@ -160,11 +160,14 @@ class Pipeline:
     ) -> None:
         ticket, nbytes = job.ticket, sum(result.nbytes for result in members(results))
         self._board.finish(job, station, now, timings, results, nbytes)
-        latency = now - ticket.opened
-        self._tally.add(station.name, len(job.batch), timings, latency, now - ticket.sealed)
+        if not job.overtaken:
+            latency = now - ticket.opened
+            self._tally.add(station.name, len(job.batch), timings, latency, now - ticket.sealed)
 
     def _retry(self, job: Job, station: Station, error: Exception, now: float) -> None:
-        if isinstance(error, ProcessorLost):
+        if job.overtaken:  # It is slow, and has no memory either.
+            self._board.finish(job, station, now, Timings(), None, 0)
+        elif isinstance(error, ProcessorLost):
             self._tally.notes[f"{station.name} was lost, and others took its work"] = None
             self._board.lose(job, station, now)
         else:
@@ -176,7 +179,10 @@ class Pipeline:
 
     def _fail(self, job: Job, station: Station, error: BaseException, now: float) -> None:
         station.stop(job, now)
-        self._board.fail(job.ticket, faults.unburdened(error))
+        if job.overtaken:  # Its ticket, and so every earlier one, has had its turn.
+            self._ready.put(faults.unburdened(error))
+        else:
+            self._board.fail(job.ticket, faults.unburdened(error))
 
     def _hire(self, work: Callable[[], None]) -> None:
         if not self._scope.cancelled:
@@ -204,8 +210,8 @@ class Pipeline:
         self._cancel()
         if sys.is_finalizing() or os.getpid() != self._process:
             return
-        if threading.current_thread() in (self._drawer, *self._threads):
-            # The collector has closed a dropped flow on a thread that may be holding the lock.
+        if threading.current_thread() in (self._drawer, *self._threads) or _within(self._scope):
+            # The collector has closed a dropped flow on a thread that this would wait for.
             self._thread(self._close).start()
             return
         with self._lock:
@@ -224,6 +230,14 @@ class Pipeline:
         for processor in self._processors:
             processor.close()
         atexit.unregister(self._close)
+
+
+def _within(scope: Scope) -> bool:
+    """Whether what this thread is doing is part of a scope's work."""
+    outer = Scope()._parent
+    while outer and outer is not scope:
+        outer = outer._parent
+    return outer is scope
 
 
 def _in_order(ticket: Ticket) -> Iterable[Any]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from gds_store.flow.offload.costs import Model, Rate, Stages
-from gds_store.flow.offload.stations import Job, Station
+from gds_store.flow.offload.stations import USEFUL_RATIO, Job, Station, Ticket
 from gds_store.flow.schedule import Feedback, Predictive, Static, WorkStealing
 
 Schedule: TypeAlias = Static | WorkStealing | Predictive | Feedback
@@ -17,8 +17,8 @@ Starts: TypeAlias = Iterator[tuple[Job, Station]]
 
 # A job leaves its owner only to gain this many times its own length.
 _LOYALTY = 5
-# A processor that is slower than the best by more is not worth a longer queue.
-_USEFUL_RATIO = 16
+# A trial is overdue once an idle processor could have done it so many times.
+_OVERDUE = 4
 
 
 def owner_of(label: str, names: Sequence[str]) -> int:
@@ -91,7 +91,7 @@ class Dynamic:
         if not station.samples:
             return not station.running
         best = min(other.cost(job) for other in _allowed(job, stations) if other.samples)
-        return station.cost(job) <= _USEFUL_RATIO * best
+        return station.cost(job) <= USEFUL_RATIO * best
 
 
 def _trial(
@@ -106,6 +106,19 @@ def _trial(
             return job
         if not ending:
             return job if station.needs_trial(job, now, min(costs)) else None
+    return None
+
+
+def overdue_trial(
+    ticket: Ticket, stations: Sequence[Station], now: float
+) -> tuple[Job, Station] | None:
+    """A trial of the CPU for which a ticket waits, and an idle station that could have done it."""
+    running = (job for station in stations if station.memory == "cpu" for job in station.running)
+    for job in running:
+        if job.trial and job.ticket is ticket and not job.overtaken:
+            for idle in (s for s in _allowed(job, stations) if s.samples and not s.running):
+                if now - job.started > _OVERDUE * idle.cost(job):
+                    return job, idle
     return None
 
 

@@ -15,6 +15,8 @@ _KEEP, _KEEP_OF_STALE = 0.75, 0.1
 # A processor that gets no work is tried again at this many times what the trial will take.
 _STALE_AFTER = 50
 _MUCH_LARGER = 4
+# A processor that is slower than the best by more is of no use beside it.
+USEFUL_RATIO = 16
 _TICK_SECONDS = 1e-9
 # What Python needs for an item that is waiting, besides its data.
 _ITEM_OVERHEAD_BYTES = 128
@@ -51,6 +53,7 @@ class Job:
         owner: The station that should have it.
         barred: Those that must not.
         trial: It was given out to measure its processor.
+        overtaken: It still runs, but only to be timed. Another job has its items.
         alone_on: The station that it last started on, if that had a single slot.
     """
 
@@ -64,7 +67,8 @@ class Job:
     ) -> None:
         self.ticket, self.positions, self.batch = ticket, positions, batch
         self.owner, self.barred = owner, barred
-        self.trial = False
+        self.trial = self.overtaken = False
+        self.started = 0.0
         self.alone_on: Station | None = None
         self._loads: dict[str, Load] = {}
 
@@ -128,8 +132,11 @@ class Station:
         """Whether too little is known to pass it over for a job that another does that quickly."""
         if self.running:
             return False
-        # Its first batch pays for a context and a compiler, and so says little.
-        if self.samples < 2 or now - self._now > _STALE_AFTER * self.cost(job):
+        if not self.samples or now - self._now > _STALE_AFTER * self.cost(job):
+            return True
+        # A first batch pays for a context and a compiler, and so says little, except on the CPU.
+        hopeless = self.memory == "cpu" and self.cost(job) > USEFUL_RATIO * best_seconds
+        if self.samples < 2 and not hopeless:
             return True
         # Its time may have been all launch, and then a larger batch would take no longer.
         larger = work_bytes(job.batch) >= _MUCH_LARGER * self._last_bytes
@@ -137,7 +144,7 @@ class Station:
 
     def start(self, job: Job, now: float) -> None:
         self._advance(now)
-        self.running[job] = self._clock
+        self.running[job], job.started = self._clock, now
         job.alone_on = self if self.slots == 1 else None
 
     def stop(self, job: Job, now: float) -> float:

@@ -17,6 +17,8 @@ from gds_store.formats.lazy import open_array
 from gds_store.formats.loading import load
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout
+from gds_store.memory.borrow import borrow
+from gds_store.ranges import Span
 from gds_store.store import Store
 
 _BYTE = np.dtype(np.uint8)
@@ -77,8 +79,10 @@ class FileFeed(StoredFeed):
 
 
 def _fill_bytes(store: Store, path: str, layout: Layout, out: Array) -> None:
-    # Opened only now, as a batch may have more parts than a process has descriptors.
-    with store.open(path) as file:
-        if file._version.size != layout.nbytes:
+    def whole(nbytes: int) -> Span:
+        if nbytes != layout.nbytes:
             raise Changed("its size changed after it was listed", operation="read", path=path)
-        file.readinto(out)
+        return Span(0, nbytes)
+
+    # Opened only now, as a batch may have more parts than a process has descriptors.
+    store._engine._read("read", path, whole, borrow(out, writable=True))

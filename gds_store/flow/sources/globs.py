@@ -89,6 +89,8 @@ def _unescaped(name: str) -> str:
 
 def _matches(path: Sequence[str], names: Sequence[str]) -> bool:
     """Follows every way of matching at once, so that several "**" take no longer than one."""
+    if len(path) == len(names) == 1 and names[0] != _ANY_DEPTH:
+        return _fits(path[0], names[0])
     reached = {0}
     for name in names:
         if name != _ANY_DEPTH:

@@ -8,7 +8,10 @@ import pickle
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from itertools import chain
 from threading import Lock
+from time import perf_counter, thread_time
 from typing import Any
 
 from gds_store.engine import Transfer
@@ -25,6 +28,8 @@ from gds_store.workers import check_cancelled, io_depth
 # Handing a small local read to a thread costs more than the read, so they go in groups.
 _GROUP_BYTES = 1 << 20
 _GROUP_ITEMS = 32
+# Small reads stay on the thread that wants them, until they have waited this much more than worked.
+_PATIENCE_SECONDS = 0.01
 
 _Group = tuple[list[int], int]
 _Outcome = tuple[list[Item], Exception | None]
@@ -70,21 +75,7 @@ class StoredFeed(Feed):
     def _read_ahead(
         self, read: Callable[[int], Any], numbers: range, caller: Caller
     ) -> Generator[Item, None, None]:
-        def read_group(group: _Group) -> _Outcome:
-            items: list[Item] = []
-            try:
-                for number in group[0]:
-                    check_cancelled()
-                    items.append((read(number), number))
-            except Exception as error:
-                return items, error
-            return items, None
-
-        threads = self._store._engine.settings.tuning.threads or io_depth()
-        ahead = Ahead(
-            read_group, lambda g: g[1], caller, threads=threads, least=2, limit_bytes=QUEUE_BYTES
-        )
-        outcomes = ahead.results(self._groups(numbers))
+        outcomes = self._outcomes(partial(_read_group, read), self._groups(numbers), caller)
         try:
             for items, error in outcomes:
                 items.reverse()
@@ -94,7 +85,31 @@ class StoredFeed(Feed):
                     raise error
         finally:
             outcomes.close()
-            self._reading_seconds = ahead.seconds
+
+    def _outcomes(
+        self, read: Callable[[_Group], _Outcome], groups: Iterator[_Group], caller: Caller
+    ) -> Generator[_Outcome, None, None]:
+        engine = self._store._engine
+        # Small reads from the page cache are all Python, so threads would only queue for the GIL.
+        waited = 0.0
+        for group in groups if self.device == "cpu" and not engine.service.remote else ():
+            if group[1] >= _GROUP_BYTES or waited > _PATIENCE_SECONDS:
+                groups = chain([group], groups)
+                break
+            started, cpu_started = perf_counter(), thread_time()
+            outcome = read(group)
+            self._reading_seconds += (seconds := perf_counter() - started)
+            waited = max(waited + seconds - 2 * (thread_time() - cpu_started), 0.0)
+            yield outcome
+
+        threads = engine.settings.tuning.threads or io_depth()
+        ahead = Ahead(
+            read, lambda g: g[1], caller, threads=threads, least=2, limit_bytes=QUEUE_BYTES
+        )
+        try:
+            yield from ahead.results(groups)
+        finally:
+            self._reading_seconds += ahead.seconds
 
     def _groups(self, numbers: range) -> Iterator[_Group]:
         most = 1 if self._store._engine.service.remote else _GROUP_ITEMS
@@ -107,6 +122,17 @@ class StoredFeed(Feed):
                 group, nbytes = [], 0
         if group:
             yield group, nbytes
+
+
+def _read_group(read: Callable[[int], Any], group: _Group) -> _Outcome:
+    items: list[Item] = []
+    try:
+        for number in group[0]:
+            check_cancelled()
+            items.append((read(number), number))
+    except Exception as error:
+        return items, error
+    return items, None
 
 
 class StoredPart(Part):
