@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 import typer
@@ -90,16 +91,20 @@ def prune(
     if size is None and not (size := _budget(disk)):
         raise typer.BadParameter("the cache has no budget yet; give --size")
 
-    def evict(ledger: Ledger) -> tuple[int, int]:
-        entries, cost = ledger.total("entries"), ledger.total("cost")
-        ledger.evict(size)
-        return entries - ledger.total("entries"), cost - ledger.total("cost")
+    def totals(ledger: Ledger) -> tuple[int, int]:
+        return ledger.total("entries"), ledger.total("cost")
 
     if not size:
-        disk.remove([""])  # Unlike eviction, this needs no room on the disk.
+        disk.remove([""])  # This finds files that the index has lost, too.
         return put_lines(["removed all entries"])
+    entries, cost = disk.index.look(totals)
+    with suppress(OSError):  # It makes the room that the next steps need on a full disk.
+        disk.shed(cost - size)
     disk.index.audit()
-    return put_lines(["entries removed: {}, of {} bytes".format(*disk.index.change(evict))])
+    disk.index.change(lambda ledger: ledger.evict(size))
+    entries_left, cost_left = disk.index.look(totals)
+    removed = max(entries - entries_left, 0)
+    return put_lines([f"entries removed: {removed}; bytes still held: {cost_left}"])
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """`gds-store cache`."""
 
+import errno
 import json
 import os
 
@@ -8,6 +9,7 @@ import typer
 
 import gds_store as gs
 from gds_store.cli.cache import app
+from gds_store.layers.cache import index
 from tests.layers.caching import rot, used_bytes
 from tests.support import MIB
 
@@ -58,12 +60,27 @@ def test_prune_keeps_what_is_used_and_what_is_not_ours(origin, run):
             origin.put(name, MIB)
         store.read(name)
     (notes := origin.disk / "entries/notes.txt").write_text("mine")
-    assert "removed: 0," in run("prune", origin.disk)[1]
-    assert "removed: 3," in run("prune", origin.disk, "--size", "2M")[1]
+    assert "removed: 0;" in run("prune", origin.disk)[1]
+    assert "removed: 3;" in run("prune", origin.disk, "--size", "2M")[1]
     assert used_bytes(origin.disk) <= 2 * MIB
     assert "disk tier" in store.explain("a").reason
     run("prune", origin.disk, "--size", "0")
     assert origin.files() == [notes]
+
+
+def test_prune_needs_no_room_on_the_disk(origin, run, monkeypatch):
+    origin.put("f", 4 * MIB)
+    origin.store(origin.cache(budget=8 * MIB)).read("f")
+    transaction = index._transaction
+
+    def on_a_full_disk(*arguments):
+        if len(origin.files()) == 4:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return transaction(*arguments)
+
+    monkeypatch.setattr(index, "_transaction", on_a_full_disk)
+    assert "removed: 3;" in run("prune", origin.disk, "--size", "2M")[1]
+    assert len(origin.files()) == 1
 
 
 def test_verify_finds_what_a_hit_cannot(origin, run):

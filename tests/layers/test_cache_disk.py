@@ -9,6 +9,7 @@ import stat
 import subprocess
 import time
 from contextlib import closing, suppress
+from types import SimpleNamespace
 
 import pytest
 
@@ -147,6 +148,20 @@ def test_a_disk_that_takes_no_more_fails_no_read(origin, limit):
             print("origin" in transfer.reason)
     """
     assert python(code, origin.root, origin.disk, limit).split() == ["True"] * 3 + ["False"]
+
+
+def test_a_disk_that_is_smaller_than_the_budget_evicts_too(origin, monkeypatch):
+    def statvfs(path):
+        return SimpleNamespace(f_blocks=1, f_frsize=1, f_bavail=6 * MIB - used_bytes(origin.disk))
+
+    store = origin.store(origin.cache())
+    monkeypatch.setattr(os, "statvfs", statvfs)
+    for name in "aabcdefgh":
+        if not (origin.root / name).exists():
+            origin.put(name, MIB)
+        store.read(name)
+        assert used_bytes(origin.disk) <= 6 * MIB
+    assert [name for name in "abcdefgh" if "disk tier" in store.explain(name).reason] == [*"afgh"]
 
 
 def test_opening_and_hits_do_not_walk_the_entries(origin, monkeypatch):

@@ -11,7 +11,7 @@ import fcntl
 import os
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TypeAlias
 
 import xxhash
@@ -20,7 +20,7 @@ from gds_store.errors import FormatError
 from gds_store.layers.cache.claims import wait_until
 from gds_store.layers.cache.folder import Entry, Folder, boot_id
 from gds_store.layers.cache.index import Index
-from gds_store.layers.cache.ledger import RUN_BYTES, Ledger
+from gds_store.layers.cache.ledger import RUN_BYTES, Ledger, cost_of
 from gds_store.memory import host
 from gds_store.services.fs import syscalls
 from gds_store.services.fs.reader import FileReader
@@ -37,6 +37,8 @@ _NOTED_EVERY_NS = 10 * _SECOND_NS
 # Copying less than this into the page cache is quicker than waiting for the disk.
 _DIRECT_FROM_BYTES = 2 << 20
 _WRITER_SECONDS = 10.0
+# What is left free on a disk that fills up before the budget does. The index needs some.
+_HEADROOM_BYTES = 1 << 20
 
 
 # The name, the start and the bytes of what is to become an entry.
@@ -102,6 +104,29 @@ class DiskTier:
                 if entry.name.startswith(tuple(prefixes)):
                     self.folder.unlink(entry)
 
+    def shed(self, nbytes: int) -> None:
+        """Evict so much. The files go before the index is written, so a full disk will do."""
+        gone: list[Entry] = []
+
+        def unlink(ledger: Ledger) -> None:
+            left = nbytes
+            with closing(ledger.in_order_of_eviction()) as entries:
+                while left > 0 and (entry := next(entries, None)):
+                    left -= cost_of(entry.nbytes) * self.has(entry)
+                    self.folder.unlink(entry)
+                    gone.append(entry)
+
+        self.index.look(unlink)
+        self.index.change(lambda ledger: ledger.remove(gone))
+
+    def _make_room(self, nbytes: int) -> None:
+        """On a full disk the old entries would stay for ever, as the budget is never reached."""
+        with suppress(*FAULTS):
+            space = os.statvfs(self.folder.path)
+            short = nbytes + _HEADROOM_BYTES - space.f_bavail * space.f_frsize
+            if space.f_blocks and short > 0 and self.held_bytes >= short - _HEADROOM_BYTES:
+                self.shed(short)
+
     def note_use(self, entries: Iterable[Entry]) -> bool:
         """Protect entries that were used again. Whether that was news for any."""
         now = time.time_ns()
@@ -118,6 +143,7 @@ class DiskTier:
             Entry(name, start, sum(map(len, views)), _checksum(name, start, views), *state)
             for name, start, views in items
         ]
+        self._make_room(sum(cost_of(e.nbytes) for e in entries if e.nbytes < self.budget_bytes))
         files: dict[Entry, int] = {}
 
         def close_files() -> None:

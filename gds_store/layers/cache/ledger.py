@@ -9,7 +9,8 @@ from __future__ import annotations
 import os
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from gds_store.layers.cache.folder import Entry, Folder
@@ -82,6 +83,11 @@ class Ledger:
 
     def beginning(self, prefix: str) -> list[Entry]:
         return self._select("WHERE name >= ? AND name < ?", prefix, f"{prefix}~")
+
+    def in_order_of_eviction(self) -> Generator[Entry]:
+        query = f"SELECT {_COLUMNS} FROM entries ORDER BY protected, used"
+        with closing(self._execute(query)) as rows:
+            yield from map(Entry._make, rows)
 
     def remove(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
