@@ -2,6 +2,8 @@
 # make test        set up, then check format, lint and types, and run every test
 # make gpu-report  write the tests' outcome, doctor and bench into one file
 # make bench       compare with other libraries
+# make campaign    the long run of tests/campaign
+# make installs    install a wheel and the git URL into clean environments, and try them
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -11,7 +13,10 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 JOBS := $(shell n=$$(nproc); echo $$((n < 8 ? n : 8)))
 SEAWEEDFS := $(HOME)/.cache/gds-store/seaweedfs
-REPORT_NEEDS := cupy, fsspec, hypothesis, ml_dtypes, opendal, pytest_timeout, typer, urllib3, xdist
+REPORT_NEEDS := cloudpickle, cupy, fsspec, hypothesis, ml_dtypes, opendal, pytest_timeout, typer, \
+	urllib3, xdist, xxhash
+BENCHMARKS := local remote adapters loading saving zarr_chunks cache flows scheduling experiments \
+	pool encryption
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 # "cuda12" or "cuda13", by the driver; empty without a GPU.
@@ -19,7 +24,7 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && \
 	{ nvidia-smi | grep -q 'Version: 12\.' && echo cuda12 || echo cuda13; })
 SIMULATOR := $(if $(GPU),,tests/simgpu/run --gds)
 
-.PHONY: demo test check seaweedfs gpu-report bench
+.PHONY: demo test check seaweedfs gpu-report bench campaign installs
 
 demo: $(VENV)/.demo$(GPU)
 	$(BIN)/python examples/round_trip.py
@@ -33,6 +38,12 @@ check: $(VENV)/.dev$(GPU)
 	$(BIN)/ruff check
 	$(BIN)/mypy
 
+campaign: $(VENV)/.dev$(GPU) seaweedfs
+	PATH="$(BIN):$$PATH" $(SIMULATOR) python -m pytest -q --long tests/campaign
+
+installs:
+	tests/installs $(PYTHON)
+
 # The S3 server of tests/s3.py, which takes moto's where this one is missing.
 seaweedfs:
 	@command -v "$${WEED:-weed}" >/dev/null || test -x "$(SEAWEEDFS)/bin/weed" || \
@@ -41,9 +52,8 @@ seaweedfs:
 		echo "SeaweedFS cannot be installed with micromamba, so moto will serve S3."
 
 bench: $(VENV)/.dev$(GPU) seaweedfs
-	$(BIN)/python -m bench.local
-	$(BIN)/python -m bench.remote
-	$(BIN)/python -m bench.adapters
+	$(PIP) -r bench/requirements.txt
+	for name in $(BENCHMARKS); do $(BIN)/python -m bench.$$name || exit; done
 	PATH="$(BIN):$$PATH" $(SIMULATOR) python -m bench.device
 
 # A Python that has the packages already is used, and left, as it is, so this needs no network.
