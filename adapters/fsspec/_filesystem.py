@@ -102,7 +102,7 @@ class GdsFileSystem(Tree):
             raise ValueError(f'mode must be "r", "w", "x" or "a", in text or binary, not {mode!r}')
         if mode == "ab" and not autocommit:
             raise Unsupported("an append cannot be undone, so it cannot be part of a transaction")
-        return self._target.call(WritingFile, path, self, path, mode, autocommit)
+        return self._target.write(WritingFile, path, self, path, mode, autocommit)
 
     def _check(self, options: Mapping[str, Any]) -> None:
         """The local filesystem ignores a call's options. To another, `version_id` would matter."""
@@ -217,7 +217,7 @@ class GdsFileSystem(Tree):
                 file.write(value)
         else:
             path = self._spell(path)
-            self._target.call(Store.write, path, value, if_not_exists=exclusive, durable=durable)
+            self._target.write(Store.write, path, value, if_not_exists=exclusive, durable=durable)
 
     def get_file(
         self,

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from fsspec.implementations.local import LocalFileSystem
 
-from gds_store import Store, StoreError
+from gds_store import Store, StoreError, Unsupported
 from gds_store.services.fs.drafts import RESERVED
 from gds_store.services.fsspec import FsspecService
 from gds_store.services.secrets import redact
@@ -40,6 +40,12 @@ class Target:
         except StoreError as error:
             error.path = error.filename = redact(path)
             raise
+
+    def write(self, verb: Callable[..., T], path: str, *arguments: Any, **options: Any) -> T:
+        """`call` a verb that writes."""
+        if "://" in path and not self.is_local:
+            raise Unsupported("a URL is read-only", operation="write", path=redact(path))
+        return self.call(verb, path, *arguments, **options)
 
 
 class Wrapped(Target):

@@ -96,7 +96,8 @@ class FsspecService(Service):
             if entry.path != key:
                 yield entry
                 if recursive and entry.metadata.is_dir and not info.get("islink"):
-                    yield from self.list(entry.path, recursive)
+                    with suppress(NotFound):  # It was deleted meanwhile.
+                        yield from self.list(entry.path, recursive)
 
     def delete(self, key: str, recursive: bool) -> None:
         # Not by `rm`, which would take "*" in a name for a pattern.
@@ -105,8 +106,12 @@ class FsspecService(Service):
 
     def _delete(self, entry: Entry, recursive: bool) -> None:
         path = self._path(entry.path)
-        is_folder = entry.metadata.is_dir and not self.info(path).get("islink")
-        for child in tuple(self.list(entry.path, False)) if is_folder else ():
+        try:
+            is_folder = entry.metadata.is_dir and not self.info(path).get("islink")
+            children = tuple(self.list(entry.path, False)) if is_folder else ()
+        except NotFound:  # It was deleted meanwhile.
+            return
+        for child in children:
             if not recursive:
                 raise IsADirectory("the directory is not empty", fix="Pass recursive=True.")
             self._delete(child, recursive)
@@ -117,8 +122,20 @@ class FsspecService(Service):
                 fs.rm_file(f"{path}/")
 
     def create_dir(self, key: str) -> None:
-        with self.calling() as fs:
-            fs.makedirs(self._path(key), exist_ok=True)
+        if (found := self.found(self._path(key))) and not found.is_dir:
+            raise AlreadyExists("a file has this path")
+        self._make(self._path(key))
+
+    def make_parents(self, path: str) -> None:
+        if not self.remote:  # In a bucket it would make the bucket.
+            self._make(self._filesystem._parent(path))
+
+    def _make(self, folder: str) -> None:
+        try:
+            with self.calling() as fs:
+                fs.makedirs(folder, exist_ok=True)
+        except AlreadyExists as error:  # A caller would take that for a lost `if_not_exists`.
+            raise NotADirectory("one of its parents is a file") from error
 
     def reader(self, key: str) -> Reader:
         # All who open a file of memory:// share one position, even with an append under way.
@@ -134,6 +151,7 @@ class FsspecService(Service):
 
     def appender(self, key: str) -> tuple[Writer, int]:
         found = self.found(self._path(key))
+        self.make_parents(self._path(key))
         return _Appender(self, self._path(key)), found.size if found else 0
 
 
@@ -189,7 +207,7 @@ class _Ranges(Reader):
         host.copy(out, memoryview(data))
 
     def verify(self) -> None:
-        with suppress(NotFound):
+        with suppress(NotFound, NotADirectory):
             now = _metadata(self._service.info(self._path))
             if (now.size, now.etag) == (self._version.size, self._version.etag):
                 return
@@ -239,9 +257,8 @@ class _Spooled(Writer):
 
     def commit(self) -> None:
         try:
+            self._service.make_parents(self._path)
             with self._service.calling() as fs:
-                if not self._service.remote:  # In a bucket it would make the bucket.
-                    fs.makedirs(fs._parent(self._path), exist_ok=True)
                 if self._file is None:
                     fs.pipe_file(self._path, bytes(self._head), mode=self._mode)
                 else:

@@ -123,6 +123,61 @@ def test_the_second_of_two_creators_loses(s3, size):
 
 
 @pytest.fixture
+def local(tmp_path):
+    return store_of((fsspec.filesystem("file"), str(tmp_path)))
+
+
+@pytest.mark.parametrize("path", ["f/x", "f/x/y"])
+def test_a_file_among_the_parents_is_not_taken_for_an_existing_target(local, path):
+    local.write("f", b"x")
+    with pytest.raises(gs.NotADirectory):
+        local.write(path, b"y", if_not_exists=True)
+    with pytest.raises(gs.NotADirectory):
+        local.open(path, "ab")
+    with pytest.raises(gs.NotADirectory):
+        local.create_dir(path)
+    with pytest.raises(gs.AlreadyExists):
+        local.create_dir("f")
+
+
+def test_an_append_creates_parents(local):
+    with local.open("a/b/f", "ab") as file:
+        file.write(b"x")
+    assert local.read("a/b/f").tobytes() == b"x"
+
+
+def test_an_open_file_whose_folder_became_a_file_has_changed(local):
+    local.write("a/f", b"x")
+    with local.open("a/f") as file:
+        local.delete("a", recursive=True)
+        local.write("a", b"y")
+        with pytest.raises(gs.Changed):
+            file.read()
+
+
+@pytest.mark.parametrize("deleting", [False, True])
+def test_a_folder_that_vanishes_during_a_walk_is_passed_over(
+    local, tmp_path, monkeypatch, deleting
+):
+    filesystem = type(fsspec.filesystem("file"))
+    plain_ls = filesystem.ls
+
+    def ls(self, path, **options):
+        listing = plain_ls(self, path, **options)
+        (tmp_path / "a/gone").rmdir()
+        return listing
+
+    local.create_dir("a/gone")
+    local.write("a/f", b"x")
+    monkeypatch.setattr(filesystem, "ls", ls)
+    if deleting:
+        local.delete("a", recursive=True)
+        assert not local.exists("a")
+    else:
+        assert {entry.path for entry in local.list("a", recursive=True)} == {"a/f", "a/gone"}
+
+
+@pytest.fixture
 def web(tmp_path):
     optional("aiohttp")
     (tmp_path / "f").write_bytes(b"0123456789")
@@ -161,6 +216,14 @@ def test_a_filesystem_that_retries_is_not_retried_again():
         with pytest.raises(ConnectionError, match="503"):
             store_of((fs, "bucket")).exists("f")
     assert len(server.requests) == 1
+
+
+def test_a_url_behind_the_adapter_says_that_it_is_read_only(web):
+    fs, url = fsspec.url_to_fs(f"gds::{web[0].url}/f?signature=hush")
+    for write in (lambda: fs.pipe_file(url, b"x"), lambda: fs.open(url, "ab")):
+        with pytest.raises(gs.Unsupported, match="read-only") as caught:
+            write()
+        assert "hush" not in str(caught.value)
 
 
 def test_an_asynchronous_filesystem_is_refused():
