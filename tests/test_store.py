@@ -40,6 +40,15 @@ def test_each_memory_store_is_its_own():
     assert not gs.Store("memory://").exists("f")
 
 
+@pytest.mark.parametrize(("url", "options"), [("memory://a/b", {}), ("memory://", {"root": "/a"})])
+def test_a_named_memory_store_works_and_says_that_it_is_not_shared(url, options):
+    with pytest.warns(UserWarning, match="new, empty store") as caught:
+        store = gs.Store(url, options=options, device="cpu")
+    assert caught[0].filename == __file__
+    store.write("f", b"x")
+    assert store.read("f").tobytes() == b"x"
+
+
 @pytest.mark.parametrize(
     ("url", "options", "error", "message"),
     [

@@ -5,10 +5,19 @@ from __future__ import annotations
 import os
 import posixpath
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from gds_store import Entry, InvalidPath, Metadata, Store, StoreError
+from gds_store import (
+    Entry,
+    InvalidPath,
+    Metadata,
+    NotADirectory,
+    NotFound,
+    Store,
+    StoreError,
+    Unsupported,
+)
 from gds_store.paths import to_key
 from gds_store.services import urls
 
@@ -50,11 +59,19 @@ class Location(NamedTuple):
 
     def stat(self) -> Metadata:
         with blaming(self.label):
-            return self.store.stat(self.path)
+            try:
+                return self.store.stat(self.path)
+            except NotADirectory:
+                # In a bucket "d/" may hold objects though "d" is one. Else this fails as well.
+                with suppress(Unsupported):
+                    self.store.list(self.path)
+                    return Metadata(0, True, None, None)
+                raise
 
     def is_dir(self) -> bool:
-        with blaming(self.label):
-            return self.store.exists(self.path) and self.stat().is_dir
+        with suppress(NotFound, NotADirectory):
+            return self.stat().is_dir
+        return False
 
     def entries(self, *, recursive: bool = False) -> list[Entry]:
         """What the directory holds, sorted, with paths relative to it."""
@@ -72,7 +89,7 @@ def is_remote(argument: str) -> bool:
 
 def label_of(argument: str) -> str:
     """The argument as messages may show it."""
-    return urls.redact(argument) if is_remote(argument) else argument
+    return urls.label(argument) if is_remote(argument) else argument
 
 
 def local_path(argument: str) -> str:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 
 _SECRET_NAME = re.compile("key|secret|token|pass|credential|connection_string|external_id")
+_SECRET_SETTING = re.compile(rf"[?&][^?&=]*(?:{_SECRET_NAME.pattern}|sig)[^?&=]*=", re.IGNORECASE)
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s)\"]*")
 
@@ -20,6 +21,11 @@ def redact(url: str) -> str:
     if re.match(r"[^/?\[]*:" + ("" if bucket else r"(?!\d*(?:[/?]|$))") + ".*@", rest, re.DOTALL):
         rest = rest.rpartition("@")[2].partition("&")[0]
     return _USER.sub("", f"{scheme}://{rest.partition('?')[0]}")
+
+
+def has_secret_setting(path: str) -> bool:
+    """Whether it ends in what was meant as a query with a key, a token or a signature."""
+    return bool(_SECRET_SETTING.search(path))
 
 
 def scrub(text: str, options: Mapping[str, str]) -> str:

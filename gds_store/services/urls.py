@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, unquote
@@ -14,9 +15,9 @@ from gds_store.services.contract import Service
 from gds_store.services.fs.service import FsService
 from gds_store.services.memory import MemoryService
 from gds_store.services.opendal import forks
-from gds_store.services.secrets import redact
+from gds_store.services.secrets import has_secret_setting, redact
 
-__all__ = ["local_path", "open_service", "redact", "split", "split_scheme"]
+__all__ = ["label", "local_path", "open_service", "redact", "split", "split_scheme"]
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 _LOCAL = (None, "file", "fs")
@@ -54,6 +55,9 @@ def open_service(url: Any, options: Mapping[str, object]) -> Service:
         return FsService(_root(local_path(scheme, rest), options))
     if scheme == "memory":
         _check_options(scheme, options, "root")
+        if rest.strip("/") or options.get("root") not in (None, "", "/"):
+            text = 'each "memory://" is a new, empty store: a path or a root does not name one'
+            warnings.warn(text, UserWarning, stacklevel=3)
         return MemoryService()
     if scheme in _WEB:
         from gds_store.services import http
@@ -93,6 +97,15 @@ def split(url: str) -> tuple[str, str]:
     else:
         root, _, path = rest.partition("/")
     return f"{scheme}://{root}", path
+
+
+def label(url: str) -> str:
+    """The path or URL of one object, as a message may show it. A key in a bucket keeps its "?"."""
+    scheme, rest = split_scheme(url)
+    root, _, path = rest.partition("/")
+    if scheme in _WEB or re.search("[:@?]", root) or has_secret_setting(path):
+        return redact(url)
+    return url
 
 
 def local_path(scheme: str | None, rest: str) -> str:

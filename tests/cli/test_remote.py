@@ -33,6 +33,26 @@ def test_ls(remote, s3, path):
     assert remote("ls", "-R", f"{s3.url}/{path}").out == b"a b\nsub/\nsub/empty\n"
 
 
+def test_a_final_slash_means_the_prefix_where_the_name_is_an_object_too(cli):
+    with servers.serve("moto") as server:  # SeaweedFS cannot hold both.
+        s3, options = servers.Prefix(server), flags(server.options)
+        s3.put("d", b"object")
+        s3.put("d/f", DATA)
+        assert cli("ls", f"{s3.url}/d/", *options) == (0, b"f\n", [])
+        assert cli("ls", f"{s3.url}/d", *options).out == f"{s3.url}/d\n".encode()
+        assert cli("cp", "-r", f"{s3.url}/d/", "copy", *options).status == 0
+        assert Path("copy/f").read_bytes() == DATA
+        assert "it is a file" in cli("ls", f"{s3.url}/d/f/", *options).errors[0]
+
+
+def test_a_key_is_shown_with_its_question_mark_but_no_secret(remote, s3):
+    s3.put("why?v=1", DATA)
+    assert remote("ls", url := f"{s3.url}/why?v=1").out == f"{url}\n".encode()
+    for query in ("secret_access_key", "a=b&X-Amz-Signature"):
+        [error] = remote("ls", f"{s3.url}/why?{query}=hunter22").errors
+        assert "hunter22" not in error
+
+
 def test_stat_and_cat(remote, s3):
     assert b"directory" in remote("stat", f"{s3.url}/d").out
     assert b"10000" in remote("stat", f"{s3.url}/d/a b").out
