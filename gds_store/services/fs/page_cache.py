@@ -12,7 +12,8 @@ from contextlib import suppress
 from gds_store import system
 from gds_store.ranges import Ranges, Span, count
 
-_SAMPLES = 16
+_MOST_SAMPLES = 16
+_SAMPLED_BYTES = 1 << 20
 # No page this far past the end can be cached, however large the file's last folio.
 _BEYOND_BYTES = 1 << 30
 _PROT_NONE = 0
@@ -60,8 +61,9 @@ class PageCache:
             return error.errno != errno.EAGAIN
         return True
 
-    def holds_all(self, ranges: Ranges, samples: int = _SAMPLES) -> bool:
-        """Whether evenly spread samples of the ranges are all cached."""
+    def holds_all(self, ranges: Ranges) -> bool:
+        """Whether evenly spread samples of the ranges are all cached. A short read takes few."""
+        samples = min(max(2, count(ranges), ranges.nbytes // _SAMPLED_BYTES), _MOST_SAMPLES)
         # A miss by RWF_NOWAIT fetches the page, so the next look must be at others.
         phase = system.random_fraction()
         return all(self.holds(_offset_at(ranges, (i + phase) / samples)) for i in range(samples))

@@ -72,11 +72,11 @@ class Direct(Buffered):
         if self._cache:
             self._cache.close()
         if self._direct_fd >= 0:
-            os.close(self._direct_fd)
+            syscalls.close(self._direct_fd)
 
     def read(self, offset: int, views: Sequence[memoryview]) -> None:
         span = Span(offset, sum(map(len, views)))
-        if self.uncached and not (self._cache and self._cache.holds_all(span, samples=4)):
+        if self.uncached and not (self._cache and self._cache.holds_all(span)):
             try:
                 return self._read_direct(span, views)
             except OSError as error:

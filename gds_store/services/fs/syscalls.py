@@ -56,6 +56,19 @@ def _after(views: Sequence[memoryview], nbytes: int) -> list[memoryview]:
     return []
 
 
+def close(fd: int) -> None:
+    """Close a descriptor that has nothing left to report. It is freed even if the call fails."""
+    try:  # noqa: SIM105 (`suppress` would show in the time of a small read)
+        os.close(fd)
+    except OSError:
+        pass
+
+
+def flush(fd: int) -> None:
+    """Raise now the write errors that NFS and FUSE keep until a descriptor is closed."""
+    os.close(os.dup(fd))
+
+
 def reopen_direct(fd: int, access: int) -> int:
     """A second descriptor of the same inode, whatever became of its path, with O_DIRECT."""
     if not hasattr(os, "O_DIRECT"):

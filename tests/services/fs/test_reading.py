@@ -12,6 +12,7 @@ import pytest
 import gds_store as gs
 from gds_store import system
 from gds_store.services.fs import batch, syscalls
+from gds_store.services.fs.page_cache import PageCache
 from tests.support import (
     MIB,
     drop_from_cache,
@@ -93,6 +94,15 @@ def test_the_policies_are_obeyed(setup, cold):
         assert 'O_DIRECT, as page_cache="bypass"' in read_and_reason(setup, page_cache="bypass")
     assert 'buffered I/O, as page_cache="use"' in read_and_reason(setup, page_cache="use")
     assert "O_DIRECT" in read_and_reason(setup, page_cache="bypass")
+
+
+@pytest.mark.parametrize(("size", "samples"), [(2 * MIB, 2), (8 * MIB, 8), (24 * MIB, 16)])
+def test_a_short_read_asks_about_few_pages(tmp_path, monkeypatch, size, samples):
+    (tmp_path / "blob").write_bytes(PAYLOAD)
+    asked, holds = [], PageCache.holds
+    monkeypatch.setattr(PageCache, "holds", lambda self, at: asked.append(at) or holds(self, at))
+    assert gs.Store(tmp_path, device="cpu").read("blob", size=size).tobytes() == PAYLOAD[:size]
+    assert sum(offset < size for offset in asked) == samples
 
 
 def test_the_cached_part_of_a_file_is_not_fetched_again(cold):
