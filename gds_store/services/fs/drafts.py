@@ -15,6 +15,7 @@ import time
 from contextlib import suppress
 
 from gds_store.errors import StorageFailure
+from gds_store.services.fs import syscalls
 
 # No path of a user's may begin a name with this.
 RESERVED = ".gds-store-drafts-"
@@ -66,7 +67,9 @@ class Draft:
             _lock(fd)
             os.stat(name)
         except BaseException:
-            os.close(fd)
+            with suppress(OSError):
+                os.unlink(name)
+            syscalls.close(fd)
             raise
         self.fd = fd
         return name
@@ -96,13 +99,11 @@ class Draft:
         if ours and self._name:
             with suppress(OSError):
                 os.unlink(self._name)
-        try:
-            if self.fd >= 0:
-                os.close(self.fd)
-        finally:
-            if ours and self._used_folder:
-                with suppress(OSError):
-                    os.rmdir(self._folder)
+        if self.fd >= 0:
+            syscalls.close(self.fd)
+        if ours and self._used_folder:
+            with suppress(OSError):
+                os.rmdir(self._folder)
 
 
 def sweep(folder: str) -> None:

@@ -12,7 +12,7 @@ from gds_store.errors import Changed, IsADirectory, Unsupported
 from gds_store.ranges import Batch, Ranges, Span, count
 from gds_store.services.access import Source, Tuning
 from gds_store.services.contract import Reader
-from gds_store.services.fs import batch
+from gds_store.services.fs import batch, syscalls
 from gds_store.services.fs.page_cache import PageCache
 from gds_store.services.fs.sources import Buffered, Direct
 from gds_store.workers import io_depth
@@ -74,7 +74,7 @@ class FileReader(Reader):
 
     def close(self) -> None:
         fd, self._fd = self._fd, -1
-        os.close(fd)
+        syscalls.close(fd)
 
     def __del__(self) -> None:
         if self._fd >= 0:  # Ctrl-C came between the opening and its `try`.

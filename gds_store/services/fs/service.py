@@ -18,6 +18,7 @@ from gds_store.services.fs.writer import FileAppender, FileWriter
 from gds_store.workers import check_cancelled
 
 _COPY_STEP_BYTES = 64 << 20
+_DEAD_ENDS = (errno.ELOOP, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EACCES)
 
 
 class FsService(Service):
@@ -144,9 +145,9 @@ def _listable(child: os.DirEntry[str]) -> os.stat_result | None:
     try:
         return child.stat()
     except OSError as error:
-        if error.errno != errno.ENOENT and not child.is_symlink():
-            raise
-        return None
+        if error.errno == errno.ENOENT or (error.errno in _DEAD_ENDS and child.is_symlink()):
+            return None
+        raise
 
 
 def _remove_empty(path: str) -> None:
@@ -166,12 +167,14 @@ def _remove_empty(path: str) -> None:
 
 
 def _remove_tree(path: str) -> None:
+    """Raises `FileNotFoundError` if another has finished first."""
     import shutil  # It brings three compression libraries along.
 
-    while os.path.lexists(path):
-        with suppress(FileNotFoundError):  # Someone else is deleting in there too.
+    while True:
+        try:
             return shutil.rmtree(path)
-    return None
+        except FileNotFoundError:  # Someone else is deleting in there too.
+            os.lstat(path)
 
 
 def _copy_bytes(source: int, target: int, nbytes: int) -> None:

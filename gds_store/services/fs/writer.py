@@ -61,6 +61,7 @@ class FileWriter(Writer):
     def commit(self) -> None:
         if self._durable:
             os.fsync(self._draft.fd)
+        syscalls.flush(self._draft.fd)
         check_cancelled()
         changed = directories.make(os.path.dirname(self._path))
         self._draft.publish(self._path, replace=self._replace)
@@ -79,17 +80,22 @@ class FileAppender(Writer):
             require_regular(os.stat(path))
         self._changed = directories.make(os.path.dirname(path))
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        self.size = os.fstat(self._fd).st_size
+        try:
+            self.size = os.fstat(self._fd).st_size
+        except BaseException:
+            self.close()
+            raise
 
     def write(self, data: memoryview) -> None:
         syscalls.write_all(lambda rest, done: os.writev(self._fd, rest), [data])
 
     def commit(self) -> None:
         os.fsync(self._fd)
+        syscalls.flush(self._fd)
         directories.sync(*self._changed)
 
     def close(self) -> None:
-        os.close(self._fd)
+        syscalls.close(self._fd)
 
 
 def _replaceable(path: str, if_not_exists: bool) -> os.stat_result | None:
