@@ -19,13 +19,10 @@ SLOT_BYTES = 4 << 20
 class Slot:
     """Pinned memory, and an event to mark its last copy. Use it with its GPU current."""
 
-    def __init__(self, gpu: Gpu, numa_node: int | None) -> None:
-        memory = host.huge_pages(SLOT_BYTES, permanent=True)
+    def __init__(self, gpu: Gpu, memory: host.Bytes) -> None:
         self.view = memory.data
         self._address = memory.ctypes.data
         self._runtime = runtime = gpu.runtime
-        if numa_node is not None:
-            system.prefer_numa_node(self._address, SLOT_BYTES, numa_node)
         self._event = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
         try:
             runtime.hostRegister(self._address, SLOT_BYTES, 0)
@@ -64,11 +61,21 @@ class Ring:
     """Slots that are pinned when first needed and then kept, and a stream for each direction."""
 
     def __init__(self, gpu: Gpu) -> None:
-        node = system.numa_node(gpu.cuda.call(gpu.runtime.deviceGetPCIBusId, gpu.index))
+        self._node = system.numa_node(gpu.cuda.call(gpu.runtime.deviceGetPCIBusId, gpu.index))
+        self._unpinned: host.Bytes | None = None
         self.gpu = gpu
-        self.slots = Stock(lambda: Slot(gpu, node))
+        self.slots = Stock(self._new_slot)
         self.uploads = gpu.new_stream()
         self.downloads = gpu.new_stream()
+
+    def _new_slot(self) -> Slot:
+        # The memory is never unmapped, so what could not be pinned is kept for the next attempt.
+        if self._unpinned is None:
+            self._unpinned = host.huge_pages(SLOT_BYTES, permanent=True)
+            if self._node is not None:
+                system.prefer_numa_node(self._unpinned.ctypes.data, SLOT_BYTES, self._node)
+        slot, self._unpinned = Slot(self.gpu, self._unpinned), None
+        return slot
 
     def settle(self, stream: int) -> None:
         """Wait for a stream's copies while an error is on its way."""

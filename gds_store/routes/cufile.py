@@ -11,7 +11,7 @@ import functools
 import os
 import re
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from gds_store import system
@@ -106,8 +106,11 @@ def _open(path: str, writable: bool) -> Any:
     kvikio = load()
     try:
         if not kvikio.defaults.is_compat_mode_preferred():
-            _try_registering(path, os.O_RDWR if writable else os.O_RDONLY)
-            return kvikio.CuFile(path, "r+" if writable else "r")
+            with ExitStack() as undo:
+                file = undo.enter_context(kvikio.CuFile(path, "r+" if writable else "r"))
+                _try_registering(path, os.O_RDWR if writable else os.O_RDONLY)
+                undo.pop_all()
+            return file
     except GdsUnavailable:
         raise
     except (OSError, RuntimeError) as error:
@@ -156,7 +159,10 @@ def _essence(error: Exception) -> str:
 
 
 def _try_registering(path: str, access: int) -> None:
-    """KvikIO answers a refusal by silently doing without cuFile, so ask cuFile first."""
+    """KvikIO answers a refusal by silently doing without cuFile, so ask cuFile too.
+
+    That comes second, so that whatever KvikIO ran short of, such as descriptors, is still short.
+    """
     library, handle = _libcufile(), ctypes.c_void_p()
     fd = os.open(path, access | os.O_DIRECT)
     try:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,14 +44,15 @@ class Obstacle(NamedTuple):
 def gds_obstacle(fd: int) -> Obstacle | None:
     """The first thing that keeps an open file from true GDS: in the machine, then in its mount.
 
-    The machine and each mount are examined once in a process.
+    A mount that passes is not examined again. One that does not is, ever more rarely: a system
+    file that could not be read, for want of descriptors say, looks like one that is missing.
     """
-    return _verdict(fd).obstacle
-
-
-def filesystem_name(fd: int) -> str:
-    """The type of the file system that holds an open file, such as "ext4", or "unknown"."""
-    return _verdict(fd).filesystem
+    key = ROOT, os.fstat(fd).st_dev
+    obstacle, asked = _verdicts.get(key, (None, 0))
+    if not asked or (obstacle and asked.bit_count() == 1):
+        obstacle = next(obstacles(read_machine(ROOT), *locate(fd)), None)
+    _verdicts[key] = obstacle, asked + 1
+    return obstacle
 
 
 def locate(fd: int) -> tuple[Mount | None, BlockDevice | None]:
@@ -68,22 +68,8 @@ def locate(fd: int) -> tuple[Mount | None, BlockDevice | None]:
     return mount, None if mount is None else read_block_device(ROOT, mount)
 
 
-class _Verdict(NamedTuple):
-    filesystem: str
-    obstacle: Obstacle | None
-
-
-_verdicts: dict[tuple[Path, int], _Verdict] = {}
-_read_machine_once = cache(read_machine)
-
-
-def _verdict(fd: int) -> _Verdict:
-    key = ROOT, os.fstat(fd).st_dev
-    if (verdict := _verdicts.get(key)) is None:
-        mount, device = locate(fd)
-        first = next(obstacles(_read_machine_once(ROOT), mount, device), None)
-        verdict = _verdicts[key] = _Verdict(mount.filesystem if mount else "unknown", first)
-    return verdict
+# For each mount, its obstacle and how often that was asked for.
+_verdicts: dict[tuple[Path, int], tuple[Obstacle | None, int]] = {}
 
 
 def obstacles(

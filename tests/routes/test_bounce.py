@@ -100,3 +100,18 @@ def test_a_full_gpu_is_a_memory_error_of_ours(cupy, tmp_path):
     with pytest.raises(gs.DeviceError, match="out of memory") as caught:
         gs.Store(tmp_path).read("huge")
     assert isinstance(caught.value, MemoryError)
+
+
+def test_memory_that_cannot_be_pinned_does_not_pile_up(simgpu, folder):
+    code = """
+        import contextlib, pathlib, sys, simgpu, gds_store as gs
+        store = gs.Store(sys.argv[1], gds="never")
+        simgpu.fail("cuMemHostRegister", 2, times=10)
+        for _ in range(11):
+            with contextlib.suppress(gs.DeviceError):
+                store.read("blob", size=1)
+                smaps = pathlib.Path("/proc/self/smaps").read_text()
+                print(sum(" dc " in line for line in smaps.splitlines() if "VmFlags" in line))
+    """
+    # The kernel splits the mapping of one slot, which no child inherits, into at most three.
+    assert 1 <= int(python(code, folder)) <= 3

@@ -59,6 +59,12 @@ def test_a_refused_registration_warns_once_or_raises(simgpu, blob, cupy, code):
     assert store.read_into("blob", out).route == "cufile"
 
 
+def test_a_refusal_that_begins_with_kvikios_registration_is_not_hidden(simgpu, blob):
+    simgpu.fail("cuFileHandleRegister", 5030, skip=1, times=-1)
+    with pytest.raises(gs.GdsUnavailable, match="5030"):
+        gs.Store(blob.parent, gds="require").read("blob")
+
+
 def test_short_counts_are_continued(simgpu, blob):
     simgpu.short_counts(100_003)
     store = gs.Store(blob.parent, gds="require")

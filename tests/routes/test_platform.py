@@ -1,6 +1,7 @@
 """The probe, on made-up machines."""
 
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -82,7 +83,7 @@ def test_typical_machine(root, fd, build):
 def test_file_system(root, fd, filesystem, options, expected):
     machines.dgx(root).mount(filesystem, "/dev/md1", options)
     assert_obstacles(fd, *expected)
-    assert platform.filesystem_name(fd) == filesystem
+    assert platform.locate(fd)[0].filesystem == filesystem
 
 
 @pytest.mark.parametrize(
@@ -187,7 +188,7 @@ def test_real_mount(monkeypatch):
     monkeypatch.setattr(platform, "ROOT", Path("/"))
     fd = os.open("/proc/self/status", os.O_RDONLY)
     try:
-        assert platform.filesystem_name(fd) == "proc"
+        assert platform.locate(fd)[0].filesystem == "proc"
     finally:
         os.close(fd)
 
@@ -199,7 +200,25 @@ def test_files_are_read_once_for_each_root(root, fd, tmp_path, monkeypatch):
     assert platform.gds_obstacle(fd) is None
     monkeypatch.setattr(platform, "ROOT", tmp_path / "nothing")
     assert platform.gds_obstacle(fd).cause == "no NVIDIA driver is loaded"
-    assert platform.filesystem_name(fd) == "unknown"
+
+
+def test_an_obstacle_that_came_of_unreadable_files_does_not_last(root, fd):
+    machines.dgx(root)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        obstacle = platform.gds_obstacle(fd)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert obstacle
+    assert platform.gds_obstacle(fd) is None
+
+
+def test_an_obstacle_is_looked_at_again_ever_more_rarely(root, fd, monkeypatch):
+    looks, read = [], platform.read_machine
+    monkeypatch.setattr(platform, "read_machine", lambda root: looks.append(root) or read(root))
+    assert all(platform.gds_obstacle(fd) for _ in range(1000))
+    assert len(looks) == 11
 
 
 @settings(max_examples=40, deadline=None)
