@@ -67,6 +67,7 @@ def overlap(folder: Path) -> None:
 
     The targets are 1.2x the slower of the two alone, and 1.5x as fast as the loop. Without a GPU
     one core stands in for it, and then every core computes, so that the read must take from them.
+    A flow allocates its buffers in each run, while the loops and the read alone are given theirs.
     """
     chunks, sums = _write(folder / "f")
     found = cuda.probe()
