@@ -11,7 +11,7 @@ import pytest
 
 import gds_store as gs
 from gds_store.layers.cache import copies
-from gds_store.layers.cache.memory import MemoryTier
+from gds_store.layers.cache.pages import Pages
 from tests.support import MIB, example, optional, python
 
 
@@ -190,15 +190,36 @@ def test_many_arrays_are_copied_before_one_wait(cupy, monkeypatch, home):
     assert cache.stats().host.held_bytes == 0
 
 
-def test_freed_host_memory_is_used_again_but_not_while_it_is_viewed():
-    tier = MemoryTier(4 * MIB)
-    view = np.frombuffer(tier.reserve(MIB).view, "u1")[10:]
-    other = tier.reserve(MIB)
-    address = view.ctypes.data - 10
-    assert not np.shares_memory(view, np.frombuffer(other.view, "u1"))
+@pytest.mark.parametrize("budget", [4 * MIB, 64 * MIB])
+def test_freed_host_memory_is_used_again_but_not_while_it_is_viewed(budget):
+    pages = Pages(budget)
+    view = np.frombuffer(pages.take(MIB), "u1")[10:]
+    view[:], address = 7, view.ctypes.data - 10
+    for _ in range(3):
+        others = [np.frombuffer(pages.take(MIB), "u1") for _ in range(3)]
+        assert not any(np.shares_memory(view, other) for other in others)
+    del others
+    assert (view == 7).all()
     del view
-    (spare,) = tier._spare
-    assert np.frombuffer(tier.reserve(MIB).view, "u1").ctypes.data == spare.ctypes.data == address
+    again = np.frombuffer(pages.take(MIB), "u1")
+    assert (again.ctypes.data, again[-1]) == (address, 7)
+
+
+def test_the_host_tier_keeps_its_budget_as_sizes_change():
+    code = """
+        import os, numpy as np, gds_store as gs
+
+        def resident():
+            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+        cache, values = gs.TensorCache(host_bytes=64 << 20), np.ones(3 << 20, "u1")
+        before = resident()
+        for nbytes in (1 << 20, 3 << 20):
+            for i in range(80):
+                cache.put(f"{nbytes} {i}", values[:nbytes])
+        print((resident() - before) >> 20)
+    """
+    assert 60 <= int(python(code)) <= 68
 
 
 def test_tiny_entries_keep_the_budgets(tmp_path):

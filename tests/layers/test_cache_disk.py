@@ -9,6 +9,7 @@ import stat
 import subprocess
 import time
 from contextlib import closing, suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -61,6 +62,21 @@ def test_damage_or_eviction_during_a_read_does_not_show(origin, monkeypatch, dam
     monkeypatch.setattr(os, "preadv", damage_first)
     assert store.read("f").tobytes() == payload
     assert not pending
+
+
+@pytest.mark.parametrize("damage", [shorten, regrow])
+def test_a_file_truncated_while_it_is_written_is_not_sealed(origin, monkeypatch, damage):
+    payload, store = origin.put("f", 4 * MIB + 5), origin.store(origin.cache())
+
+    def interrupted(fd, views):
+        os.write(fd, views[0][:-5])
+        damage(origin.files()[0])
+        os.write(fd, views[0][-5:])
+
+    with monkeypatch.context() as patch:
+        patch.setattr(disk, "_write", interrupted)
+        store.read("f")
+    assert store.read("f").tobytes() == payload
 
 
 def reboot(monkeypatch):
@@ -282,7 +298,14 @@ def test_processes_survive_kills_and_damage(origin, tmp_path):
                 os.kill(pids.pop(choices.randrange(4)), signal.SIGKILL)
                 pids.append(start(seed))
                 with suppress(FileNotFoundError, IndexError):
-                    choices.choice(DAMAGES)(choices.choice(origin.files()))
+                    damage, file = choices.choice(DAMAGES), choices.choice(origin.files())
+                    with file.open("r+b") as held:
+                        # Only `verify` finds foreign bytes that came before the file's seal.
+                        status = os.fstat(held.fileno())
+                        if damage in (os.unlink, shorten):
+                            damage(file)
+                        elif status.st_mtime_ns == disk._seal_of(status):
+                            damage(Path(f"/proc/self/fd/{held.fileno()}"))
                 halt(signal.SIGSTOP)
                 assert used_bytes(origin.disk) <= budget
                 for pid in pids:
@@ -291,6 +314,6 @@ def test_processes_survive_kills_and_damage(origin, tmp_path):
             halt(signal.SIGKILL)
     assert log.read_text().strip(".") == ""
     store = origin.store(cache := origin.cache(budget=budget))
-    for _ in range(2):
-        assert store.read("3").tobytes() == (origin.root / "3").read_bytes()
-    assert cache.stats().disk.hits >= 4
+    cache.prefetch(store, "3")
+    assert store.read("3").tobytes() == (origin.root / "3").read_bytes()
+    assert cache.stats().disk.hits == 4

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from gds_store.layers.cache.memory import BLOCK_BYTES
+from gds_store.layers.cache.pages import BLOCK_BYTES
 from gds_store.ranges import Ranges, Span
 from gds_store.services.holdings import Part, joined
 

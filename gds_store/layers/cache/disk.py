@@ -169,7 +169,9 @@ class DiskTier:
                 return None
             try:
                 _write(files[entry], item[2])
-                _seal(files[entry])
+                # A hole may be a truncation that came between two writes. The first hit will see.
+                if os.lseek(files[entry], 0, os.SEEK_HOLE) == entry.nbytes:
+                    _seal(files[entry])
             except OSError:
                 with suppress(OSError):
                     self.folder.unlink(entry)  # The index may need this room to record it.

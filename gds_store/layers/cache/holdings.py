@@ -9,7 +9,8 @@ from gds_store.layers.cache import blocks
 from gds_store.layers.cache.blocks import Wanted
 from gds_store.layers.cache.claims import Claim
 from gds_store.layers.cache.folder import Entry
-from gds_store.layers.cache.memory import BLOCK_BYTES, Block
+from gds_store.layers.cache.memory import Block
+from gds_store.layers.cache.pages import BLOCK_BYTES
 from gds_store.layers.cache.source import CacheSource
 from gds_store.layers.cache.tiers import MISS
 from gds_store.memory.cuda import Gpu

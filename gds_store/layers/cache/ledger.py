@@ -14,7 +14,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from gds_store.layers.cache.folder import Entry, Folder
-from gds_store.layers.cache.memory import BLOCK_BYTES
+from gds_store.layers.cache.pages import BLOCK_BYTES
 from gds_store.layers.cache.policy import PROTECTED_SHARE, Arrivals, earns_protection, slots
 
 if TYPE_CHECKING:

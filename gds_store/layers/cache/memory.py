@@ -11,23 +11,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from gds_store.errors import DeviceFull
+from gds_store.layers.cache.pages import BLOCK_BYTES, Pages
 from gds_store.layers.cache.policy import PROTECTED_SHARE, Arrivals, earns_protection, slots
-from gds_store.memory import host
 from gds_store.memory.allocators import reclaimers
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import DeviceRegion, DeviceView, HostRegion, Memory, Region
-from gds_store.system import PAGE_BYTES, libc
-
-BLOCK_BYTES = 1 << 20
 
 # What Python needs to keep one entry. Beside a whole block it is not worth counting.
 _BOOKKEEPING_BYTES = 2048
 _POOL_UNIT_BYTES = 512
-_POPULATED_FROM_BYTES = 256 << 10
-_MADV_POPULATE_WRITE = 23  # Before Linux 5.14 it is refused, which does no harm.
 
 # Keys with the same first item can be discarded together.
 Key: TypeAlias = tuple[object, ...]
@@ -88,7 +81,7 @@ class MemoryTier:
         self._protected: OrderedDict[Key, Block] = OrderedDict()
         self._clock = 0  # It counts arrivals.
         self._history: dict[int, tuple[int, int, int]] = {}
-        self._spare: deque[host.Bytes] = deque(maxlen=1)
+        self._pages = Pages(self.budget_bytes)
         self._groups: dict[object, set[Key]] = {}
 
     def peek(self, key: Key) -> Block | None:
@@ -159,7 +152,7 @@ class MemoryTier:
             for key in (*self._probation, *self._protected):
                 self.discard(key)
             self._history.clear()
-            self._spare = deque(maxlen=1)
+            self._pages = Pages(self.budget_bytes)
 
     def reserve(self, nbytes: int, gpu: Gpu | None = None, *, insist: bool = False) -> Block | None:
         """New memory to fill and `insert`, or None if there is no room.
@@ -198,29 +191,7 @@ class MemoryTier:
             self.discard(*oldest)
 
     def _allocate(self, nbytes: int, gpu: Gpu | None, charge: _Charge) -> Any:
-        """The memory that was freed last is used again, and is let go before any other is taken.
-
-        malloc would now and then hand it back to the kernel, and new pages cost more than the copy.
-        """
-        array = None
-        with suppress(IndexError):
-            array = self._spare.pop()
-        if nbytes < _POPULATED_FROM_BYTES:
-            return np.empty(nbytes, np.uint8).data
-        if array is None or len(array) != nbytes:
-            del array
-            array = np.empty(nbytes, np.uint8)
-            # One call is quicker than a fault for each page.
-            start = array.ctypes.data & -PAGE_BYTES
-            libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(nbytes), _MADV_POPULATE_WRITE)
-        loan = array[:]  # Views of it may outlive the block.
-        weakref.finalize(loan, _keep, weakref.ref(self._spare), array)
-        return loan.data
-
-
-def _keep(spare: weakref.ref[deque[host.Bytes]], array: host.Bytes) -> None:
-    if (alive := spare()) is not None:
-        alive.append(array)
+        return self._pages.take(nbytes)
 
 
 class DeviceTier(MemoryTier):

@@ -11,7 +11,8 @@ from gds_store.errors import IsADirectory, NotADirectory, NotFound
 from gds_store.layers.cache import blocks
 from gds_store.layers.cache.folder import Entry
 from gds_store.layers.cache.ledger import RUN_BYTES, cost_of, room_in
-from gds_store.layers.cache.memory import BLOCK_BYTES, Key, lock
+from gds_store.layers.cache.memory import Key, lock
+from gds_store.layers.cache.pages import BLOCK_BYTES
 from gds_store.layers.cache.tiers import Tiers
 from gds_store.layers.cache.versions import Version, Versions, block_name, group_name
 from gds_store.memory import host

@@ -14,8 +14,9 @@ from gds_store.layers.cache.claims import Claim
 from gds_store.layers.cache.folder import Entry
 from gds_store.layers.cache.ledger import RUN_BYTES
 from gds_store.layers.cache.lookup import Lookup
-from gds_store.layers.cache.memory import BLOCK_BYTES, Block
+from gds_store.layers.cache.memory import Block
 from gds_store.layers.cache.objects import CachedObject
+from gds_store.layers.cache.pages import BLOCK_BYTES
 from gds_store.layers.cache.tiers import MISS
 from gds_store.memory import host
 from gds_store.memory.copies import copy
