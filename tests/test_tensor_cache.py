@@ -12,6 +12,7 @@ import pytest
 import gds_store as gs
 from gds_store.layers.cache import copies
 from gds_store.layers.cache.pages import Pages
+from tests.layers.caching import empty_pool
 from tests.support import MIB, example, optional, python
 
 
@@ -158,6 +159,7 @@ def test_arrays_sink_to_the_host_and_rise_again(cupy):
 
 
 def test_the_device_tier_keeps_its_budget_and_gives_way(cupy, simgpu):
+    empty_pool(cupy)
     cache = gs.TensorCache(device_bytes=8 * MIB, host_bytes=64 * MIB)
     array = cupy.asarray(filled(5, 3 * MIB))
     before = simgpu.live_bytes()

@@ -1,5 +1,6 @@
 """What the tests of the cache share."""
 
+import gc
 import os
 
 import gds_store as gs
@@ -38,6 +39,12 @@ class Origin(gs.layers.Layer):
 
     def files(self):
         return sorted((self.disk / "entries").iterdir())
+
+
+def empty_pool(cupy):
+    """Called first, so that no array is cut from a larger block whose rest would serve another."""
+    gc.collect()
+    cupy.get_default_memory_pool().free_all_blocks()
 
 
 def used_bytes(folder):

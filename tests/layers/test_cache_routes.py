@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
+from tests.layers.caching import empty_pool
 from tests.support import MIB, drop_from_cache, noise, packed, python
 
 
@@ -90,6 +91,7 @@ def test_a_disk_hit_falls_back_if_cufile_refuses(origin, cupy, working_cufile, s
 
 
 def test_the_device_tier_gives_way_when_the_gpu_is_full(origin, cupy, simgpu):
+    empty_pool(cupy)
     payload, cache = origin.put("f", 4 * MIB), origin.cache("device")
     store = origin.store(cache, "cuda", gds="never")
     out = store.read("f")
@@ -106,6 +108,7 @@ def test_the_device_tier_gives_way_when_the_gpu_is_full(origin, cupy, simgpu):
 
 @pytest.mark.parametrize("reader", ["load", "open_array", "flow"])
 def test_the_device_tier_gives_way_to_any_array_of_the_librarys(tmp_path, cupy, simgpu, reader):
+    empty_pool(cupy)
     np.save(path := tmp_path / "a.npy", values := np.arange(MIB, dtype="u1"))
     lazy = gs.open_array(path, device="cuda")
     read = {
