@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from gds_store.routes import platform
+
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("long"):
@@ -37,3 +39,13 @@ def tally(record_property):
 
     yield add
     record_property("tally", dict(counts))
+
+
+@pytest.fixture
+def gds(cupy, tmp_path):
+    """cuFile for files in `tmp_path`, in other processes too."""
+    with (tmp_path / "trial").open("wb") as file:
+        obstacle = platform.gds_obstacle(file.fileno())
+    (tmp_path / "trial").unlink()
+    if obstacle:
+        pytest.skip(f"needs GDS, real or simulated: {obstacle.cause}")
