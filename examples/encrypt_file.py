@@ -58,6 +58,8 @@ def aes_ctr(key: bytes, counter: bytes) -> gs.Kernel:
     """For items of bytes and the number of their first block, counted from `counter`."""
     if len(key) not in (16, 24, 32):
         raise ValueError(f"an AES key has 16, 24 or 32 bytes, not {len(key)}")
+    if len(counter) != BLOCK_BYTES:
+        raise ValueError(f"a counter block has {BLOCK_BYTES} bytes, not {len(counter)}")
     start, box = int.from_bytes(counter), s_box()
     table = [doubled(s) << 24 | s << 16 | s << 8 | doubled(s) ^ s for s in box]
     constants = np.array(table + round_keys(key, box), np.uint32)
@@ -99,7 +101,7 @@ def numbered(chunks: gs.Flow) -> Iterator[tuple[Any, int]]:
 def encrypted(
     source: Any, key: bytes, counter: bytes, chunk_bytes: int = 4 << 20, **processors: Any
 ) -> Iterator[Any]:
-    """The ciphertext in pieces. The same call decrypts."""
+    """The ciphertext in pieces. The same call decrypts. Never use a key and a counter twice."""
     if chunk_bytes % BLOCK_BYTES:
         raise ValueError(f"chunk_bytes must be a multiple of {BLOCK_BYTES}")
     chunks = gs.Flow.from_chunks(source, chunk_bytes=chunk_bytes)

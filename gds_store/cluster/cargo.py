@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
 import pickle
 import traceback
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -99,26 +97,13 @@ dask_deserialize.register(Cargo, _assemble)
 cuda_deserialize.register(Cargo, _assemble)
 
 
-@functools.cache
-def let_cupy_travel() -> None:
-    """Without Numba or RMM, Dask fails to send CuPy's arrays, where it could pickle them."""
-
-    def decline(array: object) -> NoReturn:
-        raise NotImplementedError
-
-    try:
-        importlib.import_module("distributed.protocol.cupy")
-    except ImportError:
-        dask_serialize.register(cuda.load().cupy.ndarray, decline)
-
-
 class RemoteTraceback(Exception):
     """The `__cause__` of an exception from a node: where it was raised there."""
 
 
-def pack_error(error: BaseException) -> Cargo:
+def pack_error(error: Exception) -> Cargo:
     try:
-        pickled = cloudpickle.dumps(error) if isinstance(error, Exception) else b""
+        pickled = cloudpickle.dumps(error)
     except Exception:  # It may hold anything.
         pickled = b""
     summary = f"{type(error).__name__}: {error}"

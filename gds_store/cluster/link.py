@@ -99,7 +99,10 @@ class Link:
         self._envelope = {"op": node.OPERATION, "pool": pool, "turn": turn}
 
     async def open(self) -> None:
-        await self.line.send({"op": "run", "function": pickle.dumps(node.install)})
+        answer = await self.line.send({"op": "run", "function": pickle.dumps(node.install)})
+        theirs, ours = answer["result"], node.release()
+        if theirs and ours and theirs != ours:
+            raise Lost(f"it has gds-store {theirs}, and this client {ours}")
         self.device = (await self.call("open")).value
 
     async def call(

@@ -8,18 +8,19 @@ from __future__ import annotations
 import asyncio
 import functools
 import gc
-import pickle
+import importlib.metadata
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from distributed.protocol import to_serialize
 
 from gds_store.cluster import shipping
-from gds_store.cluster.cargo import Cargo, let_cupy_travel, pack_error
+from gds_store.cluster.cargo import Cargo, pack_error
 from gds_store.cluster.shard import Forgotten, Shard, packed
+from gds_store.cluster.travel import let_cupy_leave
 from gds_store.flow.offload.batch import members
 from gds_store.flow.offload.local import local_processor
 from gds_store.flow.offload.processor import Processor
@@ -36,13 +37,34 @@ _SERVICES = 16
 _threads = ThreadPoolExecutor(64, "gds-node")
 
 
-def install(dask_worker: Any) -> None:
+@functools.cache
+def release() -> str | None:
+    """Both ends must have the same, as they exchange pickles of the package's private classes."""
+    try:
+        return importlib.metadata.version("gds-store")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def install(dask_worker: Any) -> str | None:
+    """Returns the node's release. Clients of any other call it too."""
     if OPERATION not in dask_worker.handlers:
         dask_worker.handlers[OPERATION] = Node().handle
+    return release()
 
 
 async def _aside(function: Callable[..., T], *arguments: object) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_threads, function, *arguments)
+    def guarded() -> T:
+        try:
+            return function(*arguments)
+        except BaseException as error:
+            # These would end the worker or its connection, or never leave a future.
+            unfit = isinstance(error, StopIteration | CancelledError)
+            if unfit or not isinstance(error, Exception):
+                raise RuntimeError(f"{error!r} was raised on the node") from error
+            raise
+
+    return await asyncio.get_running_loop().run_in_executor(_threads, guarded)
 
 
 class _Loaded:
@@ -78,7 +100,7 @@ class _Session:
         self.turn = turn
         self.heard = time.monotonic()
         self.kernels: OrderedDict[bytes, _Loaded] = OrderedDict()
-        self.service_of = functools.lru_cache(_SERVICES)(pickle.loads)
+        self.service_of = functools.lru_cache(_SERVICES)(shipping.load_service)
         self.holders: set[str] = set()
 
 
@@ -118,7 +140,7 @@ class Node:
             await self._end(earlier)
         if gpu := await _aside(devices.resolve, "auto"):
             self._device = f"cuda:{gpu.index}"
-            await _aside(let_cupy_travel)  # It may be handed a chunk before it reads one.
+            await _aside(let_cupy_leave)  # It may be handed a chunk before it reads one.
         return Cargo.of(self._device)
 
     async def _end(self, session: _Session) -> Cargo:
@@ -169,12 +191,7 @@ class Node:
 
         def run() -> Cargo:
             home = loaded.processor.memory if for_gpu else "cpu"
-            try:
-                outcome = loaded.processor.run(shipping.unpack(cargo, home, session.service_of))
-            except (SystemExit, KeyboardInterrupt) as error:  # They would end the worker.
-                raise RuntimeError(f"the kernel raised {error!r}") from error
-            except StopIteration as error:  # No future takes it.
-                raise RuntimeError("the kernel raised StopIteration") from error
+            outcome = loaded.processor.run(shipping.unpack(cargo, home, session.service_of))
             facts = isinstance(outcome.results, tuple), outcome.timings, time.perf_counter() - began
             return Cargo.of(facts, members(outcome.results))
 

@@ -16,6 +16,8 @@ from gds_store.errors import Changed
 from gds_store.flow.contract import Part
 from gds_store.flow.offload.batch import STORAGE, Batch, Column, empty
 from gds_store.formats.pinned import PinnedFile
+from gds_store.layers.cache.service import CachedService
+from gds_store.layers.layer import Layered
 from gds_store.memory import allocators
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import device_of
@@ -47,6 +49,23 @@ def unpack(cargo: Cargo, home: str, service_of: Callable[[bytes], Service]) -> B
         return Batch([Column([*map(_Far, parts)], form, STORAGE) for parts, form in columns], home)
     pairs = zip(cargo.arrays, columns, strict=True)
     return Batch([Column(array, form, device_of(array)) for array, (_, form) in pairs], home)
+
+
+def load_service(pickled: bytes) -> Service:
+    service: Service = pickle.loads(pickled)
+    revalidate(service)
+    return service
+
+
+def revalidate(service: Service) -> None:
+    """Have a node's own copy of a service ask for the version at each opening.
+
+    Its caches do not see the client's writes, so a time to live would vouch for an old version.
+    """
+    while isinstance(service, Layered):
+        if isinstance(service, CachedService):
+            service.shared.versions.ttl_seconds = None
+        service = service.inner
 
 
 def _stacked(column: Column) -> Array:

@@ -23,6 +23,8 @@ def guard(event, arguments):
 
 sys.addaudithook(guard)
 """
+# PR_SET_PDEATHSIG, for tests that are themselves killed.
+_MORTAL = "import ctypes; ctypes.CDLL(None).prctl(1, 9)"
 _LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
 
@@ -83,7 +85,7 @@ class Cluster:
 
     def _start(self, kind, name, gpus, *options):
         (home := self.folder / name).mkdir(exist_ok=True)
-        code = f"{GUARD}\nfrom distributed.cli.dask_{kind} import main; main()"
+        code = f"{GUARD}\n{_MORTAL}\nfrom distributed.cli.dask_{kind} import main; main()"
         arguments = ["--scheduler-file", self._file, *self._options, *options]
         variables = {
             "CUDA_VISIBLE_DEVICES": gpus,

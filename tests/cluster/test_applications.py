@@ -89,9 +89,11 @@ def test_no_counter_repeats_however_chunks_are_spread(aes, pool, tmp_path):
     assert len(np.unique(np.frombuffer(stream, "V16"))) == len(zeros) // 16
 
 
-def test_a_bad_key_or_chunk_size_is_refused(aes, tmp_path):
+def test_a_bad_key_counter_or_chunk_size_is_refused(aes, tmp_path):
     with pytest.raises(ValueError, match="not 5"):
         encrypt(aes, tmp_path, b"x", b"short", COUNTER)
+    with pytest.raises(ValueError, match="not 12"):
+        encrypt(aes, tmp_path, b"x", bytes(16), COUNTER[:12])
     with pytest.raises(ValueError, match="multiple of 16"):
         encrypt(aes, tmp_path, b"x", bytes(16), COUNTER, 100)
 

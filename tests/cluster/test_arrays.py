@@ -12,10 +12,6 @@ def lazy(tmp_path):
     return gs.open_array(tmp_path / "x.npy")
 
 
-def on_host(array):
-    return array.map_blocks(lambda chunk: chunk.get() if hasattr(chunk, "get") else chunk)
-
-
 def test_chunks_load_into_each_workers_own_device(pool, client, cluster, lazy):
     def where(chunk):
         from gds_store.memory.arrays import device_of
@@ -26,8 +22,36 @@ def test_chunks_load_into_each_workers_own_device(pool, client, cluster, lazy):
     assert (array.shape, array.dtype, array.numblocks) == (VALUES.shape, VALUES.dtype, (4, 1))
     devices = array.map_blocks(where, meta=np.empty((0, 0), "U8"), chunks=(1, 1))
     assert devices.compute(scheduler=client).ravel().tolist() == [cluster.device] * 4
-    np.testing.assert_array_equal(on_host(array).compute(scheduler=client), VALUES)
-    np.testing.assert_array_equal(on_host(array[1:5, 2]).compute(scheduler=client), VALUES[1:5, 2])
+
+
+def test_a_client_without_a_gpu_gets_numpy(pool, client, lazy):
+    array = pool.array(lazy, chunks=(4, -1))
+    for index in (..., np.s_[1:3, 2]):
+        result = array[index].compute(scheduler=client)
+        assert (type(result), result.tolist()) == (np.ndarray, VALUES[index].tolist())
+        assert result.flags.writeable
+
+
+def test_a_client_with_a_gpu_gets_cupy(cupy, pool, client, lazy):
+    result = pool.array(lazy).compute(scheduler=client)
+    assert (type(result), result.tolist()) == (cupy.ndarray, VALUES.tolist())
+
+
+def test_a_graph_that_fails_to_load_logs_no_secret(pool, client, cluster, site, tmp_path):
+    class Unloadable:
+        def __reduce__(self):
+            return int, ("not a number",)
+
+        def __dask_tokenize__(self):
+            return "unloadable"
+
+    np.save(tmp_path / "x.npy", VALUES)
+    store = gs.Store(site.url, options={"token": (secret := "hunter2-in-a-graph")})
+    array = pool.array(gs.open_array((store, "x.npy")))
+    with pytest.raises(RuntimeError, match="deserialization"):
+        array.map_blocks(max, Unloadable(), meta=array._meta).compute(scheduler=client)
+    assert "Failed to deserialize" in cluster.logs()
+    assert secret not in cluster.logs()
 
 
 def test_chunks_pass_between_workers(pool, client, lazy):
@@ -45,12 +69,21 @@ def test_an_array_opened_for_the_host_stays_there(pool, client, lazy, tmp_path):
 
 
 def test_two_versions_of_a_file_are_two_arrays(pool, client, lazy, tmp_path):
-    kept = client.persist(on_host(pool.array(lazy)))
+    kept = client.persist(pool.array(lazy))
     client.gather(client.futures_of(kept))
     gs.save(tmp_path / "x.npy", -VALUES)
-    newer = on_host(pool.array(gs.open_array(tmp_path / "x.npy")))
+    newer = pool.array(gs.open_array(tmp_path / "x.npy"))
     np.testing.assert_array_equal(newer.compute(scheduler=client), -VALUES)
     np.testing.assert_array_equal(kept.compute(scheduler=client), VALUES)
+
+
+def test_a_time_to_live_does_not_make_a_worker_give_an_old_version(pool, client, tmp_path):
+    cache = gs.layers.Cache(disk=tmp_path / "cache", disk_bytes=1 << 24, ttl_seconds=600)
+    np.save(tmp_path / "x.npy", VALUES)
+    gs.Store(tmp_path, layers=[cache]).read("x.npy")
+    gs.save(tmp_path / "x.npy", -VALUES)
+    array = pool.array(gs.open_array((gs.Store(tmp_path, layers=[cache]), "x.npy")))
+    assert array.compute(scheduler=client).tolist() == (-VALUES).tolist()
 
 
 def test_another_file_under_the_path_is_an_error(pool, client, cluster, tmp_path, monkeypatch):
@@ -60,7 +93,7 @@ def test_another_file_under_the_path_is_an_error(pool, client, cluster, tmp_path
     monkeypatch.chdir(tmp_path)
     array = pool.array(gs.open_array("/proc/self/cwd/own.npy"))
     with pytest.raises(gs.Changed, match="this worker"):
-        on_host(array).compute(scheduler=client)
+        array.compute(scheduler=client)
 
 
 def test_what_workers_cannot_read_is_refused(pool):

@@ -94,6 +94,15 @@ def test_a_node_keeps_its_parts_and_its_cache_between_runs(pool, site, tmp_path)
     assert {request.range for request in site.requests} == {(0, 1)}  # for the version
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("kind", ["chunks", "files"])
+def test_a_time_to_live_does_not_make_a_node_give_an_old_version(pool, tmp_path, kind):
+    store = gs.Store(tmp_path, layers=[gs.layers.Cache(host_bytes=MIB, ttl_seconds=600)])
+    for number in range(2):
+        store.write("raw" if kind == "chunks" else "0.bin", payload := noise(4 * CHUNK, number))
+        assert joined(sources(store)[kind]().map_gpu(lambda x: x, pool=pool)) == payload
+
+
 @pytest.mark.parametrize("there", ["nothing", "other bytes"])
 @pytest.mark.parametrize("kind", sources(None))
 def test_a_node_that_lacks_the_file_is_sent_the_bytes(

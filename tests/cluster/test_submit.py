@@ -1,7 +1,8 @@
+import asyncio
 import os
 import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 
 import ml_dtypes
 import numpy as np
@@ -114,14 +115,29 @@ def test_an_exception_arrives_with_its_remote_traceback(pool):
     assert "on the node a" in str(caught.value.__cause__)
 
 
-@pytest.mark.parametrize("kind", ["lock", "exit", "stop"])
+@pytest.mark.parametrize(
+    "kind",
+    [KeyError, SystemExit, StopIteration, GeneratorExit, CancelledError, asyncio.CancelledError],
+)
 def test_an_exception_that_cannot_travel_keeps_its_words_and_spares_the_node(pool, kind):
     def kernel(x):
-        raise {"lock": KeyError(threading.Lock()), "exit": SystemExit, "stop": StopIteration}[kind]
+        raise kind("mine", threading.Lock())
 
-    with pytest.raises(RuntimeError, match=r"KeyError|SystemExit|StopIteration"):
+    (cache := pool.cache(host_bytes=MIB)).put_many(dict.fromkeys(keys := "abcdefgh", np.ones(1)))
+    with pytest.raises(RuntimeError, match=f"{kind.__name__}.*mine") as caught:
         pool.submit(kernel, np.ones(1)).result()
-    assert len(pool.nodes) == 2
+    assert "in kernel" in str(caught.value.__cause__)
+    assert cache.get_many([*keys]) == [1] * len(keys)
+
+
+def test_a_node_of_another_release_is_named_and_not_used(client, monkeypatch):
+    monkeypatch.setattr("gds_store.cluster.node.release", lambda: "0.0.1")
+    with gs.AcceleratorPool(client) as pool:
+        assert pool.nodes == {}
+        pool._roster.timeout_seconds = 0.2
+        words = f"gds-store {gs.__version__}, and this client 0.0.1"
+        with pytest.raises(gs.DeviceError, match=words):
+            pool.submit(abs, np.ones(1)).result()
 
 
 def test_bad_input_is_named(pool, client):

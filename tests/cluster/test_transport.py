@@ -46,6 +46,27 @@ def test_tcp_and_a_receiver_without_a_gpu_get_host_memory(cupy, serializers, dir
     assert arrived.tolist() == VALUES.tolist()
 
 
+def test_a_client_without_a_gpu_takes_what_workers_with_rmm_send(cupy):
+    code = """
+        import sys, types
+        sys.modules["distributed.protocol.rmm"] = types.SimpleNamespace(
+            dask_deserialize_rmm_device_buffer=None
+        )
+        import cupy, numpy as np
+        from distributed import protocol
+        from gds_store.cluster.travel import let_cupy_arrive
+        from gds_store.memory import cuda, driver
+
+        header, frames = protocol.serialize(cupy.asarray(np.arange(6).reshape(2, 3)).T)
+        cuda._state = driver.NoGpu("the client has no GPU")
+        let_cupy_arrive()
+        array = protocol.deserialize(header, frames)
+        print(header["serializer"], type(array).__module__, array.tolist())
+    """
+    optional("distributed")
+    assert python(code) == "dask numpy [[0, 3], [1, 4], [2, 5]]"
+
+
 def test_a_client_without_cupy_uses_the_nodes_gpus(gpu_nodes, cluster, client, tmp_path):
     code = """
         import sys
@@ -61,8 +82,8 @@ def test_a_client_without_cupy_uses_the_nodes_gpus(gpu_nodes, cluster, client, t
             cache.put("k", values)
             assert (cache.get("k") == values).all() and cache.stats().device.hits
             array = pool.array(gs.open_array(path), chunks=(2, -1))
-            assert (array.map_blocks(lambda c: c.get(), dtype=float).compute() == values).all()
             assert cuda._state is None, "it looked for CUDA"
+            assert (array[:2].compute() == values[:2]).all()
             flow = gs.Flow.from_rows(gs.open_array(path), rows=1).map_gpu(kernel, pool=pool)
             print((np.concatenate(flow.collect()) == values).all())
     """
