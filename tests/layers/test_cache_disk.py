@@ -79,6 +79,22 @@ def test_a_file_truncated_while_it_is_written_is_not_sealed(origin, monkeypatch,
     assert store.read("f").tobytes() == payload
 
 
+def test_a_cut_too_short_to_leave_a_hole_is_found_too(origin, monkeypatch):
+    payload, store = origin.put("f", 4 * MIB + 5), origin.store(origin.cache())
+    write_at, cuts = disk.syscalls.write_at, [3]
+
+    def write_and_cut(fd, views, offset):
+        write_at(fd, views, offset)
+        if cuts:
+            os.ftruncate(fd, os.fstat(fd).st_size - cuts.pop())
+
+    with monkeypatch.context() as patch:
+        patch.setattr(disk.syscalls, "write_at", write_and_cut)
+        store.read("f")
+    assert not cuts
+    assert store.read("f").tobytes() == payload
+
+
 def reboot(monkeypatch):
     for module in (disk, index):
         monkeypatch.setattr(module, "boot_id", lambda: "another boot")

@@ -231,12 +231,15 @@ def _examine(reader: FileReader, entry: Entry) -> bool:
 
 
 def _write(fd: int, views: Sequence[memoryview]) -> None:
-    first, done = views[0], 0
-    if len(first) >= _DIRECT_FROM_BYTES and not host.address_of(first) % PAGE_BYTES:
-        pages = first[: len(first) - len(first) % PAGE_BYTES]
-        with suppress(OSError):  # If this is more than a refusal of O_DIRECT, it shows below.
+    first = views[0]
+    direct = len(first) >= _DIRECT_FROM_BYTES and not host.address_of(first) % PAGE_BYTES
+    pages = first[: direct * (len(first) - len(first) % PAGE_BYTES)]
+    # The end goes first, so that a truncation between the two writes leaves the file short.
+    syscalls.write_at(fd, [view for view in (first[len(pages) :], *views[1:]) if view], len(pages))
+    if pages:
+        try:
             fcntl.fcntl(fd, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0))
             syscalls.write_at(fd, [pages], 0)
-            done = len(pages)
-        fcntl.fcntl(fd, fcntl.F_SETFL, 0)
-    syscalls.write_at(fd, [view for view in (first[done:], *views[1:]) if view], done)
+        except OSError:  # If this is more than a refusal of O_DIRECT, it shows again.
+            fcntl.fcntl(fd, fcntl.F_SETFL, 0)
+            syscalls.write_at(fd, [pages], 0)
