@@ -12,7 +12,7 @@ from gds_store.flow.batching import Adaptive, Fixed, Single
 from gds_store.flow.contract import QUEUE_BYTES
 from gds_store.flow.offload.batch import REMOTE, STORAGE, Batch, Column
 from gds_store.flow.offload.board import Board
-from gds_store.flow.offload.placing import owner_of
+from gds_store.flow.offload.placing import Owners, owner_of
 from gds_store.flow.offload.processor import Timings
 from gds_store.flow.offload.stations import Ticket
 from gds_store.flow.schedule import Feedback, Predictive, Static, WorkStealing
@@ -41,7 +41,7 @@ class Model:
         return end, timings
 
 
-def simulate(models, count, schedule=None, batching=None, where=lambda n: "cpu"):
+def simulate(models, count, schedule=None, batching=None, where=lambda n: "cpu", item=ITEM):
     """An instant source and consumer around a real `Board`."""
     board = Board(models, batching or Single(), schedule or Feedback(), QUEUE_BYTES)
     now, made, events, order = 0.0, 0, [], itertools.count()
@@ -54,11 +54,11 @@ def simulate(models, count, schedule=None, batching=None, where=lambda n: "cpu")
             run.order += ticket.numbers
             board.taken(ticket)
         if board.wants_more():
-            numbers = range(made, min(made + board.sizer.items(ITEM.nbytes), count))
+            numbers = range(made, min(made + board.sizer.items(item.nbytes), count))
             values, memory = numbers, where(made)
             if memory == STORAGE:
                 values = [SimpleNamespace(label=f"part {n}", portable=True) for n in numbers]
-            batch = Batch([Column(values, ITEM, memory)], "cpu" if memory == STORAGE else memory)
+            batch = Batch([Column(values, item, memory)], "cpu" if memory == STORAGE else memory)
             board.add(Ticket(batch, numbers, None, now, now), batch)
             run.sizes.append(len(batch))
             board.ending = (made := numbers.stop) == count
@@ -142,12 +142,33 @@ def test_static_keeps_its_split_whatever_the_speeds():
 
 @DYNAMIC
 @pytest.mark.parametrize("batching", [Single(), Fixed(7), Adaptive(1000)], ids=repr)
-def test_parts_go_to_their_owners(schedule, batching):
-    names = [f"node {i}" for i in range(4)]
-    run = simulate([Model(n, 1) for n in names], 400, schedule, batching, lambda n: STORAGE)
-    kept = sum(name == names[owner_of(f"part {n}", names)] for n, name in run.places.items())
-    assert kept >= 0.9 * 400
-    assert run.seconds <= 400 / 3.4
+def test_parts_go_to_the_same_nodes_in_every_run(schedule, batching):
+    def run(seed):
+        noise = np.random.default_rng(seed)
+        models = [Model(f"node {i}", lambda n, now: n * noise.uniform(0.9, 1.1)) for i in range(4)]
+        return simulate(models, 400, schedule, batching, lambda n: STORAGE)
+
+    first, second = run(0), run(1)
+    assert len(first.places.items() & second.places.items()) >= 0.95 * 400
+    assert first.seconds <= 400 / 3.4
+
+
+@DYNAMIC
+@pytest.mark.parametrize("nbytes", [64, 16 << 20])
+def test_four_nodes_that_keep_their_parts_scale(schedule, nbytes):
+    models, item = [Model(f"node {i}", 1) for i in range(4)], ITEM._replace(shape=(nbytes,))
+    for model in models:
+        model.depth = 4
+    assert simulate(models, 160, schedule, where=lambda n: STORAGE, item=item).seconds <= 160 / 3.7
+
+
+def test_most_parts_keep_their_owners_when_the_source_changes():
+    def owners(numbers):
+        assign, nodes = Owners().assign, [Model(name, 1) for name in "abcd"]
+        return {(n, assign(f"part {n}", nodes).name) for n in numbers}
+
+    assert len(owners(range(1000)) & owners(range(-1, 1000))) >= 0.8 * 1000
+    assert len(owners(range(1000)) & owners(range(0, 1000, 2))) >= 0.7 * 500
 
 
 @DYNAMIC

@@ -46,6 +46,7 @@ class Board:
         self.sizer = sizing.sizer(batching, queue_bytes)
         self.ending = False
         self._by_affinity = not isinstance(schedule, Static)
+        self._owners = placing.Owners()
         self._locals = frozenset(s for s in self.stations if s.memory != REMOTE)
         self._spare_locals = spare_locals and self._by_affinity
         self._queue_bytes = queue_bytes
@@ -201,12 +202,11 @@ class Board:
         if job.owner or not (remote and self._by_affinity and job.batch.portable):
             self._wait(job)
             return
-        names = [station.name for station in remote]
-        owned: dict[int, list[int]] = {}
+        owned: dict[Station, list[int]] = {}
         for index, part in enumerate(job.batch.columns[0].values):
-            owned.setdefault(placing.owner_of(part.label, names), []).append(index)
+            owned.setdefault(self._owners.assign(part.label, remote), []).append(index)
         for owner, indices in owned.items():
-            self._wait(job.part(indices, remote[owner]))
+            self._wait(job.part(indices, owner))
 
     def _wait(self, job: Job) -> None:
         bisect.insort(self._waiting, job, key=lambda job: (job.ticket.rank, job.positions[0]))

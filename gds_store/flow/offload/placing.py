@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -17,6 +18,8 @@ Starts: TypeAlias = Iterator[tuple[Job, Station]]
 
 # A job leaves its owner only to gain this many times its own length.
 _LOYALTY = 5
+# Hashing alone gives runs of parts to one node, which a bounded queue makes the others wait for.
+_LEAD = 3
 # A trial is overdue once an idle processor could have done it so many times.
 _OVERDUE = 4
 
@@ -26,6 +29,23 @@ def owner_of(label: str, names: Sequence[str]) -> int:
     keys = (f"{name}\0{label}".encode(errors="backslashreplace") for name in names)
     scores = [hashlib.blake2b(key, digest_size=8).digest() for key in keys]
     return scores.index(max(scores))
+
+
+class Owners:
+    """Gives each part to its label's owner, among those not `_LEAD` parts ahead of any other.
+
+    Timing plays no role, so the same parts in the same order get the same owners in every run.
+    """
+
+    def __init__(self) -> None:
+        self._given: Counter[str] = Counter()
+
+    def assign(self, label: str, stations: Sequence[Station]) -> Station:
+        limit = min(self._given[station.name] for station in stations) + _LEAD
+        behind = [station for station in stations if self._given[station.name] < limit]
+        owner = behind[owner_of(label, [station.name for station in behind])]
+        self._given[owner.name] += 1
+        return owner
 
 
 class Split:
