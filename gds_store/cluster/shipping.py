@@ -10,21 +10,15 @@ from typing import Any
 
 import cloudpickle
 
-from gds_store import workers
 from gds_store.cluster.cargo import Cargo
-from gds_store.errors import Changed
 from gds_store.flow.contract import Part
 from gds_store.flow.offload.batch import STORAGE, Batch, Column, empty
-from gds_store.formats.pinned import PinnedFile
 from gds_store.layers.cache.service import CachedService
 from gds_store.layers.layer import Layered
 from gds_store.memory import allocators
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import device_of
 from gds_store.services.contract import Service
-from gds_store.store import Store
-
-_NO_VERSION = "the object has neither ETag nor date, by which a node could know it"
 
 
 class Unreadable(Exception):
@@ -35,7 +29,7 @@ def pack(batch: Batch, *, by_reference: bool) -> Cargo:
     """With `by_reference` the batch must be portable. Otherwise its parts are read here."""
     if not by_reference:
         return Cargo.of([(None, c.layout) for c in batch.columns], [*map(_stacked, batch.columns)])
-    _Pickler(pickled := io.BytesIO()).dump([(_pin(c.values), c.layout) for c in batch.columns])
+    _Pickler(pickled := io.BytesIO()).dump([(c.values, c.layout) for c in batch.columns])
     return Cargo(pickled.getvalue())
 
 
@@ -84,39 +78,6 @@ def _stacked(column: Column) -> Array:
     return out
 
 
-def _pin(parts: list[Part]) -> list[Part]:
-    """A part that is only a store and a path would take any file of its size on a node."""
-    pinned = list(parts)
-
-    def pin(index: int) -> None:
-        match getattr(getattr(parts[index], "_fill", None), "args", None):
-            case (Store() as store, str() as path, *_):
-                pinned[index] = _Pinned(parts[index], store, path)
-
-    workers.for_each(pin, range(len(parts)), min(len(parts), workers.io_depth()))
-    return pinned
-
-
-class _Pinned(Part):
-    """Reads the version that its maker saw, or raises `Changed`."""
-
-    def __init__(self, part: Part, store: Store, path: str) -> None:
-        self.layout, self.label, self.portable = part.layout, part.label, part.portable
-        self._part, self._store, self._path = part, store, path
-        self._version = self._version_now()
-        if not self._version:
-            raise Unreadable(_NO_VERSION)
-
-    def read_into(self, out: Array) -> None:
-        self._part.read_into(out)
-        if self._version_now() != self._version:
-            raise Changed("it is not the client's file", operation="read", path=self._path)
-
-    def _version_now(self) -> object:
-        metadata = self._store.stat(self._path)
-        return metadata.etag or metadata.modified
-
-
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sets services apart, so that a node keeps each one's connections and cache."""
 
@@ -132,8 +93,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._services[id(value)]
 
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, PinnedFile) and not (value._stamp and value._stamp[1]):
-            raise Unreadable(_NO_VERSION)
         # A method goes by its name, as with pickle: its object may arrive as one of another class.
         if isinstance(value, MethodType):
             return value.__reduce__()

@@ -23,7 +23,7 @@ class Part(ABC):
     Attributes:
         layout: Its dtype and shape.
         label: Its path and range, without secrets. It is the same in every run and process.
-        portable: It pickles small, and another machine may be able to read it.
+        portable: It pickles small, and on another machine gives the same version or raises.
     """
 
     layout: Layout

@@ -27,7 +27,7 @@ def flow_threads():
 
 
 class Node(Processor):
-    """Gets its batches by pickle, as a remote one does. `before(name, batch)` may raise."""
+    """Gets portable batches by pickle, as a remote one does. `before(name, batch)` may raise."""
 
     def __init__(self, name, kernel, before):
         self.name, self.before, self.closed = name, before, False
@@ -35,7 +35,7 @@ class Node(Processor):
 
     def run(self, batch):
         self.before(self.name, batch)
-        return self.local.run(pickle.loads(pickle.dumps(batch.shipped())))
+        return self.local.run(pickle.loads(pickle.dumps(batch)) if batch.portable else batch)
 
     def close(self):
         self.closed = True

@@ -292,7 +292,7 @@ def test_no_node_left_is_an_error(chunks):
 
 
 def test_with_a_pool_parts_stay_off_this_machine_and_other_items_do_not(chunks):
-    pool = Pool("a", "b", before=lambda name, batch: seen.add(batch.shipped().in_storage))
+    pool = Pool("a", "b", before=lambda name, batch: seen.add(batch.portable))
     seen = set()
     _, stage = reported(chunks.map_gpu(double, pool=pool))
     assert seen == {True}

@@ -204,6 +204,19 @@ def test_parts_travel_unless_their_store_cannot(tmp_path, store, source):
     assert filled(pickle.loads(pickled)).tobytes() == noise(MIB)
 
 
+def test_a_part_that_travels_reads_only_the_file_that_was_listed(store):
+    def replace_and_read(part):
+        travelled = pickle.loads(pickle.dumps(part))
+        assert filled(travelled).tobytes() == b"old"
+        store.write("f", b"new")
+        with pytest.raises(gs.Changed, match="not the file that was listed"):
+            filled(travelled)
+        return filled(part)
+
+    store.write("f", b"old")
+    assert texts(through_parts(gs.Flow.from_files((store, "*")), replace_and_read)) == ["new"]
+
+
 def test_a_pickled_flow_runs_in_another_process(tree):
     flows = gs.Flow.from_files(tree / "?.bin"), gs.Flow.from_chunks(tree / "a.bin", chunk_bytes=3)
     code = """

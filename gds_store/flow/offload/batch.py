@@ -114,19 +114,6 @@ class Batch:
         taken = [c._replace(values=[c.values[i] for i in positions]) for c in self.columns]
         return Batch(taken, self.home)
 
-    def shipped(self) -> Batch:
-        """The same items, fit to be pickled for another machine, whose results go to the host.
-
-        Portable `Part`s stay as they are, and every other column becomes one NumPy array.
-        """
-        columns = []
-        for column in self.columns:
-            if not _is_portable(column):
-                column.stack_into(stacked := empty(column.stacked))
-                column = Column(stacked, column.layout, "cpu")
-            columns.append(column)
-        return Batch(columns)
-
 
 def empty(layout: Layout) -> Array:
     return shaped(host.empty(layout.nbytes), layout)

@@ -41,8 +41,8 @@ class Outcome(NamedTuple):
 class Processor(ABC):
     """Runs one kernel on batches, for one run of a flow.
 
-    A remote one sends `batch.shipped()` to its node. The node keeps a processor from
-    `local.local_processor(kernel, device)`, and answers with the outcome of its `run`.
+    A remote one sends its node a portable batch's parts, or else the arrays. The node keeps a
+    processor from `local.local_processor(kernel)`, and answers with the outcome of its `run`.
 
     Attributes:
         name: Unique in the run; the report and `Static` use it. A remote processor gets the same

@@ -13,7 +13,7 @@ from gds_store.flow.caller import Caller
 from gds_store.flow.contract import Item
 from gds_store.flow.recycler import Recycler
 from gds_store.flow.sources.feed import Feed
-from gds_store.flow.sources.stored import StoredFeed, StoredPart, recording, travels
+from gds_store.flow.sources.stored import StoredFeed, StoredPart, is_versioned, recording, travels
 from gds_store.formats.pinned import PinnedFile
 from gds_store.locations import Location, locate
 from gds_store.memory.allocators import NUMPY, Array
@@ -65,9 +65,7 @@ class _ChunkFeed(StoredFeed):
         return self._allocator.finish(array)
 
     def parts(self, numbers: range, caller: Caller) -> Iterator[Item]:
-        # Another machine tells the version by these, and could not by the size alone.
-        stamp = self._file._stamp
-        portable = bool(stamp and stamp[1]) and travels(self._store)
+        portable = is_versioned(self._file) and travels(self._store)
         for number in numbers:
             span = self._span(number)
             fill = partial(_fill, self._file, span)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from gds_store.errors import Changed, NotFound
 from gds_store.flow.caller import Caller
 from gds_store.flow.contract import Item
 from gds_store.flow.sources import globs
-from gds_store.flow.sources.stored import StoredFeed, StoredPart, recording, travels
+from gds_store.flow.sources.stored import StoredFeed, StoredPart, is_versioned, recording, travels
 from gds_store.formats.lazy import open_array
 from gds_store.formats.loading import load
 from gds_store.memory.allocators import Array
@@ -44,6 +44,7 @@ class FileFeed(StoredFeed):
         self._prefix = prefix
         self._paths = [entry.path for entry in entries]
         self._sizes = [entry.metadata.size for entry in entries]
+        self._versions = [entry.metadata.etag or entry.metadata.modified for entry in entries]
 
     def nbytes(self, number: int) -> int:
         return self._sizes[number]
@@ -64,25 +65,47 @@ class FileFeed(StoredFeed):
 
     def _part(self, portable: bool, number: int) -> Any:
         store, path = self._store, self._paths[number]
+        fill: Callable[[Array], None]
         if self._ends_with(number, (".npy",)):
             array = open_array((store, path), device="cpu")
             layout, fill = Layout(array.dtype, array.shape), partial(array._read_into, ...)
+            versioned = is_versioned(array._entry.file)
         elif self._ends_with(number, _TENSOR_SUFFIXES):
             return self.read(number)
         else:
             layout = Layout(_BYTE, (self._sizes[number],))
-            fill = partial(_fill_bytes, store, path, layout)
-        return StoredPart(layout, self.label(number), portable, fill)
+            fill = _ListedFile(store, path, layout.nbytes, self._versions[number]).fill
+            versioned = bool(self._versions[number])
+        return StoredPart(layout, self.label(number), portable and versioned, fill)
 
     def _ends_with(self, number: int, suffixes: tuple[str, ...]) -> bool:
         return (self._paths[number] or self._prefix).lower().endswith(suffixes)
 
 
-def _fill_bytes(store: Store, path: str, layout: Layout, out: Array) -> None:
-    def whole(nbytes: int) -> Span:
-        if nbytes != layout.nbytes:
-            raise Changed("its size changed after it was listed", operation="read", path=path)
-        return Span(0, nbytes)
+class _ListedFile:
+    """Any version of the listed size will do, but a pickled copy reads only the listed one.
 
-    # Opened only now, as a batch may have more parts than a process has descriptors.
-    store._engine._read("read", path, whole, borrow(out, writable=True))
+    Another machine may have quite another file under that path.
+    """
+
+    def __init__(self, store: Store, path: str, nbytes: int, version: object) -> None:
+        self._store, self._path, self._nbytes, self._version = store, path, nbytes, version
+        self._travelled = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_travelled": True}
+
+    def fill(self, out: Array) -> None:
+        # Opened only now, as a batch may have more parts than a process has descriptors.
+        self._store._engine._read("read", self._path, self._whole, borrow(out, writable=True))
+
+    def _whole(self, nbytes: int) -> Span:
+        if nbytes != self._nbytes:
+            raise Changed("its size changed after it was listed", operation="read", path=self._path)
+        if self._travelled:
+            now = self._store.stat(self._path)
+            if self._version not in (now.etag, now.modified):
+                raise Changed(
+                    "it is not the file that was listed", operation="read", path=self._path
+                )
+        return Span(0, nbytes)

@@ -19,6 +19,7 @@ from gds_store.flow.ahead import Ahead
 from gds_store.flow.caller import Caller
 from gds_store.flow.contract import QUEUE_BYTES, Item, Part, StageReport
 from gds_store.flow.sources.feed import Feed
+from gds_store.formats.pinned import PinnedFile
 from gds_store.memory.allocators import Allocator, Array
 from gds_store.memory.arrays import Layout
 from gds_store.services.memory import MemoryService
@@ -184,6 +185,11 @@ class _Trial(pickle.Pickler):
         if isinstance(value, MemoryService):
             raise pickle.PicklingError("it would take all of its objects along")
         return NotImplemented
+
+
+def is_versioned(file: PinnedFile) -> bool:
+    """Whether another machine could tell it from another file of its size."""
+    return bool(file._stamp and file._stamp[1])
 
 
 def travels(store: Store) -> bool:
