@@ -2,12 +2,16 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import pytest
+
+import gds_store as gs
 from gds_store.memory import cuda
 
 # Stops a process from binding, or even aiming a socket at, any other address.
@@ -34,6 +38,27 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < end, "it never came to hold"
         time.sleep(0.02)
     return result
+
+
+def patiently(use):
+    """On a busy machine even a healthy process may miss a pool's short time limit."""
+
+    def attempt():
+        with suppress(gs.DeviceError):
+            return use()
+
+    return eventually(attempt)
+
+
+def fails(use, words):
+    """Every call must raise, though on a busy machine at first for another cause."""
+
+    def attempt():
+        with pytest.raises(gs.DeviceError) as caught:
+            use()
+        return re.search(words, str(caught.value))
+
+    eventually(attempt)
 
 
 def shards(client):

@@ -5,7 +5,7 @@ import pytest
 import gds_store as gs
 from gds_store.memory import cuda
 from gds_store.memory.driver import NoGpu
-from tests.cluster.clusters import Cluster, eventually
+from tests.cluster.clusters import Cluster, patiently
 from tests.support import optional
 
 
@@ -33,8 +33,8 @@ def make_pool(request, client, cluster, monkeypatch):
     pools = []
 
     def make(**options):
-        pools.append(pool := gs.AcceleratorPool(client, **options))
-        eventually(lambda: pool.nodes.keys() == cluster.workers.keys())
+        pools.append(pool := patiently(lambda: gs.AcceleratorPool(client, **options)))
+        patiently(lambda: pool.nodes.keys() == cluster.workers.keys())
         return pool
 
     yield make

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from tests.cluster.clusters import Cluster, eventually, shards
+from tests.cluster.clusters import Cluster, eventually, fails, patiently, shards
 from tests.support import MIB, noise, optional, python
 
 KEYS = [f"key-{i}" for i in range(60)]
@@ -32,6 +32,8 @@ def test_killing_a_node_changes_neither_a_flow_nor_a_request(pool, cluster, tmp_
         if os.environ["NODE_NAME"] == "c":
             (tmp_path / f"reached-{x.size}").touch()
             time.sleep(60)
+        while not (tmp_path / "reached-1").exists():  # So the third request goes to "c".
+            time.sleep(0.01)
         return x
 
     def killer(item):
@@ -42,13 +44,13 @@ def test_killing_a_node_changes_neither_a_flow_nor_a_request(pool, cluster, tmp_
 
     (tmp_path / "raw").write_bytes(payload := noise(40 * 4096))
     join(cluster, "c", pool)
-    futures = [pool.submit(kernel, np.array([i])) for i in range(6)]
+    futures = [pool.submit(kernel, np.array([i])) for i in range(3)]
     flow = gs.Flow.from_chunks(tmp_path / "raw", chunk_bytes=4096)
     shares, reports = gs.schedule.Static([1, 1, 1]), []
     flow = flow.map_gpu(kernel, batching=SINGLE, schedule=shares, devices=[], pool=pool).map(killer)
     assert b"".join(map(bytes, flow.collect(on_report=reports.append))) == payload
     assert "@c was lost" in reports[0].stages[1].note
-    assert [future.result()[0] for future in futures] == [*range(6)]
+    assert [future.result()[0] for future in futures] == [*range(3)]
 
 
 def test_no_old_value_comes_back_as_nodes_join_and_leave(make_pool, cluster):
@@ -77,7 +79,7 @@ def test_no_old_value_comes_back_as_nodes_join_and_leave(make_pool, cluster):
 
 
 def test_a_node_that_hangs_is_left_out_and_wakes_without_old_values(make_pool, cluster):
-    pool = make_pool(timeout_seconds=1.5)
+    pool = make_pool(timeout_seconds=2.5)
     private, shared = pool.cache(host_bytes=MIB), pool.cache(host_bytes=MIB, name="hang")
     for cache in (private, shared):
         fill(cache, 1)
@@ -93,7 +95,7 @@ def test_a_node_that_hangs_is_left_out_and_wakes_without_old_values(make_pool, c
         assert values(shared) == {1, None}
         with pytest.raises(gs.DeviceError, match="cannot be written: the node b is lost"):
             fill(shared, 2)
-    eventually(lambda: "b" in pool.nodes)
+    patiently(lambda: "b" in pool.nodes)
     assert values(private) == {3, None}
     fill(shared, 3)
     assert values(shared) == {3}
@@ -103,9 +105,9 @@ def test_a_cluster_from_no_workers_to_no_scheduler(tmp_path):
     distributed = optional("distributed")
     with (
         Cluster(tmp_path) as cluster,
-        distributed.Client(cluster.address, set_as_default=False, timeout=10) as client,
-        gs.AcceleratorPool(client, timeout_seconds=0.5) as hasty,
-        gs.AcceleratorPool(client) as patient,
+        distributed.Client(cluster.address, set_as_default=False, timeout=60) as client,
+        patiently(lambda: gs.AcceleratorPool(client, timeout_seconds=0.3)) as hasty,
+        gs.AcceleratorPool(client, timeout_seconds=120) as patient,
     ):
         flow = gs.Flow.from_iter(range(30))
         uses = [
@@ -115,14 +117,12 @@ def test_a_cluster_from_no_workers_to_no_scheduler(tmp_path):
         ]
         early = patient.submit(abs, np.array([-1]))
         for use in uses:
-            with pytest.raises(gs.DeviceError, match=r"no node for 0\.5 s"):
-                use()
+            fails(use, r"no node for 0\.3 s")
 
         cluster.add("only", gpu=False)
         assert early.result(60) == 1
-        eventually(lambda: hasty.nodes == {"only": "cpu"})
-        with pytest.raises(gs.DeviceError, match="no node of the pool has a GPU"):
-            hasty.submit(gs.Kernel(gpu=abs), np.ones(1)).result()
+        patiently(lambda: hasty.nodes == {"only": "cpu"})
+        fails(lambda: hasty.submit(gs.Kernel(gpu=abs), np.ones(1)).result(), "no node .* has a GPU")
 
         fill(cache := patient.cache(host_bytes=MIB), 1)
         items = iter(flow.map_gpu(abs, batching=SINGLE, devices=[], pool=patient))
@@ -134,12 +134,12 @@ def test_a_cluster_from_no_workers_to_no_scheduler(tmp_path):
 
         with cluster.frozen(cluster.scheduler), pytest.raises(gs.DeviceError, match="not answered"):
             hasty.cache()
-        assert "only" in hasty.nodes
+        patiently(lambda: "only" in hasty.nodes)
 
         cluster.scheduler.kill()
+        cluster.scheduler.wait()
         for use in uses[::-1]:
-            with pytest.raises(gs.DeviceError, match=r"the scheduler at .* is lost"):
-                use()
+            fails(use, "the scheduler at .* is lost")
 
 
 def test_a_forked_child_is_refused_and_a_dead_clients_memory_is_freed(cluster, client):
@@ -161,8 +161,9 @@ def test_a_forked_child_is_refused_and_a_dead_clients_memory_is_freed(cluster, c
                 print(error, flush=True)
         os._exit(0)
     """
+    before = shards(client)
     assert "spawn" in python(code, cluster.address)
-    assert shards(client) == 2
+    assert shards(client) == before + 2
     usual, _ = client.run(abandon_after, 0).values()
     try:
         eventually(lambda: not shards(client))

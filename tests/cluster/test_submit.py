@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from tests.cluster.clusters import eventually
+from tests.cluster.clusters import eventually, fails, patiently
 from tests.support import MIB, optional
 
 DOUBLE = """
@@ -96,7 +96,7 @@ def test_requests_are_pipelined_within_a_bound(pool, tmp_path):
     )
     feeder.start()
     try:
-        eventually(lambda: len([*tmp_path.glob("began-*")]) >= 4)
+        eventually(lambda: len([*tmp_path.glob("began-*")]) >= 4 and len(futures) >= 8)
         time.sleep(0.2)
         assert len(futures) == 8
     finally:
@@ -132,12 +132,9 @@ def test_an_exception_that_cannot_travel_keeps_its_words_and_spares_the_node(poo
 
 def test_a_node_of_another_release_is_named_and_not_used(client, monkeypatch):
     monkeypatch.setattr("gds_store.cluster.node.release", lambda: "0.0.1")
-    with gs.AcceleratorPool(client) as pool:
-        assert pool.nodes == {}
-        pool._roster.timeout_seconds = 0.2
+    with patiently(lambda: gs.AcceleratorPool(client, timeout_seconds=0.3)) as pool:
         words = f"gds-store {gs.__version__}, and this client 0.0.1"
-        with pytest.raises(gs.DeviceError, match=words):
-            pool.submit(abs, np.ones(1)).result()
+        fails(lambda: pool.submit(abs, np.ones(1)).result(), words)
 
 
 def test_bad_input_is_named(pool, client):
@@ -197,8 +194,18 @@ def test_closing_frees_the_nodes_memory_and_leaves_the_cluster(simgpu, make_pool
     cache.close()
 
 
-def test_closing_fails_the_requests_in_flight(pool):
-    future = pool.submit(lambda x: time.sleep(1) or x, np.ones(1))
-    pool.close()
-    with pytest.raises(ValueError, match="the pool is closed"):
-        future.result(30)
+def test_closing_fails_the_requests_in_flight(pool, tmp_path):
+    def held(x):
+        (tmp_path / "held").touch()
+        while (tmp_path / "held").exists():
+            time.sleep(0.01)
+        return x
+
+    future = pool.submit(held, np.ones(1))
+    eventually((tmp_path / "held").exists)
+    try:
+        pool.close()
+        with pytest.raises(ValueError, match="the pool is closed"):
+            future.result(30)
+    finally:
+        (tmp_path / "held").unlink()

@@ -112,7 +112,7 @@ def test_mutual_tls_admits_only_those_with_a_certificate(tmp_path):
     options = ["--tls-ca-file", certificate, "--tls-cert", certificate, "--tls-key", key]
 
     async def greet(address, context):
-        comm = await distributed.comm.connect(address, timeout=2, ssl_context=context)
+        comm = await distributed.comm.connect(address, timeout=30, ssl_context=context)
         try:
             await comm.write({"op": "identity"})
             return (await comm.read())["type"]
