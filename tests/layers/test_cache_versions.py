@@ -165,6 +165,32 @@ def test_a_miss_of_an_outdated_version_mixes_nothing(origin, tier, verb):
     assert found.tobytes() == new
 
 
+@pytest.mark.parametrize("successor", [None, "d", "d/f/g"])
+def test_an_open_file_whose_remembered_object_is_gone_has_changed(successor):
+    cache = gs.layers.Cache(host_bytes=8 * MIB, ttl_seconds=60)
+    store = gs.Store("memory://", device="cpu", layers=[cache])
+    store.write("d/f", noise(3 * MIB))
+    store.read("d/f", size=1)
+    with store.open("d/f") as file:
+        store.delete("d", recursive=True)
+        if successor:
+            store.write(successor, b"")
+        with pytest.raises(gs.Changed):
+            file.read()
+
+
+def test_an_open_file_without_a_version_says_that_it_was_evicted(site, tmp_path):
+    site.fault = with_etag(None)
+    (tmp_path / "f").write_bytes(noise(MIB))
+    cache = gs.layers.Cache(host_bytes=8 * MIB, ttl_seconds=60)
+    store = gs.Store(site.url, device="cpu", layers=[cache])
+    store.read("f")
+    with store.open("f") as file:
+        cache.close()
+        with pytest.raises(gs.Changed, match="left the cache"):
+            file.read()
+
+
 def append(store):
     with store.open("d/f", "ab") as file:
         file.write(b"er")

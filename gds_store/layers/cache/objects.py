@@ -7,7 +7,6 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
-from gds_store.errors import IsADirectory, NotADirectory, NotFound
 from gds_store.layers.cache import blocks
 from gds_store.layers.cache.folder import Entry
 from gds_store.layers.cache.ledger import RUN_BYTES, cost_of, room_in
@@ -133,13 +132,15 @@ class CachedObject:
         assert not isinstance(self._origin, Reader)
         try:
             reader = self._origin()
-        except (NotFound, NotADirectory, IsADirectory):
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             pass
         else:
             if (reader.version_tag(), reader.size) == (self.version.tag, self.size):
                 return reader
             reader.close()
         self.shared.versions.invalidate(self._identity)
+        if not self.version.tagged:
+            raise Outdated("a part has left the cache, and nothing tells if the object is the same")
         raise Outdated("the object changed within the cache's ttl_seconds, and is not all cached")
 
     def verify(self) -> None:
