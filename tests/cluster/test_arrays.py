@@ -1,7 +1,10 @@
+import logging
+
 import numpy as np
 import pytest
 
 import gds_store as gs
+from tests.support import optional
 
 VALUES = np.arange(48, dtype="f4").reshape(8, 6)
 
@@ -37,21 +40,18 @@ def test_a_client_with_a_gpu_gets_cupy(cupy, pool, client, lazy):
     assert (type(result), result.tolist()) == (cupy.ndarray, VALUES.tolist())
 
 
-def test_a_graph_that_fails_to_load_logs_no_secret(pool, client, cluster, site, tmp_path):
-    class Unloadable:
-        def __reduce__(self):
-            return int, ("not a number",)
-
-        def __dask_tokenize__(self):
-            return "unloadable"
-
+def test_a_worker_that_cannot_load_a_task_logs_no_secret(pool, site, tmp_path, monkeypatch, caplog):
+    protocol = optional("distributed.protocol")
     np.save(tmp_path / "x.npy", VALUES)
     store = gs.Store(site.url, options={"token": (secret := "hunter2-in-a-graph")})
     array = pool.array(gs.open_array((store, "x.npy")))
-    with pytest.raises(RuntimeError, match="deserialization"):
-        array.map_blocks(max, Unloadable(), meta=array._meta).compute(scheduler=client)
-    assert "Failed to deserialize" in cluster.logs()
-    assert secret not in cluster.logs()
+    frames = protocol.dumps({"run_spec": protocol.ToPickle({**array.dask})})  # as a scheduler does
+    monkeypatch.delattr("gds_store.cluster.chunks._Source")
+    monkeypatch.setattr(logging.getLogger("distributed"), "propagate", True)
+    with caplog.at_level("INFO", "distributed"), pytest.raises(AttributeError):
+        protocol.loads(frames)
+    assert "Failed to deserialize b" in caplog.text
+    assert secret not in caplog.text
 
 
 def test_chunks_pass_between_workers(pool, client, lazy):
