@@ -1,0 +1,160 @@
+"""Walks the public surface. Run as a module, it writes docs/api.md from the docstrings."""
+
+import dataclasses
+import importlib
+import inspect
+import re
+
+import typer
+
+import gds_store as gs
+from gds_store.cli import app
+from tests.support import REPOSITORY
+
+REFERENCE = REPOSITORY / "docs/api.md"
+MODULES = [
+    "gds_store",
+    "gds_store.layers",
+    "gds_store.services",
+    "gds_store.batching",
+    "gds_store.schedule",
+    "gds_store.adapters.torch",
+]
+# Their methods are those of another library's interface, which their pages describe.
+STAND_INS = ["gds_store.adapters.fsspec", "gds_store.adapters.opendal", "gds_store.adapters.zarr"]
+# Users get these from calls, and never import them.
+RESULTS = {
+    "aio": ["AsyncStore", "AsyncReadFile", "AsyncWriteFile"],
+    "files": ["ReadFile", "WriteFile"],
+    "routes.choice": ["Choice"],
+    "formats.lazy": ["LazyArray"],
+    "layers.metrics": ["Totals"],
+    "layers.cache.tiers": ["Stats", "TierStats"],
+    "flow.report": ["Report", "StageReport"],
+    "cluster.cache": ["PoolCache"],
+}
+SPECIAL = {"__call__", "__enter__", "__aenter__", "__getitem__", "__iter__", "__len__"}
+
+
+def exports(name):
+    """The public classes and functions of a module, and of the modules that an adapter exports."""
+    parent, _, last = name.rpartition(".")
+    module = getattr(importlib.import_module(parent), last, None) if parent else None
+    module = module or importlib.import_module(name)
+    for key in getattr(module, "__all__", []):
+        if not inspect.ismodule(value := getattr(module, key)):
+            yield f"{name}.{key}", value
+        elif name in STAND_INS:
+            yield from exports(f"{name}.{key}")
+
+
+def results():
+    for module, names in RESULTS.items():
+        for name in names:
+            yield name, getattr(importlib.import_module(f"gds_store.{module}"), name)
+
+
+def members(kind):
+    """What our own classes define, in the order of the source. "Internal." marks the rest."""
+    found = {}
+    for base in reversed(kind.__mro__):
+        if base.__module__.startswith("gds_store"):
+            for name, value in vars(base).items():
+                if name in SPECIAL or not name.startswith("_"):
+                    found[name] = getattr(kind, name, value)
+    return {
+        name: value
+        for name, value in found.items()
+        if name not in fields(kind) and not described(value).startswith("Internal.")
+    }
+
+
+def fields(kind):
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    return getattr(kind, "_fields", ())
+
+
+def described(value):
+    is_code = inspect.isroutine(value) or isinstance(value, type | property)
+    return inspect.cleandoc(value.__doc__ or "") if is_code else ""
+
+
+def signature(value):
+    """Without annotations, whose spelling is free to change."""
+    if isinstance(value, type) and not fields(value):
+        value = value.__init__
+        if value is gs.Flow.__init__ or not getattr(value, "__module__", "").startswith("gds_"):
+            return ""
+    if not callable(value):
+        return ""
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(value).parameters.values()
+        if parameter.name != "self"
+    ]
+    return re.sub(r"<[^>]*>", "...", str(inspect.Signature(parameters)))
+
+
+def commands(command, name="gds-store"):
+    words = [
+        "|".join(parameter.opts) if parameter.opts[0].startswith("-") else parameter.name.upper()
+        for parameter in command.params
+    ]
+    yield " ".join([name, *words])
+    for key, child in getattr(command, "commands", {}).items():
+        yield from commands(child, f"{name} {key}")
+
+
+def lines():
+    """One for each name, with its signature or its public bases."""
+    things = [thing for module in MODULES + STAND_INS for thing in exports(module)]
+    for name, value in [*things, *results()]:
+        if isinstance(value, type) and issubclass(value, Exception):
+            yield f"{name}: {', '.join(base.__name__ for base in value.__bases__)}"
+            continue
+        is_result = name.isidentifier() and not fields(value)
+        yield name + ("" if is_result else signature(value))
+        if isinstance(value, type):
+            yield from (f"{name}.{key}{signature(m)}" for key, m in members(value).items())
+    yield from commands(typer.main.get_command(app))
+
+
+def markdown(docstring):
+    """The sections of a docstring become lists."""
+    text = re.sub(r"\n {8}", " ", docstring)
+    text = re.sub(r"^(Args|Attributes|Raises|Returns):$", r"\1:\n", text, flags=re.MULTILINE)
+    return re.sub(r"^ {4}([\w*, ]+):", r"- `\1`:", text, flags=re.MULTILINE)
+
+
+def entry(name, value):
+    name = re.sub(r"^gds_store\.(?!adapters)", "gs.", name)
+    is_error = isinstance(value, type) and issubclass(value, Exception)
+    shown = "" if is_error or (name.isidentifier() and not fields(value)) else signature(value)
+    yield f"### {name}"
+    yield f"`{name}{shown}`" if shown else ""
+    yield markdown(described(value))
+    for key, member in members(value).items() if isinstance(value, type) else ():
+        if key not in SPECIAL or described(member):
+            yield f"**`.{key}{signature(member)}`**"
+            yield markdown(described(member))
+
+
+def reference():
+    parts = [
+        "# API reference",
+        "With `import gds_store as gs`. The [fsspec](fsspec.md), [OpenDAL](opendal.md) and "
+        "[Zarr](zarr.md)\nadapters have the methods of the interfaces that they stand in for. "
+        "Whatever is not named here or\non another page is internal. `python -m tests.surface` "
+        "writes this page from the docstrings.",
+    ]
+    sections = {module: exports(module) for module in MODULES} | {"What calls return": results()}
+    for title, things in sections.items():
+        parts.append(f"## {title}")
+        errors_last = sorted(things, key=lambda t: Exception in getattr(t[1], "__mro__", ()))
+        parts += [part for thing in errors_last for part in entry(*thing)]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+if __name__ == "__main__":
+    REFERENCE.write_text(reference())
