@@ -49,6 +49,7 @@ class FsspecService(Service):
         self._prefix = root and root.removesuffix("/") + "/"
         self._turn = nullcontext() if self.remote else threading.RLock()
         self._site = _site(filesystem)
+        self._is_s3fs = "s3a" in type(filesystem).protocol
 
     def __repr__(self) -> str:
         return f"{type(self._filesystem).__name__}({redact(self._root)!r})"
@@ -146,11 +147,14 @@ class FsspecService(Service):
         if if_not_exists and self.found(self._path(key)):
             raise AlreadyExists("it exists already")
         # Many filesystems take autocommit=False and publish all the same. s3fs keeps its word.
-        kind = _Multipart if "s3a" in type(self._filesystem).protocol else _Spooled
+        kind = _Multipart if self._is_s3fs else _Spooled
         return kind(self, self._path(key), "create" if if_not_exists else "overwrite")
 
     def appender(self, key: str) -> tuple[Writer, int]:
         found = self.found(self._path(key))
+        if found and self._is_s3fs and set("*?[") & set(self._path(key)):
+            # It would take the name for a pattern, fail, and then empty the object.
+            raise Unsupported('s3fs cannot append to an object with "*", "?" or "[" in its path')
         self.make_parents(self._path(key))
         return _Appender(self, self._path(key)), found.size if found else 0
 

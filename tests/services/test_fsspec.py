@@ -140,6 +140,16 @@ def test_a_file_among_the_parents_is_not_taken_for_an_existing_target(local, pat
         local.create_dir("f")
 
 
+@pytest.mark.parametrize("path", ["a*", "a?", "[a]/f"])
+def test_an_append_that_s3fs_would_botch_is_refused_and_loses_nothing(s3, path):
+    s3.put(path, b"old")
+    store = store_of((s3fs(s3.server.endpoint), s3.url.removeprefix("s3://")))
+    with pytest.raises(gs.Unsupported, match="cannot append"):
+        store.open(path, "ab")
+    gc.collect()
+    assert s3.contents() == {path: b"old"}
+
+
 def test_an_append_creates_parents(local):
     with local.open("a/b/f", "ab") as file:
         file.write(b"x")
