@@ -59,10 +59,10 @@ def test_very_many_ranges(run, route, long, tally):
 
 
 def test_a_huge_listing(run, tmp_path, long, tally):
-    count = 1_000_000 if long else 3000
+    count = 1_000_000 if long else 15_000
     if 0 < os.statvfs(tmp_path).f_favail < 2 * count:
         pytest.skip(f"needs room for {count} files")
     excess_bytes = run("huge_listing", count)
-    assert excess_bytes < 16 * MIB
+    assert excess_bytes < 3 * MIB
     tally("scale: files in one listing", count)
     tally("scale: MiB of memory for that listing", excess_bytes // MIB)
