@@ -1,8 +1,8 @@
 """An error at each system, CUDA and cuFile call of a read and of a write, in turn.
 
 Each must end in the right result or a clear error, leave the object whole, leak nothing, and let
-the next call work. The calls are those that a clean run is seen to make. The short run fails each
-function once, and the long run every call of it in every way.
+the next call work. The calls are those that a clean run is seen to make. The long run fails every
+one of them in every way, and the short run a few for each scenario.
 """
 
 import json

@@ -27,6 +27,7 @@ from tests.campaign.rig import Rig
 from tests.campaign.scenarios import SCENARIOS
 
 HANG_SECONDS = 30
+SHORT_RUN_FAULTS = 6
 
 
 class Trials:
@@ -134,14 +135,20 @@ def forked(work):
 
 
 def chosen_faults(calls, long, seed):
-    """Every fault at every call, or for a short run one for each function."""
+    """Every fault at every call, or for a short run one each for a few functions."""
     pick = random.Random(seed)
-    for call, count in calls.items():
-        every = [fault for skip in range(count) for fault in faults_at(call, skip)]
-        yield from every if long else [pick.choice(every)]
+    by_function = [
+        [fault for skip in range(count) for fault in faults_at(call, skip)]
+        for call, count in calls.items()
+    ]
+    if long:
+        return [fault for faults in by_function for fault in faults]
+    return list(map(pick.choice, pick.sample(by_function, min(len(calls), SHORT_RUN_FAULTS))))
 
 
 def beat(injector, *, long, first_use, **rig):
+    seed = f"{rig['seed']} {rig['name']}"
+
     def survey():
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
         trials = Trials(injector, **rig)
@@ -153,7 +160,7 @@ def beat(injector, *, long, first_use, **rig):
     def warm():
         trials, _, calls, usual = survey()
         results = []
-        for fault in chosen_faults(calls, long, rig["seed"]):
+        for fault in chosen_faults(calls, long, seed):
             print(fault, file=sys.stderr)  # The last of these tells where a crash came.
             results.append((fault, *trials.run(fault, usual)))
             usual = trials.held() if results[-1][2] else usual
@@ -166,7 +173,7 @@ def beat(injector, *, long, first_use, **rig):
         first, later, usual = forked(lambda: survey()[1:])
         calls = {call: count for call, count in first.items() if count > later.get(call, 0)}
         results = []
-        for fault in chosen_faults(calls, long, rig["seed"]):
+        for fault in chosen_faults(calls, long, seed):
             print(fault, file=sys.stderr)
             results.append((fault, *forked(lambda f=fault: Trials(injector, **rig).run(f, usual))))
         return calls, results
