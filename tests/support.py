@@ -65,7 +65,9 @@ def example(name, *arguments, **variables):
 
 def lacking(what):
     """Skips a test for want of something that `make test` fetches. In CI that is a failure."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+    if os.environ.get("CI"):
+        pytest.fail(f"needs {what}")
+    pytest.skip(f"needs {what}", allow_module_level=True)
 
 
 def optional(module):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support import MIB, REPOSITORY, example, noise, python
+from tests.support import MIB, REPOSITORY, example, noise, optional, python
 
 LAST_WORDS = {
     "asyncio_shards.py": "shards/3: 1,048,576 bytes",
@@ -12,6 +12,7 @@ LAST_WORDS = {
     "round_trip.py": "The copy is identical.",
 }
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+NEEDS = {"pool.md": "distributed", "pytorch.md": "torch", "zarr.md": "zarr"}
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 
 
@@ -30,6 +31,8 @@ def test_every_example_is_run_by_some_test():
     "page", [p for p in PAGES if SNIPPET.search(p.read_text())], ids=lambda p: p.name
 )
 def test_the_snippets_of_a_page_run_in_order(page, tmp_path):
+    if page.name in NEEDS:
+        optional(NEEDS[page.name])
     program = "\n".join(
         ["import os, sys; os.chdir(sys.argv[1])", *SNIPPET.findall(page.read_text())]
     )

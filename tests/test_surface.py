@@ -1,5 +1,6 @@
 """Programs written against a release keep working, so its names and signatures are pinned."""
 
+import importlib
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,8 @@ PINNED = Path(__file__).with_name("surface.txt").read_text().splitlines()
 
 @pytest.fixture
 def surface():
-    support.optional("torch")
-    return support.optional("tests.surface")
+    support.optional("torch"), support.optional("zarr")
+    return importlib.import_module("tests.surface")
 
 
 def test_nothing_public_is_gone_or_changed(surface):

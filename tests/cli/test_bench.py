@@ -13,6 +13,7 @@ from gds_store import DeviceError
 from gds_store.cli.bench import machine
 from gds_store.cli.bench.contenders import Route
 from gds_store.memory import cuda
+from tests.support import optional
 
 BRIEF = ("--max-size", "64K", "--seconds", "0.001")
 
@@ -27,6 +28,7 @@ def reasons(report):
 
 
 def test_every_route_is_measured_or_explained(cli):
+    optional("matplotlib")
     Path("mine").write_bytes(b"mine")
     before = os.stat("mine")
     status, out, errors = cli("bench", "mine", "--json", "--plot", "plot.png", *BRIEF)

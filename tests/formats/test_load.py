@@ -302,6 +302,7 @@ def test_staging_does_not_grow_with_the_array(monkeypatch, save):
 
 
 def test_every_tensor_of_a_real_model(device):
+    support.optional("huggingface_hub")
     path = models.cached("gpt2") or support.lacking("GPT-2")
     loaded = gs.load(path.parents[2], device=device)
     with support.optional("safetensors").safe_open(path, "np") as reference:
