@@ -298,8 +298,9 @@ def opendal_read(rig):
 
 @scenario(PLAIN)
 def opendal_write(rig):
-    operator, data = _operator(rig), rig.array(rig.new)
-    return rig.replacing(lambda: operator.write("f", data))
+    new = rig.new[:100_000]  # too little for cuFile
+    operator, data = _operator(rig), rig.array(new)
+    return rig.replacing(lambda: operator.write("f", data), new)
 
 
 def _zarr_array(rig):
