@@ -90,6 +90,12 @@ def _words(file: Path) -> list[str]:
     return []
 
 
+@functools.cache
+def boot_id() -> str | None:
+    """What the kernel draws anew at each start, if it tells."""
+    return "".join(_words(Path("/proc/sys/kernel/random/boot_id"))) or None
+
+
 def nvidia_gpu_on_bus() -> bool:
     """Whether the machine has an NVIDIA GPU, with a driver or without."""
     return any(

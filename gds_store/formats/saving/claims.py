@@ -11,9 +11,10 @@ import functools
 import hashlib
 import json
 import os
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
+from gds_store import system
 from gds_store.errors import NotFound
 from gds_store.store import Store, read_bytes
 
@@ -62,9 +63,8 @@ def _is_running(pid: int) -> bool:
 @functools.cache
 def _machine() -> str:
     """The same for processes that see one another's ids, and only for those."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        place = f"{os.uname().nodename} {boot} {os.readlink('/proc/self/ns/pid')}"
-    except OSError:
-        return os.urandom(16).hex()
-    return hashlib.sha256(os.fsencode(place)).hexdigest()[:32]
+    if boot := system.boot_id():
+        with suppress(OSError):
+            place = f"{os.uname().nodename} {boot} {os.readlink('/proc/self/ns/pid')}"
+            return hashlib.sha256(os.fsencode(place)).hexdigest()[:32]
+    return os.urandom(16).hex()

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from gds_store import system
 from gds_store.errors import FormatError, PermissionDenied
 
 FORMAT = 1
@@ -20,9 +21,7 @@ _FILE_NAME = re.compile(r"([0-9a-z]+)-(0|[1-9]\d{0,17})-([1-9]\d{0,17})-([0-9a-f
 @functools.cache
 def boot_id() -> str:
     """It differs after a loss of power. Where the system has none, each process has its own."""
-    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
-        return file.read().strip()
-    return os.urandom(16).hex()
+    return system.boot_id() or os.urandom(16).hex()
 
 
 class Entry(NamedTuple):

@@ -14,6 +14,7 @@ import os
 import time
 from contextlib import suppress
 
+from gds_store import system
 from gds_store.errors import StorageFailure
 from gds_store.services.fs import syscalls
 
@@ -149,8 +150,5 @@ def _has_proc() -> bool:
     return os.path.isdir("/proc/self/fd")
 
 
-@functools.cache
 def _boot_id() -> str:
-    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
-        return file.read().strip()
-    return os.uname().nodename
+    return system.boot_id() or os.uname().nodename
