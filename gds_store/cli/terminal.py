@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from rich import progress
 from rich.console import Console
+from rich.table import Table
 
 from gds_store.errors import StoreError
 
@@ -49,6 +50,14 @@ def complain(problem: BaseException | str) -> None:
     else:
         parts = [str(problem) or type(problem).__name__]
     sys.stderr.write(printable(": ".join(filter(None, ["gds-store", *parts]))) + "\n")
+
+
+def topic_grid() -> Table:
+    """An empty table with a column of topics, and one of texts that fold."""
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="bold", no_wrap=True)
+    grid.add_column(overflow="fold")
+    return grid
 
 
 class Failures:

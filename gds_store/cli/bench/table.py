@@ -11,7 +11,7 @@ from rich.text import Text
 from gds_store.cli.bench.cases import Work
 from gds_store.cli.bench.report import P99_SAMPLES, Report, Result
 from gds_store.cli.sizes import format_size
-from gds_store.cli.terminal import printable
+from gds_store.cli.terminal import printable, topic_grid
 
 WIDTH = 100
 
@@ -48,9 +48,7 @@ def show(report: Report, console: Console) -> None:
 
 
 def _grid(rows: Iterable[tuple[str, str]]) -> Table:
-    grid = Table.grid(padding=(0, 2))
-    grid.add_column(style="bold", no_wrap=True)
-    grid.add_column(overflow="fold")
+    grid = topic_grid()
     for topic, text in rows:
         grid.add_row(topic, Text(printable(text)))
     return grid

@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from gds_store.cli.doctor.report import Report, examine, examine_remote
 from gds_store.cli.doctor.trial import Proof, prove_dma
 from gds_store.cli.locations import is_remote, local_path
 from gds_store.cli.options import Options, merged
+from gds_store.cli.terminal import topic_grid
 
 __all__ = ["Proof", "doctor", "prove_dma"]
 
@@ -51,7 +51,7 @@ def show(report: Report, console: Console) -> None:
             shown.encode(console.encoding, "backslashreplace").decode(console.encoding), style
         )
 
-    table = _grid()
+    table = topic_grid()
     for topic, finding in {"path": report.path, **report.findings}.items():
         table.add_row(topic, plain(finding))
     table.add_row()
@@ -63,15 +63,8 @@ def show(report: Report, console: Console) -> None:
         console.print("\nNo obstacle to GDS was found.", style="green")
     for title, items in {"Obstacles to GDS": report.obstacles, "Advice": report.advice}.items():
         if items:
-            table = _grid()
+            table = topic_grid()
             for number, (cause, fix) in enumerate(items, start=1):
                 table.add_row(f"{number}.", plain(cause, "yellow"))
                 table.add_row("", plain(fix))
             console.print(f"\n{title}", table, style="none", sep="\n")
-
-
-def _grid() -> Table:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
-    return table
