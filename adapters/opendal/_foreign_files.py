@@ -11,7 +11,7 @@ from typing import Any, ClassVar, cast
 import opendal
 
 from gds_store.aio import offload
-from gds_store.files.writing import _unwinding_with
+from gds_store.files.writing import unwinding_with
 from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import Memory
 
@@ -38,7 +38,7 @@ class ForeignFile(File):
         real, self._real = self._real, None
         if real is None or self._reading:
             return
-        if sys.exception() not in (None, self._handled_at_open) and _unwinding_with():
+        if sys.exception() not in (None, self._handled_at_open) and unwinding_with():
             return
         if self._failed:
             raise OSError(_FAILED)

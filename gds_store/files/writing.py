@@ -71,7 +71,7 @@ class WriteFile(io.BufferedIOBase):
                 self._send(borrow(pending, writable=False))
 
     def close(self) -> None:
-        if sys.exception() not in (None, self._handled_at_open) and _unwinding_with():
+        if sys.exception() not in (None, self._handled_at_open) and unwinding_with():
             return self._abandon()
         with self._lock:
             try:
@@ -158,7 +158,7 @@ class WriteFile(io.BufferedIOBase):
         self._engine.report(data.nbytes, started, choice)
 
 
-def _unwinding_with() -> bool:
+def unwinding_with() -> bool:
     """Whether a `with` block that raised is being left.
 
     A wrapper, such as a text file, then calls a plain `close`, as if all were well.
