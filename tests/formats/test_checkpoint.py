@@ -14,8 +14,6 @@ import pytest
 import gds_store as gs
 from tests.support import REPOSITORY, optional, python_command
 
-reference = optional("safetensors.numpy")
-
 NAME = "model.safetensors"
 INDEX = f"{NAME}.index.json"
 PLAIN, SHARDED = None, 16
@@ -51,6 +49,7 @@ def live(files):
 
 
 def version_in(files):
+    reference = optional("safetensors.numpy")
     shards = [reference.load(files[name]) for name in live(files) - {INDEX}]
     tensors = {name: tensor for shard in shards for name, tensor in shard.items()}
     assert tensors.keys() == {"a", "b"}
