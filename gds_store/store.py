@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import builtins
-import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Literal, Self, overload
 
 from numpy.typing import ArrayLike
 
+from gds_store import checks
 from gds_store.engine import Engine, Settings, Transfer
 from gds_store.files import ReadFile, WriteFile, open_file
 from gds_store.layers import Retry
@@ -70,11 +70,11 @@ class Store:
         _check_choice("page_cache", page_cache, ("auto", "use", "bypass"))
         if on_transfer is not None and not callable(on_transfer):
             raise TypeError(f"on_transfer must be callable, not {type(on_transfer).__name__}")
-        tuning = Tuning(
-            page_cache,
-            _positive("threads", threads),
-            _positive("staging_bytes", staging_bytes) or Tuning().staging_bytes,
-        )
+        if threads is not None:
+            threads = checks.positive("threads", threads)
+        if staging_bytes is None:
+            staging_bytes = Tuning().staging_bytes
+        tuning = Tuning(page_cache, threads, checks.positive("staging_bytes", staging_bytes))
         devices.check(device)
         service = open_service(url, options or {})
         layers = tuple(layers)
@@ -248,9 +248,3 @@ def read_bytes(
 def _check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-
-
-def _positive(name: str, value: int | None) -> int | None:
-    if value is not None and (value := operator.index(value)) < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}")
-    return value

@@ -9,8 +9,8 @@ from tests.support import REPOSITORY, python
 
 # From the bottom up. A part may import itself and those before it.
 PARTS = [
-    *("errors", "system", "workers", "paths", "ranges", "memory", "services", "layers", "routes"),
-    *("engine", "files", "aio", "store", "locations", "formats", "tensor_cache", "flow"),
+    *("errors", "checks", "system", "workers", "paths", "ranges", "memory", "services", "layers"),
+    *("routes", "engine", "files", "aio", "store", "locations", "formats", "tensor_cache", "flow"),
     *("cluster", "__init__", "cli"),
 ]
 DOORS = {"cupy": "memory/cuda.py", "kvikio": "routes/cufile.py"}

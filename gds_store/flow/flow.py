@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
+from gds_store.checks import integer, positive
 from gds_store.flow import operators, sinks
 from gds_store.flow.contract import Operator
 from gds_store.flow.kernel import Function, Kernel
@@ -61,7 +61,7 @@ class Flow:
         Each has as many whole records as fit in `chunk_bytes`, and at least one. A run raises
         `FormatError` at once if the file ends in part of a record.
         """
-        sizes = _positive("chunk_bytes", chunk_bytes), _positive("record_bytes", record_bytes)
+        sizes = positive("chunk_bytes", chunk_bytes), positive("record_bytes", record_bytes)
         return Flow(Source("from_chunks", chunks.opener(url, *sizes)))
 
     @staticmethod
@@ -72,7 +72,7 @@ class Flow:
 
         A seed shuffles all the rows, in the same way for every run, shard and machine.
         """
-        opener = row_source.opener(lazy_array, _positive("rows", rows), shuffle_seed)
+        opener = row_source.opener(lazy_array, positive("rows", rows), shuffle_seed)
         return Flow(Source("from_rows", opener))
 
     @staticmethod
@@ -82,14 +82,14 @@ class Flow:
 
     def shard(self, index: int, count: int) -> Flow:
         """Every `count`-th item, from number `index` on. Right after a source, no other is read."""
-        count = _positive("count", count)
-        if not 0 <= (index := operator.index(index)) < count:
+        count = positive("count", count)
+        if not 0 <= (index := integer("index", index)) < count:
             raise ValueError(f"index must be from 0 to {count - 1}, not {index}")
         return self._then(operators.Shard(index, count))
 
     def map(self, f: Callable[[Any], object], *, workers: int = 1) -> Flow:
         """`f(item)` for each item. Several `workers` are threads, which work a few items ahead."""
-        return self._then(operators.Map(f, _positive("workers", workers)))
+        return self._then(operators.Map(f, positive("workers", workers)))
 
     def filter(self, f: Callable[[Any], object]) -> Flow:
         """The items for which `f(item)` is true."""
@@ -101,7 +101,7 @@ class Flow:
 
     def batch(self, items: int) -> Flow:
         """Lists of so many items. The last may be shorter."""
-        return self._then(operators.Batch(_positive("items", items)))
+        return self._then(operators.Batch(positive("items", items)))
 
     def map_gpu(
         self,
@@ -169,9 +169,3 @@ class Flow:
 
     def _run(self, consumer: str, progress: bool, on_report: OnReport | None) -> Running:
         return Running(self._source, self._operators, consumer, progress, on_report)
-
-
-def _positive(name: str, value: int) -> int:
-    if (value := operator.index(value)) < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}")
-    return value

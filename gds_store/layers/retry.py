@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-import operator
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from gds_store import system
+from gds_store import checks, system
 from gds_store.layers.layer import Call, Layer
 from gds_store.services.contract import Service
 from gds_store.workers import check_cancelled
@@ -33,8 +32,7 @@ class Retry(Layer):
     """
 
     def __init__(self, *, attempts: int = 5, timeout_seconds: float = 20.0) -> None:
-        if operator.index(attempts) < 1:
-            raise ValueError(f"attempts must be at least 1, not {attempts}")
+        checks.positive("attempts", attempts)
         if not 0 < timeout_seconds < math.inf:
             raise ValueError(f"timeout_seconds must be positive and finite, not {timeout_seconds}")
         self._attempts = attempts

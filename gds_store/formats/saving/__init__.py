@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Literal, TypeAlias, overload
 
+from gds_store import checks
 from gds_store.errors import InvalidPath, Operation
 from gds_store.formats.safetensors import INDEX_SUFFIX
 from gds_store.formats.saving import files
@@ -126,10 +127,8 @@ def _checkpoint(
     keep: Callable[[list[Part]], list[Part]],
 ) -> Callable[[], None]:
     """Check everything and lay the files out. What is returned writes them."""
-    if shard_bytes is not None and not hasattr(shard_bytes, "__index__"):
-        raise TypeError(f"shard_bytes must be an integer, not {shard_bytes!r}")
-    if shard_bytes is not None and shard_bytes < 1:
-        raise ValueError(f"shard_bytes must be at least 1, not {shard_bytes}")
+    if shard_bytes is not None:
+        checks.positive("shard_bytes", shard_bytes)
     text = {} if metadata is None else files.checked_metadata(metadata)
     tensors = [files.tensor_of(name, array) for name, array in arrays.items()]
     total_bytes = size_of([tensor.part for tensor in tensors])

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import errno
-import operator
 import os
 from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
+from gds_store import checks
 from gds_store.errors import InvalidPath, Operation
 from gds_store.layers.cache.folder import Folder
 from gds_store.layers.cache.memory import DeviceTier, MemoryTier, lock
@@ -105,10 +105,7 @@ def absolute(disk: StrPath) -> str:
 
 
 def _budget(name: str, nbytes: int) -> int:
-    try:
-        nbytes = operator.index(nbytes)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {type(nbytes).__name__}") from None
+    nbytes = checks.integer(name, nbytes)
     if not 0 <= nbytes < 1 << 63:
         raise ValueError(f"{name} must be at least 0 and below 2**63, not {nbytes}")
     return nbytes
