@@ -18,7 +18,8 @@ section() {
 {
   printf '# GPU report\n\n%s, %s\n\n' "$(date -u +%F)" "$(uname -srm)"
   nvidia-smi --query-gpu=name,driver_version --format=csv,noheader 2>/dev/null || echo "No GPU."
-  section tests 290 pytest -q -n "$jobs" --tb=short -p no:cacheprovider
+  section tests 290 pytest -q -n "$jobs" --tb=short -p no:cacheprovider \
+    --continue-on-collection-errors
   section doctor 60 gds_store.cli doctor .
   section bench 100 gds_store.cli bench .
 } >"$report"
