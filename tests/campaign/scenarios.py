@@ -275,6 +275,7 @@ def fsspec_read(rig):
 
 @scenario(PLAIN)
 def fsspec_write(rig):
+    rig.new = rig.new[:100_000]  # too little for cuFile
     files, data = fsspec.filesystem("gds"), rig.array(rig.new)
 
     def act():
