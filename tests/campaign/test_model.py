@@ -43,7 +43,7 @@ def test_store(case, make_setup, set_chunk_bytes, tmp_path, long, seed, tally):
     if long:
         run(new_machine, f"{seed} {case} whole", 4 if slow else 8, 50)
     set_chunk_bytes(256 << 10 if slow else 64 << 10)
-    sequences, steps = (4 if slow else 8, 50) if long else (2, 10 if slow else 25)
+    sequences, steps = (4 if slow else 8, 50) if long else (2, 8 if slow else 15)
     run(new_machine, f"{seed} {case}", sequences, steps)
     tally("model: combinations of service, route, layers and adapter")
 

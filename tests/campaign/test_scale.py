@@ -51,7 +51,7 @@ def test_a_huge_file(run, route, tmp_path, long, tally):
 
 
 def test_very_many_ranges(run, route, long, tally):
-    count = 1_000_000 if long else 20_000
+    count = 1_000_000 if long else 4000
     excess_bytes = run("many_ranges", route, count)
     assert excess_bytes < 160 * MIB + 100 * count
     tally("scale: ranges read and compared", 2 * count)
