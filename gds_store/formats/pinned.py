@@ -15,6 +15,7 @@ from gds_store.layers.cache.service import CachedService
 from gds_store.layers.layer import Layered
 from gds_store.memory import host
 from gds_store.memory.regions import Memory, host_memory
+from gds_store.paths import to_readable_key
 from gds_store.ranges import Ranges, Span, ranges_within
 from gds_store.store import Store
 
@@ -31,13 +32,15 @@ class PinnedFile:
     ) -> None:
         self.store, self.path = store, path
         self._stamp = self._stamp_now() if lasting else None
+        # The stamp is the origin's, and a cache may yet vouch for an older version.
+        self._in_doubt = lasting
         self._held: tuple[int, RawFile] | None = (os.getpid(), self._open())
         self.size = self._held[1].size
         self.head = b""
         self.head = self.read(0, head_bytes)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_held": None, "head": b""}
+        return vars(self) | {"_held": None, "head": b"", "_in_doubt": True}
 
     def read(self, offset: int, nbytes: int, detour: str | None = None) -> bytes:
         """Bytes of a header. They stop at the end of the file."""
@@ -77,6 +80,9 @@ class PinnedFile:
 
     def _open(self) -> RawFile:
         with Operation("open", self.path):
+            if self._in_doubt:
+                distrust_caches(self.store, to_readable_key(self.path))
+                self._in_doubt = False
             return RawFile(self.store._engine, self.path)
 
     def _reopen(self) -> RawFile:
@@ -99,5 +105,5 @@ def distrust_caches(store: Store, key: str) -> None:
     service = store._engine.service
     while isinstance(service, Layered):
         if isinstance(service, CachedService):
-            service.shared.versions.invalidate(service._identity(key))
+            service.shared.versions.doubt(service._identity(key))
         service = service.inner

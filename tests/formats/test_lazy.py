@@ -150,3 +150,21 @@ def test_it_outlives_the_closing_of_its_store():
     with store:
         array = gs.open_array((store, path))
     assert array[2].tolist() == [4, 5]
+
+
+def test_a_time_to_live_never_joins_an_old_header_to_new_data(tmp_path):
+    def cached_store(folder):
+        cache = gs.layers.Cache(disk=tmp_path / folder, disk_bytes=1 << 20, ttl_seconds=600)
+        return gs.Store(tmp_path, device="cpu", layers=[cache])
+
+    np.save(tmp_path / "a.npy", np.arange(4, dtype="i4"))
+    here, there = cached_store("here"), cached_store("there")
+    here.read("a.npy"), there.read("a.npy")
+    np.save(tmp_path / "a.npy", np.arange(4, dtype="f4") + 0.5)
+
+    array = gs.open_array((here, "a.npy"))
+    assert array[:].tolist() == [0.5, 1.5, 2.5, 3.5]
+    # As on another machine, whose own cache still vouches for the old version.
+    travelled = pickle.loads(pickle.dumps(array))
+    travelled._entry.file.store = there
+    assert travelled[:].tolist() == [0.5, 1.5, 2.5, 3.5]

@@ -89,6 +89,11 @@ class Versions:
                 if len(self._remembered) > self._most:
                     self._remembered.popitem(last=False)
         if changes != self.changes:  # A write came between, which may have been to this object.
+            self.doubt(identity)
+
+    def doubt(self, identity: str) -> None:
+        """End the time to live of an object's version. Its blocks stay, in case it still holds."""
+        if self.ttl_seconds:
             self._forget(identity, [_record_name(identity)])
 
     def invalidate(self, identity: str, *, below: bool = False) -> None:
