@@ -67,7 +67,7 @@ class _CuPy(Allocator):
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         # The pool hands out blocks that earlier work on this stream may still be using.
-        self._stream = gpu.cuda.cupy.cuda.get_current_stream(gpu.index)
+        self._stream = gpu.cuda.call(gpu.cuda.cupy.cuda.get_current_stream, gpu.index)
         self._fence = gpu.fence(self._stream)
 
     def _empty(self, nbytes: int) -> tuple[Array, Memory]:

@@ -60,17 +60,15 @@ class File:
     """An open file as cuFile knows it. Whatever cuFile refuses is a `GdsUnavailable`."""
 
     def __init__(self, path: str, gpu: Gpu, *, writable: bool) -> None:
-        with gpu.current():
-            try:
-                self._file = _open(path, writable)
-            except GdsUnavailable:
-                _require_name(path)
-                raise
-        try:
+        with ExitStack() as undo:
+            with gpu.current():
+                try:
+                    self._file = undo.enter_context(_open(path, writable))
+                except GdsUnavailable:
+                    _require_name(path)
+                    raise
             _require_name(path)
-        except BaseException:
-            self.close()
-            raise
+            undo.pop_all()
         self._call = self._file.raw_write if writable else self._file.raw_read
 
     def close(self) -> None:

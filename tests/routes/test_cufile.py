@@ -1,11 +1,12 @@
 import errno
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import gds_store as gs
 from gds_store.routes import cufile
-from tests.support import MIB, drop_from_cache, noise, python
+from tests.support import MIB, drop_from_cache, noise, open_descriptors, python
 
 PAYLOAD = noise(9 * MIB + 1)
 
@@ -141,3 +142,16 @@ def test_a_version_that_lost_its_name_is_left_to_bounce(blob):
         with pytest.raises(gs.Changed, match="replaced or deleted") as caught:
             strict_file.read_array()
     assert isinstance(caught.value, gs.GdsUnavailable)
+
+
+def test_a_fault_of_cuda_on_a_new_thread_is_ours_and_leaves_no_file_open(simgpu, blob):
+    store = gs.Store(blob.parent, gds="require")
+    faults = [("cuDeviceGetCount", 0), *(("cuCtxSetCurrent", skip) for skip in range(8))]
+    before, errors = open_descriptors(), []
+    for function, skip in faults:
+        simgpu.fail(function, 999, skip=skip)
+        with ThreadPoolExecutor(1) as thread:
+            errors.append(thread.submit(store.read, "blob", size=1).exception())
+        simgpu.reset()
+    assert {type(error) for error in errors if error} == {gs.DeviceError}
+    assert open_descriptors() == before
