@@ -300,8 +300,15 @@ def test_redact(login):
     assert urls.redact(f"https://{login}host:80/a?sig=x") == "https://host:80/a"
 
 
+# On one core, and without preemption, its threads have not begun to run by the time of the fork.
+AT_ONCE = (
+    "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); "
+    'os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0)); opendal.Operator("memory")'
+)
+
+
 @pytest.mark.parametrize(
-    "first_use", ["store = gds_store.Store(URL)", 'opendal.Operator("memory")', "pass"]
+    "first_use", ["store = gds_store.Store(URL)", 'opendal.Operator("memory")', AT_ONCE, "pass"]
 )
 def test_a_forked_child_works_or_raises_at_once(first_use):
     code = f"""
@@ -317,3 +324,13 @@ def test_a_forked_child_works_or_raises_at_once(first_use):
         print(os.wait()[1])
     """
     assert python(code).split() == ["False" if first_use == "pass" else "spawn", "0"]
+
+
+def test_a_bucket_is_listed_from_an_exit_handler(s3):
+    s3.put("a", b"x")
+    code = """
+        import ast, atexit, sys, gds_store
+        store = gds_store.Store(sys.argv[1], options=ast.literal_eval(sys.argv[2]))
+        atexit.register(lambda: print([entry.path for entry in store.list()]))
+    """
+    assert python(code, s3.url, s3.options) == "['a']"

@@ -16,9 +16,14 @@ T = TypeVar("T")
 
 
 def wait(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    """Run a coroutine on a loop of its own, since this thread may be running one."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(lambda: asyncio.run(work())).result()
+    """Run a coroutine on a loop of its own, and on another thread if this one is running a loop."""
+    running: object = asyncio._get_running_loop()
+    if running:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(wait, work).result()
+    # No thread otherwise: an executor takes no work once the interpreter has begun to exit.
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        return runner.run(work())
 
 
 class Lister:
