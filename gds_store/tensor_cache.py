@@ -14,18 +14,17 @@ from functools import partial
 from itertools import repeat
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-import numpy as np
-
 from gds_store.errors import Operation
 from gds_store.layers.cache import tensors
 from gds_store.layers.cache.copies import Copies
 from gds_store.layers.cache.folder import Entry
 from gds_store.layers.cache.memory import Block, Key, MemoryTier, lock
+from gds_store.layers.cache.targets import Target, check_target
 from gds_store.layers.cache.tensors import Description
 from gds_store.layers.cache.tiers import MISS, Stats, Tiers
 from gds_store.memory import devices, host
-from gds_store.memory.allocators import Allocator, Array, allocator
-from gds_store.memory.arrays import Layout, contiguous, layout_of
+from gds_store.memory.allocators import Array
+from gds_store.memory.arrays import contiguous
 from gds_store.memory.borrow import borrow
 from gds_store.memory.copies import copy
 from gds_store.memory.cuda import Gpu
@@ -41,7 +40,6 @@ if TYPE_CHECKING:
 # What one transaction of the disk's index takes in. Each array holds a descriptor meanwhile.
 _BATCH_ARRAYS = 64
 _BATCH_BYTES = 64 << 20
-_BYTE = np.dtype(np.uint8)
 
 
 class _Put(NamedTuple):
@@ -116,7 +114,7 @@ class TensorCache:
         Raises:
             ValueError: `out` has neither that dtype and shape, nor is it that many plain bytes.
         """
-        _check_target(out, device)
+        check_target(out, device)
         target = self._get(tensors.memory_key(key), out, device, copies := Copies())
         copies.finish()
         return target and target.finish()
@@ -131,7 +129,7 @@ class TensorCache:
         """`get` each, in order. `out` has an array for each key, or is one with a row for each."""
         if isinstance(keys, str | bytes):
             raise TypeError("keys must be a collection of keys, not one key")
-        _check_target(out, device)
+        check_target(out, device)
         wanted = list(map(tensors.memory_key, keys))
         rows: Iterable[object] = repeat(None, len(wanted))
         if out is not None:
@@ -201,7 +199,7 @@ class TensorCache:
                 else:
                     tier.discard(key)
 
-    def _get(self, key: Key, out: object, device: str | None, copies: Copies) -> _Target | None:
+    def _get(self, key: Key, out: object, device: str | None, copies: Copies) -> Target | None:
         tiers = self._tiers
         with lock:
             block = tiers.host.use(key) or tiers.device.use(key)
@@ -215,7 +213,7 @@ class TensorCache:
             if found is None:
                 tiers.count(MISS, 1, 0)
             return found
-        target = _Target(block.tag[0], out, device)
+        target = Target(block.tag[0], out, device)
         tiers.count("device" if block.gpu else "host", 1, len(block.view))
         if not block.gpu and tiers.device.budget_bytes and (gpu := _gpu_of(target.memory)):
             block = _move(tiers, key, block, gpu, copies)
@@ -224,7 +222,7 @@ class TensorCache:
 
     def _get_from_disk(
         self, disk: DiskTier, key: Key, out: object, device: str | None, copies: Copies
-    ) -> _Target | None:
+    ) -> Target | None:
         entries = disk.find(tensors.disk_name(key))
         if not (entries and (file := disk.open(entry := entries[0]))):
             return None
@@ -232,7 +230,7 @@ class TensorCache:
             if not (description := tensors.read_description(file)):
                 disk.drop(entry)
                 return None
-            target = _Target(description, out, device)
+            target = Target(description, out, device)
             span = Span(0, target.memory.nbytes)
             block = self._reserve(span.nbytes, _gpu_of(target.memory))
             try:
@@ -247,40 +245,6 @@ class TensorCache:
             self._place(key, block)
             copies.add(block.memory(), target.memory)
         return target
-
-
-class _Target:
-    """The caller's array or a new one, for an array of this description."""
-
-    __slots__ = ("_allocator", "_array", "_dtype", "_shape", "memory")
-
-    def __init__(self, description: Description, out: object, device: str | None) -> None:
-        layout = description.layout
-        if out is None:
-            made_by = allocator(device or description.device, description.framework)
-            self._allocator: Allocator | None = made_by
-            self._dtype, self._shape = made_by.dtype(layout.dtype), layout.shape
-            self._array, self.memory = made_by.empty(layout.nbytes)
-            return
-        if (given := layout_of(out)) != layout and given != Layout(_BYTE, (layout.nbytes,)):
-            raise ValueError(f"out is {_spelt(given)}, but the array is {_spelt(layout)}")
-        self._allocator, self._array, self.memory = None, out, borrow(out, writable=True)
-
-    def finish(self) -> Array:
-        if self._allocator is None:
-            return self._array
-        return self._allocator.finish(self._array, self._dtype, self._shape)
-
-
-def _spelt(layout: Layout) -> str:
-    return f"{layout.dtype}{list(layout.shape)}"
-
-
-def _check_target(out: object, device: str | None) -> None:
-    if device is not None:
-        if out is not None:
-            raise ValueError("out has a device of its own; give either out or device")
-        devices.parse(device)
 
 
 def _gpu_of(memory: Memory) -> Gpu | None:

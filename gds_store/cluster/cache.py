@@ -21,6 +21,7 @@ from gds_store.cluster.shard import Forgotten, SlotKey, Value
 from gds_store.errors import DeviceError
 from gds_store.flow.offload.batch import plain
 from gds_store.layers.cache import tensors
+from gds_store.layers.cache.targets import Target, check_target
 from gds_store.layers.cache.tensors import Description
 from gds_store.layers.cache.tiers import Stats, Tiers, TierStats
 from gds_store.memory import cuda, dtypes, host
@@ -28,7 +29,6 @@ from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout
 from gds_store.memory.borrow import borrow
 from gds_store.memory.copies import copy
-from gds_store.tensor_cache import _check_target, _Target
 
 _ATTEMPTS = 8
 # A node holds a whole message besides its budgets.
@@ -89,7 +89,7 @@ class PoolCache:
     ) -> list[Array | None]:
         if isinstance(keys, str | bytes):
             raise TypeError("keys must be a collection of keys, not one key")
-        _check_target(out, device)
+        check_target(out, device)
         wanted = [*map(slot_key, keys)]
         if out is not None and len(out) != len(wanted):
             raise ValueError(f"out has {len(out)} arrays, for {len(wanted)} keys")
@@ -209,7 +209,7 @@ class PoolCache:
             dtype, shape = description.layout
             array = np.ndarray(shape, dtype, data)
             return array if array.flags.aligned else array.copy()
-        target = _Target(description, out, device)
+        target = Target(description, out, device)
         copy(borrow(data, writable=False), target.memory)
         return target.finish()
 
