@@ -22,13 +22,11 @@ from gds_store.cluster.roster import Roster
 from gds_store.cluster.shard import Forgotten
 from gds_store.errors import DeviceError
 from gds_store.flow.kernel import Kernel, name_of
-from gds_store.flow.offload.batch import Batch, each, members, plain
+from gds_store.flow.offload.batch import Batch, brought, each, members, plain
 from gds_store.flow.offload.processor import Outcome, Processor, ProcessorLost, Timings
 from gds_store.memory import allocators
 from gds_store.memory.allocators import Allocator, Array
 from gds_store.memory.arrays import device_of, framework_of, layout_of
-from gds_store.memory.borrow import borrow
-from gds_store.memory.copies import copy
 
 # One on its way there, one waiting, one computed and one on its way back.
 DEPTH = 4
@@ -202,7 +200,7 @@ class Requests:
 
     def _serve(self, program: Program, cargo: Cargo, home: Allocator) -> Any:
         outcome = self._roster.loop.wait(partial(self._attempt, program, cargo, bool(home.gpu)))
-        return each(outcome.results, partial(_brought, home))
+        return each(outcome.results, partial(brought, home))
 
     async def _attempt(self, program: Program, cargo: Cargo, for_gpu: bool) -> Outcome:
         for _ in range(_ATTEMPTS):
@@ -218,15 +216,4 @@ class Requests:
 def _snapshot(array: Array) -> Array:
     if isinstance(array, np.ndarray):
         return array.copy()
-    return _brought(allocators.allocator(device_of(array), None), array)
-
-
-def _brought(allocator: Allocator, array: Array) -> Array:
-    if isinstance(array, np.ndarray):
-        if allocator is allocators.NUMPY:
-            return array
-        array = array.astype(array.dtype.newbyteorder("="), copy=False)
-    dtype = allocator.dtype(array.dtype)
-    result, memory = allocator.empty(array.nbytes)
-    copy(borrow(array, writable=False), memory)
-    return allocator.finish(result, dtype, array.shape)
+    return brought(allocators.allocator(device_of(array), None), array)

@@ -10,7 +10,7 @@ import numpy as np
 from gds_store import workers
 from gds_store.flow.contract import Part
 from gds_store.memory import host
-from gds_store.memory.allocators import Array
+from gds_store.memory.allocators import NUMPY, Allocator, Array
 from gds_store.memory.arrays import Layout, contiguous, device_of, layout_of
 from gds_store.memory.borrow import borrow, is_instance
 from gds_store.memory.copies import copy
@@ -139,6 +139,20 @@ def plain(array: Any) -> Array:
     cupy, view = region.gpu.cuda.cupy, region.views[0]
     unowned = cupy.cuda.UnownedMemory(view.address, view.nbytes, view, region.gpu.index)
     return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(unowned, 0))
+
+
+def brought(allocator: Allocator, array: Array) -> Array:
+    """A NumPy or CuPy array as one of this allocator's. Only from NumPy to NumPy is it no copy."""
+    if isinstance(array, np.ndarray):
+        if allocator is NUMPY:
+            return array
+        array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    # Even on the same GPU: once dropped, a block of the processor's stream would be used again
+    # while the consumer's stream may still be reading it.
+    dtype = allocator.dtype(array.dtype)
+    result, memory = allocator.empty(array.nbytes)
+    copy(borrow(array, writable=False), memory)
+    return allocator.finish(result, dtype, array.shape)
 
 
 def each(value: Any, change: Callable[[Any], Any]) -> Any:

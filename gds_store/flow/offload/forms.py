@@ -9,12 +9,10 @@ from typing import Any
 import numpy as np
 
 from gds_store.flow.contract import Part
-from gds_store.flow.offload.batch import STORAGE, Batch, Column, each, plain
+from gds_store.flow.offload.batch import STORAGE, Batch, Column, brought, each, plain
 from gds_store.memory import allocators
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout, device_of, framework_of, layout_of
-from gds_store.memory.borrow import borrow
-from gds_store.memory.copies import copy
 
 _ARRAY = np.ndarray  # A look-up in NumPy's module is slow, as that has a `__getattr__`.
 _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
@@ -94,17 +92,7 @@ class Form:
         return each(results, self._bring_home)
 
     def _bring_home(self, result: Array) -> Array:
-        allocator = allocators.NUMPY if self._is_numbers(result) else self._allocator
-        if isinstance(result, np.ndarray):
-            if allocator is allocators.NUMPY:
-                return result
-            result = result.astype(result.dtype.newbyteorder("="), copy=False)
-        # Even on the same GPU: once dropped, a block of the processor's stream would be used again
-        # while the consumer's stream may still be reading it.
-        dtype = allocator.dtype(result.dtype)
-        array, memory = allocator.empty(result.nbytes)
-        copy(borrow(result, writable=False), memory)
-        return allocator.finish(array, dtype, result.shape)
+        return brought(allocators.NUMPY if self._is_numbers(result) else self._allocator, result)
 
     def items(self, results: Any) -> Iterable[Any]:
         """One for each row of the results that `bring_home` gave."""
