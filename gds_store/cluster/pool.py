@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
 
+from gds_store import checks
 from gds_store.flow.kernel import Function, Kernel, as_kernel
-from gds_store.flow.offload import checks
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses as _dataclasses
 
-from gds_store.flow.offload import checks as _checks
+from gds_store import checks as _checks
 
 __all__ = ["Adaptive", "Fixed", "Single", "Timed"]
 

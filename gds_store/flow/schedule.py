@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections.abc as _abc
 import dataclasses as _dataclasses
 
-from gds_store.flow.offload import checks as _checks
+from gds_store import checks as _checks
 
 __all__ = ["Feedback", "Predictive", "Static", "WorkStealing"]
 
