@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -37,7 +37,11 @@ class PinnedFile:
         self._held: tuple[int, RawFile] | None = (os.getpid(), self._open())
         self.size = self._held[1].size
         self.head = b""
-        self.head = self.read(0, head_bytes)
+        try:
+            self.head = self.read(0, head_bytes)
+        except BaseException:
+            self.close()
+            raise
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_held": None, "head": b"", "_in_doubt": True}
@@ -86,11 +90,11 @@ class PinnedFile:
             return RawFile(self.store._engine, self.path)
 
     def _reopen(self) -> RawFile:
-        with suppress(NotFound, IsADirectory, NotADirectory):
-            file = self._open()
+        with suppress(NotFound, IsADirectory, NotADirectory), ExitStack() as undo:
+            file = undo.enter_context(self._open())
             if self._stamp_now() == self._stamp and file.size == self.size:
+                undo.pop_all()
                 return file
-            file.close()
         raise Changed(
             "it was replaced or deleted after its header was read", operation="read", path=self.path
         )

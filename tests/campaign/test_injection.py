@@ -54,8 +54,6 @@ def subject(tmp_path_factory):
 def beat(request, subject, tmp_path, site, long, seed, tally):
     def run(name, *, first_use):
         route = name.split("-")[1]
-        if name.startswith(("cache_miss", "load", "torch")):
-            pytest.xfail("the cache mishandles a failed close or flock, and PinnedFile leaks")
         if route != "host":
             simgpu = request.getfixturevalue("simgpu")
             if route != "bounce" and not simgpu.gds_enabled():

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from gds_store.services.fs import syscalls
 from gds_store.workers import check_cancelled
 
 STUCK_SECONDS = 60.0
@@ -55,7 +56,7 @@ class Claim:
         if self._fd >= 0:
             self._lock(fcntl.F_UNLCK, 0, 0)  # A forked child may hold the descriptor too.
             fd, self._fd = self._fd, -1
-            os.close(fd)
+            syscalls.close(fd)
         for block in self._blocks:
             if _holders.get(key := (self._cache, self._name, block)) is self:
                 del _holders[key]

@@ -149,8 +149,9 @@ class DiskTier:
         def close_files() -> None:
             while files:
                 fd = files.popitem()[1]
-                fcntl.flock(fd, fcntl.LOCK_UN)  # A forked child may hold the descriptor too.
-                os.close(fd)
+                with suppress(OSError):
+                    fcntl.flock(fd, fcntl.LOCK_UN)  # A forked child may hold the descriptor too.
+                syscalls.close(fd)
 
         def announce(ledger: Ledger) -> None:
             close_files()
