@@ -20,7 +20,7 @@ def wait(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     running: object = asyncio._get_running_loop()
     if running:
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(wait, work).result()
+            return thread.submit(lambda: wait(work)).result()
     # No thread otherwise: an executor takes no work once the interpreter has begun to exit.
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         return runner.run(work())
