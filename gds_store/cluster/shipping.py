@@ -13,8 +13,7 @@ import cloudpickle
 from gds_store.cluster.cargo import Cargo
 from gds_store.flow.contract import Part
 from gds_store.flow.offload.batch import STORAGE, Batch, Column, empty
-from gds_store.layers.cache.service import CachedService
-from gds_store.layers.layer import Layered
+from gds_store.layers.cache.service import caches_of
 from gds_store.memory import allocators
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import device_of
@@ -56,10 +55,8 @@ def revalidate(service: Service) -> None:
 
     Its caches do not see the client's writes, so a time to live would vouch for an old version.
     """
-    while isinstance(service, Layered):
-        if isinstance(service, CachedService):
-            service.shared.versions.ttl_seconds = None
-        service = service.inner
+    for cache in caches_of(service):
+        cache.shared.versions.ttl_seconds = None
 
 
 def _stacked(column: Column) -> Array:

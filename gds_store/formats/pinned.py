@@ -11,8 +11,7 @@ from numpy.typing import ArrayLike
 from gds_store.errors import Changed, IsADirectory, NotADirectory, NotFound, Operation
 from gds_store.files.reading import RawFile
 from gds_store.formats.detection import HEAD_BYTES
-from gds_store.layers.cache.service import CachedService
-from gds_store.layers.layer import Layered
+from gds_store.layers.cache.service import caches_of
 from gds_store.memory import host
 from gds_store.memory.regions import Memory, host_memory
 from gds_store.paths import to_readable_key
@@ -106,8 +105,5 @@ class PinnedFile:
 
 def distrust_caches(store: Store, key: str) -> None:
     """Have the next read ask the origin, even if the cached version has time to live."""
-    service = store._engine.service
-    while isinstance(service, Layered):
-        if isinstance(service, CachedService):
-            service.shared.versions.doubt(service._identity(key))
-        service = service.inner
+    for cache in caches_of(store._engine.service):
+        cache.doubt(key)

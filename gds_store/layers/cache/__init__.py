@@ -8,9 +8,8 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from gds_store.layers.cache.objects import Shared
-from gds_store.layers.cache.service import CachedService
+from gds_store.layers.cache.service import CachedService, caches_of
 from gds_store.layers.cache.tiers import Stats, Tiers
-from gds_store.layers.layer import Layered
 from gds_store.paths import StrPath
 from gds_store.services.contract import Service
 
@@ -65,11 +64,8 @@ class Cache:
         engine = getattr(store, "_engine", None)
         if engine is None:
             raise TypeError(f"prefetch takes a store, not {type(store).__name__}")
-        service = engine.service
-        while not (isinstance(service, CachedService) and service.shared is self._shared):
-            if not isinstance(service, Layered):
-                raise ValueError("the store does not have this cache among its layers")
-            service = service.inner
+        if not any(cache.shared is self._shared for cache in caches_of(engine.service)):
+            raise ValueError("the store does not have this cache among its layers")
         wanted = [paths] if isinstance(paths, str | bytes | os.PathLike) else list(paths)
         gpu = engine.allocator(device).gpu if self._shared.tiers.device.budget_bytes else None
         return int(engine.prefetch(wanted, gpu))

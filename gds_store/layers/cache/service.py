@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeVar
 
@@ -57,6 +57,10 @@ class CachedService(Layered):
             origin.close()
             raise
 
+    def doubt(self, key: str) -> None:
+        """Have the next read ask the origin, even if the cached version has time to live."""
+        self.shared.versions.doubt(self._identity(key))
+
     def _changing(self, change: Callable[[], T], *keys: str, below: bool = False) -> T:
         """Even a change that failed may have taken effect."""
 
@@ -81,6 +85,14 @@ class CachedService(Layered):
 
     def appender(self, key: str) -> tuple[Writer, int]:
         return _Invalidating(self, "write", "commit")(self.inner).appender(key)
+
+
+def caches_of(service: Service) -> Iterator[CachedService]:
+    """Those among its layers, from the outside in."""
+    while isinstance(service, Layered):
+        if isinstance(service, CachedService):
+            yield service
+        service = service.inner
 
 
 class _Invalidating(Layer):
