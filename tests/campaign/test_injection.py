@@ -15,8 +15,9 @@ import pytest
 
 from tests import support
 from tests.campaign import faults
-from tests.campaign.scenarios import SCENARIOS
 
+support.optional("zarr")
+SCENARIOS = support.optional("tests.campaign.scenarios").SCENARIOS
 FIRST_USES = ("read_ranges-host-bypass", "write-bounce-bypass", "read-cufile-bypass")
 
 

@@ -37,6 +37,7 @@ SLACK = {
 
 
 def test_nothing_grows_under_threads_asyncio_and_forks(tmp_path, site, s3, long, seed, tally):
+    support.optional("zarr")
     routes = ["host"]
     if isinstance(cuda.probe(), cuda.Cuda):
         routes.append("bounce")
