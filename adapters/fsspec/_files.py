@@ -100,7 +100,7 @@ class CompressingFile(io.BufferedIOBase):
 
     def _dealloc_warn(self, wrapper: object) -> None:
         """`io` calls this when a text file is dropped and will close us."""
-        self.__del__()
+        self._file._dealloc_warn(wrapper)
 
     def __del__(self) -> None:
         if not self.closed:

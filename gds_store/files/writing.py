@@ -42,6 +42,7 @@ class WriteFile(io.BufferedIOBase):
         self._offset = 0
         self._handled_at_open = sys.exception()
         self._failure: str | None = None
+        self._dropped = False
         self._writer: Writer | None = None
         key = to_file_key(path)
         if mode == "ab":
@@ -71,7 +72,8 @@ class WriteFile(io.BufferedIOBase):
                 self._send(borrow(pending, writable=False))
 
     def close(self) -> None:
-        if sys.exception() not in (None, self._handled_at_open) and unwinding_with():
+        raising = sys.exception() not in (None, self._handled_at_open)
+        if self._dropped or (raising and unwinding_with()):
             return self._abandon()
         with self._lock:
             try:
@@ -102,7 +104,7 @@ class WriteFile(io.BufferedIOBase):
 
     def _dealloc_warn(self, wrapper: object) -> None:
         """`io` calls this when a wrapper, such as a text file, is dropped and will close us."""
-        self._abandon()
+        self._dropped = True  # Not closed yet, as the wrapper flushes first.
 
     def _abandon(self) -> None:
         if self._pid != os.getpid():  # The lock may belong to a thread that the fork left behind.

@@ -6,6 +6,7 @@ Its blocking lister holds the GIL while it waits for the server, and belongs to 
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -15,6 +16,25 @@ import opendal
 T = TypeVar("T")
 
 
+class _Loop(asyncio.SelectorEventLoop):
+    """It closes only once OpenDAL's thread has left the call that woke it.
+
+    That thread would crash the process if it were still in Python when the interpreter ends.
+    """
+
+    def __init__(self) -> None:
+        self._waking = threading.RLock()
+        super().__init__()
+
+    def call_soon_threadsafe(self, *arguments: Any, **options: Any) -> Any:
+        with self._waking:
+            return super().call_soon_threadsafe(*arguments, **options)
+
+    def close(self) -> None:
+        with self._waking:
+            super().close()
+
+
 def wait(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Run a coroutine on a loop of its own, and on another thread if this one is running a loop."""
     running: object = asyncio._get_running_loop()
@@ -22,7 +42,7 @@ def wait(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(lambda: wait(work)).result()
     # No thread otherwise: an executor takes no work once the interpreter has begun to exit.
-    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+    with asyncio.Runner(loop_factory=_Loop) as runner:
         return runner.run(work())
 
 
