@@ -1,6 +1,7 @@
 """Whatever NumPy and safetensors write, and however NumPy indexes it, we agree with them."""
 
 import io
+import warnings
 
 import numpy as np
 import pytest
@@ -72,6 +73,12 @@ def random_term(rng, lengths):
     return [None, ...][rng.integers(2)], 0
 
 
+def strictly(array, index):
+    """Before 2.3, NumPy only warns of a bad index into an empty result."""
+    with warnings.catch_warnings(action="error", category=DeprecationWarning):
+        return array[index]
+
+
 def random_cases(count):
     rng = np.random.default_rng(count)
     for _ in range(count):
@@ -100,8 +107,8 @@ def test_indexing(request, limits, device, count):
     for array, index in random_cases(count):
         lazy = gs.open_array(in_memory(samples.npy_bytes(array)), device=device)
         try:
-            expected = array[index]
-        except IndexError:
+            expected = strictly(array, index)
+        except (IndexError, DeprecationWarning):
             with pytest.raises(IndexError):
                 lazy[index]
         else:
@@ -112,8 +119,8 @@ def test_parts_of_compressed_members(limits):
     for array, index in random_cases(80):
         location = in_memory(samples.npz_bytes({"x": array}, np.savez_compressed))
         try:
-            expected = array[index]
-        except IndexError:
+            expected = strictly(array, index)
+        except (IndexError, DeprecationWarning):
             continue
         assert_same(gs.load(location, select={"x": index}), {"x": expected})
 
