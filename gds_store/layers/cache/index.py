@@ -122,7 +122,10 @@ class Index:
 
     def _connect(self) -> sqlite3.Connection:
         return sqlite3.connect(
-            self._folder.index, self._wait_seconds, isolation_level=None, check_same_thread=False
+            self._folder.index,
+            timeout=self._wait_seconds,
+            isolation_level=None,
+            check_same_thread=False,
         )
 
     def _create(self, connection: sqlite3.Connection) -> None:
