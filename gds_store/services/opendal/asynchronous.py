@@ -26,7 +26,7 @@ class _Loop(asyncio.SelectorEventLoop):
         self._waking = threading.RLock()
         super().__init__()
 
-    def call_soon_threadsafe(self, *arguments: Any, **options: Any) -> Any:
+    def call_soon_threadsafe(self, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
         with self._waking:
             return super().call_soon_threadsafe(*arguments, **options)
 
