@@ -152,9 +152,9 @@ def test_a_stopped_holder_of_the_index_is_waited_for_once(origin, monkeypatch, k
     cache.stats()
     waits, connect = [], sqlite3.connect
 
-    def recording(path, seconds, **options):
-        waits.append(seconds)
-        return connect(path, seconds, **options)
+    def recording(path, timeout, **options):
+        waits.append(timeout)
+        return connect(path, timeout=timeout, **options)
 
     with closing(connect(origin.disk / "index.sqlite")) as other:
         monkeypatch.setattr(sqlite3, "connect", recording)
