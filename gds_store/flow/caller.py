@@ -47,7 +47,13 @@ class Caller:
                 torch = sys.modules["torch"]
                 torch.cuda.set_device(self._torch_stream.device)
                 stack.enter_context(torch.cuda.stream(self._torch_stream))
-            yield
+            thread = threading.get_ident()
+            try:
+                yield
+            finally:
+                # The collector may end the block on another thread, whose streams must stay.
+                if threading.get_ident() != thread:
+                    stack.pop_all()
 
     def hand_over(self) -> None:
         """Call it before another thread gets what this one made."""
