@@ -9,7 +9,7 @@ from typing import Any
 import fsspec
 import numpy as np
 import opendal
-from gds_store.adapters import opendal as our_opendal  # type: ignore[import-not-found]
+from gds_store.adapters import opendal as our_opendal
 
 import gds_store as gs
 from bench import harness

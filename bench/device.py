@@ -82,14 +82,49 @@ def readers(path: Path) -> dict[str, Callable[[], Any]]:
     }
 
 
+def pinned_copy(data: NDArray[np.uint8]) -> Callable[[], Any]:
+    """What the link gives, with no storage behind it."""
+    pinned = np.frombuffer(cupy.cuda.alloc_pinned_memory(data.nbytes), np.uint8, data.nbytes)
+    pinned[:] = data
+
+    def upload() -> Any:
+        (array := cupy.empty(data.nbytes, np.uint8)).set(pinned)
+        cupy.cuda.get_current_stream().synchronize()
+        return array
+
+    return upload
+
+
 def cached(folder: Path) -> None:
-    for size, runs in [(GIB, 5), (64 * MIB, 15), (4 * MIB, 100), (4096, 500)]:
+    for size, runs in [(GIB, 3), (256 * MIB, 5), (64 * MIB, 10), (4 * MIB, 100), (4096, 500)]:
         (data := noise(size)).tofile(path := folder / f"{size}")
         harness.sync(path)
+        contenders = {**readers(path), f"{harness.LIMIT}: a pinned copy": pinned_copy(data)}
         rate = bandwidth(size) if size > MIB else harness.latency
-        race(
-            f"{size:,} bytes, cached", readers(path), partial(holds, expected=data), rate, runs=runs
-        )
+        check = partial(holds, expected=data)
+        race(f"{size:,} bytes, cached", contenders, check, rate, runs=runs, rounds=3)
+
+
+def busy(folder: Path) -> None:
+    # One small read may slip by between two turns of the other thread, so a run makes many.
+    for size, reads, runs in [(256 * MIB, 1, 5), (4096, 200, 1)]:
+        (data := noise(size)).tofile(path := folder / f"{size}")
+        harness.sync(path)
+        contenders = {name: partial(repeated, read, reads) for name, read in readers(path).items()}
+        rate = bandwidth(size) if reads == 1 else partial(latency_of_one, reads)
+        with harness.busy():
+            title, check = f"{size:,} bytes, cached, busy", partial(holds, expected=data)
+            race(title, contenders, check, rate, runs=runs, rounds=3)
+
+
+def repeated(read: Callable[[], Any], times: int) -> Any:
+    for _ in range(times - 1):
+        read()
+    return read()
+
+
+def latency_of_one(reads: int, seconds: float) -> str:
+    return harness.latency(seconds / reads)
 
 
 def cold(folder: Path) -> None:
@@ -175,4 +210,4 @@ def cufile(folder: Path) -> None:
 
 if __name__ == "__main__":
     print(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode())
-    harness.main(cached, cold, ranges, write, cufile)
+    harness.main(cached, busy, cold, ranges, write, cufile)

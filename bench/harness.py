@@ -7,8 +7,10 @@ import os
 import platform
 import statistics
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ from numpy.typing import NDArray
 MIB = 1 << 20
 GIB = 1 << 30
 OURS = "gds_store"
+LIMIT = "limit"
 
 Contenders = Mapping[str, Callable[[], Any]]
 
@@ -61,6 +64,8 @@ def race(
 ) -> None:
     """Names that begin with "gds_store" are ours, and get a ratio to the quickest of the rest.
 
+    One that begins with "limit" is no peer, as it does only a part of the work.
+
     Over several `rounds` the contenders take turns, which evens out the machine's drift.
     """
     print(f"\n{title}", flush=True)
@@ -68,12 +73,29 @@ def race(
         [measure(work, check, prepare, runs) for work in contenders.values()] for _ in range(rounds)
     ]
     results = dict(zip(contenders, map(_medians, zip(*turns, strict=True)), strict=True))
-    best = min(result for name, result in results.items() if not name.startswith(OURS))
+    best = min(result for name, result in results.items() if not name.startswith((OURS, LIMIT)))
     for name, (seconds, cpu_seconds) in sorted(results.items(), key=lambda item: item[1]):
         line = f"  {name:46}{rate(seconds):>14}{cpu_seconds * 1e3:10.2f} ms of CPU"
         if name.startswith(OURS):
             line += f"   {best.seconds / seconds:.2f}x at {cpu_seconds / best.cpu_seconds:.2f}x CPU"
         print(line, flush=True)
+
+
+@contextmanager
+def busy() -> Iterator[None]:
+    """Another thread spins in Python, as a training loop or a server does."""
+    spinning = True
+
+    def spin() -> None:
+        while spinning:
+            pass
+
+    (thread := threading.Thread(target=spin)).start()
+    try:
+        yield
+    finally:
+        spinning = False
+        thread.join()
 
 
 def bandwidth(nbytes: int) -> Callable[[float], str]:

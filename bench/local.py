@@ -58,6 +58,33 @@ def small_file(folder: Path) -> None:
     race("One 4 KiB file by path, p50", readers, check, harness.latency, runs=5000)
 
 
+def many_files(folder: Path) -> None:
+    store, names = gs.Store(folder, device="cpu"), [f"{number}" for number in range(5000)]
+    paths = [folder / name for name in names]
+    texts = list(map(str, paths))
+
+    def loop() -> list[bytes]:
+        found = []
+        for path in texts:
+            with open(path, "rb", buffering=0) as file:
+                found.append(file.read())
+        return found
+
+    def each(prepare: Callable[[Path], None]) -> None:
+        for path in paths:
+            prepare(path)
+
+    readers = {OURS: partial(store.read_many, names), "a loop of open and read": loop}
+    for size in (4096, 110_000):
+        data = noise(len(names) * size)
+        for path, row in zip(paths, data.reshape(len(names), size), strict=True):
+            row.tofile(path)
+        check, rate = partial(equal, expected=data), harness.thousands(len(names))
+        title = f"{len(names):,} files of {size:,} bytes"
+        race(f"{title}, cold", readers, check, rate, prepare=partial(each, chill), runs=3)
+        race(f"{title}, cached", readers, check, rate, rounds=3)
+
+
 def ranges(folder: Path) -> None:
     (data := noise(GIB)).tofile(path := folder / "large")
     pages = np.random.default_rng(0).choice(GIB // 4096, 20_000, replace=False)
@@ -231,4 +258,6 @@ def importing(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    harness.main(large_file, ranges, small_file, write, repeats, processes, memory, importing)
+    harness.main(
+        large_file, ranges, small_file, many_files, write, repeats, processes, memory, importing
+    )

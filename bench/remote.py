@@ -1,4 +1,4 @@
-"""An S3 server on loopback into fresh host memory, beside opendal and obstore."""
+"""nginx with TLS and an S3 server, on loopback, into fresh host memory, beside opendal and obstore."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 import obstore
 import opendal
-from obstore.store import S3Store
+from obstore.store import HTTPStore, S3Store
 
 import gds_store as gs
-from bench import harness
+from bench import harness, nginx
 from bench.harness import MIB, OURS, bandwidth, equal, noise, race
 from tests import s3
 
@@ -62,6 +62,29 @@ def large_object(folder: Path) -> None:
             readers[f"obstore get_range, {n} x 8 MiB, left in parts"] = partial(in_parts, n)
         title, check = f"512 MiB from {server.kind}", partial(equal, expected=data)
         race(title, readers, check, bandwidth(SIZE), runs=2, rounds=5)
+
+
+def over_tls(folder: Path) -> None:
+    (data := noise(256 * MIB)).tofile(folder / "large")
+    with nginx.serve(folder) as url:
+        store, objects = gs.Store(url, device="cpu"), HTTPStore.from_url(url)
+
+        def in_parts(threads: int) -> list[Any]:
+            def get(start: int) -> Any:
+                return obstore.get_range(objects, "large", start=start, length=8 * MIB)
+
+            with ThreadPoolExecutor(threads) as pool:
+                return list(pool.map(get, range(0, data.nbytes, 8 * MIB)))
+
+        readers: dict[str, Callable[[], Any]] = {
+            OURS: partial(store.read, "large"),
+            "obstore get": lambda: obstore.get(objects, "large").bytes(),
+            **{f"obstore get_range, {n} x 8 MiB, in parts": partial(in_parts, n) for n in (4, 16)},
+        }
+        check, rate = partial(equal, expected=data), bandwidth(data.nbytes)
+        race("256 MiB from nginx over TLS", readers, check, rate, runs=3, rounds=5)
+        with harness.busy():
+            race("The same, busy", readers, check, rate, runs=3, rounds=5)
 
 
 def _delay(port: int, ready: Connection) -> None:
@@ -129,4 +152,4 @@ def ranges(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    harness.main(large_object, ranges)
+    harness.main(over_tls, large_object, ranges)

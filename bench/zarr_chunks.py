@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import zarr
-from gds_store.adapters.zarr import GdsStore  # type: ignore[import-not-found]
+from gds_store.adapters.zarr import GdsStore
 from zarr.core.common import concurrent_map
 from zarr.core.sync import sync
 from zarr.storage import LocalStore

@@ -4,7 +4,7 @@ import tempfile
 
 import numpy as np
 import torch
-from gds_store.adapters.torch import ArrayDataset  # type: ignore[import-not-found]
+from gds_store.adapters.torch import ArrayDataset
 
 import gds_store as gs
 

@@ -4,7 +4,6 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from gds_store import layers, services
-from gds_store.engine import Transfer
 from gds_store.errors import (
     AlreadyExists,
     Changed,
@@ -23,6 +22,7 @@ from gds_store.errors import (
 )
 from gds_store.services.contract import Entry, Metadata
 from gds_store.store import Store
+from gds_store.store.engine import Transfer
 
 if TYPE_CHECKING:
     from gds_store.cluster.pool import AcceleratorPool

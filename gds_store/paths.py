@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from gds_store.errors import InvalidPath, IsADirectory
@@ -44,6 +45,10 @@ def names_directory(path: StrPath) -> bool:
 def to_readable_key(path: StrPath) -> str:
     """The root itself may be a file, as a presigned URL is."""
     return "" if path == "" else to_file_key(path)
+
+
+def to_readable_keys(paths: Sequence[StrPath]) -> list[str]:
+    return [p if type(p) is str and _PLAIN(p) else to_readable_key(p) for p in paths]
 
 
 def to_file_key(path: StrPath) -> str:

@@ -1,25 +1,16 @@
-"""The byte ranges of a transfer, and how they are cut into pieces for the workers."""
+"""The byte ranges of a transfer."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gds_store.errors import OutOfRange
-from gds_store.system import PAGE_BYTES
 
 Int64s: TypeAlias = NDArray[np.int64]
-
-# A range this long is worth a request of its own. Shorter ones travel in batches.
-LONG_RANGE_BYTES = 512 << 10
-# Less than this does not pay for waking another thread.
-MIN_PIECE_BYTES = 2 << 20
-MIN_PIECE_RANGES = 256
-MAX_PIECE_RANGES = 8192
 
 
 class Span(NamedTuple):
@@ -29,17 +20,54 @@ class Span(NamedTuple):
     nbytes: int
 
 
-class Batch(NamedTuple):
-    """Two or more ranges of an object, none empty, whose bytes are packed in this order."""
+class Ranges(NamedTuple):
+    """Ranges of an object, and where their bytes lie in the memory of a transfer.
 
-    offsets: Int64s
-    sizes: Int64s
+    Attributes:
+        parts: A row for each range, none empty: its position in that memory, offset and size.
+        nbytes: The sum of the sizes.
+    """
+
+    parts: Int64s
     nbytes: int
 
+    @staticmethod
+    def of(parts: ArrayLike) -> Ranges:
+        rows = np.ascontiguousarray(parts, np.int64).reshape(-1, 3)
+        return Ranges(rows, rows.item(0, 2) if len(rows) == 1 else int(rows[:, 2].sum()))
 
-Ranges: TypeAlias = Span | Batch
-# Ranges, and where their bytes lie among the packed bytes of the whole transfer.
-Piece: TypeAlias = tuple[int, Ranges]
+    @staticmethod
+    def one(offset: int, nbytes: int) -> Ranges:
+        return Ranges(np.array([(0, offset, nbytes)], np.int64), nbytes) if nbytes else NOTHING
+
+    def split(self, positions: ArrayLike) -> Ranges:
+        """The same bytes in the order of their positions, with no range across any of these."""
+        starts, offsets, sizes = self.parts[self.parts[:, 0].argsort()].T
+        cuts = np.union1d(starts, np.asarray(positions, np.int64))
+        owners = starts.searchsorted(cuts, "right") - 1
+        ends = (starts + sizes)[owners]
+        inside = (owners >= 0) & (cuts < ends)
+        ends[:-1] = np.minimum(ends[:-1], cuts[1:])
+        parts = np.column_stack([cuts, cuts + (offsets - starts)[owners], ends - cuts])
+        return Ranges(parts[inside], self.nbytes)
+
+    def window(self, position: int, nbytes: int) -> Ranges:
+        """Those for this stretch of the memory, with positions from its start."""
+        starts, offsets, sizes = self.parts.T
+        first, last = np.maximum(starts, position), np.minimum(starts + sizes, position + nbytes)
+        parts = np.column_stack([first - position, offsets + first - starts, last - first])
+        return Ranges.of(parts[first < last])
+
+    def cut(self, piece_bytes: int) -> Ranges:
+        """With each range longer than a piece cut where its offsets are multiples of that."""
+        long = self.parts[self.parts[:, 2] > piece_bytes].tolist()
+        cuts = [
+            np.arange(at + -offset % piece_bytes, at + n, piece_bytes) for at, offset, n in long
+        ]
+        return self.split(np.concatenate(cuts)) if cuts else self
+
+
+NOTHING = Ranges(np.empty((0, 3), np.int64), 0)
 
 
 def span_within(object_bytes: int, offset: int, size: int | None) -> Span:
@@ -51,6 +79,12 @@ def span_within(object_bytes: int, offset: int, size: int | None) -> Span:
             f"{nbytes} bytes at offset {offset} do not lie within the object's {object_bytes} bytes"
         )
     return Span(offset, nbytes)
+
+
+def clamped_span(object_bytes: int, offset: int, size: int | None) -> Span:
+    """As much of the range as there is. A negative offset counts from the end."""
+    offset = min(offset, object_bytes) if offset >= 0 else max(object_bytes + offset, 0)
+    return span_within(object_bytes, offset, size and min(size, object_bytes - offset))
 
 
 def ranges_within(object_bytes: int, offsets: ArrayLike, sizes: ArrayLike) -> Ranges:
@@ -71,10 +105,12 @@ def ranges_within(object_bytes: int, offsets: ArrayLike, sizes: ArrayLike) -> Ra
         )
     if not lengths.all():
         starts, lengths = starts[lengths > 0], lengths[lengths > 0]
-    if not len(starts):
-        return Span(0, 0)
-    firsts = np.flatnonzero(np.append(True, starts[1:] != starts[:-1] + lengths[:-1]))
-    return _pack(starts[firsts], np.add.reduceat(lengths, firsts))
+    if len(starts) > 1:
+        firsts = np.flatnonzero(np.append(True, starts[1:] != starts[:-1] + lengths[:-1]))
+        starts, lengths = starts[firsts], np.add.reduceat(lengths, firsts)
+    parts = np.empty((len(starts), 3), np.int64)
+    parts[:, 0], parts[:, 1], parts[:, 2] = lengths.cumsum() - lengths, starts, lengths
+    return Ranges.of(parts)
 
 
 def _integers(name: str, values: ArrayLike) -> Int64s:
@@ -84,96 +120,3 @@ def _integers(name: str, values: ArrayLike) -> Int64s:
     if array.dtype == np.uint64:
         array = np.minimum(array, np.uint64(2**63 - 1))
     return array.astype(np.int64)
-
-
-def _pack(offsets: Int64s, sizes: Int64s) -> Ranges:
-    if len(offsets) == 1:
-        return Span(int(offsets[0]), int(sizes[0]))
-    return Batch(offsets, sizes, int(sizes.sum()))
-
-
-def count(ranges: Ranges) -> int:
-    return 1 if isinstance(ranges, Span) else len(ranges.offsets)
-
-
-def spans(ranges: Ranges) -> Iterator[tuple[int, Span]]:
-    """Each range by itself, with its position among the packed bytes."""
-    if isinstance(ranges, Span):
-        yield 0, ranges
-        return
-    position = 0
-    for offset, nbytes in zip(ranges.offsets.tolist(), ranges.sizes.tolist(), strict=True):
-        yield position, Span(offset, nbytes)
-        position += nbytes
-
-
-def clusters(
-    batch: Batch, gap_bytes: int, most_bytes: int
-) -> list[tuple[Span, list[tuple[int, Span]]]]:
-    """Spans that each cover nearby ranges, with those ranges as `spans` gives them."""
-    found: list[tuple[Span, list[tuple[int, Span]]]] = []
-    for member in sorted(spans(batch), key=operator.itemgetter(1)):
-        offset, nbytes = span = member[1]
-        if found:
-            (start, covered), members = found[-1]
-            grown = max(covered, offset + nbytes - start)
-            if offset - start - covered <= gap_bytes and grown <= max(covered, most_bytes):
-                members.append(member)
-                found[-1] = Span(start, grown), members
-                continue
-        found.append((span, [member]))
-    return found
-
-
-def window(ranges: Ranges, position: int, nbytes: int) -> Ranges:
-    """The ranges that hold `nbytes` of the packed bytes, from `position` on."""
-    if nbytes == ranges.nbytes:
-        return ranges
-    if isinstance(ranges, Span):
-        return Span(ranges.offset + position, nbytes)
-    ends = np.cumsum(ranges.sizes)
-    starts = ends - ranges.sizes
-    first, last = np.maximum(starts, position), np.minimum(ends, position + nbytes)
-    inside = first < last
-    return _pack((ranges.offsets + first - starts)[inside], (last - first)[inside])
-
-
-def cut(ranges: Ranges, chunk_bytes: int, workers: int) -> tuple[Iterator[Piece], int]:
-    """Cut ranges into pieces of at most `chunk_bytes`, and say how many workers they can occupy.
-
-    A long range is cut where the object's pages begin. So a piece fits into `chunk_bytes` even
-    if it is placed at its own offset within a page.
-    """
-    share_bytes = -(-ranges.nbytes // (workers * PAGE_BYTES)) * PAGE_BYTES
-    chunk_bytes = min(chunk_bytes, max(share_bytes, MIN_PIECE_BYTES))
-    pieces = -(-ranges.nbytes // chunk_bytes)
-    if isinstance(ranges, Span):
-        return cut_span(0, ranges, chunk_bytes), min(workers, pieces)
-    most = min(MAX_PIECE_RANGES, max(-(-count(ranges) // workers), MIN_PIECE_RANGES))
-    pieces = max(pieces, -(-count(ranges) // most))
-    return _cut_batch(ranges, chunk_bytes, most), min(workers, pieces)
-
-
-def cut_span(position: int, span: Span, chunk_bytes: int) -> Iterator[Piece]:
-    offset, end = span.offset, span.offset + span.nbytes
-    while offset < end:
-        stop = min(end, offset - offset % PAGE_BYTES + chunk_bytes)
-        yield position + offset - span.offset, Span(offset, stop - offset)
-        offset = stop
-
-
-def _cut_batch(batch: Batch, chunk_bytes: int, most_ranges: int) -> Iterator[Piece]:
-    ends = np.cumsum(batch.sizes)
-    longs = np.flatnonzero(batch.sizes >= min(LONG_RANGE_BYTES, chunk_bytes))
-    longs = np.append(longs, len(ends))
-    first = position = 0
-    while first < len(ends):
-        next_long = longs[longs.searchsorted(first)]
-        fitting = ends.searchsorted(position + chunk_bytes, side="right")
-        stop = max(first + 1, int(min(next_long, fitting, first + most_ranges)))
-        piece = _pack(batch.offsets[first:stop], batch.sizes[first:stop])
-        if isinstance(piece, Span):
-            yield from cut_span(position, piece, chunk_bytes)
-        else:
-            yield position, piece
-        first, position = stop, position + piece.nbytes

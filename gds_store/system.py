@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import errno
 import functools
 import math
 import mmap
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -19,30 +17,6 @@ ROOT = Path("/")
 PAGE_BYTES = max(4096, mmap.PAGESIZE)
 
 libc = ctypes.CDLL(None, use_errno=True)
-libc.syscall.restype = ctypes.c_long
-
-_CALLS = ("io_setup", "io_destroy", "io_submit", "io_getevents", "mbind")
-_NUMBERS = {"x86_64": (206, 207, 209, 208, 237), "aarch64": (0, 1, 2, 4, 235)}
-_SYSCALLS = (
-    dict(zip(_CALLS, _NUMBERS.get(os.uname().machine, ()), strict=False))
-    if sys.platform == "linux"
-    else {}
-)
-
-
-def syscall(name: str, *arguments: int) -> int:
-    """Make a Linux system call, again if a signal interrupts it.
-
-    Raises:
-        OSError: It failed; with ENOSYS where this system has no such call.
-    """
-    if name not in _SYSCALLS:
-        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-    words = [ctypes.c_long(word) for word in (_SYSCALLS[name], *arguments)]
-    while (result := libc.syscall(*words)) < 0:
-        if (code := ctypes.get_errno()) != errno.EINTR:
-            raise OSError(code, os.strerror(code))
-    return int(result)
 
 
 def cores() -> int:
@@ -108,15 +82,6 @@ def numa_node(bus_id: str) -> int | None:
     """The NUMA node of a PCI device, if it has one."""
     words = _words(ROOT / "sys/bus/pci/devices" / bus_id.lower() / "numa_node")
     return int(words[0]) if words and words[0].isdigit() else None
-
-
-def prefer_numa_node(address: int, nbytes: int, node: int) -> None:
-    """Ask that untouched pages be placed on a node. Containers often refuse, which is harmless."""
-    mpol_preferred = 1
-    mask = (ctypes.c_uint64 * (node // 64 + 1))()
-    mask[node // 64] = 1 << node % 64
-    with suppress(OSError):
-        syscall("mbind", address, nbytes, mpol_preferred, ctypes.addressof(mask), node + 2, 0)
 
 
 def random_fraction() -> float:

@@ -8,34 +8,39 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
-from itertools import repeat
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self, TypeVar, overload
 
+from gds_store.cache import tensors
+from gds_store.cache.copies import Copies
+from gds_store.cache.folder import Entry
+from gds_store.cache.memory import Block, Key, MemoryTier, lock
+from gds_store.cache.targets import Out, Target, check_target, outs_of
+from gds_store.cache.tensors import Description
+from gds_store.cache.tiers import MISS, Stats, Tiers
 from gds_store.errors import Operation
-from gds_store.layers.cache import tensors
-from gds_store.layers.cache.copies import Copies
-from gds_store.layers.cache.folder import Entry
-from gds_store.layers.cache.memory import Block, Key, MemoryTier, lock
-from gds_store.layers.cache.targets import Target, check_target
-from gds_store.layers.cache.tensors import Description
-from gds_store.layers.cache.tiers import MISS, Stats, Tiers
 from gds_store.memory import devices, host
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import contiguous
 from gds_store.memory.borrow import borrow
+from gds_store.memory.caller import Caller
 from gds_store.memory.copies import copy
 from gds_store.memory.cuda import Gpu
-from gds_store.memory.regions import DeviceRegion, HostRegion, Memory, host_memory
+from gds_store.memory.regions import HostRegion, Memory, host_memory
 from gds_store.paths import StrPath
-from gds_store.ranges import Span
+from gds_store.plans import Tuning
+from gds_store.ranges import Ranges
 from gds_store.routes.router import Router
-from gds_store.services.access import Tuning
+from gds_store.services.fs.reader import FileReader
+from gds_store.store import background
 
 if TYPE_CHECKING:
-    from gds_store.layers.cache.disk import DiskTier
+    from gds_store.cache.disk import DiskTier
+
+T = TypeVar("T")
 
 # What one transaction of the disk's index takes in. Each array holds a descriptor meanwhile.
 _BATCH_ARRAYS = 64
@@ -45,7 +50,12 @@ _BATCH_BYTES = 64 << 20
 class _Put(NamedTuple):
     key: Key
     description: Description
-    array: object
+    source: Memory
+
+
+def _put_of(key: str, array: object) -> _Put:
+    memory_key, description = tensors.memory_key(key), tensors.describe(array)
+    return _Put(memory_key, description, borrow(contiguous(array), writable=False))
 
 
 class TensorCache:
@@ -91,59 +101,86 @@ class TensorCache:
 
     def put(self, key: str, array: object) -> None:
         """Keep a copy of an array of any library, in place of whatever had this key."""
-        self._put([_Put(tensors.memory_key(key), tensors.describe(array), array)])
+        self._put([_put_of(key, array)])
 
-    def put_many(self, mapping: Mapping[str, object]) -> None:
-        """`put` each. If a key or an array is of the wrong type, nothing is put."""
+    @overload
+    def put_many(self, mapping: Mapping[str, object], *, wait: Literal[True] = True) -> None: ...
+    @overload
+    def put_many(self, mapping: Mapping[str, object], *, wait: Literal[False]) -> Future[None]: ...
+    def put_many(self, mapping: Mapping[str, object], *, wait: bool = True) -> Future[None] | None:
+        """`put` each. If a key or an array is of the wrong type, nothing is put.
+
+        With `wait=False` it returns a future at once. The copies then follow the work that the
+        arrays' streams hold now; leave the arrays alone until it is done.
+        """
         if not hasattr(mapping, "items"):
             raise TypeError(f"put_many takes a mapping, not {type(mapping).__name__}")
-        puts = [_Put(tensors.memory_key(k), tensors.describe(a), a) for k, a in mapping.items()]
-        first = nbytes = 0
-        for end, put in enumerate(puts, 1):
-            nbytes += put.description.layout.nbytes
-            if end == len(puts) or end - first == _BATCH_ARRAYS or nbytes >= _BATCH_BYTES:
-                self._put(puts[first:end])
-                first, nbytes = end, 0
+        for key, array in mapping.items():
+            tensors.memory_key(key), tensors.describe(array)
+        puts = (_put_of(key, array) for key, array in mapping.items())
+        if wait:
+            self._put_all(puts)
+            return None
+        marked = [put._replace(source=put.source.marked()) for put in puts]
+        return _later(partial(self._put_all, marked))
 
     def get(self, key: str, *, out: object = None, device: str | None = None) -> Array | None:
         """A copy of the array that the caller owns, or `out` filled with it; None on a miss.
 
         The copy has the dtype, the shape and the framework of what was put, and without `device`
-        its device too.
+        its device too. `out` may be strided, or a list of arrays that are its pieces along the
+        first axis, as the blocks of a paged attention cache are.
 
         Raises:
             ValueError: `out` has neither that dtype and shape, nor is it that many plain bytes.
         """
         check_target(out, device)
-        target = self._get(tensors.memory_key(key), out, device, copies := Copies())
+        wanted, given = tensors.memory_key(key), None if out is None else Out(out)
+        target = self._get(wanted, given, device, copies := Copies())
         copies.finish()
         return target and target.finish()
 
+    @overload
     def get_many(
         self,
         keys: Iterable[str],
         *,
         out: Sequence[object] | Array | None = None,
         device: str | None = None,
-    ) -> list[Array | None]:
-        """`get` each, in order. `out` has an array for each key, or is one with a row for each."""
+        wait: Literal[True] = True,
+    ) -> list[Array | None]: ...
+    @overload
+    def get_many(
+        self,
+        keys: Iterable[str],
+        *,
+        out: Sequence[object] | Array | None = None,
+        device: str | None = None,
+        wait: Literal[False],
+    ) -> Future[list[Array | None]]: ...
+    def get_many(
+        self,
+        keys: Iterable[str],
+        *,
+        out: Sequence[object] | Array | None = None,
+        device: str | None = None,
+        wait: bool = True,
+    ) -> list[Array | None] | Future[list[Array | None]]:
+        """`get` each, in order. `out` has an item for each key, or is an array with a row for each.
+
+        With `wait=False` it returns a future at once. The copies then follow the work that the
+        streams of `out` hold now, and own it until the future is done.
+        """
         if isinstance(keys, str | bytes):
             raise TypeError("keys must be a collection of keys, not one key")
         check_target(out, device)
         wanted = list(map(tensors.memory_key, keys))
-        rows: Iterable[object] = repeat(None, len(wanted))
-        if out is not None:
-            if len(out) != len(wanted):
-                raise ValueError(f"out has {len(out)} arrays, for {len(wanted)} keys")
-            # With the dots a row of one dimension less is an array even if it is a single number.
-            rows = out if isinstance(out, Sequence) else (out[i, ...] for i in range(len(out)))
-        copies, targets = Copies(), []
-        for key, row in zip(wanted, rows, strict=True):
-            targets.append(self._get(key, row, device, copies))
-            if copies.nbytes >= self._pending_bytes:
-                copies.finish()
-        copies.finish()
-        return [target and target.finish() for target in targets]
+        outs = outs_of(out, len(wanted))
+        if wait:
+            return self._get_all(wanted, outs, device)
+        for given in filter(None, outs):
+            given.memory = given.memory.marked()
+        return _later(partial(self._get_all, wanted, outs, device))
 
     def delete(self, key: str) -> None:
         """Remove it from every tier. What is missing counts as deleted."""
@@ -167,15 +204,38 @@ class TensorCache:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _put_all(self, puts: Iterable[_Put]) -> None:
+        batch, nbytes = [], 0
+        for put in puts:
+            batch.append(put)
+            if (nbytes := nbytes + put.source.nbytes) >= _BATCH_BYTES or len(
+                batch
+            ) == _BATCH_ARRAYS:
+                self._put(batch)
+                batch, nbytes = [], 0
+        if batch:
+            self._put(batch)
+
+    def _get_all(
+        self, keys: list[Key], outs: list[Out | None], device: str | None
+    ) -> list[Array | None]:
+        copies, targets = Copies(), []
+        for key, out in zip(keys, outs, strict=True):
+            targets.append(self._get(key, out, device, copies))
+            if copies.nbytes >= self._pending_bytes:
+                copies.finish()
+        copies.finish()
+        return [target and target.finish() for target in targets]
+
     def _put(self, puts: Sequence[_Put]) -> None:
-        sources = [borrow(contiguous(put.array), writable=False) for put in puts]
+        sources = [put.source for put in puts]
         disk = self._tiers.disk
         entries = _write(disk, puts, sources) if disk else [None] * len(puts)
         copies = Copies()
         for put, source, entry in zip(puts, sources, entries, strict=True):
             if copies.nbytes + source.nbytes > self._pending_bytes:
                 copies.finish()
-            if block := self._reserve(source.nbytes, _gpu_of(source)):
+            if block := self._reserve(source.nbytes, source.gpu):
                 copies.add(source, block.memory())
                 block.tag = put.description, entry
             copies.then(partial(self._place, put.key, block))
@@ -199,7 +259,7 @@ class TensorCache:
                 else:
                     tier.discard(key)
 
-    def _get(self, key: Key, out: object, device: str | None, copies: Copies) -> Target | None:
+    def _get(self, key: Key, out: Out | None, device: str | None, copies: Copies) -> Target | None:
         tiers = self._tiers
         with lock:
             block = tiers.host.use(key) or tiers.device.use(key)
@@ -215,13 +275,13 @@ class TensorCache:
             return found
         target = Target(block.tag[0], out, device)
         tiers.count("device" if block.gpu else "host", 1, len(block.view))
-        if not block.gpu and tiers.device.budget_bytes and (gpu := _gpu_of(target.memory)):
-            block = _move(tiers, key, block, gpu, copies)
+        if not block.gpu and tiers.device.budget_bytes and (gpu := target.memory.gpu):
+            _move(tiers, key, block, gpu, copies)
         copies.add(block.memory(), target.memory)
         return target
 
     def _get_from_disk(
-        self, disk: DiskTier, key: Key, out: object, device: str | None, copies: Copies
+        self, disk: DiskTier, key: Key, out: Out | None, device: str | None, copies: Copies
     ) -> Target | None:
         entries = disk.find(tensors.disk_name(key))
         if not (entries and (file := disk.open(entry := entries[0]))):
@@ -231,10 +291,12 @@ class TensorCache:
                 disk.drop(entry)
                 return None
             target = Target(description, out, device)
-            span = Span(0, target.memory.nbytes)
-            block = self._reserve(span.nbytes, _gpu_of(target.memory))
+            span = Ranges.one(0, target.memory.nbytes)
+            block = self._reserve(span.nbytes, target.memory.gpu)
             try:
-                self._router.read(file, span, block.memory() if block else target.memory)
+                self._router.read(
+                    FileReader(file), span, block.memory() if block else target.memory
+                )
             except OSError:
                 disk.drop(entry)
                 return None
@@ -247,19 +309,19 @@ class TensorCache:
         return target
 
 
-def _gpu_of(memory: Memory) -> Gpu | None:
-    region = memory.regions[0]
-    return region.gpu if isinstance(region, DeviceRegion) else None
+def _later(work: Callable[[], T]) -> Future[T]:
+    """New arrays are made on the calling thread's GPU and stream."""
+    return background.start(Caller(hand_over=False).adopted()(work))
 
 
 def _tier_of(tiers: Tiers, block: Block) -> MemoryTier:
     return tiers.device if block.gpu else tiers.host
 
 
-def _move(tiers: Tiers, key: Key, block: Block, gpu: Gpu | None, copies: Copies) -> Block:
+def _move(tiers: Tiers, key: Key, block: Block, gpu: Gpu | None, copies: Copies) -> None:
     """Move an entry to a GPU or to the host, unless there is no room or it has been replaced."""
     if not (moved := (tiers.device if gpu else tiers.host).reserve(len(block.view), gpu)):
-        return block
+        return
 
     def replace() -> None:
         with lock:
@@ -269,7 +331,6 @@ def _move(tiers: Tiers, key: Key, block: Block, gpu: Gpu | None, copies: Copies)
     moved.tag = block.tag
     copies.add(block.memory(), moved.memory())
     copies.then(replace)
-    return moved
 
 
 def _sink(tiers: weakref.ref[Tiers], key: Key, block: Block) -> None:

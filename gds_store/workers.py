@@ -1,4 +1,4 @@
-"""The process's worker threads, and two ways to use them that never outlive their call."""
+"""Threads for work that runs Python, such as requests, and how such work is cancelled."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from queue import Empty, SimpleQueue
-from typing import Any, Generic, TypeVar
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from gds_store import system
 
@@ -15,7 +15,6 @@ T = TypeVar("T")
 
 # Most of them wait for a disk or a network. A machine with more cores gets one for each.
 MAX_THREADS = 64
-SMALL_CREW = 3
 
 
 class Cancelled(BaseException):
@@ -90,19 +89,14 @@ def for_each(task: Callable[[T], object], items: Iterable[T], workers: int) -> N
             check_cancelled()
             task(item)
         return
-    loop = _Loop(task, iter(items))
-
-    def lead() -> None:
-        _pool.lend(loop, workers - 1)
-        loop.work()
-
-    loop.lead(lead)
+    _Loop(task, items).lead(workers - 1)
 
 
-class _Team:
-    """Work that threads of the pool may join."""
+class _Loop:
+    """One call of `for_each`, which threads of the pool may join."""
 
-    def __init__(self) -> None:
+    def __init__(self, task: Callable[[Any], object], items: Iterable[Any]) -> None:
+        self._steps: Iterator[tuple[Callable[[Any], object], Any]] = ((task, i) for i in items)
         self._errors: list[BaseException] = []
         self._scope = Scope()
         self._lock = threading.Lock()
@@ -110,61 +104,33 @@ class _Team:
         self._helpers = 0
         self._left: SimpleQueue[None] = SimpleQueue()
 
-    def _drain(self) -> None:
-        """Work until there is nothing more to do."""
-        raise NotImplementedError
-
-    def _dismiss(self) -> None:
-        """Let `_drain` return, and drop the work: the team may stay queued for a busy pool."""
-        raise NotImplementedError
-
-    def work(self) -> None:
-        self._scope.run(self._drain)
-
-    def help(self) -> None:
-        with self._lock:
-            if not self._open:
-                return
-            self._helpers += 1
-        self._attempt(self.work)
-        with self._lock:
-            self._helpers -= 1
-        self._left.put(None)
-
-    def _fail(self, error: BaseException) -> None:
-        # Ctrl-C outranks a failure, and a failure the cancellations that follow from it.
-        urgent = not isinstance(error, Exception | Cancelled)
-        self._errors.insert(0 if urgent else len(self._errors), error)
-        self._scope.cancelled = True
-
-    def lead(self, work: Callable[[], None]) -> None:
+    def lead(self, helpers: int) -> None:
         """Do the caller's part, wait until every helper has left, and raise the first error."""
         try:
-            and_finally(lambda: self._attempt(work), self._join)
+            and_finally(lambda: self._work(helpers), self._join)
         except BaseException as error:
             self._fail(error)
         if self._errors:
             del self._errors[1:]
             raise self._errors.pop()
 
-    def _attempt(self, work: Callable[[], None]) -> None:
+    def help(self) -> None:
+        with self._lock:
+            if not self._open:
+                return
+            self._helpers += 1
+        self._work(0)
+        with self._lock:
+            self._helpers -= 1
+        self._left.put(None)
+
+    def _work(self, helpers: int) -> None:
         try:
-            work()
+            if helpers:
+                _pool.lend(self, helpers)
+            self._scope.run(self._drain)
         except BaseException as error:
             self._fail(error)
-
-    def _join(self) -> None:
-        with self._lock:
-            self._open = False
-        self._dismiss()
-        while self._helpers:
-            self._left.get()
-
-
-class _Loop(_Team):
-    def __init__(self, task: Callable[[Any], object], items: Iterator[Any]) -> None:
-        super().__init__()
-        self._steps: Iterator[tuple[Callable[[Any], object], Any]] = ((task, i) for i in items)
 
     def _drain(self) -> None:
         while True:
@@ -175,86 +141,37 @@ class _Loop(_Team):
             self._scope.check()
             step[0](step[1])
 
-    def _dismiss(self) -> None:
-        with self._lock:
-            self._steps = iter(())
-
-
-class Crew(_Team, Generic[T]):
-    """Threads that make the blocking calls which one thread submits, and run no other Python.
-
-    Python on many threads queues for the GIL, and runs from caches that each large copy has just
-    emptied. So work that needs much of it between the calls is quicker on one thread.
-
-    In a small crew the submitting thread is one of the workers, and alone it calls in order.
-    """
-
-    def __init__(self, workers: int) -> None:
-        super().__init__()
-        self.pending = 0
-        self.small = workers <= SMALL_CREW
-        self._unhired = workers - self.small
-        self._calls: SimpleQueue[tuple[Callable[[], object], T] | None] = SimpleQueue()
-        self._returned: SimpleQueue[T | None] = SimpleQueue()
-
-    def submit(self, call: Callable[[], object], token: T) -> None:
-        self._calls.put((call, token))
-        self.pending += 1
-        if self._unhired and self.pending > 1:
-            _pool.lend(self, self._unhired)
-            self._unhired = 0
-
-    def has_result(self) -> bool:
-        return not self._returned.empty()
-
-    def result(self) -> T:
-        """The token of a call that has returned, or else the error of one that failed."""
-        check_cancelled()
-        self.pending -= 1
-        # Helpers take a while to wake, and a busy pool may send none.
-        if (self.small or not self._helpers) and self._returned.empty():
-            with suppress(Empty):
-                if job := self._calls.get_nowait():
-                    self._make(*job)
-        token = self._returned.get()
-        if token is None:
-            raise self._errors[0]
-        return token
-
-    def _make(self, call: Callable[[], object], token: T) -> None:
-        call()
-        self._returned.put(token)
-
-    def _drain(self) -> None:
-        while job := self._calls.get():
-            if not self._scope.cancelled:
-                self._make(*job)
-
     def _fail(self, error: BaseException) -> None:
-        super()._fail(error)
-        self._returned.put(None)
+        # Ctrl-C outranks a failure, and a failure the cancellations that follow from it.
+        urgent = not isinstance(error, Exception | Cancelled)
+        self._errors.insert(0 if urgent else len(self._errors), error)
+        self._scope.cancelled = True
 
-    def _dismiss(self) -> None:
-        with suppress(Empty):
-            while True:
-                self._calls.get_nowait()
-        for _ in range(self._helpers):
-            self._calls.put(None)
+    def _join(self) -> None:
+        with self._lock:
+            self._open = False
+            self._steps = iter(())  # The loop may stay queued for a busy pool.
+        while self._helpers:
+            try:
+                self._left.get()
+            except BaseException:
+                self._scope.cancelled = True
+                raise
 
 
 class _Pool:
-    """Threads that are started on demand, up to a bound, and help whichever team asks."""
+    """Threads that are started on demand, up to a bound, and help whichever loop asks."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self._requests: SimpleQueue[_Team] = SimpleQueue()
+        self._requests: SimpleQueue[_Loop] = SimpleQueue()
         self._lock = threading.Lock()
         self._threads = 0
         self._busy = 0
 
-    def lend(self, team: _Team, helpers: int) -> None:
+    def lend(self, loop: _Loop, helpers: int) -> None:
         limit = max(helpers, MAX_THREADS, system.cores())
         with self._lock:
             queued = self._requests.qsize()
@@ -265,7 +182,7 @@ class _Pool:
                     break
             # Some wait in line for a busy pool, but the line must not grow without end.
             for _ in range(min(helpers, 2 * self._threads - queued)):
-                self._requests.put(team)
+                self._requests.put(loop)
 
     def _start(self) -> bool:
         try:
@@ -276,13 +193,13 @@ class _Pool:
 
     def _serve(self) -> None:
         while True:
-            team = self._requests.get()
+            loop = self._requests.get()
             with self._lock:
                 self._busy += 1
-            team.help()
+            loop.help()
             with self._lock:
                 self._busy -= 1
-            del team
+            del loop
 
 
 _pool = _Pool()

@@ -7,15 +7,14 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import gds_store as gs
-from gds_store import ranges
-from gds_store.layers.cache.source import CacheSource
+from gds_store.machine import platform
 from gds_store.memory import cuda
-from gds_store.routes import bounce, cufile, platform
-from gds_store.services.access import Access, Requests
-from gds_store.services.fs import sources
+from gds_store.routes import cufile
+from gds_store.routes.router import Router
+from gds_store.store.engine import Engine
 from tests import servers, support
 
-pytest_plugins = ["tests.campaign.plugin", "tests.s3"]
+pytest_plugins = ["tests.campaign.plugin", "tests.s3", "tests.shim"]
 
 os.environ["no_proxy"] = "127.0.0.1"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -63,7 +62,7 @@ def working_cufile(cupy, tmp_path, monkeypatch):
     try:
         with cuda.load().gpu().current():
             kvikio = cufile.load()
-        monkeypatch.setattr(platform, "gds_obstacle", lambda fd: None)
+        monkeypatch.setattr(platform, "gds_obstacle", lambda *file: None)
         mode = kvikio.CompatMode.OFF if obstacle else kvikio.defaults.get("compat_mode")
         with kvikio.defaults.set("compat_mode", mode):
             gs.Store(tmp_path, gds="require").read("trial")
@@ -134,15 +133,21 @@ def make_setup(request, tmp_path, tmp_path_factory):
 
 
 @pytest.fixture
-def set_chunk_bytes(monkeypatch):
-    """Makes every route cut its transfers this finely, so that small files have many pieces."""
+def set_piece_bytes(monkeypatch):
+    """Has every plan cut this finely, so that small files have many pieces."""
+    run, plans = Router._run, None
 
-    def set_to(chunk_bytes):
-        for kind in (Access, Requests, CacheSource, sources.Buffered, sources.Direct):
-            monkeypatch.setattr(kind, "chunk_bytes", chunk_bytes)
-        monkeypatch.setattr(cufile, "CHUNK_BYTES", chunk_bytes)
-        monkeypatch.setattr(bounce, "SLOT_BYTES", chunk_bytes)
-        monkeypatch.setattr(ranges, "MIN_PIECE_RANGES", 20)
-        monkeypatch.setattr(sources, "_STAGED_WHOLE_BYTES", 4096)
+    def set_to(piece_bytes):
+        nonlocal plans
+        plans = []
 
-    return set_to
+        def run_finely(self, region, tally, write, plan):
+            plans.append(plan.workers)
+            run(self, region, tally, write, plan._replace(piece_bytes=piece_bytes))
+
+        monkeypatch.setattr(Router, "_run", run_finely)
+        # A read in one call has no plan, and no pieces.
+        monkeypatch.setattr(Engine, "_short_bytes", lambda self, target: 0)
+
+    yield set_to
+    assert plans is None or plans, "no plan was run"

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,14 @@ def drop_from_cache(path):
 
 def open_descriptors():
     return len(os.listdir("/proc/self/fd"))
+
+
+def core_threads():
+    names = []
+    for path in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # It has ended.
+            names.append(path.read_text())
+    return names.count("gds-core\n")
 
 
 def python_command(code, *arguments):

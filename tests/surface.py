@@ -29,7 +29,7 @@ RESULTS = {
     "routes.choice": ["Choice"],
     "formats.lazy": ["LazyArray"],
     "layers.metrics": ["Totals"],
-    "layers.cache.tiers": ["Stats", "TierStats"],
+    "cache.tiers": ["Stats", "TierStats"],
     "flow.report": ["Report", "StageReport"],
     "cluster.cache": ["PoolCache"],
 }

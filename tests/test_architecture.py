@@ -1,7 +1,7 @@
 """Imports point down only, and each heavy library has one door."""
 
 import ast
-import tomllib
+import graphlib
 
 import pytest
 
@@ -9,9 +9,20 @@ from tests.support import REPOSITORY, python
 
 # From the bottom up. A part may import itself and those before it.
 PARTS = [
-    *("errors", "checks", "system", "workers", "paths", "ranges", "memory", "services", "layers"),
-    *("routes", "engine", "files", "aio", "store", "locations", "formats", "tensor_cache", "flow"),
-    *("cluster", "__init__", "cli"),
+    *("errors", "checks", "system", "workers", "_core", "core", "paths", "ranges", "machine"),
+    *(
+        "memory",
+        "plans",
+        "movers",
+        "services",
+        "cache",
+        "layers",
+        "routes",
+        "store",
+        "files",
+        "aio",
+    ),
+    *("formats", "tensor_cache", "flow", "cluster", "__init__", "cli"),
 ]
 DOORS = {"cupy": "memory/cuda.py", "kvikio": "routes/cufile.py"}
 PACKAGE = REPOSITORY / "gds_store"
@@ -44,14 +55,17 @@ def test_adapters_leave_cuda_and_the_command_line_alone(path):
         assert names[:2] != ["gds_store", "cli"]
 
 
-def test_every_package_is_in_the_wheel():
-    setup = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["tool"]["setuptools"]
-    found = {
-        ".".join([*prefix, *init.parent.relative_to(REPOSITORY).parts])
-        for top, prefix in {"gds_store": [], "adapters": ["gds_store"]}.items()
-        for init in (REPOSITORY / top).rglob("__init__.py")
+def test_no_modules_import_each_other():
+    paths = {
+        ".".join(path.relative_to(REPOSITORY).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in PACKAGE.rglob("*.py")
     }
-    assert set(setup["packages"]) == found
+
+    def module_of(names):
+        return next(filter(paths.get, (".".join(names), ".".join(names[:-1]))), None)
+
+    graph = {name: {*map(module_of, imports(path))} - {name} for name, path in paths.items()}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(paths)
 
 
 def test_importing_and_host_io_load_nothing_heavy(tmp_path):
@@ -59,7 +73,7 @@ def test_importing_and_host_io_load_nothing_heavy(tmp_path):
         import sys, gds_store
         store = gds_store.Store(sys.argv[1], device="cpu")
         store.write("f", b"x"), store.read("f")
-        heavy = "cupy kvikio opendal urllib3 fsspec torch jax dask asyncio typer rich".split()
+        heavy = "cupy kvikio opendal ssl fsspec torch jax dask asyncio typer rich".split()
         print([name for name in heavy if name in sys.modules])
     """
     assert python(code, tmp_path) == "[]"

@@ -5,8 +5,7 @@ import sys
 
 import pytest
 
-from gds_store.memory import ring
-from gds_store.services.fs import batch, syscalls
+from tests.campaign import holdings
 from tests.support import MIB
 
 
@@ -32,9 +31,9 @@ def interrupted(call, at):
 
 @pytest.mark.parametrize("route", ["host", "bounce"])
 @pytest.mark.parametrize("verb", ["read", "ranges", "write"])
-def test_nothing_stays_held_or_running(make_setup, set_chunk_bytes, route, verb):
+def test_nothing_stays_held_or_running(make_setup, set_piece_bytes, route, verb):
     setup = make_setup("direct", route)
-    set_chunk_bytes(8192)
+    set_piece_bytes(8192)
     payload, store = setup.seed("blob", 40_000), setup.open_store(threads=4, staging_bytes=8 * MIB)
     out = setup.memory.of(payload, skew=1)
     call = {
@@ -43,11 +42,10 @@ def test_nothing_stays_held_or_running(make_setup, set_chunk_bytes, route, verb)
         "write": lambda: store.write("blob", out, durable=False),
     }[verb]
     call()
-    stocks = [syscalls._stages, batch._contexts, *(r.slots for r in ring._rings.values())]
     for at in itertools.count():
         if not interrupted(call, at):
             break
-        assert not [entry for stock in stocks for entry in stock._entries if entry.holder], at
+        assert not holdings.taken(), at
         assert store.read("blob", device="cpu").tobytes() == payload
     assert at > 30
     assert setup.memory.to_bytes(out) == payload

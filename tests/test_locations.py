@@ -3,7 +3,7 @@
 import pytest
 
 import gds_store as gs
-from gds_store.locations import locate
+from gds_store.store.locations import locate
 
 
 def test_every_spelling_finds_the_file(tmp_path, monkeypatch):

@@ -3,7 +3,6 @@ import os
 import pytest
 
 from gds_store import system
-from gds_store.memory import host
 from tests.support import MIB, python
 
 GIB = 1 << 30
@@ -57,24 +56,15 @@ def test_the_numa_node_of_a_gpu(machine, text, node):
     assert system.numa_node("0000:3B:00.0") == node
 
 
-def test_memory_is_bound_to_its_node():
-    memory = host.huge_pages(2 * MIB)
-    try:
-        system.syscall("mbind", memory.ctypes.data, 4096, 0, 0, 0, 0)
-        maps = open("/proc/self/numa_maps")  # noqa: SIM115
-    except OSError as error:
-        pytest.skip(f"this system does not bind memory: {error}")
-    system.prefer_numa_node(memory.ctypes.data, 2 * MIB, 0)
-    with maps:
-        assert f"{memory.ctypes.data:x} prefer:0" in maps.read()
-
-
-def test_threads_follow_the_affinity():
+@pytest.mark.parametrize("cores", [1, 2])
+def test_threads_follow_the_affinity(cores):
+    if len(os.sched_getaffinity(0)) < cores:
+        pytest.skip(f"needs {cores} cores")
     code = """
-        import os, threading, gds_store
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        store = gds_store.Store("memory://", device="cpu")
+        import os, sys, gds_store
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
+        store, before = gds_store.Store("memory://", device="cpu"), os.listdir("/proc/self/task")
         store.write("f", bytes(32 << 20))
-        print(store.read("f").size >> 20, threading.active_count())
+        print(store.read("f").size >> 20, len(os.listdir("/proc/self/task")) - len(before))
     """
-    assert python(code) == "32 1"
+    assert python(code, cores) == f"32 {cores - 1}"

@@ -1,18 +1,20 @@
 """TensorCache gives back exactly what was last put, or nothing."""
 
-import os
+import errno
 import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.layers.cache import copies
-from gds_store.layers.cache.pages import Pages
+from gds_store.cache import copies
+from gds_store.cache.pages import Pages
 from tests.layers.caching import empty_pool
+from tests.shim import WRITES, intercepted
 from tests.support import MIB, example, optional, python
 
 
@@ -251,16 +253,16 @@ def test_another_process_replaces_and_deletes_what_memory_holds(tmp_path):
     assert (cache.stats().host.hits, cache.stats().disk.hits) == (1, 1)
 
 
-def test_a_full_disk_leaves_no_old_value(tmp_path, monkeypatch):
-    cache = on_disk(tmp_path, host_bytes=8 * MIB)
+def put_on_a_full_disk(folder):
+    cache = on_disk(Path(folder), host_bytes=8 * MIB)
     cache.put("k", filled(1))
-
-    def full(*arguments):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(os, "pwritev", full)
-    cache.put("k", filled(2))
+    with intercepted(WRITES, lambda fd: errno.ENOSPC):
+        cache.put("k", filled(2))
     assert (cache.get("k") == 2).all()
+
+
+def test_a_full_disk_leaves_no_old_value(tmp_path, shimmed):
+    shimmed(put_on_a_full_disk, tmp_path)
     assert on_disk(tmp_path).get("k") is None
 
 

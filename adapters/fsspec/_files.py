@@ -9,8 +9,7 @@ from typing import Any
 from gds_store import Store
 from gds_store.errors import Operation
 from gds_store.files import ReadFile, WriteFile
-from gds_store.ranges import Span
-from gds_store.services.access import Sink, Tuning
+from gds_store.plans import Plan, Tuning
 from gds_store.services.contract import Writer
 from gds_store.services.secrets import redact
 
@@ -20,7 +19,7 @@ class ReadingFile(ReadFile):
 
     def __init__(self, store: Store, key: str, fs: Any, path: str, block_bytes: int | None) -> None:
         with Operation("open", key):
-            super().__init__(store._engine, key)
+            super().__init__(store, key)
         self.fs, self.path, self.size = fs, path, self._version.size
         self.blocksize = block_bytes or io.DEFAULT_BUFFER_SIZE
         self._version.name = redact(path)
@@ -52,7 +51,7 @@ class WritingFile(WriteFile):
         self, store: Store, key: str, fs: Any, path: str, mode: str, autocommit: bool
     ) -> None:
         with Operation("open", key):
-            super().__init__(store._engine, key, mode)
+            super().__init__(store, key, mode)
         self.fs, self.path, self.name = fs, path, redact(path)
         self._held: _Held | None = None
         if not autocommit:
@@ -66,7 +65,7 @@ class WritingFile(WriteFile):
                 self._held.release(publish=True)
 
     def discard(self) -> None:
-        self._abandon()
+        self.abandon()
         if self._held:
             self._held.release(publish=False)
 
@@ -117,14 +116,11 @@ class _Held(Writer):
         self._writer = writer
         self._complete = False
 
-    def plan(self, span: Span, tuning: Tuning) -> Sink:
-        return self._writer.plan(span, tuning)
+    def plan(self, offset: int, nbytes: int, tuning: Tuning) -> Plan:
+        return self._writer.plan(offset, nbytes, tuning)
 
     def descriptor(self) -> int | None:
         return self._writer.descriptor()
-
-    def local_path(self) -> str:
-        return self._writer.local_path()
 
     def commit(self) -> None:
         self._complete = True

@@ -7,6 +7,7 @@ import os
 import shutil
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -20,7 +21,6 @@ from fsspec.utils import isfilelike
 from gds_store import Changed, Store, Unsupported
 from gds_store.memory import host
 from gds_store.memory.allocators import Array
-from gds_store.store import read_bytes
 from gds_store.workers import for_each, io_depth
 
 from ._files import CompressingFile, ReadingFile, WritingFile
@@ -122,7 +122,9 @@ class GdsFileSystem(Tree):
                 file.seek(offset)
                 return file.read(nbytes)
         size = None if end is None else max(end - start, 0)
-        return self._target.call(read_bytes, self._spell(path), start, size, True)
+        return self._target.call(
+            partial(Store.read_bytes, clamp=True), self._spell(path), start, size
+        )
 
     def cat_array(
         self,

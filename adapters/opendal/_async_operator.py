@@ -6,11 +6,11 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable
 from typing import Unpack
 
-from gds_store.aio import offload
-from gds_store.engine import Transfer
 from gds_store.memory.allocators import Array, allocator
 from gds_store.memory.borrow import borrow
 from gds_store.paths import StrPath
+from gds_store.store.aio import offload
+from gds_store.store.engine import Transfer
 
 from . import _keywords
 from ._operator import BaseOperator, Operator

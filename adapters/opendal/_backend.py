@@ -8,13 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable
 from typing import Any
 
-from gds_store.aio import offload
-from gds_store.engine import Transfer
 from gds_store.memory.allocators import Allocator, Array
 from gds_store.memory.regions import Memory
 from gds_store.paths import StrPath
 from gds_store.services.contract import Service
 from gds_store.store import Store
+from gds_store.store.aio import offload
+from gds_store.store.engine import Transfer
 
 from ._errors import translating
 from ._paths import file_key_of
@@ -51,8 +51,8 @@ class Backend(ABC):
 
     def read_array(self, path: StrPath, offset: int, size: int | None, target: Allocator) -> Array:
         with translating:
-            return self.store._engine.read(file_key_of(path), offset, size, target)
+            return self.store.read_as(target, file_key_of(path), offset, size)
 
     def read_into(self, path: StrPath, offset: int, out: Memory) -> Transfer:
         with translating:
-            return self.store._engine.read_into(file_key_of(path), offset, out)
+            return self.store.read_into(file_key_of(path), out, offset=offset)

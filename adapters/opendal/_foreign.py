@@ -108,7 +108,7 @@ class Foreign(Backend):
         elif given.keys() <= {"if_not_exists"}:
             with translating:
                 exclusive = given.get("if_not_exists", False)
-                self.store._engine.write(file_key_of(path), data, exclusive, True)
+                self.store.write(file_key_of(path), data, if_not_exists=exclusive)
         else:  # A store knows nothing of content types and the like.
             chunk = max(PIECE_BYTES, data.nbytes // _MOST_PARTS + 1)
             tuning = {"chunk": chunk, "concurrent": _CONCURRENT_PARTS}

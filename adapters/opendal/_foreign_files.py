@@ -10,10 +10,10 @@ from typing import Any, ClassVar, cast
 
 import opendal
 
-from gds_store.aio import offload
-from gds_store.files.writing import unwinding_with
 from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import Memory
+from gds_store.store.aio import offload
+from gds_store.store.write_file import unwinding_with
 
 from ._guard import Guard
 from ._staging import fill, pieces

@@ -17,14 +17,13 @@ from gds_store.errors import Operation
 from gds_store.memory.regions import Memory
 from gds_store.paths import StrPath, names_directory
 from gds_store.services.contract import Service
-from gds_store.store import Store, read_bytes
+from gds_store.store import Store
 
 from . import _attributes, _keywords, _listing
 from ._backend import Backend
 from ._errors import also, translating
 from ._local_files import Reading, Threaded, Writing
 from ._paths import file_key_of, key_of
-from ._staging import as_memory
 from .capability import Capability
 from .file import AsyncFile, File
 from .layers import CapabilityOverrideLayer, Layer, MimeGuessLayer
@@ -64,7 +63,7 @@ class Local(Backend):
         return Capability(**values)
 
     def storage(self) -> Service:
-        return self.store._engine.service
+        return self.store.service
 
     def describe(self) -> str:
         return f'("{self._scheme}", root="{self._root}")'
@@ -86,7 +85,7 @@ class Local(Backend):
     def read(
         self, path: StrPath, offset: int | None = None, size: int | None = None, **ignored: object
     ) -> bytes:
-        return read_bytes(self.store, file_key_of(path), offset or 0, size, clamp=not size)
+        return self.store.read_bytes(file_key_of(path), offset or 0, size, clamp=not size)
 
     def write(self, path: StrPath, data: bytes | Memory, **options: Any) -> None:
         if options.get("append") or options.get("user_metadata"):
@@ -95,7 +94,7 @@ class Local(Backend):
         else:
             key, exclusive = file_key_of(path), bool(options.get("if_not_exists"))
             with self._creating(key, exclusive):
-                self.store._engine.write(key, as_memory(data), exclusive, True)
+                self.store.write(key, data, if_not_exists=exclusive)
 
     def open(self, path: StrPath, mode: str, /, **options: Any) -> File:
         if mode not in ("rb", "wb"):
@@ -111,7 +110,7 @@ class Local(Backend):
             on_failure.push(file)
             if user_metadata := options.get("user_metadata"):
                 # On the draft, so that the bytes and their metadata appear together.
-                draft = file._usable_writer().descriptor()
+                draft = file.descriptor()
                 _attributes.update(self._path(key) if appending else draft, user_metadata)
             on_failure.pop_all()
         return Writing(file)

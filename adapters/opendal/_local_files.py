@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from gds_store.aio import offload
 from gds_store.errors import OutOfRange
 from gds_store.files import ReadFile, WriteFile
 from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import Memory
+from gds_store.store.aio import offload
 
 from ._errors import translating
-from ._staging import as_memory
 from .file import AsyncFile, File
 
 
@@ -49,7 +48,7 @@ class Reading(File):
     def readinto(self, buffer: Any) -> int:
         out = borrow(buffer, writable=True)
         with translating:
-            return self._file._readinto(out.prefix(self._clamp(out.nbytes)))
+            return self._file.readinto(out.prefix(self._clamp(out.nbytes)))
 
     def seek(self, pos: int, whence: int = 0) -> int:
         origins = {os.SEEK_SET: 0, os.SEEK_CUR: self.tell(), os.SEEK_END: self._size}
@@ -92,10 +91,10 @@ class Writing(File):
         if self.closed:
             raise self._not_open_for("writing")
         with translating:
-            return self._file._write(as_memory(data))
+            return self._file.write(data)
 
     def _discard(self) -> None:
-        self._file._abandon()
+        self._file.abandon()
 
 
 class Threaded(AsyncFile):

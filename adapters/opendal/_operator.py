@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
-from gds_store.engine import Transfer
 from gds_store.memory.allocators import Array, allocator
 from gds_store.memory.borrow import borrow
 from gds_store.paths import StrPath
 from gds_store.services.contract import Service
+from gds_store.store.engine import Transfer
 
 from . import _keywords, _schemes
 from ._backend import Backend

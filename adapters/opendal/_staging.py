@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import DeviceRegion, HostRegion, Memory
-from gds_store.store import Store, read_bytes
+from gds_store.store import Store
 from gds_store.workers import check_cancelled
 
 PIECE_BYTES = 8 << 20
@@ -15,10 +15,6 @@ PIECE_BYTES = 8 << 20
 def payload(data: object) -> bytes | Memory:
     """What to write. Call it on the thread whose CUDA stream is meant."""
     return data if isinstance(data, bytes) else borrow(data, writable=False)
-
-
-def as_memory(data: bytes | Memory) -> Memory:
-    return borrow(data, writable=False) if isinstance(data, bytes) else data
 
 
 def pieces(data: bytes | Memory) -> Iterator[bytes]:
@@ -30,8 +26,8 @@ def pieces(data: bytes | Memory) -> Iterator[bytes]:
             yield b"".join(region.views)
         else:
             stage = Store("memory://", device="cpu")
-            stage._engine.write("piece", window, False, False)
-            yield read_bytes(stage, "piece")
+            stage.write("piece", window)
+            yield stage.read_bytes("piece")
 
 
 def fill(out: Memory, read: Callable[[int], bytes]) -> int:
@@ -43,7 +39,7 @@ def fill(out: Memory, read: Callable[[int], bytes]) -> int:
             parts.append(part)
             missing -= len(part)
         nbytes = stage.write("piece", parts).nbytes
-        total += stage._engine.read_into("piece", 0, window.prefix(nbytes)).nbytes
+        total += stage.read_into("piece", window.prefix(nbytes)).nbytes
         if missing:
             break
     return total

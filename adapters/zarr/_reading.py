@@ -3,54 +3,60 @@
 from __future__ import annotations
 
 import asyncio
-from functools import partial
-from time import perf_counter
+from contextlib import suppress
+from typing import TypeAlias
 
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, SuffixByteRequest
 from zarr.buffer import gpu
 from zarr.core.buffer import BufferPrototype
 
-from gds_store.engine import Engine
 from gds_store.errors import IsADirectory, NotADirectory, NotFound
 from gds_store.memory.allocators import NUMPY, Allocator, Array, allocator
-from gds_store.ranges import Span
 from gds_store.services.fs.service import FsService
+from gds_store.store import Store
 
 # A directory is no key, and nor is anything below a file.
 NO_SUCH_KEY = (NotFound, IsADirectory, NotADirectory)
 
-# About what it costs to hand a read to a thread and to get its result back.
-_QUICK_SECONDS = 200e-6
-# Once reads have overrun that by this much in all, threads take over for many times as long.
-_PATIENCE_SECONDS = 2e-3
-_PENALTY = 50
-
 
 class Dispatcher:
-    """Makes local reads on the event loop while they are quick, and all others on threads."""
+    """Reads on threads. Small local files that are asked for together share one call."""
 
     def __init__(self) -> None:
-        self._overrun_seconds = 0.0
-        self._threads_until = 0.0
+        self._batches: dict[asyncio.AbstractEventLoop, _Batch] = {}
 
     def __reduce__(self) -> tuple[type[Dispatcher], tuple[()]]:
-        return Dispatcher, ()  # The clock means nothing on another machine.
+        return Dispatcher, ()
 
     async def read(
-        self, engine: Engine, path: str, request: ByteRequest | None, target: Allocator
+        self, store: Store, path: str, request: ByteRequest | None, target: Allocator
     ) -> Array | None:
-        started = perf_counter()
-        local = target is NUMPY and isinstance(engine.service, FsService)
-        if not local or started < self._threads_until:
-            # The memory is the read's own, so a cancellation need not wait as `offload` does.
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(None, read, engine, path, request, target)
-        array = read(engine, path, request, target)
-        overrun = max(0.0, self._overrun_seconds + perf_counter() - started - _QUICK_SECONDS)
-        if overrun > _PATIENCE_SECONDS:
-            self._threads_until, overrun = started + _PENALTY * overrun, 0.0
-        self._overrun_seconds = overrun
-        return array
+        loop = asyncio.get_running_loop()
+        if request is None and target is NUMPY and isinstance(store.service, FsService):
+            if loop not in self._batches:
+                self._batches[loop] = []
+                loop.call_soon(self._send, store, loop)
+            self._batches[loop].append((path, future := loop.create_future()))
+            if (array := await future) is not None:
+                return array
+        # The memory is the read's own, so a cancellation need not wait as `offload` does.
+        return await loop.run_in_executor(None, read, store, path, request, target)
+
+    def _send(self, store: Store, loop: asyncio.AbstractEventLoop) -> None:
+        paths, futures = zip(*self._batches.pop(loop), strict=True)
+
+        def answer(done: asyncio.Future[list[Array | None]]) -> None:
+            for index, future in enumerate(futures):
+                with suppress(asyncio.InvalidStateError):  # It has been cancelled.
+                    if error := done.exception():
+                        future.set_exception(error)
+                    else:
+                        future.set_result(done.result()[index])
+
+        loop.run_in_executor(None, store.read_short, NUMPY, paths).add_done_callback(answer)
+
+
+_Batch: TypeAlias = list[tuple[str, "asyncio.Future[Array | None]"]]
 
 
 def allocator_for(prototype: BufferPrototype) -> Allocator:
@@ -58,27 +64,22 @@ def allocator_for(prototype: BufferPrototype) -> Allocator:
     return allocator("cuda", None) if issubclass(prototype.buffer, gpu.Buffer) else NUMPY
 
 
-def read(engine: Engine, path: str, request: ByteRequest | None, target: Allocator) -> Array | None:
+def read(store: Store, path: str, request: ByteRequest | None, target: Allocator) -> Array | None:
     """As many of the bytes as the object has, or None if there is no such object."""
     try:
-        if request is None:
-            return engine.read(path, 0, None, target)
-        return engine._read("read", path, partial(_clamp, _as_slice(request)), target)[0]
+        return store.read_as(target, path, *_offset_and_size(request), clamp=True)
     except NO_SUCH_KEY:
         return None
 
 
-def _as_slice(request: ByteRequest) -> slice:
+def _offset_and_size(request: ByteRequest | None) -> tuple[int, int | None]:
     match request:
+        case None:
+            return 0, None
         case RangeByteRequest(start, end) if start >= 0 and end >= 0:
-            return slice(start, end)
+            return start, max(end - start, 0)
         case OffsetByteRequest(offset) if offset >= 0:
-            return slice(offset, None)
+            return offset, None
         case SuffixByteRequest(suffix) if suffix >= 0:
-            return slice(-suffix, None) if suffix else slice(0)
+            return -suffix, suffix
     raise ValueError(f"Unexpected byte_range, got {request!r}")
-
-
-def _clamp(part: slice, size: int) -> Span:
-    start, stop, _ = part.indices(size)
-    return Span(int(start), max(int(stop - start), 0))

@@ -12,12 +12,12 @@ from zarr.abc.store import Store as ZarrStore
 from zarr.core.buffer import Buffer, BufferPrototype, default_buffer_prototype
 from zarr.core.common import concurrent_map
 
-from gds_store.aio import offload
 from gds_store.errors import AlreadyExists, IsADirectory, NotFound, Unsupported
 from gds_store.memory.allocators import Array
 from gds_store.paths import StrPath, to_key
 from gds_store.services.contract import Entry
 from gds_store.store import Store
+from gds_store.store.aio import offload
 from gds_store.workers import io_depth
 
 from ._reading import NO_SUCH_KEY, Dispatcher, allocator_for, read
@@ -55,7 +55,7 @@ class GdsStore(ZarrStore):
         self._prefix = f"{root}/" if root else ""
         self._durable = durable
         self._dispatcher = Dispatcher()
-        service = store._engine.service
+        service = store.service
         self._place = repr(service)
         self._identity = service.identity(f"{self._prefix}zarr.json") or (service, root)
 
@@ -77,7 +77,7 @@ class GdsStore(ZarrStore):
     ) -> Buffer | None:
         prototype = prototype or default_buffer_prototype()
         path, target = self._prefix + key, allocator_for(prototype)
-        array = await self._dispatcher.read(self._store._engine, path, byte_range, target)
+        array = await self._dispatcher.read(self._store, path, byte_range, target)
         return None if array is None else prototype.buffer.from_array_like(array)
 
     def get_sync(
@@ -88,7 +88,7 @@ class GdsStore(ZarrStore):
         byte_range: ByteRequest | None = None,
     ) -> Buffer | None:
         prototype = prototype or default_buffer_prototype()
-        array = read(self._store._engine, self._prefix + key, byte_range, allocator_for(prototype))
+        array = read(self._store, self._prefix + key, byte_range, allocator_for(prototype))
         return None if array is None else prototype.buffer.from_array_like(array)
 
     async def get_partial_values(

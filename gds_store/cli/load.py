@@ -69,7 +69,7 @@ def load(
         nbytes = sum(stored.nbytes for stored in tensors.values())
         with progress_bar(nbytes) as advance:
             store = Store(
-                location.store._engine.service if location.local else urls.split(url)[0],
+                location.store.service if location.local else urls.split(url)[0],
                 device=device,
                 layers=[_Counting(advance)],
                 options=None if location.local else merged(options),

@@ -13,6 +13,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from gds_store.cache import tensors
+from gds_store.cache.targets import Out, Target, check_target
+from gds_store.cache.tensors import Description
+from gds_store.cache.tiers import Stats, Tiers, TierStats
 from gds_store.cluster.cargo import Cargo, as_bytes, on_host
 from gds_store.cluster.link import Lost
 from gds_store.cluster.placement import Placement, View, slot_key
@@ -20,10 +24,6 @@ from gds_store.cluster.roster import Roster
 from gds_store.cluster.shard import Forgotten, SlotKey, Value
 from gds_store.errors import DeviceError
 from gds_store.flow.offload.batch import plain
-from gds_store.layers.cache import tensors
-from gds_store.layers.cache.targets import Target, check_target
-from gds_store.layers.cache.tensors import Description
-from gds_store.layers.cache.tiers import Stats, Tiers, TierStats
 from gds_store.memory import cuda, dtypes, host
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout
@@ -209,7 +209,7 @@ class PoolCache:
             dtype, shape = description.layout
             array = np.ndarray(shape, dtype, data)
             return array if array.flags.aligned else array.copy()
-        target = Target(description, out, device)
+        target = Target(description, None if out is None else Out(out), device)
         copy(borrow(data, writable=False), target.memory)
         return target.finish()
 

@@ -58,7 +58,7 @@ class _Source:
     @functools.cached_property
     def _array(self) -> LazyArray:
         array: LazyArray = pickle.loads(self._pickled.data)
-        revalidate(array._store._engine.service)
+        revalidate(array._store.service)
         return array
 
     def __getitem__(self, index: Any) -> Array:

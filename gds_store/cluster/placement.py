@@ -13,13 +13,13 @@ import uuid
 import zlib
 from typing import NamedTuple
 
+from gds_store.cache.tensors import memory_key
 from gds_store.cluster.cargo import Cargo
 from gds_store.cluster.link import Link, Lost
 from gds_store.cluster.roster import Roster
 from gds_store.cluster.shard import Forgotten, SlotKey, Ticket
 from gds_store.errors import DeviceError
 from gds_store.flow.offload.placing import owner_of
-from gds_store.layers.cache.tensors import memory_key
 
 _SLOTS = 1024
 # A worker that the scheduler has dropped cannot be told, and might still answer another client.

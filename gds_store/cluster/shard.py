@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from gds_store.cache.memory import Block, lock
+from gds_store.cache.tiers import MISS
 from gds_store.cluster.cargo import Cargo
-from gds_store.layers.cache.memory import Block, lock
-from gds_store.layers.cache.tiers import MISS
 from gds_store.memory import devices, host
 from gds_store.memory.allocators import Array
 from gds_store.memory.borrow import borrow

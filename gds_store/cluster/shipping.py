@@ -13,7 +13,7 @@ import cloudpickle
 from gds_store.cluster.cargo import Cargo
 from gds_store.flow.contract import Part
 from gds_store.flow.offload.batch import STORAGE, Batch, Column, empty
-from gds_store.layers.cache.service import caches_of
+from gds_store.layers.cached_service import caches_of
 from gds_store.memory import allocators
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import device_of

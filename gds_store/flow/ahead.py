@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
-from gds_store.flow.caller import Caller
+from gds_store.memory.caller import Caller
 from gds_store.workers import Scope, and_finally
 
 T = TypeVar("T")

@@ -7,9 +7,9 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
-from gds_store.flow.caller import Caller
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout
+from gds_store.memory.caller import Caller
 
 # A value, and the number of the source's item that it came from.
 Item: TypeAlias = tuple[Any, int]

@@ -20,7 +20,7 @@ from gds_store.flow.sources import rows as row_source
 from gds_store.flow.sources.feed import Source
 from gds_store.flow.stage import name_of
 from gds_store.formats.lazy import LazyArray
-from gds_store.locations import Location, locate
+from gds_store.store.locations import Location, locate
 
 T = TypeVar("T")
 

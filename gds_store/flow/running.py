@@ -10,13 +10,13 @@ from itertools import takewhile
 from time import perf_counter
 from typing import Any, TypeVar
 
-from gds_store.flow.caller import Caller
 from gds_store.flow.contract import Item, Operator, StageReport
 from gds_store.flow.operators import Shard
 from gds_store.flow.report import Report, delays
 from gds_store.flow.sinks import Labels
 from gds_store.flow.sources.feed import Source
 from gds_store.flow.stage import Meter, Stage
+from gds_store.memory.caller import Caller
 from gds_store.workers import and_finally
 
 T = TypeVar("T")

@@ -7,9 +7,9 @@ from collections.abc import Callable, Generator, Iterator
 from time import perf_counter
 
 from gds_store.errors import FlowError
-from gds_store.flow.caller import Caller
 from gds_store.flow.contract import QUEUE_BYTES, Item, StageReport
 from gds_store.flow.sources.feed import Feed
+from gds_store.memory.caller import Caller
 
 
 class Stage:

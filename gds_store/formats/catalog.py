@@ -9,11 +9,11 @@ from typing import NamedTuple, TypeVar
 
 from gds_store.errors import Changed, FormatError, IsADirectory, NotADirectory, NotFound, Operation
 from gds_store.formats import npy, npz, safetensors
-from gds_store.formats.detection import format_of, is_json, unknown_format
+from gds_store.formats.detection import HEAD_BYTES, format_of, is_json, unknown_format
 from gds_store.formats.finding import find
 from gds_store.formats.headers import Stored, listed, quoted
-from gds_store.formats.pinned import PinnedFile, distrust_caches
 from gds_store.store import Store
+from gds_store.store.versions import OpenVersion, distrust_caches
 from gds_store.workers import for_each, io_depth
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ _HELD_SHARDS = 32
 
 
 class Entry(NamedTuple):
-    file: PinnedFile
+    file: OpenVersion
     stored: Stored
     compressed: npz.Compressed | None = None
 
@@ -38,10 +38,10 @@ class Catalog:
 
     names: Collection[str]
 
-    def __init__(self, file: PinnedFile, lasting: bool) -> None:
+    def __init__(self, file: OpenVersion, lasting: bool) -> None:
         self._file = file
         self._lasting = lasting
-        self._opened_shards: list[PinnedFile] = []
+        self._opened_shards: list[OpenVersion] = []
         self._tensors: dict[str, Stored] = {}
         self._archive: npz.Archive | None = None
         self._index: dict[str, str] | None = None
@@ -76,16 +76,18 @@ class Catalog:
             entries.append(Entry(file, tensors[name]))
         return entries
 
-    def _open_shards(self, keys: list[str]) -> dict[str, tuple[PinnedFile, dict[str, Stored]]]:
+    def _open_shards(self, keys: list[str]) -> dict[str, tuple[OpenVersion, dict[str, Stored]]]:
         store, folder = self._file.store, posixpath.dirname(self._file.path)
-        resting = () if store._engine.service.remote else set(keys[_HELD_SHARDS:])
+        resting = () if store.remote else set(keys[_HELD_SHARDS:])
         shards = {}
         absent: dict[str, OSError] = {}
 
         def open_shard(key: str) -> None:
             path = posixpath.join(folder, key)
             try:
-                file = PinnedFile(store, path, lasting=self._lasting or key in resting)
+                file = OpenVersion(
+                    store, path, lasting=self._lasting or key in resting, head_bytes=HEAD_BYTES
+                )
             except (NotFound, NotADirectory, IsADirectory) as error:
                 absent[path] = error
                 return
@@ -108,7 +110,7 @@ class Catalog:
             file.close()
 
 
-def _tensors_of(file: PinnedFile) -> dict[str, Stored]:
+def _tensors_of(file: OpenVersion) -> dict[str, Stored]:
     if (kind := format_of(file.head)) != "safetensors":
         raise FormatError(f"it is .{kind}, not safetensors") if kind else unknown_format(file.head)
     return safetensors.read_header(file.read, file.size)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ from gds_store.formats.safetensors import TORCH_F4
 from gds_store.formats.selection import select
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout, layout_of
-from gds_store.memory.borrow import is_instance
+from gds_store.memory.borrow import borrow, is_instance
+from gds_store.memory.cuda import Fence
 
 
 def reads_into(
@@ -61,10 +63,20 @@ def fill(reads: list[Read]) -> None:
     carry_out(reads)
 
 
+def fences_of(arrays: Iterable[Array]) -> list[Fence]:
+    """The work that is queued on them. What cannot be filled is left for the load to refuse."""
+    fences: dict[Hashable, Fence] = {}
+    for array in arrays:
+        with suppress(AttributeError, TypeError, ValueError):
+            memory = borrow(place_of(array, _layout(array).dtype).flat, writable=True)
+            fences |= {fence[:2]: fence for fence in memory.fences}
+    return list(fences.values())
+
+
 def warn_of_unused(names: list[str]) -> None:
     if names:
         message = f"into lacks {listed(names)}, which stay unread; say so with select=list(into)"
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=4)
 
 
 def read_into(entry: Entry, index: Any, array: Array) -> Read:

@@ -17,21 +17,23 @@ from gds_store.errors import (
     StoreError,
     Unsupported,
 )
-from gds_store.formats.detection import format_of, is_json
+from gds_store.formats.detection import HEAD_BYTES, format_of, is_json
 from gds_store.formats.headers import quoted
-from gds_store.formats.pinned import PinnedFile
 from gds_store.formats.safetensors import INDEX_SUFFIX
 from gds_store.paths import to_key
 from gds_store.store import Store
+from gds_store.store.versions import OpenVersion
 
 _MODEL = "model.safetensors"
 _SHARD = re.compile(r"-\d+-of-\d+\b").search
 _REVISION = re.compile(rb"\w[\w.-]*").fullmatch
 
 
-def find(store: Store, path: str, *, lasting: bool) -> PinnedFile:
+def find(store: Store, path: str, *, lasting: bool) -> OpenVersion:
     """Open the file of arrays, or the index, that the path stands for."""
-    finder = _Finder(store, lambda key: PinnedFile(store, key, lasting=lasting))
+    finder = _Finder(
+        store, lambda key: OpenVersion(store, key, lasting=lasting, head_bytes=HEAD_BYTES)
+    )
     key = to_key(path)
     try:
         file = finder.open(path)
@@ -45,7 +47,7 @@ def find(store: Store, path: str, *, lasting: bool) -> PinnedFile:
             if found := finder.first(key + INDEX_SUFFIX) or finder.in_folder(key):
                 return found
         raise
-    if store._engine.service.remote and not (format_of(file.head) or is_json(file.head)):
+    if store.remote and not (format_of(file.head) or is_json(file.head)):
         with suppress(StoreError):  # A web server answers for a folder with a page.
             if found := finder.model(posixpath.join(key, _MODEL)):
                 file.close()
@@ -54,20 +56,20 @@ def find(store: Store, path: str, *, lasting: bool) -> PinnedFile:
 
 
 class _Finder:
-    def __init__(self, store: Store, open_file: Callable[[str], PinnedFile]) -> None:
+    def __init__(self, store: Store, open_file: Callable[[str], OpenVersion]) -> None:
         self._store = store
         self.open = open_file
 
-    def first(self, *keys: str) -> PinnedFile | None:
+    def first(self, *keys: str) -> OpenVersion | None:
         for key in keys:
             with suppress(NotFound, NotADirectory, IsADirectory, InvalidPath):
                 return self.open(key)
         return None
 
-    def model(self, key: str) -> PinnedFile | None:
+    def model(self, key: str) -> OpenVersion | None:
         return self.first(key, key + INDEX_SUFFIX)
 
-    def in_folder(self, folder: str) -> PinnedFile | None:
+    def in_folder(self, folder: str) -> OpenVersion | None:
         if found := self.model(posixpath.join(folder, _MODEL)):
             return found
         names = self._names(folder)

@@ -15,7 +15,6 @@ import numpy as np
 
 from gds_store.errors import GdsUnavailable
 from gds_store.formats.catalog import Entry
-from gds_store.formats.pinned import PinnedFile
 from gds_store.formats.places import Place
 from gds_store.formats.selection import Axis, Selection, offsets_of, select, strides_of
 from gds_store.memory import host
@@ -23,6 +22,7 @@ from gds_store.memory.arrays import device_of
 from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import Memory, host_memory
 from gds_store.ranges import Int64s
+from gds_store.store.versions import OpenVersion
 from gds_store.workers import check_cancelled, for_each, io_depth
 
 BLOCK_BYTES = 16 << 20
@@ -67,7 +67,7 @@ class _Direct(NamedTuple):
 
 def carry_out(reads: Iterable[Read]) -> None:
     """Call it on the thread whose streams are meant."""
-    direct: dict[PinnedFile, list[_Direct]] = {}
+    direct: dict[OpenVersion, list[_Direct]] = {}
     staged = []
     for read in reads:
         if not (read.selection or read.entry.stored).nbytes:
@@ -87,7 +87,7 @@ def carry_out(reads: Iterable[Read]) -> None:
     ]
     if transfers:
         # A large transfer keeps the storage busy by itself, and may use all the staging memory.
-        staging_bytes = transfers[0][0].store._engine.settings.tuning.staging_bytes
+        staging_bytes = transfers[0][0].store.settings.tuning.staging_bytes
         fitting = staging_bytes // max(
             memory.nbytes + _PLAN_BYTES * sum(runs.runs for runs in group)
             for _, group, memory in transfers
@@ -99,7 +99,7 @@ def carry_out(reads: Iterable[Read]) -> None:
 
 
 def _needs_gds(read: Read) -> bool:
-    return read.entry.file.store._engine.settings.gds == "require" and bool(_detour(read))
+    return read.entry.file.store.settings.gds == "require" and bool(_detour(read))
 
 
 def _detour(read: Read) -> str | None:
@@ -142,7 +142,7 @@ def _groups(all_runs: list[_Direct]) -> list[list[_Direct]]:
     return groups
 
 
-def _transfer(file: PinnedFile, group: list[_Direct], memory: Memory) -> None:
+def _transfer(file: OpenVersion, group: list[_Direct], memory: Memory) -> None:
     counts = [runs.runs for runs in group]
     offsets, position = np.repeat([runs.offset for runs in group], counts), 0
     for runs in group:
@@ -169,7 +169,7 @@ def _stage(read: Read) -> None:
 
 
 def _fetch(
-    file: PinnedFile, detour: str | None, offsets: Int64s, nbytes: int, out: memoryview
+    file: OpenVersion, detour: str | None, offsets: Int64s, nbytes: int, out: memoryview
 ) -> None:
     file.read_ranges(offsets, nbytes, host_memory(out), detour)
 

@@ -14,10 +14,10 @@ from gds_store.formats.gathering import Read, carry_out
 from gds_store.formats.headers import listed
 from gds_store.formats.places import Maker
 from gds_store.formats.selection import select
-from gds_store.locations import Location, locate, naming
 from gds_store.memory import devices
 from gds_store.memory.allocators import Array
 from gds_store.memory.dtypes import DType
+from gds_store.store.locations import Location, locate, naming
 
 
 def open_array(
@@ -37,7 +37,7 @@ def open_array(
     """
     store, path = locate(url)
     store = copy.copy(store)  # Like an open file, the array outlives the store's `close`.
-    settings = store._engine.settings
+    settings = store.settings
     with naming(url):
         entry = with_catalog(
             "open_array", store, path, lambda found: _entry(found, name), lasting=True

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 from gds_store.formats import filling, selection
 from gds_store.formats.catalog import NAMELESS, Catalog, with_catalog
 from gds_store.formats.gathering import Read, carry_out
 from gds_store.formats.places import Maker
-from gds_store.locations import Location, locate, naming
 from gds_store.memory.allocators import Array
+from gds_store.memory.borrow import settled
+from gds_store.memory.caller import Caller
+from gds_store.store import Store, background
+from gds_store.store.locations import Location, locate, naming
 
 Select: TypeAlias = str | Iterable[str] | Callable[[str], object] | Mapping[str, Any]
 # A predicate, or an index for each name.
@@ -24,6 +30,7 @@ def load(
     framework: Literal["torch", "jax"] | None = None,
     select: Select | None = None,
     into: Mapping[str, Array] | Array | None = None,
+    wait: bool = True,
 ) -> Any:
     """Read one version of a .npy file as an array, or of .npz or safetensors as a dict of them.
 
@@ -34,6 +41,8 @@ def load(
         select: Names; a predicate on names; or a mapping from names to NumPy indices, for parts.
         into: Arrays by name, such as a `state_dict()`, to fill in place and return; for .npy,
             one array. Every name, shape and dtype is checked before any is written.
+        wait: If false, return a future at once. The load then follows the work that the current
+            streams hold now, and owns `into` until the future is done.
 
     Raises:
         FormatError: The file is damaged, is past a limit, or has none of the formats.
@@ -45,18 +54,39 @@ def load(
     store, path = locate(url)
     choice = _choice(select)
     if into is None:
-        settings = store._engine.settings
+        settings = store.settings
         maker = Maker(
             settings.device if device is None else device, framework or settings.framework
         )
-        with naming(url):
-            return with_catalog("load", store, path, lambda found: _load(found, choice, maker))
-    if device is not None or framework is not None:
+        work = partial(_load, choice=choice, maker=maker)
+    elif device is not None or framework is not None:
         raise ValueError("into has a device and a framework of its own; give neither with it")
-    with naming(url):
-        filled, unused = with_catalog("load", store, path, lambda found: _fill(found, choice, into))
-    filling.warn_of_unused(unused)
-    return filled
+    else:
+        into = dict(into) if isinstance(into, Mapping) and not wait else into
+        work = partial(_fill, choice=choice, into=into)
+
+    def run(store: Store) -> Any:
+        with naming(url):
+            result, unused = with_catalog("load", store, path, work)
+        filling.warn_of_unused(unused)
+        return result
+
+    # The caller may close its own store while the load is pending.
+    return run(store) if wait else _later(partial(run, store.variant()), into)
+
+
+def _later(load: Callable[[], Any], into: Any) -> Future[Any]:
+    arrays = into.values() if isinstance(into, dict) else [into]
+    fences = [fence.marked() for fence in filling.fences_of(arrays)]
+    caller = Caller(hand_over=False)
+
+    def run() -> Any:
+        for fence in fences:
+            fence.wait()
+        with caller.adopted(), nullcontext() if into is None else settled():
+            return load()
+
+    return background.start(run)
 
 
 def _choice(select: Select | None) -> _Choice:
@@ -81,7 +111,7 @@ def _indices(catalog: Catalog, choice: _Choice, names: Iterable[str]) -> dict[st
     return dict.fromkeys(filter(choice, names) if choice else names, ...)
 
 
-def _load(catalog: Catalog, choice: _Choice, maker: Maker) -> Any:
+def _load(catalog: Catalog, choice: _Choice, maker: Maker) -> tuple[Any, list[str]]:
     indices = _indices(catalog, choice, catalog.names)
     catalog.require(indices)
     entries = catalog.entries(list(indices))
@@ -104,7 +134,7 @@ def _load(catalog: Catalog, choice: _Choice, maker: Maker) -> Any:
             arrays[name] = maker.transposed(maker.finish(place, kind, entry.stored.shape[::-1]))
         else:
             arrays[name] = maker.finish(place, kind, (part or entry.stored).shape)
-    return arrays[NAMELESS] if catalog.is_array else arrays
+    return arrays[NAMELESS] if catalog.is_array else arrays, []
 
 
 def _fill(catalog: Catalog, choice: _Choice, into: Any) -> tuple[Any, list[str]]:

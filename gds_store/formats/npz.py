@@ -17,10 +17,10 @@ import numpy as np
 from gds_store.errors import FormatError, StoreError
 from gds_store.formats import npy
 from gds_store.formats.headers import Stored, quoted
-from gds_store.formats.pinned import PinnedFile
 from gds_store.memory import host
 from gds_store.memory.regions import host_memory
 from gds_store.ranges import Int64s
+from gds_store.store.versions import OpenVersion
 
 MAX_DIRECTORY_BYTES = 100_000_000
 MAX_EXPANSION = 1100  # Deflate cannot pass 1,032.
@@ -34,7 +34,7 @@ _ENCRYPTED = 1
 
 
 class Archive:
-    def __init__(self, file: PinnedFile) -> None:
+    def __init__(self, file: OpenVersion) -> None:
         self._file = file
         self._cursor = _Cursor(file)
         with _translating("the zip archive is truncated or damaged"):
@@ -156,7 +156,7 @@ class Expansion:
 class _Cursor:
     """As much of a file as `zipfile` needs."""
 
-    def __init__(self, file: PinnedFile) -> None:
+    def __init__(self, file: OpenVersion) -> None:
         self._file = file
         self._position = 0
         self._detour: str | None = None

@@ -11,13 +11,14 @@ import numpy as np
 from gds_store.formats.headers import Stored
 from gds_store.formats.safetensors import TORCH_F4
 from gds_store.formats.selection import strides_of
-from gds_store.memory import cuda, host
+from gds_store.memory import host
 from gds_store.memory.allocators import FRAMEWORKS, Array, allocator
 from gds_store.memory.arrays import is_contiguous
-from gds_store.memory.borrow import borrow, is_instance
+from gds_store.memory.borrow import borrow
 from gds_store.memory.copies import copy
 from gds_store.memory.dtypes import DType
 from gds_store.memory.regions import DeviceRegion, HostRegion, Memory
+from gds_store.memory.strided import hull
 from gds_store.system import PAGE_BYTES
 
 _ALIGNMENT_BYTES = 64  # as PyTorch's and JAX's own arrays have
@@ -66,29 +67,12 @@ def place_of(array: Array, dtype: DType) -> Place:
     Raises:
         TypeError, ValueError: It cannot be filled.
     """
-    place = Place(array, dtype) if is_contiguous(array) else _strided(array, dtype)
+    place = Place(array, dtype)
+    if not is_contiguous(array):
+        flat, strides, start = hull(array, dtype.itemsize)
+        place = Place(flat, dtype, strides, start)
     borrow(place.flat, writable=True)
     return place
-
-
-def _strided(array: Array, dtype: DType) -> Place:
-    is_torch = is_instance(array, "torch", "Tensor")
-    strides = tuple(n * dtype.itemsize for n in array.stride()) if is_torch else array.strides
-    nbytes = dtype.itemsize
-    for step, length in sorted(zip(map(abs, strides), array.shape, strict=True)):
-        if length > 1 and not step:
-            raise ValueError("it is broadcast, so its items share their memory")
-        nbytes += (length - 1) * step
-    start = sum((1 - n) * step for n, step in zip(array.shape, strides, strict=True) if step < 0)
-    if is_torch:
-        flat = array.detach().as_strided([nbytes // dtype.itemsize], [1])
-    elif is_instance(array, "cupy", "ndarray"):
-        flat = cuda.load().cupy.ndarray(nbytes, np.uint8, array.data - start)
-    else:
-        array = np.asarray(array)
-        flat = host.view_at(array.ctypes.data - start, nbytes, array)
-        flat = flat if array.flags.writeable else flat.toreadonly()
-    return Place(flat, dtype, strides, start)
 
 
 class Kind(NamedTuple):

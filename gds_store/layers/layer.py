@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from itertools import chain, islice
 from typing import NamedTuple, TypeVar
 
-from gds_store.ranges import Ranges, Span
-from gds_store.services.access import Sink, Source, Tuning
+from gds_store.plans import Plan, Plans, Request, Tuning
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 
 T = TypeVar("T")
@@ -100,12 +100,18 @@ class _Reader(Reader):
         self._layer = layer
         self._key = key
 
-    def plan(self, ranges: Ranges, tuning: Tuning, *, rehearsal: bool = False) -> Source:
-        source = self._inner.plan(ranges, tuning, rehearsal=rehearsal)
-        return source.through(lambda n, read: self._layer.around(Call("read", self._key, n), read))
+    def locate(self, request: Request) -> Plans:
+        return self._inner.locate(request)
 
-    def descriptor(self) -> int | None:
-        return self._inner.descriptor()
+    def plans(self, request: Request) -> Plans:
+        with closing(self._inner.plans(request)) as plans:
+            for plan in plans:
+                yield plan.within(
+                    lambda n, read: self._layer.around(Call("read", self._key, n), read)
+                )
+
+    def prefetch(self, request: Request) -> Generator[Plan, None, bool]:
+        return self._inner.prefetch(request)
 
     def version_tag(self) -> str | None:
         return self._inner.version_tag()
@@ -123,15 +129,12 @@ class _Writer(Writer):
         self._layer = layer
         self._key = key
 
-    def plan(self, span: Span, tuning: Tuning) -> Sink:
-        sink = self._inner.plan(span, tuning)
-        return sink.through(lambda n, write: self._layer.around(Call("write", self._key, n), write))
+    def plan(self, offset: int, nbytes: int, tuning: Tuning) -> Plan:
+        plan = self._inner.plan(offset, nbytes, tuning)
+        return plan.within(lambda n, write: self._layer.around(Call("write", self._key, n), write))
 
     def descriptor(self) -> int | None:
         return self._inner.descriptor()
-
-    def local_path(self) -> str:
-        return self._inner.local_path()
 
     def commit(self) -> None:
         self._layer.around(Call("commit", self._key), self._inner.commit)

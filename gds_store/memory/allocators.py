@@ -46,6 +46,18 @@ class Allocator:
     def _empty(self, nbytes: int) -> tuple[Array, Memory]:
         return _on_host(host.empty(nbytes))
 
+    def marked(self) -> Allocator:
+        """As `Memory.marked`. A new array must wait for whatever used its block until then."""
+        return self
+
+    def adopt(self, data: host.Bytes) -> Array:
+        """An array as `empty` gives them, made of bytes that nobody else has, if it `adopts`."""
+        return data
+
+    @property
+    def adopts(self) -> bool:
+        return self.gpu is None
+
     def dtype(self, dtype: Any) -> Any:
         """The framework's own dtype for what the caller named."""
         resolved = numpy_dtype(dtype)
@@ -79,7 +91,7 @@ class _CuPy(Allocator):
                 with self._stream:
                     array = cupy.ndarray(nbytes, _BYTE)
         region = DeviceRegion([DeviceView(array.data.ptr, nbytes, array)], self.gpu)
-        return array, Memory([region], [(self.gpu, self._fence)])
+        return array, Memory([region], [self._fence])
 
     def dtype(self, dtype: Any) -> Any:
         return _native(super().dtype(dtype))
@@ -107,7 +119,10 @@ class _Torch(Allocator):
         except torch.cuda.OutOfMemoryError as error:
             raise DeviceFull(f"PyTorch cannot allocate {nbytes} bytes on the GPU") from error
         region = DeviceRegion([DeviceView(tensor.data_ptr(), nbytes, tensor)], self.gpu)
-        return tensor, Memory([region], [(self.gpu, self._fence)])
+        return tensor, Memory([region], [self._fence])
+
+    def adopt(self, data: host.Bytes) -> Array:
+        return self._torch.from_numpy(data) if len(data) else self._empty(0)[0]
 
     def dtype(self, dtype: Any) -> Any:
         named = getattr(self._torch, dtype, None) if isinstance(dtype, str) else dtype
@@ -158,7 +173,17 @@ class _Jax(Allocator):
         return self._jax.device_put(array, self._jax.devices("cpu")[0], may_alias=True)
 
 
+class _Bytes(Allocator):
+    def _empty(self, nbytes: int) -> tuple[Array, Memory]:
+        result, view = host.empty_bytes(nbytes)
+        return result, host_memory(view)
+
+    def adopt(self, data: host.Bytes) -> Array:
+        return data.tobytes()
+
+
 NUMPY = Allocator()
+BYTES = _Bytes()
 
 
 def allocator(device: str, framework: str | None) -> Allocator:

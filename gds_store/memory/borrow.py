@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import re
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -30,6 +32,23 @@ class _Loan(NamedTuple):
     stream: object = None  # where its library queues work on it; None if it does not say
 
 
+class _ThreadState(threading.local):
+    settled = False
+
+
+_thread = _ThreadState()
+
+
+@contextmanager
+def settled() -> Iterator[None]:
+    """A block in which the arrays that this thread borrows have been waited for already."""
+    _thread.settled = True
+    try:
+        yield
+    finally:
+        _thread.settled = False
+
+
 def borrow(arrays: object, *, writable: bool, stream: object = None) -> Memory:
     """Describe an array, or a list of them. Call it on the thread whose streams are meant.
 
@@ -37,6 +56,8 @@ def borrow(arrays: object, *, writable: bool, stream: object = None) -> Memory:
         TypeError: It is no array, or holds Python objects.
         ValueError: It is not C-contiguous, or is read-only and has to be written.
     """
+    if isinstance(arrays, Memory):
+        return arrays
     loans = [_lend(a) for a in arrays] if isinstance(arrays, list | tuple) else [_lend(arrays)]
     if writable and any(loan.read_only for loan in loans):
         raise ValueError("the buffer is read-only")
@@ -51,13 +72,15 @@ def borrow(arrays: object, *, writable: bool, stream: object = None) -> Memory:
     return Memory(regions or [HostRegion([])], _fences(filled, stream))
 
 
-def _fences(loans: list[_Loan], stream: object) -> list[tuple[Gpu, Fence]]:
+def _fences(loans: list[_Loan], stream: object) -> list[Fence]:
     if stream is not None:
         # Pinned host memory, too, can have copies queued on it.
         gpus = {loan.gpu for loan in loans if loan.gpu} or {cuda.load().gpu()}
-        return [(gpu, gpu.fence(stream)) for gpu in gpus]
+        return [gpu.fence(stream) for gpu in gpus]
+    if _thread.settled:
+        return []
     streams = {(loan.gpu, id(loan.stream)): loan.stream for loan in loans if loan.gpu}
-    return [(gpu, gpu.fence(named)) for (gpu, _), named in streams.items()]
+    return [gpu.fence(named) for (gpu, _), named in streams.items()]
 
 
 def _lend(array: Any) -> _Loan:

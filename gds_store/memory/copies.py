@@ -5,60 +5,60 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from gds_store.memory import host
+from gds_store import core, system
 from gds_store.memory.cuda import Gpu
-from gds_store.memory.regions import DeviceRegion, DeviceView, Memory
-from gds_store.memory.ring import ring_of
-from gds_store.workers import and_finally
+from gds_store.memory.regions import DeviceRegion, Memory, Region
+from gds_store.ranges import Int64s, Ranges
+
+_PIECE_BYTES = 4 << 20
+_LANE_BYTES = 1 << 20
 
 
 def copy(source: Memory, target: Memory) -> None:
-    """Fill `target`, once earlier work on both is over. On return any stream may use it."""
+    """Fill `target`, once earlier work on both is over. On return any stream may use it.
+
+    The copies are made in no order, so no part of the target may be a source too.
+    """
     if source.nbytes != target.nbytes:
         raise ValueError(f"out has {target.nbytes} bytes, but the data has {source.nbytes}")
     source.wait()
     target.wait()
-    queued: dict[Gpu, list[tuple[int, int, int]]] = {}
-    for gpu, origin, goal in _pairs(source, target):
-        if gpu is None:
-            host.copy(goal, origin)
+    queued: dict[Gpu | None, tuple[list[Any], list[Any]]] = {}
+    for gpu, origins, goals in _pairs(source, target):
+        all_origins, all_goals = queued.setdefault(gpu, ([], []))
+        all_origins += origins
+        all_goals += goals
+    for gpu, (origins, goals) in queued.items():
+        parts = Ranges.one(0, sum(map(len, goals))).parts
+        if gpu:
+            gpu.ring.copy(goals, origins, parts)
         else:
-            queued.setdefault(gpu, []).append((_address(goal), _address(origin), len(goal)))
-    for gpu, copies in queued.items():
-        _copy_on(gpu, copies)
+            _move(origins, parts, goals, None, 0)
 
 
-def _copy_on(gpu: Gpu, copies: list[tuple[int, int, int]]) -> None:
-    ring, runtime = ring_of(gpu), gpu.runtime
-
-    def run() -> None:
-        for goal, origin, nbytes in copies:
-            runtime.memcpyAsync(goal, origin, nbytes, runtime.memcpyDefault, ring.uploads)
-        runtime.streamSynchronize(ring.uploads)
-
-    with gpu.current():
-        and_finally(run, lambda: ring.settle(ring.uploads))
+def spread(source: list[Any], parts: Int64s, region: Region, staging_bytes: int) -> None:
+    """Fill parts of a region, which nothing else is using, from the host and through the ring."""
+    ring = region.gpu.ring if isinstance(region, DeviceRegion) else None
+    _move(source, parts, region.views, ring, staging_bytes)
 
 
-def _pairs(source: Memory, target: Memory) -> Iterator[tuple[Gpu | None, Any, Any]]:
-    """Views of equal length on the two sides, and the GPU that either is on."""
-    origins = _views(source)
-    origin_gpu: Gpu | None = None
-    origin: Any = b""
-    for gpu, goal in _views(target):
-        while len(goal):
-            while not len(origin):
-                origin_gpu, origin = next(origins)
-            nbytes = min(len(origin), len(goal))
-            yield gpu or origin_gpu, origin[:nbytes], goal[:nbytes]
-            origin, goal = origin[nbytes:], goal[nbytes:]
+def _move(
+    source: list[Any], parts: Int64s, views: list[Any], ring: core.Ring | None, staging_bytes: int
+) -> None:
+    extent = source, parts, core.Access.BUFFERED, False
+    piece_bytes = _LANE_BYTES if ring else _PIECE_BYTES
+    core.move([extent], views, ring, False, system.cores(), piece_bytes, staging_bytes)
 
 
-def _views(memory: Memory) -> Iterator[tuple[Gpu | None, Any]]:
-    for region in memory.regions:
-        for view in region.views:
-            yield region.gpu if isinstance(region, DeviceRegion) else None, view
-
-
-def _address(view: memoryview | DeviceView) -> int:
-    return view.address if isinstance(view, DeviceView) else host.address_of(view)
+def _pairs(source: Memory, target: Memory) -> Iterator[tuple[Gpu | None, list[Any], list[Any]]]:
+    """Views of the same bytes on the two sides, and the GPU that either is on."""
+    origins = iter(source.regions)
+    origin, used = next(origins), 0
+    for goal in target.regions:
+        filled = 0
+        while filled < goal.nbytes:
+            while used == origin.nbytes:
+                origin, used = next(origins), 0
+            nbytes = min(origin.nbytes - used, goal.nbytes - filled)
+            yield goal.gpu or origin.gpu, origin.window(used, nbytes), goal.window(filled, nbytes)
+            used, filled = used + nbytes, filled + nbytes

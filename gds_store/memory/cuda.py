@@ -7,13 +7,11 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
+from gds_store import core, system
 from gds_store.errors import DeviceError, DeviceFull, StoreError
 from gds_store.memory import driver
-
-# Blocks until earlier work on some memory is over. Any thread may call it, with the GPU current.
-Fence: TypeAlias = Callable[[], object]
 
 _PER_THREAD_STREAM = 2
 _OUT_OF_MEMORY = 2
@@ -74,36 +72,74 @@ class Gpu:
         self.cuda = cuda
         self.runtime = cuda.runtime
         self.index = index
+        self._rings: list[core.Ring] = []
 
     @functools.cached_property
     def context(self) -> int:
         return self.cuda.driver.primary_context(self.index)
 
+    @property
+    def live_context(self) -> int:
+        """The context, unless this is a forked child."""
+        if _state is not self.cuda:
+            raise driver.after_fork()
+        return self.context
+
+    @property
+    def ring(self) -> core.Ring:
+        context = self.live_context
+        if not self._rings:
+            node = system.numa_node(self.cuda.call(self.runtime.deviceGetPCIBusId, self.index))
+            # Of two racing threads one makes a ring in vain, which has pinned nothing yet.
+            self._rings.append(core.Ring(context, -1 if node is None else node))
+        return self._rings[0]
+
     def current(self) -> _Current:
         """A block in which this GPU is the thread's, and CUDA's failures are `DeviceError`s."""
         return _Current(self)
 
-    def new_stream(self) -> int:
-        """A stream that waits for no other. As a bare handle, no forked child tries to free it."""
+    @functools.cached_property
+    def handover_stream(self) -> int:
+        """The stream that DLPack producers are asked to order their work before.
+
+        It waits for no other. As a bare handle, no forked child tries to free it.
+        """
         with self.current():
             return int(self.runtime.streamCreateWithFlags(self.runtime.streamNonBlocking))
 
-    @functools.cached_property
-    def handover_stream(self) -> int:
-        """The stream that DLPack producers are asked to order their work before."""
-        return self.new_stream()
-
     def fence(self, stream: object) -> Fence:
-        """Wait, later, for a stream: CuPy's, PyTorch's, or a handle. None means all of them."""
-        if stream is None:
-            return self.runtime.deviceSynchronize  # type: ignore[no-any-return]
-        if (handle := _handle(stream)) != _PER_THREAD_STREAM:
-            return lambda keep_alive=stream: self.runtime.streamSynchronize(handle)  # type: ignore[misc]
+        """For a stream: CuPy's, PyTorch's, or a handle. None means all of them."""
+        fence = Fence(self, None if stream is None else _handle(stream), stream)
         # On another thread this handle would mean another stream.
-        with self.current():
-            event = self.cuda.cupy.cuda.Event(disable_timing=True)
-            self.runtime.eventRecord(event.ptr, _PER_THREAD_STREAM)
-        return event.synchronize  # type: ignore[no-any-return]
+        return fence.marked() if fence.work == _PER_THREAD_STREAM else fence
+
+
+class Fence(NamedTuple):
+    """Earlier work on some memory, which any thread may wait for.
+
+    Attributes:
+        work: A stream's handle, a point in a stream, or None for the whole GPU.
+        owner: What keeps the stream alive.
+    """
+
+    gpu: Gpu
+    work: int | core.Mark | None
+    owner: object = None
+
+    def marked(self) -> Fence:
+        """Only what the stream holds now, and not what it gets before the wait."""
+        if isinstance(self.work, int):
+            return self._replace(work=core.Mark(self.gpu.live_context, self.work))
+        return self
+
+    def wait(self) -> None:
+        context = self.gpu.live_context
+        if isinstance(self.work, int):
+            core.wait_for_stream(context, self.work)
+        elif self.work is None:
+            core.wait_for_device(context)
+        else:
+            self.work.wait()
 
 
 class _Current:
@@ -114,16 +150,11 @@ class _Current:
         self._gpu = gpu
 
     def __enter__(self) -> None:
-        if _state is not self._gpu.cuda:
-            raise driver.after_fork()
-        contexts = self._gpu.cuda.contexts
-        self._previous = self._gpu.cuda.call(contexts.ctxGetCurrent)
-        if self._previous != self._gpu.context:
-            self._gpu.cuda.call(contexts.ctxSetCurrent, self._gpu.context)
+        self._previous = core.exchange_context(self._gpu.live_context)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._previous != self._gpu.context:
-            self._gpu.cuda.call(self._gpu.cuda.contexts.ctxSetCurrent, self._previous)
+            core.exchange_context(self._previous)
         if isinstance(error, self._gpu.cuda.failures):
             raise _translate(error) from error
 

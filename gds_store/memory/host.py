@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-from collections.abc import Iterable
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import TypeAlias
@@ -43,11 +42,8 @@ def aligned(nbytes: int, alignment: int) -> Bytes:
     return block[skip : skip + nbytes]
 
 
-def huge_pages(nbytes: int, *, permanent: bool = False) -> Bytes:
-    """A mapping of its own, which faults in 2 MiB at a time where the kernel allows that.
-
-    A permanent one is for DMA: it is never unmapped, and forked children do not get it.
-    """
+def huge_pages(nbytes: int) -> Bytes:
+    """A mapping of its own, which faults in 2 MiB at a time where the kernel allows that."""
     try:
         mapping = mmap.mmap(-1, nbytes + HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
     except OSError as error:
@@ -56,11 +52,6 @@ def huge_pages(nbytes: int, *, permanent: bool = False) -> Bytes:
     skip = -block.ctypes.data % HUGE_PAGE_BYTES
     with suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE, skip, nbytes - nbytes % HUGE_PAGE_BYTES)
-    if permanent:
-        # A child that unmapped it at exit would hit whatever it has put at these addresses.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(mapping))
-        with suppress(AttributeError, OSError):
-            mapping.madvise(mmap.MADV_DONTFORK)
     return block[skip : skip + nbytes]
 
 
@@ -92,17 +83,3 @@ def copy(target: memoryview, source: memoryview) -> None:
         target[:] = source
     else:
         np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
-
-
-def scatter(source: memoryview, targets: Iterable[memoryview]) -> None:
-    """Fill the targets in turn from the start of `source`."""
-    for target in targets:
-        copy(target, source[: len(target)])
-        source = source[len(target) :]
-
-
-def gather(target: memoryview, sources: Iterable[memoryview]) -> None:
-    """Pack the sources at the start of `target`."""
-    for source in sources:
-        copy(target[: len(source)], source)
-        target = target[len(source) :]

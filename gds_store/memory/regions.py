@@ -38,20 +38,22 @@ View = TypeVar("View", memoryview, DeviceView)
 class _Views(Generic[View]):
     """Views that count as one run of bytes."""
 
-    __slots__ = ("_ends", "nbytes", "views")
+    __slots__ = ("ends", "nbytes", "views")
 
     def __init__(self, views: list[View]) -> None:
         self.views: list[View] = views
-        self._ends = [len(views[0])] if len(views) == 1 else list(accumulate(map(len, views)))
-        self.nbytes = self._ends[-1] if views else 0
+        self.ends = [len(views[0])] if len(views) == 1 else list(accumulate(map(len, views)))
+        self.nbytes = self.ends[-1] if views else 0
 
     def window(self, position: int, nbytes: int) -> list[View]:
         """The views, none empty, that hold `nbytes` from `position` on."""
+        if nbytes and nbytes == self.nbytes and len(self.views) == 1:
+            return self.views[:]
         found: list[View] = []
-        index = bisect_right(self._ends, position)
+        index = bisect_right(self.ends, position)
         while nbytes:
             view = self.views[index]
-            start = position - (self._ends[index] - len(view))
+            start = position - (self.ends[index] - len(view))
             if part := view[start : start + nbytes]:
                 found.append(part)
             position, nbytes, index = position + len(part), nbytes - len(part), index + 1
@@ -60,6 +62,7 @@ class _Views(Generic[View]):
 
 class HostRegion(_Views[memoryview]):
     __slots__ = ()
+    gpu = None
 
 
 class DeviceRegion(_Views[DeviceView]):
@@ -76,12 +79,17 @@ Region: TypeAlias = HostRegion | DeviceRegion
 class Memory:
     """All the memory of a transfer, in order, and the work that may still be using it."""
 
-    __slots__ = ("_fences", "nbytes", "regions")
+    __slots__ = ("fences", "nbytes", "regions")
 
-    def __init__(self, regions: list[Region], fences: list[tuple[Gpu, Fence]]) -> None:
+    def __init__(self, regions: list[Region], fences: list[Fence]) -> None:
         self.regions = regions
         self.nbytes = regions[0].nbytes if len(regions) == 1 else sum(r.nbytes for r in regions)
-        self._fences = fences
+        self.fences = fences
+
+    @property
+    def gpu(self) -> Gpu | None:
+        """Where it begins."""
+        return self.regions[0].gpu
 
     def prefix(self, nbytes: int) -> Memory:
         """The first `nbytes` of it."""
@@ -94,12 +102,15 @@ class Memory:
                 regions.append(DeviceRegion(region.window(0, part), region.gpu))
             if not (nbytes := nbytes - part):
                 break
-        return Memory(regions, self._fences)
+        return Memory(regions, self.fences)
+
+    def marked(self) -> Memory:
+        """For a transfer that starts later: it waits only for the work that is queued now."""
+        return Memory(self.regions, [fence.marked() for fence in self.fences])
 
     def wait(self) -> None:
-        for gpu, fence in self._fences:
-            with gpu.current():
-                fence()
+        for fence in self.fences:
+            fence.wait()
 
 
 def host_memory(view: memoryview) -> Memory:

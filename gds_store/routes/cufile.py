@@ -18,11 +18,13 @@ from gds_store import system
 from gds_store.errors import Changed, GdsUnavailable
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import DeviceRegion, DeviceView
-from gds_store.ranges import Piece, Ranges, cut, spans
+from gds_store.plans import InFile, Plan, ToFile
+from gds_store.ranges import Ranges
 from gds_store.workers import for_each
 
-# cuFile's own largest request, by default.
-CHUNK_BYTES = 16 << 20
+# Its calls are longer than a plan's pieces: by default, as long as cuFile's own largest request.
+_PIECES_PER_CALL = 4
+_LEAST_CALL_BYTES = 2 << 20
 
 _ASK_DOCTOR = "Run gds-store doctor on this path, and see cufile.log."
 _OPAQUE_FD = 1
@@ -59,7 +61,10 @@ def _import_kvikio() -> Any:
 class File:
     """An open file as cuFile knows it. Whatever cuFile refuses is a `GdsUnavailable`."""
 
-    def __init__(self, path: str, gpu: Gpu, *, writable: bool) -> None:
+    def __init__(self, place: InFile | ToFile, gpu: Gpu) -> None:
+        writable = isinstance(place, ToFile)
+        # The second is the inode that the reader holds, even if another has taken its name.
+        path = place.name() if isinstance(place, ToFile) else f"/proc/self/fd/{place.file.fd}"
         with ExitStack() as undo:
             with gpu.current():
                 try:
@@ -74,18 +79,17 @@ class File:
     def close(self) -> None:
         self._file.close()
 
-    def transfer(self, ranges: Ranges, region: DeviceRegion, workers: int) -> None:
-        """Move the bytes, in the direction for which the file was opened."""
+    def move(self, runs: Ranges, region: DeviceRegion, workers: int, plan: Plan) -> None:
+        """Move runs that each lie in one view, in the direction for which the file was opened."""
 
-        def move_piece(piece: Piece) -> None:
-            start, part = piece
+        def move_piece(piece: list[int]) -> None:
+            position, offset, nbytes = piece
             with region.gpu.current():
-                for position, (offset, nbytes) in spans(part):
-                    for view in region.window(start + position, nbytes):
-                        _move(self._call, view, offset)
-                        offset += len(view)
+                _move(self._call, *region.window(position, nbytes), offset=offset)
 
-        for_each(move_piece, *cut(ranges, CHUNK_BYTES, workers))
+        share = -(-runs.nbytes // (workers * _LEAST_CALL_BYTES)) * _LEAST_CALL_BYTES
+        pieces = runs.cut(min(_PIECES_PER_CALL * plan.piece_bytes, share) or 1).parts.tolist()
+        for_each(move_piece, pieces, min(workers, len(pieces)))
 
 
 class _Nameless(GdsUnavailable, Changed):
@@ -119,7 +123,7 @@ def _open(path: str, writable: bool) -> Any:
     )
 
 
-def _move(call: Callable[..., int], view: DeviceView, offset: int) -> None:
+def _move(call: Callable[..., int], view: DeviceView, *, offset: int) -> None:
     system_errno = _thread_errno()
     while view:
         system_errno.value = 0

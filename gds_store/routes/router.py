@@ -1,28 +1,34 @@
-"""Takes each transfer down its route, and falls back where it may."""
+"""The one loop: it chooses a route for each extent of a plan, and hands the plan to the movers."""
 
 from __future__ import annotations
 
-import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 
-import numpy as np
-
+from gds_store import movers
 from gds_store.errors import Changed, GdsUnavailable
+from gds_store.machine import platform
 from gds_store.memory.cuda import Gpu
-from gds_store.memory.host import Bytes
 from gds_store.memory.regions import DeviceRegion, HostRegion, Memory, Region
-from gds_store.ranges import Ranges, Span, count, window
-from gds_store.routes import bounce, cufile, host, platform
-from gds_store.routes.choice import HOST, NOT_LOCAL, Choice, DeviceTransfer, choose, combined
-from gds_store.routes.held import HeldRead
-from gds_store.services.access import Access, Source, Tuning
+from gds_store.plans import Extent, InFile, Plan, Plans, Request, ToFile, Tuning
+from gds_store.ranges import Ranges
+from gds_store.routes import cufile
+from gds_store.routes.choice import (
+    DEVICE,
+    HOST,
+    NOT_LOCAL,
+    SHORT_RUNS,
+    WORTHWHILE_BYTES,
+    WORTHWHILE_RUN_BYTES,
+    Choice,
+    Facts,
+    Tally,
+    choose,
+)
 from gds_store.services.contract import Reader, Writer
-from gds_store.services.holdings import parts_of
-from gds_store.workers import io_depth
-
-_BYTE = np.dtype(np.uint8)
+from gds_store.workers import for_each, io_depth
 
 
 class Router:
@@ -36,161 +42,152 @@ class Router:
     def read(self, reader: Reader, ranges: Ranges, memory: Memory, *, new: bool = False) -> Choice:
         """Fill the memory from ranges of the same total size. Nobody else has `new` memory yet."""
         memory.wait()
+        tally = Tally()
         try:
-            choice = _in_turn(
-                memory, lambda at, to: self._read(reader, window(ranges, at, to.nbytes), to, new)
-            )
+            for position, region in _regions(memory):
+                whole = region.nbytes == ranges.nbytes
+                share = ranges if whole else ranges.window(position, region.nbytes)
+                plans = reader.plans(self._request(share, region.gpu, new))
+                movers.each(plans, partial(self._run, region, tally, False))
         except GdsUnavailable:
             reader.verify()  # cuFile cannot tell a file that shrank from a fault of its own.
             raise
         reader.verify()
-        return choice
-
-    def read_small(self, reader: Reader, span: Span) -> tuple[Bytes, Choice]:
-        """The host route at its shortest: one call, into a new array."""
-        array, source = np.empty(span.nbytes, _BYTE), reader.plan(span, self._tuning)
-        try:
-            if span.nbytes:
-                source.read(span.offset, [array.data])
-        finally:
-            source.release()
-        reader.verify()
-        return array, _noted(HOST, source.note)
+        return tally.total() if tally else self.choose_small(memory.gpu)
 
     def write(self, writer: Writer, offset: int, memory: Memory) -> Choice:
         memory.wait()
-        return _in_turn(
-            memory, lambda at, of: self._write(writer, Span(offset + at, of.nbytes), of)
-        )
+        tally = Tally()
+        for position, region in _regions(memory):
+            plan = writer.plan(offset + position, region.nbytes, self._tuning)
+            self._run(region, tally, True, plan)
+        return tally.total()
 
     def explain(self, reader: Reader, gpu: Gpu | None) -> Choice:
         """What a read of the whole object would do."""
-        span = Span(0, reader.size)
-        source = reader.plan(span, self._tuning, rehearsal=True)
-        try:
-            if gpu is None:
-                if source.holdings:
-                    source.holdings.foresee(parts_of(span))
-                return _noted(HOST, source.note)
-            if source.holdings:
-                return _noted(self._held(source, gpu).read(span, None), source.note)
-            choice = self._choose(reader, source, span.nbytes, runs=1)
-            if choice.route == "cufile":
-                try:
-                    _open_cufile(reader, gpu).close()
-                    return choice
-                except GdsUnavailable as refusal:
-                    choice = self._fall_back(refusal, warn=False)
-            return _noted(choice, source.note)
-        finally:
-            source.release()
+        tally = Tally()
+
+        def route(plan: Plan) -> None:
+            for extent in plan.extents:
+                choice = self._choose(extent, gpu, reader.size)
+                if gpu and choice.route == "cufile":
+                    choice = self._by_cufile(extent, gpu, None, plan) or choice
+                tally.add(choice, extent)
+
+        movers.each(reader.locate(self._request(Ranges.one(0, reader.size), gpu, False)), route)
+        return tally.total() if tally else self.choose_small(gpu)
 
     def prefetch(self, reader: Reader, gpu: Gpu | None) -> bool:
         """Have a cache fetch the whole object. False if none would keep it."""
-        span = Span(0, reader.size)
-        source = reader.plan(span, self._tuning, rehearsal=True)  # It does not count as a use.
+        kept = False
+
+        def plans() -> Plans:
+            nonlocal kept
+            kept = yield from reader.prefetch(self._request(Ranges.one(0, reader.size), gpu, False))
+
+        movers.each(plans(), partial(self._run, HostRegion([]), Tally(), False))
+        return kept
+
+    def choose_small(self, gpu: Gpu | None) -> Choice:
+        """The route of a transfer that is too small for its storage to have a say."""
+        return choose(Facts(0, False, None), self._gds) if gpu else HOST
+
+    def _request(self, ranges: Ranges, gpu: Gpu | None, new: bool) -> Request:
+        files = None
+        if gpu and self._gds == "require":
+            files = "needed"
+        elif gpu and self._gds == "auto" and ranges.nbytes >= WORTHWHILE_BYTES:
+            files = "wanted"
+        # On their way to a GPU, remote bytes land in the ring's slots.
+        return Request(ranges, self._tuning, gpu, files, private=new or bool(gpu))
+
+    def _run(self, region: Region, tally: Tally, write: bool, plan: Plan) -> None:
+        region = plan.into or region
+        routed = [(self._choose(e, region.gpu, region.nbytes), e) for e in plan.extents]
+        done: list[tuple[Choice, Extent]] = []
+        if any(choice.route == "cufile" for choice, _ in routed):
+            assert isinstance(region, DeviceRegion)
+            done, routed = self._run_cufile(routed, plan, region)
+            plan = plan._replace(extents=[extent for _, extent in routed])
+        refusal = movers.move(plan, region, self._tuning.staging_bytes, write=write)
+        for choice, extent in (*done, *routed) if plan.counted else ():
+            tally.add(choice, extent, refusal)
+
+    def _choose(self, extent: Extent, gpu: Gpu | None, transfer_bytes: int) -> Choice:
+        place = extent.place
+        if gpu is None:
+            return HOST
+        if isinstance(place, DeviceRegion):
+            return DEVICE
+        obstacle = NOT_LOCAL if not isinstance(place, InFile | ToFile) else None
+        if isinstance(place, InFile) and self._gds != "never":
+            obstacle = platform.gds_obstacle(place.file.fd, place.file.device)
+        elif isinstance(place, ToFile) and self._gds != "never":
+            obstacle = platform.gds_obstacle(place.fd)
+        return choose(Facts(transfer_bytes, extent.is_direct, obstacle), self._gds)
+
+    def _run_cufile(
+        self, routed: list[tuple[Choice, Extent]], plan: Plan, region: DeviceRegion
+    ) -> tuple[list[tuple[Choice, Extent]], list[tuple[Choice, Extent]]]:
+        """What cuFile has moved, and what is left: the short runs, and whatever it refused."""
+        done, left = [], [pair for pair in routed if pair[0].route != "cufile"]
+
+        def run(pair: tuple[Choice, Extent]) -> None:
+            choice, extent = pair
+            if extent.ranges.nbytes:
+                # A run lies in one piece both in the file and in memory.
+                runs = extent.ranges.split(region.ends).parts
+                long = runs[:, 2] >= (0 if self._gds == "require" else WORTHWHILE_RUN_BYTES)
+                if not long.all():
+                    short = Ranges.of(runs[~long]) if long.any() else extent.ranges
+                    left.append((SHORT_RUNS, extent._replace(ranges=short)))
+                if not long.any():
+                    return
+                extent = extent._replace(ranges=Ranges.of(runs[long]))
+            if instead := self._by_cufile(extent, region.gpu, region, plan):
+                left.append((instead, extent))
+            else:
+                done.append((choice, extent))
+
+        chosen = [pair for pair in routed if pair[0].route == "cufile"]
+        for_each(run, chosen, min(len(chosen), self._tuning.threads or io_depth()))
+        return done, left
+
+    def _by_cufile(
+        self, extent: Extent, gpu: Gpu, region: DeviceRegion | None, plan: Plan
+    ) -> Choice | None:
+        """Move the runs, or with no region only open the file. Returns any fallback."""
+        place, ranges = extent.place, extent.ranges
+        assert isinstance(place, InFile | ToFile)
         try:
-            if not source.holdings:
-                return False
-            below = source.holdings.prefetch(parts_of(span))
-            return (gpu is not None and self._held(source, gpu).prefetch(span)) or below
-        finally:
-            source.release()
-
-    def _held(self, source: Source, gpu: Gpu) -> HeldRead:
-        def by_cufile(
-            file: Reader, ranges: Ranges, region: DeviceRegion | None, choice: Choice
-        ) -> Choice:
-            try:
-                with closing(_open_cufile(file, gpu)) as opened:
-                    if region:
-                        opened.transfer(ranges, region, self._tuning.threads or io_depth())
-            except GdsUnavailable as refusal:
-                return self._fall_back(refusal, warn=bool(region))
-            return choice
-
-        return HeldRead(source, gpu, self._gds, self._tuning, by_cufile)
-
-    def _read(self, reader: Reader, ranges: Ranges, region: Region, new: bool) -> Choice:
-        source = reader.plan(ranges, self._tuning)
-        try:
-            if isinstance(region, HostRegion):
-                if source.holdings:
-                    source.holdings.private = new
-                host.read(source, ranges, region)
-                return _noted(HOST, source.note)
-            if source.holdings:
-                return _noted(self._held(source, region.gpu).read(ranges, region), source.note)
-            choice = self._try_cufile(reader, source, ranges, region)
-            if choice.route == "cufile":
-                return choice
-            bounce.read(source, ranges, region, self._tuning.staging_bytes)
-            return _noted(choice, source.note)
-        finally:
-            source.release()
-
-    def _write(self, writer: Writer, span: Span, region: Region) -> Choice:
-        sink = writer.plan(span, self._tuning)
-        try:
-            if isinstance(region, HostRegion):
-                host.write(sink, span, region)
-                return _noted(HOST, sink.note)
-            choice = self._try_cufile(writer, sink, span, region)
-            if choice.route == "cufile":
-                return choice
-            bounce.write(sink, span, region, self._tuning.staging_bytes)
-            return _noted(choice, sink.note)
-        finally:
-            sink.release()
-
-    def _try_cufile(
-        self, file: Reader | Writer, access: Access, ranges: Ranges, region: DeviceRegion
-    ) -> Choice:
-        """Do the transfer if it is one for cuFile; else say why it is left to the bounce route."""
-        choice = self._choose(file, access, ranges.nbytes, max(count(ranges), len(region.views)))
-        if choice.route == "cufile":
-            try:
-                with closing(_open_cufile(file, region.gpu)) as opened:
+            with closing(cufile.File(place, gpu)) as file:
+                if region:
                     workers = self._tuning.threads or io_depth()
-                    access.bypass(ranges.nbytes, lambda: opened.transfer(ranges, region, workers))
-            except GdsUnavailable as refusal:
-                choice = self._fall_back(refusal, warn=True)
-        return choice
-
-    def _choose(self, file: Reader | Writer, access: Access, nbytes: int, runs: int) -> Choice:
-        fd = file.descriptor()
-        obstacle = NOT_LOCAL if fd is None else platform.gds_obstacle(fd)
-        return choose(DeviceTransfer(nbytes, runs, access.uncached, obstacle), self._gds)
-
-    def _fall_back(self, refusal: GdsUnavailable, *, warn: bool) -> Choice:
-        if self._gds == "require":
-            raise refusal
-        if warn and refusal.cause not in self._warned and not isinstance(refusal, Changed):
-            self._warned.add(refusal.cause)
-            warnings.warn(f"taking the bounce route: {refusal}", RuntimeWarning, stacklevel=2)
-        return Choice("bounce", f"no GDS: {refusal.cause}")
+                    plan.call(ranges.nbytes, partial(file.move, ranges, region, workers, plan))
+        except GdsUnavailable as refusal:
+            gone = isinstance(refusal, Changed) or (isinstance(place, InFile) and _changed(place))
+            if self._gds == "require":
+                if not (gone and isinstance(place, InFile) and place.expendable):
+                    raise
+                place.file.spoil()
+                return None
+            if region and not gone and refusal.cause not in self._warned:
+                self._warned.add(refusal.cause)
+                warnings.warn(f"taking the bounce route: {refusal}", RuntimeWarning, stacklevel=2)
+            return Choice("bounce", f"no GDS: {refusal.cause}")
+        return None
 
 
-def _open_cufile(file: Reader | Writer, gpu: Gpu) -> cufile.File:
-    if isinstance(file, Writer):
-        return cufile.File(file.local_path(), gpu, writable=True)
-    # This path is the inode that the reader holds, even if another has taken its name.
-    return cufile.File(f"/proc/self/fd/{file.descriptor()}", gpu, writable=False)
+def _changed(place: InFile) -> bool:
+    try:
+        place.file.verify()
+    except OSError:
+        return True
+    return False
 
 
-@functools.lru_cache(maxsize=256)
-def _noted(choice: Choice, note: str) -> Choice:
-    return Choice(choice.route, f"{choice.reason}; {note}") if note else choice
-
-
-def _in_turn(memory: Memory, move: Callable[[int, Region], Choice]) -> Choice:
-    """Move each region."""
-    if len(memory.regions) == 1:
-        return move(0, memory.regions[0])
-    moved: dict[Choice, int] = {}
+def _regions(memory: Memory) -> Iterator[tuple[int, Region]]:
     position = 0
     for region in memory.regions:
-        choice = move(position, region)
-        moved[choice] = moved.get(choice, 0) + region.nbytes
+        yield position, region
         position += region.nbytes
-    return combined(moved)

@@ -7,13 +7,20 @@ A service raises the library's errors or plain `OSError`s, which the store trans
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from gds_store.errors import Changed, Unsupported
-from gds_store.ranges import Ranges, Span
-from gds_store.services.access import InOrder, Requests, Sink, Source, Tuning
+from gds_store.movers.requests import LONG_BYTES
+from gds_store.plans import PIECE_BYTES, Extent, Plan, Plans, Remote, Request, Stream, Tuning
+from gds_store.ranges import Ranges
+
+# Long ranges wait for bandwidth, and short ones for latency.
+_LONG_IN_FLIGHT, _SHORT_IN_FLIGHT = 16, 64
 
 
 class Metadata(NamedTuple):
@@ -66,13 +73,28 @@ class Reader:
     def close(self) -> None:
         """Let go of the version. Called once."""
 
-    def plan(self, ranges: Ranges, tuning: Tuning, *, rehearsal: bool = False) -> Source:
-        """Internal. The way to read these ranges. A rehearsal leaves no trace."""
-        return Requests.for_ranges(self.read, ranges, tuning)
+    def locate(self, request: Request) -> Plans:
+        """Internal. Where the bytes lie now. It fetches nothing, and counts as no use."""
+        yield by_requests(Remote(self.read), request, "ranged requests")
 
-    def descriptor(self) -> int | None:
-        """Internal. The local file that holds the object from its first byte, if there is one."""
-        return None
+    def plans(self, request: Request) -> Plans:
+        """Internal. What a read has to do."""
+        return self.locate(request)
+
+    def prefetch(self, request: Request) -> Generator[Plan, None, bool]:
+        """Internal. Fetch for a cache, and plan what goes to its GPU. Whether it keeps any."""
+        yield from ()
+        return False
+
+
+def by_requests(place: Remote, request: Request, how: str) -> Plan:
+    ranges, tuning = request.ranges, request.tuning
+    if ranges.nbytes >= len(ranges.parts) * LONG_BYTES:
+        piece_bytes, in_flight = 2 * PIECE_BYTES, _LONG_IN_FLIGHT
+    else:
+        piece_bytes, in_flight = PIECE_BYTES // 2, _SHORT_IN_FLIGHT
+    workers = tuning.threads or max(1, min(in_flight, tuning.staging_bytes // piece_bytes))
+    return Plan([Extent(place, ranges, how)], workers, piece_bytes)
 
 
 class Writer(ABC):
@@ -91,17 +113,13 @@ class Writer(ABC):
     def close(self) -> None:  # noqa: B027
         """Discard whatever is not committed. Called once, after a commit too."""
 
-    def plan(self, span: Span, tuning: Tuning) -> Sink:
-        """Internal. The way to write a span, which begins where the one before it ended."""
-        return InOrder(self.write, self.note)
+    def plan(self, offset: int, nbytes: int, tuning: Tuning) -> Plan:
+        """Internal. Where the next bytes go. They begin where those before them ended."""
+        return Plan([Extent(Stream(self.write), Ranges.one(offset, nbytes), self.note)])
 
     def descriptor(self) -> int | None:
         """Internal. The local file that takes the bytes at their offsets, if there is one."""
         return None
-
-    def local_path(self) -> str:
-        """Internal. A name for that file, for a library that takes no descriptor."""
-        raise Unsupported("the bytes do not go to a local file")
 
 
 class Service(ABC):
@@ -118,6 +136,18 @@ class Service(ABC):
 
     @abstractmethod
     def reader(self, key: str) -> Reader: ...
+
+    def open_or_read(
+        self, key: str, offset: int, size: int | None, most_bytes: int
+    ) -> Reader | NDArray[np.uint8]:
+        """Internal. A reader; or, where one call can do it all, the bytes of a short range."""
+        return self.reader(key)
+
+    def read_short(
+        self, keys: Sequence[str], most_bytes: int, workers: int
+    ) -> Sequence[NDArray[np.uint8] | None]:
+        """Internal. The short objects that one call can read, and None for each of the others."""
+        return [None] * len(keys)
 
     def identity(self, key: str) -> str | None:
         """For a cache: a text that means this object in any process, and ends in its path.

@@ -20,9 +20,8 @@ from gds_store.errors import (
     Unsupported,
 )
 from gds_store.memory import host
-from gds_store.ranges import Ranges
+from gds_store.plans import Plans, Request
 from gds_store.services import identities
-from gds_store.services.access import Source, Tuning
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 from gds_store.services.fsspec_failures import translating
 from gds_store.services.secrets import redact
@@ -230,8 +229,8 @@ class _OpenFile(_Ranges):
         self._file.seek(start)
         return self._file.read(end - start)
 
-    def plan(self, ranges: Ranges, tuning: Tuning, *, rehearsal: bool = False) -> Source:
-        return super().plan(ranges, tuning._replace(threads=1))
+    def locate(self, request: Request) -> Plans:
+        return super().locate(request._replace(tuning=request.tuning._replace(threads=1)))
 
     def close(self) -> None:
         with self._service.calling():

@@ -7,22 +7,17 @@ from contextlib import suppress
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
-from http.client import HTTPException, HTTPResponse
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from gds_store import core
 from gds_store.errors import (
     NotFound,
     PermissionDenied,
     StorageFailure,
-    TimedOut,
     Unreachable,
     Unsupported,
 )
 from gds_store.services.contract import Metadata
-from gds_store.workers import check_cancelled
-
-if TYPE_CHECKING:
-    from urllib3 import BaseHTTPResponse
 
 _STEP_BYTES = 4 << 20
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
@@ -53,45 +48,28 @@ class Version(NamedTuple):
 class Body:
     """A response, which holds the object's bytes from `position` to `end`."""
 
-    def __init__(self, response: BaseHTTPResponse) -> None:
+    def __init__(self, response: core.Response) -> None:
         self._response = response
-        # urllib3's own readinto goes by way of a copy.
-        self._stream: HTTPResponse = response._fp  # type: ignore[attr-defined]
+        fields = (line.decode("latin-1").partition(":") for line in response.header_lines)
+        headers = {name.lower(): value.strip() for name, _, value in fields}
         try:
-            self.position, self.end, size = _extent(response)
+            self.position, self.end, size = _extent(response.status, headers)
         except BaseException:
-            self._drop()
+            self.close()
             raise
         self.ranged = response.status != HTTPStatus.OK
-        headers = response.headers
-        self.version = Version(size, headers.get("ETag"), headers.get("Last-Modified"))
+        self.version = Version(size, headers.get("etag"), headers.get("last-modified"))
 
     def fill(self, out: memoryview) -> None:
-        while out:
-            check_cancelled()
-            try:
-                received = self._stream.readinto(out[:_STEP_BYTES])
-            except TimeoutError:
-                raise TimedOut("the server did not answer in time") from None
-            except (OSError, HTTPException):
-                received = 0
-            if not received:
-                raise Unreachable("the server's answer ended early")
-            out, self.position = out[received:], self.position + received
+        self._response.read(out)
+        self.position += len(out)
 
     def skip_to(self, offset: int) -> None:
         while self.position < offset:
             self.fill(memoryview(bytearray(min(offset - self.position, _STEP_BYTES))))
 
     def close(self) -> None:
-        if self.position == self.end and self._stream.isclosed():
-            self._response.release_conn()
-        else:
-            self._drop()
-
-    def _drop(self) -> None:
         self._response.close()
-        self._response.release_conn()
 
     def __enter__(self) -> Body:
         return self
@@ -100,20 +78,21 @@ class Body:
         self.close()
 
 
-def _extent(response: BaseHTTPResponse) -> tuple[int, int, int]:
+def _extent(status: int, headers: dict[str, str]) -> tuple[int, int, int]:
     """Where the body starts and ends in the object, and the object's size."""
-    status, content_range = response.status, response.headers.get("Content-Range", "")
+    content_range, told = headers.get("content-range", ""), headers.get("content-length", "")
+    length = int(told) if told.isdecimal() and "transfer-encoding" not in headers else None
     if status == HTTPStatus.PARTIAL_CONTENT:
         first, last, size = (
             map(int, m.groups()) if (m := _CONTENT_RANGE.match(content_range)) else (1, 0, 0)
         )
-        if not first <= last < size or response.length_remaining not in (None, last + 1 - first):
+        if not first <= last < size or length not in (None, last + 1 - first):
             raise WrongRange(f"the server sent the senseless range {content_range!r}")
         return first, last + 1, size
     if status == HTTPStatus.OK:
-        if response.length_remaining is None:
+        if length is None:
             raise Unsupported("the server neither serves ranges nor tells the object's size")
-        return 0, response.length_remaining, response.length_remaining
+        return 0, length, length
     if status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
         # Even the first byte of an empty object is out of range.
         told = content_range.removeprefix("bytes */")

@@ -16,8 +16,8 @@ from gds_store import system
 from gds_store.errors import InvalidPath, IsADirectory
 from gds_store.memory import host
 from gds_store.memory.regions import HostRegion
-from gds_store.ranges import Ranges, Span
-from gds_store.services.access import Sink, Source, Tuning
+from gds_store.plans import Extent, Plan, Plans, Request, Tuning
+from gds_store.ranges import Ranges
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 
 _NOTE = "copied in memory"
@@ -174,22 +174,12 @@ class _Reader(Reader):
     def version_tag(self) -> str | None:
         return self._etag
 
-    def plan(self, ranges: Ranges, tuning: Tuning, *, rehearsal: bool = False) -> Source:
-        return _Source(self._bytes, tuning.threads or system.cores())
+    def locate(self, request: Request) -> Plans:
+        yield _plan(self._bytes, request.ranges, request.tuning)
 
 
-class _Source(Source):
-    busy = True
-    note = _NOTE
-
-    def __init__(self, region: HostRegion, workers: int) -> None:
-        self.workers = workers
-        self._bytes = region
-
-    def read(self, offset: int, views: Sequence[memoryview]) -> None:
-        for view in views:
-            host.gather(view, self._bytes.window(offset, len(view)))
-            offset += len(view)
+def _plan(place: HostRegion, ranges: Ranges, tuning: Tuning) -> Plan:
+    return Plan([Extent(place, ranges, _NOTE)], tuning.threads or system.cores())
 
 
 class _Writer(Writer):
@@ -197,25 +187,12 @@ class _Writer(Writer):
         self._publish = publish
         self._blocks: list[host.Bytes] = []
 
-    def plan(self, span: Span, tuning: Tuning) -> Sink:
-        self._blocks.append(host.empty(span.nbytes))
-        return _Sink(self._blocks[-1].data, span.offset, tuning.threads or system.cores())
+    def plan(self, offset: int, nbytes: int, tuning: Tuning) -> Plan:
+        self._blocks.append(block := host.empty(nbytes))
+        return _plan(HostRegion([block.data]), Ranges.one(0, nbytes), tuning)
 
     def commit(self) -> None:
         self._publish(self._blocks)
-
-
-class _Sink(Sink):
-    busy = True
-    note = _NOTE
-
-    def __init__(self, block: memoryview, offset: int, workers: int) -> None:
-        self.workers = workers
-        self._block = block
-        self._offset = offset
-
-    def write(self, offset: int, views: Sequence[memoryview]) -> None:
-        host.gather(self._block[offset - self._offset :], views)
 
 
 class _Appender(Writer):

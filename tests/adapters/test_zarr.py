@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -153,16 +152,21 @@ def test_set_if_not_exists_looks_first_where_the_service_cannot():
     assert store.get_sync("k").to_bytes() == b"first"
 
 
-def test_a_slow_read_sends_the_next_off_the_event_loop(tmp_path):
-    def slow(transfer):
-        threads.append(threading.current_thread())
-        time.sleep(0.05)
+def test_small_files_that_are_wanted_together_are_one_call_off_the_loop(tmp_path, monkeypatch):
+    def read_files(*arguments, real=gs.core.read_files):
+        calls.append((threading.current_thread() is threading.main_thread(), len(arguments[1])))
+        return real(*arguments)
 
-    threads = []
-    (tmp_path / "k").write_bytes(b"x")
-    store = GdsStore(gs.Store(tmp_path, on_transfer=slow))
-    asyncio.run(store.get_partial_values(cpu.buffer_prototype, [("k", None)] * 4))
-    assert [thread is threading.current_thread() for thread in threads] == [True] + [False] * 3
+    calls, payloads = [], {"a": b"x", "large": bytes(2 << 20), "b": b""}
+    for key, payload in payloads.items():
+        (tmp_path / key).write_bytes(payload)
+    monkeypatch.setattr(gs.core, "read_files", read_files)
+    wanted = [(key, None) for key in (*payloads, "missing")]
+    *found, missing = asyncio.run(
+        GdsStore(tmp_path).get_partial_values(cpu.buffer_prototype, wanted)
+    )
+    assert ([buffer.to_bytes() for buffer in found], missing) == ([*payloads.values()], None)
+    assert calls == [(False, 4)]
 
 
 def test_stores_are_equal_if_they_name_one_place(tmp_path):

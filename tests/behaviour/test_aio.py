@@ -17,7 +17,7 @@ def test_aio_has_every_verb_with_the_same_parameters():
     assert {name for name in vars(aio) if name[0] != "_"} == verbs
     for verb in verbs:
         ours, theirs = (inspect.signature(getattr(c, verb)).parameters for c in (aio, gs.Store))
-        assert ours == theirs
+        assert ours == {name: value for name, value in theirs.items() if name != "wait"}
 
 
 def test_the_verbs_work(store, memory, setup, backend):
@@ -92,8 +92,8 @@ async def cancel_at(gate, call):
 
 
 @gated
-def test_a_cancelled_read_stops_before_the_task_ends(setup, seed, memory, set_chunk_bytes):
-    set_chunk_bytes(4096)
+def test_a_cancelled_read_stops_before_the_task_ends(setup, seed, memory, set_piece_bytes):
+    set_piece_bytes(4096)
     seed("blob", 2 * MIB)
     gate, out = Gate(), memory.empty(2 * MIB)
     store = setup.open_store(layers=watched(gate), threads=4)

@@ -11,17 +11,17 @@ import pytest
 
 import gds_store as gs
 from gds_store import workers
-from tests.support import MIB, Gate, open_descriptors, watched
+from tests.support import MIB, Gate, core_threads, open_descriptors, watched
 
 gated = pytest.mark.on("fs-host", "direct-host", "direct-bounce", "memory-host", "s3-bounce")
 
 
-@gated
+@pytest.mark.on("s3-host", "s3-bounce")  # For the core's workers see services/fs/test_reading.py.
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, gs.StoreError])
 def test_a_call_raises_only_once_its_workers_have_stopped(
-    setup, seed, memory, set_chunk_bytes, failure
+    setup, seed, memory, set_piece_bytes, failure
 ):
-    set_chunk_bytes(4096)
+    set_piece_bytes(4096)
     seed("blob", 2 * MIB)
     main, working = threading.main_thread(), set()
 
@@ -80,9 +80,9 @@ def test_closing_a_file_does_not_disturb_a_read_under_way(setup, seed, memory):
 
 
 def test_many_threads_share_a_store_in_bounded_resources(
-    store, setup, seed, memory, set_chunk_bytes
+    store, setup, seed, memory, set_piece_bytes
 ):
-    set_chunk_bytes(16384)
+    set_piece_bytes(16384)
     payloads = [seed(f"{n}", 200_000, n) for n in range(12)]
 
     def round_trip(n):
@@ -103,4 +103,4 @@ def test_many_threads_share_a_store_in_bounded_resources(
             open_descriptors() <= before + slack + 4
         )  # CUDA opens some for threads that are new to it
     ours = [thread for thread in threading.enumerate() if thread.name == "gds-store"]
-    assert len(ours) <= max(workers.MAX_THREADS, gs.system.cores())
+    assert max(len(ours), core_threads()) <= max(workers.MAX_THREADS, gs.system.cores())

@@ -61,10 +61,10 @@ def test_out_of_range_leaves_the_buffer_untouched(store, seed, memory):
 
 @given(offset=positions, size=positions, skew=skews, in_step=st.booleans(), chunk=chunk_sizes)
 def test_read_into_is_exact_at_any_alignment(
-    store, seed, memory, set_chunk_bytes, offset, size, skew, in_step, chunk
+    store, seed, memory, set_piece_bytes, offset, size, skew, in_step, chunk
 ):
     payload = seed("blob", SIZE)
-    set_chunk_bytes(chunk)
+    set_piece_bytes(chunk)
     guarded = memory.empty(size + 8192, offset % 4096 if in_step else skew)
     assert store.read_into("blob", guarded[4096:-4096], offset=offset).nbytes == size
     guard = b"\xee" * 4096
@@ -73,10 +73,10 @@ def test_read_into_is_exact_at_any_alignment(
 
 @given(offset=positions, cuts=st.lists(positions, max_size=6), chunk=chunk_sizes)
 def test_a_list_of_buffers_is_filled_in_turn(
-    store, seed, memory, set_chunk_bytes, offset, cuts, chunk
+    store, seed, memory, set_piece_bytes, offset, cuts, chunk
 ):
     payload = seed("blob", SIZE)
-    set_chunk_bytes(chunk)
+    set_piece_bytes(chunk)
     outs = [memory.empty(b - a) for a, b in pairwise(sorted([0, *cuts]))]
     store.read_into("blob", outs, offset=offset)
     assert b"".join(map(memory.to_bytes, outs)) == payload[offset : offset + max(cuts, default=0)]
@@ -89,10 +89,10 @@ def test_a_list_of_buffers_is_filled_in_turn(
     chunk=chunk_sizes,
 )
 def test_read_ranges_packs_in_the_order_asked(
-    store, seed, memory, set_chunk_bytes, ranges, short, cut, chunk
+    store, seed, memory, set_piece_bytes, ranges, short, cut, chunk
 ):
     payload = seed("blob", SIZE)
-    set_chunk_bytes(chunk)
+    set_piece_bytes(chunk)
     rng = np.random.default_rng(len(ranges))
     ranges = ranges + [(rng.integers(SIZE - 99), rng.integers(100)) for _ in range(short)]
     ranges += [(SIZE - 5, 5)] * (short > 0)

@@ -37,8 +37,8 @@ def test_write_stores_the_bytes(store, backend, memory, setup, transfers, size, 
     skew=st.sampled_from([0, 0, 1, 512]),
     chunk=st.sampled_from([4096, 8192, 5 * 4096]),
 )
-def test_a_list_is_written_in_turn(store, backend, memory, set_chunk_bytes, cuts, skew, chunk):
-    set_chunk_bytes(chunk)
+def test_a_list_is_written_in_turn(store, backend, memory, set_piece_bytes, cuts, skew, chunk):
+    set_piece_bytes(chunk)
     payload = noise(max(cuts, default=0))
     parts = [memory.of(payload[a:b], skew) for a, b in pairwise(sorted([0, *cuts]))]
     store.write("blob", parts, durable=False)
@@ -96,8 +96,8 @@ def test_exactly_one_racing_creator_wins(store, backend, memory):
             assert backend.contents()[path] == bytes([winner]) * 50_000
 
 
-def test_each_read_is_one_whole_version(store, setup, backend, memory, set_chunk_bytes):
-    set_chunk_bytes(8192)
+def test_each_read_is_one_whole_version(store, setup, backend, memory, set_piece_bytes):
+    set_piece_bytes(8192)
     versions = [bytes([n]) * (60_000 + n) for n in range(3)]
     backend.put("blob", versions[0])
 
@@ -123,7 +123,11 @@ def test_each_read_is_one_whole_version(store, setup, backend, memory, set_chunk
 
 @not_cufile
 @pytest.mark.parametrize("path", ["blob", "new/parents/blob"])
-def test_a_failure_halfway_leaves_what_was_there(setup, seed, backend, memory, path):
+def test_a_failure_halfway_leaves_what_was_there(
+    setup, seed, backend, memory, path, set_piece_bytes
+):
+    set_piece_bytes(64 << 10)
+
     def fill_up(offset):
         if offset >= 20 * MIB:
             raise OSError(errno.ENOSPC, "No space left on device")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gds_store.routes import platform
+from gds_store.machine import platform
 
 
 def pytest_collection_modifyitems(config, items):

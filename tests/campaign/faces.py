@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import gds_store as gs
-from gds_store.aio import AsyncReadFile, AsyncWriteFile
+from gds_store.store.aio import AsyncReadFile, AsyncWriteFile
 
 
 class Blocking:

@@ -3,8 +3,9 @@
 import os
 from contextlib import suppress
 
-from gds_store.memory import cuda, ring
-from gds_store.services.fs import batch, drafts, syscalls
+from gds_store import core
+from gds_store.memory import cuda
+from gds_store.services.fs import drafts
 
 try:
     import simgpu
@@ -28,13 +29,16 @@ def mappings(folder):
 
 def taken():
     """How many ring slots, staging buffers and AIO contexts are out, or waited for."""
-    stocks = [syscalls._stages, batch._contexts, *(each.slots for each in ring._rings.values())]
-    held = sum(entry.holder is not None for stock in stocks for entry in stock._entries)
-    return held + sum(stock.in_demand for stock in stocks)
+    return core.taken() + sum(ring.taken for ring in _rings())
+
+
+def _rings():
+    gpus = cuda._state._gpus.values() if isinstance(cuda._state, cuda.Cuda) else ()
+    return [ring for gpu in gpus for ring in gpu._rings]
 
 
 def ring_bytes():
-    return ring.SLOT_BYTES * sum(len(each.slots._entries) for each in ring._rings.values())
+    return sum(ring.pinned_bytes for ring in _rings())
 
 
 def pinned_bytes():

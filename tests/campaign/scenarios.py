@@ -167,13 +167,10 @@ def delete(rig):
 @scenario(PLAIN)
 def http(rig):
     from gds_store.layers import retry
-    from gds_store.services.http import _client
 
     retry._FIRST_PAUSE_SECONDS = 0.001
     store, size = gs.Store(rig.url, **rig.options), 100_000
-    return rig.reading(
-        lambda: store.read("f", size=size), rig.old[:size], let_go=_client.cache_clear
-    )
+    return rig.reading(lambda: store.read("f", size=size), rig.old[:size])
 
 
 def _cached(rig, *, filled):

@@ -33,6 +33,8 @@ enum {
   CALL_COUNT
 };
 
+typedef long Hook(const char *name, long first_argument);
+static Hook *_Atomic hook;
 static atomic_bool watching;
 static atomic_long fired;
 static void *allocator;
@@ -51,6 +53,10 @@ void shim_start(long index, long skip, long code, long lasting) {
   allocator = dlsym(RTLD_DEFAULT, "PyObject_Malloc");
   fired = 0, watching = true;
 }
+
+/* Until it is replaced, the hook sees each call that the core makes of the functions of libc and
+ * of syscall(2). It answers 0 to let one pass, an errno, or a negative cap on its bytes. */
+void shim_intercept(Hook *function) { hook = function; }
 
 /* Returns how many calls were made to fail. */
 long shim_stop(void) {
@@ -89,26 +95,39 @@ static long halved(long nbytes) {
   return nbytes >= 2 * PAGE_BYTES ? nbytes / 2 & -PAGE_BYTES : nbytes;
 }
 
-static long shorten(struct Call *call, long a, long b, long c, long d, long e, long f) {
+static long answer_of_hook(struct Call *call, void *caller, long first_argument) {
+  Hook *function = hook;
+  Dl_info from;
+  if (!function || !dladdr(caller, &from) || !strstr(from.dli_fname, "/_core."))
+    return 0;
+  return function(call->name, first_argument);
+}
+
+static long capped(long nbytes, long cap) { return !cap ? halved(nbytes) : nbytes < cap ? nbytes : cap; }
+
+static long shorten(struct Call *call, long cap, long a, long b, long c, long d, long e, long f) {
   if (!strstr(call->name, "readv") && !strstr(call->name, "writev"))
-    return call->real(a, b, halved(c), d, e, f);
+    return call->real(a, b, capped(c, cap), d, e, f);
   struct iovec first = *(struct iovec *)b;
-  first.iov_len = halved(first.iov_len);
+  first.iov_len = capped(first.iov_len, cap);
   return call->real(a, (long)&first, 1, d, e, f);
 }
 
 static long make(struct Call *call, void *caller, long a, long b, long c, long d, long e, long f) {
   if (!call->real)
     call->real = dlsym(RTLD_NEXT, call->name);
-  if (!due(call, caller))
+  long code = answer_of_hook(call, caller, a);
+  if (code < 0)
+    return shorten(call, -code, a, b, c, d, e, f);
+  if (!code && !due(call, caller))
     return call->real(a, b, c, d, e, f);
-  if (fault.code == SHORT_COUNT)
-    return shorten(call, a, b, c, d, e, f);
+  if (!code && (code = fault.code) == SHORT_COUNT)
+    return shorten(call, 0, a, b, c, d, e, f);
   if (!strcmp(call->name, "close")) /* Linux frees the descriptor whatever it reports. */
     call->real(a, b, c, d, e, f);
   if (!strncmp(call->name, "posix_", 6) || !strncmp(call->name, "pthread_", 8))
-    return fault.code;
-  errno = fault.code;
+    return code;
+  errno = code;
   return strstr(call->name, "opendir") || strstr(call->name, "readdir") ? 0 : -1;
 }
 
@@ -125,8 +144,11 @@ long syscall(long number, WORDS) {
   static long (*real)(long, WORDS);
   if (!real)
     real = dlsym(RTLD_NEXT, "syscall");
-  for (int i = 0; watching && i < CALL_COUNT; i++)
+  for (int i = 0; (watching || hook) && i < CALL_COUNT; i++)
     if (calls[i].number == number) {
+      long code = answer_of_hook(&calls[i], __builtin_return_address(0), a);
+      if (code > 0)
+        return errno = code, -1;
       if (!due(&calls[i], __builtin_return_address(0)))
         break;
       if (fault.code == SHORT_COUNT) /* io_submit, which may take fewer than it is given */

@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.campaign import chores, holdings
+from tests.support import core_threads
 
 THREADS, TASKS = 32, 8
 HANG_SECONDS = 150
@@ -124,7 +125,8 @@ class Soak:
             "pool threads": names["gds-store"],
             "threads of Zarr's executor": names["asyncio"],
             "other Python threads": names.total() - names["gds-store"] - names["asyncio"],
-            "native threads": int(status["Threads"]) - names.total(),
+            "core threads": core_threads(),
+            "native threads": int(status["Threads"]) - names.total() - core_threads(),
             "mappings": holdings.mappings(self.world.folder),
             "slots taken": holdings.taken(),
             "drafts": len(holdings.drafts_in(self.world.folder)),

@@ -7,14 +7,12 @@ one of them in every way, and the short run a few for each scenario.
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 
 import pytest
 
 from tests import support
-from tests.campaign import faults
 
 support.optional("zarr")
 SCENARIOS = support.optional("tests.campaign.scenarios").SCENARIOS
@@ -22,17 +20,15 @@ FIRST_USES = ("read_ranges-host-bypass", "write-bounce-bypass", "read-cufile-byp
 
 
 @pytest.fixture(scope="module")
-def subject(tmp_path_factory):
+def subject(tmp_path_factory, shim_library):
     """Sends a request to trials.py, and returns its answer and its log."""
-    if not shutil.which("gcc"):
-        support.lacking("gcc")
     folder = tmp_path_factory.mktemp("injection")
     log = folder / "log"
     with (
         log.open("a") as errors,
         subprocess.Popen(
             [sys.executable, "-m", "tests.campaign.trials"],
-            env=os.environ | {"LD_PRELOAD": str(faults.build_shim(folder))},
+            env=os.environ | {"LD_PRELOAD": str(shim_library)},
             cwd=support.REPOSITORY,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -81,10 +77,10 @@ def beat(request, subject, tmp_path, site, long, seed, tally):
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_an_error_at_any_call_gives_the_right_result_or_a_clear_error(beat, name):
     calls = beat(name, first_use=False)
-    # The work went the way that the scenario is there for, and the calls by ctypes are seen.
+    # The work went the way that the scenario is there for, and the core's calls are seen.
     assert any(call.startswith("cuFile") for call in calls) or "-cufile" not in name
     assert "cuMemcpyAsync" in calls or "-bounce" not in name
-    assert "io_submit" in calls or not name.startswith("read_ranges")
+    assert "io_submit" in calls or not (name.startswith("read_ranges") and "bypass" in name)
 
 
 @pytest.mark.parametrize("name", FIRST_USES)

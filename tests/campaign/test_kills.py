@@ -25,7 +25,7 @@ KILLS = {
 PROGRAM = """
     import json, sys
     import gds_store.formats.loading, gds_store.formats.saving, gds_store.tensor_cache
-    import gds_store.layers.cache.disk
+    import gds_store.cache.disk
     from tests.campaign import killer
     killer.main(*json.loads(sys.argv[1]))
 """

@@ -36,13 +36,13 @@ def run(new_machine, seed, sequences, steps):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_store(case, make_setup, set_chunk_bytes, tmp_path, long, seed, tally):
+def test_store(case, make_setup, set_piece_bytes, tmp_path, long, seed, tally):
     new = subjects(make_setup, tmp_path, *case.split("-"))
     slow = case.startswith("s3")
     new_machine = partial(StoreMachine, new, tally, f"{seed} {case}")
     if long:
         run(new_machine, f"{seed} {case} whole", 4 if slow else 8, 50)
-    set_chunk_bytes(256 << 10 if slow else 64 << 10)
+    set_piece_bytes(256 << 10 if slow else 64 << 10)
     sequences, steps = (4 if slow else 8, 50) if long else (2, 8 if slow else 15)
     run(new_machine, f"{seed} {case}", sequences, steps)
     tally("model: combinations of service, route, layers and adapter")

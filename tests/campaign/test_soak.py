@@ -7,9 +7,9 @@ from collections import deque
 from statistics import median
 
 from gds_store import system
+from gds_store.machine import platform
 from gds_store.memory import cuda
-from gds_store.routes import platform
-from gds_store.services.access import Tuning
+from gds_store.plans import Tuning
 from gds_store.workers import MAX_THREADS
 from tests import support
 from tests.support import MIB
@@ -20,6 +20,7 @@ BOUNDS = {
     "slots taken": 0,
     "drafts": 0,
     "pool threads": max(MAX_THREADS, system.cores()),
+    "core threads": max(MAX_THREADS, system.cores()),
     "threads of Zarr's executor": 32,
     "ring bytes": Tuning().staging_bytes,
 }

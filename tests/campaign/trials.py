@@ -188,13 +188,19 @@ def beat(injector, *, long, first_use, **rig):
 def main():
     warnings.simplefilter("ignore", RuntimeWarning)  # of the fallback from cuFile
     warnings.simplefilter("error", ResourceWarning)
-    warnings.filterwarnings("ignore", "unclosed <socket")  # urllib3 drops one when `poll` fails.
     logging.getLogger("gds_store").addHandler(logging.NullHandler())
     faulthandler.enable()
     injector = Injector(holdings.simgpu)
-    for module in ("cupy", "kvikio", "zarr", "gds_store.adapters.fsspec", "urllib3"):
+    for module in (
+        "cupy",
+        "kvikio",
+        "zarr",
+        "gds_store.adapters.fsspec",
+        "gds_store.services.http",
+    ):
         with suppress(ImportError):
             importlib.import_module(module)
+    importlib.import_module("gds_store.services.http")
     gs.load, gs.save, gs.layers.Cache  # noqa: B018
     gc.disable()
     gc.freeze()

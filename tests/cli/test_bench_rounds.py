@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from gds_store import GdsUnavailable, StoreError
+from gds_store import GdsUnavailable, StoreError, core
 from gds_store.cli.bench import schedule
 from gds_store.cli.bench.buffers import GpuBuffers, HostBuffers
 from gds_store.cli.bench.cases import LOCAL_WORKS, Case, Work, plan_cases
@@ -17,7 +17,6 @@ from gds_store.cli.bench.rounds import Round, Rounds, WrongBytes, spread
 from gds_store.cli.bench.scratch import ScratchFile, StaysCached
 from gds_store.cli.sizes import GIB, KIB, MIB
 from gds_store.memory import cuda
-from gds_store.services.fs.page_cache import PageCache
 
 
 @pytest.fixture
@@ -88,7 +87,7 @@ def test_each_sample_is_as_cold_or_cached_as_claimed(rounds, scratch):
         pytest.skip(str(refusal))
     plain, seen = Plain(HostBuffers(scratch.data)), []
     read = plain.read
-    with scratch.path.open("rb") as file, closing(PageCache(file.fileno(), MIB)) as cache:
+    with closing(core.File(str(scratch.path))) as cache:
         plain.read = lambda path, at, out: (seen.append(cache.holds(at)), read(path, at, out))[1]
         for work in (Work.CACHED, Work.COLD, Work.COLD):
             rounds.run(plain, Case(work, 4 * KIB), 32)

@@ -13,7 +13,7 @@ from gds_store.cli.doctor.counters import Reads, parse_statistics
 from gds_store.cli.doctor.report import diagnose, take_survey
 from gds_store.cli.doctor.trial import Trial, judge_dma
 from gds_store.errors import Unsupported
-from gds_store.routes import platform
+from gds_store.machine import platform
 from tests import machines
 
 INSTALLED = {"CuPy": ["cupy-cuda13x 14.2.0"], "KvikIO": ["kvikio-cu13 26.10.0"]}

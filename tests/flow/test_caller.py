@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from gds_store.flow.caller import Caller
+from gds_store.memory.caller import Caller
 
 
 def test_a_block_that_ends_on_another_thread_leaves_that_threads_stream_alone(cupy):

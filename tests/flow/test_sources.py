@@ -3,8 +3,6 @@
 import glob
 import os
 import pickle
-import threading
-import time
 
 import numpy as np
 import pytest
@@ -241,18 +239,11 @@ def test_map_gpu_reads_straight_into_its_processor(cupy, tmp_path, device, proce
     assert sorted((t.nbytes, t.route) for t in transfers) == [(100, route), (300, route)]
 
 
-@pytest.mark.parametrize("slow", [False, True])
-def test_small_files_are_read_on_threads_only_if_they_keep_one_waiting(tmp_path, slow):
+def test_small_files_are_read_in_groups(tmp_path, monkeypatch):
     for number in range(128):
         (tmp_path / f"{number:03}").write_bytes(bytes([number]))
-    threads = []
-
-    def note(transfer):
-        threads.append(threading.get_ident())
-        if slow:
-            time.sleep(0.002)
-
-    store = gs.Store(tmp_path, device="cpu", on_transfer=note)
+    groups, read_files = [], gs.core.read_files
+    monkeypatch.setattr(gs.core, "read_files", lambda *a: groups.append(a[1]) or read_files(*a))
+    store = gs.Store(tmp_path, device="cpu")
     assert b"".join(gs.Flow.from_files((store, "*"))) == bytes(range(128))
-    assert set(threads[:32]) == {threading.get_ident()}
-    assert not slow or threading.get_ident() not in threads[32:]
+    assert list(map(len, groups)) == [32] * 4

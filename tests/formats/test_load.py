@@ -47,9 +47,9 @@ def device(request):
         "s3-host",
     ],
 )
-def test_every_format_by_every_route(make_setup, set_chunk_bytes, names):
+def test_every_format_by_every_route(make_setup, set_piece_bytes, names):
     setup, transfers = make_setup(*names.split("-")), []
-    set_chunk_bytes(32 << 10)
+    set_piece_bytes(32 << 10)
     store = setup.open_store(on_transfer=transfers.append)
     files = {
         "a": (samples.safetensors_bytes(TENSORS), TENSORS),

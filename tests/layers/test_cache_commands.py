@@ -8,8 +8,8 @@ import pytest
 import typer
 
 import gds_store as gs
+from gds_store.cache import index
 from gds_store.cli.cache import app
-from gds_store.layers.cache import index
 from tests.layers.caching import rot, used_bytes
 from tests.support import MIB
 

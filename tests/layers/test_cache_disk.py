@@ -15,9 +15,10 @@ from types import SimpleNamespace
 import pytest
 
 import gds_store as gs
-from gds_store.layers.cache import disk, index
-from gds_store.layers.cache.folder import Folder
-from tests.layers.caching import rot, used_bytes
+from gds_store.cache import disk, index
+from gds_store.cache.folder import Folder
+from tests.layers.caching import Origin, rot, used_bytes
+from tests.shim import READS, intercepted
 from tests.support import MIB, REPOSITORY, noise, python, python_command
 
 
@@ -48,20 +49,24 @@ def test_a_damaged_entry_is_fetched_again(origin, damage):
     assert origin.read_bytes == 4 * MIB
 
 
-@pytest.mark.parametrize("damage", DAMAGES)
-def test_damage_or_eviction_during_a_read_does_not_show(origin, monkeypatch, damage):
-    payload, store = origin.put("f", MIB), origin.store(origin.cache())
-    store.read("f")
-    pending, preadv = origin.files(), os.preadv
+def damage_during_a_read(folder):
+    for damage in DAMAGES:
+        origin = Origin(Path(folder, damage.__name__))
+        payload, store = origin.put("f", MIB), origin.store(origin.cache())
+        store.read("f")
+        pending = origin.files()
 
-    def damage_first(*arguments):
-        while pending:
-            damage(pending.pop())
-        return preadv(*arguments)
+        def damage_first(fd, damage=damage, pending=pending):
+            with suppress(IndexError):
+                damage(pending.pop())
 
-    monkeypatch.setattr(os, "preadv", damage_first)
-    assert store.read("f").tobytes() == payload
-    assert not pending
+        with intercepted(READS, damage_first):
+            assert store.read("f").tobytes() == payload
+        assert not pending
+
+
+def test_damage_or_eviction_during_a_read_does_not_show(tmp_path, shimmed):
+    shimmed(damage_during_a_read, tmp_path)
 
 
 @pytest.mark.parametrize("damage", [shorten, regrow])
@@ -83,8 +88,8 @@ def test_a_cut_too_short_to_leave_a_hole_is_found_too(origin, monkeypatch):
     payload, store = origin.put("f", 4 * MIB + 5), origin.store(origin.cache())
     write_at, cuts = disk.syscalls.write_at, [3]
 
-    def write_and_cut(fd, views, offset):
-        write_at(fd, views, offset)
+    def write_and_cut(fd, *arguments, **options):
+        write_at(fd, *arguments, **options)
         if cuts:
             os.ftruncate(fd, os.fstat(fd).st_size - cuts.pop())
 
@@ -320,7 +325,7 @@ def test_processes_survive_kills_and_damage(origin, tmp_path):
                         status = os.fstat(held.fileno())
                         if damage in (os.unlink, shorten):
                             damage(file)
-                        elif status.st_mtime_ns == disk._seal_of(status):
+                        elif status.st_mtime_ns == disk._seal_of(status.st_ino, status.st_mtime_ns):
                             damage(Path(f"/proc/self/fd/{held.fileno()}"))
                 halt(signal.SIGSTOP)
                 assert used_bytes(origin.disk) <= budget

@@ -26,7 +26,7 @@ def test_a_device_hit_is_a_copy_on_the_device(origin, cupy, monkeypatch):
     layers = [origin, origin.cache("device"), metrics]
     store = gs.Store(origin.root, layers=layers, device="cuda", gds="never")
     assert read(store, cupy, payload).route == "bounce"
-    monkeypatch.delattr("gds_store.routes.bounce.read")
+    monkeypatch.delattr("gds_store.core.move")
     assert read(store, cupy, payload).route == "device"
     assert metrics.snapshot()["read"].nbytes == 2 * len(payload)
     assert store.read("f", device="cpu").tobytes() == payload
@@ -49,7 +49,7 @@ def test_a_disk_hit_takes_the_route_of_a_local_file(origin, cupy, working_cufile
     assert (transfer.route, "disk tier" in transfer.reason) == ("cufile", True)
     for file in origin.files():
         file.read_bytes()
-    assert "GDS would pass by the page cache" in read(store, cupy, payload).reason
+    assert "GDS would bypass the page cache" in read(store, cupy, payload).reason
     assert origin.read_bytes == len(payload)
 
 

@@ -30,20 +30,13 @@ def test_a_file_rewritten_in_place_is_never_stale(origin):
 
 
 def test_a_file_too_new_for_a_coarse_clock_is_not_cached(origin, monkeypatch):
-    class WholeSeconds:
-        def __init__(self, fd, fstat=os.fstat):
-            self.status = fstat(fd)
-
-        def __getattr__(self, name):
-            return now // 10**9 * 10**9 if name.endswith("time_ns") else getattr(self.status, name)
-
     store, now = origin.store(cache := origin.cache("host")), time.time_ns()
-    monkeypatch.setattr(os, "fstat", WholeSeconds)
+    monkeypatch.setattr(gs.core.File, "changed_ns", now // 10**9 * 10**9)
     monkeypatch.setattr(reader.time, "time_ns", lambda: now)
     for seed in range(2):
         payload = origin.put("f", 10, seed)
         assert store.read("f").tobytes() == payload
-    assert "not cached" in store.explain("f").reason
+    assert "nothing tells this version" in store.explain("f").reason
     assert cache.stats().host.held_bytes == 0
 
 

@@ -1,11 +1,11 @@
 import pytest
 
 import gds_store as gs
-from gds_store.routes.choice import DeviceTransfer, choose
-from gds_store.routes.platform import Obstacle
+from gds_store.machine.platform import Obstacle
+from gds_store.routes.choice import Facts, choose
 from tests.support import MIB
 
-IDEAL = DeviceTransfer(nbytes=64 * MIB, runs=1, uncached=True, obstacle=None)
+IDEAL = Facts(transfer_bytes=64 * MIB, uncached=True, obstacle=None)
 BLOCKED = IDEAL._replace(obstacle=Obstacle("the disk is odd", "Get another."))
 
 
@@ -15,10 +15,9 @@ BLOCKED = IDEAL._replace(obstacle=Obstacle("the disk is odd", "Get another."))
         (IDEAL, "auto", "cufile", "large and uncached"),
         (IDEAL, "never", "bounce", 'gds="never"'),
         (BLOCKED, "auto", "bounce", "the disk is odd"),
-        (IDEAL._replace(nbytes=MIB), "auto", "bounce", "transfer is too small"),
-        (IDEAL._replace(runs=1000), "auto", "bounce", "ranges are too small"),
+        (IDEAL._replace(transfer_bytes=MIB), "auto", "bounce", "transfer is too small"),
         (IDEAL._replace(uncached=False), "auto", "bounce", "page cache"),
-        (DeviceTransfer(1, 1, False, None), "require", "cufile", 'gds="require"'),
+        (Facts(1, False, None), "require", "cufile", 'gds="require"'),
     ],
 )
 def test_choose(transfer, gds, route, reason):

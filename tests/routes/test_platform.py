@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gds_store.routes import platform
-from gds_store.routes.machine import read_machine
-from gds_store.routes.mounts import find_mount, parse_mountinfo
+from gds_store.machine import platform
+from gds_store.machine.facts import read_machine
+from gds_store.machine.mounts import find_mount, parse_mountinfo
 from tests import machines
 
 
@@ -241,7 +241,7 @@ def test_garbled_files_never_raise(data):
 def test_probe_loads_no_gpu_library():
     program = """
 import sys
-from gds_store.routes import platform
+from gds_store.machine import platform
 platform.gds_obstacle(1)
 print(*{"cupy", "kvikio", "cuda"} & set(sys.modules))
 """

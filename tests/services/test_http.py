@@ -85,12 +85,12 @@ def test_a_senseless_answer_is_an_error(store, site, response, message):
         store.read("blob")
 
 
-def test_no_signature_reaches_the_log(store, site, caplog):
+def test_no_signature_reaches_the_log(store, site, caplog, capfd):
     caplog.set_level("DEBUG")
     moved = Response(302, {"Location": f"{site.url}/blob?sig=hush"})
     with servers.Server(lambda request: moved) as front:
         assert gs.Store(f"{front.url}?sig=hush").read("any", size=1).tobytes() == PAYLOAD[:1]
-    assert ("Redirecting" in caplog.text, "hush" in caplog.text) == (True, False)
+    assert "hush" not in caplog.text + "".join(capfd.readouterr())
 
 
 def test_a_refused_range_is_not_taken_for_an_empty_object(store, site):

@@ -19,9 +19,13 @@ PAYLOAD = noise(300_000)
 
 
 @pytest.fixture(autouse=True)
-def _hurry(monkeypatch, set_chunk_bytes):
+def _hurry(monkeypatch):
     monkeypatch.setattr(retry, "_FIRST_PAUSE_SECONDS", 0.001)
-    set_chunk_bytes(16 * 4096)
+
+
+@pytest.fixture
+def five_pieces(set_piece_bytes):
+    set_piece_bytes(16 * 4096)
 
 
 @pytest.fixture(params=["http", "s3"])
@@ -84,7 +88,7 @@ PASSING = {
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("fault", PASSING)
-def test_a_passing_fault_costs_only_its_own_range(remote, request, fault, device):
+def test_a_passing_fault_costs_only_its_own_range(remote, five_pieces, request, fault, device):
     if device == "cuda":
         request.getfixturevalue("cupy")
     remote.proxy.fault = on_data(PASSING[fault], times=2)
@@ -99,7 +103,8 @@ def test_a_lasting_fault_is_one_error_after_the_attempts(remote, fault):
     with pytest.raises(gs.StoreError) as caught:
         remote.store(layers=[gs.layers.Retry(attempts=3)]).read("blob", size=5000)
     assert isinstance(caught.value, ConnectionError)
-    assert len(data_ranges(remote.proxy)) == 3
+    # libcurl takes a hang-up on a kept connection for one that was stale, and connects anew.
+    assert len(data_ranges(remote.proxy)) == 3 + ((remote.kind, fault) == ("http", "hang-up"))
     assert "dummy-secret" not in "".join(traceback.format_exception(caught.value))
 
 
@@ -123,7 +128,7 @@ def test_a_stalled_server_cannot_hang_a_call(remote, when):
 
 
 @pytest.mark.parametrize("fault", [shortened, without_range])
-def test_a_server_that_takes_liberties_with_ranges(remote, fault):
+def test_a_server_that_takes_liberties_with_ranges(remote, five_pieces, fault):
     remote.proxy.fault = on_data(fault)
     try:
         assert remote.store().read("blob", offset=7).tobytes() == PAYLOAD[7:]
@@ -131,7 +136,7 @@ def test_a_server_that_takes_liberties_with_ranges(remote, fault):
         assert remote.kind == "s3"
 
 
-def test_the_object_is_replaced_between_two_chunks(remote):
+def test_the_object_is_replaced_between_two_chunks(remote, five_pieces):
     def replace_after(request, answer):
         response = answer(request)
         remote.backend.put("blob", noise(len(PAYLOAD), seed=1))
@@ -142,8 +147,7 @@ def test_the_object_is_replaced_between_two_chunks(remote):
         remote.store(threads=1).read("blob")
 
 
-def test_nearby_ranges_are_merged_and_retried_one_request_at_a_time(remote, monkeypatch):
-    monkeypatch.undo()
+def test_nearby_ranges_are_merged_and_retried_one_request_at_a_time(remote):
     remote.backend.put("big", payload := noise(4 * MIB))
     offsets = np.random.default_rng(0).permutation(
         [m * MIB + n * 300 for m in range(4) for n in range(50)]
@@ -154,7 +158,7 @@ def test_nearby_ranges_are_merged_and_retried_one_request_at_a_time(remote, monk
     assert (len(set(asked)), len(asked)) == (4, 5)
 
 
-def test_requests_are_concurrent(remote):
+def test_requests_are_concurrent(remote, five_pieces):
     together = threading.Barrier(5)
     remote.proxy.fault = on_data(lambda request, answer: (together.wait(20), answer(request))[1])
     assert remote.store().read("blob").tobytes() == PAYLOAD

@@ -14,7 +14,7 @@ paths = {line.split()[-1] for line in open("/proc/self/maps")}
 print(*sorted(path for path in paths if "/libcufile" in path or "/libcuda." in path))
 """
 OBSTACLE = """
-from gds_store.routes import platform
+from gds_store.machine import platform
 with open(platform.__file__) as file:
     obstacle = platform.gds_obstacle(file.fileno())
 print(obstacle and obstacle.cause)
@@ -50,7 +50,7 @@ def test_the_probe_misses_nvidia_fs_without_gds():
 def test_the_machine_has_the_gpus_of_the_driver():
     import cupy
 
-    from gds_store.routes import platform
+    from gds_store.machine import platform
 
     for device in (0, 1):
         folder = platform.ROOT / "proc/driver/nvidia/gpus" / cupy.cuda.Device(device).pci_bus_id

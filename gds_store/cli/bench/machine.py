@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 
 from gds_store import __version__, system
+from gds_store.machine import platform
+from gds_store.machine.mounts import read_text
 from gds_store.memory.cuda import Cuda
-from gds_store.routes import platform
-from gds_store.routes.mounts import read_text
 
 
 def describe(path: str, storage: str, cuda: Cuda | None) -> dict[str, str]:

@@ -13,12 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
-from gds_store import StoreError, system
+from gds_store import StoreError, core, system
 from gds_store.cli.bench.cases import Work
 from gds_store.cli.sizes import KIB, MIB
 from gds_store.memory import host
 from gds_store.memory.host import Bytes
-from gds_store.services.fs.page_cache import PageCache
 from gds_store.workers import for_each
 
 _FIRST_BYTES = 256 * KIB
@@ -117,14 +116,11 @@ class ScratchFile(Scratch):
     def evict(self, offsets: list[int], nbytes: int) -> None:
         """Drop the file from the page cache, and see that the ranges are gone."""
         probes = [offset + at for offset in offsets for at in (0, nbytes // 2, nbytes - 1)]
-        with (
-            self.path.open("rb") as file,
-            closing(PageCache(file.fileno(), len(self.data))) as cache,
-        ):
+        with closing(core.File(str(self.path))) as file:
             for _ in range(_EVICTION_TRIES):
                 with suppress(AttributeError, OSError):
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-                if not any(map(cache.holds, probes)):
+                    os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_DONTNEED)
+                if not any(map(file.holds, probes)):
                     return
                 time.sleep(0.01)  # Pages that are still being read ahead cannot be dropped.
         raise StaysCached("the file system keeps the file in memory, so no read would be cold")

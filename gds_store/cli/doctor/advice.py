@@ -7,8 +7,8 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from gds_store.routes.mounts import Mount, list_names, read_text
-from gds_store.routes.platform import Obstacle, needs_rdma
+from gds_store.machine.mounts import Mount, list_names, read_text
+from gds_store.machine.platform import Obstacle, needs_rdma
 
 _PCI_BRIDGE_CLASS = "0x0604"
 _PCI_EXTENDED_CAPABILITIES = 0x100

@@ -18,10 +18,10 @@ from gds_store.cli.doctor.patience import in_time
 from gds_store.cli.doctor.trial import Proof, Trial, judge_dma, run_trial
 from gds_store.cli.locations import blaming, label_of, locate
 from gds_store.errors import Operation, Unsupported
-from gds_store.routes import platform
-from gds_store.routes.machine import Machine, read_machine
-from gds_store.routes.mounts import BlockDevice, Mount
-from gds_store.routes.platform import Obstacle
+from gds_store.machine import platform
+from gds_store.machine.facts import Machine, read_machine
+from gds_store.machine.mounts import BlockDevice, Mount
+from gds_store.machine.platform import Obstacle
 
 _DISTRIBUTIONS = {"CuPy": r"cupy(-cuda\w+|-rocm.*)?", "KvikIO": r"kvikio(-cu\d+)?"}
 _FIX_CUDA = "Check that `nvidia-smi` works, and that CuPy is built for the driver's CUDA or older."

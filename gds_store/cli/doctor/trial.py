@@ -15,7 +15,7 @@ import gds_store as gs
 from gds_store.cli.doctor import counters
 from gds_store.cli.doctor.child import Failure, Journal, Outcome, run_in_child
 from gds_store.cli.doctor.patience import in_time
-from gds_store.routes.mounts import read_text
+from gds_store.machine.mounts import read_text
 
 SAMPLE_BYTES = 32 << 20
 _PREFIX = ".gds-store-doctor-"

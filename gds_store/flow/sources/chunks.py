@@ -9,19 +9,19 @@ from functools import partial
 import numpy as np
 
 from gds_store.errors import FormatError
-from gds_store.flow.caller import Caller
 from gds_store.flow.contract import Item
 from gds_store.flow.recycler import Recycler
 from gds_store.flow.sources.feed import Feed
-from gds_store.flow.sources.stored import StoredFeed, StoredPart, is_versioned, recording, travels
-from gds_store.formats.pinned import PinnedFile
-from gds_store.locations import Location, locate
+from gds_store.flow.sources.stored import StoredFeed, StoredPart, recording, travels
 from gds_store.memory.allocators import NUMPY, Array
 from gds_store.memory.arrays import Layout
 from gds_store.memory.borrow import borrow
+from gds_store.memory.caller import Caller
 from gds_store.ranges import Span
 from gds_store.services.secrets import redact
 from gds_store.store import Store
+from gds_store.store.locations import Location, locate
+from gds_store.store.versions import OpenVersion
 
 _BYTE = np.dtype(np.uint8)
 _CHUNKS_IN_USE = 8  # beyond those in the source's queue
@@ -38,8 +38,8 @@ class _ChunkFeed(StoredFeed):
         self, store: Store, path: str, name: str, chunk_bytes: int, record_bytes: int
     ) -> None:
         store = recording(store)
-        allocator = store._engine.allocator(None)
-        self._file = PinnedFile(store, path, lasting=True, head_bytes=0)
+        allocator = store.allocator()
+        self._file = OpenVersion(store, path, lasting=True, head_bytes=0)
         self._name = name
         self._chunk_bytes = max(chunk_bytes - chunk_bytes % record_bytes, record_bytes)
         self._recycler = Recycler(_CHUNKS_IN_USE)
@@ -65,7 +65,7 @@ class _ChunkFeed(StoredFeed):
         return self._allocator.finish(array)
 
     def parts(self, numbers: range, caller: Caller) -> Iterator[Item]:
-        portable = is_versioned(self._file) and travels(self._store)
+        portable = self._file.is_versioned and travels(self._store)
         for number in numbers:
             span = self._span(number)
             fill = partial(_fill, self._file, span)
@@ -80,5 +80,5 @@ class _ChunkFeed(StoredFeed):
         return Span(number * self._chunk_bytes, self.nbytes(number))
 
 
-def _fill(file: PinnedFile, span: Span, out: Array) -> None:
+def _fill(file: OpenVersion, span: Span, out: Array) -> None:
     file.read_ranges([span.offset], span.nbytes, borrow(out, writable=True))

@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from typing import NamedTuple
 
-from gds_store.flow.caller import Caller
 from gds_store.flow.contract import Item, StageReport
+from gds_store.memory.caller import Caller
 
 
 class Feed(ABC):

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gds_store.errors import Changed, NotFound
-from gds_store.flow.caller import Caller
 from gds_store.flow.contract import Item
 from gds_store.flow.sources import globs
-from gds_store.flow.sources.stored import StoredFeed, StoredPart, is_versioned, recording, travels
+from gds_store.flow.sources.stored import StoredFeed, StoredPart, recording, travels
 from gds_store.formats.lazy import open_array
 from gds_store.formats.loading import load
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout
 from gds_store.memory.borrow import borrow
-from gds_store.ranges import Span
+from gds_store.memory.caller import Caller
 from gds_store.store import Store
+from gds_store.store.versions import OpenVersion
 
 _BYTE = np.dtype(np.uint8)
 # The name decides. By their first bytes, some of any other files would pass for tensors, and a
@@ -29,7 +30,7 @@ _TENSOR_SUFFIXES = (".npy", ".npz", ".safetensors")
 
 class FileFeed(StoredFeed):
     def __init__(self, store: Store, pattern: str, prefix: str) -> None:
-        allocator = store._engine.allocator(None)
+        allocator = store.allocator()
         entries = globs.find(store, pattern)
         if not entries:
             fix = 'A directory is no match: write "directory/*" for its files.'
@@ -55,12 +56,18 @@ class FileFeed(StoredFeed):
     def read(self, number: int) -> Any:
         if self._ends_with(number, _TENSOR_SUFFIXES):
             return load((self._store, self._paths[number]), device=self.device)
-        return self._store._engine.read(self._paths[number], 0, None, self._allocator)
+        return self._store.read_as(self._allocator, self._paths[number])
+
+    def read_group(self, numbers: list[int]) -> Iterator[Any]:
+        plain = [number for number in numbers if not self._ends_with(number, _TENSOR_SUFFIXES)]
+        arrays = self._store.read_short(self._allocator, [self._paths[n] for n in plain])
+        short = dict(zip(plain, arrays, strict=True))
+        return (self.read(n) if short.get(n) is None else short[n] for n in numbers)
 
     def parts(self, numbers: range, caller: Caller) -> Iterator[Item]:
         part = partial(self._part, travels(self._store))
         if any(self._ends_with(number, _TENSOR_SUFFIXES) for number in numbers):
-            return self._read_ahead(part, numbers, caller)  # for their headers
+            return self._read_ahead(partial(map, part), numbers, caller)  # for their headers
         return ((part(number), number) for number in numbers)
 
     def _part(self, portable: bool, number: int) -> Any:
@@ -69,7 +76,7 @@ class FileFeed(StoredFeed):
         if self._ends_with(number, (".npy",)):
             array = open_array((store, path), device="cpu")
             layout, fill = Layout(array.dtype, array.shape), partial(array._read_into, ...)
-            versioned = is_versioned(array._entry.file)
+            versioned = array._entry.file.is_versioned
         elif self._ends_with(number, _TENSOR_SUFFIXES):
             return self.read(number)
         else:
@@ -97,15 +104,14 @@ class _ListedFile:
 
     def fill(self, out: Array) -> None:
         # Opened only now, as a batch may have more parts than a process has descriptors.
-        self._store._engine._read("read", self._path, self._whole, borrow(out, writable=True))
+        with closing(OpenVersion(self._store, self._path, lasting=False, head_bytes=0)) as file:
+            if file.size != self._nbytes:
+                raise self._changed("its size changed after it was listed")
+            if self._travelled:
+                now = self._store.stat(self._path)
+                if self._version not in (now.etag, now.modified):
+                    raise self._changed("it is not the file that was listed")
+            file.read_ranges([0], file.size, borrow(out, writable=True))
 
-    def _whole(self, nbytes: int) -> Span:
-        if nbytes != self._nbytes:
-            raise Changed("its size changed after it was listed", operation="read", path=self._path)
-        if self._travelled:
-            now = self._store.stat(self._path)
-            if self._version not in (now.etag, now.modified):
-                raise Changed(
-                    "it is not the file that was listed", operation="read", path=self._path
-                )
-        return Span(0, nbytes)
+    def _changed(self, cause: str) -> Changed:
+        return Changed(cause, operation="read", path=self._path)

@@ -10,11 +10,11 @@ from fnmatch import fnmatchcase
 from glob import escape
 
 from gds_store.errors import NotADirectory, NotFound
-from gds_store.locations import Location, locate
 from gds_store.paths import to_readable_key
 from gds_store.services import urls
 from gds_store.services.contract import Entry
 from gds_store.store import Store
+from gds_store.store.locations import Location, locate
 from gds_store.workers import for_each, io_depth
 
 _has_wildcard = re.compile(r"[*?[]").search
@@ -66,7 +66,7 @@ def _in_each(store: Store, folders: list[str], names: list[str]) -> list[Entry]:
     def search(folder: str) -> None:
         found.extend(list(_search(store, folder, names)))
 
-    for_each(search, folders, min(len(folders), io_depth()) if store._engine.service.remote else 1)
+    for_each(search, folders, min(len(folders), io_depth()) if store.remote else 1)
     return found
 
 

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Generator, Iterable
 
 from gds_store.errors import FlowError
-from gds_store.flow.caller import Caller
 from gds_store.flow.contract import Item, StageReport
 from gds_store.flow.sources.feed import Feed
+from gds_store.memory.caller import Caller
 
 
 class Opener:

@@ -10,13 +10,13 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from gds_store.flow.caller import Caller
 from gds_store.flow.contract import Item
 from gds_store.flow.sources.feed import Feed
-from gds_store.flow.sources.stored import StoredFeed, StoredPart, is_versioned, recording, travels
+from gds_store.flow.sources.stored import StoredFeed, StoredPart, recording, travels
 from gds_store.formats.lazy import LazyArray
 from gds_store.memory.allocators import Array, allocator
 from gds_store.memory.arrays import Layout
+from gds_store.memory.caller import Caller
 
 
 def opener(array: LazyArray, rows: int, seed: int | None) -> Callable[[], Feed]:
@@ -58,7 +58,7 @@ class _RowFeed(StoredFeed):
         return self._array[self._index(number)]
 
     def parts(self, numbers: range, caller: Caller) -> Iterator[Item]:
-        portable = is_versioned(self._array._entry.file) and travels(self._store)
+        portable = self._array._entry.file.is_versioned and travels(self._store)
         plain = self._array._on("cpu", None)  # which any machine can unpickle
         for number in numbers:
             fill = partial(plain._read_into, self._index(number))

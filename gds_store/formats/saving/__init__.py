@@ -16,10 +16,10 @@ from gds_store.formats.saving.checkpoint import Checkpoint, Shard
 from gds_store.formats.saving.order import Turn
 from gds_store.formats.saving.parts import Part, size_of, write
 from gds_store.formats.saving.snapshot import snapshot
-from gds_store.locations import Location, locate, naming
 from gds_store.memory.allocators import Array
 from gds_store.paths import to_file_key
 from gds_store.store import Store
+from gds_store.store.locations import Location, locate, naming
 
 Format: TypeAlias = Literal["safetensors", "npy"]
 

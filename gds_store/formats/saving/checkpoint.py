@@ -25,11 +25,11 @@ from gds_store.errors import (
     Unsupported,
 )
 from gds_store.formats import safetensors
-from gds_store.formats.pinned import distrust_caches
 from gds_store.formats.saving import claims
 from gds_store.formats.saving.order import log
 from gds_store.formats.saving.parts import Part, write
-from gds_store.store import Store, read_bytes
+from gds_store.store import Store
+from gds_store.store.versions import distrust_caches
 from gds_store.workers import and_finally
 
 _NUMBERED = r"-\d{5,}-of-\d{5,}\.safetensors"
@@ -87,9 +87,7 @@ class Checkpoint:
                 self._store.write(self._index, index)
             except BaseException as error:
                 # If the server may yet take the index, its shards must stay.
-                interrupted = self._store._engine.service.remote and not isinstance(
-                    error, Exception
-                )
+                interrupted = self._store.remote and not isinstance(error, Exception)
                 settled = not (interrupted or isinstance(error, ConnectionError | TimeoutError))
                 raise
             self._delete_plain(token)
@@ -180,7 +178,7 @@ class Checkpoint:
     def _indexed(self) -> set[str]:
         distrust_caches(self._store, self._index)
         try:
-            index = read_bytes(self._store, self._index, 0, safetensors.MAX_HEADER_BYTES, True)
+            index = self._store.read_bytes(self._index, 0, safetensors.MAX_HEADER_BYTES, clamp=True)
         except NotFound:
             return set()
         shards = safetensors.read_index(lambda offset, nbytes: index, len(index))

@@ -16,7 +16,7 @@ from datetime import UTC, datetime, timedelta
 
 from gds_store import system
 from gds_store.errors import NotFound
-from gds_store.store import Store, read_bytes
+from gds_store.store import Store
 
 LIFETIME = timedelta(days=1)
 
@@ -38,7 +38,7 @@ def stands(store: Store, path: str, token: str) -> bool:
     """Whether there is a claim at this path whose save may yet commit."""
     try:
         written = store.stat(path).modified
-        contents = read_bytes(store, path, 0, _MOST_BYTES, clamp=True)
+        contents = store.read_bytes(path, 0, _MOST_BYTES, clamp=True)
     except NotFound:
         return False
     if written and datetime.now(UTC) - written > LIFETIME:

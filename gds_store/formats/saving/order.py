@@ -107,7 +107,7 @@ def _started(thread: threading.Thread) -> bool:
 
 def _target(store: Store, key: str) -> Hashable:
     """The same for every spelling of an object. Where places cannot be told apart, its name."""
-    service = store._engine.service
+    service = store.service
     while isinstance(service, Layered):
         service = service.inner
     if isinstance(service, FsService):

@@ -5,12 +5,14 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from datetime import UTC, datetime
 
-from gds_store.errors import AlreadyExists, InvalidPath, IsADirectory
-from gds_store.services.access import CHUNK_BYTES
+from gds_store import core
+from gds_store.errors import AlreadyExists, Changed, InvalidPath, IsADirectory
+from gds_store.memory.host import Bytes
+from gds_store.plans import PIECE_BYTES
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 from gds_store.services.fs import directories, drafts, syscalls
 from gds_store.services.fs.reader import FileReader
@@ -75,7 +77,23 @@ class FsService(Service):
                 _remove_empty(path)
 
     def reader(self, key: str) -> Reader:
-        return FileReader(self._path(key))
+        return FileReader(core.File(self._path(key)))
+
+    def open_or_read(
+        self, key: str, offset: int, size: int | None, most_bytes: int
+    ) -> Reader | Bytes:
+        try:
+            found = core.open_or_read(self._path(key), offset, size, most_bytes)
+        except TypeError:  # The range is negative, huge or no number, which the caller will say.
+            return self.reader(key)
+        return FileReader(found) if isinstance(found, core.File) else found
+
+    def read_short(
+        self, keys: Sequence[str], most_bytes: int, workers: int
+    ) -> Sequence[Bytes | None]:
+        if drafts.RESERVED in "".join(keys):
+            return super().read_short(keys, most_bytes, workers)
+        return core.read_files(self._prefix, keys, most_bytes, workers)
 
     def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
         return FileWriter(self._path(key), if_not_exists=if_not_exists, durable=durable)
@@ -92,10 +110,10 @@ class FsService(Service):
 
     def copy(self, source: str, target: str) -> None:
         with (
-            closing(FileReader(self._path(source))) as reader,
+            closing(FileReader(core.File(self._path(source)))) as reader,
             closing(FileWriter(self._path(target), if_not_exists=False, durable=True)) as writer,
         ):
-            _copy_bytes(reader.descriptor(), writer.descriptor(), reader.size)
+            _copy_bytes(reader.file.fd, writer.descriptor(), reader.size)
             reader.verify()
             writer.commit()
 
@@ -184,11 +202,11 @@ def _copy_bytes(source: int, target: int, nbytes: int) -> None:
         while step := os.copy_file_range(source, target, _step(nbytes - done), done, done):
             done += step
     # The rest, if it would not. A real fault shows here again.
-    buffer = memoryview(bytearray(min(nbytes - done, CHUNK_BYTES)))
-    while view := buffer[: _step(nbytes - done)]:
-        syscalls.read_exactly(source, [view], done, len(view))
-        syscalls.write_at(target, [view], done)
-        done += len(view)
+    while done < nbytes:
+        if not (data := os.pread(source, min(_step(nbytes - done), PIECE_BYTES), done)):
+            raise Changed("the file shrank while it was read")
+        syscalls.write_at(target, [memoryview(data)], done)
+        done += len(data)
 
 
 def _step(remaining_bytes: int) -> int:

@@ -7,13 +7,13 @@ import os
 import stat
 from contextlib import suppress
 
-from gds_store.errors import AlreadyExists, PermissionDenied
-from gds_store.ranges import Span
-from gds_store.services.access import Sink, Tuning
+from gds_store.core import Access
+from gds_store.errors import AlreadyExists, IsADirectory, PermissionDenied, Unsupported
+from gds_store.plans import Extent, Plan, ToFile, Tuning
+from gds_store.ranges import Ranges
 from gds_store.services.contract import Writer
-from gds_store.services.fs import directories, sinks, syscalls
+from gds_store.services.fs import directories, syscalls
 from gds_store.services.fs.drafts import Draft
-from gds_store.services.fs.reader import require_regular
 from gds_store.workers import check_cancelled, io_depth
 
 _RESERVED_FROM_BYTES = 1 << 20
@@ -38,25 +38,26 @@ class FileWriter(Writer):
     def descriptor(self) -> int:
         return self._draft.fd
 
-    def local_path(self) -> str:
-        return self._draft.link()
+    def plan(self, offset: int, nbytes: int, tuning: Tuning) -> Plan:
+        if nbytes >= _RESERVED_FROM_BYTES:
+            syscalls.reserve(self._draft.fd, offset, nbytes)
+        direct, why = self._bypasses(nbytes, tuning.page_cache)
+        place = ToFile(
+            self._draft.fd, Access.DIRECT if direct else Access.BUFFERED, self._draft.link
+        )
+        how = f"{'O_DIRECT' if direct else 'buffered I/O'}, as {why}"
+        # File systems let one buffered write at a time into a file.
+        workers = (tuning.threads or io_depth()) if direct else 1
+        return Plan([Extent(place, Ranges.one(offset, nbytes), how)], workers)
 
-    def plan(self, span: Span, tuning: Tuning) -> Sink:
-        fd, large = self._draft.fd, span.nbytes >= _LARGE_BYTES
-        if span.nbytes >= _RESERVED_FROM_BYTES:
-            syscalls.reserve(fd, *span)
-        if tuning.page_cache == "bypass":
-            why = 'page_cache="bypass"'
-        elif tuning.page_cache == "use":
-            return sinks.Buffered(fd, 'buffered I/O, as page_cache="use"')
-        elif not large:
-            return sinks.Buffered(fd, "buffered I/O, as the write is small")
-        elif not self._durable:
-            return sinks.Buffered(fd, "buffered I/O, as the write need not be durable")
-        else:
-            why = "the write is large and durable"
-        workers = tuning.threads or io_depth()
-        return sinks.Direct(fd, f"O_DIRECT, as {why}", workers, tuning.staging_bytes)
+    def _bypasses(self, nbytes: int, page_cache: str) -> tuple[bool, str]:
+        if page_cache != "auto":
+            return page_cache == "bypass", f'page_cache="{page_cache}"'
+        if nbytes < _LARGE_BYTES:
+            return False, "the write is small"
+        if not self._durable:
+            return False, "the write need not be durable"
+        return True, "the write is large and durable"
 
     def commit(self) -> None:
         if self._durable:
@@ -77,7 +78,7 @@ class FileAppender(Writer):
 
     def __init__(self, path: str) -> None:
         with suppress(FileNotFoundError):
-            require_regular(os.stat(path))
+            _require_regular(os.stat(path))
         self._changed = directories.make(os.path.dirname(path))
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         try:
@@ -87,7 +88,10 @@ class FileAppender(Writer):
             raise
 
     def write(self, data: memoryview) -> None:
-        syscalls.write_all(lambda rest, done: os.writev(self._fd, rest), [data])
+        while data:
+            if not (written := os.write(self._fd, data)):
+                raise OSError(errno.EIO, "the file system accepts no bytes")
+            data = data[written:]
 
     def commit(self) -> None:
         os.fsync(self._fd)
@@ -96,6 +100,13 @@ class FileAppender(Writer):
 
     def close(self) -> None:
         syscalls.close(self._fd)
+
+
+def _require_regular(status: os.stat_result) -> None:
+    if stat.S_ISDIR(status.st_mode):
+        raise IsADirectory("it is a directory")
+    if not stat.S_ISREG(status.st_mode):
+        raise Unsupported("it is a pipe, a socket or a device, not a regular file")
 
 
 def _replaceable(path: str, if_not_exists: bool) -> os.stat_result | None:
@@ -108,7 +119,7 @@ def _replaceable(path: str, if_not_exists: bool) -> os.stat_result | None:
         raise AlreadyExists("it exists already")
     if stat.S_ISLNK(old.st_mode):
         return None
-    require_regular(old)
+    _require_regular(old)
     if not os.access(path, os.W_OK, effective_ids=True) and os.path.exists(path):
         raise PermissionDenied("the file is read-only")
     return old

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, TypeVar
 
 from gds_store.errors import (
     AlreadyExists,
@@ -16,15 +16,11 @@ from gds_store.errors import (
     Unreachable,
 )
 from gds_store.memory import host
-from gds_store.ranges import Ranges
-from gds_store.services.access import Source, Tuning
+from gds_store.plans import Plans, Request
 from gds_store.services.contract import Metadata, Reader, Writer
 from gds_store.services.http_responses import WrongRange
 from gds_store.services.identities import strong
 from gds_store.workers import check_cancelled
-
-if TYPE_CHECKING:
-    from gds_store.services.opendal.service import OpendalService
 
 _SIGNED_FROM_BYTES = 16 << 20
 _PART_BYTES = 8 << 20
@@ -35,10 +31,27 @@ _UPLOAD_BYTES = 64 << 20
 PARTS_IN_FLIGHT = _UPLOAD_BYTES // _PART_BYTES
 
 
+T = TypeVar("T")
+
+
+class Client(Protocol):
+    """What an object needs of its service."""
+
+    @property
+    def can(self) -> Any: ...
+    @property
+    def operator(self) -> Any: ...
+    @property
+    def persistent(self) -> Any: ...
+    def call(self, work: Callable[[], T]) -> T: ...
+    def stat_file(self, key: str) -> Metadata: ...
+    def signed_reader(self, key: str, metadata: Metadata) -> Reader | None: ...
+
+
 class ObjectReader(Reader):
     """Pins the ETag where the service can, and otherwise looks again after each transfer."""
 
-    def __init__(self, service: OpendalService, key: str, metadata: Metadata) -> None:
+    def __init__(self, service: Client, key: str, metadata: Metadata) -> None:
         self.size = metadata.size
         self._service = service
         self._key = key
@@ -50,12 +63,12 @@ class ObjectReader(Reader):
     def version_tag(self) -> str | None:
         return strong(self._metadata.etag)
 
-    def plan(self, ranges: Ranges, tuning: Tuning, *, rehearsal: bool = False) -> Source:
-        if self._may_sign and ranges.nbytes >= _SIGNED_FROM_BYTES:
+    def locate(self, request: Request) -> Plans:
+        if self._may_sign and request.ranges.nbytes >= _SIGNED_FROM_BYTES:
             self._may_sign = False
             with suppress(StoreError, OSError, RuntimeError):
                 self._signed = self._service.signed_reader(self._key, self._metadata)
-        return super().plan(ranges, tuning)
+        return super().locate(request)
 
     def read(self, offset: int, out: memoryview) -> None:
         if signed := self._signed:
@@ -98,9 +111,7 @@ class ObjectWriter(Writer):
 
     note = "uploaded in order"
 
-    def __init__(
-        self, service: OpendalService, key: str, if_not_exists: bool, nbytes: int | None
-    ) -> None:
+    def __init__(self, service: Client, key: str, if_not_exists: bool, nbytes: int | None) -> None:
         self._service = service
         self._key = key
         self._conditions: dict[str, Any] = {"if_not_exists": True} if if_not_exists else {}

@@ -26,4 +26,4 @@ def reader(
         return await asyncio.wait_for(signing, timeout_seconds)
 
     request = wait(sign)
-    return http.known_reader(request.url, request.headers, metadata, timeout_seconds)
+    return http.HttpService.known_reader(request.url, request.headers, metadata, timeout_seconds)

@@ -198,7 +198,7 @@ class OpendalService(Service):
         """A quicker reader, where the operator is for S3 and has no layers of the user's."""
         if not (isinstance(self._source, str) and self._source.startswith("s3://")):
             return None
-        from gds_store.services.opendal import presigned  # It loads urllib3.
+        from gds_store.services.opendal import presigned  # It loads ssl.
 
         seconds = self._limits[1] if self._limits else None
         return self.call(lambda: presigned.reader(self._base, key, metadata, seconds))

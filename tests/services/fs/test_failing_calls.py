@@ -8,6 +8,7 @@ import pytest
 
 import gds_store as gs
 from gds_store.services.fs import drafts, service
+from tests.shim import intercepted
 from tests.support import Folder, open_descriptors
 
 
@@ -27,10 +28,15 @@ def failing_close(monkeypatch):
     monkeypatch.setattr(os, "close", lambda fd: fail(close(fd)))
 
 
-@pytest.mark.parametrize("page_cache", ["use", "bypass"])
-def test_a_failed_close_does_not_fail_a_read(store, tmp_path, failing_close, page_cache):
-    with gs.Store(tmp_path, device="cpu", page_cache=page_cache).open("f") as file:
-        assert file.read() == b"old"
+def read_and_fail_to_close(folder):
+    for page_cache in ("use", "bypass"):
+        store = gs.Store(folder, device="cpu", page_cache=page_cache)
+        with intercepted(["close"], lambda fd: errno.EIO), store.open("f") as file:
+            assert file.read() == store.read("f").tobytes() == b"old"
+
+
+def test_a_failed_close_does_not_fail_a_read(store, tmp_path, shimmed):
+    shimmed(read_and_fail_to_close, tmp_path)
 
 
 def test_a_write_error_that_only_close_reports_leaves_the_old_file(store, tmp_path, failing_close):

@@ -1,18 +1,21 @@
 import errno
+import fcntl
+import itertools
 import os
 import resource
 import shutil
 import subprocess
 import tempfile
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store import system
-from gds_store.services.fs import batch, syscalls
-from gds_store.services.fs.page_cache import PageCache
+from gds_store import core, system
+from tests.shim import READS, WRITES, intercepted
 from tests.support import (
     MIB,
     drop_from_cache,
@@ -96,13 +99,17 @@ def test_the_policies_are_obeyed(setup, cold):
     assert "O_DIRECT" in read_and_reason(setup, page_cache="bypass")
 
 
-@pytest.mark.parametrize(("size", "samples"), [(2 * MIB, 2), (8 * MIB, 8), (24 * MIB, 16)])
-def test_a_short_read_asks_about_few_pages(tmp_path, monkeypatch, size, samples):
+def count_samples(folder):
+    for size, samples in [(2 * MIB, 2), (8 * MIB, 8), (24 * MIB, 16)]:
+        with intercepted(["mincore"]) as asked:
+            read = gs.Store(folder, device="cpu").read("blob", size=size)
+        assert read.tobytes() == PAYLOAD[:size]
+        assert len(asked) == 1 + samples  # The first tells whether the kernel answers truly.
+
+
+def test_a_short_read_asks_about_few_pages(tmp_path, shimmed):
     (tmp_path / "blob").write_bytes(PAYLOAD)
-    asked, holds = [], PageCache.holds
-    monkeypatch.setattr(PageCache, "holds", lambda self, at: asked.append(at) or holds(self, at))
-    assert gs.Store(tmp_path, device="cpu").read("blob", size=size).tobytes() == PAYLOAD[:size]
-    assert sum(offset < size for offset in asked) == samples
+    shimmed(count_samples, tmp_path)
 
 
 def test_the_cached_part_of_a_file_is_not_fetched_again(cold):
@@ -140,14 +147,20 @@ def test_a_cold_file_of_another_user_is_taken_for_cold(cold):
     assert denials == ["denied"] * 2
 
 
-@pytest.mark.parametrize("page_cache", ["use", "bypass"])
-def test_short_counts_are_continued(setup, monkeypatch, page_cache):
-    payload, preadv = setup.seed("blob", 9000), os.preadv
-    monkeypatch.setattr(os, "preadv", lambda fd, views, at: preadv(fd, [views[0][:3]], at))
-    store = setup.open_store(page_cache=page_cache)
-    outs = [setup.memory.empty(size) for size in (4, 5000, 1)]
-    store.read_into("blob", outs, offset=2)
-    assert b"".join(map(setup.memory.to_bytes, outs)) == payload[2:5007]
+def read_in_crumbs(folder, device):
+    for page_cache in ("use", "bypass"):
+        store = gs.Store(folder, device=device, gds="never", page_cache=page_cache)
+        outs = [store.read("blob", size=size) for size in (4, 5000, 1)]
+        with intercepted(READS, lambda fd: -3):
+            store.read_into("blob", outs, offset=2)
+            with store.open("blob") as file:
+                assert file.read_ranges([9, 0], 5).tobytes() == PAYLOAD[9:14] + PAYLOAD[:5]
+        assert b"".join(out.tobytes() for out in outs) == PAYLOAD[2:5007]
+
+
+def test_short_counts_are_continued(setup, tmp_path, shimmed):
+    setup.backend.put("blob", PAYLOAD)
+    shimmed(read_in_crumbs, tmp_path, setup.memory.device)
 
 
 def test_signals_do_not_cut_a_read_short(cold):
@@ -165,53 +178,75 @@ def test_signals_do_not_cut_a_read_short(cold):
     assert python(code, cold.parent) == "True True"
 
 
+def refuse_o_direct(folder, device, when):
+    def if_direct(fd):
+        return errno.EINVAL * bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT)
+
+    if when == "open":  # The core opens other files by openat.
+        refusal = intercepted(["open", "open64"], lambda path: errno.EINVAL)
+    else:
+        names = [*READS, *WRITES, "io_submit"]
+        refusal = intercepted(names, lambda fd: errno.EINVAL if fd > 1 << 20 else if_direct(fd))
+    transfers = []
+    options = {"device": device, "gds": "never", "on_transfer": transfers.append}
+    store = gs.Store(folder, page_cache="bypass", **options)
+    with refusal:
+        whole = gs.Store(folder, **options).read("blob")
+        assert store.read_ranges("blob", OFFSETS, 99).tobytes() == packed(PAYLOAD, OFFSETS, 99)
+        store.write("copy", whole)
+    assert Path(folder, "copy").read_bytes() == whole.tobytes() == PAYLOAD
+    note = "buffered I/O, as O_DIRECT was refused (Invalid argument)"
+    assert [note in transfer.reason for transfer in transfers] == [True] * 3
+
+
 @pytest.mark.parametrize("when", ["open", "read"])
-def test_a_refusal_of_o_direct_falls_back_and_says_so(setup, cold, monkeypatch, when):
-    def reopen(fd, access):
-        if when == "open":
-            raise OSError(errno.EINVAL, "Invalid argument")
-        return os.eventfd(0)  # Reading or writing it at an offset fails.
+def test_a_refusal_of_o_direct_falls_back_and_says_so(setup, cold, shimmed, when):
+    shimmed(refuse_o_direct, cold.parent, setup.memory.device, when)
 
-    monkeypatch.setattr(syscalls, "reopen_direct", reopen)
-    for name, real in {"preadv": os.preadv, "pwritev": os.pwritev}.items():
 
-        def refusing(fd, *rest, call=real):
-            if "eventfd" in os.readlink(f"/proc/self/fd/{fd}"):
-                raise OSError(errno.EINVAL, "Invalid argument")
-            return call(fd, *rest)
+def read_ranges_without(folder, device):
+    store = gs.Store(folder, device=device, gds="never", page_cache="bypass")
+    for forbidden in ("io_setup", "io_submit", "io_getevents"):
+        with intercepted([forbidden], lambda context: errno.EPERM):
+            assert store.read_ranges("blob", OFFSETS, 99).tobytes() == packed(PAYLOAD, OFFSETS, 99)
+    with intercepted(READS, expected=False):
+        assert store.read_ranges("blob", OFFSETS, 99).tobytes() == packed(PAYLOAD, OFFSETS, 99)
 
-        monkeypatch.setattr(os, name, refusing)
-    monkeypatch.setattr(batch, "available", lambda: False)
 
-    note, transfers = "buffered I/O, as O_DIRECT was refused (Invalid argument)", []
-    assert note in read_and_reason(setup)
-    store = setup.open_store(page_cache="bypass", on_transfer=transfers.append)
-    got = store.read_ranges("blob", OFFSETS, 99)
-    assert setup.memory.to_bytes(got) == packed(PAYLOAD, OFFSETS, 99)
-    store.write("copy", setup.memory.of(PAYLOAD))
-    assert (cold.parent / "copy").read_bytes() == PAYLOAD
-    assert [note in transfer.reason for transfer in transfers] == [True, True]
+def test_direct_ranges_go_by_aio_or_do_without(setup, tmp_path, shimmed):
+    if not core.aio_workers():
+        pytest.skip("this system has no Linux AIO")
+    setup.backend.put("blob", PAYLOAD)
+    shimmed(read_ranges_without, tmp_path, setup.memory.device)
+
+
+def fail_beside_slow_workers(folder, device, page_cache):
+    main, working, turns = threading.main_thread(), set(), itertools.count()
+
+    def slow_or_failing(fd):
+        if threading.current_thread() is main:
+            return time.sleep(0.05)
+        working.add(turn := next(turns))
+        try:
+            if turn < 2:
+                return time.sleep(0.4)
+            return errno.EIO
+        finally:
+            working.remove(turn)
+
+    store = gs.Store(folder, device=device, gds="never", page_cache=page_cache, threads=4)
+    out = store.read("blob")
+    out[:] = 0xEE
+    with intercepted(READS, slow_or_failing), pytest.raises(OSError, match="Input/output"):
+        store.read_into("blob", out)
+    assert not working
+    assert out.tobytes()[-MIB:] == b"\xee" * MIB
 
 
 @pytest.mark.parametrize("page_cache", ["use", "bypass"])
-@pytest.mark.parametrize("forbidden", ["io_setup", "io_submit", "io_getevents", None])
-def test_ranges_go_by_aio_or_do_without(setup, monkeypatch, page_cache, forbidden):
-    def filtered(name, *arguments):
-        if name == forbidden:
-            raise OSError(errno.EPERM, "Operation not permitted")
-        return system.syscall(name, *arguments)
-
-    if not batch.available():
-        pytest.skip("this system has no Linux AIO")
+def test_a_call_raises_only_once_its_workers_have_stopped(setup, tmp_path, shimmed, page_cache):
     setup.backend.put("blob", PAYLOAD)
-    preads, preadv = [], os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *a: preads.append(a) or preadv(*a))
-    monkeypatch.setattr(batch, "syscall", filtered)
-    if forbidden == "io_setup":
-        monkeypatch.setattr(batch, "_contexts", batch.Stock(batch._Context))
-    got = setup.open_store(page_cache=page_cache).read_ranges("blob", OFFSETS, 99)
-    assert setup.memory.to_bytes(got) == packed(PAYLOAD, OFFSETS, 99)
-    assert len(preads) > 200 if forbidden else not preads
+    shimmed(fail_beside_slow_workers, tmp_path, setup.memory.device, page_cache)
 
 
 @pytest.mark.parametrize("page_cache", ["use", "bypass"])

@@ -10,6 +10,7 @@ import pytest
 
 import gds_store as gs
 from gds_store.services.fs import drafts
+from tests.shim import WRITES, intercepted
 from tests.support import MIB, noise, python, python_command
 
 
@@ -93,10 +94,14 @@ def test_durable_syncs_the_file_first_and_then_each_changed_directory(store, tmp
     assert synced == [(path.stat().st_ino, False), *folders]
 
 
-def test_short_writes_are_continued(store, tmp_path, monkeypatch):
-    pwritev = os.pwritev
-    monkeypatch.setattr(os, "pwritev", lambda fd, views, at: pwritev(fd, [views[0][:3]], at))
-    store.write("f", [b"0123", b"", b"456789"])
+def write_in_crumbs(folder):
+    with intercepted(WRITES, lambda fd: -3) as calls:
+        gs.Store(folder).write("f", [b"0123", b"", b"456789"])
+    assert len(calls) == 4
+
+
+def test_short_writes_are_continued(tmp_path, shimmed):
+    shimmed(write_in_crumbs, tmp_path)
     assert (tmp_path / "f").read_bytes() == b"0123456789"
 
 

@@ -1,0 +1,268 @@
+"""The tiers in host and in GPU memory."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+from gds_store.cache.pages import BLOCK_BYTES, Pages
+from gds_store.cache.policy import PROTECTED_SHARE, Arrivals, earns_protection, slots
+from gds_store.errors import DeviceFull
+from gds_store.memory.allocators import reclaimers
+from gds_store.memory.cuda import Gpu
+from gds_store.memory.regions import DeviceRegion, DeviceView, HostRegion, Memory, Region
+
+# What Python needs to keep one entry. Beside a whole block it is not worth counting.
+_BOOKKEEPING_BYTES = 2048
+_POOL_UNIT_BYTES = 512
+
+# Keys with the same first item can be discarded together.
+Key: TypeAlias = tuple[object, ...]
+
+# One for all tiers, so that an entry moves between two in one step, and a fork can wait for it.
+lock = threading.RLock()
+
+
+class _Charge:
+    """A share of a budget, which is given back when the memory is, and not when it is evicted."""
+
+    __slots__ = ("_freed", "nbytes")
+
+    def __init__(self, nbytes: int, freed: deque[int]) -> None:
+        self.nbytes = nbytes
+        self._freed = freed
+
+    def __del__(self) -> None:
+        self._freed.append(self.nbytes)  # The collector may run this anywhere, so it takes no lock.
+
+
+class Block:
+    """Memory of a tier. It never changes once it is in there."""
+
+    __slots__ = ("charge", "gpu", "tag", "used", "view")
+
+    def __init__(self, view: Any, gpu: Gpu | None, charge: _Charge) -> None:
+        self.view = view  # a memoryview on the host, a DeviceView on a GPU
+        self.gpu = gpu
+        self.charge = charge
+        self.tag: Any = None
+        self.used = 0
+
+    def region(self, start: int = 0, nbytes: int | None = None) -> Region:
+        views = [self.view if nbytes is None else self.view[start : start + nbytes]]
+        return DeviceRegion(views, self.gpu) if self.gpu else HostRegion(views)
+
+    def memory(self) -> Memory:
+        return Memory([self.region()], [])
+
+
+class MemoryTier:
+    """Blocks in host memory, within a budget that counts those being filled or read too.
+
+    Attributes:
+        spill: Called, without the lock, with an entry that is about to be evicted.
+    """
+
+    def __init__(self, budget_bytes: int) -> None:
+        self.budget_bytes = budget_bytes
+        self.spill: Callable[[Key, Block], None] | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        self.held_bytes = self._protected_bytes = self._charged_bytes = 0
+        self._freed: deque[int] = deque()
+        self._probation: OrderedDict[Key, Block] = OrderedDict()
+        self._protected: OrderedDict[Key, Block] = OrderedDict()
+        self._clock = 0  # It counts arrivals.
+        self._history: dict[int, tuple[int, int, int]] = {}
+        self._pages = Pages(self.budget_bytes)
+        self._groups: dict[object, set[Key]] = {}
+
+    def peek(self, key: Key) -> Block | None:
+        with lock:
+            return self._protected.get(key) or self._probation.get(key)
+
+    def use(self, key: Key) -> Block | None:
+        """Like `peek`, and the entry is protected."""
+        with lock:
+            if block := self._protected.get(key):
+                self._protected.move_to_end(key)
+            elif block := self._probation.pop(key, None):
+                self._protected[key] = block
+                self._protected_bytes += block.charge.nbytes
+                while self._protected_bytes > PROTECTED_SHARE * self.budget_bytes:
+                    oldest, demoted = self._protected.popitem(last=False)
+                    self._probation[oldest] = demoted
+                    self._protected_bytes -= demoted.charge.nbytes
+            if block:
+                block.used = self._clock
+            return block
+
+    def insert(self, key: Key, block: Block) -> None:
+        with lock:
+            reused = key in self._protected
+            if not self.discard(key):
+                reused = self._arrive(key, block.charge.nbytes)
+            self._probation[key] = block
+            self.held_bytes += block.charge.nbytes
+            if len(key) > 1:
+                self._groups.setdefault(key[0], set()).add(key)
+            if reused:
+                self.use(key)
+
+    def _arrive(self, key: Key, nbytes: int) -> bool:
+        """Record the arrival. Whether it earns the entry protection."""
+        self._clock += 1
+        slot = (mark := hash(key)) % slots(self.budget_bytes)
+        known, *times = self._history.get(slot, (None, 0, 0))
+        arrivals = Arrivals(*times) if known == mark else Arrivals()
+        self._history[slot] = mark, self._clock, arrivals.last
+        spare_bytes = PROTECTED_SHARE * self.budget_bytes - self._protected_bytes - nbytes
+        idlest = next(iter(self._protected.values()), None)
+        return earns_protection(arrivals, spare_bytes, idlest.used if idlest else 0)
+
+    def discard(self, key: Key, only: Block | None = None) -> bool:
+        """Whether there was an entry to remove. With `only`, any other block is left alone."""
+        with lock:
+            block = self._protected.get(key) or self._probation.get(key)
+            if block is None or (only and only is not block):
+                return False
+            if self._probation.pop(key, None) is None:
+                self._protected_bytes -= self._protected.pop(key).charge.nbytes
+            self.held_bytes -= block.charge.nbytes
+            if group := self._groups.get(key[0]):
+                group.discard(key)
+                if not group:
+                    del self._groups[key[0]]
+            return True
+
+    def discard_group(self, first: object) -> None:
+        with lock:
+            for key in self._groups.pop(first, ()):
+                self.discard(key)
+
+    def clear(self) -> None:
+        with lock:
+            for key in (*self._probation, *self._protected):
+                self.discard(key)
+            self._history.clear()
+            self._pages = Pages(self.budget_bytes)
+
+    def reserve(self, nbytes: int, gpu: Gpu | None = None, *, insist: bool = False) -> Block | None:
+        """New memory to fill and `insert`, or None if there is no room.
+
+        Room that other new blocks have taken is made up for from the protected only on `insist`.
+        """
+        cost = nbytes + -nbytes % _POOL_UNIT_BYTES if gpu else nbytes
+        cost += _BOOKKEEPING_BYTES if nbytes < BLOCK_BYTES else 0
+        while cost <= self.budget_bytes:
+            with lock:
+                while self._freed:
+                    self._charged_bytes -= self._freed.popleft()
+                if self._charged_bytes + cost <= self.budget_bytes:
+                    charge = _Charge(cost, self._freed)
+                    self._charged_bytes += cost
+                    break
+                loose_bytes = self._charged_bytes - self.held_bytes
+                if loose_bytes + cost > self.budget_bytes:
+                    return None
+                if loose_bytes and not (insist or self._probation):
+                    return None
+            self._evict()
+        else:
+            return None
+        try:
+            return Block(self._allocate(nbytes, gpu, charge), gpu, charge)
+        except MemoryError:
+            return None
+
+    def _evict(self) -> None:
+        with lock:
+            oldest = next(iter((self._probation or self._protected).items()), None)
+        if oldest:
+            if self.spill:
+                self.spill(*oldest)
+            self.discard(*oldest)
+
+    def _allocate(self, nbytes: int, gpu: Gpu | None, charge: _Charge) -> Any:
+        return self._pages.take(nbytes)
+
+
+class DeviceTier(MemoryTier):
+    """Blocks on whichever GPUs asked for them, from pools that can hand all back to the driver."""
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._pools: dict[Gpu, Any] = {}
+        with lock:
+            _device_tiers.add(self)
+
+    def clear(self) -> None:
+        super().clear()
+        self._trim()
+
+    def shrink(self, nbytes: int) -> None:
+        """Hand at least so much back to the driver, as far as there is any."""
+        goal = max(self.held_bytes - nbytes, 0)
+        while self.held_bytes > goal:
+            self._evict()
+        self._trim()
+
+    def _trim(self) -> None:
+        for gpu, pool in tuple(self._pools.items()):
+            with gpu.current():
+                pool.free_all_blocks()
+
+    def _allocate(self, nbytes: int, gpu: Gpu | None, charge: _Charge) -> DeviceView:
+        assert gpu
+        # The pool may only be holding free blocks of other sizes. If not, the GPU is full.
+        for share in (0, 0.5):
+            with suppress(DeviceFull):
+                return self._take(nbytes, gpu, charge)
+            self.shrink(int(share * self.held_bytes))
+        return self._take(nbytes, gpu, charge)
+
+    def _take(self, nbytes: int, gpu: Gpu, charge: _Charge) -> DeviceView:
+        cupy = gpu.cuda.cupy
+        # A pool keeps the blocks of each stream apart, and no work is ever left queued on ours.
+        with gpu.current(), cupy.cuda.Stream.null:
+            if (pool := self._pools.get(gpu)) is None:
+                pool = self._pools.setdefault(gpu, cupy.cuda.MemoryPool())
+                pool.set_limit(size=self.budget_bytes)
+            pointer = pool.malloc(nbytes)
+        return DeviceView(pointer.ptr, nbytes, (pointer, charge))
+
+    def abandon(self) -> None:
+        """In a forked child, which can neither use nor free its parent's device memory."""
+        if self._pools:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars(self))))
+            self.budget_bytes = 0
+            self._reset()
+
+
+_device_tiers: weakref.WeakSet[DeviceTier] = weakref.WeakSet()
+
+
+def _give_way(gpu: Gpu, nbytes: int) -> bool:
+    with lock:
+        holders = [tier for tier in _device_tiers if gpu in tier._pools]
+    before = sum(tier._pools[gpu].total_bytes() + tier.held_bytes for tier in holders)
+    for tier in holders:
+        tier.shrink(nbytes)
+    return bool(sum(tier._pools[gpu].total_bytes() + tier.held_bytes for tier in holders) < before)
+
+
+def _enter_child() -> None:
+    lock.release()
+    for tier in tuple(_device_tiers):
+        tier.abandon()
+
+
+reclaimers.append(_give_way)
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=_enter_child)

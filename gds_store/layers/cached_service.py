@@ -1,0 +1,155 @@
+"""The service that a cache makes of another."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from functools import partial
+from typing import TypeVar
+
+from gds_store.cache.objects import CachedObject, Shared
+from gds_store.cache.reading import CachedRead
+from gds_store.cache.versions import Version
+from gds_store.layers.layer import Call, Layer, Layered
+from gds_store.plans import Plan, Plans, Request
+from gds_store.services.contract import Reader, Service, Writer
+from gds_store.workers import and_finally
+
+T = TypeVar("T")
+
+
+class CachedService(Layered):
+    def __init__(self, inner: Service, shared: Shared) -> None:
+        super().__init__(inner, Layer())
+        self.shared = shared
+        self._token = os.urandom(16).hex()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return CachedService, (self.inner, self.shared)
+
+    def limited(self, attempts: int, timeout_seconds: float) -> Service:
+        return CachedService(self.inner.limited(attempts, timeout_seconds), self.shared)
+
+    def _identity(self, key: str) -> str:
+        # Of a service that does not say where it is, any copy may come to hold other bytes.
+        return self.inner.identity(key) or f"{self._token}-{os.getpid()}/{key}"
+
+    def reader(self, key: str) -> Reader:
+        identity, versions = self._identity(key), self.shared.versions
+        if version := versions.recall(identity):
+            cached = CachedObject(self.shared, identity, version, partial(self.inner.reader, key))
+            # Without a tag, nothing would show that further blocks are of the same version.
+            if version.tagged or cached.is_whole():
+                return _CachedReader(cached)
+        changes, checked = versions.changes, time.time()
+        origin = self.inner.reader(key)
+        try:
+            tag = origin.version_tag()
+            if tag is None and not versions.ttl_seconds:
+                return _UncachedReader(origin)
+            version = Version(tag or os.urandom(16).hex(), origin.size, bool(tag), checked)
+            versions.remember(identity, version, changes)
+            return _CachedReader(CachedObject(self.shared, identity, version, origin))
+        except BaseException:
+            origin.close()
+            raise
+
+    def doubt(self, key: str) -> None:
+        """Have the next read ask the origin, even if the cached version has time to live."""
+        self.shared.versions.doubt(self._identity(key))
+
+    def changing(self, change: Callable[[], T], *keys: str, below: bool = False) -> T:
+        """Even a change that failed may have taken effect."""
+
+        def invalidate() -> None:
+            for key in keys:
+                self.shared.versions.invalidate(self._identity(key), below=below)
+
+        return and_finally(change, invalidate)
+
+    def delete(self, key: str, recursive: bool) -> None:
+        self.changing(lambda: self.inner.delete(key, recursive), key, below=recursive)
+
+    def copy(self, source: str, target: str) -> None:
+        self.changing(lambda: self.inner.copy(source, target), target)
+
+    def rename(self, source: str, target: str) -> None:
+        self.changing(lambda: self.inner.rename(source, target), source, target, below=True)
+
+    def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
+        watched = _Invalidating(self, "commit")(self.inner)
+        return watched.writer(key, if_not_exists=if_not_exists, durable=durable, nbytes=nbytes)
+
+    def appender(self, key: str) -> tuple[Writer, int]:
+        return _Invalidating(self, "write", "commit")(self.inner).appender(key)
+
+
+def caches_of(service: Service) -> Iterator[CachedService]:
+    """Those among its layers, from the outside in."""
+    while isinstance(service, Layered):
+        if isinstance(service, CachedService):
+            yield service
+        service = service.inner
+
+
+class _Invalidating(Layer):
+    def __init__(self, service: CachedService, *operations: str) -> None:
+        self._service = service
+        self._operations = operations
+
+    def around(self, call: Call, proceed: Callable[[], T]) -> T:
+        if call.operation in self._operations:
+            return self._service.changing(proceed, call.path)
+        return proceed()
+
+
+class _CachedReader(Reader):
+    def __init__(self, cached: CachedObject) -> None:
+        self.size = cached.size
+        self._cached = cached
+
+    def locate(self, request: Request) -> Plans:
+        return CachedRead(self._cached, request).locate()
+
+    def plans(self, request: Request) -> Plans:
+        return CachedRead(self._cached, request).plans()
+
+    def prefetch(self, request: Request) -> Generator[Plan, None, bool]:
+        return CachedRead(self._cached, request, prefetching=True).prefetch()
+
+    def version_tag(self) -> str | None:
+        return self._cached.version.tag if self._cached.version.tagged else None
+
+    def verify(self) -> None:
+        self._cached.verify()
+
+    def close(self) -> None:
+        self._cached.close()
+
+
+class _UncachedReader(Reader):
+    def __init__(self, origin: Reader) -> None:
+        self.size = origin.size
+        self._origin = origin
+
+    def locate(self, request: Request) -> Plans:
+        return _remarked(self._origin.locate(request))
+
+    def plans(self, request: Request) -> Plans:
+        return _remarked(self._origin.plans(request))
+
+    def verify(self) -> None:
+        self._origin.verify()
+
+    def close(self) -> None:
+        self._origin.close()
+
+
+def _remarked(plans: Plans) -> Plans:
+    remark = "not cached, as nothing tells this version of the object from another"
+    with closing(plans):
+        for plan in plans:
+            extents = [extent._replace(how=f"{extent.how}; {remark}") for extent in plan.extents]
+            yield plan._replace(extents=extents)

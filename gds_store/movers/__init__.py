@@ -1,0 +1,34 @@
+"""Carries out plans, by every way but cuFile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from typing import Any
+
+from gds_store.memory.regions import Region
+from gds_store.movers import local, requests
+from gds_store.plans import Plan, Remote, Stream
+from gds_store.workers import and_finally
+
+
+def move(plan: Plan, region: Region, staging_bytes: int, *, write: bool = False) -> int:
+    """Returns the errno with which O_DIRECT was refused, or 0."""
+    here = []
+    for extent in plan.extents:
+        if isinstance(extent.place, Remote):
+            requests.fetch(extent.place, extent.ranges, plan, region, staging_bytes)
+        elif isinstance(extent.place, Stream):
+            requests.send(extent.place, plan, region, staging_bytes)
+        else:
+            here.append(extent)
+    return local.move(here, plan, region, staging_bytes, write)
+
+
+def each(plans: Generator[Plan, None, Any], run: Callable[[Plan], object]) -> None:
+    """Run plans in turn. Their leases end with this call, wherever Ctrl-C strikes."""
+
+    def run_all() -> None:
+        for plan in plans:
+            run(plan)
+
+    and_finally(run_all, plans.close)

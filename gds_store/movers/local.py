@@ -1,0 +1,83 @@
+"""Hands extents in files and in memory to the core."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gds_store import core
+from gds_store.memory.regions import DeviceRegion, HostRegion, Region
+from gds_store.plans import Extent, InFile, Plan, ToFile
+from gds_store.ranges import Ranges
+from gds_store.workers import check_cancelled
+
+# On its way to the GPU a piece should stay in the CPU's caches. A disk wants longer requests.
+_LANE_BYTES, _DIRECT_LANE_BYTES = 1 << 20, 2 << 20
+_WINDOW_PIECES_PER_WORKER = 4
+
+
+def move(extents: list[Extent], plan: Plan, region: Region, staging_bytes: int, write: bool) -> int:
+    """Returns the errno with which O_DIRECT was refused, or 0."""
+    refusals = [0]
+
+    def move_window(window: list[Extent]) -> None:
+        refusals.append(_move(window, plan, region, staging_bytes, write))
+
+    if plan.around is None:
+        move_window(extents)
+    else:
+        window_bytes = _WINDOW_PIECES_PER_WORKER * max(plan.workers, 4) * plan.piece_bytes
+        for nbytes, window in _windows(extents, window_bytes):
+            check_cancelled()
+            plan.around(nbytes, partial(move_window, window))
+    return max(refusals)
+
+
+def _move(
+    extents: list[Extent], plan: Plan, region: Region, staging_bytes: int, write: bool
+) -> int:
+    rows: list[tuple[Any, ...]] = []
+    for place, (parts, _), _, _ in extents:
+        if isinstance(place, InFile):
+            rows.append((place.file, parts, place.access, place.expendable))
+        elif isinstance(place, ToFile):
+            rows.append((place.fd, parts, place.access, False))
+        elif isinstance(place, HostRegion):
+            rows.append((place.views, parts, core.Access.BUFFERED, False))
+        else:
+            assert isinstance(place, DeviceRegion)
+            gpu = region.gpu if isinstance(region, DeviceRegion) else place.gpu
+            gpu.ring.copy(region.views, place.views, parts)
+    if not rows:
+        return 0
+    ring, piece_bytes = None, plan.piece_bytes
+    if isinstance(region, DeviceRegion):
+        ring = region.gpu.ring
+        piece_bytes = min(piece_bytes, _DIRECT_LANE_BYTES if extents[0].is_direct else _LANE_BYTES)
+    return core.move(rows, region.views, ring, write, plan.workers, piece_bytes, staging_bytes)
+
+
+def _windows(extents: list[Extent], most_bytes: int) -> Iterator[tuple[int, list[Extent]]]:
+    """Groups of extents, with their bytes. A range longer than a window is cut."""
+    window: list[Extent] = []
+    nbytes = 0
+    for extent in extents:
+        for ranges in _shares(extent.ranges, most_bytes):
+            if window and nbytes + ranges.nbytes > most_bytes:
+                yield nbytes, window
+                window, nbytes = [], 0
+            window.append(extent._replace(ranges=ranges))
+            nbytes += ranges.nbytes
+    if nbytes:
+        yield nbytes, window
+
+
+def _shares(ranges: Ranges, most_bytes: int) -> list[Ranges]:
+    if ranges.nbytes <= most_bytes:
+        return [ranges]
+    parts = ranges.cut(most_bytes).parts
+    numbers = (parts[:, 2].cumsum() - 1) // most_bytes
+    return [Ranges.of(share) for share in np.split(parts, np.flatnonzero(np.diff(numbers)) + 1)]

@@ -1,0 +1,84 @@
+"""What a store gives the code that stands on it: adapters, formats, flows and third parties.
+
+These names are left out of the users' reference, and may change between releases.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from gds_store.memory.allocators import BYTES, Allocator, Array
+from gds_store.memory.cuda import Gpu
+from gds_store.memory.regions import Memory
+from gds_store.paths import StrPath
+from gds_store.services.contract import Service
+from gds_store.store.engine import Engine, Settings
+
+
+class StoreBase:
+    """A `Memory` from `borrow` may stand for an array in any verb, and then on any thread."""
+
+    _open_engine: Engine | None
+
+    @property
+    def _engine(self) -> Engine:
+        if self._open_engine is None:
+            raise ValueError("the store is closed")
+        return self._open_engine
+
+    @property
+    def service(self) -> Service:
+        """Internal. With the layers around it."""
+        return self._engine.service
+
+    @property
+    def remote(self) -> bool:
+        """Internal. Whether its calls cross a network."""
+        return self._engine.service.remote
+
+    @property
+    def settings(self) -> Settings:
+        """Internal."""
+        return self._engine.settings
+
+    def variant(self, **settings: Any) -> Self:
+        """Internal. The same objects and layers under other `Settings`. It is closed by itself."""
+        twin = copy.copy(self)
+        twin._open_engine = Engine(self.service, self.settings._replace(**settings))
+        return twin
+
+    def allocator(self, device: str | None = None) -> Allocator:
+        """Internal. It binds the calling thread's GPU and stream, for reads on any thread."""
+        return self._engine.allocator(device)
+
+    def read_as(
+        self,
+        target: Allocator | Memory,
+        path: StrPath,
+        offset: int = 0,
+        size: int | None = None,
+        *,
+        clamp: bool = False,
+    ) -> Array:
+        """Internal. As `read`; or it fills memory, which must have the size of the range.
+
+        With `clamp` the range stops at the end, and a negative offset counts from there.
+        """
+        return self._engine.read(path, offset, size, target, clamp)
+
+    def read_bytes(
+        self, path: StrPath, offset: int = 0, size: int | None = None, *, clamp: bool = False
+    ) -> bytes:
+        """Internal. As `read_as`."""
+        data: bytes = self._engine.read(path, offset, size, BYTES, clamp)
+        return data
+
+    def read_short(self, target: Allocator, paths: Sequence[StrPath]) -> list[Array | None]:
+        """Internal. The small local files among these, in one call, and None for the rest."""
+        return self._engine.read_short(paths, target)
+
+    def fill_caches(self, paths: Iterable[StrPath], gpu: Gpu | None) -> int:
+        """Internal. What `Cache.prefetch` does."""
+        return self._engine.prefetch(list(paths), gpu)

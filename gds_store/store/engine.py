@@ -1,0 +1,365 @@
+"""What the verbs do, once the calling thread has described its memory.
+
+`Store`, its `aio` and its files are the public entry points. Streams and the current GPU belong to
+a thread, so those turn arrays into `Memory` and devices into allocators, and from there on the work
+may move to any thread.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gds_store.errors import InvalidPath, NotADirectory, NotFound, Operation, StoreError
+from gds_store.memory.allocators import NUMPY, Allocator, Array, allocator
+from gds_store.memory.borrow import borrow
+from gds_store.memory.copies import spread
+from gds_store.memory.cuda import Gpu
+from gds_store.memory.host import Bytes
+from gds_store.memory.regions import DeviceRegion, HostRegion, Memory
+from gds_store.paths import (
+    StrPath,
+    names_directory,
+    to_file_key,
+    to_key,
+    to_readable_key,
+    to_readable_keys,
+)
+from gds_store.plans import Tuning
+from gds_store.ranges import Ranges, clamped_span, ranges_within, span_within
+from gds_store.routes.choice import Choice
+from gds_store.routes.router import Router
+from gds_store.services.contract import Entry, Metadata, Outdated, Reader, Service
+from gds_store.services.fs.reader import SMALL_BYTES, SMALL_HOW
+from gds_store.workers import check_cancelled, for_each, io_depth
+
+T = TypeVar("T")
+
+# A short read that has to be copied once more to its place pays only up to here.
+_SHORT_COPY_BYTES = 256 << 10
+# How often an object is opened, if each time a cache turns out to have vouched for an old version.
+_ATTEMPTS = 4
+
+
+class Transfer(NamedTuple):
+    """A finished read or write.
+
+    Attributes:
+        nbytes: How many bytes it moved.
+        seconds: How long it took, from opening the object to the last byte or the commit.
+        route: "host", "bounce", "cufile" or "device". More names may come.
+        reason: Why it took that route and how it used the storage, in prose.
+    """
+
+    nbytes: int
+    seconds: float
+    route: str
+    reason: str
+
+
+class Settings(NamedTuple):
+    device: str
+    framework: str | None
+    gds: str
+    tuning: Tuning
+    on_transfer: Callable[[Transfer], object] | None
+
+
+class Engine:
+    def __init__(self, service: Service, settings: Settings) -> None:
+        self.service = service
+        self.settings = settings
+        self.router = Router(settings.gds, settings.tuning)
+
+    def allocator(self, device: str | None) -> Allocator:
+        return allocator(
+            self.settings.device if device is None else device, self.settings.framework
+        )
+
+    def target(self, out: object, device: str | None, stream: object) -> Allocator | Memory:
+        """Where the bytes of a verb with an optional `out` go."""
+        if out is None:
+            # A new array has no work queued on it but its allocator's, so `stream` has no say.
+            return self.allocator(device)
+        if device is not None:
+            raise ValueError("out has a device of its own; give either out or device")
+        return borrow(out, writable=True, stream=stream)
+
+    def report(self, nbytes: int, started: float, choice: Choice) -> Transfer:
+        """Called outside any `Operation`, so that the callback's errors stay its own."""
+        transfer = Transfer(nbytes, perf_counter() - started, *choice)
+        if self.settings.on_transfer is not None:
+            self.settings.on_transfer(transfer)
+        return transfer
+
+    def fill(
+        self, reader: Reader, ranges: Ranges, target: Allocator | Memory
+    ) -> tuple[Array, Choice]:
+        """Read into the caller's memory, or else into a new array of bytes, which is returned."""
+        array, memory = _memory_for(ranges.nbytes, target)
+        return array, self.router.read(reader, ranges, memory, new=array is not None)
+
+    def _opened(
+        self,
+        verb: str,
+        path: StrPath,
+        work: Callable[[Reader], T],
+        short: tuple[int, int | None, int] | None = None,
+    ) -> T | Bytes:
+        """Open one version, and work on it. `short` is as for `Service.open_or_read`."""
+        with Operation(verb, path):
+            key, attempts = to_readable_key(path), _ATTEMPTS
+            while True:
+                found = (
+                    self.service.open_or_read(key, *short) if short else self.service.reader(key)
+                )
+                if isinstance(found, np.ndarray):
+                    return found
+                try:
+                    return work(found)
+                except Outdated:
+                    if not (attempts := attempts - 1):
+                        raise
+                finally:
+                    found.close()
+
+    def _read(
+        self,
+        verb: str,
+        path: StrPath,
+        select: Callable[[int], Ranges],
+        target: Allocator | Memory,
+        span: tuple[int, int | None] | None = None,
+    ) -> tuple[Array, Transfer]:
+        """`span` is the offset and size that `select` gives, if those lie within the object."""
+
+        def read(reader: Reader) -> tuple[int, Array, Choice]:
+            ranges = select(reader.size)
+            return ranges.nbytes, *self.fill(reader, ranges, target)
+
+        started, most_bytes = perf_counter(), self._short_bytes(target)
+        found = self._opened(verb, path, read, (*span, most_bytes) if span and most_bytes else None)
+        if isinstance(found, tuple):
+            nbytes, array, choice = found
+        else:
+            nbytes, choice = len(found), self._short_choice(target.gpu)
+            with Operation(verb, path):
+                (array,) = self._place([found], target)
+        return array, self.report(nbytes, started, choice)
+
+    def _short_bytes(self, target: Allocator | Memory) -> int:
+        """Up to which size a read may be done in one call, into new memory on the host."""
+        if self.settings.tuning.page_cache == "bypass":
+            return 0
+        if (target.gpu and self.settings.gds == "require") or (
+            isinstance(target, Memory) and len(target.regions) > 1
+        ):
+            return 0
+        return SMALL_BYTES if isinstance(target, Allocator) and target.adopts else _SHORT_COPY_BYTES
+
+    def _short_choice(self, gpu: Gpu | None) -> Choice:
+        return _with_small_how(self.router.choose_small(gpu))
+
+    def _place(self, datas: list[Bytes], target: Allocator | Memory) -> list[Array]:
+        """Turn what short reads gave into the target's arrays, or copy it into its memory."""
+        if isinstance(target, Allocator) and target.adopts:
+            return datas if target is NUMPY else [target.adopt(data) for data in datas]
+        made = [_memory_for(len(data), target) for data in datas]
+        memory = made[-1][1]
+        memory.wait()  # New arrays are all of one stream.
+        region = memory.regions[0]
+        if len(made) > 1:
+            views: list[Any] = [memory.regions[0].views[0] for _, memory in made]
+            region = DeviceRegion(views, region.gpu) if region.gpu else HostRegion(views)
+        parts = Ranges.one(0, region.nbytes).parts
+        spread(datas, parts, region, self.settings.tuning.staging_bytes)
+        return [array for array, _ in made]
+
+    def read(
+        self,
+        path: StrPath,
+        offset: int,
+        size: int | None,
+        target: Allocator | Memory,
+        clamp: bool = False,
+    ) -> Array:
+        def select(object_bytes: int) -> Ranges:
+            return Ranges.one(*(clamped_span if clamp else span_within)(object_bytes, offset, size))
+
+        array, _ = self._read("read", path, select, target, (offset, size))
+        return _finished(array, target)
+
+    def read_into(self, path: StrPath, offset: int, out: Memory) -> Transfer:
+        def select(object_bytes: int) -> Ranges:
+            return Ranges.one(*span_within(object_bytes, offset, out.nbytes))
+
+        return self._read("read_into", path, select, out, (offset, out.nbytes))[1]
+
+    def read_ranges(
+        self,
+        path: StrPath,
+        offsets: ArrayLike,
+        sizes: ArrayLike,
+        target: Allocator | Memory,
+        out: object,
+    ) -> Array:
+        """Returns `out`, if that is what the target stands for."""
+        select = partial(ranges_within, offsets=offsets, sizes=sizes)
+        array, _ = self._read("read_ranges", path, select, target)
+        return _finished(array, target) if out is None else out
+
+    def read_many(self, paths: Iterable[StrPath], target: Allocator) -> list[Array]:
+        if isinstance(paths, str | bytes):
+            raise TypeError("paths must be a collection of paths, not one path")
+        wanted = list(paths)
+        arrays = self.read_short(wanted, target)
+
+        def read_one(index: int) -> None:
+            arrays[index] = self.read(wanted[index], 0, None, target)
+
+        rest = [index for index, array in enumerate(arrays) if array is None]
+        for_each(read_one, rest, min(len(rest), self.settings.tuning.threads or io_depth()))
+        return arrays
+
+    def read_short(self, paths: Sequence[StrPath], target: Allocator) -> list[Array | None]:
+        """None for what is long or remote, or fails: a read of its own will say how."""
+        tuning, most_bytes = self.settings.tuning, self._short_bytes(target)
+        arrays: list[Array | None] = [None] * len(paths)
+        try:
+            keys = to_readable_keys(paths) if most_bytes and not self.service.remote else []
+        except (StoreError, TypeError):
+            return arrays
+        # What has yet to be copied to its place counts as staging.
+        step = max(1, len(keys) if target.adopts else tuning.staging_bytes // max(most_bytes, 1))
+        for first in range(0, len(keys), step):
+            started, workers = perf_counter(), tuning.threads or io_depth()
+            found = self.service.read_short(keys[first : first + step], most_bytes, workers)
+            if not (datas := [data for data in found if data is not None]):
+                continue
+            with Operation("read_many", None):
+                placed = self._place(datas, target)
+            finished = iter(placed if target is NUMPY else map(target.finish, placed))
+            arrays[first : first + step] = [
+                data if data is None else next(finished) for data in found
+            ]
+            for data in datas if self.settings.on_transfer else ():
+                self.report(len(data), started, self._short_choice(target.gpu))
+        return arrays
+
+    def write(self, path: StrPath, data: Memory, if_not_exists: bool, durable: bool) -> Transfer:
+        started = perf_counter()
+        with Operation("write", path):
+            key = to_file_key(path)
+            writer = self.service.writer(
+                key, if_not_exists=if_not_exists, durable=durable, nbytes=data.nbytes
+            )
+            with closing(writer):
+                choice = self.router.write(writer, 0, data)
+                check_cancelled()
+                writer.commit()
+        return self.report(data.nbytes, started, choice)
+
+    def explain(self, path: StrPath, target: Allocator) -> Choice:
+        choice = self._opened("explain", path, partial(self.router.explain, gpu=target.gpu))
+        assert isinstance(choice, Choice)
+        return choice
+
+    def prefetch(self, paths: list[StrPath], gpu: Gpu | None) -> int:
+        """Have the cache fetch files and directories. Returns the bytes that it could take."""
+        sizes: list[int] = []
+        folders: list[StrPath] = []
+
+        def keep(reader: Reader) -> None:
+            sizes.append(reader.size * self.router.prefetch(reader, gpu))
+
+        def fetch(path: StrPath) -> None:
+            try:
+                self._opened("prefetch", path, keep)
+            except IsADirectoryError:
+                folders.append(path)
+
+        workers = self.settings.tuning.threads or io_depth()
+        for_each(fetch, paths, min(len(paths), workers))
+        found = (entry for folder in tuple(folders) for entry in self.entries(folder, True))
+        files = [entry.path for entry in found if not entry.metadata.is_dir]
+        for_each(fetch, files, min(len(files), workers))
+        return sum(sizes)
+
+    def stat(self, path: StrPath) -> Metadata:
+        with Operation("stat", path):
+            metadata = self.service.stat(to_key(path))
+            if path != "" and names_directory(path) and not metadata.is_dir:
+                raise NotADirectory("it is a file")
+            return metadata
+
+    def exists(self, path: StrPath) -> bool:
+        try:
+            self.stat(path)
+        except (NotFound, NotADirectory):
+            return False
+        return True
+
+    def entries(self, path: StrPath, recursive: bool) -> Iterator[Entry]:
+        with Operation("list", path):
+            entries = iter(self.service.list(to_key(path), recursive))
+            first = next(entries, None)  # so that a bad path fails here, and not in the loop
+
+        def rest() -> Iterator[Entry]:
+            if first is not None:
+                yield first
+                with Operation("list", path):
+                    yield from entries
+
+        return rest()
+
+    def create_dir(self, path: StrPath) -> None:
+        with Operation("create_dir", path):
+            self.service.create_dir(to_key(path))
+
+    def delete(self, path: StrPath, recursive: bool) -> None:
+        with Operation("delete", path):
+            key = _below_root(path)
+            if not names_directory(path) or self.exists(path):
+                self.service.delete(key, recursive)
+
+    def copy(self, source: StrPath, target: StrPath) -> None:
+        with Operation("copy", source, target):
+            self.service.copy(to_file_key(source), to_file_key(target))
+
+    def rename(self, source: StrPath, target: StrPath) -> None:
+        with Operation("rename", source, target):
+            old, new = _below_root(source), _below_root(target)
+            if names_directory(source) or names_directory(target):
+                self.stat(f"{old}/")
+            self.service.rename(old, new)
+
+
+def _memory_for(nbytes: int, target: Allocator | Memory) -> tuple[Array, Memory]:
+    """A new array and its memory, or else None and the caller's."""
+    if isinstance(target, Allocator):
+        return target.empty(nbytes)
+    if target.nbytes != nbytes:
+        raise ValueError(f"out has {target.nbytes} bytes, but the ranges have {nbytes}")
+    return None, target
+
+
+def _finished(array: Array, target: Allocator | Memory) -> Array:
+    return target.finish(array) if isinstance(target, Allocator) else None
+
+
+@functools.cache
+def _with_small_how(choice: Choice) -> Choice:
+    return Choice(choice.route, f"{choice.reason}; {SMALL_HOW}")
+
+
+def _below_root(path: StrPath) -> str:
+    if key := to_key(path):
+        return key
+    raise InvalidPath("the root itself cannot be deleted, moved or replaced")

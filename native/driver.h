@@ -1,0 +1,63 @@
+// The CUDA driver, as one table of functions. HIP has each under another name.
+#pragma once
+
+#include "failure.h"
+#include "library.h"
+
+namespace gds {
+
+using Context = struct OpaqueContext *;
+using Stream = struct OpaqueStream *;
+using Event = struct OpaqueEvent *;
+
+struct Driver {
+  static constexpr int kNotReady = 600, kNotSupported = 801;
+  static constexpr unsigned kStreamNonBlocking = 1, kEventWithoutTiming = 2;
+
+  // CUmemcpyAttributes: the sources are read in the stream's order, and there are no hints.
+  struct BatchOrder {
+    int access_order = 1;
+    int hints[5] = {};
+  };
+
+  Library library{"libcuda.so.1"};
+  int (*error_name)(int, const char **) = library["cuGetErrorName"];
+  int (*get_context)(Context *) = library["cuCtxGetCurrent"];
+  int (*set_context)(Context) = library["cuCtxSetCurrent"];
+  int (*await_context)() = library["cuCtxSynchronize"];
+  int (*pin)(void *, std::size_t, unsigned) = library["cuMemHostRegister_v2"];
+  int (*new_stream)(Stream *, unsigned) = library["cuStreamCreate"];
+  int (*context_of)(Stream, Context *) = library["cuStreamGetCtx"];
+  int (*query_stream)(Stream) = library["cuStreamQuery"];
+  int (*await_stream)(Stream) = library["cuStreamSynchronize"];
+  int (*new_event)(Event *, unsigned) = library["cuEventCreate"];
+  int (*destroy_event)(Event) = library["cuEventDestroy_v2"];
+  int (*record)(Event, Stream) = library["cuEventRecord"];
+  int (*query_event)(Event) = library["cuEventQuery"];
+  int (*await_event)(Event) = library["cuEventSynchronize"];
+  int (*copy)(std::byte *, std::byte *, std::size_t, Stream) = library["cuMemcpyAsync"];
+  // From CUDA 13. That of 12.8 has another argument, and is left alone.
+  int (*copy_batch)(std::byte **, std::byte **, std::size_t *, std::size_t, BatchOrder *,
+                    std::size_t *, std::size_t, Stream) = library.optional("cuMemcpyBatchAsync_v2");
+};
+
+inline const Driver &driver() {
+  static const Driver loaded;
+  return loaded;
+}
+
+inline void require(int code, Cause cause = Cause::cuda) {
+  if (code) {
+    const char *name = nullptr;
+    driver().error_name(code, &name);
+    throw Failure(cause, code, name ? name : "an unknown error");
+  }
+}
+
+// The answer of a query.
+inline bool is_ready(int code) {
+  require(code == Driver::kNotReady ? 0 : code);
+  return !code;
+}
+
+} // namespace gds

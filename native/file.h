@@ -1,0 +1,66 @@
+// One version of a local file, and what the page cache holds of it.
+#pragma once
+
+#include "caller.h"
+#include "views.h"
+
+#include <atomic>
+#include <fcntl.h>
+#include <mutex>
+#include <span>
+#include <sys/stat.h>
+
+namespace gds {
+
+// Closing one reports nothing, and Linux frees it whatever it says.
+class Descriptor : Immovable {
+public:
+  explicit Descriptor(int fd = -1) : fd_(fd) {}
+  ~Descriptor() { reset(); }
+
+  void reset(int fd = -1);
+  int get() const { return fd_; }
+
+private:
+  int fd_;
+};
+
+// A regular file, open for reading. A file that replaces it does not show.
+class File : Immovable {
+public:
+  explicit File(const char *path, int directory = AT_FDCWD);
+  ~File() { close(); }
+
+  void close();
+  int fd() const { return fd_.get(); }
+  const struct stat &status() const { return status_; }
+  std::uint64_t size() const { return status_.st_size; }
+
+  // Takes the file as it is now for the version.
+  void refresh();
+  // Throws if it has been modified in place, or `spoil` was called.
+  void verify();
+  void spoil() { spoiled_ = true; }
+
+  // Asks which file system it is on. Until then it is not `prompt`.
+  void locate();
+  // Whether calls that move no bytes return without waiting for a server or a disk.
+  bool prompt() const { return prompt_; }
+
+  // Whether the byte is cached. Where the kernel does not say, it is taken to be.
+  bool holds(std::uint64_t offset);
+  // Whether evenly spread samples of the parts are all cached. A short read takes few.
+  bool holds_all(std::span<const Part> parts);
+  // Whether `holds` leaves the cache as it is. If not, a miss fetches the page.
+  bool can_look();
+
+private:
+  Descriptor fd_;
+  struct stat status_{};
+  std::atomic<bool> prompt_ = false, spoiled_ = false;
+  std::once_flag mapped_;
+  std::byte *mapping_ = nullptr;
+  std::size_t mapped_bytes_ = 0;
+};
+
+} // namespace gds

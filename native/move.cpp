@@ -1,0 +1,110 @@
+#include "move.h"
+
+#include "pages.h"
+#include "pieces.h"
+#include "team.h"
+
+namespace gds {
+namespace {
+
+// Copying this much takes about as long as a thread takes to wake.
+constexpr std::uint64_t kBriefBytes = 256 << 10, kBriefParts = 64;
+
+void move_on_host(Caller &caller, const Transfer &transfer, Pieces &pieces) {
+  std::vector<Chunk> chunks;
+  for (Piece piece; caller.check(), pieces.next(piece); chunks.clear()) {
+    for (auto [position, offset, nbytes] : piece.parts)
+      transfer.memory.each(position, nbytes, [&, at = offset](std::byte *address, auto n) mutable {
+        chunks.push_back({at, address, n});
+        at += n;
+      });
+    piece.channel->move(caller, chunks);
+  }
+}
+
+// A lone part lies at its own offset within a page, which suits O_DIRECT. Several are packed.
+std::byte *start_in(std::byte *lane, const Piece &piece) {
+  return lane + (piece.parts.size() == 1 ? within_page(piece.parts[0].offset) : 0);
+}
+
+std::vector<Chunk> chunks_in(std::byte *lane, const Piece &piece) {
+  std::vector<Chunk> chunks;
+  chunks.reserve(piece.parts.size());
+  for (std::byte *at = start_in(lane, piece); const Part &part : piece.parts) {
+    chunks.push_back({part.offset, at, part.nbytes});
+    at += part.nbytes;
+  }
+  return chunks;
+}
+
+// Each of these two works until the pieces run out, or another worker wants its slot.
+void upload(Caller &caller, const Transfer &transfer, Pieces &pieces, Lanes &lanes) {
+  Piece piece;
+  for (std::size_t turn = 0; !(turn && lanes.in_demand()) && pieces.next(piece); turn++) {
+    std::byte *lane = lanes.wait(turn);
+    std::vector<Chunk> chunks = chunks_in(lane, piece);
+    if (Chunk &only = chunks[0]; chunks.size() == 1 && piece.channel->is_direct())
+      only = {page_floor(only.offset), lane, page_ceil(only.end()) - page_floor(only.offset)};
+    piece.channel->move(caller, chunks);
+    lanes.copy(turn, start_in(lane, piece), piece.parts, transfer.memory);
+    caller.check();
+  }
+  lanes.wait_for_all();
+}
+
+void download(Caller &caller, const Transfer &transfer, Pieces &pieces, Lanes &lanes) {
+  std::deque<Piece> copying;
+  for (std::size_t turn = 0;; turn++) {
+    while (copying.size() < std::min<std::size_t>(2, lanes.count())) {
+      std::size_t ahead = turn + copying.size();
+      Piece piece;
+      if ((ahead && lanes.in_demand()) || !pieces.next(piece))
+        break;
+      lanes.copy(ahead, start_in(lanes.wait(ahead), piece), piece.parts, transfer.memory);
+      copying.push_back(std::move(piece));
+    }
+    if (copying.empty())
+      return;
+    copying.front().channel->move(caller, chunks_in(lanes.wait(turn), copying.front()));
+    copying.pop_front();
+    caller.check();
+  }
+}
+
+void bounce(Caller &caller, const Transfer &transfer, Pieces &pieces) {
+  while (caller.check(), !pieces.exhausted()) {
+    Lanes lanes(caller, *transfer.ring, transfer.direction, pieces.piece_bytes(),
+                transfer.staging_bytes);
+    (transfer.direction == Direction::read ? upload : download)(caller, transfer, pieces, lanes);
+  }
+}
+
+} // namespace
+
+int move(Caller &caller, const Transfer &transfer) {
+  std::deque<Channel> channels;
+  bool staged = transfer.ring;
+  for (const Extent &extent : transfer.extents) {
+    if (!extent.memory || extent.parts.size() > kBriefParts)
+      caller.let_go();
+    staged |= extent.access != Access::buffered;
+    channels.emplace_back(extent, transfer.direction, transfer.staging_bytes);
+  }
+  std::size_t most_bytes = page_ceil(std::max<std::size_t>(1, transfer.piece_bytes));
+  std::size_t workers = std::max<std::size_t>(1, transfer.workers);
+  if (transfer.ring) // More would only take turns at the slots.
+    workers = std::min(workers, std::max<std::size_t>(2, transfer.staging_bytes / kSlotBytes));
+  Pieces pieces(channels, staged ? std::min(most_bytes, kSlotBytes) : most_bytes, workers);
+  if (pieces.total_bytes() > kBriefBytes)
+    caller.let_go();
+
+  together(caller, pieces.workers(), [&](Caller &worker) {
+    (transfer.ring ? bounce : move_on_host)(worker, transfer, pieces);
+  });
+  for (const Channel &channel : channels)
+    if (channel.refusal())
+      return channel.refusal();
+  return 0;
+}
+
+} // namespace gds
