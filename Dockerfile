@@ -13,7 +13,8 @@ RUN apt-get update \
 
 FROM python AS build-cpu
 RUN apt-get update \
-    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends python3-pip
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        g++ python3-dev python3-pip
 # For a package mirror. They do not reach the final images.
 ARG PIP_INDEX_URL
 ARG PIP_CERT
@@ -23,6 +24,7 @@ ENV PIP_NO_CACHE_DIR=1 PIP_PYTHON=/opt/gds-store/bin/python
 COPY pyproject.toml README.md LICENSE /src/
 COPY gds_store /src/gds_store
 COPY adapters /src/adapters
+COPY native /src/native
 RUN python3 -m venv --without-pip /opt/gds-store && pip install "/src${EXTRAS:+[$EXTRAS]}"
 
 FROM build-cpu AS build-cuda

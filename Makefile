@@ -1,5 +1,6 @@
 # make demo        set up, then read GPT-2's weights into memory and write them back
 # make test        set up, then check format, lint and types, and run every test
+# make sanitize    the core's tests under ASan with UBSan, and under TSan; a part of make test
 # make gpu-report  write the tests' outcome, doctor and bench into one file
 # make bench       compare with other libraries
 # make campaign    the long run of tests/campaign
@@ -10,36 +11,47 @@ VENV ?= .venv
 REPORT ?= gpu-report.md
 
 BIN := $(abspath $(VENV))/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 JOBS := $(shell n=$$(nproc); echo $$((n < 8 ? n : 8)))
 SEAWEEDFS := $(HOME)/.cache/gds-store/seaweedfs
-REPORT_NEEDS := cloudpickle, cupy, fsspec, hypothesis, ml_dtypes, opendal, pytest_timeout, typer, \
-	urllib3, xdist, xxhash
+REPORT_NEEDS := cloudpickle, cupy, fsspec, hypothesis, ml_dtypes, nanobind, opendal, pycurl, \
+	pytest_timeout, scikit_build_core, typer, xdist, xxhash
+NATIVE := $(wildcard native/*)
+CXX_FILES := $(filter %.cpp %.h,$(NATIVE))
+SANITIZERS := address,undefined thread
 BENCHMARKS := local remote adapters loading saving zarr_chunks cache flows scheduling experiments \
 	pool encryption
 export HF_HUB_DISABLE_TELEMETRY := 1
+IN_VENV := PATH="$(BIN):$$PATH"
 
 # "cuda12" or "cuda13", by the driver; empty without a GPU.
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && \
 	{ nvidia-smi | grep -q 'Version: 12\.' && echo cuda12 || echo cuda13; })
 SIMULATOR := $(if $(GPU),,tests/simgpu/run --gds)
+CORE := $(VENV)/.core$(GPU)
 
-.PHONY: demo test check seaweedfs gpu-report bench campaign installs
+.PHONY: demo test check sanitize seaweedfs gpu-report bench campaign installs
 
 demo: $(VENV)/.demo$(GPU)
 	$(BIN)/python examples/round_trip.py
 
-test: check seaweedfs
+test: check sanitize seaweedfs
 	$(BIN)/python tests/models.py
-	PATH="$(BIN):$$PATH" $(SIMULATOR) python -m pytest -q -n $(JOBS)
+	$(IN_VENV) $(SIMULATOR) python -m pytest -q -n $(JOBS)
 
-check: $(VENV)/.dev$(GPU)
+check: $(CORE)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	echo $(filter %.cpp,$(NATIVE)) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p build/core
 
-campaign: $(VENV)/.dev$(GPU) seaweedfs
-	PATH="$(BIN):$$PATH" $(SIMULATOR) python -m pytest -q --long tests/campaign
+# A real driver does not run under the sanitizers, so they always get the simulated one.
+sanitize: $(CORE)
+	for kind in $(SANITIZERS); do $(IN_VENV) tests/core/sanitized $$kind || exit; done
+
+campaign: $(CORE) seaweedfs
+	$(IN_VENV) $(SIMULATOR) python -m pytest -q --long tests/campaign
 
 installs:
 	tests/installs $(PYTHON)
@@ -51,10 +63,10 @@ seaweedfs:
 		micromamba create --quiet -y -p "$(SEAWEEDFS)" -c conda-forge seaweedfs; } || \
 		echo "SeaweedFS cannot be installed with micromamba, so moto will serve S3."
 
-bench: $(VENV)/.dev$(GPU) seaweedfs
+bench: $(CORE) seaweedfs
 	$(PIP) -r bench/requirements.txt
 	for name in $(BENCHMARKS); do $(BIN)/python -m bench.$$name || exit; done
-	PATH="$(BIN):$$PATH" $(SIMULATOR) python -m bench.device
+	$(IN_VENV) $(SIMULATOR) python -m bench.device
 
 # A Python that has the packages already is used, and left, as it is, so this needs no network.
 # The adapters and their entry point exist only once the project is installed. That install is
@@ -67,19 +79,25 @@ gpu-report:
 	then \
 		echo 'import os, site; site.addsitedir(os.path.dirname(__file__))' >"$$site/sitecustomize.py"; \
 		export PYTHONPATH="$$site$${PYTHONPATH:+:$$PYTHONPATH}"; python=$(PYTHON); \
-	else $(MAKE) $(VENV)/.dev$(GPU) && python=$(BIN)/python; fi && \
+	else $(MAKE) $(CORE) && python=$(BIN)/python; fi && \
 	sh tests/gpu-report.sh "$$python" $(JOBS) "$(REPORT)"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.demo$(GPU): pyproject.toml | $(BIN)/python
+$(VENV)/.demo$(GPU): pyproject.toml $(NATIVE) | $(BIN)/python
 	$(PIP) --editable ".$(if $(GPU),[$(GPU)])" huggingface_hub
 	touch $@
 
 $(VENV)/.dev$(GPU): pyproject.toml tests/simgpu/requirements.txt | $(BIN)/python
-	$(PIP) --editable ".[dev$(GPU:%=,%)]" $(if $(GPU),,-r tests/simgpu/requirements.txt)
+	$(PIP) -Cwheel.cmake=false --editable ".[dev$(GPU:%=,%)]" \
+		$(if $(GPU),,-r tests/simgpu/requirements.txt)
 	@# Plain "torch" would be a CUDA build of several gigabytes.
 	@$(BIN)/python -c 'import torch' 2>/dev/null || $(PIP) 'torch==2.13.0+cpu' 2>/dev/null || \
 		echo "pip finds no CPU build of PyTorch, so the tests that need PyTorch will skip."
+	touch $@
+
+# Its folder is kept, for clang-tidy and so that a change compiles only what it touches.
+$(CORE): $(VENV)/.dev$(GPU) $(NATIVE)
+	$(IN_VENV) $(PIP) --no-deps --no-build-isolation -Cbuild-dir=build/core --editable .
 	touch $@

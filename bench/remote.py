@@ -1,4 +1,4 @@
-"""nginx with TLS and an S3 server, on loopback, into fresh host memory, beside opendal and obstore."""
+"""nginx with TLS and an S3 server on loopback, into new host memory, beside opendal and obstore."""
 
 from __future__ import annotations
 

@@ -122,7 +122,7 @@ class TensorCache:
             self._put_all(puts)
             return None
         marked = [put._replace(source=put.source.marked()) for put in puts]
-        return _later(partial(self._put_all, marked))
+        return _later(partial(self._put_all, marked), [put.source for put in marked])
 
     def get(self, key: str, *, out: object = None, device: str | None = None) -> Array | None:
         """A copy of the array that the caller owns, or `out` filled with it; None on a miss.
@@ -180,7 +180,7 @@ class TensorCache:
             return self._get_all(wanted, outs, device)
         for given in filter(None, outs):
             given.memory = given.memory.marked()
-        return _later(partial(self._get_all, wanted, outs, device))
+        return _later(partial(self._get_all, wanted, outs, device), [o.memory for o in outs if o])
 
     def delete(self, key: str) -> None:
         """Remove it from every tier. What is missing counts as deleted."""
@@ -208,9 +208,8 @@ class TensorCache:
         batch, nbytes = [], 0
         for put in puts:
             batch.append(put)
-            if (nbytes := nbytes + put.source.nbytes) >= _BATCH_BYTES or len(
-                batch
-            ) == _BATCH_ARRAYS:
+            nbytes += put.source.nbytes
+            if nbytes >= _BATCH_BYTES or len(batch) == _BATCH_ARRAYS:
                 self._put(batch)
                 batch, nbytes = [], 0
         if batch:
@@ -309,9 +308,10 @@ class TensorCache:
         return target
 
 
-def _later(work: Callable[[], T]) -> Future[T]:
+def _later(work: Callable[[], T], memories: list[Memory]) -> Future[T]:
     """New arrays are made on the calling thread's GPU and stream."""
-    return background.start(Caller(hand_over=False).adopted()(work))
+    fences = [fence for memory in memories for fence in memory.fences]
+    return background.start(Caller(hand_over=False).adopted()(work), fences)
 
 
 def _tier_of(tiers: Tiers, block: Block) -> MemoryTier:

@@ -184,7 +184,7 @@ void Response::fail() const {
 
 // Any other count than `nbytes` makes libcurl fail the request.
 std::size_t Response::on_header(char *line, std::size_t, std::size_t nbytes, void *self) noexcept
-try {
+    try {
   auto &response = *static_cast<Response *>(self);
   response.arrivals_++;
   if (std::string_view(line, nbytes).starts_with("HTTP/")) // after a redirect, or a 103
@@ -197,7 +197,7 @@ try {
 }
 
 std::size_t Response::on_body(char *bytes, std::size_t, std::size_t nbytes, void *self) noexcept
-try {
+    try {
   auto &response = *static_cast<Response *>(self);
   response.arrivals_++;
   auto arrived = std::as_bytes(std::span(bytes, nbytes));

@@ -20,7 +20,9 @@ using namespace nb::literals;
 
 template <class Handle> Handle handle(std::uintptr_t value) { return std::bit_cast<Handle>(value); }
 
-std::int64_t nanoseconds(const timespec &time) { return time.tv_sec * 1'000'000'000 + time.tv_nsec; }
+std::int64_t nanoseconds(const timespec &time) {
+  return time.tv_sec * 1'000'000'000 + time.tv_nsec;
+}
 
 // A method of a file that moves no bytes.
 template <class Call> auto on_file(File &file, Call call) {
@@ -79,7 +81,8 @@ nb::list read_files(nb::handle directory, nb::handle texts, std::size_t most_byt
                     std::size_t workers) {
   std::string root = path_of(directory);
   std::vector<std::string> names = paths_of(texts);
-  std::vector<Contents> found = read_small_files(PythonCaller().self(), root, names, most_bytes, workers);
+  std::vector<Contents> found =
+      read_small_files(PythonCaller().self(), root, names, most_bytes, workers);
   nb::list arrays;
   for (Contents &contents : found)
     arrays.append(array_of(std::move(contents)));
@@ -197,16 +200,15 @@ void bind_gpus(nb::module_ &module) {
 void bind_http(nb::module_ &module) {
   using Text = std::string;
   nb::class_<Response>(module, "Response")
-      .def(
-          "__init__",
-          [](Response *self, Text url, std::vector<Text> headers, double timeout_seconds,
-             nb::handle library, Text server, Text proxy, Text no_proxy, nb::handle ca_file,
-             nb::handle ca_folder) {
-            Request request{path_of(library),  std::move(url),     std::move(headers),
-                            std::move(server), std::move(proxy),   std::move(no_proxy),
-                            path_of(ca_file),  path_of(ca_folder), timeout_seconds};
-            new (self) Response(PythonCaller().self(), request);
-          })
+      .def("__init__",
+           [](Response *self, Text url, std::vector<Text> headers, double timeout_seconds,
+              nb::handle library, Text server, Text proxy, Text no_proxy, nb::handle ca_file,
+              nb::handle ca_folder) {
+             Request request{path_of(library),  std::move(url),     std::move(headers),
+                             std::move(server), std::move(proxy),   std::move(no_proxy),
+                             path_of(ca_file),  path_of(ca_folder), timeout_seconds};
+             new (self) Response(PythonCaller().self(), request);
+           })
       .def_prop_ro("status", &Response::status)
       .def_prop_ro("header_lines",
                    [](const Response &response) {
@@ -215,8 +217,10 @@ void bind_http(nb::module_ &module) {
                        lines.append(nb::bytes(line.data(), line.size()));
                      return lines;
                    })
-      .def("read", [](Response &response,
-                      nb::handle out) { response.read(PythonCaller().self(), bytes_of(out, true)); })
+      .def("read",
+           [](Response &response, nb::handle out) {
+             response.read(PythonCaller().self(), bytes_of(out, true));
+           })
       .def("close", &Response::close);
 }
 

@@ -25,8 +25,8 @@ Pieces::Pieces(std::deque<Channel> &channels, std::size_t most_bytes, std::size_
   std::uint64_t shares = 2 * workers;
   piece_bytes_ = std::min(most_bytes, page_ceil(std::max(kLeastBytes, total_bytes_ / shares)));
   piece_parts_ = std::clamp(divided(parts, shares), kLeastParts, kMostParts);
-  workers_ = std::min(
-      workers, std::max(divided(total_bytes_, piece_bytes_), divided(parts, piece_parts_)));
+  workers_ = std::min(workers,
+                      std::max(divided(total_bytes_, piece_bytes_), divided(parts, piece_parts_)));
   skip_finished();
 }
 

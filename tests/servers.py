@@ -3,6 +3,7 @@
 import hashlib
 import http.client
 import re
+import ssl
 import threading
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -79,9 +80,13 @@ class Server(ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, answer):
+    def __init__(self, answer, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"http{'s' if tls else ''}://127.0.0.1:{self.server_port}"
+        if tls:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(tls.certificate, tls.key)
+            self.socket = context.wrap_socket(self.socket, server_side=True)
         self.answer, self.requests = answer, []
         self.fault = lambda request, answer: answer(request)
         self.ended = threading.Event()
@@ -105,7 +110,7 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 5
 
     def handle(self):
-        with suppress(ConnectionError):
+        with suppress(ConnectionError, ssl.SSLError):
             super().handle()
 
     def serve(self):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.campaign import holdings
-from tests.support import MIB
+from tests.support import MIB, python
 
 
 def interrupted(call, at):
@@ -49,3 +49,21 @@ def test_nothing_stays_held_or_running(make_setup, set_piece_bytes, route, verb)
         assert store.read("blob", device="cpu").tobytes() == payload
     assert at > 30
     assert setup.memory.to_bytes(out) == payload
+
+
+def test_a_daemon_thread_in_the_core_does_not_spoil_the_exit(tmp_path):
+    code = """
+        import sys, threading, time, gds_store as gs
+        store = gs.Store(sys.argv[1], device="cpu")
+        store.write("blob", bytes(4 << 20), durable=False)
+
+        def read():
+            while True:
+                store.read("blob"), store.read_many(["blob"]), store.read("blob", size=1)
+
+        for _ in range(4):
+            threading.Thread(target=read, daemon=True).start()
+        time.sleep(0.2)
+        print("done")
+    """
+    assert python(code, tmp_path) == "done"

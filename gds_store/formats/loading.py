@@ -81,12 +81,10 @@ def _later(load: Callable[[], Any], into: Any) -> Future[Any]:
     caller = Caller(hand_over=False)
 
     def run() -> Any:
-        for fence in fences:
-            fence.wait()
         with caller.adopted(), nullcontext() if into is None else settled():
             return load()
 
-    return background.start(run)
+    return background.start(run, fences)
 
 
 def _choice(select: Select | None) -> _Choice:

@@ -126,6 +126,11 @@ class Fence(NamedTuple):
     work: int | core.Mark | None
     owner: object = None
 
+    @property
+    def stream(self) -> tuple[Gpu, int | None]:
+        """Which one it is of."""
+        return self.gpu, None if self.owner is None else _handle(self.owner)
+
     def marked(self) -> Fence:
         """Only what the stream holds now, and not what it gets before the wait."""
         if isinstance(self.work, int):

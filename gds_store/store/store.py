@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Literal, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,8 +13,9 @@ from numpy.typing import ArrayLike
 from gds_store import checks
 from gds_store.layers import Retry
 from gds_store.memory import devices
-from gds_store.memory.allocators import FRAMEWORKS, Array
+from gds_store.memory.allocators import FRAMEWORKS, Allocator, Array
 from gds_store.memory.borrow import borrow
+from gds_store.memory.regions import Memory
 from gds_store.paths import StrPath
 from gds_store.plans import Tuning
 from gds_store.routes.choice import Choice
@@ -178,7 +179,7 @@ class Store(StoreBase):
         memory = borrow(out, writable=True, stream=stream)
         if wait:
             return self._engine.read_into(path, offset, memory)
-        return _later(self._engine.read_into, path, offset, memory.marked())
+        return _later(partial(self._engine.read_into, path, offset), memory)
 
     def read_ranges(
         self,
@@ -204,7 +205,7 @@ class Store(StoreBase):
         if wait:
             return engine.read_ranges(path, offsets, sizes, target, out)
         ranges = np.array(offsets), np.array(sizes)  # The caller may go on to change its own.
-        return _later(engine.read_ranges, path, *ranges, target.marked(), out)
+        return _later(partial(engine.read_ranges, path, *ranges, out=out), target)
 
     def read_many(
         self, paths: Iterable[StrPath], *, device: str | None = None
@@ -256,7 +257,8 @@ class Store(StoreBase):
         memory = borrow(data, writable=False, stream=stream)
         if wait:
             return self._engine.write(path, memory, if_not_exists, durable)
-        return _later(self._engine.write, path, memory.marked(), if_not_exists, durable)
+        write = partial(self._engine.write, path, if_not_exists=if_not_exists, durable=durable)
+        return _later(write, memory)
 
     @overload
     def open(self, path: StrPath, mode: Literal["rb"] = "rb") -> ReadFile: ...
@@ -302,10 +304,13 @@ class Store(StoreBase):
         return engine.explain(path, engine.allocator(device))
 
 
-def _later(work: Callable[..., T], *arguments: object) -> Future[T]:
+def _later(work: Callable[[Any], T], target: Allocator | Memory) -> Future[T]:
     from gds_store.store import background  # concurrent.futures is slow to import
 
-    return background.start(partial(work, *arguments))
+    if isinstance(target, Allocator):
+        return background.start(partial(work, target))
+    marked = target.marked()
+    return background.start(partial(work, marked), marked.fences)
 
 
 def _check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:

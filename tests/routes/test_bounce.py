@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 
@@ -121,3 +123,18 @@ def test_memory_that_cannot_be_pinned_does_not_pile_up(simgpu, folder):
     """
     # The kernel splits the mapping of one slot, which no child inherits, into at most three.
     assert 1 <= int(python(code, folder)) <= 3
+
+
+def read_on_node_zero(folder):
+    from gds_store import system
+
+    system.numa_node = lambda bus_id: 0
+    gs.Store(folder, gds="never").read("blob", size=1)
+    with open("/proc/self/numa_maps") as maps:
+        assert sum("prefer:0" in line for line in maps) == 1
+
+
+def test_slots_lie_on_the_node_of_their_gpu(cupy, folder, shimmed):
+    if not os.path.exists("/proc/self/numa_maps"):
+        pytest.skip("needs a kernel with NUMA")
+    shimmed(read_on_node_zero, folder)

@@ -7,7 +7,7 @@
 
 #include <map>
 
-constexpr size_t kArenaSize = 1ull << 39; // addresses are never reused
+constexpr size_t kArenaSize = 160ull << 30; // addresses are never reused
 constexpr size_t kGranule = 1 << 16;
 constexpr CUdeviceptr kDeviceArena = SIM_BASE_ADDRESS, kPinnedArena = kDeviceArena + kArenaSize;
 
