@@ -44,7 +44,8 @@ check: $(CORE)
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	echo $(filter %.cpp,$(NATIVE)) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p build/core
+	$(BIN)/clang-tidy --quiet --config-file .clang-tidy -p build/core \
+		build/core/CMakeFiles/_core.dir/Unity/*.cxx
 
 # A real driver does not run under the sanitizers, so they always get the simulated one.
 sanitize: $(CORE)

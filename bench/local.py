@@ -74,7 +74,10 @@ def many_files(folder: Path) -> None:
         for path in paths:
             prepare(path)
 
-    readers = {OURS: partial(store.read_many, names), "a loop of open and read": loop}
+    readers: harness.Contenders = {
+        OURS: partial(store.read_many, names),
+        "a loop of open and read": loop,
+    }
     for size in (4096, 110_000):
         data = noise(len(names) * size)
         for path, row in zip(paths, data.reshape(len(names), size), strict=True):

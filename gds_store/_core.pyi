@@ -86,6 +86,11 @@ def move(
     was refused, or 0.
     """
 
+def fill(
+    views: list[Any], data: NDArray[np.uint8], ring: Ring | None, staging_bytes: int, /
+) -> None:
+    """`move` for one short buffer on the host."""
+
 def aio_workers() -> int:
     """How many workers can have Linux AIO at a time; 0 if the system refuses it."""
 

@@ -27,6 +27,8 @@ public:
   virtual void check() = 0;
 };
 
+// Copying this much takes about as long as a thread takes to wake, so the caller keeps the GIL.
+constexpr std::size_t kBriefBytes = 256 << 10;
 // The longest that a wait goes without a `check`.
 constexpr std::chrono::milliseconds kNap{10};
 

@@ -3,10 +3,8 @@
 #include "failure.h"
 #include "pages.h"
 
-#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/uio.h>
-#include <sys/vfs.h>
 #include <utility>
 
 namespace gds {
@@ -30,17 +28,18 @@ void Descriptor::reset(int fd) {
     ::close(old);
 }
 
-File::File(const char *path, int directory) {
-  // Without O_NONBLOCK, opening a FIFO would wait for a writer.
-  constexpr int kFlags = O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC;
-  fd_.reset(checked([&] { return openat(directory, path, kFlags); }));
+int open_to_read(int directory, const char *path) {
+  return checked([&] { return openat(directory, path, File::kFlags); });
+}
+
+File::File(int fd, bool prompt) : fd_(fd), prompt_(prompt) {
   refresh();
   if (S_ISDIR(status_.st_mode))
     throw Failure(Cause::system, EISDIR);
   if (!S_ISREG(status_.st_mode))
     throw Failure(Cause::irregular);
   char byte = 0;
-  if (!size() && checked([&] { return pread(fd(), &byte, 1, 0); }) && !status_of(fd()).st_size)
+  if (!size() && checked([&] { return pread(fd, &byte, 1, 0); }) && !status_of(fd).st_size)
     throw Failure(Cause::sizeless);
 }
 
@@ -59,14 +58,6 @@ void File::verify() {
   if (spoiled_ || now.st_size != status_.st_size || now.st_mtim.tv_sec != status_.st_mtim.tv_sec ||
       now.st_mtim.tv_nsec != status_.st_mtim.tv_nsec)
     throw Failure(Cause::modified);
-}
-
-void File::locate() {
-  constexpr std::uint32_t kLocal[] = {EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,
-                                      TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC};
-  struct statfs found{};
-  prompt_ = fstatfs(fd(), &found) == 0 &&
-            std::ranges::count(kLocal, static_cast<std::uint32_t>(found.f_type));
 }
 
 // `mincore` has no side effect and sees through overlayfs, but calls every page cached unless the

@@ -25,10 +25,16 @@ private:
   int fd_;
 };
 
+int open_to_read(int directory, const char *path);
+
 // A regular file, open for reading. A file that replaces it does not show.
 class File : Immovable {
 public:
-  explicit File(const char *path, int directory = AT_FDCWD);
+  // Without O_NONBLOCK, opening a FIFO would wait for a writer.
+  static constexpr int kFlags = O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC;
+
+  // It takes over the descriptor.
+  File(int fd, bool prompt);
   ~File() { close(); }
 
   void close();
@@ -42,8 +48,6 @@ public:
   void verify();
   void spoil() { spoiled_ = true; }
 
-  // Asks which file system it is on. Until then it is not `prompt`.
-  void locate();
   // Whether calls that move no bytes return without waiting for a server or a disk.
   bool prompt() const { return prompt_; }
 
@@ -57,7 +61,7 @@ public:
 private:
   Descriptor fd_;
   struct stat status_{};
-  std::atomic<bool> prompt_ = false, spoiled_ = false;
+  std::atomic<bool> prompt_, spoiled_ = false;
   std::once_flag mapped_;
   std::byte *mapping_ = nullptr;
   std::size_t mapped_bytes_ = 0;

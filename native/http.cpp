@@ -129,7 +129,8 @@ void Response::read(Caller &caller, std::span<std::byte> out) {
     throw curl_failure(Curl::kPartialFile);
   std::size_t at_hand = std::min(out.size(), early_.size() - early_taken_);
   std::copy_n(early_.data() + early_taken_, at_hand, out.data());
-  if ((early_taken_ += at_hand) == early_.size())
+  early_taken_ += at_hand;
+  if (early_taken_ == early_.size())
     early_.clear(), early_taken_ = 0;
   wanted_ = out.subspan(at_hand);
   try {

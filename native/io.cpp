@@ -90,6 +90,12 @@ void read_chunks(int fd, std::span<const Chunk> chunks, std::uint64_t size) {
   });
 }
 
+bool read_if_cached(int fd, const Chunk &chunk) {
+  iovec into{chunk.address, chunk.nbytes};
+  ssize_t got = preadv2(fd, &into, 1, static_cast<off_t>(chunk.offset), RWF_NOWAIT);
+  return std::cmp_equal(got, chunk.nbytes);
+}
+
 void write_chunks(int fd, std::span<const Chunk> chunks) {
   move_all(chunks, UINT64_MAX, [&](const iovec *vectors, int count, off_t offset) {
     if (ssize_t written = checked([&] { return pwritev(fd, vectors, count, offset); }))

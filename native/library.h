@@ -18,6 +18,7 @@ public:
   // Converts to whichever pointer to a function it initialises.
   struct Symbol {
     void *address;
+    // NOLINTNEXTLINE(misc-explicit-constructor)
     template <class Function> operator Function *() const {
       return reinterpret_cast<Function *>(address);
     }

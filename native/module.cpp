@@ -3,6 +3,7 @@
 #include "interpreter.h"
 #include "io.h"
 #include "move.h"
+#include "opening.h"
 #include "pages.h"
 
 #include <bit>
@@ -32,20 +33,17 @@ template <class Call> auto on_file(File &file, Call call) {
   return std::invoke(call, file);
 }
 
-std::unique_ptr<File> open_file(const std::string &path) {
-  auto file = std::make_unique<File>(path.c_str());
-  file->locate();
-  return file;
-}
-
 nb::object open_or_read(nb::handle text, std::uint64_t offset, std::optional<std::uint64_t> size,
                         std::size_t most_bytes) {
   std::string path = path_of(text);
   PythonCaller caller;
-  caller.let_go();
-  auto file = std::make_unique<File>(path.c_str());
-  Contents contents = read_small(*file, offset, size, most_bytes);
-  contents.bytes ? file->close() : file->locate();
+  std::unique_ptr<File> file = open_file(caller, path);
+  Contents contents = read_small(caller, *file, offset, size, most_bytes);
+  if (contents.bytes) {
+    if (!file->prompt())
+      caller.let_go();
+    file->close();
+  }
   caller.take_back();
   return contents.bytes ? array_of(std::move(contents)) : nb::cast(std::move(file));
 }
@@ -58,14 +56,16 @@ std::vector<std::string> paths_of(nb::handle texts) {
 }
 
 nb::list open_files(nb::handle texts) {
+  constexpr std::size_t kBriefFiles = 32;
   std::vector<std::string> paths = paths_of(texts);
   std::vector<std::unique_ptr<File>> files(paths.size());
   std::vector<int> codes(paths.size());
   PythonCaller caller;
-  caller.let_go();
+  if (paths.size() > kBriefFiles)
+    caller.let_go();
   for (std::size_t i = 0; i < paths.size(); i++) {
     try {
-      files[i] = open_file(paths[i]);
+      files[i] = open_file(caller, paths[i]);
     } catch (const Failure &failure) {
       codes[i] = failure.cause == Cause::system ? failure.code : EINVAL;
     }
@@ -112,6 +112,16 @@ int move_extents(const nb::list &described, nb::handle views, Ring *ring, bool w
   return move(caller, {extents, memory, ring, direction, workers, piece_bytes, staging_bytes});
 }
 
+void fill(nb::handle views, nb::handle data, Ring *ring, std::size_t staging_bytes) {
+  Views memory = views_of(views, true), source;
+  std::span bytes = bytes_of(data, false);
+  source.add(bytes.data(), bytes.size());
+  Part whole{0, 0, bytes.size()};
+  Extent extent{.parts = {&whole, 1}, .memory = &source};
+  PythonCaller caller;
+  move(caller, {{&extent, 1}, memory, ring, Direction::read, 1, kSlotBytes, staging_bytes});
+}
+
 void lend_slot(Ring &ring, nb::handle views, bool write, std::size_t staging_bytes,
                const nb::callable &work) {
   Views memory = views_of(views, !write);
@@ -136,12 +146,8 @@ void lend_slot(Ring &ring, nb::handle views, bool write, std::size_t staging_byt
 
 void bind_files(nb::module_ &module) {
   nb::class_<File>(module, "File")
-      .def(nb::new_([](nb::handle text) {
-        std::string path = path_of(text);
-        PythonCaller caller;
-        caller.let_go();
-        return open_file(path);
-      }))
+      .def(
+          nb::new_([](nb::handle text) { return open_file(PythonCaller().self(), path_of(text)); }))
       .def_prop_ro("fd", &File::fd)
       .def_prop_ro("size", &File::size)
       .def_prop_ro("device", [](File &file) { return file.status().st_dev; })
@@ -166,6 +172,7 @@ void bind_files(nb::module_ &module) {
   module.def("aio_workers", [] { return aio_workers(PythonCaller().self()); });
   module.def("move", move_extents, "extents"_a, "views"_a, "ring"_a.none(), "write"_a, "workers"_a,
              "piece_bytes"_a, "staging_bytes"_a);
+  module.def("fill", fill, "views"_a, "data"_a, "ring"_a.none(), "staging_bytes"_a);
   module.def("taken", [] { return stages_taken() + aio_contexts_taken(); });
 }
 

@@ -7,8 +7,7 @@
 namespace gds {
 namespace {
 
-// Copying this much takes about as long as a thread takes to wake.
-constexpr std::uint64_t kBriefBytes = 256 << 10, kBriefParts = 64;
+constexpr std::uint64_t kBriefParts = 64;
 
 void move_on_host(Caller &caller, const Transfer &transfer, Pieces &pieces) {
   std::vector<Chunk> chunks;

@@ -1,7 +1,6 @@
 // Whole pages, which O_DIRECT and DMA want.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <unistd.h>
@@ -9,7 +8,7 @@
 namespace gds {
 
 // Offsets, sizes and addresses at multiples of this suit O_DIRECT on any disk.
-inline const std::size_t kPageBytes = std::max<std::size_t>(4096, getpagesize());
+inline const std::size_t kPageBytes = getpagesize();
 // The size of a slot of a ring, and so the largest piece that can be staged.
 constexpr std::size_t kSlotBytes = 4 << 20;
 

@@ -52,7 +52,8 @@ void Ring::copy(Caller &caller, const Views &to, const Views &from, std::span<co
     for (std::uint64_t done = 0; done < nbytes; done += kStepBytes) {
       std::uint64_t step = std::min(nbytes - done, kStepBytes);
       copies.add(target + done, source + done, step);
-      if ((queued += step) >= kStepBytes) {
+      queued += step;
+      if (queued >= kStepBytes) {
         copies.submit(direct_);
         queued = 0;
         caller.check();

@@ -30,8 +30,8 @@ Contents allocate(std::size_t nbytes) {
 
 } // namespace
 
-Contents read_small(File &file, std::uint64_t offset, std::optional<std::uint64_t> size,
-                    std::size_t most_bytes) {
+Contents read_small(Caller &caller, File &file, std::uint64_t offset,
+                    std::optional<std::uint64_t> size, std::size_t most_bytes) {
   if (offset > file.size())
     return {};
   std::uint64_t nbytes = size.value_or(file.size() - offset);
@@ -39,7 +39,10 @@ Contents read_small(File &file, std::uint64_t offset, std::optional<std::uint64_
     return {};
   Contents contents = allocate(nbytes);
   Chunk whole{offset, contents.bytes.get(), nbytes};
-  read_chunks(file.fd(), {&whole, 1}, file.size());
+  if (caller.has_let_go() || nbytes > kBriefBytes || !read_if_cached(file.fd(), whole)) {
+    caller.let_go();
+    read_chunks(file.fd(), {&whole, 1}, file.size());
+  }
   file.verify();
   return contents;
 }
@@ -54,8 +57,8 @@ std::vector<Contents> read_small_files(Caller &caller, const std::string &direct
   together(caller, std::min(workers, names.size()), [&](Caller &worker) {
     for (std::size_t i = 0; worker.check(), (i = drawn++) < names.size();) {
       try {
-        File file(names[i].c_str(), root.get());
-        found[i] = read_small(file, 0, std::nullopt, most_bytes);
+        File file(open_to_read(root.get(), names[i].c_str()), false);
+        found[i] = read_small(worker, file, 0, std::nullopt, most_bytes);
       } catch (const Failure &) {
         continue; // Python reads it by itself, and so gets the error in its usual form.
       }

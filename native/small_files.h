@@ -20,8 +20,8 @@ struct Contents {
 
 // A range of the file, to its end if it has no size. Nothing if that is longer than `most_bytes`,
 // or does not lie within the file.
-Contents read_small(File &file, std::uint64_t offset, std::optional<std::uint64_t> size,
-                    std::size_t most_bytes);
+Contents read_small(Caller &caller, File &file, std::uint64_t offset,
+                    std::optional<std::uint64_t> size, std::size_t most_bytes);
 
 // Whole files below a directory. Nothing for one that is too long, or fails in any way.
 std::vector<Contents> read_small_files(Caller &caller, const std::string &directory,

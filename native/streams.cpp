@@ -55,7 +55,7 @@ void wait_for_device(Caller &caller, Context context) {
 }
 
 void wait_for_copies(Caller &caller, Event event) {
-  for (auto end = Clock::now() + 200us; !caller.has_let_go() && Clock::now() < end;) {
+  for (auto end = Clock::now() + 1ms; !caller.has_let_go() && Clock::now() < end;) {
     if (is_ready(driver().query_event(event)))
       return;
     std::this_thread::yield();

@@ -10,7 +10,7 @@ import pytest
 from tests import support
 from tests.campaign import faults
 
-READS = ("pread", "pread64", "preadv", "preadv64")
+READS = ("pread", "pread64", "preadv", "preadv64", "preadv2", "preadv64v2")
 WRITES = ("pwritev", "pwritev64")
 _HOOK = ctypes.CFUNCTYPE(ctypes.c_long, ctypes.c_char_p, ctypes.c_long)
 _hooks = []  # Another thread may still be about to call one.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -10,9 +11,11 @@ import numpy as np
 
 from gds_store.errors import DeviceError, DeviceFull
 from gds_store.memory import devices, host
+from gds_store.memory.copies import spread
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.dtypes import numpy_dtype
 from gds_store.memory.regions import DeviceRegion, DeviceView, Memory, host_memory
+from gds_store.ranges import Ranges
 
 # NumPy's, CuPy's, PyTorch's or JAX's, by options that are known only at run time.
 Array: TypeAlias = Any
@@ -50,13 +53,27 @@ class Allocator:
         """As `Memory.marked`. A new array must wait for whatever used its block until then."""
         return self
 
-    def adopt(self, data: host.Bytes) -> Array:
-        """An array as `empty` gives them, made of bytes that nobody else has, if it `adopts`."""
-        return data
+    def take(self, data: host.Bytes, staging_bytes: int) -> Array:
+        """An array as `empty` gives them, of bytes that nobody else has."""
+        if not self.gpu:
+            return self._adopt(data)
+        array, memory = self.empty(len(data))
+        memory.take(data, staging_bytes)
+        return array
 
-    @property
-    def adopts(self) -> bool:
-        return self.gpu is None
+    def take_all(self, datas: list[host.Bytes], staging_bytes: int) -> list[Array]:
+        """As `take`, with one wait for all the copies."""
+        if not self.gpu:
+            return datas if self is NUMPY else list(map(self._adopt, datas))
+        made = [self.empty(len(data)) for data in datas]
+        made[-1][1].wait()  # They are all of one stream.
+        views: list[Any] = [memory.regions[0].views[0] for _, memory in made]
+        region = DeviceRegion(views, self.gpu)
+        spread(datas, Ranges.one(0, region.nbytes).parts, region, staging_bytes)
+        return [array for array, _ in made]
+
+    def _adopt(self, data: host.Bytes) -> Array:
+        return data
 
     def dtype(self, dtype: Any) -> Any:
         """The framework's own dtype for what the caller named."""
@@ -76,11 +93,11 @@ class Allocator:
 class _CuPy(Allocator):
     gpu: Gpu
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Gpu, stream: Any) -> None:
         self.gpu = gpu
         # The pool hands out blocks that earlier work on this stream may still be using.
-        self._stream = gpu.cuda.call(gpu.cuda.cupy.cuda.get_current_stream, gpu.index)
-        self._fence = gpu.fence(self._stream)
+        self._stream = stream
+        self._fence = gpu.fence(stream)
 
     def _empty(self, nbytes: int) -> tuple[Array, Memory]:
         cupy = self.gpu.cuda.cupy
@@ -121,7 +138,7 @@ class _Torch(Allocator):
         region = DeviceRegion([DeviceView(tensor.data_ptr(), nbytes, tensor)], self.gpu)
         return tensor, Memory([region], [self._fence])
 
-    def adopt(self, data: host.Bytes) -> Array:
+    def _adopt(self, data: host.Bytes) -> Array:
         return self._torch.from_numpy(data) if len(data) else self._empty(0)[0]
 
     def dtype(self, dtype: Any) -> Any:
@@ -147,11 +164,15 @@ class _Jax(Allocator):
     def __init__(self, gpu: Gpu | None) -> None:
         self.gpu = gpu
         self._jax = importlib.import_module("jax")
-        self._cupy = _CuPy(gpu) if gpu else None
+        self._cupy = _cupy(gpu) if gpu else None
+
+    def _adopt(self, data: host.Bytes) -> Array:
+        (array := self._empty(len(data))[0])[:] = data
+        return array
 
     def _empty(self, nbytes: int) -> tuple[Array, Memory]:
         if self._cupy:
-            return self._cupy._empty(nbytes)
+            return self._cupy.empty(nbytes)
         array = host.empty(nbytes)
         if array.ctypes.data % _JAX_ALIGNMENT_BYTES:
             array = host.aligned(nbytes, _JAX_ALIGNMENT_BYTES)
@@ -178,7 +199,7 @@ class _Bytes(Allocator):
         result, view = host.empty_bytes(nbytes)
         return result, host_memory(view)
 
-    def adopt(self, data: host.Bytes) -> Array:
+    def _adopt(self, data: host.Bytes) -> Array:
         return data.tobytes()
 
 
@@ -190,7 +211,7 @@ def allocator(device: str, framework: str | None) -> Allocator:
     """Bind the calling thread's current GPU and stream for the arrays that are to come."""
     gpu = None if device == "cpu" else devices.resolve(device)
     if framework is None:
-        return _CuPy(gpu) if gpu else NUMPY
+        return _cupy(gpu) if gpu else NUMPY
     if gpu and not _sees_gpus(framework):
         problem = DeviceError(
             f"{framework} cannot use the GPU", fix=f"Install a CUDA build of {framework}."
@@ -200,6 +221,14 @@ def allocator(device: str, framework: str | None) -> Allocator:
         devices.warn_of_host(problem)
         gpu = None
     return _Torch(gpu) if framework == "torch" else _Jax(gpu)
+
+
+def _cupy(gpu: Gpu) -> _CuPy:
+    stream = gpu.cuda.cupy.cuda.get_current_stream(gpu.index)
+    return _CuPy(gpu, stream) if stream.ptr else _on_default_stream(gpu, stream)
+
+
+_on_default_stream = functools.lru_cache(maxsize=16)(_CuPy)
 
 
 def _sees_gpus(framework: str) -> bool:

@@ -6,7 +6,9 @@ from bisect import bisect_right
 from itertools import accumulate
 from typing import Any, Generic, TypeAlias, TypeVar
 
+from gds_store import core
 from gds_store.memory.cuda import Fence, Gpu
+from gds_store.memory.host import Bytes
 
 
 class DeviceView:
@@ -107,6 +109,14 @@ class Memory:
     def marked(self) -> Memory:
         """For a transfer that starts later: it waits only for the work that is queued now."""
         return Memory(self.regions, [fence.marked() for fence in self.fences])
+
+    def take(self, data: Bytes, staging_bytes: int) -> None:
+        """Wait, and copy a few bytes from the host into its one region."""
+        if len(data) != self.nbytes:
+            raise ValueError(f"out has {self.nbytes} bytes, but the ranges have {len(data)}")
+        self.wait()
+        (region,) = self.regions
+        core.fill(region.views, data, region.gpu.ring if region.gpu else None, staging_bytes)
 
     def wait(self) -> None:
         for fence in self.fences:

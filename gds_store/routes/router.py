@@ -53,7 +53,7 @@ class Router:
             reader.verify()  # cuFile cannot tell a file that shrank from a fault of its own.
             raise
         reader.verify()
-        return tally.total() if tally else self.choose_small(memory.gpu)
+        return tally.total() if tally else self._choose_small(memory.gpu)
 
     def write(self, writer: Writer, offset: int, memory: Memory) -> Choice:
         memory.wait()
@@ -75,7 +75,7 @@ class Router:
                 tally.add(choice, extent)
 
         movers.each(reader.locate(self._request(Ranges.one(0, reader.size), gpu, False)), route)
-        return tally.total() if tally else self.choose_small(gpu)
+        return tally.total() if tally else self._choose_small(gpu)
 
     def prefetch(self, reader: Reader, gpu: Gpu | None) -> bool:
         """Have a cache fetch the whole object. False if none would keep it."""
@@ -88,7 +88,7 @@ class Router:
         movers.each(plans(), partial(self._run, HostRegion([]), Tally(), False))
         return kept
 
-    def choose_small(self, gpu: Gpu | None) -> Choice:
+    def _choose_small(self, gpu: Gpu | None) -> Choice:
         """The route of a transfer that is too small for its storage to have a say."""
         return choose(Facts(0, False, None), self._gds) if gpu else HOST
 

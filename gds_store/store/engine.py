@@ -7,12 +7,11 @@ may move to any thread.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,10 +19,8 @@ from numpy.typing import ArrayLike
 from gds_store.errors import InvalidPath, NotADirectory, NotFound, Operation, StoreError
 from gds_store.memory.allocators import NUMPY, Allocator, Array, allocator
 from gds_store.memory.borrow import borrow
-from gds_store.memory.copies import spread
 from gds_store.memory.cuda import Gpu
-from gds_store.memory.host import Bytes
-from gds_store.memory.regions import DeviceRegion, HostRegion, Memory
+from gds_store.memory.regions import Memory
 from gds_store.paths import (
     StrPath,
     names_directory,
@@ -33,8 +30,8 @@ from gds_store.paths import (
     to_readable_keys,
 )
 from gds_store.plans import Tuning
-from gds_store.ranges import Ranges, clamped_span, ranges_within, span_within
-from gds_store.routes.choice import Choice
+from gds_store.ranges import Ranges, Span, clamped_span, ranges_within, span_within
+from gds_store.routes.choice import HOST, Choice, Facts, choose
 from gds_store.routes.router import Router
 from gds_store.services.contract import Entry, Metadata, Outdated, Reader, Service
 from gds_store.services.fs.reader import SMALL_BYTES, SMALL_HOW
@@ -77,6 +74,11 @@ class Engine:
         self.service = service
         self.settings = settings
         self.router = Router(settings.gds, settings.tuning)
+        # To the host, and to a GPU.
+        self._short_choices = [
+            Choice(choice.route, f"{choice.reason}; {SMALL_HOW}")
+            for choice in (HOST, choose(Facts(0, False, None), settings.gds))
+        ]
 
     def allocator(self, device: str | None) -> Allocator:
         return allocator(
@@ -106,81 +108,62 @@ class Engine:
         array, memory = _memory_for(ranges.nbytes, target)
         return array, self.router.read(reader, ranges, memory, new=array is not None)
 
-    def _opened(
-        self,
-        verb: str,
-        path: StrPath,
-        work: Callable[[Reader], T],
-        short: tuple[int, int | None, int] | None = None,
-    ) -> T | Bytes:
-        """Open one version, and work on it. `short` is as for `Service.open_or_read`."""
+    def _on_version(self, key: str, reader: Reader, work: Callable[[Reader], T]) -> T:
+        """Work on the reader, and close it. If a cache vouched for an old version, try anew."""
+        for _ in range(_ATTEMPTS - 1):
+            with suppress(Outdated), closing(reader):
+                return work(reader)
+            reader = self.service.reader(key)
+        with closing(reader):
+            return work(reader)
+
+    def _opened(self, verb: str, path: StrPath, work: Callable[[Reader], T]) -> T:
         with Operation(verb, path):
-            key, attempts = to_readable_key(path), _ATTEMPTS
-            while True:
-                found = (
-                    self.service.open_or_read(key, *short) if short else self.service.reader(key)
-                )
-                if isinstance(found, np.ndarray):
-                    return found
-                try:
-                    return work(found)
-                except Outdated:
-                    if not (attempts := attempts - 1):
-                        raise
-                finally:
-                    found.close()
+            key = to_readable_key(path)
+            return self._on_version(key, self.service.reader(key), work)
 
-    def _read(
+    def _fill_selected(
+        self, select: Callable[[int], Ranges], target: Allocator | Memory, reader: Reader
+    ) -> tuple[int, Array, Choice]:
+        ranges = select(reader.size)
+        return ranges.nbytes, *self.fill(reader, ranges, target)
+
+    def _read_span(
         self,
         verb: str,
         path: StrPath,
-        select: Callable[[int], Ranges],
+        offset: int,
+        size: int | None,
         target: Allocator | Memory,
-        span: tuple[int, int | None] | None = None,
-    ) -> tuple[Array, Transfer]:
-        """`span` is the offset and size that `select` gives, if those lie within the object."""
+        within: Callable[[int, int, int | None], Span] = span_within,
+    ) -> tuple[int, Array, Choice]:
+        """A short read takes microseconds, so each step of Python on its way shows."""
+        with Operation(verb, path):
+            key, most_bytes = to_readable_key(path), self._short_bytes(target)
+            if not most_bytes:
+                reader = self.service.reader(key)
+            elif isinstance(
+                found := self.service.open_or_read(key, offset, size, most_bytes), np.ndarray
+            ):
+                array = target.take(found, self.settings.tuning.staging_bytes)
+                return len(found), array, self._short_choices[target.gpu is not None]
+            else:
+                reader = found
 
-        def read(reader: Reader) -> tuple[int, Array, Choice]:
-            ranges = select(reader.size)
-            return ranges.nbytes, *self.fill(reader, ranges, target)
+            def select(object_bytes: int) -> Ranges:
+                return Ranges.one(*within(object_bytes, offset, size))
 
-        started, most_bytes = perf_counter(), self._short_bytes(target)
-        found = self._opened(verb, path, read, (*span, most_bytes) if span and most_bytes else None)
-        if isinstance(found, tuple):
-            nbytes, array, choice = found
-        else:
-            nbytes, choice = len(found), self._short_choice(target.gpu)
-            with Operation(verb, path):
-                (array,) = self._place([found], target)
-        return array, self.report(nbytes, started, choice)
+            return self._on_version(key, reader, partial(self._fill_selected, select, target))
 
     def _short_bytes(self, target: Allocator | Memory) -> int:
         """Up to which size a read may be done in one call, into new memory on the host."""
         if self.settings.tuning.page_cache == "bypass":
             return 0
-        if (target.gpu and self.settings.gds == "require") or (
-            isinstance(target, Memory) and len(target.regions) > 1
-        ):
+        if isinstance(target, Memory) and len(target.regions) > 1:
             return 0
-        return SMALL_BYTES if isinstance(target, Allocator) and target.adopts else _SHORT_COPY_BYTES
-
-    def _short_choice(self, gpu: Gpu | None) -> Choice:
-        return _with_small_how(self.router.choose_small(gpu))
-
-    def _place(self, datas: list[Bytes], target: Allocator | Memory) -> list[Array]:
-        """Turn what short reads gave into the target's arrays, or copy it into its memory."""
-        if isinstance(target, Allocator) and target.adopts:
-            return datas if target is NUMPY else [target.adopt(data) for data in datas]
-        made = [_memory_for(len(data), target) for data in datas]
-        memory = made[-1][1]
-        memory.wait()  # New arrays are all of one stream.
-        region = memory.regions[0]
-        if len(made) > 1:
-            views: list[Any] = [memory.regions[0].views[0] for _, memory in made]
-            region = DeviceRegion(views, region.gpu) if region.gpu else HostRegion(views)
-        parts = Ranges.one(0, region.nbytes).parts
-        spread(datas, parts, region, self.settings.tuning.staging_bytes)
-        return [array for array, _ in made]
+        if target.gpu:
+            return 0 if self.settings.gds == "require" else _SHORT_COPY_BYTES
+        return _SHORT_COPY_BYTES if isinstance(target, Memory) else SMALL_BYTES
 
     def read(
         self,
@@ -190,17 +173,16 @@ class Engine:
         target: Allocator | Memory,
         clamp: bool = False,
     ) -> Array:
-        def select(object_bytes: int) -> Ranges:
-            return Ranges.one(*(clamped_span if clamp else span_within)(object_bytes, offset, size))
-
-        array, _ = self._read("read", path, select, target, (offset, size))
+        started, within = perf_counter(), clamped_span if clamp else span_within
+        nbytes, array, choice = self._read_span("read", path, offset, size, target, within)
+        if self.settings.on_transfer is not None:
+            self.report(nbytes, started, choice)
         return _finished(array, target)
 
     def read_into(self, path: StrPath, offset: int, out: Memory) -> Transfer:
-        def select(object_bytes: int) -> Ranges:
-            return Ranges.one(*span_within(object_bytes, offset, out.nbytes))
-
-        return self._read("read_into", path, select, out, (offset, out.nbytes))[1]
+        started = perf_counter()
+        nbytes, _, choice = self._read_span("read_into", path, offset, out.nbytes, out)
+        return self.report(nbytes, started, choice)
 
     def read_ranges(
         self,
@@ -211,8 +193,10 @@ class Engine:
         out: object,
     ) -> Array:
         """Returns `out`, if that is what the target stands for."""
-        select = partial(ranges_within, offsets=offsets, sizes=sizes)
-        array, _ = self._read("read_ranges", path, select, target)
+        started, select = perf_counter(), partial(ranges_within, offsets=offsets, sizes=sizes)
+        fill = partial(self._fill_selected, select, target)
+        nbytes, array, choice = self._opened("read_ranges", path, fill)
+        self.report(nbytes, started, choice)
         return _finished(array, target) if out is None else out
 
     def read_many(self, paths: Iterable[StrPath], target: Allocator) -> list[Array]:
@@ -237,20 +221,20 @@ class Engine:
         except (StoreError, TypeError):
             return arrays
         # What has yet to be copied to its place counts as staging.
-        step = max(1, len(keys) if target.adopts else tuning.staging_bytes // max(most_bytes, 1))
+        step = max(1, tuning.staging_bytes // max(most_bytes, 1) if target.gpu else len(keys))
         for first in range(0, len(keys), step):
             started, workers = perf_counter(), tuning.threads or io_depth()
             found = self.service.read_short(keys[first : first + step], most_bytes, workers)
             if not (datas := [data for data in found if data is not None]):
                 continue
             with Operation("read_many", None):
-                placed = self._place(datas, target)
+                placed = target.take_all(datas, tuning.staging_bytes)
             finished = iter(placed if target is NUMPY else map(target.finish, placed))
             arrays[first : first + step] = [
                 data if data is None else next(finished) for data in found
             ]
             for data in datas if self.settings.on_transfer else ():
-                self.report(len(data), started, self._short_choice(target.gpu))
+                self.report(len(data), started, self._short_choices[target.gpu is not None])
         return arrays
 
     def write(self, path: StrPath, data: Memory, if_not_exists: bool, durable: bool) -> Transfer:
@@ -267,9 +251,7 @@ class Engine:
         return self.report(data.nbytes, started, choice)
 
     def explain(self, path: StrPath, target: Allocator) -> Choice:
-        choice = self._opened("explain", path, partial(self.router.explain, gpu=target.gpu))
-        assert isinstance(choice, Choice)
-        return choice
+        return self._opened("explain", path, partial(self.router.explain, gpu=target.gpu))
 
     def prefetch(self, paths: list[StrPath], gpu: Gpu | None) -> int:
         """Have the cache fetch files and directories. Returns the bytes that it could take."""
@@ -352,11 +334,6 @@ def _memory_for(nbytes: int, target: Allocator | Memory) -> tuple[Array, Memory]
 
 def _finished(array: Array, target: Allocator | Memory) -> Array:
     return target.finish(array) if isinstance(target, Allocator) else None
-
-
-@functools.cache
-def _with_small_how(choice: Choice) -> Choice:
-    return Choice(choice.route, f"{choice.reason}; {SMALL_HOW}")
 
 
 def _below_root(path: StrPath) -> str:

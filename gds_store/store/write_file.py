@@ -63,7 +63,20 @@ class WriteFile(io.BufferedIOBase):
 
     def write(self, data: Any, /, *, stream: object = None) -> int:
         """Write all of an array, or a list of arrays, from host or device memory."""
-        return self._write(borrow(data, writable=False, stream=stream))
+        memory = borrow(data, writable=False, stream=stream)
+        with self._lock:
+            self._usable_writer()
+            hosts = [region for region in memory.regions if isinstance(region, HostRegion)]
+            if memory.nbytes < _BUFFER_BYTES and len(hosts) == len(memory.regions):
+                memory.wait()
+                for view in (view for region in hosts for view in region.views):
+                    self._pending += view
+                if len(self._pending) >= _BUFFER_BYTES:
+                    self.flush()
+            else:
+                self.flush()
+                self._send(memory)
+            return memory.nbytes
 
     def flush(self) -> None:
         with self._lock:
@@ -137,21 +150,6 @@ class WriteFile(io.BufferedIOBase):
             cause = f"an earlier write to this file failed ({self._failure})"
             raise StorageFailure(cause, operation="write", path=self.name)
         return self._writer
-
-    def _write(self, data: Memory) -> int:
-        with self._lock:
-            self._usable_writer()
-            hosts = [region for region in data.regions if isinstance(region, HostRegion)]
-            if data.nbytes < _BUFFER_BYTES and len(hosts) == len(data.regions):
-                data.wait()
-                for view in (view for region in hosts for view in region.views):
-                    self._pending += view
-                if len(self._pending) >= _BUFFER_BYTES:
-                    self.flush()
-            else:
-                self.flush()
-                self._send(data)
-            return data.nbytes
 
     def _send(self, data: Memory) -> None:
         started, writer = perf_counter(), self._usable_writer()
