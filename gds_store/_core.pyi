@@ -107,6 +107,7 @@ class Mark:
     """The work that a stream holds now. Any thread may wait for it later."""
 
     def __init__(self, context: int, stream: int, /) -> None: ...
+    def has_passed(self) -> bool: ...
     def wait(self) -> None: ...
 
 class Ring:
@@ -128,7 +129,7 @@ class Ring:
         """Have `work` fill a slot that then fills the views; or, to write, the other way round."""
 
 class Response:
-    """The answer to a GET, at the end of all redirects. One thread at a time may use it."""
+    """The answer to a GET. One thread at a time may use it."""
 
     status: int
     header_lines: list[bytes]
@@ -145,6 +146,6 @@ class Response:
         ca_folder: str,
         /,
     ) -> None: ...
-    def read(self, out: memoryview, /) -> None:
-        """Fill all of `out` with the next bytes of the body."""
+    def read(self, out: memoryview, /) -> int:
+        """The next bytes of the body. They fill `out`, unless the body ends as it should."""
     def close(self) -> None: ...

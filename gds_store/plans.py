@@ -17,11 +17,16 @@ PIECE_BYTES = 4 << 20
 
 
 class Tuning(NamedTuple):
-    """The store's options that bear on how bytes are moved."""
+    """The store's options that bear on how bytes are moved.
+
+    Attributes:
+        request_bytes: Fetch a single range for the host in requests this long, and so in few.
+    """
 
     page_cache: str = "auto"
     threads: int | None = None
     staging_bytes: int = 128 << 20
+    request_bytes: int | None = None
 
 
 class Request(NamedTuple):

@@ -36,6 +36,7 @@ from gds_store.ranges import Ranges
 from gds_store.routes.router import Router
 from gds_store.services.fs.reader import FileReader
 from gds_store.store import background
+from gds_store.store.pending import PendingWrites
 
 if TYPE_CHECKING:
     from gds_store.cache.disk import DiskTier
@@ -89,6 +90,7 @@ class TensorCache:
 
     def __setstate__(self, tiers: Tiers) -> None:
         self._tiers = tiers
+        self._pending = PendingWrites()
         self._router = Router("auto", Tuning())
         # Blocks that wait for their copies cannot be evicted, so they must be few.
         budgets = filter(None, (tiers.device.budget_bytes, tiers.host.budget_bytes))
@@ -101,7 +103,10 @@ class TensorCache:
 
     def put(self, key: str, array: object) -> None:
         """Keep a copy of an array of any library, in place of whatever had this key."""
-        self._put([_put_of(key, array)])
+        put = _put_of(key, array)
+        if self._pending:
+            self._pending.wait([put.key])
+        self._put([put])
 
     @overload
     def put_many(self, mapping: Mapping[str, object], *, wait: Literal[True] = True) -> None: ...
@@ -115,14 +120,17 @@ class TensorCache:
         """
         if not hasattr(mapping, "items"):
             raise TypeError(f"put_many takes a mapping, not {type(mapping).__name__}")
-        for key, array in mapping.items():
-            tensors.memory_key(key), tensors.describe(array)
+        keys = list(map(tensors.memory_key, mapping))
+        for array in mapping.values():
+            tensors.describe(array)
         puts = (_put_of(key, array) for key, array in mapping.items())
         if wait:
+            self._pending.wait(keys)
             self._put_all(puts)
             return None
         marked = [put._replace(source=put.source.marked()) for put in puts]
-        return _later(partial(self._put_all, marked), [put.source for put in marked])
+        work = _as_here(partial(self._put_all, marked))
+        return self._pending.start(keys, work, [f for put in marked for f in put.source.fences])
 
     def get(self, key: str, *, out: object = None, device: str | None = None) -> Array | None:
         """A copy of the array that the caller owns, or `out` filled with it; None on a miss.
@@ -180,11 +188,13 @@ class TensorCache:
             return self._get_all(wanted, outs, device)
         for given in filter(None, outs):
             given.memory = given.memory.marked()
-        return _later(partial(self._get_all, wanted, outs, device), [o.memory for o in outs if o])
+        fences = [fence for given in outs if given for fence in given.memory.fences]
+        return background.start(_as_here(partial(self._get_all, wanted, outs, device)), fences)
 
     def delete(self, key: str) -> None:
         """Remove it from every tier. What is missing counts as deleted."""
         wanted = tensors.memory_key(key)
+        self._pending.wait([wanted])
         self._place(wanted, None)
         if disk := self._tiers.disk:
             with Operation("delete", disk.folder.path):
@@ -196,6 +206,7 @@ class TensorCache:
 
     def close(self) -> None:
         """Free the memory tiers, and let go of the disk's index. Later use takes them up again."""
+        self._pending.wait()
         self._tiers.close()
 
     def __enter__(self) -> Self:
@@ -308,10 +319,9 @@ class TensorCache:
         return target
 
 
-def _later(work: Callable[[], T], memories: list[Memory]) -> Future[T]:
+def _as_here(work: Callable[[], T]) -> Callable[[], T]:
     """New arrays are made on the calling thread's GPU and stream."""
-    fences = [fence for memory in memories for fence in memory.fences]
-    return background.start(Caller(hand_over=False).adopted()(work), fences)
+    return Caller(hand_over=False).adopted()(work)
 
 
 def _tier_of(tiers: Tiers, block: Block) -> MemoryTier:

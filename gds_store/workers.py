@@ -167,7 +167,7 @@ class _Pool:
 
     def reset(self) -> None:
         self._requests: SimpleQueue[_Loop] = SimpleQueue()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler may start a loop of its own.
         self._threads = 0
         self._busy = 0
 

@@ -23,7 +23,7 @@ struct Stage {
 const PerProcess<Pool<Stage>> stages;
 
 Pool<Stage>::Lease take_stage(Caller &caller, std::size_t staging_bytes) {
-  auto limit = std::max<std::size_t>(1, staging_bytes / Stage::nbytes());
+  auto limit = std::max<std::size_t>(2, staging_bytes / Stage::nbytes());
   return stages->take(caller, limit, [] { return new Stage; });
 }
 

@@ -14,13 +14,10 @@ struct Curl {
   using Multi = struct OpaqueMulti *;
 
   enum Option : std::uint16_t {
-    kFollowLocation = 52,
-    kMaxRedirects = 68,
     kHttpVersion = 84,
     kBufferSize = 98,
     kNoSignal = 99,
     kProtocols = 181,
-    kRedirectProtocols = 182,
     kPathAsIs = 234,
     kWriteData = 10001,
     kUrl = 10002,

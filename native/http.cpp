@@ -106,11 +106,8 @@ void Response::start(const Request &request) {
   auto or_null = [](const std::string &text) { return text.empty() ? nullptr : text.c_str(); };
   set(Curl::kUrl, request.url.c_str());
   set(Curl::kPathAsIs, 1L);
-  set(Curl::kHeaders, request_headers_); // libcurl drops credentials on the way to another host.
+  set(Curl::kHeaders, request_headers_);
   set(Curl::kProtocols, Curl::kHttpAndHttps);
-  set(Curl::kRedirectProtocols, Curl::kHttpAndHttps);
-  set(Curl::kFollowLocation, 1L);
-  set(Curl::kMaxRedirects, 10L);
   set(Curl::kHttpVersion, Curl::kHttp11); // Many connections outrun one that is shared.
   set(Curl::kProxy, request.proxy.c_str());
   set(Curl::kNoProxy, request.no_proxy.c_str());
@@ -124,7 +121,7 @@ void Response::start(const Request &request) {
     throw curl_failure(Curl::kFailedInit);
 }
 
-void Response::read(Caller &caller, std::span<std::byte> out) {
+std::size_t Response::read(Caller &caller, std::span<std::byte> out) {
   if (!connection_ || process_ != getpid())
     throw curl_failure(Curl::kPartialFile);
   std::size_t at_hand = std::min(out.size(), early_.size() - early_taken_);
@@ -135,8 +132,9 @@ void Response::read(Caller &caller, std::span<std::byte> out) {
   wanted_ = out.subspan(at_hand);
   try {
     receive(caller, [&] { return wanted_.empty(); });
-    if (!wanted_.empty())
+    if (!wanted_.empty() && result_)
       fail();
+    return out.size() - std::exchange(wanted_, {}).size();
   } catch (...) {
     close(); // Nothing may write to `out` later.
     throw;
@@ -180,7 +178,7 @@ void Response::fail() const {
   curl().get(connection_->easy, Curl::kOsErrno, &code);
   if (result_ == Curl::kCannotConnect && code)
     throw Failure(Cause::curl, result_, std::strerror(static_cast<int>(code)));
-  throw curl_failure(result_ ? result_ : Curl::kPartialFile);
+  throw curl_failure(result_);
 }
 
 // Any other count than `nbytes` makes libcurl fail the request.
@@ -188,7 +186,7 @@ std::size_t Response::on_header(char *line, std::size_t, std::size_t nbytes, voi
     try {
   auto &response = *static_cast<Response *>(self);
   response.arrivals_++;
-  if (std::string_view(line, nbytes).starts_with("HTTP/")) // after a redirect, or a 103
+  if (std::string_view(line, nbytes).starts_with("HTTP/")) // after a 103
     response.header_lines_.clear();
   else
     response.header_lines_.emplace_back(line, nbytes);

@@ -22,7 +22,7 @@ struct Request {
 
 class Connection;
 
-// The answer at the end of all redirects. One thread at a time takes its body, in order.
+// One thread at a time takes the body, in order.
 class Response : Immovable {
 public:
   Response(Caller &caller, const Request &request);
@@ -31,8 +31,8 @@ public:
   long status() const { return status_; }
   const std::vector<std::string> &header_lines() const { return header_lines_; }
 
-  // Fills all of `out`, or throws.
-  void read(Caller &caller, std::span<std::byte> out);
+  // Fills all of `out`, unless the body ends as it should before that.
+  std::size_t read(Caller &caller, std::span<std::byte> out);
   // The connection is kept only if the whole body has arrived.
   void close();
 

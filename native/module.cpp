@@ -191,6 +191,7 @@ void bind_gpus(nb::module_ &module) {
            [](Mark *self, std::uintptr_t context, std::uintptr_t stream) {
              new (self) Mark(handle<Context>(context), handle<Stream>(stream));
            })
+      .def("has_passed", &Mark::has_passed)
       .def("wait", [](const Mark &mark) { mark.wait(PythonCaller().self()); });
   nb::class_<Ring>(module, "Ring")
       .def("__init__", [](Ring *self, std::uintptr_t context,
@@ -226,7 +227,7 @@ void bind_http(nb::module_ &module) {
                    })
       .def("read",
            [](Response &response, nb::handle out) {
-             response.read(PythonCaller().self(), bytes_of(out, true));
+             return response.read(PythonCaller().self(), bytes_of(out, true));
            })
       .def("close", &Response::close);
 }

@@ -3,6 +3,7 @@
 
 #include "caller.h"
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <list>
@@ -18,6 +19,11 @@ template <class T> class Pool {
   struct GiveBack {
     Pool *pool = nullptr;
     void operator()(T *item) const { pool->give_back(item); }
+  };
+  struct Place {
+    std::condition_variable turn;
+    // In a check, where a signal handler may run and want an item too. Others pass it meanwhile.
+    bool away = false;
   };
 
 public:
@@ -68,7 +74,9 @@ private:
       wake_first();
     };
     caller.let_go();
-    while (!place->wait_for(lock, kNap, [&] { return place == line_.begin() && at_hand(); })) {
+    while (!place->turn.wait_for(lock, kNap, [&] { return &*place == first() && at_hand(); })) {
+      place->away = true;
+      wake_first();
       lock.unlock();
       try {
         caller.check();
@@ -78,6 +86,7 @@ private:
         throw;
       }
       lock.lock();
+      place->away = false;
     }
     leave();
   }
@@ -89,12 +98,17 @@ private:
   }
 
   void wake_first() {
-    if (!line_.empty())
-      line_.front().notify_one();
+    if (Place *place = first())
+      place->turn.notify_one();
+  }
+
+  Place *first() {
+    auto found = std::ranges::find(line_, false, &Place::away);
+    return found == line_.end() ? nullptr : &*found;
   }
 
   std::mutex mutex_;
-  std::list<std::condition_variable> line_;
+  std::list<Place> line_;
   std::vector<T *> free_;
   std::atomic<std::size_t> made_ = 0, waiting_ = 0;
 };

@@ -32,6 +32,11 @@ Mark::~Mark() {
     driver().destroy_event(event_);
 }
 
+bool Mark::has_passed() const {
+  Current current(context_);
+  return is_ready(driver().query_event(event_));
+}
+
 void Mark::wait(Caller &caller) const {
   Current current(context_);
   for (auto start = Clock::now(); !is_ready(driver().query_event(event_));) {

@@ -32,6 +32,7 @@ public:
   Mark(Context context, Stream stream);
   ~Mark();
 
+  bool has_passed() const;
   // That work is the user's and may take any time, so this wait can be interrupted.
   void wait(Caller &caller) const;
 

@@ -287,3 +287,11 @@ def test_threads_see_their_own_last_put(tmp_path, cupy, disk):
 
 def test_the_attention_example(tmp_path):
     assert example("attention_offload.py", tmp_path) == "8 layers from memory, 8 from disk, 0 lost"
+
+
+def test_a_smaller_budget_is_met_and_still_usable(tmp_path):
+    on_disk(tmp_path).put_many({str(n): filled(1, 8) for n in range(3000)})
+    small = on_disk(tmp_path, disk_bytes=200_000)
+    small.put("new", filled(2, 8))
+    assert small.stats().disk.held_bytes < 200_000
+    assert small.get("new").tolist() == [2] * 8

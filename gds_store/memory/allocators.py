@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from gds_store import core
 from gds_store.errors import DeviceError, DeviceFull
 from gds_store.memory import devices, host
 from gds_store.memory.copies import spread
-from gds_store.memory.cuda import Gpu
+from gds_store.memory.cuda import Fence, Gpu
 from gds_store.memory.dtypes import numpy_dtype
 from gds_store.memory.regions import DeviceRegion, DeviceView, Memory, host_memory
 from gds_store.ranges import Ranges
@@ -20,7 +21,14 @@ from gds_store.ranges import Ranges
 # NumPy's, CuPy's, PyTorch's or JAX's, by options that are known only at run time.
 Array: TypeAlias = Any
 
-FRAMEWORKS = (None, "torch", "jax")
+_FRAMEWORKS = {
+    None: None,
+    "torch": "torch",
+    "pt": "torch",
+    "pytorch": "torch",
+    "jax": "jax",
+    "flax": "jax",
+}
 _BYTE = np.dtype(np.uint8)
 _JAX_ALIGNMENT_BYTES = 64  # It copies a host array that is aligned any less.
 
@@ -32,6 +40,7 @@ class Allocator:
     """NumPy arrays, and the base of the others. It may be used from any thread."""
 
     gpu: Gpu | None = None
+    fences: Sequence[Fence] = ()  # what a new array waits for
 
     def empty(self, nbytes: int) -> tuple[Array, Memory]:
         """An array of bytes, and its memory to be filled."""
@@ -97,18 +106,30 @@ class _CuPy(Allocator):
         self.gpu = gpu
         # The pool hands out blocks that earlier work on this stream may still be using.
         self._stream = stream
-        self._fence = gpu.fence(stream)
+        self.fences = [gpu.fence(stream)]
 
-    def _empty(self, nbytes: int) -> tuple[Array, Memory]:
+    def _array(self, nbytes: int) -> Array:
         cupy = self.gpu.cuda.cupy
         with self.gpu.current():
             if cupy.cuda.get_current_stream(self.gpu.index) is self._stream:
-                array = cupy.ndarray(nbytes, _BYTE)
-            else:
-                with self._stream:
-                    array = cupy.ndarray(nbytes, _BYTE)
+                return cupy.ndarray(nbytes, _BYTE)
+            with self._stream:
+                return cupy.ndarray(nbytes, _BYTE)
+
+    def take(self, data: host.Bytes, staging_bytes: int) -> Array:
+        """The same in fewer steps, each of which shows in a read of microseconds."""
+        try:
+            array = self._array(nbytes := len(data))
+        except DeviceFull:
+            return super().take(data, staging_bytes)
+        self.fences[0].wait()
+        core.fill([DeviceView(array.data.ptr, nbytes, None)], data, self.gpu.ring, staging_bytes)
+        return array
+
+    def _empty(self, nbytes: int) -> tuple[Array, Memory]:
+        array = self._array(nbytes)
         region = DeviceRegion([DeviceView(array.data.ptr, nbytes, array)], self.gpu)
-        return array, Memory([region], [self._fence])
+        return array, Memory([region], [*self.fences])
 
     def dtype(self, dtype: Any) -> Any:
         return _native(super().dtype(dtype))
@@ -121,7 +142,7 @@ class _Torch(Allocator):
         if gpu:
             with gpu.current():
                 self._stream = self._torch.cuda.current_stream(gpu.index)
-            self._fence = gpu.fence(self._stream)
+            self.fences = [gpu.fence(self._stream)]
 
     def _empty(self, nbytes: int) -> tuple[Array, Memory]:
         torch = self._torch
@@ -136,7 +157,7 @@ class _Torch(Allocator):
         except torch.cuda.OutOfMemoryError as error:
             raise DeviceFull(f"PyTorch cannot allocate {nbytes} bytes on the GPU") from error
         region = DeviceRegion([DeviceView(tensor.data_ptr(), nbytes, tensor)], self.gpu)
-        return tensor, Memory([region], [self._fence])
+        return tensor, Memory([region], [*self.fences])
 
     def _adopt(self, data: host.Bytes) -> Array:
         return self._torch.from_numpy(data) if len(data) else self._empty(0)[0]
@@ -165,6 +186,7 @@ class _Jax(Allocator):
         self.gpu = gpu
         self._jax = importlib.import_module("jax")
         self._cupy = _cupy(gpu) if gpu else None
+        self.fences = self._cupy.fences if self._cupy else ()
 
     def _adopt(self, data: host.Bytes) -> Array:
         (array := self._empty(len(data))[0])[:] = data
@@ -187,11 +209,17 @@ class _Jax(Allocator):
     def finish(
         self, array: Array, dtype: Any = None, shape: tuple[int, ...] | None = None
     ) -> Array:
-        array = super().finish(array, dtype, shape)
         if self.gpu:
+            # CuPy's DLPack has no codes for these, so they cross as integers.
+            exotic = dtype is not None and dtype.type.__module__ == "ml_dtypes"
+            array = super().finish(array, f"u{dtype.itemsize}" if exotic else dtype, shape)
             with self.gpu.current():
-                return self._jax.dlpack.from_dlpack(array)
-        return self._jax.device_put(array, self._jax.devices("cpu")[0], may_alias=True)
+                handed = self._jax.dlpack.from_dlpack(array)
+                return handed.view(dtype) if exotic else handed
+        array = super().finish(array, dtype, shape)
+        return self._jax.device_put(
+            array, self._jax.local_devices(backend="cpu")[0], may_alias=True
+        )
 
 
 class _Bytes(Allocator):
@@ -205,6 +233,18 @@ class _Bytes(Allocator):
 
 NUMPY = Allocator()
 BYTES = _Bytes()
+
+
+def spelt(device: Any, framework: Any) -> tuple[str, str | None]:
+    """These two options in our own words. They take those of safetensors and PyTorch too."""
+    device = devices.name_of(device)
+    if framework in ("np", "numpy"):
+        if device.startswith("cuda"):
+            raise ValueError(f"NumPy's arrays cannot be on {device}; leave out framework")
+        return "cpu", None
+    if not isinstance(framework, str | None) or framework not in _FRAMEWORKS:
+        raise ValueError(f"framework must be one of None, 'torch', 'jax', not {framework!r}")
+    return device, _FRAMEWORKS[framework]
 
 
 def allocator(device: str, framework: str | None) -> Allocator:
@@ -224,7 +264,7 @@ def allocator(device: str, framework: str | None) -> Allocator:
 
 
 def _cupy(gpu: Gpu) -> _CuPy:
-    stream = gpu.cuda.cupy.cuda.get_current_stream(gpu.index)
+    stream = gpu.cuda.call(gpu.cuda.cupy.cuda.get_current_stream, gpu.index)
     return _CuPy(gpu, stream) if stream.ptr else _on_default_stream(gpu, stream)
 
 
@@ -236,7 +276,7 @@ def _sees_gpus(framework: str) -> bool:
     if framework == "torch":
         return bool(module.cuda.is_available())
     try:
-        return bool(module.devices("cuda"))
+        return bool(module.local_devices(backend="cuda"))
     except RuntimeError:
         return False
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from gds_store.memory import cuda
-from gds_store.memory.borrow import borrow, is_instance
+from gds_store.memory.borrow import borrow, is_instance, refuse_masked
 from gds_store.memory.dtypes import DType, numpy_dtype
 from gds_store.memory.regions import DeviceRegion
 
@@ -26,6 +26,7 @@ class Layout(NamedTuple):
 def layout_of(array: Any) -> Layout:
     """Raises `TypeError` for what is no array."""
     if isinstance(array, np.ndarray):
+        refuse_masked(array)
         return Layout(array.dtype, array.shape)
     if hasattr(array, "dtype") and hasattr(array, "shape"):
         return Layout(numpy_dtype(array.dtype), tuple(array.shape))

@@ -113,6 +113,7 @@ def is_instance(array: object, module: str, name: str) -> bool:
 
 def _lend_numpy(array: np.ndarray[Any, Any]) -> _Loan:
     _refuse_objects(array.dtype.hasobject)
+    refuse_masked(array)
     _require_contiguous(array.flags.c_contiguous)
     # As bytes, because datetime64 and bfloat16 have no place in the buffer protocol.
     flat = np.asarray(array).reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
@@ -194,6 +195,11 @@ def _packed_bytes(shape: Sequence[int], strides: Sequence[int] | None, item_byte
             _require_contiguous(length == 1 or stride == step)
             step *= length
     return nbytes
+
+
+def refuse_masked(array: object) -> None:
+    if is_instance(array, "numpy.ma", "MaskedArray") and np.ma.is_masked(array):
+        raise ValueError("the array has masked items, and its mask would be lost; use filled()")
 
 
 def _require_contiguous(contiguous: bool) -> None:

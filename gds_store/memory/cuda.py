@@ -137,6 +137,10 @@ class Fence(NamedTuple):
             return self._replace(work=core.Mark(self.gpu.live_context, self.work))
         return self
 
+    def has_passed(self) -> bool:
+        """False where only a wait would tell."""
+        return isinstance(self.work, core.Mark) and self.work.has_passed()
+
     def wait(self) -> None:
         context = self.gpu.live_context
         if isinstance(self.work, int):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import warnings
+from numbers import Integral
+from typing import Any
 
 from gds_store.errors import DeviceError
 from gds_store.memory import cuda
@@ -11,16 +13,25 @@ from gds_store.memory.driver import NoGpu
 _warned: set[str] = set()
 
 
-def parse(device: str) -> tuple[str, int | None]:
-    """The kind of a device ("auto", "cpu" or "cuda"), and the index that it names."""
-    if device in ("auto", "cpu", "cuda"):
+def parse(device: Any) -> tuple[str, int | None]:
+    """The kind of a device ("auto", "cpu" or "cuda"), and the index that it names.
+
+    It takes a GPU's number too, and PyTorch's and CuPy's devices.
+    """
+    if type(device) is str and device in ("auto", "cpu", "cuda"):
         return device, None
-    kind, _, index = str(device).partition(":")  # A torch.device spells itself the same way.
-    if kind in ("cpu", "cuda") and str(device) == kind:
-        return kind, None
-    if kind == "cuda" and index.isascii() and index.isdigit():
-        return kind, int(index)
+    number = device.id if type(device).__module__.startswith("cupy") else device
+    is_number = isinstance(number, Integral) and not isinstance(number, bool)
+    kind, colon, index = (f"cuda:{number}" if is_number else str(device)).partition(":")
+    if kind in ("cpu", "cuda") and (not colon or (index.isascii() and index.isdigit())):
+        return kind, int(index) if index and kind == "cuda" else None
     raise ValueError(f'device must be "auto", "cpu", "cuda" or "cuda:N", not {device!r}')
+
+
+def name_of(device: Any) -> str:
+    """Our own spelling."""
+    kind, index = parse(device)
+    return kind if index is None else f"{kind}:{index}"
 
 
 def check(device: str) -> None:

@@ -11,17 +11,18 @@ from gds_store.plans import Plan, Remote, Stream
 from gds_store.workers import and_finally
 
 
-def move(plan: Plan, region: Region, staging_bytes: int, *, write: bool = False) -> int:
-    """Returns the errno with which O_DIRECT was refused, or 0."""
-    here = []
+def move(plan: Plan, region: Region, staging_bytes: int, *, write: bool = False) -> tuple[int, int]:
+    """Returns the errno with which O_DIRECT was refused, or 0; and the bytes fetched in vain."""
+    here, surplus = [], 0
     for extent in plan.extents:
         if isinstance(extent.place, Remote):
-            requests.fetch(extent.place, extent.ranges, plan, region, staging_bytes)
+            fetched = requests.fetch(extent.place, extent.ranges, plan, region, staging_bytes)
+            surplus += max(fetched - extent.ranges.nbytes, 0)
         elif isinstance(extent.place, Stream):
             requests.send(extent.place, plan, region, staging_bytes)
         else:
             here.append(extent)
-    return local.move(here, plan, region, staging_bytes, write)
+    return local.move(here, plan, region, staging_bytes, write), surplus
 
 
 def each(plans: Generator[Plan, None, Any], run: Callable[[Plan], object]) -> None:

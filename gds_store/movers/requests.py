@@ -22,12 +22,15 @@ LONG_BYTES = 512 << 10
 _CLUSTER_BYTES = 2 << 20
 
 
-def fetch(place: Remote, ranges: Ranges, plan: Plan, region: Region, staging_bytes: int) -> None:
+def fetch(place: Remote, ranges: Ranges, plan: Plan, region: Region, staging_bytes: int) -> int:
+    """Returns the bytes that came, with the gaps between ranges that went as one request."""
+    sizes: list[int] = []
     share = -(-ranges.nbytes // (plan.workers * _PIECE_UNIT_BYTES)) * _PIECE_UNIT_BYTES
     piece_bytes = min(_piece_bytes(plan, region), max(share, _LEAST_PIECE_BYTES))
 
     def read(offset: int, out: memoryview) -> None:
         plan.call(len(out), partial(place.read, offset, out))
+        sizes.append(len(out))
 
     def fetch_cluster(parts: Int64s) -> None:
         position, offset, nbytes = parts[0].tolist()
@@ -43,6 +46,7 @@ def fetch(place: Remote, ranges: Ranges, plan: Plan, region: Region, staging_byt
 
     clusters = _clusters(ranges.cut(piece_bytes).parts, place.gap_bytes, piece_bytes)
     for_each(fetch_cluster, clusters, min(plan.workers, len(clusters)))
+    return sum(sizes)
 
 
 def _clusters(parts: Int64s, gap_bytes: int, piece_bytes: int) -> list[Int64s]:

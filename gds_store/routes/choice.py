@@ -66,9 +66,10 @@ def choose(facts: Facts, gds: str) -> Choice:
 class Tally:
     """The bytes of one transfer, by their route and by where they came from."""
 
-    __slots__ = ("_notes", "_routes")
+    __slots__ = ("_notes", "_routes", "surplus_bytes")
 
     def __init__(self) -> None:
+        self.surplus_bytes = 0
         self._routes: dict[Choice, int] = {}
         self._notes: dict[str, int] = {}
 
@@ -95,6 +96,8 @@ class Tally:
             reasons.append(" and ".join(f"{nbytes} bytes {note}" for note, nbytes in notes))
         else:
             reasons += self._notes
+        if self.surplus_bytes:
+            reasons.append(f"{self.surplus_bytes} of the bytes lay between the ranges")
         return Choice(main.route, "; ".join(reasons))
 
 

@@ -39,8 +39,13 @@ class Router:
         self._tuning = tuning
         self._warned: set[str] = set()
 
-    def read(self, reader: Reader, ranges: Ranges, memory: Memory, *, new: bool = False) -> Choice:
-        """Fill the memory from ranges of the same total size. Nobody else has `new` memory yet."""
+    def read(
+        self, reader: Reader, ranges: Ranges, memory: Memory, *, new: bool = False
+    ) -> tuple[int, Choice]:
+        """Fill the memory from ranges of the same total size. Nobody else has `new` memory yet.
+
+        Returns the bytes that were moved for that, and how.
+        """
         memory.wait()
         tally = Tally()
         try:
@@ -53,7 +58,8 @@ class Router:
             reader.verify()  # cuFile cannot tell a file that shrank from a fault of its own.
             raise
         reader.verify()
-        return tally.total() if tally else self._choose_small(memory.gpu)
+        choice = tally.total() if tally else self._choose_small(memory.gpu)
+        return ranges.nbytes + tally.surplus_bytes, choice
 
     def write(self, writer: Writer, offset: int, memory: Memory) -> Choice:
         memory.wait()
@@ -109,7 +115,8 @@ class Router:
             assert isinstance(region, DeviceRegion)
             done, routed = self._run_cufile(routed, plan, region)
             plan = plan._replace(extents=[extent for _, extent in routed])
-        refusal = movers.move(plan, region, self._tuning.staging_bytes, write=write)
+        refusal, surplus = movers.move(plan, region, self._tuning.staging_bytes, write=write)
+        tally.surplus_bytes += surplus
         for choice, extent in (*done, *routed) if plan.counted else ():
             tally.add(choice, extent, refusal)
 

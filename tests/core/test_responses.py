@@ -25,7 +25,7 @@ def test_a_body_is_taken_in_steps_of_any_size_on_many_threads(step):
     assert {request.headers["accept"] for request in site.requests} == {"a/b"}
 
 
-@pytest.mark.parametrize("cut_at", [None, 1, MIB])
+@pytest.mark.parametrize("cut_at", [1, MIB])
 def test_a_body_that_ends_early_is_an_error_and_stays_one(cut_at):
     with Server(lambda _: Response(200, {}, PAYLOAD, cut_at)) as site:
         response = curl.get(site.url, {}, 30)
@@ -34,11 +34,7 @@ def test_a_body_that_ends_early_is_an_error_and_stays_one(cut_at):
                 response.read(memoryview(bytearray(nbytes)))
 
 
-def test_only_the_last_headers_of_a_redirect_count():
-    def answer(request):
-        moved = Response(302, {"Location": "/new", "ETag": "old"}, b"moved")
-        return Response(200, {}, b"here") if request.target == "/new" else moved
-
-    with Server(answer) as site, closing(curl.get(site.url, {}, 30)) as response:
-        response.read(out := memoryview(bytearray(4)))
-        assert (out, response.header_lines) == (b"here", [b"Content-Length: 4\r\n", b"\r\n"])
+def test_a_short_count_is_the_true_end():
+    with Server(lambda _: Response(200, {}, b"here")) as site:
+        response, out = curl.get(site.url, {}, 30), memoryview(bytearray(9))
+        assert (response.read(out), response.read(out[4:]), out[:4]) == (4, 0, b"here")

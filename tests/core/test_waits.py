@@ -115,3 +115,17 @@ def test_a_forked_child_has_workers_of_its_own():
     if not (child := os.fork()):
         os._exit(0 if works() else 1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_signal_handler_may_want_what_its_thread_is_waiting_for(gpu):
+    ring, calls = core.Ring(gpu.context, -1), []
+
+    def borrow(name):
+        ring.lend([gpu.empty(1)], False, 1, lambda _: calls.append(name))
+
+    previous = signal.signal(signal.SIGUSR1, lambda *_: (gate.opened.set(), borrow("handler")))
+    with stalled_borrowers(gpu, ring, 1) as gate:
+        threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
+        borrow("outer")
+    signal.signal(signal.SIGUSR1, previous)
+    assert calls == ["handler", "outer"]

@@ -1,5 +1,6 @@
 """With `wait=False` a call returns while its stream is busy, and follows what that held."""
 
+import asyncio
 import threading
 from concurrent.futures import wait
 from contextlib import contextmanager
@@ -115,3 +116,41 @@ def test_a_pending_write_lands_before_exit_and_a_forked_child_has_its_own(tmp_pa
     """
     python(code, tmp_path)
     assert sorted(path.read_text() for path in tmp_path.iterdir()) == ["1", "2", "3"]
+
+
+def test_they_take_no_threads_without_out_or_under_asyncio(tmp_path, stream, array):
+    async def under_asyncio(release):
+        tasks = [asyncio.create_task(store.aio.read_into("blob", array)) for _ in range(70)]
+        await asyncio.wait_for(asyncio.create_task(store.aio.stat("blob")), 10)
+        release.set()
+        await asyncio.gather(*tasks)
+
+    read, store = readers(tmp_path)["read_into"], gs.Store(tmp_path)
+    with held_up(stream) as release:
+        futures = [store.read_ranges("blob", [0], 5, wait=False) for _ in range(70)]
+        assert read(np.empty(SIZE, "u1")).result(10).nbytes == SIZE
+        assert futures[-1].cancel()
+        assert wait(futures[-1:], 0).done
+        asyncio.run(under_asyncio(release))
+    assert {future.result().nbytes for future in futures[:-1]} == {5}
+
+
+@pytest.mark.parametrize("later", ["put", "delete", "close"])
+def test_a_pending_put_does_not_undo_a_later_call(stream, array, later):
+    cache = gs.TensorCache(host_bytes=8 << 20)
+    with held_up(stream) as release:
+        future = cache.put_many({"key": array}, wait=False)
+        threading.Timer(0.1, release.set).start()
+        getattr(cache, later)(*{"put": ("key", b"new"), "delete": ("key",), "close": ()}[later])
+        future.result()
+    found = cache.get("key", device="cpu")
+    assert found.tobytes() == b"new" if later == "put" else found is None
+
+
+def test_the_first_use_may_come_after_the_main_threads_end(tmp_path):
+    code = """
+        import atexit, sys, gds_store as gs
+        store = gs.Store(sys.argv[1], device="cpu")
+        atexit.register(lambda: print(store.write("k", b"1", wait=False).result().nbytes, gs.load))
+    """
+    assert python(code, tmp_path).startswith("1 <function")
