@@ -141,6 +141,8 @@ class StorageFailure(StoreError, OSError):
 class Unreachable(StorageFailure, ConnectionError):
     """A fault that may pass: the server is down or overloaded, or the connection broke."""
 
+    retry_after_seconds = 0.0  # as the server asked
+
 
 class TimedOut(StorageFailure, TimeoutError):
     """The server made no progress within the time limit."""
@@ -163,6 +165,7 @@ _BY_ERRNO: dict[int | None, type[StoreError]] = {
     codes.ENAMETOOLONG: InvalidPath,
     codes.ESTALE: Changed,
     codes.ENOTSUP: Unsupported,
+    codes.ENOSYS: Unsupported,
 }
 
 

@@ -6,7 +6,7 @@ import re
 import ssl
 import threading
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
@@ -30,6 +30,13 @@ class Response:
     headers: dict = field(default_factory=dict)
     body: bytes = b""
     cut_at: int | None = None  # The connection is closed after so many bytes of the body.
+    early: bytes = b""  # It is sent ahead of the status.
+
+
+def chunked(response):
+    body = response.body and b"%x\r\n%s\r\n" % (len(response.body), response.body)
+    headers = response.headers | {"Content-Length": None, "Transfer-Encoding": "chunked"}
+    return replace(response, headers=headers, body=body + b"0\r\n\r\n")
 
 
 def files(root):
@@ -122,6 +129,7 @@ class _Handler(BaseHTTPRequestHandler):
         request.body = b""
         self.close_connection = response is None or response.cut_at is not None
         if response is not None:
+            self.wfile.write(response.early)
             self.send_response_only(response.status)
             for name, value in ({"Content-Length": len(response.body)} | response.headers).items():
                 if value is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import chain, islice
 from typing import NamedTuple, TypeVar
@@ -63,6 +63,9 @@ class Layered(Service):
             return chain(tuple(islice(entries, 1)), entries)
 
         return self._layer.around(Call("list", key), start)
+
+    def names(self, key: str, prefix: str) -> Iterable[str]:
+        return self._layer.around(Call("list", key), lambda: self.inner.names(key, prefix))
 
     def delete(self, key: str, recursive: bool) -> None:
         self._layer.around(Call("delete", key), lambda: self.inner.delete(key, recursive))

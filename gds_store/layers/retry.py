@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 _FIRST_PAUSE_SECONDS = 0.2
 _LONGEST_PAUSE_SECONDS = 10.0
+# The Hugging Face Hub counts requests over five minutes.
+_LONGEST_ASKED_SECONDS = 300.0
 # Each may have taken effect although it failed, and would not mean the same a second time.
 _UNREPEATABLE = ("write", "commit", "rename")
 
@@ -52,7 +54,9 @@ class Retry(Layer):
             except (ConnectionError, TimeoutError) as fault:
                 if getattr(fault, "retried", False):
                     raise
-            _sleep(pause * (1 + system.random_fraction()) / 2)
+                if (asked := getattr(fault, "retry_after_seconds", 0)) > _LONGEST_ASKED_SECONDS:
+                    raise
+            _sleep(asked + pause * (1 + system.random_fraction()) / 2)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
         return proceed()
 

@@ -7,7 +7,7 @@ A service raises the library's errors or plain `OSError`s, which the store trans
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -89,6 +89,10 @@ class Reader:
 
 def by_requests(place: Remote, request: Request, how: str) -> Plan:
     ranges, tuning = request.ranges, request.tuning
+    if tuning.request_bytes and len(ranges.parts) == 1 and not request.gpu:
+        requests = -(-ranges.nbytes // tuning.request_bytes)
+        workers = min(requests, tuning.threads or _LONG_IN_FLIGHT)
+        return Plan([Extent(place, ranges, how)], workers, tuning.request_bytes)
     if ranges.nbytes >= len(ranges.parts) * LONG_BYTES:
         piece_bytes, in_flight = 2 * PIECE_BYTES, _LONG_IN_FLIGHT
     else:
@@ -158,6 +162,11 @@ class Service(ABC):
 
     def list(self, key: str, recursive: bool) -> Iterator[Entry]:
         raise Unsupported("this service cannot list")
+
+    def names(self, key: str, prefix: str) -> Iterable[str]:
+        """Internal. Those in a directory that begin so, which may be much cheaper than `list`."""
+        names = (entry.path.rpartition("/")[2] for entry in self.list(key, False))
+        return [name for name in names if name.startswith(prefix)]
 
     def delete(self, key: str, recursive: bool) -> None:
         """What is missing counts as deleted."""

@@ -4,34 +4,37 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
+import os
 import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from urllib.parse import quote, urlsplit
-from urllib.request import getproxies
+from urllib.request import getproxies, proxy_bypass
 
 from gds_store import core
 from gds_store.errors import StorageFailure, TimedOut, Unreachable
+
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+_VARIABLES = (*_PROXIES, *map(str.upper, _PROXIES), "SSL_CERT_FILE", "SSL_CERT_DIR")
 
 # CURLcode
 _BAD_URL = (1, 3)
 _NO_CONNECTION = (5, 6, 7, 97)
 _TIMED_OUT = 28
 _BROKEN = (8, 18, 35, 52, 55, 56)
-_REDIRECTS = 47
 _UNTRUSTED = (60, 77)
 
 
 def get(url: str, headers: Mapping[str, str], timeout_seconds: float | None) -> core.Response:
-    """Follows redirects, and drops credentials on one to another server. It never retries."""
+    """One request. It follows no redirect, and never retries."""
     scheme, host, *_ = urlsplit(url)
     return core.Response(
         quote(url, safe="%/:?#[]@!$&'()*+,;=", errors="surrogateescape"),
-        [f"{name}: {value}" for name, value in headers.items()],
+        [f"{name}: {value}" for name, value in {"User-Agent": "gds-store", **headers}.items()],
         timeout_seconds or 0,
         _library(),
         f"{scheme}://{host}",
-        *_environment(scheme, host),
+        *_environment(scheme, host, *map(os.environ.get, _VARIABLES)),
     )
 
 
@@ -55,8 +58,6 @@ def _translate(host: str, code: int, words: str) -> StorageFailure:
         return StorageFailure(f"the certificate of {host} is not trusted ({words})", fix=fix)
     if code in _BAD_URL:
         return StorageFailure(f"{host} is, or redirects to, an invalid URL")
-    if code == _REDIRECTS:
-        return StorageFailure(f"{host} redirects too often")
     return StorageFailure(f"the request to {host} failed ({words})")
 
 
@@ -68,8 +69,8 @@ def _library() -> str:
 
 
 @functools.lru_cache(maxsize=16)
-def _environment(scheme: str, host: str) -> tuple[str, str, str, str]:
-    """As it was at the first request to a host."""
+def _environment(scheme: str, host: str, *variables: str | None) -> tuple[str, str, str, str]:
     proxies, trusted = getproxies(), ssl.get_default_verify_paths()
-    proxy = proxies.get(scheme) or proxies.get("all", "")
+    # Python matches ports in no_proxy, and libcurl networks.
+    proxy = "" if proxy_bypass(host) else proxies.get(scheme) or proxies.get("all", "")
     return proxy, proxies.get("no", ""), trusted.cafile or "", trusted.capath or ""

@@ -16,6 +16,7 @@ from gds_store.errors import (
     IsADirectory,
     NotADirectory,
     NotFound,
+    PermissionDenied,
     StorageFailure,
     Unsupported,
 )
@@ -25,6 +26,7 @@ from gds_store.services import identities
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 from gds_store.services.fsspec_failures import translating
 from gds_store.services.secrets import redact
+from gds_store.services.signed import VALID_SECONDS, SignedReads
 
 # Each filesystem has its own words for these.
 _TAGS = ("ETag", "etag", "generation", "sha", "CRC")
@@ -142,9 +144,24 @@ class FsspecService(Service):
         by_ranges = self.remote or type(self._filesystem).protocol == "memory"
         return (_Ranges if by_ranges else _OpenFile)(self, self._path(key))
 
+    def signed_reads(self, path: str, metadata: Metadata) -> SignedReads | None:
+        """Not where s3fs is told to reach the server in a way of its own."""
+        options = self._filesystem.storage_options
+        own = {*(options.get("config_kwargs") or ()), *(options.get("client_kwargs") or ())}
+        if not (self._is_s3fs and metadata.size) or own & {"proxies", "verify", "client_cert"}:
+            return None
+
+        def sign() -> tuple[str, Mapping[str, str], float | None]:
+            with self.calling() as fs:
+                return fs.url(path, VALID_SECONDS), {}, fs.read_timeout
+
+        return SignedReads(sign, metadata)
+
     def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
-        if if_not_exists and self.found(self._path(key)):
-            raise AlreadyExists("it exists already")
+        # The commit decides. Without the right to list, a bucket denies what is missing.
+        with suppress(*[PermissionDenied] * self._is_s3fs):
+            if if_not_exists and self.found(self._path(key)):
+                raise AlreadyExists("it exists already")
         # Many filesystems take autocommit=False and publish all the same. s3fs keeps its word.
         kind = _Multipart if self._is_s3fs else _Spooled
         return kind(self, self._path(key), "create" if if_not_exists else "overwrite")
@@ -180,7 +197,7 @@ def _metadata(info: Mapping[str, Any]) -> Metadata:
 
 
 class _Ranges(Reader):
-    """fsspec has no common way to pin a version, so it is checked after each transfer."""
+    """fsspec cannot pin a version, so it is checked after each transfer, unless URLs are signed."""
 
     def __init__(self, service: FsspecService, path: str) -> None:
         self._service, self._path = service, path
@@ -190,6 +207,7 @@ class _Ranges(Reader):
         if self._version.is_dir:
             raise IsADirectory("it is a directory")
         self.size = self._version.size
+        self._signed = service.signed_reads(path, self._version) if self.version_tag() else None
 
     def version_tag(self) -> str | None:
         return identities.strong(self._version.etag) if self._tagged else None
@@ -197,10 +215,22 @@ class _Ranges(Reader):
     def _fetch(self, fs: Any, start: int, end: int) -> Any:
         return fs.cat_file(self._path, start=start, end=end)
 
+    def locate(self, request: Request) -> Plans:
+        if not self._signed or self._signed.failed:  # Long requests would need staging.
+            request = request._replace(tuning=request.tuning._replace(request_bytes=None))
+        return super().locate(request)
+
     def read(self, offset: int, out: memoryview) -> None:
+        if not (self._signed and self._signed.read(offset, out)):
+            for at in range(0, len(out), _ONE_REQUEST_BYTES):
+                self._read_unsigned(offset + at, out[at : at + _ONE_REQUEST_BYTES])
+
+    def _read_unsigned(self, offset: int, out: memoryview) -> None:
+        # With one byte more, an object shows if it is longer than it was said.
+        end = offset + len(out)
         try:
             with self._service.calling() as fs:
-                data = self._fetch(fs, offset, offset + len(out))
+                data = self._fetch(fs, offset, end + (end == self.size))
             if len(data) != len(out):
                 raise StorageFailure(f"{len(data)} bytes came for a range of {len(out)}")
         except OSError as error:
@@ -210,6 +240,8 @@ class _Ranges(Reader):
         host.copy(out, memoryview(data))
 
     def verify(self) -> None:
+        if self._signed and not self._signed.failed:
+            return
         with suppress(NotFound, NotADirectory):
             now = _metadata(self._service.info(self._path))
             if (now.size, now.etag) == (self._version.size, self._version.etag):

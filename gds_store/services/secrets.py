@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 _SECRET_NAME = re.compile("key|secret|token|pass|credential|connection_string|external_id")
 _SECRET_SETTING = re.compile(rf"[?&][^?&=]*(?:{_SECRET_NAME.pattern}|sig)[^?&=]*=", re.IGNORECASE)
+_SECRET_OPTION = re.compile(rf"{_SECRET_NAME.pattern}|auth|cookie", re.IGNORECASE)
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s)\"]*")
 
@@ -26,6 +28,16 @@ def redact(url: str) -> str:
 def has_secret_setting(path: str) -> bool:
     """Whether it ends in what was meant as a query with a key, a token or a signature."""
     return bool(_SECRET_SETTING.search(path))
+
+
+def without_secrets(value: Any) -> Any:
+    """Options at any depth, without those whose names speak of a secret, and with URLs redacted."""
+    if isinstance(value, Mapping):
+        secret = {name for name in value if _SECRET_OPTION.search(str(name))}
+        return {name: without_secrets(v) for name, v in value.items() if name not in secret}
+    if isinstance(value, list):
+        return list(map(without_secrets, value))
+    return redact(value) if isinstance(value, str) else value
 
 
 def scrub(text: str, options: Mapping[str, str]) -> str:

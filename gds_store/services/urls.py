@@ -1,4 +1,4 @@
-"""Finds the service that a path, a URL or an operator names."""
+"""The one parser of locations, and the service that a path, a URL or an operator names."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 import sys
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from gds_store.errors import InvalidPath, Operation
@@ -17,17 +17,73 @@ from gds_store.services.memory import MemoryService
 from gds_store.services.opendal import forks
 from gds_store.services.secrets import has_secret_setting, redact
 
-__all__ = ["label", "local_path", "open_service", "redact", "split", "split_scheme"]
+__all__ = ["Url", "label", "local_path", "open_service", "parse", "redact", "split"]
 
-_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
-_LOCAL = (None, "file", "fs")
+_NAME = "[A-Za-z][A-Za-z0-9+.-]*"
+_URL = re.compile(rf"({_NAME})://(.*)", re.DOTALL)
+_CHAIN = re.compile(rf"(?!https?:)(?:{_NAME}(?:://[^:]*)?::)+{_NAME}://").match
+# What `Path`, `abspath`, `join` and stray quotes or spaces make of a URL.
+_MANGLED = re.compile(rf"""(?:^|/)[\s"']*(?:{_NAME}::)*({_NAME}):/""")
 _WEB = ("http", "https")
+_BUCKETS = ("s3", "s3a", "gs", "gcs", "hf")
 
 
-def split_scheme(url: str) -> tuple[str | None, str]:
-    """The scheme in lower case, or None for a plain path, and the rest."""
-    match = _URL.fullmatch(url)
-    return (match[1].lower(), match[2]) if match else (None, url)
+class Url(NamedTuple):
+    """`scheme` is in lower case; None for a local path, and "fsspec" for a chain of its."""
+
+    scheme: str | None
+    rest: str
+
+
+def parse(location: str | os.PathLike[str]) -> Url:
+    """Every entry point reads a location by this.
+
+    Raises:
+        InvalidPath: It would be a local path, but was surely meant as a URL.
+    """
+    text = os.fspath(location)
+    if text[:5].lower() == "gds::":
+        inner = parse(text[5:])
+        is_ours = inner.scheme is None or (
+            inner.scheme in (*_WEB, *_BUCKETS) and not _has_fsspec_settings(inner.scheme)
+        )
+        return inner if is_ours else Url("fsspec", text[5:])
+    if _CHAIN(text):
+        return Url("fsspec", text)
+    if not (match := _URL.fullmatch(text)):
+        _refuse_mangled(text)
+        return Url(None, text)
+    scheme, rest = match[1].lower(), match[2]
+    if scheme == "gds":
+        return parse(rest)
+    if scheme not in ("file", "fs"):
+        return Url(scheme, rest)
+    host, slash, path = rest.partition("/")
+    if host not in ("", "localhost"):
+        raise InvalidPath(f"a {scheme}:// URL cannot name a host", fix=f"Write {scheme}:///path.")
+    return Url(None, unquote(slash + path, errors="surrogateescape"))
+
+
+def _has_fsspec_settings(scheme: str) -> bool:
+    """They may lead to another server, as FSSPEC_S3_ENDPOINT_URL does."""
+    import fsspec.config
+
+    aliases = {"s3a": "s3", "s3": "s3a", "gs": "gcs", "gcs": "gs", "https": "http"}
+    return bool(fsspec.config.conf.get(scheme) or fsspec.config.conf.get(aliases.get(scheme)))
+
+
+def _refuse_mangled(path: str) -> None:
+    for match in _MANGLED.finditer(path) if ":/" in path else ():
+        from gds_store.services.opendal.settings import is_scheme
+
+        scheme = match[1].lower()
+        known = scheme in ("gds", "file", *_WEB) or is_scheme(scheme)
+        if known and not (match.start() and os.path.isdir(path[: match.end()])):
+            raise InvalidPath(
+                f"this local path looks like a damaged {scheme}:// URL",
+                fix="Give a URL as a plain str: Path and abspath drop one of its slashes. "
+                'A folder of that name must exist, and be spelt from "./" or "/".',
+            )
 
 
 def open_service(url: Any, options: Mapping[str, object]) -> Service:
@@ -44,15 +100,22 @@ def open_service(url: Any, options: Mapping[str, object]) -> Service:
         _check_options("a ready-made operator", options)
         forks.check()
         return OpendalService(url if isinstance(url, opendal.Operator) else url.to_operator(), {})
+    if (fsspec := sys.modules.get("fsspec")) and isinstance(url, fsspec.AbstractFileSystem):
+        _check_options("a ready-made filesystem", options)
+        return _of_filesystem(url, "")
     if not isinstance(url, str | os.PathLike) or not isinstance(os.fspath(url), str):
         raise TypeError(
-            f"a store opens a path, a URL, an operator or a service, not {type(url).__name__}"
+            f"a store opens a path, a URL, an operator or a filesystem, not {type(url).__name__}"
         )
 
-    scheme, rest = split_scheme(url) if isinstance(url, str) else (None, os.fspath(url))
-    if scheme is None or scheme in _LOCAL:
+    scheme, rest = parse(url)
+    if scheme is None:
         _check_options("fs", options, "root")
-        return FsService(_root(local_path(scheme, rest), options))
+        return FsService(_root(rest, options))
+    if scheme == "fsspec":
+        from fsspec import url_to_fs
+
+        return _of_filesystem(*url_to_fs(rest, **options))
     if scheme == "memory":
         _check_options(scheme, options, "root")
         if rest.strip("/") or options.get("root") not in (None, "", "/"):
@@ -65,23 +128,41 @@ def open_service(url: Any, options: Mapping[str, object]) -> Service:
         _check_options(scheme, options, *http.OPTIONS)
         return http.HttpService(f"{scheme}://{rest}", _as_text(options))
 
+    from gds_store.services import hub
     from gds_store.services.opendal import settings
     from gds_store.services.opendal.service import OpendalService
 
     with Operation("open", redact(f"{scheme}://{rest}")):
-        return OpendalService(*settings.resolve(scheme, rest, _as_text(options)))
+        uri, resolved = settings.resolve(scheme, rest, _as_text(options))
+        if uri == "hf://" and hub.can_read(resolved):
+            return hub.HubService(resolved)
+        return OpendalService(uri, resolved)
 
 
-def split(url: str) -> tuple[str, str]:
+def _of_filesystem(filesystem: Any, root: str) -> Service:
+    from gds_store.services.fsspec import FsspecService
+
+    if type(filesystem).__name__ == "LocalFileSystem":
+        return FsService(root or "/")
+    return FsspecService(filesystem, root or filesystem.root_marker)
+
+
+def split(url: str | os.PathLike[str]) -> tuple[str, str]:
     """Divide the path or URL of one object into a store's URL and the path within that store.
 
     In a bucket the path is taken as it stands, as the clouds' own tools do: "#", "?" and "%" are
-    parts of names there.
+    parts of names there. Only a query of the service's own options is the store's.
     """
-    scheme, rest = split_scheme(url)
-    if scheme is None or scheme in _LOCAL:
-        folder, name = os.path.split(local_path(scheme, rest))
-        return folder or ".", name
+    scheme, rest = parse(url)
+    if scheme is None:
+        folder, name = os.path.split(rest)
+        return (rest, "") if name == ".." else (folder or ".", name)
+    if scheme == "fsspec":
+        links, mark, last = rest.rpartition("::")
+        if "://" in links:  # The path is in an earlier link, as that within an archive is.
+            return f"gds::{rest}", ""
+        root, path = ("memory://", last[9:].lstrip("/")) if last[:9] == "memory://" else split(last)
+        return f"gds::{links}{mark}{root if '://' in root else f'file://{root}'}", path
     if scheme in _WEB:
         location, mark, query = rest.partition("#")[0].partition("?")
         folder, slash, last = location.rpartition("/")
@@ -89,33 +170,30 @@ def split(url: str) -> tuple[str, str]:
         # Unless the name would be spelt the same again, a signature might not hold.
         if slash and quote(name, safe="") == last and "/" not in name and name not in (".", ".."):
             return f"{scheme}://{folder}/{mark}{query}", name
-        return url, ""
-    if scheme in ("hf", "huggingface"):
-        from gds_store.services.opendal.settings import split_hf
+        return f"{scheme}://{rest}", ""
+    from gds_store.services.opendal import settings
 
-        root, path = split_hf(rest)
-    else:
-        root, _, path = rest.partition("/")
-    return f"{scheme}://{root}", path
+    location, query = settings.split_query(scheme, rest, strict=False)
+    root, path = settings.split_root(scheme, location)
+    return f"{scheme}://{root}{'?' * bool(query)}{query}", path
 
 
 def label(url: str) -> str:
     """The path or URL of one object, as a message may show it. A key in a bucket keeps its "?"."""
-    scheme, rest = split_scheme(url)
+    rest = url.partition("://")[2]
     root, _, path = rest.partition("/")
-    if scheme in _WEB or re.search("[:@?]", root) or has_secret_setting(path):
+    is_web = re.search("https?://", url, re.IGNORECASE)
+    if is_web or "::" in rest or re.search("[:@?]", root) or has_secret_setting(path):
         return redact(url)
     return url
 
 
-def local_path(scheme: str | None, rest: str) -> str:
-    """The path in a file:// or fs:// URL, which is percent-encoded. A plain path is not."""
-    if scheme is None:
-        return rest
-    host, slash, path = rest.partition("/")
-    if host not in ("", "localhost"):
-        raise InvalidPath(f"a {scheme}:// URL cannot name a host", fix=f"Write {scheme}:///path.")
-    return unquote(slash + path, errors="surrogateescape")
+def local_path(location: str | os.PathLike[str]) -> str:
+    """Where nothing but a local path will do."""
+    scheme, path = parse(location)
+    if scheme is not None:
+        raise InvalidPath("it must be a local path", path=label(os.fspath(location)))
+    return path
 
 
 def _root(path: str, options: Mapping[str, object]) -> str:
@@ -128,7 +206,7 @@ def _root(path: str, options: Mapping[str, object]) -> str:
         raise ValueError("the root is given twice, by the URL and by the option")
     if not isinstance(option, str | os.PathLike):
         raise TypeError(f"the root option is a path, not {type(option).__name__}")
-    return _root(os.fspath(option), {})
+    return _root(local_path(option), {})
 
 
 def _check_options(service: str, options: Mapping[str, object], *known: str) -> None:

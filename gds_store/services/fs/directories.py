@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import stat
+from contextlib import closing, suppress
 
-from gds_store.errors import NotADirectory
+from gds_store.errors import NotADirectory, Unsupported
+from gds_store.services.fs import syscalls
 
 
 def nearest(directory: str) -> str:
@@ -37,13 +38,8 @@ def make(directory: str) -> list[str]:
 def sync(*directories: str) -> None:
     for directory in dict.fromkeys(directories):
         try:
-            fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+            opened = syscalls.Descriptor(directory, os.O_RDONLY | os.O_DIRECTORY)
         except PermissionError:  # A drop box: it may be written, but not read.
             continue
-        try:
-            os.fsync(fd)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some cannot, and need not.
-                raise
-        finally:
-            os.close(fd)
+        with closing(opened), suppress(Unsupported):  # Some cannot, and need not.
+            syscalls.sync(opened.fd)

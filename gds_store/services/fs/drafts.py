@@ -12,10 +12,10 @@ import fcntl
 import functools
 import os
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from gds_store import system
-from gds_store.errors import StorageFailure
+from gds_store.errors import StorageFailure, Unsupported
 from gds_store.services.fs import syscalls
 
 # No path of a user's may begin a name with this.
@@ -35,13 +35,17 @@ class Draft:
         self._name: str | None = None
         self._used_folder = False
         self._pid = os.getpid()
-        self.fd = _open_unnamed(directory)
-        if self.fd < 0:
+        self._file = _open_unnamed(directory)
+        if self._file is None:
             try:
                 self.link()
             except BaseException:
                 self.close()
                 raise
+
+    @property
+    def fd(self) -> int:
+        return self._file.fd if self._file else -1
 
     def link(self) -> str:
         """The draft's name, which it gets now if it has none."""
@@ -63,16 +67,16 @@ class Draft:
             _lock(self.fd)
             _link_descriptor(self.fd, name)
             return name
-        fd = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        file = syscalls.Descriptor(name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
         try:
-            _lock(fd)
+            _lock(file.fd)
             os.stat(name)
         except BaseException:
             with suppress(OSError):
                 os.unlink(name)
-            syscalls.close(fd)
+            file.close()
             raise
-        self.fd = fd
+        self._file = file
         return name
 
     def publish(self, path: str, *, replace: bool) -> None:
@@ -84,7 +88,7 @@ class Draft:
                 if not replace:
                     raise
         if replace:
-            os.replace(self.link(), path)
+            replace_file(self.link(), path)
             self._name = None
             return None
         try:
@@ -93,18 +97,32 @@ class Draft:
             if error.errno not in _NO_HARD_LINKS:
                 raise
             cause = "this file system has no hard links, which if_not_exists needs"
-            raise OSError(errno.ENOTSUP, cause) from error
+            fix = "If it is a mounted bucket, use the bucket's own URL."
+            raise Unsupported(cause, fix=fix) from error
 
     def close(self) -> None:
         ours = self._pid == os.getpid()  # A forked child leaves its parent's draft alone.
         if ours and self._name:
             with suppress(OSError):
                 os.unlink(self._name)
-        if self.fd >= 0:
-            syscalls.close(self.fd)
+        if self._file:
+            self._file.close()
         if ours and self._used_folder:
             with suppress(OSError):
                 os.rmdir(self._folder)
+
+
+def replace_file(old: str, new: str) -> None:
+    try:
+        os.replace(old, new)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOTSUP):
+            raise
+        raise Unsupported(
+            "this file system cannot rename, so it cannot replace a file as a whole",
+            fix='If it is a mounted bucket, use the bucket\'s own URL, such as "s3://…". '
+            "Otherwise write elsewhere, and copy the file here.",
+        ) from error
 
 
 def sweep(folder: str) -> None:
@@ -118,13 +136,10 @@ def sweep(folder: str) -> None:
 
 
 def _remove_if_dead(path: str, *, is_local: bool) -> None:
-    fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
-        if is_local or time.time() - os.fstat(fd).st_mtime > _FOREIGN_LIFE_SECONDS:
-            fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    with closing(syscalls.Descriptor(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+        if is_local or time.time() - os.fstat(file.fd).st_mtime > _FOREIGN_LIFE_SECONDS:
+            fcntl.flock(file.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
             os.unlink(path)
-    finally:
-        os.close(fd)
 
 
 def _lock(fd: int) -> None:
@@ -132,12 +147,12 @@ def _lock(fd: int) -> None:
         fcntl.flock(fd, fcntl.LOCK_EX)
 
 
-def _open_unnamed(directory: str) -> int:
+def _open_unnamed(directory: str) -> syscalls.Descriptor | None:
     if hasattr(os, "O_TMPFILE") and _has_proc():
         # If this is more than a missing feature, the named draft meets it too and reports it.
         with suppress(OSError):
-            return os.open(directory, os.O_TMPFILE | os.O_RDWR, 0o666)
-    return -1
+            return syscalls.Descriptor(directory, os.O_TMPFILE | os.O_RDWR)
+    return None
 
 
 def _link_descriptor(fd: int, path: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from datetime import UTC, datetime
 
@@ -43,7 +43,7 @@ class FsService(Service):
         return self._prefix + key if key else self._prefix[:-1] or "/"
 
     def identity(self, key: str) -> str:
-        return f"file {self._path(key)}"
+        return f"file {os.path.realpath(self._path(key))}"
 
     def stat(self, key: str) -> Metadata:
         return _metadata(os.stat(self._path(key)))
@@ -65,6 +65,9 @@ class FsService(Service):
                         if recursive and child.is_dir(follow_symlinks=False):
                             pending.append(path)
                         yield Entry(path, _metadata(status))
+
+    def names(self, key: str, prefix: str) -> Iterable[str]:
+        return [name for name in os.listdir(self._path(key)) if name.startswith(prefix)]
 
     def delete(self, key: str, recursive: bool) -> None:
         path = self._path(key)
@@ -126,7 +129,7 @@ class FsService(Service):
             raise IsADirectory(f"{target!r} is a directory")
         changed = directories.make(os.path.dirname(new))
         try:
-            os.replace(old, new)
+            drafts.replace_file(old, new)
         except OSError as error:
             if error.errno != errno.EXDEV or not stat.S_ISREG(mode):
                 raise

@@ -9,8 +9,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from gds_store import core, system
+from gds_store.errors import Unsupported
 from gds_store.plans import PIECE_BYTES, Tuning
 from gds_store.ranges import Ranges
+
+# How file systems, above all FUSE's, say that they lack a call.
+MISSING_CALL = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
 
 
 def write_at(fd: int, views: Sequence[memoryview], offset: int, *, direct: bool = False) -> None:
@@ -20,15 +24,39 @@ def write_at(fd: int, views: Sequence[memoryview], offset: int, *, direct: bool 
     core.move([extent], list(views), None, True, 1, PIECE_BYTES, Tuning().staging_bytes)
 
 
-def close(fd: int) -> None:
-    """Close a descriptor that has nothing left to report. It is freed even if the call fails."""
-    with suppress(OSError):
-        os.close(fd)
+class Descriptor:
+    """A file descriptor that Ctrl-C cannot leak. Closing it reports nothing, and may be repeated.
+
+    Python runs signal handlers between bytecodes. With `map` there is none between the system call
+    and the list that owns its result.
+    """
+
+    def __init__(self, path: str, flags: int, mode: int = 0o666) -> None:
+        self._held: list[int] = []
+        self._held.extend(map(os.open, [path], [flags], [mode]))
+        self.fd = self._held[0]
+
+    def close(self) -> None:
+        with suppress(OSError):  # It is freed even so.
+            list(map(os.close, map(list.pop, [self._held] * len(self._held))))
+
+    __del__ = close
 
 
 def flush(fd: int) -> None:
     """Raise now the write errors that NFS and FUSE keep until a descriptor is closed."""
-    os.close(os.dup(fd))
+    list(map(os.close, map(os.dup, [fd])))
+
+
+def sync(fd: int) -> None:
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno not in MISSING_CALL:
+            raise
+        raise Unsupported(
+            "this file system cannot sync", fix="Write with durable=False."
+        ) from error
 
 
 def reserve(fd: int, offset: int, nbytes: int) -> None:

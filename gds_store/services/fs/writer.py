@@ -61,7 +61,7 @@ class FileWriter(Writer):
 
     def commit(self) -> None:
         if self._durable:
-            os.fsync(self._draft.fd)
+            syscalls.sync(self._draft.fd)
         syscalls.flush(self._draft.fd)
         check_cancelled()
         changed = directories.make(os.path.dirname(self._path))
@@ -80,7 +80,8 @@ class FileAppender(Writer):
         with suppress(FileNotFoundError):
             _require_regular(os.stat(path))
         self._changed = directories.make(os.path.dirname(path))
-        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self._file = syscalls.Descriptor(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        self._fd = self._file.fd
         try:
             self.size = os.fstat(self._fd).st_size
         except BaseException:
@@ -99,7 +100,7 @@ class FileAppender(Writer):
         directories.sync(*self._changed)
 
     def close(self) -> None:
-        syscalls.close(self._fd)
+        self._file.close()
 
 
 def _require_regular(status: os.stat_result) -> None:
@@ -141,5 +142,6 @@ def _inherit(fd: int, path: str, old: os.stat_result) -> None:
     try:
         os.fchmod(fd, old.st_mode & 0o777)
     except OSError as error:
-        if error.errno not in (errno.EPERM, errno.ENOTSUP):  # Some file systems have no modes.
+        # Some file systems have no modes.
+        if error.errno not in (errno.EPERM, *syscalls.MISSING_CALL):
             raise

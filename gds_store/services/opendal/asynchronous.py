@@ -8,12 +8,18 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from typing import Any, TypeVar
 
 import opendal
 
+from gds_store.services.aside import aside
+from gds_store.workers import Cancelled, check_cancelled
+
 T = TypeVar("T")
+
+_NAP_SECONDS = 0.03
 
 
 class _Loop(asyncio.SelectorEventLoop):
@@ -36,14 +42,26 @@ class _Loop(asyncio.SelectorEventLoop):
 
 
 def wait(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    """Run a coroutine on a loop of its own, and on another thread if this one is running a loop."""
+    """Run a coroutine on a loop of its own."""
     running: object = asyncio._get_running_loop()
-    if running:
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(lambda: wait(work)).result()
-    # No thread otherwise: an executor takes no work once the interpreter has begun to exit.
-    with asyncio.Runner(loop_factory=_Loop) as runner:
-        return runner.run(work())
+    return aside(partial(_run, work), always=bool(running), stops=True)
+
+
+def _run(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def watch() -> T:
+        task = asyncio.ensure_future(work())
+        try:
+            while not (await asyncio.wait([task], timeout=_NAP_SECONDS))[0]:
+                check_cancelled()
+        except Cancelled:
+            task.cancel()
+            # OpenDAL's thread takes the GIL once more, which must not be at the interpreter's end.
+            await asyncio.sleep(_NAP_SECONDS)
+            raise
+        return task.result()
+
+    with closing(_Loop()) as loop:
+        return loop.run_until_complete(watch())
 
 
 class Lister:

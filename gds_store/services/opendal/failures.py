@@ -6,12 +6,14 @@ import re
 from collections.abc import Mapping
 
 from gds_store import errors
+from gds_store.services.http_responses import unreachable
 from gds_store.services.secrets import scrub
 
 # As in "NotFound (permanent) at read => message". Files put a context before the arrow.
 _HEAD = re.compile(r"(\w+) \((temporary|permanent|persistent)\) at .*?(?:=> (.*)|$)", re.MULTILINE)
 _SERVERS_WORDS = re.compile(r'code: "([^"]*)", message: "([^"]*)"')
 _STATUS = re.compile(r"status: (\d{3})")
+_RETRY_AFTER = re.compile(r'"retry-after": "([^"]*)"')
 _KINDS: dict[str, type[errors.StoreError]] = {
     "AlreadyExists": errors.AlreadyExists,
     "ConditionNotMatch": errors.Changed,
@@ -47,7 +49,7 @@ def translate(error: Exception, options: Mapping[str, str]) -> errors.StoreError
     fault = (
         errors.TimedOut("the server did not answer in time")
         if timed_out
-        else errors.Unreachable(cause)
+        else unreachable(cause, "".join(_RETRY_AFTER.findall(text)[:1]))
     )
     fault.retried = permanence == "persistent"
     return fault

@@ -12,14 +12,13 @@ from gds_store.errors import (
     NotFound,
     OutOfRange,
     StorageFailure,
-    StoreError,
     Unreachable,
 )
 from gds_store.memory import host
-from gds_store.plans import Plans, Request
 from gds_store.services.contract import Metadata, Reader, Writer
-from gds_store.services.http_responses import WrongRange
+from gds_store.services.http_responses import Contradiction
 from gds_store.services.identities import strong
+from gds_store.services.signed import SignedReads
 from gds_store.workers import check_cancelled
 
 _SIGNED_FROM_BYTES = 16 << 20
@@ -45,7 +44,7 @@ class Client(Protocol):
     def persistent(self) -> Any: ...
     def call(self, work: Callable[[], T]) -> T: ...
     def stat_file(self, key: str) -> Metadata: ...
-    def signed_reader(self, key: str, metadata: Metadata) -> Reader | None: ...
+    def signed_reads(self, key: str, metadata: Metadata) -> SignedReads | None: ...
 
 
 class ObjectReader(Reader):
@@ -57,32 +56,27 @@ class ObjectReader(Reader):
         self._key = key
         self._metadata = metadata
         self._etag = self.version_tag() if service.can.read_with_if_match else None
-        self._may_sign = bool(self._etag)
-        self._signed: Reader | None = None
+        self._signed = service.signed_reads(key, metadata) if self._etag else None
+        if not self.size:  # No read would ever put that to the test.
+            self._read_unsigned(0, memoryview(bytearray()))
 
     def version_tag(self) -> str | None:
         return strong(self._metadata.etag)
 
-    def locate(self, request: Request) -> Plans:
-        if self._may_sign and request.ranges.nbytes >= _SIGNED_FROM_BYTES:
-            self._may_sign = False
-            with suppress(StoreError, OSError, RuntimeError):
-                self._signed = self._service.signed_reader(self._key, self._metadata)
-        return super().locate(request)
-
     def read(self, offset: int, out: memoryview) -> None:
-        if signed := self._signed:
-            try:
-                return signed.read(offset, out)
-            except WrongRange:  # OpenDAL would not notice.
-                raise
-            except StoreError:
-                # A bucket may refuse signed URLs, and they expire. OpenDAL has the last word.
-                self._signed = None
-        read = self._service.operator.read
+        # Signing takes about as long as a small object does, whose length alone says it all.
+        small = len(out) == self.size < _SIGNED_FROM_BYTES
+        if small or not (self._signed and self._signed.read(offset, out)):
+            self._read_unsigned(offset, out)
+
+    def _read_unsigned(self, offset: int, out: memoryview) -> None:
+        # The last range is left open, so that an object shows if it is longer than it was said.
+        size = None if offset + len(out) == self.size else len(out)
         try:
             data = self._service.call(
-                lambda: read(self._key, offset=offset, size=len(out), if_match=self._etag)
+                lambda: self._service.operator.read(
+                    self._key, offset=offset or None, size=size, if_match=self._etag
+                )
             )
         except (Changed, NotFound, OutOfRange):
             raise Changed("the object was replaced or deleted while it was read") from None
@@ -92,11 +86,12 @@ class ObjectReader(Reader):
             raise
         if len(data) != len(out):
             self.verify()
-            raise Unreachable(f"the service sent {len(data)} bytes of {len(out)}")
-        return host.copy(out, memoryview(data))
+            fault = Unreachable if len(data) < len(out) else Contradiction
+            raise fault(f"the service sent {len(data)} bytes, where it had told of {len(out)}")
+        host.copy(out, memoryview(data))
 
     def verify(self) -> None:
-        if self._etag is None:
+        if self._etag is None or (self._signed and self._signed.failed):
             with suppress(NotFound):
                 if self._service.stat_file(self._key) == self._metadata:
                     return

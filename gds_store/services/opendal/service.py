@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC
 from functools import cached_property
+from itertools import islice
+from types import MappingProxyType
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -18,17 +21,20 @@ from gds_store.errors import (
     IsADirectory,
     NotADirectory,
     NotFound,
+    PermissionDenied,
     Unsupported,
 )
 from gds_store.services import identities
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
-from gds_store.services.opendal import failures, forks, objects
-from gds_store.services.opendal.asynchronous import Lister
+from gds_store.services.opendal import aws, failures, forks, objects
+from gds_store.services.opendal.asynchronous import Lister, wait
 from gds_store.services.secrets import redact
+from gds_store.services.signed import VALID_SECONDS, SignedReads
 
 T = TypeVar("T")
 
 _PAGE_ENTRIES = 1000
+_SLOWEST_COPY_BYTES_PER_SECOND = 1 << 20
 _DIRECTORY = Metadata(0, True, None, None)
 
 
@@ -39,6 +45,7 @@ class OpendalService(Service):
     """
 
     remote = True
+    _keys: Mapping[str, str] = MappingProxyType({})  # from botocore
 
     def __init__(self, source: str | opendal.Operator, options: Mapping[str, str]) -> None:
         self._source = source
@@ -55,16 +62,34 @@ class OpendalService(Service):
     def limited(self, attempts: int, timeout_seconds: float) -> Service:
         limited = copy.copy(self)
         limited._base, limited._limits = self._base, (attempts, timeout_seconds)
-        limited._root = self._root
+        vars(limited).update(_root=self._root, _keys=self._keys, _find_keys=self._find_keys)
         return limited
 
     @cached_property
     def _base(self) -> opendal.Operator:
         forks.check()
         forks.note_use()
-        if isinstance(self._source, str):
-            return opendal.Operator.from_uri(self._source, **self._options)
-        return self._source
+        if not isinstance(self._source, str):
+            return self._source
+        if self._source == "hf://":
+            return opendal.Operator("hf", **self._options)
+        return opendal.Operator.from_uri(self._source, **self._options, **self._keys)
+
+    @property
+    def _is_s3(self) -> bool:
+        """And the operator has no layers of the user's, which must see every request."""
+        return isinstance(self._source, str) and self._source.startswith("s3://")
+
+    @cached_property
+    def _find_keys(self) -> Callable[[], Mapping[str, str]]:
+        return aws.finder_of_keys(self._options) if self._is_s3 else dict
+
+    def _renew_keys(self) -> None:
+        """An operator cannot be given new keys, so it is made again."""
+        if (keys := self._find_keys()) != self._keys:
+            self._keys = keys
+            for name in ("_base", "operator", "persistent"):
+                vars(self).pop(name, None)
 
     @cached_property
     def _root(self) -> str | None:
@@ -88,16 +113,18 @@ class OpendalService(Service):
     def persistent(self) -> opendal.Operator:
         """For listings and uploads, whose steps only OpenDAL itself can repeat."""
         # One wait of an upload may last as long as all the parts in flight take together.
-        operator = self._timed(objects.PARTS_IN_FLIGHT)
+        return self._retrying(self._timed(objects.PARTS_IN_FLIGHT))
+
+    def _retrying(self, operator: opendal.Operator) -> opendal.Operator:
         if self._limits and (retries := self._limits[0] - 1):
             retry = opendal.layers.RetryLayer(retries, jitter=True, min_delay=0.1, max_delay=10)
             return operator.layer(retry)
         return operator
 
-    def _timed(self, io_factor: int) -> opendal.Operator:
+    def _timed(self, io_factor: int, more_seconds: float = 0) -> opendal.Operator:
         if self._limits is None:
             return self._base
-        seconds = self._limits[1]
+        seconds = self._limits[1] + more_seconds
         return self._base.layer(opendal.layers.TimeoutLayer(seconds, seconds * io_factor))
 
     @cached_property
@@ -107,12 +134,13 @@ class OpendalService(Service):
     def call(self, work: Callable[[], T]) -> T:
         """Call OpenDAL. Its own exception is dropped, as it may quote a secret."""
         forks.check()
+        self._renew_keys()
         try:
             return work()
         except Exception as error:
             if not (type(error) is OSError or type(error).__module__.startswith("opendal")):
                 raise
-            failure = failures.translate(error, self._options)
+            failure = failures.translate(error, {**self._options, **self._keys})
         raise failure
 
     def _require(self, capability: str, what: str) -> None:
@@ -127,30 +155,33 @@ class OpendalService(Service):
             try:
                 return self.stat_file(key)
             except NotFound:
-                if not (self.can.list and self._holds_anything(key, itself=True)):
-                    raise
+                with suppress(PermissionDenied):  # The user need not have the right to list.
+                    if self.can.list and self._holds_anything(key, itself=True):
+                        return _DIRECTORY
+                raise
         elif self.can.list:
             self._holds_anything(key, itself=True)  # A missing bucket or a bad key is an error.
         return _DIRECTORY
 
     def _holds_anything(self, key: str, *, itself: bool) -> bool:
         folder = _folder(key)
-        limit = 3 if self.can.list_with_limit else None
-
-        lister = Lister(self.operator, folder, limit=limit)
         with suppress(NotFound, NotADirectory):
-            return any(
-                itself or entry.path != folder for entry in self.call(lambda: lister.take(2))
-            )
+            found = islice(self._entries(folder, False, few=True), 2)
+            return any(itself or path != folder for path, _ in found)
         return False
+
+    def names(self, key: str, prefix: str) -> Iterable[str]:
+        if not self._lists_by_botocore:
+            return super().names(key, prefix)
+        start = f"{key}/{prefix}" if key else prefix
+        return [path.rstrip("/").rpartition("/")[2] for path, _ in self._entries(start, False)]
 
     def list(self, key: str, recursive: bool) -> Iterator[Entry]:
         self._require("list", "list")
         folder, found = _folder(key), False
         directories = {key}
-        for entry in self._entries(folder, recursive):
-            found, path = True, entry.path.removesuffix("/")
-            metadata = _metadata(entry.metadata)
+        for name, metadata in self._entries(folder, recursive):
+            found, path = True, name.removesuffix("/")
             # An object store lists no directories above its objects, and fs lists them all.
             directory = path if metadata.is_dir else path.rpartition("/")[0]
             while directory not in directories and len(directory) > len(key):
@@ -164,17 +195,41 @@ class OpendalService(Service):
         if not found and not self.stat(key).is_dir:
             raise NotADirectory("it is a file")
 
-    def _entries(self, folder: str, recursive: bool) -> Iterator[Any]:
-        lister = Lister(self.persistent, folder, recursive=recursive)
+    @property
+    def _lists_by_botocore(self) -> bool:
+        self.call(tuple)
+        return self._is_s3 and aws.can_list({**self._options, **self._keys})
+
+    def _entries(
+        self, prefix: str, recursive: bool, *, few: bool = False
+    ) -> Iterator[tuple[str, Metadata]]:
+        """A folder's path ends in "/"."""
+        if self._lists_by_botocore:
+            bucket, _, root = unquote(str(self._source).removeprefix("s3://")).partition("/")
+            root = f"{(root or self._options.get('root', '')).strip('/')}/".lstrip("/")
+            more: dict[str, Any] = {} if recursive else {"Delimiter": "/"}
+            more |= {"MaxKeys": 3} if few else {}
+            options, limits = {**self._options, **self._keys}, self._limits or (1, 60)
+            for key, found in aws.entries(
+                bucket, root + prefix.lstrip("/"), options, limits, **more
+            ):
+                yield key.removeprefix(root) or "/", found
+            return
+        count, limit = (
+            (2, 3 if self.can.list_with_limit else None) if few else (_PAGE_ENTRIES, None)
+        )
+        operator = self.operator if few else self.persistent
+        lister = Lister(operator, prefix, recursive=recursive, limit=limit)
         while True:
-            yield from (page := self.call(lambda: lister.take(_PAGE_ENTRIES)))
-            if len(page) < _PAGE_ENTRIES:
+            page = self.call(lambda: lister.take(count))
+            yield from ((entry.path, _metadata(entry.metadata)) for entry in page)
+            if len(page) < count:
                 return
 
     def delete(self, key: str, recursive: bool) -> None:
         self._require("delete", "delete")
         with suppress(NotFound, NotADirectory):
-            if not self.stat(key).is_dir:
+            if not self._is_dir(key, recursive):
                 self.call(lambda: self.operator.delete(key))
                 # The name may be a prefix too.
                 if not (recursive and self.can.list and self._holds_anything(key, itself=True)):
@@ -186,6 +241,12 @@ class OpendalService(Service):
             else:
                 self.call(lambda: self.operator.delete(_folder(key)))
 
+    def _is_dir(self, key: str, must_know: bool) -> bool:
+        """Without the right to list, a bucket answers "denied" for what is missing."""
+        with suppress(*[] if must_know else [PermissionDenied]):
+            return self.stat(key).is_dir
+        return False
+
     def _file(self, key: str) -> Metadata:
         if (metadata := self.stat(key)).is_dir:
             raise IsADirectory("it is a directory")
@@ -194,21 +255,25 @@ class OpendalService(Service):
     def reader(self, key: str) -> Reader:
         return objects.ObjectReader(self, key, self._file(key))
 
-    def signed_reader(self, key: str, metadata: Metadata) -> Reader | None:
-        """A quicker reader, where the operator is for S3 and has no layers of the user's."""
-        if not (isinstance(self._source, str) and self._source.startswith("s3://")):
-            return None
-        from gds_store.services.opendal import presigned  # It loads ssl.
-
+    def signed_reads(self, key: str, metadata: Metadata) -> SignedReads | None:
         seconds = self._limits[1] if self._limits else None
-        return self.call(lambda: presigned.reader(self._base, key, metadata, seconds))
+
+        async def presign() -> Any:
+            signing = self._base.to_async_operator().presign_read(key, VALID_SECONDS)
+            return await asyncio.wait_for(signing, seconds)
+
+        def sign() -> tuple[str, Mapping[str, str], float | None]:
+            request = self.call(lambda: wait(presign))
+            return request.url, request.headers, seconds
+
+        return SignedReads(sign, metadata) if self._is_s3 else None
 
     def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
         self._require("write", "write")
         if if_not_exists:
             self._require("write_with_if_not_exists", "create an object only if there is none")
             # The commit decides. This spares an upload that cannot win.
-            with suppress(NotFound):
+            with suppress(NotFound, PermissionDenied):
                 self.stat_file(key)
                 raise AlreadyExists("it exists already")
         return objects.ObjectWriter(self, _exact(key), if_not_exists, nbytes)
@@ -216,16 +281,18 @@ class OpendalService(Service):
     def create_dir(self, key: str) -> None:
         self._require("create_dir", "create directories")
         if key:
-            with suppress(NotFound):
+            with suppress(NotFound, PermissionDenied):
                 if not self.stat_file(key).is_dir:
                     raise AlreadyExists("a file has this path")
             self.call(lambda: self.operator.create_dir(_folder(key)))
 
     def copy(self, source: str, target: str) -> None:
         self._require("copy", "copy")
-        self._file(source)
+        # OpenDAL cannot tell a server that is copying from a silent one.
+        seconds = self._file(source).size / _SLOWEST_COPY_BYTES_PER_SECOND
         if source != target:
-            self.call(lambda: self.persistent.copy(source, _exact(target)))
+            operator = self._retrying(self._timed(objects.PARTS_IN_FLIGHT, seconds))
+            self.call(lambda: operator.copy(source, _exact(target)))
 
     def rename(self, source: str, target: str) -> None:
         if not self.can.rename:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import configparser
 import os
 import re
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ from urllib.parse import parse_qsl, quote, unquote
 import opendal
 
 from gds_store.errors import InvalidPath, Unsupported
+from gds_store.services.opendal import aws
 
 _ALIASES = {"gs": "gcs", "az": "azblob", "s3a": "s3", "huggingface": "hf", "cosn": "cos"}
 _AZURE_NAMES = {
@@ -21,37 +21,72 @@ _AZURE_NAMES = {
     "BlobEndpoint": "endpoint",
 }
 _HF_URL = re.compile(
-    r"((?:(?:models|datasets|spaces|buckets)/)?[^/@]+/[^/@]+(?:@(?:refs/\w+/)?[^/]+)?)/?(.*)", re.S
+    r"(?:(?P<repo_type>model|dataset|space|bucket)s/)?(?P<repo_id>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>(?:refs/\w+/)?[^/]+))?/?(?P<path>.*)",
+    re.DOTALL,
 )
 
 
 def resolve(scheme: str, rest: str, options: Mapping[str, str]) -> tuple[str, dict[str, str]]:
     """The URI and the options to give OpenDAL, which would ignore a misspelt option."""
+    location, query = split_query(scheme, rest, strict=True)
     scheme = _ALIASES.get(scheme, scheme)
     known = _known_options(scheme)
-    location, _, query = rest.partition("?")
     merged = dict(parse_qsl(query)) | dict(options)
     if unknown := sorted(set(merged) - known):
         raise ValueError(f"{scheme} has no option {unknown[0]!r}; it has {sorted(known)}")
-    if scheme == "hf":  # OpenDAL drops the folder.
-        location, folder = split_hf(location)
-        merged = {"root": unquote(folder)} | merged if folder else merged
+    if scheme == "hf":
+        return "hf://", _hub_options(location, merged)
     authority, slash, path = location.partition("/")
     if scheme in ("s3", "gcs", "azblob") and (":" in authority or "@" in authority):
         raise InvalidPath("the URL must begin with a bucket's name", fix="Give keys as options.")
     root = unquote(path).removesuffix("/")
     if root != root.strip() or (root and {"", ".", ".."} & set(root.split("/"))):
         raise InvalidPath(f"OpenDAL would alter the root {root!r}")
-    if root and "root" in merged and scheme != "hf":
+    if root and "root" in merged:
         raise ValueError("the root is given twice, by the URL and by the option")
     uri = f"{scheme}://{authority}{slash}{quote(root, safe='/@')}"
     return uri, _from_environment(scheme, merged) | merged
 
 
-def split_hf(location: str) -> tuple[str, str]:
-    """A Hugging Face repository with its revision, and the path within it."""
+def split_query(scheme: str, rest: str, *, strict: bool) -> tuple[str, str]:
+    """A "?" belongs to the name unless settings follow it; unless `strict`, known ones."""
+    location, _, query = rest.partition("?")
+    names = {pair.partition("=")[0] if "=" in pair else "" for pair in query.split("&")}
+    are_settings = "" not in names and (
+        strict or (is_scheme(scheme) and names <= _known_options(_ALIASES.get(scheme, scheme)))
+    )
+    return (location, query) if are_settings else (rest, "")
+
+
+def split_root(scheme: str, location: str) -> tuple[str, str]:
+    """The bucket, or the repository with its revision; and the path within it."""
+    if _ALIASES.get(scheme, scheme) != "hf":
+        return location.partition("/")[::2]
     match = _HF_URL.fullmatch(location)
-    return (match[1], match[2]) if match else (location, "")
+    return (location[: match.start("path")].rstrip("/"), match["path"]) if match else (location, "")
+
+
+def _hub_options(location: str, given: Mapping[str, str]) -> dict[str, str]:
+    """OpenDAL would read the URL in a way of its own, and let it override the options."""
+    named: dict[str, str] = {}
+    if match := _HF_URL.fullmatch(location):
+        parts = match.groupdict() | {"root": match["path"].removesuffix("/"), "path": None}
+        named = {name: unquote(value) for name, value in parts.items() if value}
+    elif location or "repo_id" not in given:
+        raise InvalidPath("the URL names no repository", fix="Write hf://owner/name.")
+    for name in named.keys() & given.keys():
+        if named[name] != given[name] and name != "root":
+            raise ValueError(
+                f"the URL has the {name} {named[name]!r}, and the option {given[name]!r}"
+            )
+    return {"repo_type": "model"} | named | dict(given)
+
+
+def is_scheme(scheme: str) -> bool:
+    with suppress(Unsupported):
+        return bool(_known_options(_ALIASES.get(scheme, scheme)))
+    return False
 
 
 def _known_options(scheme: str) -> set[str]:
@@ -68,23 +103,11 @@ def _known_options(scheme: str) -> set[str]:
 
 def _from_environment(scheme: str, given: Mapping[str, str]) -> dict[str, str]:
     """What a cloud's own tools would find, and OpenDAL does not."""
-    if scheme == "s3" and "region" not in given:
-        return _aws_region(given)
+    if scheme == "s3":
+        return aws.settings(given)
     if scheme in ("azblob", "azdls"):
         return _azure_account("blob" if scheme == "azblob" else "dfs", given)
     return {}
-
-
-def _aws_region(given: Mapping[str, str]) -> dict[str, str]:
-    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-    if not region and given.get("disable_config_load") != "true":
-        profile = given.get("profile") or os.environ.get("AWS_PROFILE", "default")
-        section = profile if profile == "default" else f"profile {profile}"
-        config = configparser.RawConfigParser(strict=False)
-        with suppress(configparser.Error, UnicodeError):
-            config.read(os.path.expanduser(os.environ.get("AWS_CONFIG_FILE", "~/.aws/config")))
-            region = config.get(section, "region")
-    return {"region": region or "us-east-1"}
 
 
 def _azure_account(service: str, given: Mapping[str, str]) -> dict[str, str]:
