@@ -19,10 +19,12 @@ REPORT_NEEDS := cloudpickle, cupy, fsspec, hypothesis, ml_dtypes, nanobind, open
 NATIVE := $(wildcard native/*)
 CXX_FILES := $(filter %.cpp %.h,$(NATIVE))
 SANITIZERS := address,undefined thread
-BENCHMARKS := local remote adapters loading saving zarr_chunks cache flows scheduling experiments \
-	pool encryption
+BENCHMARKS := local remote adapters file_clients loading saving zarr_chunks cache flows scheduling \
+	experiments pool encryption
 export HF_HUB_DISABLE_TELEMETRY := 1
-IN_VENV := PATH="$(BIN):$$PATH"
+# pip compiles nothing, so what gets imported must be compiled once, and not in every subprocess.
+IN_VENV := env -u PYTHONDONTWRITEBYTECODE PYTHONPYCACHEPREFIX="$(abspath $(VENV))/bytecode" \
+	PATH="$(BIN):$$PATH"
 
 # "cuda12" or "cuda13", by the driver; empty without a GPU.
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && \

@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 import os
 import shutil
+import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -21,9 +23,10 @@ from fsspec.utils import isfilelike
 from gds_store import Changed, Store, Unsupported
 from gds_store.memory import host
 from gds_store.memory.allocators import Array
+from gds_store.services.secrets import without_secrets
 from gds_store.workers import for_each, io_depth
 
-from ._files import CompressingFile, ReadingFile, WritingFile
+from ._files import CompressingFile, ReadingFile, WritingFile, WritingText
 from ._targets import Local, Target, Wrapped
 from ._tree import Tree
 
@@ -67,6 +70,12 @@ class GdsFileSystem(Tree):
         is_local = fs is None or type(fs) is LocalFileSystem
         target: Target = Local(settings) if is_local else Wrapped(fs, settings)
         super().__init__(target)
+        self._requires_gds = settings.get("gds") == "require"
+
+    def to_dict(self, *, include_password: bool = True) -> dict[str, Any]:
+        """`to_json` stands on this. Without `include_password` no secret is left, at any depth."""
+        found: dict[str, Any] = super().to_dict(include_password=include_password)
+        return found if include_password else without_secrets(found)
 
     def open(
         self,
@@ -79,7 +88,11 @@ class GdsFileSystem(Tree):
     ) -> Any:
         """A file. In binary and without compression it takes device memory, as a store's does."""
         codec = compression and get_compression(self._spell(path), compression)
-        if not codec or "r" in mode or "b" not in mode:
+        if "b" not in mode and "r" not in mode:
+            text = {k: options.pop(k) for k in ("encoding", "errors", "newline") if k in options}
+            binary = mode.replace("t", "") + "b"
+            return WritingText(self.open(path, binary, block_size, None, codec, **options), **text)
+        if not codec or "r" in mode:
             return super().open(path, mode, block_size, cache_options, codec, **options)
         file = super().open(path, mode, block_size, **options)
         return CompressingFile(file, compr[codec](file, mode=mode[0]))
@@ -95,9 +108,12 @@ class GdsFileSystem(Tree):
         self._check(options)
         path = self._spell(path)
         if mode == "rb":
-            default = None if self._target.is_local else self.blocksize
-            block_bytes = block_size if isinstance(block_size, int) and block_size > 0 else default
-            return self._target.call(ReadingFile, path, self, path, block_bytes)
+            if isinstance(block_size, int) and block_size > 0:
+                return self._target.call(ReadingFile, path, self, path, block_size)
+            if self._target.is_local:
+                return self._target.call(ReadingFile, path, self, path, None)
+            usual = getattr(self._target.filesystem, "default_block_size", None) or self.blocksize
+            return self._target.call(ReadingFile, path, self, path, usual, adapts=True)
         if mode not in ("wb", "xb", "ab"):
             raise ValueError(f'mode must be "r", "w", "x" or "a", in text or binary, not {mode!r}')
         if mode == "ab" and not autocommit:
@@ -115,6 +131,8 @@ class GdsFileSystem(Tree):
         """The file's bytes, cut as by `[start:end]`."""
         if options:
             self._check(options)
+        if self._requires_gds:
+            _warn_if_zarr_wants_a_gpu()
         start = start or 0
         if start < 0 or (end is not None and end < 0):
             with self._reading(path) as file:
@@ -283,6 +301,15 @@ class GdsFileSystem(Tree):
         else:
             with self._calling("cp_file", path1):
                 self._target.copy(self._spell(path1), self._spell(path2))
+
+
+def _warn_if_zarr_wants_a_gpu() -> None:
+    if (zarr := sys.modules.get("zarr")) and ".gpu." in zarr.config.get("buffer"):
+        warnings.warn(
+            'Zarr reads a gds:// URL as host bytes, so gds="require" has no effect on it; '
+            "open the array by gds_store.adapters.zarr.GdsStore",
+            stacklevel=3,
+        )
 
 
 def _span(file_bytes: int, start: int | None, end: int | None) -> tuple[int, int]:

@@ -5,19 +5,16 @@ A real writer has no abort: to discard it is to drop it unclosed.
 
 from __future__ import annotations
 
-import sys
 from typing import Any, ClassVar, cast
 
 import opendal
 
-from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import Memory
 from gds_store.store.aio import offload
-from gds_store.store.write_file import unwinding_with
 
 from ._guard import Guard
 from ._staging import fill, pieces
-from .file import AsyncFile, File
+from .file import AsyncFile, File, to_fill
 
 _FAILED = "an earlier write to this file failed, so it is discarded"
 
@@ -28,7 +25,6 @@ class ForeignFile(File):
         self._real: opendal.file.File | None = real
         self._reading = real.readable()
         self._failed = False
-        self._handled_at_open = sys.exception()
 
     @property
     def closed(self) -> bool:
@@ -37,8 +33,6 @@ class ForeignFile(File):
     def close(self) -> None:
         real, self._real = self._real, None
         if real is None or self._reading:
-            return
-        if sys.exception() not in (None, self._handled_at_open) and unwinding_with():
             return
         if self._failed:
             raise OSError(_FAILED)
@@ -60,7 +54,7 @@ class ForeignFile(File):
     def readinto(self, buffer: Any) -> int:
         if isinstance(buffer, bytearray | memoryview) and memoryview(buffer).format == "B":
             return cast(int, self._call("readinto", buffer))
-        return fill(borrow(buffer, writable=True), self.read)
+        return fill(to_fill(buffer), self.read)
 
     def seek(self, pos: int, whence: int = 0) -> int:
         return cast(int, self._call("seek", pos, whence))
@@ -89,7 +83,7 @@ class ForeignFile(File):
 
     def _call(self, verb: str, *arguments: object) -> Any:
         if self._real is None:
-            raise OSError("the file is closed")
+            raise self._not_open_for("reading")
         with self._guard:
             return getattr(self._real, verb)(*arguments)
 
@@ -110,7 +104,7 @@ class AsyncForeignFile(AsyncFile):
     async def _call(self, verb: str, *arguments: Any) -> Any:
         if (real := self._real) is None:
             if verb not in self._ONCE_CLOSED:
-                raise OSError("the file is closed")
+                raise OSError("I/O operation failed on closed file.")
             return self._ONCE_CLOSED[verb]
         if verb in ("close", "_discard"):
             self._real = None

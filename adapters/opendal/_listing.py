@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from itertools import islice
 
 import gds_store as gs
@@ -39,10 +41,30 @@ def entries(store: gs.Store, key: str, is_dir: bool, recursive: bool) -> Iterato
                 yield _entry(found)
 
 
-async def in_batches(listing: Iterator[Entry]) -> AsyncIterator[Entry]:
-    while batch := await offload(lambda: list(islice(listing, _ENTRIES_AT_ONCE))):
-        for entry in batch:
-            yield entry
+class AsyncLister(AsyncIterator[Entry]):
+    """As OpenDAL's: `anext` gives a future, and cancelling that loses no entry."""
+
+    def __init__(self, listing: Iterator[Entry]) -> None:
+        self._listing = listing
+        self._ready: deque[Entry] = deque()
+        self._fetch: asyncio.Future[None] | None = None
+
+    def __anext__(self) -> Awaitable[Entry]:
+        if not self._ready:
+            return asyncio.ensure_future(self._after_fetch())
+        (future := asyncio.get_running_loop().create_future()).set_result(self._ready.popleft())
+        return future
+
+    async def _after_fetch(self) -> Entry:
+        if self._fetch is None:
+            more = islice(self._listing, _ENTRIES_AT_ONCE)
+            self._fetch = asyncio.ensure_future(offload(self._ready.extend, more))
+        await asyncio.wait([fetch := self._fetch])
+        self._fetch = None if self._fetch is fetch else self._fetch
+        fetch.result()
+        if not self._ready:
+            raise StopAsyncIteration
+        return self._ready.popleft()
 
 
 def _directory(store: gs.Store, key: str, recursive: bool) -> Iterator[Entry]:

@@ -230,4 +230,4 @@ def _distinct(source: StrPath, target: StrPath) -> tuple[str, str]:
 
 async def _for_asyncio(started: Awaitable[Any]) -> AsyncFile | AsyncIterator[Entry]:
     result = await started
-    return Threaded(result) if isinstance(result, File) else _listing.in_batches(result)
+    return Threaded(result) if isinstance(result, File) else _listing.AsyncLister(result)

@@ -7,12 +7,11 @@ from typing import Any
 
 from gds_store.errors import OutOfRange
 from gds_store.files import ReadFile, WriteFile
-from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import Memory
 from gds_store.store.aio import offload
 
 from ._errors import translating
-from .file import AsyncFile, File
+from .file import AsyncFile, File, to_fill
 
 
 class Reading(File):
@@ -46,7 +45,7 @@ class Reading(File):
             return self._file.readline(self._clamp(size))
 
     def readinto(self, buffer: Any) -> int:
-        out = borrow(buffer, writable=True)
+        out = to_fill(buffer)
         with translating:
             return self._file.readinto(out.prefix(self._clamp(out.nbytes)))
 

@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from opendal import exceptions
 from opendal.services import Scheme
 
-from gds_store.errors import InvalidPath, Operation
+from gds_store.errors import InvalidPath, Operation, Unsupported
 
 from ._backend import Backend
 from ._errors import also, translating
@@ -41,8 +41,16 @@ def from_uri(uri: str, options: Mapping[str, str]) -> Backend:
 
 def from_config(config: Any) -> Backend:
     if isinstance(config, dict) and (local := _local_name(config.get("scheme"))):
-        return _local(local, {"root": os.fspath(config.get("root", ""))})
+        return _local(local, {name: _text(value) for name, value in config.items()})
     return Foreign.open(("from_config", copy.copy(config), {}))
+
+
+def _text(value: object) -> str:
+    if isinstance(value, list):
+        return ",".join(map(_text, value))
+    if not isinstance(value, str | int | os.PathLike):
+        raise also(Unsupported(f"a config cannot hold a {type(value).__name__}"))
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _local_name(scheme: object) -> str | None:

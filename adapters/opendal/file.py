@@ -8,11 +8,25 @@ from collections.abc import Awaitable
 from types import TracebackType
 from typing import Any, Self
 
+from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import Memory
 
 from ._staging import payload
 
 __all__ = ["AsyncFile", "File"]
+
+
+class _BadBuffer(OSError, ValueError):
+    """OpenDAL's error for a buffer that cannot be filled, and ours."""
+
+
+def to_fill(buffer: object) -> Memory:
+    try:
+        return borrow(buffer, writable=True)
+    except ValueError as error:
+        words = "Buffer is not writable" if "read-only" in str(error) else "Buffer is not usable"
+        words = "Buffer is not C contiguous" if "contiguous" in str(error) else words
+        raise _BadBuffer(f"{words}: {error}") from None
 
 
 class File(ABC):
@@ -83,7 +97,8 @@ class File(ABC):
         self.close()
 
     def _not_open_for(self, purpose: str) -> OSError:
-        return OSError("the file is closed" if self.closed else f"the file is not for {purpose}")
+        state = "closed" if self.closed else "write only" if purpose == "reading" else "read only"
+        return OSError(f"I/O operation failed for {purpose} on {state} file.")
 
 
 class AsyncFile(ABC):

@@ -39,6 +39,8 @@ class ArrayDataset(Dataset):  # type: ignore[misc]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """The samples of a batch, from one read of each array. `DataLoader` calls this."""
+        if type(self).__getitem__ is not ArrayDataset.__getitem__:  # A subclass has the last word.
+            return [self[index] for index in indices]
         columns = [tensor.unbind() for tensor in self._read(list(indices))]
         return list(zip(*columns, strict=True) if len(columns) > 1 else columns[0])
 

@@ -84,18 +84,19 @@ class Location(NamedTuple):
 
 def is_remote(argument: str) -> bool:
     """Whether it is a URL of anything but the local file system."""
-    return urls.split_scheme(argument)[0] not in (None, "file", "fs")
+    with blaming(label_of(argument)):
+        return urls.parse(argument).scheme is not None
 
 
 def label_of(argument: str) -> str:
     """The argument as messages may show it."""
-    return urls.label(argument) if is_remote(argument) else argument
+    return urls.label(argument)
 
 
 def local_path(argument: str) -> str:
     """The path that a plain path or a file:// URL names."""
     with blaming(argument):
-        if path := urls.local_path(*urls.split_scheme(argument)):
+        if path := urls.local_path(argument):
             return path
         raise InvalidPath("the path is empty")
 

@@ -24,9 +24,11 @@ from numpy.typing import ArrayLike
 
 from gds_store.memory.allocators import Array
 from gds_store.memory.borrow import borrow
+from gds_store.memory.regions import Memory
 from gds_store.paths import StrPath
 from gds_store.routes.choice import Choice
 from gds_store.services.contract import Entry, Metadata
+from gds_store.store import background
 from gds_store.store.base import StoreBase
 from gds_store.store.engine import Transfer
 from gds_store.store.files import open_file
@@ -43,6 +45,10 @@ _ENTRIES_AT_ONCE = 256
 
 async def offload(work: Callable[..., T], *arguments: object) -> T:
     """Run blocking work on a thread. A cancellation is raised only once it has stopped."""
+    # A busy stream must not keep the loop's few threads waiting.
+    memories = (one for one in arguments if isinstance(one, Memory))
+    if fences := [f for memory in memories for f in memory.fences if not f.has_passed()]:
+        await asyncio.wrap_future(background.start(tuple, fences))
     scope, claim = Scope(), threading.Lock()
 
     def run() -> T:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import functools
 import logging
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 from gds_store.memory.cuda import Fence
@@ -19,22 +20,30 @@ T = TypeVar("T")
 log = logging.getLogger("gds_store")
 
 
-def start(work: Callable[[], T], fences: Sequence[Fence] = ()) -> Future[T]:
-    """Run `work` once the fences have passed. Until then it takes no thread.
+def start(
+    work: Callable[[], T], fences: Sequence[Fence] = (), after: Iterable[Future[Any]] = ()
+) -> Future[T]:
+    """Run `work` once the fences have passed and the futures are done.
 
-    The interpreter does not exit before it is done. A failure is logged too.
+    Until then it takes no thread. The interpreter does not exit before it is done. A failure is
+    logged too.
     """
-    call = _Call(work, fences)
+    call = _Call(work, [fence for fence in fences if not fence.has_passed()], after)
     _threads(os.getpid()).start(call)
     return call.future
 
 
 class _Call(Generic[T]):
-    def __init__(self, work: Callable[[], T], fences: Sequence[Fence]) -> None:
+    def __init__(
+        self, work: Callable[[], T], fences: Sequence[Fence], after: Iterable[Future[Any]]
+    ) -> None:
         self.future: Future[T] = Future()
         self.fences = fences
-        self._work = work
+        self.after = list(after)
         self._failure: Exception | None = None
+        # Whoever takes the work out settles the future: a thread, or else the cancellation.
+        self._work = works = [work]
+        self.future.add_done_callback(functools.partial(_withdraw, works))
 
     def wait(self) -> None:
         try:
@@ -44,28 +53,48 @@ class _Call(Generic[T]):
             self._failure = error
 
     def run(self) -> None:
-        if self.future.set_running_or_notify_cancel():
-            try:
-                if self._failure:
-                    raise self._failure
-                self.future.set_result(self._work())
-            except BaseException as error:
-                log.error("a call with wait=False failed: %s", error)
-                self.future.set_exception(error)
-                del self  # The traceback would keep the call's buffers in a cycle.
+        work = _take(self._work)
+        if work is None or not self.future.set_running_or_notify_cancel():
+            return
+        try:
+            if self._failure:
+                raise self._failure
+            result = work()
+        except BaseException as error:
+            log.error("a call with wait=False failed: %s", error)
+            self.future.set_exception(error)
+            del self  # The traceback would keep the call's buffers in a cycle.
+        else:
+            del work  # Its buffers are the caller's again.
+            self.future.set_result(result)
+
+
+def _take(works: list[T]) -> T | None:
+    try:
+        return works.pop()
+    except IndexError:
+        return None
+
+
+def _withdraw(works: list[Any], future: Future[Any]) -> None:
+    if _take(works):
+        future.set_running_or_notify_cancel()
 
 
 class _Threads:
     """Calls that wait for the same streams stand in one line, and one thread watches its head."""
 
     def __init__(self) -> None:
-        self._executor = ThreadPoolExecutor(MAX_THREADS, "gds-background")
         self._lines: dict[Hashable, deque[_Call[Any]]] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+
+    @functools.cached_property
+    def _executor(self) -> concurrent.futures.Executor:
+        return concurrent.futures.ThreadPoolExecutor(MAX_THREADS, "gds-background")
 
     def start(self, call: _Call[Any]) -> None:
         if not call.fences:
-            return self._submit(call.run)
+            return self._run_in_turn(call)
         streams = frozenset(fence.stream for fence in call.fences)
         with self._lock:
             watched = streams in self._lines
@@ -73,21 +102,31 @@ class _Threads:
         return None if watched else self._submit(functools.partial(self._watch, streams))
 
     def _watch(self, streams: Hashable) -> None:
-        line = self._lines[streams]
-        while True:
+        line, more = self._lines[streams], True
+        while more:
             (call := line.popleft()).wait()
             with self._lock:
-                if not line:
+                if not (more := bool(line)):
                     del self._lines[streams]
-                    break
-            self._submit(call.run)
-        call.run()
+            self._run_in_turn(call)
+
+    def _run_in_turn(self, call: _Call[Any]) -> None:
+        while call.after:
+            if not (earlier := call.after.pop()).done():
+                return earlier.add_done_callback(lambda _: self._run_in_turn(call))
+        return self._submit(call.run)
 
     def _submit(self, run: Callable[[], None]) -> None:
+        runs = [run]  # An executor that cannot start a thread raises, and yet keeps the work.
+
+        def once() -> None:
+            if taken := _take(runs):
+                taken()
+
         try:
-            self._executor.submit(run)
-        except RuntimeError:  # The interpreter is about to exit.
-            run()
+            self._executor.submit(once)
+        except RuntimeError:  # Or the interpreter is about to exit.
+            once()
 
 
 @functools.cache

@@ -9,10 +9,11 @@ import copy
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
+from gds_store.errors import Operation
 from gds_store.memory.allocators import BYTES, Allocator, Array
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import Memory
-from gds_store.paths import StrPath
+from gds_store.paths import StrPath, to_key
 from gds_store.services.contract import Service
 from gds_store.store.engine import Engine, Settings
 
@@ -78,6 +79,11 @@ class StoreBase:
     def read_short(self, target: Allocator, paths: Sequence[StrPath]) -> list[Array | None]:
         """Internal. The small local files among these, in one call, and None for the rest."""
         return self._engine.read_short(paths, target)
+
+    def names(self, folder: str, prefix: str) -> Iterable[str]:
+        """Internal. Those in a folder that begin so, with no look at what they name."""
+        with Operation("list", folder):
+            return self._engine.service.names(to_key(folder), prefix)
 
     def fill_caches(self, paths: Iterable[StrPath], gpu: Gpu | None) -> int:
         """Internal. What `Cache.prefetch` does."""

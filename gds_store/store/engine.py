@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from time import perf_counter
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -35,7 +35,11 @@ from gds_store.routes.choice import HOST, Choice, Facts, choose
 from gds_store.routes.router import Router
 from gds_store.services.contract import Entry, Metadata, Outdated, Reader, Service
 from gds_store.services.fs.reader import SMALL_BYTES, SMALL_HOW
+from gds_store.store.pending import PendingWrites
 from gds_store.workers import check_cancelled, for_each, io_depth
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 T = TypeVar("T")
 
@@ -49,7 +53,7 @@ class Transfer(NamedTuple):
     """A finished read or write.
 
     Attributes:
-        nbytes: How many bytes it moved.
+        nbytes: How many bytes it moved, with those between remote ranges that went as one request.
         seconds: How long it took, from opening the object to the last byte or the commit.
         route: "host", "bounce", "cufile" or "device". More names may come.
         reason: Why it took that route and how it used the storage, in prose.
@@ -74,6 +78,7 @@ class Engine:
         self.service = service
         self.settings = settings
         self.router = Router(settings.gds, settings.tuning)
+        self.pending = PendingWrites()
         # To the host, and to a GPU.
         self._short_choices = [
             Choice(choice.route, f"{choice.reason}; {SMALL_HOW}")
@@ -103,10 +108,11 @@ class Engine:
 
     def fill(
         self, reader: Reader, ranges: Ranges, target: Allocator | Memory
-    ) -> tuple[Array, Choice]:
+    ) -> tuple[int, Array, Choice]:
         """Read into the caller's memory, or else into a new array of bytes, which is returned."""
         array, memory = _memory_for(ranges.nbytes, target)
-        return array, self.router.read(reader, ranges, memory, new=array is not None)
+        nbytes, choice = self.router.read(reader, ranges, memory, new=array is not None)
+        return nbytes, array, choice
 
     def _on_version(self, key: str, reader: Reader, work: Callable[[Reader], T]) -> T:
         """Work on the reader, and close it. If a cache vouched for an old version, try anew."""
@@ -125,8 +131,7 @@ class Engine:
     def _fill_selected(
         self, select: Callable[[int], Ranges], target: Allocator | Memory, reader: Reader
     ) -> tuple[int, Array, Choice]:
-        ranges = select(reader.size)
-        return ranges.nbytes, *self.fill(reader, ranges, target)
+        return self.fill(reader, select(reader.size), target)
 
     def _read_span(
         self,
@@ -238,6 +243,20 @@ class Engine:
         return arrays
 
     def write(self, path: StrPath, data: Memory, if_not_exists: bool, durable: bool) -> Transfer:
+        if self.pending:
+            with Operation("write", path):
+                self.pending.wait([to_file_key(path)])
+        return self._write(path, data, if_not_exists, durable)
+
+    def write_later(
+        self, path: StrPath, data: Memory, if_not_exists: bool, durable: bool
+    ) -> Future[Transfer]:
+        with Operation("write", path):
+            keys, marked = [to_file_key(path)], data.marked()
+        write = partial(self._write, path, marked, if_not_exists, durable)
+        return self.pending.start(keys, write, marked.fences)
+
+    def _write(self, path: StrPath, data: Memory, if_not_exists: bool, durable: bool) -> Transfer:
         started = perf_counter()
         with Operation("write", path):
             key = to_file_key(path)
@@ -308,6 +327,8 @@ class Engine:
     def delete(self, path: StrPath, recursive: bool) -> None:
         with Operation("delete", path):
             key = _below_root(path)
+            if self.pending:
+                self.pending.wait(None if recursive else [key])
             if not names_directory(path) or self.exists(path):
                 self.service.delete(key, recursive)
 

@@ -21,12 +21,11 @@ def locate(location: Location) -> tuple[Store, str]:
         return location[0], _text(location[1])
     if not (text := _text(location)):
         raise InvalidPath("the path is empty")
-    scheme = urls.split_scheme(text)[0]
-    if scheme == "memory":
+    if urls.parse(text).scheme == "memory":
         raise InvalidPath(
             'each "memory://" is a new, empty store', fix="Make one, and give (store, path)."
         )
-    root, path = _split(text)
+    root, path = urls.split(text)
     return Store(root), path
 
 
@@ -36,17 +35,10 @@ def naming(location: Location) -> Iterator[None]:
     try:
         yield
     except StoreError as error:
-        is_path = not isinstance(location, tuple) and not urls.split_scheme(_text(location))[0]
-        if is_path and error.path is not None and (root := _split(_text(location))[0]) != ".":
+        is_path = not isinstance(location, tuple) and not urls.parse(_text(location)).scheme
+        if is_path and error.path is not None and (root := urls.split(_text(location))[0]) != ".":
             error.path = error.filename = os.path.join(root, error.path)
         raise
-
-
-def _split(text: str) -> tuple[str, str]:
-    root, path = urls.split(text)
-    if path == ".." and urls.split_scheme(text)[0] in (None, "file", "fs"):
-        return os.path.join(root, path), ""
-    return root, path
 
 
 def _text(path: object) -> str:

@@ -11,17 +11,19 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from gds_store.errors import Operation
-from gds_store.memory.allocators import Allocator, Array
+from gds_store.errors import Changed, Operation
+from gds_store.memory.allocators import NUMPY, Allocator, Array
 from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import Memory, host_memory
 from gds_store.paths import StrPath, to_readable_key
 from gds_store.ranges import Ranges, ranges_within
 from gds_store.routes.choice import HOST, Choice
 from gds_store.store.base import StoreBase
+from gds_store.store.read_ahead import ReadAhead
 
 _BUFFER_BYTES = 64 << 10
-_REMOTE_BUFFER_BYTES = 1 << 20
+# A longer read for a GPU is better off in the ring than in the read-ahead.
+_AHEAD_FOR_GPU_BYTES = 1 << 20
 
 
 class RawFile(io.RawIOBase):
@@ -29,8 +31,9 @@ class RawFile(io.RawIOBase):
 
     mode = "rb"
 
-    def __init__(self, store: StoreBase, path: StrPath) -> None:
+    def __init__(self, store: StoreBase, path: StrPath, ahead: ReadAhead | None = None) -> None:
         self.name = os.fspath(path)
+        self._ahead = ahead
         self._engine = engine = store._engine
         self._position = 0
         self._users = 1
@@ -49,13 +52,37 @@ class RawFile(io.RawIOBase):
             self._users += 1
         try:
             with Operation("read", self.name):
-                array, choice = self._engine.fill(self._reader, ranges, target)
+                nbytes, array, choice = self._engine.fill(self._reader, ranges, target)
         finally:
             self._leave()
         if detour:
             choice = Choice("bounce", detour + choice.reason.removeprefix(HOST.reason))
-        self._engine.report(ranges.nbytes, started, choice)
+        self._engine.report(nbytes, started, choice)
         return array
+
+    def read_at(self, offset: int, nbytes: int, target: Allocator | Memory) -> Array:
+        """As `transfer`, through the read-ahead if there is one. One thread at a time."""
+        ahead, settings = self._ahead, self._engine.settings
+        simple = not isinstance(target, Memory) or len(target.regions) == 1
+        if target.gpu and (nbytes >= _AHEAD_FOR_GPU_BYTES or settings.gds == "require"):
+            simple = False
+        if ahead and nbytes and simple:
+            if ahead.find(offset, nbytes) is None and (
+                window := ahead.next_window(offset, nbytes, self.size)
+            ):
+                ahead.drop()
+                detour = "a short read goes through the read-ahead" if target.gpu else None
+                ahead.hold(window.offset, self.transfer(Ranges.one(*window), NUMPY, detour))
+            if (data := ahead.find(offset, nbytes)) is not None:
+                own = data if isinstance(target, Memory) else data.copy()
+                return target.take(own, settings.tuning.staging_bytes)
+        return self.transfer(Ranges.one(offset, nbytes), target)
+
+    def stamp(self) -> tuple[int, str | None]:
+        """What tells this version from others, as far as the service can."""
+        with Operation("read", self.name):
+            self._reader.verify()
+            return self.size, self._reader.version_tag()
 
     def _leave(self) -> None:
         with self._lock:
@@ -66,6 +93,7 @@ class RawFile(io.RawIOBase):
     def close(self) -> None:
         was_open = not self.closed and hasattr(self, "_reader")
         super().close()
+        self._ahead = None
         if was_open:
             self._leave()
 
@@ -87,7 +115,7 @@ class RawFile(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")[: max(self.size - self._position, 0)]
         if view:
-            self.transfer(Ranges.one(self._position, len(view)), host_memory(view))
+            self.read_at(self._position, len(view), host_memory(view))
             self._position += len(view)
         return len(view)
 
@@ -96,11 +124,19 @@ class ReadFile(io.BufferedReader):
     """One version of an object, whatever replaces it meanwhile. Reads stop at its end."""
 
     def __init__(self, store: StoreBase, path: StrPath) -> None:
-        self._engine = engine = store._engine
-        self._version = RawFile(store, path)
+        self._engine = store._engine
+        self._version = RawFile(store, path, self._read_ahead())
         self._position_lock = threading.RLock()
-        remote_bytes = min(_REMOTE_BUFFER_BYTES, self._version.size) * engine.service.remote
-        super().__init__(self._version, max(_BUFFER_BYTES, remote_bytes))
+        super().__init__(self._version, _BUFFER_BYTES)
+
+    def _read_ahead(self) -> ReadAhead | None:
+        return ReadAhead() if self._engine.service.remote else None
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """The copy opens the path anew, at the same position, if it is still this version."""
+        store = StoreBase()
+        store._open_engine = self._engine
+        return _reopened, (store, self._version.name, self._version.stamp(), self.tell())
 
     def read1(self, size: int = -1, /) -> bytes:
         # A text file reads by this, and the inherited one would pass by an empty buffer.
@@ -148,9 +184,7 @@ class ReadFile(io.BufferedReader):
 
     def _advance(self, nbytes: int, target: Allocator | Memory) -> Array:
         position = self.tell()
-        array = self._version.transfer(
-            Ranges.one(min(position, self._version.size), nbytes), target
-        )
+        array = self._version.read_at(min(position, self._version.size), nbytes, target)
         self.seek(position + nbytes)
         return array
 
@@ -169,3 +203,13 @@ class ReadFile(io.BufferedReader):
             ranges = ranges_within(self._version.size, offsets, sizes)
         array = self._version.transfer(ranges, target)
         return target.finish(array) if isinstance(target, Allocator) else out
+
+
+def _reopened(store: StoreBase, path: str, stamp: object, position: int) -> ReadFile:
+    with Operation("open", path):
+        file = ReadFile(store, path)
+        if file._version.stamp() != stamp:
+            file.close()
+            raise Changed("it was replaced after the file was pickled")
+    file.seek(position)
+    return file

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from gds_store import checks
 from gds_store.layers import Retry
 from gds_store.memory import devices
-from gds_store.memory.allocators import FRAMEWORKS, Allocator, Array
+from gds_store.memory.allocators import Allocator, Array, spelt
 from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import Memory
 from gds_store.paths import StrPath
@@ -44,7 +44,8 @@ class Store(StoreBase):
     It is thread-safe and picklable. Paths are relative to the root, with "/" between names.
 
     Args:
-        url: A directory; "memory://"; an HTTP URL; any URL or operator of OpenDAL's; or a service.
+        url: A directory; "memory://"; an HTTP URL; any URL or operator of OpenDAL's;
+            a filesystem or chained URL of fsspec's; or a service.
         device: Where results go: "cpu", "cuda", "cuda:N", or "auto", which is the calling
             thread's current GPU if there is one, and otherwise the host.
         framework: Whose arrays come back: "torch", "jax", or None for CuPy's and NumPy's.
@@ -76,7 +77,7 @@ class Store(StoreBase):
         staging_bytes: int | None = None,
         on_transfer: Callable[[Transfer], object] | None = None,
     ) -> None:
-        _check_choice("framework", framework, FRAMEWORKS)
+        device, library = spelt(device, framework)
         _check_choice("gds", gds, ("auto", "never", "require"))
         _check_choice("page_cache", page_cache, ("auto", "use", "bypass"))
         if on_transfer is not None and not callable(on_transfer):
@@ -85,7 +86,9 @@ class Store(StoreBase):
             threads = checks.positive("threads", threads)
         if staging_bytes is None:
             staging_bytes = Tuning().staging_bytes
-        tuning = Tuning(page_cache, threads, checks.positive("staging_bytes", staging_bytes))
+        tuning = Tuning(
+            page_cache, threads, min(checks.positive("staging_bytes", staging_bytes), 1 << 62)
+        )
         devices.check(device)
         service = open_service(url, options or {})
         layers = tuple(layers)
@@ -94,7 +97,7 @@ class Store(StoreBase):
         for layer in layers:
             if not isinstance(service := layer(service), Service):
                 raise TypeError(f"a layer must return a service, not {type(service).__name__}")
-        settings = Settings(str(device), framework, gds, tuning, on_transfer)
+        settings = Settings(device, library, gds, tuning, on_transfer)
         self._open_engine = Engine(service, settings)
 
     def close(self) -> None:
@@ -257,8 +260,7 @@ class Store(StoreBase):
         memory = borrow(data, writable=False, stream=stream)
         if wait:
             return self._engine.write(path, memory, if_not_exists, durable)
-        write = partial(self._engine.write, path, if_not_exists=if_not_exists, durable=durable)
-        return _later(write, memory)
+        return self._engine.write_later(path, memory, if_not_exists, durable)
 
     @overload
     def open(self, path: StrPath, mode: Literal["rb"] = "rb") -> ReadFile: ...
@@ -307,10 +309,8 @@ class Store(StoreBase):
 def _later(work: Callable[[Any], T], target: Allocator | Memory) -> Future[T]:
     from gds_store.store import background  # concurrent.futures is slow to import
 
-    if isinstance(target, Allocator):
-        return background.start(partial(work, target))
     marked = target.marked()
-    return background.start(partial(work, marked), marked.fences)
+    return background.start(partial(work, marked), [fence.marked() for fence in marked.fences])
 
 
 def _check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:

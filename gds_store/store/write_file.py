@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import atexit
 import io
-import opcode
 import os
-import sys
 import threading
 import warnings
 import weakref
 from contextlib import suppress
 from time import perf_counter
-from types import FrameType
 from typing import Any
 
 from gds_store.errors import Operation, StorageFailure
@@ -28,8 +25,8 @@ _BUFFER_BYTES = 1 << 20
 class WriteFile(io.BufferedIOBase):
     """A new version of an object, which `close` publishes, durably.
 
-    It is discarded instead if a write failed, if its or a wrapper's `with` block raised, or if it
-    is dropped unclosed. In mode "ab" there is nothing to discard: the bytes go to the object.
+    It is discarded instead if a write failed, if its own `with` block raised, or if it is dropped
+    unclosed. In mode "ab" there is nothing to discard: the bytes go to the object.
     """
 
     def __init__(self, store: StoreBase, path: StrPath, mode: str) -> None:
@@ -40,7 +37,6 @@ class WriteFile(io.BufferedIOBase):
         self._pid = os.getpid()
         self._pending = bytearray()
         self._offset = 0
-        self._handled_at_open = sys.exception()
         self._failure: str | None = None
         self._dropped = False
         self._writer: Writer | None = None
@@ -85,8 +81,7 @@ class WriteFile(io.BufferedIOBase):
                 self._send(borrow(pending, writable=False))
 
     def close(self) -> None:
-        raising = sys.exception() not in (None, self._handled_at_open)
-        if self._dropped or (raising and unwinding_with()):
+        if self._dropped:
             return self.abandon()
         with self._lock:
             try:
@@ -161,17 +156,6 @@ class WriteFile(io.BufferedIOBase):
             raise
         self._offset += data.nbytes
         self._engine.report(data.nbytes, started, choice)
-
-
-def unwinding_with() -> bool:
-    """Whether a `with` block that raised is being left.
-
-    A wrapper, such as a text file, then calls a plain `close`, as if all were well.
-    """
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_code[frame.f_lasti] != opcode.opmap["WITH_EXCEPT_START"]:
-        frame = frame.f_back
-    return frame is not None
 
 
 _appending: weakref.WeakSet[WriteFile] = weakref.WeakSet()

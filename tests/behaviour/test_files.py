@@ -248,3 +248,11 @@ def test_the_usual_consumers_of_files_work(store):
     np.testing.assert_array_equal(pickle.load(store.open("a.pickle")), values)
     assert zipfile.ZipFile(store.open("a.zip")).read("member") == b"text"
     assert list(io.TextIOWrapper(store.open("a.txt"), "utf-8")) == ["é\n", "b\n"]
+
+
+def test_close_commits_while_another_error_passes(store, backend):
+    with contextlib.suppress(KeyError), contextlib.ExitStack() as stack:
+        stack.callback((file := store.open("log", "wb")).close)
+        stack.callback(file.write, b"it failed")
+        raise KeyError
+    assert backend.contents() == {"log": b"it failed"}

@@ -1,7 +1,8 @@
 """`wait=False` gives a future of what the call would have returned or raised."""
 
 import gc
-from concurrent.futures import Future
+import threading
+from concurrent.futures import Future, wait
 
 import numpy as np
 import pytest
@@ -48,3 +49,22 @@ def test_it_outlives_its_store_and_arguments(setup, seed, memory, backend):
     assert memory.to_bytes(futures[1].result()) == packed(payload, [7, 100], 9)
     assert futures[0].result().nbytes == len(garbage)
     assert backend.contents()["copy"] == payload
+
+
+@pytest.mark.on("fs-host", "fs-bounce", "s3-host")
+@pytest.mark.parametrize("last", ["future", "write", "delete"])
+def test_an_earlier_write_does_not_undo_a_later_call(setup, memory, backend, last):
+    gate = Gate()
+    store = setup.open_store(layers=watched(lambda moved: moved or gate(moved)))
+    futures = [store.write("k", memory.of(b"old"), wait=False)]
+    assert gate.reached.wait(30)
+    threading.Timer(0.2, gate.opened.set).start()
+    if last == "delete":
+        store.delete("k")
+    elif last == "write":
+        store.write("./k", memory.of(b"new"))
+    else:
+        futures += [store.write("k", memory.of(value), wait=False) for value in (b"no", b"new")]
+        futures[1].cancel()
+    assert not wait(futures, 30).not_done
+    assert backend.contents() == ({} if last == "delete" else {"k": b"new"})

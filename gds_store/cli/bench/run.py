@@ -31,7 +31,7 @@ from gds_store.cli.doctor import prove_dma
 from gds_store.cli.locations import label_of
 from gds_store.cli.sizes import format_size
 from gds_store.memory.cuda import Cuda, probe
-from gds_store.services.urls import split_scheme
+from gds_store.services.urls import parse
 
 _SCRATCH_SHARE_OF_TIME = 0.15
 
@@ -104,7 +104,7 @@ def measure_remote(
         results, omissions = Schedule(rounds, deadline, announce).run(cases, contenders)
         descriptions = {contender.name: contender.description for contender in contenders}
         announce("cleaning up")
-        facts = machine.describe(label_of(url), f"remote, {split_scheme(url)[0]}", cuda)
+        facts = machine.describe(label_of(url), f"remote, {parse(url).scheme}", cuda)
         return Report(facts, descriptions, None, results, not_run + omissions)
 
 
