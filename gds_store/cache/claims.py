@@ -31,13 +31,13 @@ class Claim:
         self._name = name
         self._lock_file = lock_file
         self._blocks: list[int] = []
-        self._fd = -1
+        self._file: syscalls.Descriptor | None = None
 
     def take(self, blocks: list[int]) -> list[int]:
         """Claim those that nobody else has, once there are any; or all, if a holder is stuck."""
-        if self._lock_file and self._fd < 0:
+        if self._lock_file and not self._file:
             with suppress(OSError):
-                self._fd = os.open(self._lock_file, os.O_RDWR)
+                self._file = syscalls.Descriptor(self._lock_file, os.O_RDWR)
         return self._blocks if wait_until(lambda: self._try(blocks), STUCK_SECONDS) else blocks
 
     def _try(self, blocks: list[int]) -> bool:
@@ -53,10 +53,10 @@ class Claim:
 
     def release(self) -> None:
         """It may be repeated."""
-        if self._fd >= 0:
+        if file := self._file:
             self._lock(fcntl.F_UNLCK, 0, 0)  # A forked child may hold the descriptor too.
-            fd, self._fd = self._fd, -1
-            syscalls.close(fd)
+            self._file = None
+            file.close()
         for block in self._blocks:
             if _holders.get(key := (self._cache, self._name, block)) is self:
                 del _holders[key]
@@ -65,8 +65,8 @@ class Claim:
         """False only if another holds it. Where there are no such locks, each process fetches."""
         try:
             request = struct.pack("hhqqi4x", kind, os.SEEK_SET, start, nbytes, 0)
-            if self._fd >= 0:
-                fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, request)
+            if self._file:
+                fcntl.fcntl(self._file.fd, fcntl.F_OFD_SETLK, request)
         except (AttributeError, OSError) as error:
             return not isinstance(error, BlockingIOError | PermissionError)
         return True

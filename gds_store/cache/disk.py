@@ -151,14 +151,14 @@ class DiskTier:
             for name, start, views in items
         ]
         self._make_room(sum(cost_of(e.nbytes) for e in entries if e.nbytes < self.budget_bytes))
-        files: dict[Entry, int] = {}
+        files: dict[Entry, syscalls.Descriptor] = {}
 
         def close_files() -> None:
             while files:
-                fd = files.popitem()[1]
-                with suppress(OSError):
-                    fcntl.flock(fd, fcntl.LOCK_UN)  # A forked child may hold the descriptor too.
-                syscalls.close(fd)
+                file = files.popitem()[1]
+                with suppress(OSError):  # A forked child may hold the descriptor too.
+                    fcntl.flock(file.fd, fcntl.LOCK_UN)
+                file.close()
 
         def announce(ledger: Ledger) -> None:
             close_files()
@@ -167,8 +167,8 @@ class DiskTier:
                 if ledger.add(entry, self.budget_bytes):
                     self.folder.unlink(entry)
                     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-                    files[entry] = os.open(self.folder.path_of(entry), flags, 0o600)
-                    fcntl.flock(files[entry], fcntl.LOCK_EX)
+                    files[entry] = syscalls.Descriptor(self.folder.path_of(entry), flags, 0o600)
+                    fcntl.flock(files[entry].fd, fcntl.LOCK_EX)
             if ledger.contested:
                 self._contested = time.time_ns()
 
@@ -176,10 +176,10 @@ class DiskTier:
             if entry not in files:
                 return None
             try:
-                _write(files[entry], item[2])
+                _write(files[entry].fd, item[2])
                 # A hole may be a truncation that came between two writes. The first hit will see.
-                if os.lseek(files[entry], 0, os.SEEK_HOLE) == entry.nbytes:
-                    _seal(files[entry])
+                if os.lseek(files[entry].fd, 0, os.SEEK_HOLE) == entry.nbytes:
+                    _seal(files[entry].fd)
             except OSError:
                 with suppress(OSError):
                     self.folder.unlink(entry)  # The index may need this room to record it.

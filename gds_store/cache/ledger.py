@@ -10,7 +10,7 @@ import os
 import time
 import zlib
 from collections.abc import Generator, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from gds_store.cache.folder import Entry, Folder
@@ -140,6 +140,12 @@ class Ledger:
         if self.total("budget") != budget_bytes:
             self._execute("UPDATE totals SET budget = ?", (budget_bytes,))
             self._execute("DELETE FROM history")
+            self.evict(budget_bytes)
+            # A directory keeps the size that it once had, which may be all of a smaller budget.
+            if not self.total("entries") and os.stat(self._folder.files).st_size > _UNIT_BYTES:
+                with suppress(OSError):
+                    os.rmdir(self._folder.files)
+                self._folder.make()
 
     def evict(self, budget_bytes: int, wanted_bytes: int = 0) -> None:
         down_to_bytes = self._room(budget_bytes) - wanted_bytes

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import threading
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 from gds_store.cache.pages import BLOCK_BYTES, Pages
 from gds_store.cache.policy import PROTECTED_SHARE, Arrivals, earns_protection, slots
@@ -17,6 +18,10 @@ from gds_store.errors import DeviceFull
 from gds_store.memory.allocators import reclaimers
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import DeviceRegion, DeviceView, HostRegion, Memory, Region
+from gds_store.workers import and_finally
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # What Python needs to keep one entry. Beside a whole block it is not worth counting.
 _BOOKKEEPING_BYTES = 2048
@@ -32,14 +37,10 @@ lock = threading.RLock()
 class _Charge:
     """A share of a budget, which is given back when the memory is, and not when it is evicted."""
 
-    __slots__ = ("_freed", "nbytes")
+    __slots__ = ("__weakref__", "nbytes")
 
-    def __init__(self, nbytes: int, freed: deque[int]) -> None:
+    def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
-        self._freed = freed
-
-    def __del__(self) -> None:
-        self._freed.append(self.nbytes)  # The collector may run this anywhere, so it takes no lock.
 
 
 class Block:
@@ -62,6 +63,22 @@ class Block:
         return Memory([self.region()], [])
 
 
+def _recounting(
+    change: Callable[Concatenate[MemoryTier, P], T],
+) -> Callable[Concatenate[MemoryTier, P], T]:
+    """Ctrl-C may stop a change between any two steps. The sums are then made anew."""
+
+    @functools.wraps(change)
+    def run(tier: MemoryTier, /, *arguments: P.args, **options: P.kwargs) -> T:
+        try:
+            return change(tier, *arguments, **options)
+        except BaseException:
+            and_finally(tier.recount, tier.recount)
+            raise
+
+    return run
+
+
 class MemoryTier:
     """Blocks in host memory, within a budget that counts those being filled or read too.
 
@@ -76,7 +93,9 @@ class MemoryTier:
 
     def _reset(self) -> None:
         self.held_bytes = self._protected_bytes = self._charged_bytes = 0
-        self._freed: deque[int] = deque()
+        self._charges: dict[weakref.ref[_Charge], int] = {}
+        # The collector appends to it from anywhere, with no lock and nothing for Ctrl-C to stop.
+        self._freed: deque[weakref.ref[_Charge]] = deque()
         self._probation: OrderedDict[Key, Block] = OrderedDict()
         self._protected: OrderedDict[Key, Block] = OrderedDict()
         self._clock = 0  # It counts arrivals.
@@ -84,10 +103,25 @@ class MemoryTier:
         self._pages = Pages(self.budget_bytes)
         self._groups: dict[object, set[Key]] = {}
 
+    def recount(self) -> None:
+        with lock:
+            self._charges = {ref: n for ref, n in tuple(self._charges.items()) if ref() is not None}
+            self._charged_bytes = sum(self._charges.values())
+            self._protected_bytes, on_probation = (
+                sum(block.charge.nbytes for block in blocks.values())
+                for blocks in (self._protected, self._probation)
+            )
+            self.held_bytes = self._protected_bytes + on_probation
+            self._groups = {}
+            for key in (*self._probation, *self._protected):
+                if len(key) > 1:
+                    self._groups.setdefault(key[0], set()).add(key)
+
     def peek(self, key: Key) -> Block | None:
         with lock:
             return self._protected.get(key) or self._probation.get(key)
 
+    @_recounting
     def use(self, key: Key) -> Block | None:
         """Like `peek`, and the entry is protected."""
         with lock:
@@ -104,6 +138,7 @@ class MemoryTier:
                 block.used = self._clock
             return block
 
+    @_recounting
     def insert(self, key: Key, block: Block) -> None:
         with lock:
             reused = key in self._protected
@@ -127,6 +162,7 @@ class MemoryTier:
         idlest = next(iter(self._protected.values()), None)
         return earns_protection(arrivals, spare_bytes, idlest.used if idlest else 0)
 
+    @_recounting
     def discard(self, key: Key, only: Block | None = None) -> bool:
         """Whether there was an entry to remove. With `only`, any other block is left alone."""
         with lock:
@@ -142,6 +178,7 @@ class MemoryTier:
                     del self._groups[key[0]]
             return True
 
+    @_recounting
     def discard_group(self, first: object) -> None:
         with lock:
             for key in self._groups.pop(first, ()):
@@ -154,6 +191,7 @@ class MemoryTier:
             self._history.clear()
             self._pages = Pages(self.budget_bytes)
 
+    @_recounting
     def reserve(self, nbytes: int, gpu: Gpu | None = None, *, insist: bool = False) -> Block | None:
         """New memory to fill and `insert`, or None if there is no room.
 
@@ -164,9 +202,10 @@ class MemoryTier:
         while cost <= self.budget_bytes:
             with lock:
                 while self._freed:
-                    self._charged_bytes -= self._freed.popleft()
+                    self._charged_bytes -= self._charges.pop(self._freed.popleft(), 0)
                 if self._charged_bytes + cost <= self.budget_bytes:
-                    charge = _Charge(cost, self._freed)
+                    charge = _Charge(cost)
+                    self._charges[weakref.ref(charge, self._freed.append)] = cost
                     self._charged_bytes += cost
                     break
                 loose_bytes = self._charged_bytes - self.held_bytes

@@ -52,7 +52,9 @@ class Target:
     def __init__(self, description: Description, out: Out | None, device: str | None) -> None:
         layout = description.layout
         if out is None:
-            made_by = allocator(device or description.device, description.framework)
+            made_by = allocator(
+                description.device if device is None else device, description.framework
+            )
             self._allocator: Allocator | None = made_by
             self._dtype, self._shape = made_by.dtype(layout.dtype), layout.shape
             self._array, self.memory = made_by.empty(layout.nbytes)

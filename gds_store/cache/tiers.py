@@ -12,6 +12,7 @@ from gds_store.cache.folder import Folder
 from gds_store.cache.memory import DeviceTier, MemoryTier, lock
 from gds_store.errors import InvalidPath, Operation
 from gds_store.paths import StrPath
+from gds_store.services import urls
 
 if TYPE_CHECKING:
     from gds_store.cache.disk import DiskTier
@@ -98,8 +99,8 @@ class Tiers:
 
 
 def absolute(disk: StrPath) -> str:
-    path = os.path.expanduser(os.fsdecode(disk))
-    if not path or "\0" in path or "://" in path:
+    scheme, path = urls.parse(os.path.expanduser(os.fsdecode(disk)))
+    if scheme or not path or "\0" in path:
         raise InvalidPath("a cache's folder must be a local path")
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 

@@ -1,58 +1,86 @@
-"""Matches the caller's tensors with those of a file. All is checked before a byte is written."""
+"""Matches the caller's tensors with those of a file. Names and layouts are checked first."""
 
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from gds_store.formats import sharing
 from gds_store.formats.catalog import Catalog, Entry
-from gds_store.formats.gathering import Read, carry_out
+from gds_store.formats.gathering import BLOCK_BYTES, Read, carry_out
 from gds_store.formats.headers import listed
 from gds_store.formats.places import place_of
 from gds_store.formats.safetensors import TORCH_F4
 from gds_store.formats.selection import select
 from gds_store.memory.allocators import Array
-from gds_store.memory.arrays import Layout, layout_of
+from gds_store.memory.arrays import Layout, contiguous, layout_of
 from gds_store.memory.borrow import borrow, is_instance
+from gds_store.memory.copies import copy
 from gds_store.memory.cuda import Fence
 
 
-def reads_into(
-    catalog: Catalog, indices: Mapping[str, Any], into: Mapping[str, Array]
-) -> list[Read]:
-    """The reads that fill each name of `indices` from that index of its tensor."""
+def fill_named(catalog: Catalog, indices: Mapping[str, Any], into: Mapping[str, Array]) -> None:
+    """Fill each name of `indices` from that index of its tensor."""
     if absent := [name for name in indices if name not in into]:
         raise ValueError(f"select has names that into lacks: {listed(absent)}")
     if meta := [name for name in indices if getattr(into[name], "is_meta", False)]:
         raise ValueError(
             f"these are meta tensors, which have no memory to fill: {listed(meta)}; "
-            "call to_empty(device=...) on the model first, and tie its weights again"
+            "build the model on a real device. After to_empty() the buffers that are in no "
+            "checkpoint, such as those of rotary embeddings, would be garbage"
         )
-    # Tied weights are saved under one of their names, and are read once.
-    identities = {name: _identity(array) for name, array in into.items()}
-    sources = {identities[name]: name for name in (*into, *indices) if name in catalog.names}
-    if absent := [name for name in indices if identities[name] not in sources]:
+    # Weights that share their memory are saved under one of their names.
+    sources: dict[str, str] = {}
+    stand_ins = sharing.stand_ins(into, catalog.names)
+    for name in indices:
+        if source := name if name in catalog.names else stand_ins.get(name):
+            sources[name] = source
+    if absent := [name for name in indices if name not in sources]:
         unused = [name for name in catalog.names if name not in into]
         hint = f"; it has {listed(unused)}, which into lacks" if unused else ""
         raise ValueError(f"into has names that the file lacks: {listed(absent)}{hint}")
-    targets = {sources[identities[name]]: name for name in indices}
+    wanted = {source: indices.get(source, indices[name]) for name, source in sources.items()}
 
-    reads, problems = [], []
-    for (source, name), entry in zip(targets.items(), catalog.entries(list(targets)), strict=True):
+    reads, problems = {}, []
+    for (name, index), entry in zip(wanted.items(), catalog.entries(list(wanted)), strict=True):
         try:
-            reads.append(read_into(entry, indices.get(source, indices[name]), into[name]))
+            reads[name] = read_into(entry, index, into[name])
         except (TypeError, ValueError, IndexError) as error:
             problems.append((name, error))
     if problems:
         causes = "; ".join(f"{name!r}: {error}" for name, error in problems[:5])
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise type(problems[0][1])(f"into does not fit the file: {causes}{more}")
-    return reads
+
+    groups = sharing.overlapping({name: into[name] for name in reads})
+    fill(list({sharing.identity(into[name]): read for name, read in reads.items()}.values()))
+    for names in groups:
+        if any(not _holds(into[name], reads[name].entry, wanted[name]) for name in names):
+            raise ValueError(
+                f"{listed(names)} share their memory, but differ in the file; "
+                "untie them, or choose one of them by select"
+            )
+
+
+def _holds(array: Array, entry: Entry, index: Any) -> bool:
+    """Whether it has the file's bytes. A whole tensor is compared a block of rows at a time."""
+    dtype, shape = _layout(array)
+    blocks: list[tuple[Any, Any]] = [(..., index)]
+    if index is ... and shape and not entry.compressed:
+        step = max(1, shape[0] * BLOCK_BYTES // max(entry.stored.nbytes, 1))
+        blocks = [(slice(at, at + step),) * 2 for at in range(0, shape[0], step)]
+    for here, there in blocks:
+        part = contiguous(array[here])
+        expected, found = (np.empty(tuple(part.shape), dtype) for _ in range(2))
+        carry_out([read_into(entry, there, expected)])
+        copy(borrow(part, writable=False), borrow(found, writable=True))
+        if expected.tobytes() != found.tobytes():
+            return False
+    return True
 
 
 def fill(reads: list[Read]) -> None:
@@ -73,10 +101,19 @@ def fences_of(arrays: Iterable[Array]) -> list[Fence]:
     return list(fences.values())
 
 
-def warn_of_unused(names: list[str]) -> None:
-    if names:
-        message = f"into lacks {listed(names)}, which stay unread; say so with select=list(into)"
-        warnings.warn(message, stacklevel=4)
+def warnings_for(wanted: Iterable[str], filled: Iterable[str], chosen: bool) -> list[str]:
+    """`wanted` are the file's names that `into` lacks. `chosen` says that `select` was given."""
+    messages = []
+    if unused := list(wanted):
+        messages.append(
+            f"into lacks {listed(unused)}, which stay unread; say so with select=list(into)"
+        )
+    if not chosen and (extra := [name for name in filled if name.endswith("_extra_state")]):
+        messages.append(
+            f"a state_dict() holds only copies of {listed(extra)}, so their modules are unchanged; "
+            "give the result to load_state_dict, and say so with select=list(into)"
+        )
+    return messages
 
 
 def read_into(entry: Entry, index: Any, array: Array) -> Read:
@@ -99,15 +136,3 @@ def _layout(array: Array) -> Layout:
     if is_instance(array, "torch", "Tensor") and str(array.dtype).endswith(TORCH_F4):
         return Layout(np.dtype(np.uint8), tuple(array.shape))
     return layout_of(array)
-
-
-def _identity(array: Array) -> Hashable:
-    """The same for arrays that are views of the same items."""
-    address, strides = 0, None
-    if isinstance(array, np.ndarray):
-        address, strides = array.ctypes.data, array.strides
-    elif is_instance(array, "cupy", "ndarray"):
-        address, strides = array.data.ptr, array.strides
-    elif is_instance(array, "torch", "Tensor") and str(array.layout) == "torch.strided":
-        address, strides = array.data_ptr(), array.stride()
-    return (address, strides, array.shape, array.dtype) if address else id(array)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from gds_store.errors import (
+    Changed,
     FormatError,
     InvalidPath,
     IsADirectory,
@@ -41,11 +42,14 @@ def find(store: Store, path: str, *, lasting: bool) -> OpenVersion:
         if found := finder.in_folder(key):
             return found
         raise NotFound("the folder holds no safetensors model", path=path) from None
-    except NotFound:
-        # Not every service has folders that can be seen, and a signed URL admits no other name.
-        with suppress(PermissionDenied):
-            if found := finder.first(key + INDEX_SUFFIX) or finder.in_folder(key):
-                return found
+    except (NotFound, PermissionDenied) as error:
+        # Not every service has folders that can be seen. Without the right to list, a bucket
+        # answers "denied" for what is missing.
+        if isinstance(error, NotFound) or store.remote:
+            with suppress(PermissionDenied):
+                if found := finder.first(key + INDEX_SUFFIX) or finder.in_folder(key):
+                    return found
+                finder.require_absent(key)
         raise
     if store.remote and not (format_of(file.head) or is_json(file.head)):
         with suppress(StoreError):  # A web server answers for a folder with a page.
@@ -61,10 +65,21 @@ class _Finder:
         self.open = open_file
 
     def first(self, *keys: str) -> OpenVersion | None:
+        denied = [PermissionDenied] if self._store.remote else []
         for key in keys:
-            with suppress(NotFound, NotADirectory, IsADirectory, InvalidPath):
+            with suppress(NotFound, NotADirectory, IsADirectory, InvalidPath, *denied):
                 return self.open(key)
         return None
+
+    def require_absent(self, key: str) -> None:
+        """Savers may swap a file for an index and back between our looks. A listing sees one."""
+        folder, _, name = key.rpartition("/")
+        if name.endswith(".safetensors"):
+            with suppress(NotFound, NotADirectory, Unsupported):
+                for found in {name, name + INDEX_SUFFIX} & {*self._store.names(folder, name)}:
+                    # A link that leads nowhere is listed too.
+                    if self._store.exists(posixpath.join(folder, found)):
+                        raise Changed("it was replaced while it was looked for")
 
     def model(self, key: str) -> OpenVersion | None:
         return self.first(key, key + INDEX_SUFFIX)
@@ -84,7 +99,10 @@ class _Finder:
             raise IsADirectory(cause, fix="Name one of them.", path=folder)
         if files and not models:
             raise NotFound("the folder holds shards, but not their index", path=folder)
-        return self.model(posixpath.join(folder, models[0])) if models else None
+        if models and not (found := self.model(key := posixpath.join(folder, models[0]))):
+            self.require_absent(key)
+            return self.open(key)  # It was listed, so the cause is worth telling.
+        return found
 
     def _snapshot(self, folder: str) -> str | None:
         """In a repository's folder of the Hugging Face cache, the current revision's."""
@@ -101,7 +119,9 @@ class _Finder:
         return posixpath.join(snapshots, revisions[0]) if revisions else None
 
     def _names(self, folder: str) -> list[str]:
+        """Systems and tools leave hidden files about, such as macOS's "._" twin of each."""
         try:
-            return [posixpath.basename(entry.path) for entry in self._store.list(folder)]
+            names = [posixpath.basename(entry.path) for entry in self._store.list(folder)]
         except (NotFound, NotADirectory, Unsupported):
             return []
+        return [name for name in names if not name.startswith((".", "@eaDir"))]

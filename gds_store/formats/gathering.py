@@ -7,13 +7,15 @@ byte orders, strided targets, compressed members, and items too close together t
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gds_store.errors import GdsUnavailable
+from gds_store import system
+from gds_store.errors import FormatError, GdsUnavailable
 from gds_store.formats.catalog import Entry
 from gds_store.formats.places import Place
 from gds_store.formats.selection import Axis, Selection, offsets_of, select, strides_of
@@ -68,12 +70,15 @@ class _Direct(NamedTuple):
 def carry_out(reads: Iterable[Read]) -> None:
     """Call it on the thread whose streams are meant."""
     direct: dict[OpenVersion, list[_Direct]] = {}
-    staged = []
+    staged, checked = [], []
     for read in reads:
         if not (read.selection or read.entry.stored).nbytes:
             continue
         if runs := _direct(read):
             direct.setdefault(read.entry.file, []).append(runs)
+            stored = read.entry.stored
+            if stored.checksum and runs.run_bytes == stored.nbytes:
+                checked.append(read)
         elif _needs_gds(read):
             raise GdsUnavailable(
                 f"{_detour(read)}, so cuFile cannot read it", fix='Use gds="auto".'
@@ -96,6 +101,17 @@ def carry_out(reads: Iterable[Read]) -> None:
         for_each(lambda transfer: _transfer(*transfer), transfers, workers)
     for read in staged:
         _stage(read)
+    for_each(_verify, checked, min(len(checked), system.cores()))
+
+
+def _verify(read: Read) -> None:
+    """On a GPU it would take a copy back, so there it is left out."""
+    (file, stored, _), _, place = read
+    if stored.checksum and device_of(place.flat) == "cpu":
+        view: Any = borrow(place.flat, writable=False).regions[0].views[0]
+        if zlib.crc32(view, stored.checksum[0]) != stored.checksum[1]:
+            cause = "a member's bytes do not match its CRC"
+            raise FormatError(cause, fix="Download or copy it again.", path=file.path)
 
 
 def _needs_gds(read: Read) -> bool:

@@ -14,6 +14,8 @@ from gds_store.errors import FormatError
 MAX_NESTING = 64
 MAX_AXES = 64  # as in NumPy
 
+# A tensor takes three, and at least 50 bytes. Each costs 64 bytes once parsed.
+_FEW_CONTAINERS, _LEAST_BYTES_PER_CONTAINER = 100_000, 16
 _MARKS_AT_ONCE = 1 << 20
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGES = np.zeros(256, np.int8)
@@ -28,6 +30,7 @@ class Stored(NamedTuple):
         fortran: Its first axis is the one that varies fastest.
         packed: The format's name for items smaller than a byte. `dtype` and `shape` are then
             those of the bytes that hold them.
+        checksum: A CRC-32 as it stands before the array's bytes, and after them.
     """
 
     offset: int
@@ -35,6 +38,7 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     fortran: bool = False
     packed: str | None = None
+    checksum: tuple[int, int] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -58,8 +62,13 @@ def checked_shape(shape: object, item_bytes: int) -> tuple[int, ...]:
 
 def parse_json(text: bytes, what: str) -> dict[str, Any]:
     """A JSON object in UTF-8. `what` names it in errors."""
-    if _is_too_deep(text):
+    depth, containers = _structure(text)
+    if depth > MAX_NESTING:
         raise FormatError(f"{what} is nested deeper than the limit of {MAX_NESTING} levels")
+    if containers > _FEW_CONTAINERS + len(text) // _LEAST_BYTES_PER_CONTAINER:
+        raise FormatError(
+            f"{what} has {containers} lists and objects, more than tensors could need"
+        )
     try:
         parsed = json.loads(text.decode())
     except ValueError as error:
@@ -69,19 +78,19 @@ def parse_json(text: bytes, what: str) -> dict[str, Any]:
     return parsed
 
 
-def _is_too_deep(text: bytes) -> bool:
-    """Found before parsing, since the parser recurses."""
+def _structure(text: bytes) -> tuple[int, int]:
+    """The depth and the count of lists and objects. The parser would recurse, and allocate each."""
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    depth, was_in_string = 0, False
+    depth, deepest, containers, was_in_string = 0, 0, 0, False
     for first in range(0, len(marks), _MARKS_AT_ONCE):
         some = marks[first : first + _MARKS_AT_ONCE]
         in_string = np.logical_xor.accumulate(some == ord('"')) ^ was_in_string
         changes = _DEPTH_CHANGES[some[~in_string]]
-        if depth + changes.cumsum().max(initial=0) > MAX_NESTING:
-            return True
+        deepest = max(deepest, depth + int(changes.cumsum().max(initial=0)))
+        containers += int((changes > 0).sum())
         depth, was_in_string = depth + int(changes.sum()), in_string[-1]
-    return False
+    return deepest, containers
 
 
 def quoted(value: object) -> str:

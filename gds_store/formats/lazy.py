@@ -15,7 +15,7 @@ from gds_store.formats.headers import listed
 from gds_store.formats.places import Maker
 from gds_store.formats.selection import select
 from gds_store.memory import devices
-from gds_store.memory.allocators import Array
+from gds_store.memory.allocators import Array, spelt
 from gds_store.memory.dtypes import DType
 from gds_store.store.locations import Location, locate, naming
 
@@ -72,7 +72,7 @@ class LazyArray:
     def __init__(self, entry: Entry, device: str, framework: str | None) -> None:
         self._entry = entry
         self._store, self._path = entry.file.store, entry.file.path
-        self._device, self._framework = device, framework
+        self._device, self._framework = spelt(device, framework)
         devices.check(device)
         # For "auto" the host stands in: CUDA must not start here, as the caller may yet fork.
         Maker("cpu", framework).kind(entry.stored)

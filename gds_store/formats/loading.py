@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import partial
@@ -15,6 +16,7 @@ from gds_store.formats.places import Maker
 from gds_store.memory.allocators import Array
 from gds_store.memory.borrow import settled
 from gds_store.memory.caller import Caller
+from gds_store.memory.cuda import Fence
 from gds_store.store import Store, background
 from gds_store.store.locations import Location, locate, naming
 
@@ -58,33 +60,35 @@ def load(
         maker = Maker(
             settings.device if device is None else device, framework or settings.framework
         )
-        work = partial(_load, choice=choice, maker=maker)
+        work, fences = partial(_load, choice=choice, maker=maker), maker.fences
     elif device is not None or framework is not None:
         raise ValueError("into has a device and a framework of its own; give neither with it")
     else:
         into = dict(into) if isinstance(into, Mapping) and not wait else into
         work = partial(_fill, choice=choice, into=into)
+        fences = (
+            () if wait else filling.fences_of(into.values() if isinstance(into, dict) else [into])
+        )
 
     def run(store: Store) -> Any:
         with naming(url):
-            result, unused = with_catalog("load", store, path, work)
-        filling.warn_of_unused(unused)
+            result, messages = with_catalog("load", store, path, work)
+        for message in messages:
+            warnings.warn(message, stacklevel=3)
         return result
 
     # The caller may close its own store while the load is pending.
-    return run(store) if wait else _later(partial(run, store.variant()), into)
+    return run(store) if wait else _later(partial(run, store.variant()), fences, into is not None)
 
 
-def _later(load: Callable[[], Any], into: Any) -> Future[Any]:
-    arrays = into.values() if isinstance(into, dict) else [into]
-    fences = [fence.marked() for fence in filling.fences_of(arrays)]
+def _later(load: Callable[[], Any], fences: Sequence[Fence], in_place: bool) -> Future[Any]:
     caller = Caller(hand_over=False)
 
     def run() -> Any:
-        with caller.adopted(), nullcontext() if into is None else settled():
+        with caller.adopted(), settled() if in_place else nullcontext():
             return load()
 
-    return background.start(run, fences)
+    return background.start(run, [fence.marked() for fence in fences])
 
 
 def _choice(select: Select | None) -> _Choice:
@@ -136,7 +140,7 @@ def _load(catalog: Catalog, choice: _Choice, maker: Maker) -> tuple[Any, list[st
 
 
 def _fill(catalog: Catalog, choice: _Choice, into: Any) -> tuple[Any, list[str]]:
-    """What was filled, and the names that were wanted but have no place to go."""
+    """What was filled, and the warnings."""
     if catalog.is_array == isinstance(into, Mapping):
         needed = "one array" if catalog.is_array else "a mapping from names to arrays"
         raise TypeError(f"for this file into must be {needed}, not {type(into).__name__}")
@@ -145,5 +149,7 @@ def _fill(catalog: Catalog, choice: _Choice, into: Any) -> tuple[Any, list[str]]
         filling.fill([filling.read_into(catalog.entries([NAMELESS])[0], ..., into)])
         return into, []
     indices = _indices(catalog, choice, into)
-    filling.fill(filling.reads_into(catalog, indices, into))
-    return {name: into[name] for name in indices}, [name for name in wanted if name not in into]
+    filling.fill_named(catalog, indices, into)
+    unused = (name for name in wanted if name not in into)
+    messages = filling.warnings_for(unused, indices, choice is not None)
+    return {name: into[name] for name in indices}, messages

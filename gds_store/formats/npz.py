@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import struct
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import pairwise
 from typing import IO, cast
@@ -40,9 +41,7 @@ class Archive:
         with _translating("the zip archive is truncated or damaged"):
             self._zip = zipfile.ZipFile(cast(IO[bytes], self._cursor))
         members = self._zip.infolist()
-        self._members = {m.filename.removesuffix(".npy"): m for m in members if not _is_folder(m)}
-        self.names = self._members.keys()
-        if any(name.endswith("/data.pkl") for name in self.names):
+        if any(member.filename.endswith("/data.pkl") for member in members):
             raise FormatError(
                 "it is a PyTorch pickle, which is never loaded", fix="Convert it to safetensors."
             )
@@ -52,6 +51,18 @@ class Archive:
             end > start for (_, end), (start, _) in pairwise([(0, 0), *extents, (file.size, 0)])
         ):
             raise FormatError("the archive's members overlap, or lie outside the file")
+        self._members = {m.filename.removesuffix(".npy"): m for m in members if self._is_array(m)}
+        self.names = self._members.keys()
+        if members and not self.names and not all(member.is_dir() for member in members):
+            raise FormatError("it is a zip archive, but holds no .npy file")
+
+    def _is_array(self, member: zipfile.ZipInfo) -> bool:
+        """Tools leave notes beside the arrays, and macOS a "._" twin of each."""
+        if member.filename.endswith(".npy"):
+            return not member.filename.startswith("__MACOSX/")
+        with suppress(FormatError, RuntimeError), _translating(""), self._zip.open(member) as file:
+            return file.read(6) == b"\x93NUMPY"
+        return False
 
     def arrays(self, names: Sequence[str]) -> Iterator[tuple[Stored, Compressed | None]]:
         """Each member's array, and the way to its bytes unless they lie in the file as they are."""
@@ -90,11 +101,9 @@ class Archive:
             return self._file.read(start + offset, nbytes)
 
         stored = npy.read_header(read, min(member.compress_size, self._file.size - start))
-        return stored._replace(offset=start + stored.offset), None
-
-
-def _is_folder(member: zipfile.ZipInfo) -> bool:
-    return member.filename.endswith("/") and not member.file_size
+        whole = stored.offset + stored.nbytes == member.compress_size
+        checksum = (zlib.crc32(read(0, stored.offset)), member.CRC) if whole else None
+        return stored._replace(offset=start + stored.offset, checksum=checksum), None
 
 
 def _check(member: zipfile.ZipInfo) -> None:
@@ -122,17 +131,29 @@ class Compressed:
         self._cursor.report_as(detour)
         with _translating("its compressed data is damaged"):
             stream = self._open_stream()
-        with stream:
-            yield Expansion(stream)
+        with stream, ExitStack() as stack:
+            yield Expansion(stream, stack)
 
 
 class Expansion:
-    """The expanded bytes of a member. Each step back starts the work again."""
+    """The expanded bytes of a member. At the first step back they go to a temporary file."""
 
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
+    def __init__(self, stream: IO[bytes], stack: ExitStack) -> None:
+        self._stream, self._stack = stream, stack
+        self._spool: IO[bytes] | None = None
 
     def read(self, offset: int, nbytes: int) -> bytes:
+        if self._spool is None and offset < self._stream.tell() > _PIECE_BYTES:
+            spool = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            while piece := self._expand(spool.tell(), _PIECE_BYTES):
+                spool.write(piece)
+            spool.flush()
+            self._spool = spool
+        if self._spool:
+            return os.pread(self._spool.fileno(), nbytes, offset)
+        return self._expand(offset, nbytes)
+
+    def _expand(self, offset: int, nbytes: int) -> bytes:
         with _translating("its compressed data is damaged"):
             self._stream.seek(offset)
             return self._stream.read(nbytes)
@@ -149,7 +170,7 @@ class Expansion:
 
     def verify(self) -> None:
         """Read on to the end, where the checksum is compared."""
-        while self.read(self._stream.tell(), _PIECE_BYTES):
+        while self._expand(self._stream.tell(), _PIECE_BYTES):
             pass
 
 

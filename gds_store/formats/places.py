@@ -12,7 +12,7 @@ from gds_store.formats.headers import Stored
 from gds_store.formats.safetensors import TORCH_F4
 from gds_store.formats.selection import strides_of
 from gds_store.memory import host
-from gds_store.memory.allocators import FRAMEWORKS, Array, allocator
+from gds_store.memory.allocators import Array, allocator, spelt
 from gds_store.memory.arrays import is_contiguous
 from gds_store.memory.borrow import borrow
 from gds_store.memory.copies import copy
@@ -86,10 +86,10 @@ class Maker:
     """Makes the new arrays of one call, each with memory of its own."""
 
     def __init__(self, device: str, framework: str | None) -> None:
-        if framework not in FRAMEWORKS:
-            raise ValueError(f"framework must be one of {FRAMEWORKS}, not {framework!r}")
+        device, framework = spelt(device, framework)
         self._framework = framework
         self._allocator = allocator(device, framework)
+        self.fences = self._allocator.fences
         self._kinds: dict[tuple[DType, str | None], Kind] = {}
         self._mappings = 0
         self._spare_bytes = _SPARE_BYTES

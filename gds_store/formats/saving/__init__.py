@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
@@ -22,6 +23,11 @@ from gds_store.store import Store
 from gds_store.store.locations import Location, locate, naming
 
 Format: TypeAlias = Literal["safetensors", "npy"]
+
+_OTHER_FORMATS = re.compile(
+    "pth?|pkl|pickle|joblib|msgpack|onnx|gguf|keras|pb|tflite|h5|hdf5?|nc|zarr|mat|fits|tiff?|png"
+    "|jpe?g|parquet|pq|arrow|feather|orc|avro|[ct]sv|jsonl?|txt|xlsx|tar|zip|t?gz|bz2|xz|zst|lz4"
+)
 
 
 @overload
@@ -106,6 +112,11 @@ def _format_of(key: str, tensors: object, format: str | None) -> str:
     named = isinstance(tensors, Mapping)
     if format is None:
         suffix = key.rpartition(".")[2].lower() if "." in key else ""
+        if _OTHER_FORMATS.fullmatch(suffix) or key.endswith("pytorch_model.bin"):
+            raise ValueError(
+                f"save writes safetensors and .npy, not .{suffix}; "
+                "use one of their suffixes, or keep this name by giving format"
+            )
         fitting = "safetensors" if named else "npy"
         format = suffix if suffix in ("safetensors", "npy", "npz") else fitting
     if format not in ("safetensors", "npy"):

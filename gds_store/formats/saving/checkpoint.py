@@ -66,7 +66,7 @@ class Checkpoint:
             return self._sweep(adopted)
 
     def replace_with_shards(self, shards: Sequence[Shard], total_bytes: int) -> None:
-        with suppress(NotFound):
+        with suppress(NotFound, PermissionDenied):
             if self._store.stat(self._plain).is_dir:
                 raise IsADirectory("it is a directory", operation="save", path=self._plain)
         adopted: list[str] = []
@@ -81,7 +81,7 @@ class Checkpoint:
             claims.active.add(token)
             self._store.write(self._claim(token), claims.signature())
             index = self._write_shards(shards, token, total_bytes)
-            with self._tidying():
+            with suppress(Unsupported, PermissionDenied):  # Then no plain save can see ours either.
                 self._await_notices()
             try:
                 self._store.write(self._index, index)
@@ -90,7 +90,7 @@ class Checkpoint:
                 interrupted = self._store.remote and not isinstance(error, Exception)
                 settled = not (interrupted or isinstance(error, ConnectionError | TimeoutError))
                 raise
-            self._delete_plain(token)
+            self._delete_plain(token, index)
 
         def release() -> None:
             claims.active.discard(token)
@@ -147,11 +147,23 @@ class Checkpoint:
                     time.sleep(_POLL_SECONDS)
                 self._store.delete(notice)
 
-    def _delete_plain(self, token: str) -> None:
-        if self._store.exists(self._plain):
+    def _delete_plain(self, token: str, index: bytes) -> None:
+        if self._exists(self._plain):
             self._store.delete(self._plain)
             # A durable write syncs the folder, without which a power cut could undo the deletion.
             self._store.write(self._claim(token), claims.signature())
+            # A plain save that was held up past its notice may have taken the index meanwhile.
+            if not self._exists(self._index):
+                self._store.write(self._index, index)
+
+    def _exists(self, path: str) -> bool:
+        """Where the user may read but not list, a bucket answers "denied" for what is missing."""
+        try:
+            return self._store.exists(path)
+        except PermissionDenied:
+            if not self._store.remote:
+                raise
+        return False
 
     def _sweep(self, adopted: Sequence[str] = (), most_entries: int | None = None) -> None:
         """Delete the shards that no index names, or ever will."""
@@ -170,9 +182,13 @@ class Checkpoint:
         ours = re.compile(rf"{re.escape(self._name)}-([0-9a-f]{{16}})(?:{endings})")
         found = defaultdict(list)
         with suppress(NotFound):
-            for path, metadata in islice(self._store.list(self._folder), most_entries):
-                if (match := ours.fullmatch(path, len(self._folder))) and not metadata.is_dir:
-                    found[match[1]].append(path)
+            if most_entries is None:
+                names = self._store.names(self._folder, f"{self._name}-")
+            else:
+                entries = islice(self._store.list(self._folder), most_entries)
+                names = [entry.path.removeprefix(self._folder) for entry in entries]
+            for match in filter(None, map(ours.fullmatch, names)):
+                found[match[1]].append(self._folder + match[0])
         return found
 
     def _indexed(self) -> set[str]:

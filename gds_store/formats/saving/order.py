@@ -6,6 +6,7 @@ import importlib
 import logging
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
@@ -15,34 +16,58 @@ from gds_store.layers.layer import Layered
 from gds_store.services.fs.service import FsService
 from gds_store.services.memory import MemoryService
 from gds_store.store import Store
-from gds_store.workers import and_finally
+from gds_store.workers import Cancelled, Scope, and_finally
 
 log = logging.getLogger("gds_store")
 
 _THREAD_NAME = "gds-store-save"
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 # For each target with saves under way, their turns. The first is set, and the others wait.
 _lines: dict[Hashable, deque[threading.Event]] = {}
+# The saves whose callers wait for them.
+_waiting: list[Turn] = []
 
 
 class Turn:
     """One save's place in the line for its target."""
 
     def __init__(self, store: Store, key: str) -> None:
-        self._target = _target(store, key)
+        self.target = _target(store, key)
         self._key = key
-        self._come = threading.Event()
+        self.come = threading.Event()
+        self.thread = threading.get_ident()
+        self.scope = Scope()
 
     def run(self, save: Callable[[], None]) -> None:
         """Save on this thread, once the earlier saves are over."""
 
         def in_turn() -> None:
+            _waiting.append(self)
             self._join()
-            self._come.wait()
-            save()
+            self.come.wait()
+            try:
+                self.scope.run(save)
+            except Cancelled:
+                if not self.scope.cancelled:
+                    raise
 
-        and_finally(in_turn, self._leave)
+        if interrupted := self._interrupted():
+            return self._overtake(interrupted, save)
+        return and_finally(in_turn, self._leave)
+
+    def _interrupted(self) -> list[Turn]:
+        """This thread's own saves to the target, if a signal handler is calling from within one."""
+        here = self.thread, self.target
+        return [turn for turn in tuple(_waiting) if (turn.thread, turn.target) == here]
+
+    def _overtake(self, interrupted: list[Turn], save: Callable[[], None]) -> None:
+        """They cannot go on until this returns. Take their turn, and then have them give up."""
+        while interrupted[0].come in tuple(_lines.get(self.target, ()))[1:]:
+            time.sleep(0.005)
+        save()
+        for turn in interrupted:
+            turn.scope.cancelled = True
 
     def start(self, save: Callable[[], None]) -> Future[None]:
         """Save on a new thread, which the interpreter waits for before it exits."""
@@ -62,7 +87,7 @@ class Turn:
 
     def _serve(self, save: Callable[[], None], future: Future[None]) -> None:
         def in_turn() -> None:
-            self._come.wait()
+            self.come.wait()
             if future.set_running_or_notify_cancel():
                 save()
 
@@ -78,20 +103,22 @@ class Turn:
 
     def _join(self) -> None:
         with _lock:
-            line = _lines.setdefault(self._target, deque())
-            line.append(self._come)
+            line = _lines.setdefault(self.target, deque())
+            line.append(self.come)
             line[0].set()
 
     def _leave(self) -> None:
         with _lock:
-            line = _lines.get(self._target, deque())
-            if self._come in line:
-                line.remove(self._come)
+            if self in _waiting:
+                _waiting.remove(self)
+            line = _lines.get(self.target, deque())
+            if self.come in line:
+                line.remove(self.come)
             if line:
                 line[0].set()
             else:
-                _lines.pop(self._target, None)
-        self._come.set()
+                _lines.pop(self.target, None)
+        self.come.set()
 
 
 def _started(thread: threading.Thread) -> bool:
@@ -123,8 +150,9 @@ def _finish_all() -> None:
 
 def _forget_in_child() -> None:
     global _lock
-    _lock = threading.Lock()
+    _lock = threading.RLock()
     _lines.clear()
+    _waiting.clear()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)
