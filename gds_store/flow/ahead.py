@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from functools import partial
 from queue import SimpleQueue
 from time import perf_counter
@@ -63,6 +64,7 @@ class Ahead(Generic[T, R]):
         self._least = least
         self._limit_bytes = limit_bytes
         self._scope = Scope()
+        self._lock = threading.RLock()
         self._threads: list[threading.Thread] = []
         self._queue: SimpleQueue[_Job | None] = SimpleQueue()
         self._jobs: deque[_Job] = deque()
@@ -97,12 +99,70 @@ class Ahead(Generic[T, R]):
             failure = None
             and_finally(self._stop, self._join)
 
+    def prompt_results(
+        self, arguments: Generator[T, None, None], patience: float | None
+    ) -> Generator[R, None, None]:
+        """As `results`, but a thread draws the arguments, so a quiet source holds no result back.
+
+        At the end that thread gets `patience` seconds to come out of the source, and closes it.
+        """
+        drawn: SimpleQueue[BaseException | bool] = SimpleQueue()  # True for each job
+        room: SimpleQueue[None] = SimpleQueue()
+
+        def draw() -> None:
+            with closing(arguments):
+                for argument in arguments:
+                    with self._lock:
+                        self._scope.check()
+                        self._submit(argument)
+                    del argument
+                    drawn.put(True)
+                    while not self._has_room():
+                        room.get()
+                        self._scope.check()
+
+        def serve() -> None:
+            try:
+                self._scope.run(draw)
+                drawn.put(False)
+            except BaseException as error:
+                drawn.put(error)
+
+        def end() -> None:
+            self._stop()
+            room.put(None)
+            self._join()
+            is_ours = threading.current_thread() in (drawer, *self._threads)
+            if drawer.is_alive() and not (is_ours or sys.is_finalizing()):
+                drawer.join(patience)
+
+        drawer = threading.Thread(target=serve, name="gds-flow", daemon=True)
+        _running.add(self)
+        try:
+            try:
+                drawer.start()
+            except RuntimeError:  # At exit, or at the limit of processes.
+                yield from self.results(arguments)
+                return
+            while (news := drawn.get()) is True:
+                self._scope.check()
+                result = [self._take()]
+                if room.empty():
+                    room.put(None)
+                yield result.pop()
+            if news:
+                raise news
+        finally:
+            news = False
+            and_finally(self._stop, end)
+
     def _has_room(self) -> bool:
-        if (count := len(self._jobs)) < self._least:
-            return True
-        # The next job is taken to weigh as much as the last.
-        fits = self._held_bytes + self._jobs[-1].nbytes <= self._limit_bytes
-        return fits and count < _JOBS_PER_THREAD * self._max_threads
+        with self._lock:
+            if (count := len(self._jobs)) < self._least:
+                return True
+            # The next job is taken to weigh as much as the last.
+            fits = self._held_bytes + self._jobs[-1].nbytes <= self._limit_bytes
+            return fits and count < _JOBS_PER_THREAD * self._max_threads
 
     def _submit(self, argument: T) -> None:
         self._caller.hand_over()
@@ -123,9 +183,10 @@ class Ahead(Generic[T, R]):
             self._do(job)
 
     def _take(self) -> R:
-        job = self._jobs.popleft()
-        job.done.acquire()
-        self._held_bytes -= job.nbytes
+        (job := self._jobs[0]).done.acquire()
+        with self._lock:
+            self._jobs.popleft()
+            self._held_bytes -= job.nbytes
         try:
             if job.error:
                 raise job.error
@@ -148,9 +209,14 @@ class Ahead(Generic[T, R]):
         self._seconds.append(seconds)
 
     def _do(self, job: _Job) -> None:
+        # Until this thread's stream is done with it, the argument's memory must not be used again.
+        argument = job.value
         try:
-            job.value = self._scope.run(partial(self._work, job.value))
-            self._caller.hand_over()
+            try:
+                job.value = self._scope.run(partial(self._work, argument))
+            finally:
+                self._caller.hand_over()
+                del argument
         except BaseException as error:
             job.error = error
         job.done.release()
@@ -160,8 +226,9 @@ class Ahead(Generic[T, R]):
 
     def _join(self) -> None:
         self._stop()
-        for _ in self._threads:
-            self._queue.put(None)
+        with self._lock:
+            for _ in self._threads:
+                self._queue.put(None)
         # The collector may close a dropped flow on any thread, and at exit none of them runs.
         if threading.current_thread() not in self._threads and not sys.is_finalizing():
             for thread in self._threads:

@@ -15,6 +15,8 @@ from gds_store.memory.caller import Caller
 Item: TypeAlias = tuple[Any, int]
 
 QUEUE_BYTES = 128 << 20
+# Nothing can interrupt a user's iterable, and it may be waiting for an item that never comes.
+PATIENCE_SECONDS = 1.0
 
 
 class Part(ABC):
@@ -69,6 +71,7 @@ class Run(Protocol):
     Attributes:
         device: The source's, as "cpu" or "cuda:N"; None for `from_iter`.
         framework: The source's.
+        stays_on_thread: The source should be drawn on the thread that runs the flow.
         queue_bytes: The most that a queue between two threads may hold, beyond one item.
         caller: The GPU and streams of the thread that runs the flow, for other threads to adopt.
             A thread that draws the items has them from its first draw until it closes the items.
@@ -76,6 +79,7 @@ class Run(Protocol):
 
     device: str | None
     framework: str | None
+    stays_on_thread: bool
     queue_bytes: int
     caller: Caller
 

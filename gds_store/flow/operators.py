@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from gds_store.flow.ahead import Ahead
-from gds_store.flow.contract import Item, Operator, Run, StageReport
+from gds_store.flow.contract import PATIENCE_SECONDS, Item, Operator, Run, StageReport
 from gds_store.flow.stage import blame, name_of
 from gds_store.workers import check_cancelled
 
@@ -65,7 +65,10 @@ class Map(Operator):
         )
         note = f"on {workers} threads"
         run.reports(lambda: StageReport(name, 0, computing_seconds=ahead.seconds, note=note))
-        yield from ahead.results(items)
+        if run.stays_on_thread or not isinstance(items, Generator):
+            yield from ahead.results(items)
+        else:
+            yield from ahead.prompt_results(items, None if run.device else PATIENCE_SECONDS)
 
 
 class Filter(Operator):

@@ -20,6 +20,7 @@ class Stage:
     def __init__(self, name: str, feed: Feed, caller: Caller) -> None:
         self.device = feed.device
         self.framework = feed.framework
+        self.stays_on_thread = feed.stays_on_thread
         self.caller = caller
         self.report: Callable[[], StageReport] = lambda: StageReport(name, 0)
         self._feed = feed

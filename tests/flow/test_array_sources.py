@@ -60,7 +60,8 @@ def test_parts_of_files_hold_no_descriptors(tmp_path):
         np.save(tmp_path / f"{number}.npy", TABLE[number])
     before = open_descriptors()
     flow = gs.Flow.from_files((gs.Store(tmp_path, device="cpu"), "*"))
-    assert set(through_parts(flow, lambda _: open_descriptors())) == {before}
+    # What other tests have left may be closed meanwhile.
+    assert max(through_parts(flow, lambda _: open_descriptors())) <= before
 
 
 def test_rows_come_in_batches(store):

@@ -96,7 +96,11 @@ def _lack_of_gpu() -> str | None:
 def _checked(devices: Iterable[str] | str, kernel: Kernel) -> tuple[str, ...]:
     if not isinstance(devices, Iterable):
         raise TypeError(f'devices must be a list such as ["cpu", "cuda:0"], not {devices!r}')
-    names = (devices,) if isinstance(devices, str) else tuple(map(str, devices))
+    names = (
+        (devices,)
+        if isinstance(devices, str)
+        else tuple(d if isinstance(d, str) else memory_devices.name_of(d) for d in devices)
+    )
     for name in names:
         if name.startswith(("MIG-", "GPU-")):
             raise ValueError(f'list {name} in CUDA_VISIBLE_DEVICES, and name it as "cuda:N"')

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from time import perf_counter
 from typing import Any
 
-from gds_store.flow.contract import Item, Run
+from gds_store.flow.contract import PATIENCE_SECONDS, Item, Run
 from gds_store.flow.offload import faults
 from gds_store.flow.offload.batch import Batch, members
 from gds_store.flow.offload.board import Board
@@ -21,9 +21,6 @@ from gds_store.flow.offload.processor import Processor, ProcessorLost, Timings
 from gds_store.flow.offload.stations import Job, Station, Ticket
 from gds_store.flow.offload.tally import Tally
 from gds_store.workers import Scope, and_finally
-
-# Nothing can interrupt a user's iterable, and it may be waiting for an item that never comes.
-_PATIENCE_SECONDS = 1.0
 
 
 class Pipeline:
@@ -223,7 +220,7 @@ class Pipeline:
         for thread in self._threads:
             thread.join()
         if self._drawer and self._drawer.is_alive():
-            self._drawer.join(None if self._run.device else _PATIENCE_SECONDS)
+            self._drawer.join(None if self._run.device else PATIENCE_SECONDS)
         self._started, self._ready = SimpleQueue(), SimpleQueue()
         for station in self._board.stations:
             station.running.clear()

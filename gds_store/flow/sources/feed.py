@@ -15,6 +15,7 @@ class Feed(ABC):
 
     device: str | None = None
     framework: str | None = None
+    stays_on_thread = False
 
     @abstractmethod
     def items(self, share: slice, as_parts: bool, caller: Caller) -> Generator[Item, None, None]:

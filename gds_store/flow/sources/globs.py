@@ -27,14 +27,13 @@ def locate_pattern(pattern: Location) -> tuple[Store, str, str]:
     """A store, the pattern within it, and what to put before a path there to name it."""
     if not isinstance(pattern, str | os.PathLike):
         return *locate(pattern), ""
-    scheme, rest = urls.split_scheme(text := os.fspath(pattern))
-    if scheme not in (None, "file", "fs"):
+    scheme, local = urls.parse(text := os.fspath(pattern))
+    if scheme is not None:
         store, path = locate(text)
         root = urls.redact(urls.split(text)[0])
         if scheme in ("http", "https"):  # There is nothing to list, so every name is literal.
             path = escape(path)
         return store, path, f"{root.removesuffix('/')}/" if path else root
-    local = urls.local_path(scheme, rest)
     # The root is all that comes before a wildcard, so the system resolves any ".." in it.
     wildcard = _has_wildcard(local)
     cut = local.rfind("/", 0, wildcard.start() if wildcard else None) + 1

@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterable
 from gds_store.errors import FlowError
 from gds_store.flow.contract import Item, StageReport
 from gds_store.flow.sources.feed import Feed
+from gds_store.memory.borrow import is_instance
 from gds_store.memory.caller import Caller
 
 
@@ -36,6 +37,7 @@ class Opener:
 class _IterableFeed(Feed):
     def __init__(self, iterable: Iterable[object]) -> None:
         self._iterable = iterable
+        self.stays_on_thread = is_instance(iterable, "sqlite3", "Cursor")  # It refuses any other.
 
     def items(self, share: slice, as_parts: bool, caller: Caller) -> Generator[Item, None, None]:
         values = iterator = iter(self._iterable)
