@@ -40,6 +40,8 @@ demo: $(VENV)/.demo$(GPU)
 test: check sanitize seaweedfs
 	$(BIN)/python tests/models.py
 	$(IN_VENV) $(SIMULATOR) python -m pytest -q -n $(JOBS)
+	$(if $(GPU),,$(IN_VENV) $(SIMULATOR) --real-cufile --claim-dma python -m pytest -q -n $(JOBS) \
+		-k cufile tests/behaviour tests/routes tests/services/fs tests/simgpu/test_cufile.py)
 
 check: $(CORE)
 	$(BIN)/ruff format --check

@@ -37,7 +37,7 @@ def arrays(folder: Path) -> None:
     }
     warm(path)
     title, check = f"{_words(READ_BYTES)} as an array, cached", partial(equal, expected=data)
-    race(title, readers, check, bandwidth(READ_BYTES), runs=2, rounds=9)
+    race(title, readers, check, bandwidth(READ_BYTES), runs=2)
 
 
 def reads(folder: Path) -> None:

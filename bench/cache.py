@@ -73,7 +73,7 @@ def disk_hit(folder: Path) -> None:
             for file in files:
                 harness.chill(file)
 
-        race("1 GiB from the disk", beside_plain, check, rate, prepare=chill, runs=1, rounds=3)
+        race("1 GiB from the disk", beside_plain, check, rate, prepare=chill)
         out = np.zeros_like(data)
         into: harness.Contenders = {
             f"{OURS} disk hit": partial(store.read_into, "large", out),
@@ -93,9 +93,9 @@ def disk_hit(folder: Path) -> None:
             chill()
             warm()
             title = f"1 GiB from the page cache, both brought there by {how}"
-            race(title, beside_plain, check, rate, runs=1, rounds=3)
+            race(title, beside_plain, check, rate)
             title, wipe = "The same, into memory that is there", partial(out.fill, 0)
-            race(title, into, lambda _: check(out), rate, prepare=wipe, runs=1, rounds=3)
+            race(title, into, lambda _: check(out), rate, prepare=wipe)
 
         peers = {f"fsspec {k}": by_fsspec(k, server, folder) for k in ("simplecache", "blockcache")}
         race("1 GiB from the page cache, beside fsspec", hit | peers, check, rate, runs=2)
@@ -133,7 +133,7 @@ def first_read(folder: Path) -> None:
             "no cache": partial(uncached.read, "large"),
         }
         title, check = f"A first read of 512 MiB from {server.kind}", partial(equal, expected=data)
-        race(title, readers, check, bandwidth(data.nbytes), prepare=empty, runs=1, rounds=3)
+        race(title, readers, check, bandwidth(data.nbytes), prepare=empty)
 
 
 def percentiles(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,12 @@ from numpy.typing import NDArray
 
 import gds_store as gs
 from bench import harness
-from bench.harness import GIB, MIB, OURS, bandwidth, chill, noise, race, warm
+from bench.harness import GIB, MIB, OURS, bandwidth, chill, noise, warm
 
 THREADS = sorted({1, 4, 16, min(len(os.sched_getaffinity(0)), 64)})
 BOUNCE = f"{OURS}, bounce"
+# KvikIO's settings change between the contenders.
+race = partial(harness.race, rehearse_each_turn=True)
 
 
 class KvikioSettings:
@@ -96,13 +99,13 @@ def pinned_copy(data: NDArray[np.uint8]) -> Callable[[], Any]:
 
 
 def cached(folder: Path) -> None:
-    for size, runs in [(GIB, 3), (256 * MIB, 5), (64 * MIB, 10), (4 * MIB, 100), (4096, 500)]:
+    for size, runs in [(GIB, 5), (256 * MIB, 10), (64 * MIB, 20), (4 * MIB, 300), (4096, 1500)]:
         (data := noise(size)).tofile(path := folder / f"{size}")
         harness.sync(path)
         contenders = {**readers(path), f"{harness.LIMIT}: a pinned copy": pinned_copy(data)}
         rate = bandwidth(size) if size > MIB else harness.latency
         check = partial(holds, expected=data)
-        race(f"{size:,} bytes, cached", contenders, check, rate, runs=runs, rounds=3)
+        race(f"{size:,} bytes, cached", contenders, check, rate, runs=runs)
 
 
 def busy(folder: Path) -> None:
@@ -114,7 +117,7 @@ def busy(folder: Path) -> None:
         rate = bandwidth(size) if reads == 1 else partial(latency_of_one, reads)
         with harness.busy():
             title, check = f"{size:,} bytes, cached, busy", partial(holds, expected=data)
-            race(title, contenders, check, rate, runs=runs, rounds=3)
+            race(title, contenders, check, rate, runs=runs)
 
 
 def repeated(read: Callable[[], Any], times: int) -> Any:
@@ -191,20 +194,23 @@ def write(folder: Path) -> None:
 
 
 def cufile(folder: Path) -> None:
-    (data := noise(GIB)).tofile(path := folder / "large")
     store = gs.Store(folder, device="cuda", gds="require")
-    peers = KVIKIO.each(partial(by_kvikio, path), compat=False)
-    ours = partial(
-        KVIKIO.run, {"compat_mode": kvikio.CompatMode.AUTO}, partial(store.read, "large")
-    )
-    try:
-        ours()
-    except gs.GdsUnavailable as error:
-        return print(f"\nNo cufile route here: {error.cause}")
-    contenders, check = {f"{OURS}, cufile": ours, **peers}, partial(holds, expected=data)
-    for state, prepare in {"cold": chill, "cached": warm}.items():
-        title = f"1 GiB through cuFile, {state}"
-        race(title, contenders, check, bandwidth(GIB), prepare=partial(prepare, path))
+    for size, states in [(256 * MIB, "cold cached busy"), (4 * MIB, "cached"), (4096, "cached")]:
+        (data := noise(size)).tofile(path := folder / f"{size}")
+        read = partial(store.read, path.name)
+        ours = partial(KVIKIO.run, {"compat_mode": kvikio.CompatMode.AUTO}, read)
+        try:
+            ours()
+        except gs.GdsUnavailable as error:
+            return print(f"\nNo cufile route here: {error.cause}")
+        peers = KVIKIO.each(partial(by_kvikio, path), compat=False)
+        contenders, check = {f"{OURS}, cufile": ours, **peers}, partial(holds, expected=data)
+        rate, runs = (bandwidth(size), 10) if size > 4 * MIB else (harness.latency, 300)
+        for state in states.split():
+            prepare = partial(chill, path) if state == "cold" else lambda: None
+            with harness.busy() if state == "busy" else nullcontext():
+                title = f"{size:,} bytes through cuFile, {state}"
+                race(title, contenders, check, rate, prepare=prepare, runs=runs)
     return None
 
 

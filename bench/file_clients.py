@@ -95,7 +95,7 @@ def clients(folder: Path) -> None:
         options = {"key": s3.KEY, "secret": s3.SECRET, "endpoint_url": server.endpoint}
         for title, job in jobs.items():
             readers = {name: partial(job.read, url, options) for name, url in urls.items()}
-            race(title, readers, job.check, lambda seconds: f"{seconds:.2f} s", runs=1, rounds=3)
+            race(title, readers, job.check, lambda seconds: f"{seconds:.2f} s")
             for name, url in urls.items():
                 relay.requests.clear()
                 job.read(url, options | {"endpoint_url": relay.url})

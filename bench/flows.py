@@ -118,7 +118,7 @@ def _overlap(
             raise SystemExit("wrong sums")
         return taken
 
-    reading = measure(read_alone, FILE_BYTES.__eq__, partial(chill, folder / "f"), 3).seconds
+    reading = measure(read_alone, FILE_BYTES.__eq__, partial(chill, folder / "f"), 3)[0]
     for _ in range(3):
         kernel.passes *= reading / seconds(compute_alone, bool)
 

@@ -8,14 +8,16 @@ import platform
 import statistics
 import tempfile
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from gds_store.cli.bench.timing import LEAST_TURNS, Figure, take_turns, timed
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -25,33 +27,6 @@ LIMIT = "limit"
 Contenders = Mapping[str, Callable[[], Any]]
 
 
-class Result(NamedTuple):
-    """Medians over the runs."""
-
-    seconds: float
-    cpu_seconds: float
-
-
-def measure(
-    work: Callable[[], Any], check: Callable[[Any], bool], prepare: Callable[[], object], runs: int
-) -> Result:
-    """One unmeasured run, since a first touch of memory is slow in a VM, then the others."""
-    samples = []
-    for _ in range(runs + 1):
-        prepare()
-        cpu, start = time.process_time(), time.perf_counter()
-        produced = work()
-        samples.append(Result(time.perf_counter() - start, time.process_time() - cpu))
-        if not check(produced):
-            raise SystemExit("wrong bytes")
-        del produced
-    return _medians(samples[1:])
-
-
-def _medians(results: Sequence[Result]) -> Result:
-    return Result(*map(statistics.median, zip(*results, strict=True)))
-
-
 def race(
     title: str,
     contenders: Contenders,
@@ -59,26 +34,53 @@ def race(
     rate: Callable[[float], str],
     *,
     prepare: Callable[[], object] = lambda: None,
-    runs: int = 5,
-    rounds: int = 1,
+    runs: int = LEAST_TURNS,
+    rehearse_each_turn: bool = False,
 ) -> None:
     """Names that begin with "gds_store" are ours, and get a ratio to the quickest of the rest.
 
-    One that begins with "limit" is no peer, as it does only a part of the work.
-
-    Over several `rounds` the contenders take turns, which evens out the machine's drift.
+    One that begins with "limit" is no peer, as it does only a part of the work. The `runs` are
+    shared out over five turns. An unmeasured one comes first, as a first touch of memory is slow.
     """
+
+    def turn(work: Callable[[], Any]) -> tuple[float, float]:
+        return measure(work, check, prepare, -(-runs // LEAST_TURNS), rehearse=rehearse_each_turn)
+
     print(f"\n{title}", flush=True)
-    turns = [
-        [measure(work, check, prepare, runs) for work in contenders.values()] for _ in range(rounds)
-    ]
-    results = dict(zip(contenders, map(_medians, zip(*turns, strict=True)), strict=True))
+    for work in () if rehearse_each_turn else contenders.values():
+        measure(work, check, prepare, 1, rehearse=False)
+    players = {name: partial(turn, work) for name, work in contenders.items()}
+    results = {
+        name: [Figure.of(column) for column in zip(*turns, strict=True)]
+        for name, turns in take_turns(players, range(LEAST_TURNS)).items()
+    }
     best = min(result for name, result in results.items() if not name.startswith((OURS, LIMIT)))
-    for name, (seconds, cpu_seconds) in sorted(results.items(), key=lambda item: item[1]):
-        line = f"  {name:46}{rate(seconds):>14}{cpu_seconds * 1e3:10.2f} ms of CPU"
+    for name, (seconds, cpu) in sorted(results.items(), key=lambda item: item[1]):
+        line = f"  {name:46}{rate(seconds.median):>14} ±{seconds.spread:<4.0%}"
+        line += f"{cpu.median * 1e3:10.2f} ms of CPU"
         if name.startswith(OURS):
-            line += f"   {best.seconds / seconds:.2f}x at {cpu_seconds / best.cpu_seconds:.2f}x CPU"
+            line += f"   {best[0].over(seconds).median:.2f}x at {cpu.over(best[1]).median:.2f}x CPU"
         print(line, flush=True)
+
+
+def measure(
+    work: Callable[[], Any],
+    check: Callable[[Any], bool],
+    prepare: Callable[[], object],
+    runs: int,
+    *,
+    rehearse: bool = True,
+) -> tuple[float, float]:
+    """The medians of the seconds and of the CPUs' seconds."""
+    samples = []
+    for _ in range(rehearse + runs):
+        prepare()
+        sample, produced = timed([work])
+        if not check(produced.pop(0)):
+            raise SystemExit("wrong bytes")
+        samples.append(sample)
+    _, seconds, cpu_seconds = zip(*samples[rehearse:], strict=True)
+    return statistics.median(seconds), statistics.median(cpu_seconds)
 
 
 @contextmanager

@@ -85,7 +85,7 @@ def many_files(folder: Path) -> None:
         check, rate = partial(equal, expected=data), harness.thousands(len(names))
         title = f"{len(names):,} files of {size:,} bytes"
         race(f"{title}, cold", readers, check, rate, prepare=partial(each, chill), runs=3)
-        race(f"{title}, cached", readers, check, rate, rounds=3)
+        race(f"{title}, cached", readers, check, rate)
 
 
 def ranges(folder: Path) -> None:

@@ -45,7 +45,7 @@ def _chunks(folder: Path, chunk_bytes: int, count: int) -> None:
         for at_once in (1, AT_ONCE):
             title = f"{count} random chunks of {chunk_bytes >> 10} KiB, {state}, {at_once} at once"
             readers = {name: _zarr(store, rows, at_once) for name, store in stores.items()}
-            race(title, readers, check, rate, prepare=prepare, runs=1, rounds=7)
+            race(title, readers, check, rate, prepare=prepare)
             # It replaces Zarr as well as the store, so it is shown apart from the ratio.
             if importlib.util.find_spec("tensorstore"):
                 seconds, _ = harness.measure(_tensorstore(folder, rows, at_once), check, prepare, 5)

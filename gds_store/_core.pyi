@@ -23,6 +23,8 @@ class Cause(enum.Enum):
     CUDA = ...
     PINNING = ...
     CURL = ...
+    CUFILE = ...
+    NAMELESS = ...
     STOPPED = ...
 
 class Access(enum.Enum):
@@ -34,6 +36,16 @@ def install_hooks(
     translate: Callable[[Cause, int, str], BaseException], check_cancelled: Callable[[], None], /
 ) -> None: ...
 
+class Registration:
+    """A file as cuFile knows it, from its first transfer until it is closed."""
+
+    def close(self) -> None: ...
+
+class ReusedMemory:
+    """While it lives, cuFile may keep this device memory registered. It keeps `owner` alive."""
+
+    def __init__(self, address: int, nbytes: int, owner: object, /) -> None: ...
+
 class File:
     """One version of a regular file, open for reading. Close it only when no call uses it."""
 
@@ -43,6 +55,7 @@ class File:
     inode: int
     modified_ns: int
     changed_ns: int
+    registration: Registration
     def __init__(self, path: str, /) -> None: ...
     def close(self) -> None: ...
     def refresh(self) -> None:
@@ -51,7 +64,7 @@ class File:
         """Raise `Changed` if it has been modified in place, or is spoilt."""
     def spoil(self) -> None: ...
     def holds(self, offset: int, /) -> bool:
-        """Whether the page cache has the byte. Where the kernel does not say, it is taken to."""
+        """Whether the page cache has the byte."""
     def holds_all(self, parts: NDArray[np.int64], /) -> bool:
         """By 2 to 16 samples."""
     def can_look(self) -> bool:
@@ -85,6 +98,17 @@ def move(
     its access, and whether a failure only spoils the file. Returns the errno with which O_DIRECT
     was refused, or 0.
     """
+
+def move_by_cufile(
+    extents: list[tuple[Registration, int, NDArray[np.int64]]],
+    views: list[Any],
+    context: int,
+    write: bool,
+    workers: int,
+    piece_bytes: int,
+    /,
+) -> None:
+    """An extent is a file's registration, its descriptor and its parts, which may be empty."""
 
 def fill(
     views: list[Any], data: NDArray[np.uint8], ring: Ring | None, staging_bytes: int, /

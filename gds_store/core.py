@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 
 from gds_store import errors
@@ -11,13 +12,16 @@ from gds_store._core import (
     Cause,
     File,
     Mark,
+    Registration,
     Response,
+    ReusedMemory,
     Ring,
     aio_workers,
     exchange_context,
     fill,
     install_hooks,
     move,
+    move_by_cufile,
     open_files,
     open_or_read,
     read_files,
@@ -33,12 +37,15 @@ __all__ = [
     "CurlError",
     "File",
     "Mark",
+    "Registration",
     "Response",
+    "ReusedMemory",
     "Ring",
     "aio_workers",
     "exchange_context",
     "fill",
     "move",
+    "move_by_cufile",
     "open_files",
     "open_or_read",
     "read_files",
@@ -48,10 +55,27 @@ __all__ = [
 ]
 
 _CUDA_OUT_OF_MEMORY = 2
+_FIRST_CUFILE_CODE = 5000
 
 
 class CurlError(Exception):
     """Its arguments are libcurl's code and words. The HTTP service knows what to make of them."""
+
+
+class _Nameless(errors.GdsUnavailable, errors.Changed):
+    """cuFile cannot go on with this version of the file, though the other routes can."""
+
+
+def _cufile_failure(code: int, action: str) -> Exception:
+    if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # No other route would fare better.
+        return OSError(code, os.strerror(code))
+    fix = "Run gds-store doctor on this path, and see cufile.log."
+    if code > _FIRST_CUFILE_CODE:
+        return errors.GdsUnavailable(f"cuFile cannot {action} (error {code})", fix=fix)
+    if code in (0, errno.EPERM):  # What cuFile leaves where it has lost the cause.
+        return errors.GdsUnavailable(f"cuFile cannot {action}", fix=fix, errno=errno.EIO)
+    cause = f"cuFile cannot {action} ({os.strerror(code)})"
+    return errors.GdsUnavailable(cause, fix=fix, errno=code)
 
 
 def _translate(cause: Cause, code: int, name: str) -> BaseException:
@@ -75,6 +99,10 @@ def _translate(cause: Cause, code: int, name: str) -> BaseException:
             return errors.DeviceError(f"CUDA cannot pin host memory ({name})", fix=fix)
         case Cause.CURL:
             return CurlError(code, name)
+        case Cause.CUFILE:
+            return _cufile_failure(code, name)
+        case Cause.NAMELESS:
+            return _Nameless("the file has been replaced or deleted, and cuFile needs its name")
     return Cancelled()
 
 

@@ -60,11 +60,12 @@ class InFile(NamedTuple):
 
 
 class ToFile(NamedTuple):
-    """A local file to write. `name` gives it a path, for a library that takes no descriptor."""
+    """A local file to write. `name` gives it a path, which cuFile needs."""
 
     fd: int
     access: core.Access
     name: Callable[[], str]
+    registration: core.Registration
 
 
 class Remote(NamedTuple):

@@ -5,7 +5,6 @@
 #include "process.h"
 
 #include <cstring>
-#include <string>
 
 namespace gds {
 namespace {
@@ -52,12 +51,12 @@ bool is_refusal(const Failure &failure) {
 
 Channel::Channel(const Extent &extent, Direction direction, std::size_t staging_bytes)
     : extent_(extent), direction_(direction), staging_bytes_(staging_bytes) {
-  if (extent.access == Access::buffered)
+  if (extent.registration)
+    extent.registration->open(extent.fd, direction);
+  if (extent.registration || extent.access == Access::buffered)
     return;
-  // A second descriptor of the same inode, whatever became of its path.
-  std::string path = "/proc/self/fd/" + std::to_string(extent.fd);
   int mode = direction == Direction::read ? O_RDONLY : O_WRONLY;
-  int fd = open(path.c_str(), mode | O_DIRECT | O_CLOEXEC);
+  int fd = open(link_of(extent.fd).c_str(), mode | O_DIRECT | O_CLOEXEC);
   refusal_ = fd < 0 ? errno : 0;
   direct_.reset(fd);
 }
@@ -69,6 +68,13 @@ void Channel::move(Caller &caller, std::span<const Chunk> chunks) {
         direction_ == Direction::read ? std::memmove(at, own, n) : std::memmove(own, at, n);
         at += n;
       });
+    return;
+  }
+  if (extent_.registration) {
+    for (const Chunk &chunk : chunks) {
+      caller.check();
+      extent_.registration->move(chunk, direction_);
+    }
     return;
   }
   try {

@@ -1,4 +1,4 @@
-// The storage's side of a transfer: a file, through the page cache or past it, or host memory.
+// The storage's side of a transfer: a file, buffered, direct or by cuFile, or host memory.
 #pragma once
 
 #include "file.h"
@@ -17,7 +17,8 @@ struct Extent {
   std::span<const Part> parts;
   const Views *memory = nullptr;
   int fd = -1;
-  File *file = nullptr; // to read
+  File *file = nullptr;                 // to read
+  Registration *registration = nullptr; // to go by cuFile
   Access access = Access::buffered;
   // A failure to read it spoils the file, and lets the transfer go on.
   bool expendable = false;

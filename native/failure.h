@@ -13,10 +13,12 @@ enum class Cause : std::uint8_t {
   sizeless,  // a file that has bytes, but claims a size of 0
   shrank,
   modified,
-  cuda,    // `code` is a CUresult
-  pinning, // likewise
-  curl,    // `code` is a CURLcode
-  stopped, // by Ctrl-C, a cancellation, or another worker's failure
+  cuda,     // `code` is a CUresult
+  pinning,  // likewise
+  curl,     // `code` is a CURLcode
+  cufile,   // `code` is an errno or a CUfileOpError, and `name` what cuFile could not do
+  nameless, // cuFile needs the name of a file that has lost it
+  stopped,  // by Ctrl-C, a cancellation, or another worker's failure
 };
 
 struct Failure : std::exception {

@@ -4,6 +4,7 @@
 #include "pages.h"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/uio.h>
 #include <utility>
 
@@ -21,12 +22,13 @@ bool is_resident(std::byte *mapping, std::uint64_t offset) {
   return mincore(mapping + page_floor(offset), 1, &state) != 0 || state & 1;
 }
 
-} // namespace
-
-void Descriptor::reset(int fd) {
-  if (int old = std::exchange(fd_, fd); old >= 0)
-    ::close(old);
+long blocks_fetched() {
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_inblock;
 }
+
+} // namespace
 
 int open_to_read(int directory, const char *path) {
   return checked([&] { return openat(directory, path, File::kFlags); });
@@ -46,6 +48,7 @@ File::File(int fd, bool prompt) : fd_(fd), prompt_(prompt) {
 void File::close() {
   if (mapping_)
     munmap(std::exchange(mapping_, nullptr), mapped_bytes_);
+  registration_.close();
   fd_.reset();
 }
 
@@ -82,7 +85,13 @@ bool File::holds(std::uint64_t offset) {
     return is_resident(mapping_, offset);
   char byte = 0;
   iovec into{&byte, 1};
-  return preadv2(fd(), &into, 1, static_cast<off_t>(offset), RWF_NOWAIT) >= 0 || errno != EAGAIN;
+  if (preadv2(fd(), &into, 1, static_cast<off_t>(offset), RWF_NOWAIT) >= 0)
+    return true;
+  if (errno == EAGAIN)
+    return false;
+  // overlayfs and NFS have no such read. There a miss shows in what a plain one fetches.
+  long before = blocks_fetched();
+  return pread(fd(), &byte, 1, static_cast<off_t>(offset)) < 0 || blocks_fetched() == before;
 }
 
 bool File::holds_all(std::span<const Part> parts) {

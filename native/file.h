@@ -1,7 +1,7 @@
 // One version of a local file, and what the page cache holds of it.
 #pragma once
 
-#include "caller.h"
+#include "cufile.h"
 #include "views.h"
 
 #include <atomic>
@@ -11,19 +11,6 @@
 #include <sys/stat.h>
 
 namespace gds {
-
-// Closing one reports nothing, and Linux frees it whatever it says.
-class Descriptor : Immovable {
-public:
-  explicit Descriptor(int fd = -1) : fd_(fd) {}
-  ~Descriptor() { reset(); }
-
-  void reset(int fd = -1);
-  int get() const { return fd_; }
-
-private:
-  int fd_;
-};
 
 int open_to_read(int directory, const char *path);
 
@@ -51,7 +38,9 @@ public:
   // Whether calls that move no bytes return without waiting for a server or a disk.
   bool prompt() const { return prompt_; }
 
-  // Whether the byte is cached. Where the kernel does not say, it is taken to be.
+  Registration &registration() { return registration_; }
+
+  // Whether the byte is cached.
   bool holds(std::uint64_t offset);
   // Whether evenly spread samples of the parts are all cached. A short read takes few.
   bool holds_all(std::span<const Part> parts);
@@ -60,6 +49,7 @@ public:
 
 private:
   Descriptor fd_;
+  Registration registration_;
   struct stat status_{};
   std::atomic<bool> prompt_, spoiled_ = false;
   std::once_flag mapped_;

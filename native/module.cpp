@@ -112,6 +112,20 @@ int move_extents(const nb::list &described, nb::handle views, Ring *ring, bool w
   return move(caller, {extents, memory, ring, direction, workers, piece_bytes, staging_bytes});
 }
 
+void move_registered(const nb::list &described, nb::handle views, std::uintptr_t context,
+                     bool write, std::size_t workers, std::size_t piece_bytes) {
+  std::vector<Extent> extents;
+  for (nb::handle row : described)
+    extents.push_back({.parts = parts_of(nb::object(row[2])),
+                       .fd = nb::cast<int>(row[1]),
+                       .registration = &nb::cast<Registration &>(row[0])});
+  Views memory = views_of(views, !write);
+  Direction direction = write ? Direction::write : Direction::read;
+  move_by_cufile(PythonCaller().self(),
+                 {extents, memory, nullptr, direction, workers, piece_bytes, 0},
+                 handle<Context>(context));
+}
+
 void fill(nb::handle views, nb::handle data, Ring *ring, std::size_t staging_bytes) {
   Views memory = views_of(views, true), source;
   std::span bytes = bytes_of(data, false);
@@ -150,6 +164,7 @@ void bind_files(nb::module_ &module) {
           nb::new_([](nb::handle text) { return open_file(PythonCaller().self(), path_of(text)); }))
       .def_prop_ro("fd", &File::fd)
       .def_prop_ro("size", &File::size)
+      .def_prop_ro("registration", &File::registration)
       .def_prop_ro("device", [](File &file) { return file.status().st_dev; })
       .def_prop_ro("inode", [](File &file) { return file.status().st_ino; })
       .def_prop_ro("modified_ns", [](File &file) { return nanoseconds(file.status().st_mtim); })
@@ -205,6 +220,20 @@ void bind_gpus(nb::module_ &module) {
       });
 }
 
+void bind_cufile(nb::module_ &module) {
+  nb::class_<Registration>(module, "Registration")
+      .def(nb::init())
+      .def("close", &Registration::close);
+  nb::class_<ReusedMemory>(module, "ReusedMemory")
+      .def(
+          "__init__",
+          [](ReusedMemory *self, std::uintptr_t address, std::size_t nbytes, nb::handle) {
+            new (self) ReusedMemory(handle<std::byte *>(address), nbytes);
+          },
+          nb::keep_alive<1, 4>());
+  module.def("move_by_cufile", move_registered);
+}
+
 void bind_http(nb::module_ &module) {
   using Text = std::string;
   nb::class_<Response>(module, "Response")
@@ -248,6 +277,8 @@ NB_MODULE(_core, module) {
       .value("CUDA", Cause::cuda)
       .value("PINNING", Cause::pinning)
       .value("CURL", Cause::curl)
+      .value("CUFILE", Cause::cufile)
+      .value("NAMELESS", Cause::nameless)
       .value("STOPPED", Cause::stopped);
   nb::enum_<Access>(module, "Access")
       .value("BUFFERED", Access::buffered)
@@ -255,6 +286,7 @@ NB_MODULE(_core, module) {
       .value("DIRECT_UNLESS_CACHED", Access::direct_unless_cached);
   module.attr("SLOT_BYTES") = kSlotBytes;
   module.def("install_hooks", install_hooks);
+  bind_cufile(module);
   bind_files(module);
   bind_gpus(module);
   bind_http(module);

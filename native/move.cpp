@@ -2,6 +2,7 @@
 
 #include "pages.h"
 #include "pieces.h"
+#include "streams.h"
 #include "team.h"
 
 namespace gds {
@@ -9,7 +10,7 @@ namespace {
 
 constexpr std::uint64_t kBriefParts = 64;
 
-void move_on_host(Caller &caller, const Transfer &transfer, Pieces &pieces) {
+void move_in_place(Caller &caller, const Transfer &transfer, Pieces &pieces) {
   std::vector<Chunk> chunks;
   for (Piece piece; caller.check(), pieces.next(piece); chunks.clear()) {
     for (auto [position, offset, nbytes] : piece.parts)
@@ -98,12 +99,26 @@ int move(Caller &caller, const Transfer &transfer) {
     caller.let_go();
 
   together(caller, pieces.workers(), [&](Caller &worker) {
-    (transfer.ring ? bounce : move_on_host)(worker, transfer, pieces);
+    (transfer.ring ? bounce : move_in_place)(worker, transfer, pieces);
   });
   for (const Channel &channel : channels)
     if (channel.refusal())
       return channel.refusal();
   return 0;
+}
+
+void move_by_cufile(Caller &caller, const Transfer &transfer, Context context) {
+  caller.let_go();
+  Current current(context);
+  std::deque<Channel> channels;
+  for (const Extent &extent : transfer.extents)
+    channels.emplace_back(extent, transfer.direction, 0);
+  // Each call waits for the storage, so even short parts are shared out one by one.
+  Pieces pieces(channels, page_ceil(transfer.piece_bytes), transfer.workers, 1);
+  together(caller, pieces.workers(), [&](Caller &worker) {
+    Current its(context);
+    move_in_place(worker, transfer, pieces);
+  });
 }
 
 } // namespace gds

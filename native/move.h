@@ -1,4 +1,4 @@
-// The host and bounce routes.
+// The three routes.
 #pragma once
 
 #include "channel.h"
@@ -15,5 +15,8 @@ struct Transfer {
 
 // Returns once nothing is in flight, with the errno of a refusal of O_DIRECT, or 0.
 int move(Caller &caller, const Transfer &transfer);
+
+// The same for extents that have a registration, and memory on the GPU of `context`.
+void move_by_cufile(Caller &caller, const Transfer &transfer, Context context);
 
 } // namespace gds

@@ -6,7 +6,7 @@ namespace gds {
 namespace {
 
 // Less than this does not pay for waking another thread.
-constexpr std::uint64_t kLeastBytes = 512 << 10, kLeastParts = 32;
+constexpr std::uint64_t kLeastBytes = 512 << 10;
 constexpr std::uint64_t kMostParts = 2048;
 // A part this long is read by itself, and so without staging where its address allows.
 constexpr std::uint64_t kLongBytes = 512 << 10;
@@ -15,7 +15,8 @@ std::uint64_t divided(std::uint64_t amount, std::uint64_t by) { return (amount +
 
 } // namespace
 
-Pieces::Pieces(std::deque<Channel> &channels, std::size_t most_bytes, std::size_t workers)
+Pieces::Pieces(std::deque<Channel> &channels, std::size_t most_bytes, std::size_t workers,
+               std::uint64_t least_parts)
     : channels_(channels) {
   std::uint64_t parts = 0;
   for (const Channel &channel : channels)
@@ -24,7 +25,7 @@ Pieces::Pieces(std::deque<Channel> &channels, std::size_t most_bytes, std::size_
   // Two for each worker even out a late start.
   std::uint64_t shares = 2 * workers;
   piece_bytes_ = std::min(most_bytes, page_ceil(std::max(kLeastBytes, total_bytes_ / shares)));
-  piece_parts_ = std::clamp(divided(parts, shares), kLeastParts, kMostParts);
+  piece_parts_ = std::clamp(divided(parts, shares), least_parts, kMostParts);
   workers_ = std::min(workers,
                       std::max(divided(total_bytes_, piece_bytes_), divided(parts, piece_parts_)));
   skip_finished();

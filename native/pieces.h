@@ -15,8 +15,9 @@ struct Piece {
 
 class Pieces : Immovable {
 public:
-  // `most_bytes` is a multiple of a page.
-  Pieces(std::deque<Channel> &channels, std::size_t most_bytes, std::size_t workers);
+  // `most_bytes` is a multiple of a page. Fewer than `least_parts` do not pay for a thread.
+  Pieces(std::deque<Channel> &channels, std::size_t most_bytes, std::size_t workers,
+         std::uint64_t least_parts = 32);
 
   std::uint64_t total_bytes() const { return total_bytes_; }
   // A piece fits into this many bytes, and a lone part does even at its own offset within a page.

@@ -62,7 +62,9 @@ def working_cufile(cupy, tmp_path, monkeypatch):
     try:
         with cuda.load().gpu().current():
             kvikio = cufile.load()
-        monkeypatch.setattr(platform, "gds_obstacle", lambda *file: None)
+        if obstacle:
+            monkeypatch.setattr(platform, "gds_obstacle", lambda *file, write=False: None)
+            monkeypatch.setattr(cufile, "_has_dma_path", lambda: True)
         mode = kvikio.CompatMode.OFF if obstacle else kvikio.defaults.get("compat_mode")
         with kvikio.defaults.set("compat_mode", mode):
             gs.Store(tmp_path, gds="require").read("trial")

@@ -16,7 +16,8 @@ MAJOR = 4000
 P2PDMA_JSON = """{
     // NOTE: "use_pci_p2pdma": false was the default.
     "logging": {"dir": "/var//log"},  /* no comment starts within a string */
-    "properties": {"use_pci_p2pdma": true}
+    "properties": {"use_pci_p2pdma": true},
+    "block": {"nvme": {"use_pci_p2pdma": true}}
 }"""
 
 

@@ -19,7 +19,9 @@ from ._targets import Target
 def _unprefixed(path: Any) -> Any:
     if isinstance(path, list):
         return [_unprefixed(one) for one in path]
-    return stringify_path(path).removeprefix("gds::").removeprefix("gds://")
+    return (
+        stringify_path(path).removeprefix("gds://::").removeprefix("gds::").removeprefix("gds://")
+    )
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
@@ -60,7 +62,8 @@ class Tree(ChainedFileSystem):  # type: ignore[misc]
     def unstrip_protocol(self, name: str) -> str:
         if self._target.is_local:
             return f"gds://{self._spell(name)}"
-        return f"gds::{self._target.filesystem.unstrip_protocol(_unprefixed(name))}"
+        # The same as "gds::" to fsspec, but DuckDB knows a filesystem's names by "gds://".
+        return f"gds://::{self._target.filesystem.unstrip_protocol(_unprefixed(name))}"
 
     def _isfilestore(self) -> bool:
         return bool(self._target.filesystem._isfilestore())

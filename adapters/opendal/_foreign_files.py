@@ -52,6 +52,8 @@ class ForeignFile(File):
         return cast(bytes, self._call("readline", _count(size)))
 
     def readinto(self, buffer: Any) -> int:
+        if not self.readable():
+            return super().readinto(buffer)
         if isinstance(buffer, bytearray | memoryview) and memoryview(buffer).format == "B":
             return cast(int, self._call("readinto", buffer))
         return fill(to_fill(buffer), self.read)

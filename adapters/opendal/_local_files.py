@@ -45,6 +45,8 @@ class Reading(File):
             return self._file.readline(self._clamp(size))
 
     def readinto(self, buffer: Any) -> int:
+        if self.closed:
+            return super().readinto(buffer)
         out = to_fill(buffer)
         with translating:
             return self._file.readinto(out.prefix(self._clamp(out.nbytes)))

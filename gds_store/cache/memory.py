@@ -272,7 +272,7 @@ class DeviceTier(MemoryTier):
         # A pool keeps the blocks of each stream apart, and no work is ever left queued on ours.
         with gpu.current(), cupy.cuda.Stream.null:
             if (pool := self._pools.get(gpu)) is None:
-                pool = self._pools.setdefault(gpu, cupy.cuda.MemoryPool())
+                pool = self._pools.setdefault(gpu, gpu.new_pool())
                 pool.set_limit(size=self.budget_bytes)
             pointer = pool.malloc(nbytes)
         return DeviceView(pointer.ptr, nbytes, (pointer, charge))

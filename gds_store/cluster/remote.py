@@ -162,10 +162,10 @@ class Requests:
         self._roster.check()
         if not (arrays := members(batch)):
             raise ValueError("a batch that is a tuple needs at least one array")
-        if any(layout_of(array).dtype.hasobject for array in arrays):
-            raise TypeError("the array holds Python objects, which are not plain bytes")
         if any(isinstance(array, np.ma.MaskedArray) for array in arrays):
             raise TypeError("a masked array would lose its mask; give its data and mask as a tuple")
+        if any(layout_of(array).dtype.hasobject for array in arrays):
+            raise TypeError("the array holds Python objects, which are not plain bytes")
         home = allocators.allocator(device_of(arrays[0]), framework_of(arrays[0]))
         given, program = Batch.of(*map(plain, arrays)), Program(kernel)
         with self._room:

@@ -60,7 +60,8 @@ class Archive:
         """Tools leave notes beside the arrays, and macOS a "._" twin of each."""
         if member.filename.endswith(".npy"):
             return not member.filename.startswith("__MACOSX/")
-        with suppress(FormatError, RuntimeError), _translating(""), self._zip.open(member) as file:
+        damaged = _translating(f"its member {member.filename!r} is damaged")
+        with damaged, suppress(RuntimeError), self._zip.open(member) as file:  # Encrypted, say.
             return file.read(6) == b"\x93NUMPY"
         return False
 

@@ -30,6 +30,7 @@ class BlockDevice(NamedTuple):
     name: str
     raid_level: str = ""
     members: tuple[BlockDevice, ...] = ()
+    over_fabrics: bool = False
 
     def walk(self) -> list[BlockDevice]:
         """This device and all below it."""
@@ -113,4 +114,7 @@ def _describe(link: Path, depth: int) -> BlockDevice:
         folder = folder.parent
     names = list_names(folder / "slaves") if depth else []
     members = tuple(_describe(folder / "slaves" / name, depth - 1) for name in names)
-    return BlockDevice(folder.name, read_text(folder / "md/level"), members)
+    # With multipath, an NVMe drive's device is a subsystem, which holds the controllers.
+    controllers = [folder / "device", *(folder / "device").glob("nvme[0-9]*")]
+    remote = any(read_text(each / "transport") not in ("", "pcie") for each in controllers)
+    return BlockDevice(folder.name, read_text(folder / "md/level"), members, remote)

@@ -27,6 +27,9 @@ ROOT: Path = Path("/")
 _LOCAL_FILESYSTEMS = ("ext4", "xfs")
 # VAST and other appliances are mounted as NFS.
 _NETWORK_FILESYSTEMS = ("nfs", "lustre", "wekafs", "gpfs", "beegfs", "scatefs", "panfs")
+# These bring their own RDMA: their section of cufile.json, and its key for writes.
+_OWN_RDMA = {"wekafs": ("weka", "rdma_write_support"), "gpfs": ("gpfs", "gds_write_support")}
+_BEFORE_AMPERE = r"Tesla|Quadro|\b(T4G?|T\d{3,4}|[PV]100)\b"
 # NVMe, local or over fabrics, and ScaleFlux.
 _DMA_DRIVES = ("nvme", "sfd")
 
@@ -41,17 +44,17 @@ class Obstacle(NamedTuple):
     fix: str
 
 
-def gds_obstacle(fd: int, device: int | None = None) -> Obstacle | None:
+def gds_obstacle(fd: int, device: int | None = None, *, write: bool = False) -> Obstacle | None:
     """The first thing that keeps an open file from true GDS: in the machine, then in its mount.
 
     A mount that passes is not examined again. One that does not is, ever more rarely: a system
     file that could not be read, for want of descriptors say, looks like one that is missing.
     `device` is the file's `st_dev`, where that is known.
     """
-    key = ROOT, os.fstat(fd).st_dev if device is None else device
+    key = ROOT, os.fstat(fd).st_dev if device is None else device, write
     obstacle, asked = _verdicts.get(key, (None, 0))
     if not asked or (obstacle and asked.bit_count() == 1):
-        obstacle = next(obstacles(read_machine(ROOT), *locate(fd)), None)
+        obstacle = next(obstacles(read_machine(ROOT), *locate(fd), write=write), None)
     _verdicts[key] = obstacle, asked + 1
     return obstacle
 
@@ -70,21 +73,27 @@ def locate(fd: int) -> tuple[Mount | None, BlockDevice | None]:
 
 
 # For each mount, its obstacle and how often that was asked for.
-_verdicts: dict[tuple[Path, int], tuple[Obstacle | None, int]] = {}
+_verdicts: dict[tuple[Path, int, bool], tuple[Obstacle | None, int]] = {}
 
 
 def obstacles(
-    machine: Machine, mount: Mount | None, device: BlockDevice | None
+    machine: Machine, mount: Mount | None, device: BlockDevice | None, *, write: bool = False
 ) -> Iterator[Obstacle]:
     """Everything that keeps the files of a mount from GDS, the machine's faults first."""
     yield from _machine_obstacles(machine)
+    if not (machine.is_wsl or machine.can_use_nvidia_fs):
+        yield from _without_nvidia_fs(machine, mount, device)
     if mount is None:
         yield Obstacle("the file's mount is not in /proc/self/mountinfo", "Mount /proc.")
     elif mount.filesystem in _LOCAL_FILESYSTEMS:
         yield from _journal_obstacles(mount)
-        yield from _device_obstacles(machine, device) if device else ()
+        yield from _device_obstacles(device) if device else ()
     elif needs_rdma(mount):
-        yield from _network_obstacles(machine, mount)
+        yield from _network_obstacles(machine, mount, write)
+    elif mount.filesystem == "virtiofs":
+        if machine.can_use_nvidia_fs and (gaps := p2pdma_gaps(machine, "fs.virtiofs")):
+            cause = "virtiofs has GDS only by P2PDMA, which is not set up"
+            yield Obstacle(cause, f"For P2PDMA, {'; '.join(gaps)}.")
     elif mount.filesystem == "overlay":
         yield Obstacle(
             "the file is on overlayfs, which has no GDS",
@@ -99,18 +108,36 @@ def needs_rdma(mount: Mount) -> bool:
     return mount.filesystem.removesuffix("4") in _NETWORK_FILESYSTEMS
 
 
-def p2pdma_gaps(machine: Machine) -> list[str]:
-    """What must be done before cuFile can use the kernel's P2PDMA. Empty if nothing."""
+def p2pdma_gaps(machine: Machine, *sections: str) -> list[str]:
+    """What must be done before cuFile can use P2PDMA for these sections of cufile.json."""
     gaps = []
+    needed = (7, 1) if "block.raid" in sections and not machine.is_grace else (6, 2)
     version = re.match(r"(\d{1,4})\.(\d{1,4})", machine.kernel)
     # Red Hat added P2PDMA to the 5.14 kernel of its release 9.
-    if version and (int(version[1]), int(version[2])) < (6, 2) and ".el9" not in machine.kernel:
-        gaps.append("boot Linux 6.2 or later")
-    if machine.nvme_multipath:
-        gaps.append("boot with nvme_core.multipath=N")
-    if "properties" not in machine.config.p2pdma:
-        gaps.append(f"set properties.use_pci_p2pdma to true in {machine.config.path}")
+    has = (6, 2) if ".el9" in machine.kernel else version and (int(version[1]), int(version[2]))
+    if has and has < needed:
+        gaps.append("boot Linux {}.{} or later".format(*needed))
+    if not machine.is_grace:
+        if machine.gpus and all(re.search(_BEFORE_AMPERE, model) for model in machine.gpus):
+            gaps.append("use a GPU of the Ampere generation or later")
+        if machine.nvme_multipath and "block.nvme" in sections:
+            gaps.append("boot with nvme_core.multipath=N")
+        if machine.lacks_static_bar:
+            gaps.append('load the nvidia module with NVreg_RegistryDwords="RMForceStaticBar1=1"')
+    off = [s for s in ("properties", *sections) if s.split(".")[-1] not in machine.config.p2pdma]
+    if off:
+        keys = " and ".join(f"{section}.use_pci_p2pdma" for section in off)
+        gaps.append(f"set {keys} to true in {machine.config.path}")
     return gaps
+
+
+def p2pdma_sections(mount: Mount | None, top: BlockDevice | None) -> list[str]:
+    """The sections of cufile.json by which some storage gets P2PDMA."""
+    if mount and mount.filesystem == "virtiofs":
+        return ["fs.virtiofs"]
+    devices = top.walk() if top else []
+    drives = {"block.nvme" + "of" * d.over_fabrics for d in devices if not d.members}
+    return sorted(drives or {"block.nvme"}) + ["block.raid"] * any(d.raid_level for d in devices)
 
 
 def _machine_obstacles(machine: Machine) -> Iterator[Obstacle]:
@@ -137,8 +164,11 @@ def _machine_obstacles(machine: Machine) -> Iterator[Obstacle]:
             if machine.container
             else "Start udev, or in a container mount the host's /run/udev.",
         )
-    if not machine.can_use_nvidia_fs and (gaps := p2pdma_gaps(machine)):
-        yield _no_dma_driver(machine, gaps)
+    if machine.config.is_broken:
+        yield Obstacle(
+            f"cuFile cannot read {machine.config.path}, which is no valid JSON",
+            "Mend it. Comments are allowed, but a comma before a closing bracket is not.",
+        )
     if machine.config.forces_compat:
         yield Obstacle(
             "cuFile is set to use its compatibility mode for everything",
@@ -146,18 +176,25 @@ def _machine_obstacles(machine: Machine) -> Iterator[Obstacle]:
         )
 
 
-def _no_dma_driver(machine: Machine, gaps: list[str]) -> Obstacle:
+def _without_nvidia_fs(
+    machine: Machine, mount: Mount | None, device: BlockDevice | None
+) -> Iterator[Obstacle]:
+    if mount and needs_rdma(mount):
+        lack, other_way = f"{mount.filesystem} has no P2PDMA", ""
+    elif gaps := p2pdma_gaps(machine, *p2pdma_sections(mount, device)):
+        lack, other_way = "P2PDMA is not set up", f" Or use P2PDMA: {'; '.join(gaps)}."
+    else:
+        return
     if machine.nvidia_fs is None:
-        return Obstacle(
-            "the nvidia-fs module is not loaded, and P2PDMA is not set up",
-            f"{_LOAD_NVIDIA_FS}; or, for P2PDMA from NVMe drives, {' and '.join(gaps)}.",
+        cause = f"the nvidia-fs module is not loaded, and {lack}"
+        yield Obstacle(cause, f"{_LOAD_NVIDIA_FS}.{other_way}")
+    else:
+        yield Obstacle(
+            "the nvidia-fs module is loaded, but there is no /dev/nvidia-fs0",
+            "Start the container with `--device` for each /dev/nvidia-fs* of the host."
+            if machine.container
+            else "Load the module again, which makes its devices; in a container, pass them in.",
         )
-    return Obstacle(
-        "the nvidia-fs module is loaded, but there is no /dev/nvidia-fs0",
-        "Start the container with `--device` for each /dev/nvidia-fs* of the host."
-        if machine.container
-        else "Load the module again, which makes its devices; in a container, pass them in.",
-    )
 
 
 def _journal_obstacles(mount: Mount) -> Iterator[Obstacle]:
@@ -174,7 +211,7 @@ def _journal_obstacles(mount: Mount) -> Iterator[Obstacle]:
         )
 
 
-def _device_obstacles(machine: Machine, top: BlockDevice) -> Iterator[Obstacle]:
+def _device_obstacles(top: BlockDevice) -> Iterator[Obstacle]:
     devices = top.walk()
     for device in devices:
         if device.name.startswith("dm-"):
@@ -182,9 +219,7 @@ def _device_obstacles(machine: Machine, top: BlockDevice) -> Iterator[Obstacle]:
                 f"{device.name} is a device-mapper volume (LVM or encryption), which has no GDS",
                 _MOVE_TO_NVME,
             )
-        elif device.raid_level == "raid0":
-            yield from _beyond_p2pdma(machine, f"the RAID array {device.name}", "raid")
-        elif device.raid_level and device.raid_level not in machine.config.p2pdma:
+        elif device.raid_level not in ("", "raid0"):
             yield Obstacle(
                 f"{device.name} is a {device.raid_level} array, and GDS needs raid0", _MOVE_TO_NVME
             )
@@ -193,19 +228,22 @@ def _device_obstacles(machine: Machine, top: BlockDevice) -> Iterator[Obstacle]:
         yield Obstacle(f"the drive {others[0]} is not NVMe", _MOVE_TO_NVME)
 
 
-def _network_obstacles(machine: Machine, mount: Mount) -> Iterator[Obstacle]:
+def _network_obstacles(machine: Machine, mount: Mount, write: bool) -> Iterator[Obstacle]:
     kind = mount.filesystem.removesuffix("4")
     if kind == "nfs" and not {"proto=rdma", "proto=rdma6"}.intersection(mount.options):
         yield Obstacle(
             "the NFS mount does not use RDMA",
             f"Mount {mount.source} with `-o proto=rdma,port=20049`, if the server offers RDMA.",
         )
-    yield from _beyond_p2pdma(machine, mount.filesystem, kind)
-
-
-def _beyond_p2pdma(machine: Machine, storage: str, section: str) -> Iterator[Obstacle]:
-    only_p2pdma = not machine.can_use_nvidia_fs and not p2pdma_gaps(machine)
-    if only_p2pdma and section not in machine.config.p2pdma:
-        yield Obstacle(
-            f"{storage} needs nvidia-fs, and this machine has only P2PDMA", f"{_LOAD_NVIDIA_FS}."
-        )
+    if kind in _OWN_RDMA:
+        (section, key), config = _OWN_RDMA[kind], machine.config
+        if not config.rdma & {"properties", section}:
+            yield Obstacle(
+                f"{kind} needs RDMA, and cuFile has been given no RDMA device",
+                f"List the machine's RDMA addresses as rdma_dev_addr_list in {config.path}.",
+            )
+        if write and section not in config.rdma_writes:
+            yield Obstacle(
+                f"cuFile writes to {kind} through host memory",
+                f"Set fs.{section}.{key} to true in {config.path}, if the client supports it.",
+            )

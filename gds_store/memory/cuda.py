@@ -107,6 +107,17 @@ class Gpu:
         with self.current():
             return int(self.runtime.streamCreateWithFlags(self.runtime.streamNonBlocking))
 
+    def new_pool(self) -> Any:
+        """A CuPy pool for buffers that are used again and again, which cuFile registers."""
+        cuda = self.cuda.cupy.cuda
+
+        def allocate(nbytes: int) -> Any:
+            memory = cuda.Memory(nbytes)
+            owner = core.ReusedMemory(memory.ptr, nbytes, memory)
+            return cuda.MemoryPointer(cuda.UnownedMemory(memory.ptr, nbytes, owner, self.index), 0)
+
+        return cuda.MemoryPool(allocate)
+
     def fence(self, stream: object) -> Fence:
         """For a stream: CuPy's, PyTorch's, or a handle. None means all of them."""
         fence = Fence(self, None if stream is None else _handle(stream), stream)

@@ -1,4 +1,4 @@
-"""Carries out plans, by every way but cuFile."""
+"""Carries out plans."""
 
 from __future__ import annotations
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -26,14 +27,40 @@ def move(extents: list[Extent], plan: Plan, region: Region, staging_bytes: int, 
     def move_window(window: list[Extent]) -> None:
         refusals.append(_move(window, plan, region, staging_bytes, write))
 
-    if plan.around is None:
-        move_window(extents)
-    else:
-        window_bytes = _WINDOW_PIECES_PER_WORKER * max(plan.workers, 4) * plan.piece_bytes
-        for nbytes, window in _windows(extents, window_bytes):
-            check_cancelled()
-            plan.around(nbytes, partial(move_window, window))
+    _in_windows(move_window, extents, plan)
     return max(refusals)
+
+
+def move_by_cufile(extents: list[Extent], plan: Plan, region: DeviceRegion, workers: int) -> None:
+    """Files that cuFile does not know yet are registered, even those with no ranges."""
+
+    def move_window(window: list[Extent]) -> None:
+        rows, write = [], isinstance(window[0].place, ToFile)
+        with ExitStack() as named:
+            for place, (parts, _), _, _ in window:
+                if isinstance(place, ToFile):
+                    # The descriptor of a file that was made without a name never learns it.
+                    fd = named.enter_context(open(place.name(), "rb", buffering=0)).fileno()
+                    rows.append((place.registration, fd, parts))
+                else:
+                    assert isinstance(place, InFile)
+                    rows.append((place.file.registration, place.file.fd, parts))
+            context = region.gpu.live_context
+            core.move_by_cufile(rows, region.views, context, write, workers, plan.piece_bytes)
+
+    _in_windows(move_window, extents, plan._replace(workers=workers))
+
+
+def _in_windows(
+    move_window: Callable[[list[Extent]], None], extents: list[Extent], plan: Plan
+) -> None:
+    if plan.around is None:
+        return move_window(extents)
+    window_bytes = _WINDOW_PIECES_PER_WORKER * max(plan.workers, 4) * plan.piece_bytes
+    for nbytes, window in _windows(extents, window_bytes):
+        check_cancelled()
+        plan.around(nbytes, partial(move_window, window))
+    return None
 
 
 def _move(

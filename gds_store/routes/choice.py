@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 # Below these cuFile's fixed costs, per file and per call, outweigh the copy that it saves.
 WORTHWHILE_BYTES = 4 << 20
-WORTHWHILE_RUN_BYTES = 1 << 20
+WORTHWHILE_RUN_BYTES = 128 << 10
 
 
 class Choice(NamedTuple):

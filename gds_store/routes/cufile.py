@@ -1,41 +1,47 @@
-"""The cufile route: KvikIO and cuFile, straight to and from device memory.
+"""Loads cuFile, and says whether it would move a GPU's bytes by DMA.
 
-KvikIO's settings are process-wide and left alone, so the parallelism comes from our own threads.
+KvikIO finds the library, and its compatibility mode switches the route off. The core makes the
+calls: KvikIO's own do without cuFile unannounced, lose the errno, and each need the GIL.
 """
 
 from __future__ import annotations
 
 import ctypes
-import errno
 import functools
 import os
-import re
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from gds_store import system
-from gds_store.errors import Changed, GdsUnavailable
+from gds_store.errors import GdsUnavailable
+from gds_store.machine import ranks
+from gds_store.machine.platform import Obstacle
 from gds_store.memory.cuda import Gpu
-from gds_store.memory.regions import DeviceRegion, DeviceView
-from gds_store.plans import InFile, Plan, ToFile
-from gds_store.ranges import Ranges
-from gds_store.workers import for_each
 
-# Its calls are longer than a plan's pieces: by default, as long as cuFile's own largest request.
-_PIECES_PER_CALL = 4
-_LEAST_CALL_BYTES = 2 << 20
-
-_ASK_DOCTOR = "Run gds-store doctor on this path, and see cufile.log."
-_OPAQUE_FD = 1
-
-
-class _Status(ctypes.Structure):
-    _fields_ = (("code", ctypes.c_int), ("cuda_code", ctypes.c_int))
+NO_DMA = Obstacle(
+    "cuFile reports no DMA path, so it would copy through host memory",
+    "Run `gdscheck -p`. nvidia-fs needs the NVMe or NFS driver of DOCA or MLNX_OFED, and P2PDMA "
+    "needs its settings in cufile.json and in the GPU's driver.",
+)
+_SWITCHED_OFF = Obstacle(
+    "KvikIO is in compatibility mode", "Unset KVIKIO_COMPAT_MODE, and install cuFile."
+)
+_OUR_GPUS, _CUDAS_GPUS = "CUFILE_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
+# In CUfileDrvProps_t, as 32-bit words: a bit for each kind of storage that has a DMA path.
+_PROPERTIES_WORDS, _STORAGE_WORD = 64, 6
+_STORAGE_KINDS = 15
 
 
-class _Description(ctypes.Structure):
-    _fields_ = (("type", ctypes.c_int), ("fd", ctypes.c_long), ("operations", ctypes.c_void_p))
+def obstacle(gpu: Gpu) -> Obstacle | None:
+    """What keeps cuFile from DMA with a GPU. Ask only once the cheap probe has passed."""
+    with gpu.current():
+        try:
+            if load().defaults.is_compat_mode_preferred():
+                return _SWITCHED_OFF
+        except GdsUnavailable as error:
+            return Obstacle(error.cause, error.fix or "")
+        return _driver.open(gpu) or (None if _has_dma_path() else NO_DMA)
 
 
 def load() -> Any:
@@ -58,129 +64,86 @@ def _import_kvikio() -> Any:
     return kvikio
 
 
-class File:
-    """An open file as cuFile knows it. Whatever cuFile refuses is a `GdsUnavailable`."""
+class _Driver:
+    """cuFile's session. Opening it makes a context on each GPU that it may see."""
 
-    def __init__(self, place: InFile | ToFile, gpu: Gpu) -> None:
-        writable = isinstance(place, ToFile)
-        # The second is the inode that the reader holds, even if another has taken its name.
-        path = place.name() if isinstance(place, ToFile) else f"/proc/self/fd/{place.file.fd}"
-        with ExitStack() as undo:
-            with gpu.current():
-                try:
-                    self._file = undo.enter_context(_open(path, writable))
-                except GdsUnavailable:
-                    _require_name(path)
-                    raise
-            _require_name(path)
-            undo.pop_all()
-        self._call = self._file.raw_write if writable else self._file.raw_read
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._gpus: list[int] | None = None
+        self._asked = self._code = 0
 
-    def close(self) -> None:
-        self._file.close()
-
-    def move(self, runs: Ranges, region: DeviceRegion, workers: int, plan: Plan) -> None:
-        """Move runs that each lie in one view, in the direction for which the file was opened."""
-
-        def move_piece(piece: list[int]) -> None:
-            position, offset, nbytes = piece
-            with region.gpu.current():
-                _move(self._call, *region.window(position, nbytes), offset=offset)
-
-        share = -(-runs.nbytes // (workers * _LEAST_CALL_BYTES)) * _LEAST_CALL_BYTES
-        pieces = runs.cut(min(_PIECES_PER_CALL * plan.piece_bytes, share) or 1).parts.tolist()
-        for_each(move_piece, pieces, min(workers, len(pieces)))
+    def open(self, gpu: Gpu) -> Obstacle | None:
+        with self._lock:
+            self._asked += 1
+            # A try takes up to two seconds, so after a failure they get ever rarer.
+            if self._gpus is None and self._asked.bit_count() == 1:
+                with _shown(gpu) as gpus:
+                    self._code = _library(ctypes.CDLL).cuFileDriverOpen()
+                self._gpus = None if self._code else gpus
+        if self._gpus is None:
+            return Obstacle(
+                f"cuFile's driver does not open (error {self._code})",
+                "Run gds-store doctor on this path, and see cufile.log.",
+            )
+        if gpu.index not in self._gpus:
+            return Obstacle(
+                f"cuFile was opened without cuda:{gpu.index}, as this process is one rank of "
+                f"several or {_OUR_GPUS} says so",
+                f"List each GPU that the process uses in {_OUR_GPUS}.",
+            )
+        return None
 
 
-class _Nameless(GdsUnavailable, Changed):
-    """cuFile cannot go on with this version of the file, though the other routes can."""
+_driver = _Driver()
 
 
-def _require_name(path: str) -> None:
-    """cuFile opens a file a second time by its name, so that name must still be this file's."""
-    with suppress(OSError):
-        if os.path.samefile(path, os.path.realpath(path)):
-            return
-    raise _Nameless("the file has been replaced or deleted, and cuFile needs its name")
+@contextmanager
+def _shown(gpu: Gpu) -> Iterator[list[int]]:
+    """The GPUs that cuFile will take. It reads the variables once, as its driver opens."""
+    indexes = list(range(gpu.cuda.driver.gpu_count))
+    # cuFile counts as CUDA_VISIBLE_DEVICES does, and ignores its own variable beside UUIDs.
+    names = _listed(_CUDAS_GPUS)
+    numbered = len(names) >= len(indexes) and all(map(str.isdecimal, names))
+    numbers = names if numbered else list(map(str, indexes))
+    if chosen := _listed(_OUR_GPUS):
+        yield [index for index in indexes if numbers[index] in chosen] or indexes
+    elif len(indexes) == 1 or not ranks.is_one_of_several():
+        yield indexes
+    else:
+        renumbered = {_CUDAS_GPUS: ",".join(numbers)} if names and not numbered else {}
+        with _environment({_OUR_GPUS: numbers[gpu.index]} | renumbered):
+            yield [gpu.index]
 
 
-def _open(path: str, writable: bool) -> Any:
-    kvikio = load()
+def _listed(variable: str) -> list[str]:
+    return os.environ.get(variable, "").replace(",", " ").split()
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """For C libraries alone: `os.environ` stays as it is."""
     try:
-        if not kvikio.defaults.is_compat_mode_preferred():
-            with ExitStack() as undo:
-                file = undo.enter_context(kvikio.CuFile(path, "r+" if writable else "r"))
-                _try_registering(path, os.O_RDWR if writable else os.O_RDONLY)
-                undo.pop_all()
-            return file
-    except GdsUnavailable:
-        raise
-    except (OSError, RuntimeError) as error:
-        cause = f"cuFile cannot open the file ({_essence(error)})"
-        raise GdsUnavailable(cause, fix=_ASK_DOCTOR) from error
-    raise GdsUnavailable(
-        "KvikIO is in compatibility mode", fix="Unset KVIKIO_COMPAT_MODE, and install cuFile."
-    )
-
-
-def _move(call: Callable[..., int], view: DeviceView, *, offset: int) -> None:
-    system_errno = _thread_errno()
-    while view:
-        system_errno.value = 0
-        try:
-            moved = call(view, len(view), offset)
-        except RuntimeError as error:
-            raise _failure(error, system_errno.value) from error
-        if not 0 < moved <= len(view):
-            raise GdsUnavailable(f"cuFile moved no bytes at offset {offset}", fix=_ASK_DOCTOR)
-        view, offset = view[moved:], offset + moved
-
-
-def _failure(error: RuntimeError, code: int) -> Exception:
-    if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # No other route would fare better.
-        return OSError(code, os.strerror(code))
-    # cuFile reports the system's errors as -1, which KvikIO misreads as EPERM in a read.
-    if not any(os.strerror(known) in str(error) for known in (errno.EPERM, code)):
-        return GdsUnavailable(f"cuFile failed ({_essence(error)})", fix=_ASK_DOCTOR)
-    code = errno.EIO if code in (0, errno.EPERM) else code
-    return GdsUnavailable(f"cuFile failed ({os.strerror(code)})", fix=_ASK_DOCTOR, errno=code)
-
-
-def _thread_errno() -> ctypes.c_int:
-    return ctypes.c_int.from_address(_errno_location()())
-
-
-@functools.cache
-def _errno_location() -> Callable[[], int]:
-    return ctypes.PYFUNCTYPE(ctypes.c_size_t)(("__errno_location", system.libc))
-
-
-def _essence(error: Exception) -> str:
-    """KvikIO's message, without the place in its source."""
-    return re.sub(r"^.*?\.[ch]pp:\d+:? ?", "", " ".join(str(error).split()))
-
-
-def _try_registering(path: str, access: int) -> None:
-    """KvikIO answers a refusal by silently doing without cuFile, so ask cuFile too.
-
-    That comes second, so that whatever KvikIO ran short of, such as descriptors, is still short.
-    """
-    library, handle = _libcufile(), ctypes.c_void_p()
-    fd = os.open(path, access | os.O_DIRECT)
-    try:
-        description = _Description(_OPAQUE_FD, fd)
-        status = library.cuFileHandleRegister(ctypes.byref(handle), ctypes.byref(description))
-        if status.code:
-            cause = f"cuFile does not register the file (error {status.code})"
-            raise GdsUnavailable(cause, fix=_ASK_DOCTOR)
-        library.cuFileHandleDeregister(handle)
+        for name, value in variables.items():
+            os.putenv(name, value)
+        yield
     finally:
-        os.close(fd)
+        for name in variables:
+            os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)
+
+
+def _has_dma_path() -> bool:
+    """False only on the one answer that is known to mean POSIX I/O: no flag for any storage."""
+    library = _library(ctypes.PyDLL)  # These calls are over before the GIL could change hands.
+    properties, flags = (ctypes.c_uint32 * _PROPERTIES_WORDS)(), ctypes.c_int()
+    if library.cuFileDriverGetProperties(properties) or properties[_STORAGE_WORD]:
+        return True
+    if not hasattr(library, "cuFileDriverGetP2PFlags"):  # Older releases lack it.
+        return False
+    ask = library.cuFileDriverGetP2PFlags
+    return any(not ask(kind, ctypes.byref(flags)) and flags.value for kind in range(_STORAGE_KINDS))
 
 
 @functools.cache
-def _libcufile() -> ctypes.CDLL:
-    library = ctypes.CDLL("libcufile.so.0")  # the one that KvikIO has loaded
-    library.cuFileHandleRegister.restype = _Status
-    library.cuFileHandleDeregister.restype = None
-    return library
+def _library(kind: type[ctypes.CDLL]) -> ctypes.CDLL:
+    # The one that KvikIO has loaded. ctypes reads the first of CUfileError_t's two ints.
+    return kind("libcufile.so.0")

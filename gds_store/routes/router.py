@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import errno
+import os
 import warnings
 from collections.abc import Iterator
-from contextlib import closing
 from functools import partial
 
 from gds_store import movers
@@ -12,6 +13,7 @@ from gds_store.errors import Changed, GdsUnavailable
 from gds_store.machine import platform
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import DeviceRegion, HostRegion, Memory, Region
+from gds_store.movers import local
 from gds_store.plans import Extent, InFile, Plan, Plans, Request, ToFile, Tuning
 from gds_store.ranges import Ranges
 from gds_store.routes import cufile
@@ -28,7 +30,9 @@ from gds_store.routes.choice import (
     choose,
 )
 from gds_store.services.contract import Reader, Writer
-from gds_store.workers import for_each, io_depth
+from gds_store.workers import io_depth
+
+_Routed = list[tuple[Choice, Extent]]
 
 
 class Router:
@@ -77,7 +81,7 @@ class Router:
             for extent in plan.extents:
                 choice = self._choose(extent, gpu, reader.size)
                 if gpu and choice.route == "cufile":
-                    choice = self._by_cufile(extent, gpu, None, plan) or choice
+                    choice = self._register(extent, gpu) or choice
                 tally.add(choice, extent)
 
         movers.each(reader.locate(self._request(Ranges.one(0, reader.size), gpu, False)), route)
@@ -110,7 +114,7 @@ class Router:
     def _run(self, region: Region, tally: Tally, write: bool, plan: Plan) -> None:
         region = plan.into or region
         routed = [(self._choose(e, region.gpu, region.nbytes), e) for e in plan.extents]
-        done: list[tuple[Choice, Extent]] = []
+        done: _Routed = []
         if any(choice.route == "cufile" for choice, _ in routed):
             assert isinstance(region, DeviceRegion)
             done, routed = self._run_cufile(routed, plan, region)
@@ -130,67 +134,86 @@ class Router:
         if isinstance(place, InFile) and self._gds != "never":
             obstacle = platform.gds_obstacle(place.file.fd, place.file.device)
         elif isinstance(place, ToFile) and self._gds != "never":
-            obstacle = platform.gds_obstacle(place.fd)
-        return choose(Facts(transfer_bytes, extent.is_direct, obstacle), self._gds)
+            obstacle = platform.gds_obstacle(place.fd, write=True)
+        facts = Facts(transfer_bytes, extent.is_direct, obstacle)
+        choice = choose(facts, self._gds)
+        # Loading cuFile is dear, so it is asked last.
+        if choice.route == "cufile" and (obstacle := cufile.obstacle(gpu)):
+            return choose(facts._replace(obstacle=obstacle), self._gds)
+        return choice
 
     def _run_cufile(
-        self, routed: list[tuple[Choice, Extent]], plan: Plan, region: DeviceRegion
-    ) -> tuple[list[tuple[Choice, Extent]], list[tuple[Choice, Extent]]]:
+        self, routed: _Routed, plan: Plan, region: DeviceRegion
+    ) -> tuple[_Routed, _Routed]:
         """What cuFile has moved, and what is left: the short runs, and whatever it refused."""
-        done, left = [], [pair for pair in routed if pair[0].route != "cufile"]
+        chosen, left = [], []
+        for choice, extent in routed:
+            if choice.route != "cufile":
+                left.append((choice, extent))
+                continue
+            long, short = (extent, None) if self._gds == "require" else _by_length(extent, region)
+            chosen += [(choice, long)] if long else []
+            left += [(SHORT_RUNS, short)] if short else []
+        if chosen and (instead := self._by_cufile([extent for _, extent in chosen], plan, region)):
+            return [], [*left, *((instead, extent) for _, extent in chosen)]
+        return chosen, left
 
-        def run(pair: tuple[Choice, Extent]) -> None:
-            choice, extent = pair
-            if extent.ranges.nbytes:
-                # A run lies in one piece both in the file and in memory.
-                runs = extent.ranges.split(region.ends).parts
-                long = runs[:, 2] >= (0 if self._gds == "require" else WORTHWHILE_RUN_BYTES)
-                if not long.all():
-                    short = Ranges.of(runs[~long]) if long.any() else extent.ranges
-                    left.append((SHORT_RUNS, extent._replace(ranges=short)))
-                if not long.any():
-                    return
-                extent = extent._replace(ranges=Ranges.of(runs[long]))
-            if instead := self._by_cufile(extent, region.gpu, region, plan):
-                left.append((instead, extent))
-            else:
-                done.append((choice, extent))
-
-        chosen = [pair for pair in routed if pair[0].route == "cufile"]
-        for_each(run, chosen, min(len(chosen), self._tuning.threads or io_depth()))
-        return done, left
-
-    def _by_cufile(
-        self, extent: Extent, gpu: Gpu, region: DeviceRegion | None, plan: Plan
-    ) -> Choice | None:
-        """Move the runs, or with no region only open the file. Returns any fallback."""
-        place, ranges = extent.place, extent.ranges
-        assert isinstance(place, InFile | ToFile)
+    def _by_cufile(self, extents: list[Extent], plan: Plan, region: DeviceRegion) -> Choice | None:
+        """Returns the route to take instead, if cuFile refuses."""
         try:
-            with closing(cufile.File(place, gpu)) as file:
-                if region:
-                    workers = self._tuning.threads or io_depth()
-                    plan.call(ranges.nbytes, partial(file.move, ranges, region, workers, plan))
+            local.move_by_cufile(extents, plan, region, self._tuning.threads or io_depth())
         except GdsUnavailable as refusal:
-            gone = isinstance(refusal, Changed) or (isinstance(place, InFile) and _changed(place))
-            if self._gds == "require":
-                if not (gone and isinstance(place, InFile) and place.expendable):
-                    raise
+            lost = [e.place for e in extents if isinstance(e.place, InFile) and _is_lost(e.place)]
+            if self._gds == "auto":
+                if not (lost or isinstance(refusal, Changed) or refusal.cause in self._warned):
+                    self._warned.add(refusal.cause)
+                    warnings.warn(
+                        f"taking the bounce route: {refusal}", RuntimeWarning, stacklevel=2
+                    )
+                return Choice("bounce", f"no GDS: {refusal.cause}")
+            if isinstance(extents[0].place, ToFile) and refusal.errno == errno.EIO:
+                # cuFile loses the cause of a failed write. A plain one meets it again.
+                local.move(
+                    extents, plan._replace(around=None), region, self._tuning.staging_bytes, True
+                )
+            if not lost or not all(place.expendable for place in lost):
+                raise
+            for place in lost:
                 place.file.spoil()
-                return None
-            if region and not gone and refusal.cause not in self._warned:
-                self._warned.add(refusal.cause)
-                warnings.warn(f"taking the bounce route: {refusal}", RuntimeWarning, stacklevel=2)
+            if rest := [extent for extent in extents if extent.place not in lost]:
+                return self._by_cufile(rest, plan, region)
+        return None
+
+    def _register(self, extent: Extent, gpu: Gpu) -> Choice | None:
+        """As `_by_cufile`, with no bytes."""
+        nothing = extent._replace(ranges=Ranges.one(0, 0))
+        try:
+            local.move_by_cufile([nothing], Plan([]), DeviceRegion([], gpu), 1)
+        except GdsUnavailable as refusal:
+            if self._gds == "require":
+                raise
             return Choice("bounce", f"no GDS: {refusal.cause}")
         return None
 
 
-def _changed(place: InFile) -> bool:
+def _by_length(extent: Extent, region: Region) -> tuple[Extent | None, Extent | None]:
+    """The long runs and the short ones. A run lies in one piece both in the file and in memory."""
+    if len(extent.ranges.parts) == len(region.views) == 1:
+        return (extent, None) if extent.ranges.nbytes >= WORTHWHILE_RUN_BYTES else (None, extent)
+    runs = extent.ranges.split(region.ends).parts
+    long = runs[:, 2] >= WORTHWHILE_RUN_BYTES
+    if not long.any():
+        return None, extent
+    short = None if long.all() else extent._replace(ranges=Ranges.of(runs[~long]))
+    return extent._replace(ranges=Ranges.of(runs[long])), short
+
+
+def _is_lost(place: InFile) -> bool:
     try:
         place.file.verify()
+        return not os.fstat(place.file.fd).st_nlink
     except OSError:
         return True
-    return False
 
 
 def _regions(memory: Memory) -> Iterator[tuple[int, Region]]:

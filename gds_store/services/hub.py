@@ -40,6 +40,7 @@ class HubService(HttpService):
 
     def __init__(self, options: Mapping[str, str]) -> None:
         import huggingface_hub as hub
+        import huggingface_hub.constants
 
         if hub.constants.HF_HUB_OFFLINE:
             fix = "Unset it, or give the model's folder in the Hugging Face cache."

@@ -22,6 +22,7 @@ __all__ = ["Url", "label", "local_path", "open_service", "parse", "redact", "spl
 _NAME = "[A-Za-z][A-Za-z0-9+.-]*"
 _URL = re.compile(rf"({_NAME})://(.*)", re.DOTALL)
 _CHAIN = re.compile(rf"(?!https?:)(?:{_NAME}(?:://[^:]*)?::)+{_NAME}://").match
+_OUR_LINK = re.compile("(?i)gds(://)?::").match
 # What `Path`, `abspath`, `join` and stray quotes or spaces make of a URL.
 _MANGLED = re.compile(rf"""(?:^|/)[\s"']*(?:{_NAME}::)*({_NAME}):/""")
 _WEB = ("http", "https")
@@ -42,12 +43,12 @@ def parse(location: str | os.PathLike[str]) -> Url:
         InvalidPath: It would be a local path, but was surely meant as a URL.
     """
     text = os.fspath(location)
-    if text[:5].lower() == "gds::":
-        inner = parse(text[5:])
+    if link := _OUR_LINK(text):
+        inner = parse(text := text[link.end() :])
         is_ours = inner.scheme is None or (
             inner.scheme in (*_WEB, *_BUCKETS) and not _has_fsspec_settings(inner.scheme)
         )
-        return inner if is_ours else Url("fsspec", text[5:])
+        return inner if is_ours else Url("fsspec", text)
     if _CHAIN(text):
         return Url("fsspec", text)
     if not (match := _URL.fullmatch(text)):

@@ -37,6 +37,7 @@ class RawFile(io.RawIOBase):
         self._engine = engine = store._engine
         self._position = 0
         self._users = 1
+        self.went_by_cufile = False
         self._lock = threading.Lock()
         self._reader = engine.service.reader(to_readable_key(path))
         self.size = self._reader.size
@@ -55,6 +56,7 @@ class RawFile(io.RawIOBase):
                 nbytes, array, choice = self._engine.fill(self._reader, ranges, target)
         finally:
             self._leave()
+        self.went_by_cufile |= choice.route == "cufile"
         if detour:
             choice = Choice("bounce", detour + choice.reason.removeprefix(HOST.reason))
         self._engine.report(nbytes, started, choice)

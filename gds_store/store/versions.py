@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -16,6 +17,11 @@ from gds_store.paths import to_readable_key
 from gds_store.ranges import Ranges, ranges_within
 from gds_store.store.read_file import RawFile
 from gds_store.store.store import Store
+
+_GONE = (NotFound, IsADirectory, NotADirectory)
+# Registering a file with cuFile is dear, so this many stay open between reads although they rest.
+_MOST_REGISTERED = 32
+_registered: weakref.WeakSet[RawFile] = weakref.WeakSet()
 
 
 class OpenVersion:
@@ -31,6 +37,7 @@ class OpenVersion:
         # The stamp is the origin's, and a cache may yet vouch for an older version.
         self._in_doubt = lasting
         self._held: tuple[int, RawFile] | None = (os.getpid(), self._open())
+        self._resting = False
         self.size = self._held[1].size
         self.head = b""
         try:
@@ -40,7 +47,7 @@ class OpenVersion:
             raise
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_held": None, "head": b"", "_in_doubt": True}
+        return vars(self) | {"_held": None, "_resting": True, "head": b"", "_in_doubt": True}
 
     @property
     def is_versioned(self) -> bool:
@@ -65,23 +72,32 @@ class OpenVersion:
     def rest(self) -> None:
         """Hold no descriptor between reads. A remote file has none, and is dear to open."""
         if not self.store.remote:
+            self._resting = True
             self.close()
 
     def close(self) -> None:
         held, self._held = self._held, None
         if held:
+            _registered.discard(held[1])
             held[1].close()
 
     def _transfer(self, ranges: Ranges, out: Memory, detour: str | None) -> None:
         held = self._held
         if held and held[0] == os.getpid():
+            if self._resting and not self.store.remote:
+                self._require_same(self.size)
             held[1].transfer(ranges, out, detour)
         elif self.store.remote:
             self._held = held = os.getpid(), self._reopen()
             held[1].transfer(ranges, out, detour)
         else:
-            with self._reopen() as file:
+            with ExitStack() as closing:
+                file = closing.enter_context(self._reopen())
                 file.transfer(ranges, out, detour)
+                if file.went_by_cufile and len(_registered) < _MOST_REGISTERED and not self._held:
+                    _registered.add(file)
+                    self._held, self._resting = (os.getpid(), file), True
+                    closing.pop_all()
 
     def _open(self) -> RawFile:
         with Operation("open", self.path):
@@ -91,14 +107,22 @@ class OpenVersion:
             return RawFile(self.store, self.path)
 
     def _reopen(self) -> RawFile:
-        with suppress(NotFound, IsADirectory, NotADirectory), ExitStack() as undo:
+        with suppress(*_GONE), ExitStack() as undo:
             file = undo.enter_context(self._open())
-            if self._stamp_now() == self._stamp and file.size == self.size:
-                undo.pop_all()
-                return file
-        raise Changed(
-            "it was replaced or deleted after its header was read", operation="read", path=self.path
-        )
+            self._require_same(file.size)
+            undo.pop_all()
+            return file
+        raise self._changed()
+
+    def _require_same(self, size: int) -> None:
+        with suppress(*_GONE):
+            if self._stamp_now() == self._stamp and size == self.size:
+                return
+        raise self._changed()
+
+    def _changed(self) -> Changed:
+        cause = "it was replaced or deleted after its header was read"
+        return Changed(cause, operation="read", path=self.path)
 
     def _stamp_now(self) -> tuple[int, object]:
         metadata = self.store.stat(self.path)

@@ -126,7 +126,7 @@ def test_a_file_clamps_and_seeks(place):
 
 def test_a_file_describes_itself(place):
     with fsspec.open(f"{place.url}/digits", **place.options) as file:
-        assert file.info() == {"name": file.path, "type": "file", "size": 10}
+        assert file.info().items() >= {"name": file.path, "type": "file", "size": 10}.items()
 
 
 def test_a_read_after_a_listing_sees_the_new_size(place):
@@ -189,7 +189,7 @@ def test_append_and_create(place):
 @pytest.mark.parametrize("mode", ["wb", "w"])
 @pytest.mark.parametrize("compression", [None, "gzip"])
 def test_an_exception_leaves_the_old_file(place, mode, compression):
-    opened = fsspec.open(f"{place.url}/digits", mode, compression=compression, **place.options)
+    opened = place.fs.open(place.digits, mode, compression=compression)
     with pytest.raises(ZeroDivisionError), opened as file:
         file.write(b"new" if "b" in mode else "new") / 0
     gc.collect()

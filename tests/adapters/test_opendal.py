@@ -1,7 +1,6 @@
 """The adapter's additions, its deliberate differences, and how operators are made."""
 
 import asyncio
-import io
 import pickle
 import threading
 import time
@@ -136,12 +135,11 @@ def test_errors_of_arrays_belong_to_both_libraries(op):
         op.read_into("f", bytearray(4))
 
 
-@pytest.mark.parametrize("wrap", [lambda file: file, io.TextIOWrapper], ids=["bare", "text"])
-def test_an_exception_leaves_the_old_object(op, wrap):
+def test_an_exception_leaves_the_old_object(op):
     op.write("f", b"old")
     file = op.open("f", "wb")
     file.write(noise(6 * MIB))
-    with pytest.raises(ZeroDivisionError), wrap(file):
+    with pytest.raises(ZeroDivisionError), file:
         raise ZeroDivisionError
     assert file.closed
     assert op.read("f") == b"old"

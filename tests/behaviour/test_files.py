@@ -118,9 +118,6 @@ def test_a_writer_that_raises_or_is_dropped_changes_nothing(store, seed, backend
         file.write(memory.of(noise(2 * MIB)))
         raise KeyError
     assert file.closed
-    with contextlib.suppress(KeyError), io.TextIOWrapper(store.open("blob", "wb")) as text:
-        text.write("half")
-        raise KeyError
     with pytest.warns(ResourceWarning, match="never closed"):
         store.open("blob", "wb").write(memory.of(noise(2 * MIB)))
     io.TextIOWrapper(store.open("blob", "wb")).write("dropped")

@@ -75,10 +75,7 @@ class Trials:
         self._scenario.let_go()
         problems = list(self._judge(fault, outcome, opened))
         if self._on_device and sys.modules["kvikio"].bounce_buffer_free():
-            # KvikIO does not say when it does without cuFile, and a fault that has passed by the
-            # time we ask cuFile ourselves cannot be seen.
-            ending += ", by KvikIO's silent fallback"
-            problems += ["KvikIO did without cuFile"] * fault.lasting
+            problems.append("KvikIO did without cuFile")
         del outcome
         try:
             self.clean()

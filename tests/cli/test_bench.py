@@ -35,7 +35,10 @@ def test_every_route_is_measured_or_explained(cli):
     report = json.loads(out)
     assert (status, bool(errors)) == (0, True)
     names = set(report["contenders"])
-    assert names == {"plain", "host", "bounce", "cufile"} - set(reasons(report))
+    on_gpu = {"bounce", "cufile", "auto", "kvikio"} if "bounce" in names else set()
+    assert report["verdict"]
+    assert min(result["turns"] for result in report["results"]) >= 5
+    assert names == ({"plain", "host"} | on_gpu) - set(reasons(report))
     assert ("bounce" in names) == isinstance(cuda.probe(), cuda.Cuda)
     assert ("cufile" in names) == (report["dma"] is not None)
     for work in ("cached read", "cold read", "synced write", "cached read while a kernel runs"):
@@ -53,7 +56,8 @@ def test_table_of_a_machine_with_gds(cli, monkeypatch):
     monkeypatch.setenv("SIMGPU_CUFILE_MODE", "posix")
     table = cli("bench", *BRIEF).out.decode()
     assert "disproved" in table
-    assert "plain   bounce   cufile     host" in table
+    assert "plain bounce cufile auto kvikio host" in " ".join(table.split())
+    assert "this is not GDS" in table.partition("Verdict")[2] or "other processes" in table
     assert "\ncached read while a kernel runs\n" in table
     assert max(map(len, table.splitlines())) <= 100
 
@@ -95,6 +99,9 @@ def test_wrong_bytes_fail_the_run(cli, no_gpu, monkeypatch):
         ("/proc", 1, "Name a writable directory"),
         ("--max-size 5000", 2, "--max-size"),
         ("--seconds nan", 2, "--seconds"),
+        ("--compare a.json b.json", 1, "a.json: No such file"),
+        ("--compare /dev/null /dev/null", 1, "no report of gds-store bench"),
+        ("--compare a b --plot plot.png", 2, "--compare"),
         ("--plot plot.txt", 2, ".png"),
         ("--plot missing/plot.png", 1, "missing/plot.png: its directory"),
         ("--plot plot.png", 1, 'pip install ".[plot]"'),

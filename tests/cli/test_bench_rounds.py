@@ -13,8 +13,9 @@ from gds_store.cli.bench.buffers import GpuBuffers, HostBuffers
 from gds_store.cli.bench.cases import LOCAL_WORKS, Case, Work, plan_cases
 from gds_store.cli.bench.contenders import Plain, Route
 from gds_store.cli.bench.report import summarise
-from gds_store.cli.bench.rounds import Round, Rounds, WrongBytes, spread
+from gds_store.cli.bench.rounds import Rounds, WrongBytes, spread
 from gds_store.cli.bench.scratch import ScratchFile, StaysCached
+from gds_store.cli.bench.timing import Figure, Sample, take_turns
 from gds_store.cli.sizes import GIB, KIB, MIB
 from gds_store.memory import cuda
 
@@ -114,8 +115,33 @@ def test_ranges_descend_and_do_not_overlap(count, nbytes):
 
 @pytest.mark.parametrize(("samples", "p99_seconds"), [(99, None), (100, 0.5)])
 def test_figures(samples, p99_seconds):
-    result = summarise("x", Case(Work.COLD, 10**9, 2), [Round([0.5], 0.25, 3)] * samples)
-    assert result[4:] == (samples, 4, 0.5, p99_seconds, 3)
+    result = summarise("x", Case(Work.COLD, 10**9, 2), [Sample([0.5], 0.25, 3)] * samples).as_json()
+    names = ("samples", "gb_per_second", "p50_seconds", "p99_seconds", "cpu_seconds_per_gb")
+    assert [result[name] for name in names] == [samples, 4, 0.5, p99_seconds, 3]
+
+
+@pytest.mark.parametrize(("count", "figure"), [(5, (2, 0, 4)), (9, (4, 1, 7)), (25, (12, 7, 17))])
+def test_the_range_of_a_median_narrows_with_its_samples(count, figure):
+    assert Figure.of(reversed(range(count))) == figure
+
+
+def test_each_turn_has_another_opener():
+    order = []
+    take_turns({name: lambda name=name: order.append(name) for name in "abc"}, range(3))
+    assert "".join(order) == "abcbcacab"
+
+
+@pytest.mark.parametrize("work", [Work.RANGES, Work.FILES])
+def test_a_batch_in_the_wrong_order_fails(rounds, route, work):
+    case, ranges, files = Case(work, 4 * KIB, batch=8), route.read_ranges, route.read_files
+    try:
+        assert len(rounds.run(route, case, 1).latencies) == 1
+    except StaysCached as refusal:
+        pytest.skip(str(refusal))
+    route.read_ranges = lambda path, offsets, out: ranges(path, offsets[::-1], out)
+    route.read_files = lambda paths: files(paths[::-1])
+    with pytest.raises(WrongBytes):
+        rounds.run(route, case, 1)
 
 
 class MadeUpDisk:
@@ -130,9 +156,9 @@ class MadeUpDisk:
     def run(self, contender, case, count):
         if (contender.name, case.work) == ("cufile", Work.WRITE):
             raise GdsUnavailable("it will not write")
-        latencies = [0.0002 + case.size_bytes / self._bytes_per_second] * count
+        latencies = [0.0002 + case.size_bytes * case.batch / self._bytes_per_second] * count
         self.now += sum(latencies)
-        return Round(latencies, sum(latencies), 1)
+        return Sample(latencies, sum(latencies), 1)
 
 
 @pytest.mark.parametrize(("bytes_per_second", "is_cut"), [(2e9, False), (1e8, True), (1e6, True)])
@@ -144,5 +170,6 @@ def test_time_is_kept_and_what_is_cut_is_named(monkeypatch, tmp_path, bytes_per_
     cut = {what for what, why in omissions if why == schedule.NO_TIME}
     assert disk.now <= 45
     assert bool(cut) == is_cut
+    assert min(result.turns for result in results) >= 5
     assert {str(r.case) for r in results if r.contender == "host"} | cut >= set(map(str, cases))
     assert ("synced write, 4 KiB by cufile", "it will not write") in omissions

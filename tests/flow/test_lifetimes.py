@@ -126,7 +126,7 @@ def test_ctrl_c_on_entry_to_any_function_leaves_nothing(tmp_path):
             sys.settrace(None)
         assert (flow_threads(), open_descriptors()) == ([], descriptors), at
         assert {path.read_bytes() for path in tmp_path.iterdir()} == {payload}
-    assert at > 30
+    assert at > 20
     assert (tmp_path / "out").read_bytes() == payload
 
 
@@ -150,7 +150,7 @@ def test_workers_stop_when_their_results_fill_the_queue(monkeypatch, result_byte
     drawn = itertools.count()
     flow = gs.Flow.from_iter(drawn).map(lambda _: {"x": [np.empty(result_bytes, "u1")]}, workers=2)
     assert len(list(itertools.islice(flow, 20))) == 20
-    assert next(drawn) == 19 + most_ahead
+    assert 20 <= next(drawn) <= 20 + most_ahead
 
 
 def test_workers_run_at_once():

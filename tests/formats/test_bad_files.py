@@ -90,7 +90,7 @@ BAD = [
     ("cannot be parsed", npy_with("[" * 50_000)),
     ("cannot be parsed", npy_with(shape="-" * 20_000 + "1")),
     ("truncated or damaged", zipped(npy_with())[:-30]),
-    ("member 'notes.txt': it is not a .npy", zipped(b"some notes", "notes.txt")),
+    ("holds no .npy file", zipped(b"some notes", "notes.txt")),
     ("truncated: its data", zipped(npy_with(shape="(2,)"))),
     ("encrypted", zipped(npy_with(), flag_bits=1)),
     ("not by deflate", zipped(npy_with(), method=zipfile.ZIP_BZIP2)),

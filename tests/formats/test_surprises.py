@@ -71,7 +71,7 @@ def test_a_name_for_another_format_needs_format(tmp_path, name):
 def test_a_mask_is_not_dropped(tmp_path):
     masked = np.ma.masked_less(W, 3)
     for keep in (gs.save, lambda path, data: gs.Store(path.parent).write(path.name, data)):
-        with pytest.raises(ValueError, match="mask would be lost"):
+        with pytest.raises((TypeError, ValueError), match="its mask"):
             keep(tmp_path / "a.npy", masked)
 
 

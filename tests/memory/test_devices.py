@@ -68,7 +68,7 @@ def test_a_gpu_that_is_not_there(cupy):
         gs.Store("memory://", device="cuda:99")
 
 
-@pytest.mark.parametrize("device", ["gpu", "cuda:", "cuda:-1", "cuda:x", "cpu:0", "CUDA", 0])
+@pytest.mark.parametrize("device", ["gpu", "cuda:", "cuda:-1", "cuda:x", "CUDA", -1])
 def test_a_device_must_be_well_spelt(device):
     with pytest.raises(ValueError, match="device must be"):
         gs.Store("memory://", device=device)

@@ -1,4 +1,6 @@
 import errno
+import gc
+import resource
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -60,10 +62,126 @@ def test_a_refused_registration_warns_once_or_raises(simgpu, blob, cupy, code):
     assert store.read_into("blob", out).route == "cufile"
 
 
-def test_a_refusal_that_begins_with_kvikios_registration_is_not_hidden(simgpu, blob):
-    simgpu.fail("cuFileHandleRegister", 5030, skip=1, times=-1)
-    with pytest.raises(gs.GdsUnavailable, match="5030"):
-        gs.Store(blob.parent, gds="require").read("blob")
+def test_one_refused_registration_is_never_passed_off_as_cufile(simgpu, blob, cupy):
+    simgpu.fail("cuFileHandleRegister", 5030)
+    with pytest.warns(RuntimeWarning, match="5030"):
+        assert read(blob.parent, cupy, page_cache="bypass").route == "bounce"
+
+
+def test_without_a_dma_path_auto_bounces_and_require_raises(simgpu, blob, cupy):
+    simgpu.claim_dma(False)
+    before, store = simgpu.count("cuFileRead"), gs.Store(blob.parent, page_cache="bypass")
+    for told in (store.explain("blob"), read(blob.parent, cupy, page_cache="bypass")):
+        assert (told.route, "no DMA path" in told.reason) == ("bounce", True)
+    strict = gs.Store(blob.parent, gds="require")
+    for call in (lambda: strict.read("blob"), lambda: strict.write("new", cupy.empty(1))):
+        with pytest.raises(gs.GdsUnavailable, match=r"no DMA path.*gdscheck"):
+            call()
+    assert simgpu.count("cuFileRead") == before
+
+
+def test_no_other_answer_about_dma_is_a_refusal(simgpu, blob, cupy):
+    simgpu.claim_dma(False)
+    simgpu.fail("cuFileDriverGetProperties", 5030, times=-1)
+    assert read(blob.parent, cupy, gds="require").route == "cufile"
+
+
+RANK = """
+    import os, sys, simgpu, gds_store as gs
+    store = gs.Store(sys.argv[1], page_cache="bypass", on_transfer=lambda t: print(t.route))
+    store.read("blob", size=1, device="cuda:1")
+    if "UUIDS" in os.environ:
+        os.environ["CUDA_VISIBLE_DEVICES"] = "GPU-51,GPU-52"
+    store.read("blob", device="cuda:1")
+    print(*simgpu.active_devices(), flush=True)
+    store.read("blob", device="cuda:0")
+    sys.stdout.flush()
+    os.system("echo $CUFILE_VISIBLE_DEVICES.")
+"""
+
+
+@pytest.mark.parametrize(
+    ("variables", "is_rank"),
+    [
+        ("", False),
+        ("SLURM_LOCALID=0", False),
+        ("LOCAL_RANK=1", True),
+        ("LOCAL_RANK=0 CUDA_VISIBLE_DEVICES=1,0", True),
+        ("OMPI_COMM_WORLD_LOCAL_RANK=1 UUIDS=1", True),
+    ],
+)
+def test_a_rank_gets_no_context_on_the_others_gpus(simgpu, blob, variables, is_rank):
+    if not simgpu.gds_enabled():
+        pytest.skip("needs the machine of tests/simgpu/run --gds")
+    printed = python(RANK, blob.parent, **dict(pair.split("=") for pair in variables.split()))
+    expected = ["cufile", "1", "bounce", "."] if is_rank else ["cufile", "0 1", "cufile", "."]
+    assert printed.splitlines()[1:] == expected
+
+
+def test_an_open_file_and_a_lazy_array_register_once(simgpu, blob, cupy):
+    store, rows = gs.Store(blob.parent, gds="require"), cupy.arange(4096).reshape(64, 64)
+    gs.save((store, "rows.npy"), rows)
+    descriptors, before = open_descriptors(), simgpu.count("cuFileHandleRegister")
+    lazy = gs.open_array((store, "rows.npy"))
+    with store.open("blob") as file, store.open("copy", "wb") as copy:
+        for row in range(5):
+            copy.write(file.read_array(1000))
+            assert lazy[row].tobytes() == rows[row].tobytes()
+    assert simgpu.count("cuFileHandleRegister") - before == 3
+    assert (blob.parent / "copy").read_bytes() == PAYLOAD[:5000]
+    gs.save((store, "rows.npy"), rows + 1)
+    with pytest.raises(gs.Changed):
+        lazy[0]
+    del lazy
+    gc.collect()
+    assert open_descriptors() == descriptors
+
+
+def test_many_lazy_arrays_hold_few_descriptors(blob, cupy):
+    store = gs.Store(blob.parent, gds="require")
+    gs.save((store, "a.npy"), cupy.arange(9))
+    before, arrays = open_descriptors(), [gs.open_array((store, "a.npy")) for _ in range(100)]
+    assert {int(array[3]) for array in arrays} == {3}
+    assert open_descriptors() - before <= 100
+
+
+def test_reused_buffers_are_registered_once_and_released(simgpu, blob):
+    counted = ("cuFileBufRegister", "cuFileBufDeregister")
+    before = [simgpu.count(name) for name in counted]
+    chunks = gs.Flow.from_chunks(
+        (gs.Store(blob.parent, gds="require"), "blob"), chunk_bytes=1 << 18
+    )
+    firsts = chunks.map_gpu(
+        lambda x: x[:, :1].copy(), devices=["cuda"], batching=gs.batching.Fixed(1)
+    )
+    assert b"".join(item.tobytes() for item in firsts) == PAYLOAD[:: 1 << 18]
+    gc.collect()
+    made, released = (simgpu.count(name) - n for name, n in zip(counted, before, strict=True))
+    assert 0 < made == released <= 6
+
+
+def test_a_model_of_middle_sized_tensors_goes_by_cufile(blob, cupy):
+    tensors = {f"w{n}": cupy.full(220_000, n, "u1") for n in range(40)}
+    gs.save(blob.parent / "model.safetensors", tensors)
+    drop_from_cache(blob.parent / "model.safetensors")
+    seen = []
+    loaded = gs.load((gs.Store(blob.parent, on_transfer=seen.append), "model.safetensors"))
+    assert all(loaded[name].tobytes() == tensor.tobytes() for name, tensor in tensors.items())
+    assert sum(t.nbytes for t in seen if t.route == "cufile") == 40 * 220_000
+
+
+def test_a_write_keeps_the_cause_that_cufile_loses(blob, cupy):
+    limits, data = resource.getrlimit(resource.RLIMIT_FSIZE), cupy.empty(MIB // 4, "u1")
+    with gs.Store(blob.parent, gds="require").open("big", "wb") as file:
+        file.write(cupy.empty(64 * MIB, "u1"))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (64 * MIB, limits[1]))
+        try:
+            with pytest.raises(OSError, match="File too large") as caught:
+                file.write(data)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            file.abandon()
+    assert caught.value.errno == errno.EFBIG
 
 
 def test_short_counts_are_continued(simgpu, blob):
@@ -73,7 +191,7 @@ def test_short_counts_are_continued(simgpu, blob):
     assert (blob.parent / "copy").read_bytes() == PAYLOAD
 
 
-@pytest.mark.parametrize(("code", "cause"), [(errno.EIO, "Input/output error"), (5030, "nternal")])
+@pytest.mark.parametrize(("code", "cause"), [(errno.EIO, "Input/output error"), (5030, "5030")])
 def test_an_error_halfway_is_raised_with_its_cause(simgpu, blob, cupy, code, cause):
     store = gs.Store(blob.parent, gds="require")
     for function, call in [
@@ -146,7 +264,7 @@ def test_a_version_that_lost_its_name_is_left_to_bounce(blob):
 
 def test_a_fault_of_cuda_on_a_new_thread_is_ours_and_leaves_no_file_open(simgpu, blob):
     store = gs.Store(blob.parent, gds="require")
-    faults = [("cuDeviceGetCount", 0), *(("cuCtxSetCurrent", skip) for skip in range(8))]
+    faults = [*(("cuCtxSetCurrent", skip) for skip in range(8))]
     before, errors = open_descriptors(), []
     for function, skip in faults:
         simgpu.fail(function, 999, skip=skip)

@@ -1,5 +1,6 @@
 """The probe, on made-up machines."""
 
+import json
 import os
 import resource
 import shutil
@@ -12,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gds_store.machine import platform
+from gds_store.machine import platform, ranks
 from gds_store.machine.facts import read_machine
 from gds_store.machine.mounts import find_mount, parse_mountinfo
 from tests import machines
@@ -70,8 +71,9 @@ def test_typical_machine(root, fd, build):
         ("ext4", "rw", ["without an explicit data=ordered"]),
         ("ext4", "rw,data=writeback", ["with data=writeback"]),
         ("xfs", "rw", []),
-        ("wekafs", "rw", []),
-        ("gpfs", "rw", []),
+        ("wekafs", "rw", ["rdma_dev_addr_list"]),
+        ("gpfs", "rw", ["rdma_dev_addr_list"]),
+        ("virtiofs", "rw", ["fs.virtiofs.use_pci_p2pdma"]),
         ("beegfs", "rw", []),
         ("nfs4", "rw,proto=rdma6", []),
         ("nfs", "rw,proto=tcp,mountproto=rdma", ["does not use RDMA"]),
@@ -124,7 +126,13 @@ def test_one_capable_gpu_is_enough(root, fd):
         ("sys/module/nvme_core/parameters/multipath", "Y\n", ["nvme_core.multipath=N"]),
         ("etc/cufile.json", '{"properties": {/* "use_pci_p2pdma": true */}}', ["use_pci_p2pdma"]),
         ("etc/cufile.json", '{"properties": [], "fs": 3}', ["use_pci_p2pdma"]),
-        ("etc/cufile.json", "[" * 100_000, ["use_pci_p2pdma"]),
+        ("etc/cufile.json", "[" * 100_000, ["no valid JSON", "use_pci_p2pdma"]),
+        ("etc/cufile.json", machines.P2PDMA_JSON[:-1] + ",}", ["no valid JSON", "use_pci_p2pdma"]),
+        ("etc/cufile.json", '{"properties": {"use_pci_p2pdma": true}}', ["set block.nvme.use_pci"]),
+        ("sys/devices/block/nvme0n1/device/transport", "rdma", ["set block.nvmeof.use_pci"]),
+        ("proc/driver/nvidia/params", 'RegistryDwords: ""', ["RMForceStaticBar1=1"]),
+        ("proc/driver/nvidia/params", 'RegistryDwords: "RMForceStaticBar1=1;ForceP2P=0"', []),
+        ("proc/driver/nvidia/gpus/0000:00:00.0/information", "Model: Tesla T4", ["Ampere"]),
         ("sys/module/nvidia_fs/version", "2.26.6", []),
     ],
     ids=lambda value: str(value)[:30],
@@ -134,15 +142,76 @@ def test_p2pdma_requirements(root, fd, name, content, expected):
     assert_obstacles(fd, *expected)
 
 
-def test_p2pdma_reaches_raid_and_lustre_only_where_configured(root, fd):
+def configure(tree, **sections):
+    """Each of `sections` lists the kinds of storage that get P2PDMA."""
+    on = {"use_pci_p2pdma": True}
+    settings = {name: dict.fromkeys(kinds, on) for name, kinds in sections.items()}
+    return tree.write("etc/cufile.json", json.dumps({"properties": on, **settings}))
+
+
+@pytest.mark.parametrize("filesystem", ["lustre", "beegfs"])
+def test_no_setting_gives_p2pdma_to_a_parallel_file_system(root, fd, filesystem):
+    configure(machines.p2pdma_host(root), fs=[filesystem]).mount(filesystem, "server:/scratch")
+    assert_obstacles(fd, f"{filesystem} has no P2PDMA")
+
+
+def test_p2pdma_on_raid_needs_linux_7_1_or_grace(root, fd):
     tree = machines.p2pdma_host(root).volume("md0", "nvme0n1", raid_level="raid0")
-    tree.mount("lustre", "mds@o2ib:/scratch")
-    assert_obstacles(fd, "lustre needs nvidia-fs")
     tree.mount("xfs", "/dev/md0")
-    assert_obstacles(fd, "md0 needs nvidia-fs")
-    on = '{"use_pci_p2pdma": true}'
-    tree.write("etc/cufile.json", f'{{"properties": {on}, "block": {{"raid": {on}}}}}')
+    assert_obstacles(fd, "Linux 7.1 or later; set block.raid.use_pci_p2pdma")
+    configure(tree, block=["nvme", "raid"]).write("proc/sys/kernel/osrelease", "7.1.0")
     assert_obstacles(fd)
+    tree.write("proc/sys/kernel/osrelease", "6.8.0").gpus("NVIDIA GH200 480GB")
+    assert_obstacles(fd)
+
+
+def test_grace_needs_neither_multipath_off_nor_a_static_bar(root, fd):
+    tree = machines.p2pdma_host(root).write("sys/module/nvme_core/parameters/multipath", "Y")
+    tree.write("proc/driver/nvidia/params", 'RegistryDwords: ""')
+    tree.write("sys/devices/soc0/soc_id", "jep106:036b:0241")
+    assert_obstacles(fd)
+
+
+def test_virtiofs_has_p2pdma(root, fd):
+    configure(machines.p2pdma_host(root), fs=["virtiofs"]).mount("virtiofs", "share")
+    assert_obstacles(fd)
+
+
+@pytest.mark.parametrize(
+    ("filesystem", "section", "key"),
+    [("wekafs", "weka", "rdma_write_support"), ("gpfs", "gpfs", "gds_write_support")],
+)
+def test_weka_and_gpfs_write_by_posix_unless_told(root, fd, filesystem, section, key):
+    settings = {"properties": {"rdma_dev_addr_list": ["mlx5_0"]}}
+    tree = machines.dgx(root).mount(filesystem, "data")
+    tree.write("etc/cufile.json", json.dumps(settings))
+    assert platform.gds_obstacle(fd) is None
+    assert key in platform.gds_obstacle(fd, write=True).fix
+    tree.write("etc/cufile.json", json.dumps(settings | {"fs": {section: {key: True}}}))
+    assert platform.gds_obstacle(fd, write=True) is None
+
+
+@pytest.mark.parametrize(("value", "forced"), [("TRUE", True), ("1", False), ("false", False)])
+def test_only_the_word_true_is_true(root, monkeypatch, value, forced):
+    monkeypatch.setenv("CUFILE_FORCE_COMPAT_MODE", value)
+    assert read_machine(root).config.forces_compat == forced
+
+
+@pytest.mark.parametrize(
+    ("variables", "several"),
+    [
+        ("LOCAL_RANK=0", True),
+        ("LOCAL_RANK=-1", False),
+        ("LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 WORLD_SIZE=4", False),
+        ("SLURM_LOCALID=0 SLURM_NTASKS=8", True),
+        ("SLURM_LOCALID=0 SLURM_NTASKS=8 SLURM_STEP_NUM_TASKS=1", False),
+        ("SLURM_LOCALID=0 SLURM_NTASKS=1 LOCAL_RANK=3", True),
+        ("MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2", True),
+    ],
+)
+def test_ranks(monkeypatch, variables, several):
+    monkeypatch.setattr(os, "environ", dict(pair.split("=") for pair in variables.split()))
+    assert ranks.is_one_of_several() == several
 
 
 def test_environment_overrides_the_system_configuration(root, fd, tmp_path, monkeypatch):
@@ -150,6 +219,7 @@ def test_environment_overrides_the_system_configuration(root, fd, tmp_path, monk
     (tmp_path / "mine.json").write_text("{}")
     monkeypatch.setenv("CUFILE_ENV_PATH_JSON", str(tmp_path / "mine.json"))
     assert_obstacles(fd, "mine.json")
+    (tmp_path / "mine.json").write_text('{"block": {"nvme": {"use_pci_p2pdma": true}}}')
     monkeypatch.setenv("CUFILE_USE_PCIP2PDMA", "true")
     assert_obstacles(fd)
     monkeypatch.setenv("CUFILE_FORCE_COMPAT_MODE", "true")

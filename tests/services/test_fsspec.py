@@ -80,14 +80,17 @@ def test_round_trip_through_a_pickled_store(place, size):
     assert s3_tools.SECRET not in repr(store)
 
 
-@pytest.mark.parametrize("new", [b"b" * 100, b"b", None], ids=["same size", "shorter", "deleted"])
+@pytest.mark.parametrize(
+    "new", [b"b" * 9 * MIB, b"b", None], ids=["same size", "shorter", "deleted"]
+)
 def test_a_read_does_not_mix_versions(place, new):
     fs, root = place
-    fs.pipe_file(f"{root}/f", b"a" * 100)
+    fs.pipe_file(f"{root}/f", b"a" * 9 * MIB)
     with store_of(place).open("f") as file:
         assert file.read_array(10).tobytes() == b"a" * 10
         time.sleep(0.02)  # A local file is told by its time, which moves in ticks.
         fs.rm_file(f"{root}/f") if new is None else fs.pipe_file(f"{root}/f", new)
+        file.seek(8 * MIB)
         with pytest.raises(gs.Changed):
             file.read_array(10)
 

@@ -74,7 +74,7 @@ def test_a_password_in_the_url_is_sent_but_never_shown(store, site):
         (Response(206, {"Content-Range": "bytes 5-4/9"}, b"x"), "senseless range"),
         (Response(206, {"Content-Range": "bytes 0-3/9"}, b"x"), "senseless range"),
         (Response(206, {"Content-Range": "bytes 5-5/9"}, b"x"), "another range"),
-        (Response(200, {"Content-Length": None}, b"x", cut_at=1), "size"),
+        (Response(200, {"Content-Length": None}, b"x", cut_at=1), "no length"),
         (Response(418), "418"),
         (Response(302, {"Location": "http://[oops"}), "invalid URL|failed"),
     ],
@@ -96,8 +96,7 @@ def test_no_signature_reaches_the_log(store, site, caplog, capfd):
 def test_a_refused_range_is_not_taken_for_an_empty_object(store, site):
     site.fault = lambda request, answer: Response(416) if request.range else answer(request)
     assert store.stat("blob").size == len(PAYLOAD)
-    with pytest.raises(gs.StoreError):
-        store.read("blob")
+    assert store.read("blob").tobytes() == PAYLOAD
 
 
 def test_times_are_in_utc(store, site):

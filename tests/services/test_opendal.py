@@ -259,7 +259,7 @@ def test_azures_connection_string_serves_its_own_account_alone(monkeypatch):
 
 def test_a_hugging_face_folder_becomes_the_root():
     resolved = settings.resolve("hf", "datasets/org/set@main/a/b", {})
-    assert resolved == ("hf://datasets/org/set@main", {"root": "a/b"})
+    assert (resolved[1]["repo_id"], resolved[1]["root"]) == ("org/set", "a/b")
 
 
 @pytest.mark.parametrize(

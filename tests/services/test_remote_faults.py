@@ -50,7 +50,7 @@ def on_data(fault, times=None):
     seen = itertools.count()
 
     def choose(request, answer):
-        is_data = request.range and request.range != (0, 1)
+        is_data = request.method == "GET" and request.range != (0, 1)
         return (
             fault(request, answer)
             if is_data and (not times or next(seen) < times)
@@ -104,7 +104,9 @@ def test_a_lasting_fault_is_one_error_after_the_attempts(remote, fault):
         remote.store(layers=[gs.layers.Retry(attempts=3)]).read("blob", size=5000)
     assert isinstance(caught.value, ConnectionError)
     # libcurl takes a hang-up on a kept connection for one that was stale, and connects anew.
-    assert len(data_ranges(remote.proxy)) == 3 + ((remote.kind, fault) == ("http", "hang-up"))
+    # On S3 a signed URL gets one try before the bucket's own client.
+    expected = 3 + (fault == "hang-up" and remote.kind == "http") + (remote.kind == "s3")
+    assert len(data_ranges(remote.proxy)) == expected
     assert "dummy-secret" not in "".join(traceback.format_exception(caught.value))
 
 

@@ -25,7 +25,7 @@ def gds():
     import simgpu
 
     if not simgpu.gds_enabled():
-        pytest.skip("the cuFile double works only under tests/simgpu/run --gds")
+        pytest.skip("needs the machine of tests/simgpu/run --gds")
 
 
 @pytest.fixture(scope="session")

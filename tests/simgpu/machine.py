@@ -22,7 +22,8 @@ def system_files(*, gds: bool) -> dict[str, str]:
         "sys/module/nvidia/version": DRIVER_VERSION,
         "sys/module/nvme_core/parameters/multipath": "N",
         f"{DRIVE}/dev": "259:0",
-        "run/udev/data/b259:0": "E:ID_FS_TYPE=ext4",
+        "proc/modules": "nvidia 1 0 - Live 0x0",
+        "run/udev/data/b259:0": "E:ID_FS_USAGE=filesystem\nE:ID_FS_TYPE=ext4",
         "dev/nvidiactl": "",
         "dev/nvme0n1": "",
     }

@@ -79,10 +79,10 @@ def test_auto_hides_a_failed_registration(code, data, data_path, zeros, contents
         kvikio.CuFile(data_path)
 
 
-def test_auto_reads_without_gds(python, data_path):
+def test_auto_takes_cufile_though_it_has_no_dma_path(python, data_path):
     code = f"""
 import cupy, kvikio, simgpu
 with kvikio.CuFile({str(data_path)!r}) as file:
     print(file.read(cupy.empty(1 << 20, "u1")), simgpu.count("cuFileRead"))
 """
-    assert python(code, SIMGPU_GDS="0", KVIKIO_COMPAT_MODE="AUTO").stdout == "1048576 0\n"
+    assert python(code, SIMGPU_CLAIM_DMA="0", KVIKIO_COMPAT_MODE="AUTO").stdout == "1048576 1\n"

@@ -14,9 +14,10 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from gds_store.cli.bench import table
+from gds_store.cli.bench import compare, table
 from gds_store.cli.bench.cases import SMALLEST_BYTES
 from gds_store.cli.bench.plot import check_plot, draw
+from gds_store.cli.bench.report import Report
 from gds_store.cli.bench.run import measure, measure_remote
 from gds_store.cli.locations import is_remote, label_of, local_path
 from gds_store.cli.options import Options, merged
@@ -43,8 +44,19 @@ def bench(
         Path | None, typer.Option(metavar="FILE", help="Also draw a .png, .svg or .pdf.")
     ] = None,
     options: Options = None,
+    saved: Annotated[
+        tuple[Path, Path] | None,
+        typer.Option("--compare", metavar="A.json B.json", help="Show two saved reports instead."),
+    ] = None,
 ) -> None:
-    """Compare the routes with the plain way, in a scratch file in or beside PATH."""
+    """Say whether GDS is worth it, by timing each route in a scratch file in or beside PATH."""
+    console = Console(highlight=False)
+    console.width = min(console.width, table.WIDTH) if console.is_terminal else table.WIDTH
+    if saved:
+        if plot or options or path != ".":
+            raise typer.BadParameter("it takes no PATH, --plot or -o", param_hint="--compare")
+        a, b = map(Report.read, saved)
+        return _put_json(compare.as_json(a, b)) if as_json else compare.show(a, b, console)
     if not max_size or max_size % SMALLEST_BYTES:
         raise typer.BadParameter("it must be 4K or a multiple of that", param_hint="--max-size")
     if not 0 < seconds < float("inf"):
@@ -60,14 +72,12 @@ def bench(
             report = measure(real if real.is_dir() else real.parent, max_size, seconds, announce)
         else:
             report = measure_remote(path, merged(options), max_size, seconds, announce)
-    if as_json:
-        put_lines(json.dumps(report.as_json(), indent=2).splitlines())
-    else:
-        console = Console(highlight=False)
-        console.width = min(console.width, table.WIDTH) if console.is_terminal else table.WIDTH
-        table.show(report, console)
-    if plot:
-        draw(report, plot)
+    _put_json(report.as_json()) if as_json else table.show(report, console)
+    return draw(report, plot) if plot else None
+
+
+def _put_json(value: object) -> None:
+    put_lines(json.dumps(value, indent=2).splitlines())
 
 
 def _real_path(argument: str) -> Path:

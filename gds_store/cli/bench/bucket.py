@@ -13,6 +13,7 @@ import numpy as np
 from gds_store import PermissionDenied, StoreError, Unsupported
 from gds_store.cli.bench.buffers import Buffers
 from gds_store.cli.bench.cases import Work
+from gds_store.cli.bench.contenders import Contender
 from gds_store.cli.bench.scratch import Scratch
 from gds_store.cli.locations import blaming, locate
 from gds_store.memory.allocators import Array
@@ -91,7 +92,7 @@ class ScratchObject(Scratch):
             self._bucket.delete(path.name)
 
 
-class PlainOpendal:
+class PlainOpendal(Contender):
     """The plain way to a remote object."""
 
     name = "plain"

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
+from gds_store.cli.bench.timing import LEAST_TURNS, Figure, timed
 from gds_store.memory import host
 from gds_store.memory.allocators import Array
 from gds_store.memory.host import Bytes
+
+_LINK_BYTES = 64 << 20
 
 
 class HostBuffers:
@@ -21,6 +26,9 @@ class HostBuffers:
     def wipe(self, array: Array) -> None:
         if array.flags.writeable:  # opendal's bytes are not.
             array.fill(0)
+
+    def empty(self, nbytes: int) -> Array:
+        return host.empty(nbytes)
 
     def from_host(self, array: Bytes) -> Array:
         return array
@@ -46,6 +54,22 @@ class GpuBuffers:
     def wipe(self, array: Array) -> None:
         array.data.memset(0, array.nbytes)
         self._wait()
+
+    def empty(self, nbytes: int) -> Array:
+        return self._cupy.empty(nbytes, "uint8")
+
+    def link_gb_per_second(self) -> Figure:
+        """What a copy from pinned memory gets, with no storage behind it."""
+        out = self.landing[:_LINK_BYTES]
+        memory = self._cupy.cuda.PinnedMemory(len(out))
+        (pinned := np.asarray(host.view_at(memory.ptr, len(out), memory))).fill(1)
+
+        def copy() -> None:
+            out.set(pinned)
+            self._wait()
+
+        sample, _ = timed([copy] * (1 + 2 * LEAST_TURNS))
+        return Figure.of(len(out) / 1e9 / seconds for seconds in sample.latencies[1:])
 
     def from_host(self, array: Bytes) -> Array:
         on_gpu = self._cupy.asarray(array)

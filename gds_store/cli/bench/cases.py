@@ -2,60 +2,73 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
-from gds_store.cli.sizes import GIB, KIB, MIB, format_size
+from gds_store.cli.sizes import KIB, MIB, format_size
 
 SMALLEST_BYTES = 4 * KIB
 MOST_THREADS = 16
 
-_SIZES = (SMALLEST_BYTES, 64 * KIB, MIB, 16 * MIB, 128 * MIB, GIB)
-_CONCURRENT = ((4 * KIB, 4), (4 * KIB, MOST_THREADS), (MIB, 4), (MIB, MOST_THREADS), (16 * MIB, 4))
-_BESIDE_KERNEL_SIZES = (4 * KIB, MIB, 16 * MIB)
-
 
 class Work(StrEnum):
-    CACHED = "cached read"
     COLD = "cold read"
+    CACHED = "cached read"
+    RANGES = "cold scattered ranges"
+    FILES = "cold small files"
     WRITE = "synced write"
     BESIDE_KERNEL = "cached read while a kernel runs"
     REMOTE_READ = "read"
     REMOTE_WRITE = "write"
 
 
-LOCAL_WORKS = [Work.CACHED, Work.COLD, Work.WRITE, Work.BESIDE_KERNEL]
-REMOTE_WORKS = [Work.REMOTE_READ, Work.REMOTE_WRITE]
+COLD_WORKS = {Work.COLD, Work.RANGES, Work.FILES}
+REMOTE_WORKS = {Work.REMOTE_READ, Work.REMOTE_WRITE}
+LOCAL_WORKS = set(Work) - REMOTE_WORKS
 
 
 class Case(NamedTuple):
-    """Transfers of `size_bytes` each, which `threads` callers make at once."""
+    """Calls that `threads` callers make at once. Each moves `batch` pieces of `size_bytes`."""
 
     work: Work
     size_bytes: int
     threads: int = 1
+    batch: int = 1
 
     @property
     def flight_bytes(self) -> int:
-        return self.size_bytes * self.threads
+        return self.size_bytes * self.threads * self.batch
+
+    @property
+    def shape(self) -> str:
+        batch = f"{self.batch} x " if self.batch > 1 else ""
+        threads = f" on {self.threads} threads" if self.threads > 1 else ""
+        return f"{batch}{format_size(self.size_bytes)}{threads}"
 
     def __str__(self) -> str:
-        threads = f" on {self.threads} threads" if self.threads > 1 else ""
-        return f"{self.work}, {format_size(self.size_bytes)}{threads}"
+        return f"{self.work}, {self.shape}"
 
 
-def plan_cases(works: list[Work], largest_bytes: int, file_bytes: int) -> list[Case]:
-    """The cases that a file of this size has room for, the cheapest first."""
-    sizes = {size for size in _SIZES if size < largest_bytes} | {largest_bytes}
-    shapes = [*((size, 1) for size in sizes), *_CONCURRENT]
+def plan_cases(works: set[Work], largest_bytes: int, file_bytes: int) -> list[Case]:
+    """The cases that there is room for, those first that a verdict needs most."""
+
+    def each(kinds: Iterable[Work], *sizes: int) -> list[Case]:
+        return [Case(work, min(size, largest_bytes)) for size in sizes for work in kinds]
+
+    reads, writes = (Work.COLD, Work.REMOTE_READ), (Work.WRITE, Work.REMOTE_WRITE)
     cases = [
-        Case(work, size, threads)
-        for work in works
-        for size, threads in shapes
-        if size in sizes and size * threads <= file_bytes
-        if work is not Work.BESIDE_KERNEL or (threads == 1 and size in _BESIDE_KERNEL_SIZES)
+        *each((*reads, Work.CACHED, *writes, Work.BESIDE_KERNEL), SMALLEST_BYTES),
+        *each(reads, 64 * KIB, MIB, 16 * MIB, 128 * MIB),
+        *each([Work.CACHED], MIB, 128 * MIB),
+        Case(Work.RANGES, SMALLEST_BYTES, batch=256),
+        Case(Work.FILES, min(128 * KIB, largest_bytes), batch=64),
+        *each(writes, 16 * MIB),
+        *(Case(work, min(MIB, largest_bytes), MOST_THREADS) for work in reads),
+        *each([Work.BESIDE_KERNEL], 16 * MIB),
+        *each(reads, largest_bytes),
     ]
-    return sorted(cases, key=lambda case: (case.flight_bytes, case.threads))
+    return [c for c in dict.fromkeys(cases) if c.work in works and c.flight_bytes <= file_bytes]
 
 
 def file_bytes_for(largest_bytes: int) -> int:

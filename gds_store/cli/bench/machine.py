@@ -55,3 +55,26 @@ def room(folder: Path | None, cuda: Cuda | None) -> tuple[int, str]:
         limits["GPU memory"] = cuda.runtime.memGetInfo()[0] // 4
     scarcest = min(limits, key=limits.__getitem__)
     return 1 << limits[scarcest].bit_length() >> 1, scarcest
+
+
+class Load:
+    """How much of this process's CPUs others have taken since it was made."""
+
+    def __init__(self) -> None:
+        self._before = self._seconds()
+
+    def share(self) -> float:
+        others, elapsed = (
+            now - then for now, then in zip(self._seconds(), self._before, strict=True)
+        )
+        # The kernel counts in ticks, which a moment has too few of.
+        return max(others, 0) / max(elapsed, 5) / len(os.sched_getaffinity(0))
+
+    @staticmethod
+    def _seconds() -> tuple[float, float]:
+        ours = {f"cpu{index}" for index in os.sched_getaffinity(0)}
+        rows = map(str.split, read_text(Path("/proc/stat")).splitlines())
+        # User, nice and system time, and what the hypervisor gave to other guests.
+        ticks = sum(int(n) for row in rows if row[0] in ours for n in (*row[1:4], *row[8:9]))
+        times = os.times()
+        return ticks / os.sysconf("SC_CLK_TCK") - sum(times[:4]), times.elapsed

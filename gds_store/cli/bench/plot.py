@@ -1,16 +1,18 @@
-"""The report as a picture: each figure against the size of a transfer."""
+"""The report as a picture: each route against the plain way, and then the reads by their size."""
 
 from __future__ import annotations
 
 import importlib
 import os
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import typer
 
 from gds_store import StoreError
-from gds_store.cli.bench.cases import Work
+from gds_store.cli.bench.cases import Case, Work
 from gds_store.cli.bench.report import Report, Result
 from gds_store.cli.sizes import format_size
 
@@ -18,11 +20,18 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _SUFFIXES = (".png", ".svg", ".pdf")
-_COLOURS = {"plain": "tab:gray", "bounce": "tab:blue", "cufile": "tab:green", "host": "tab:orange"}
-_ROWS = {
-    "GB/s": {"gb_per_second": "o-"},
-    "seconds: p50, and p99 dotted": {"p50_seconds": "o-", "p99_seconds": "^:"},
-    "CPU seconds per GB": {"cpu_seconds_per_gb": "o-"},
+_LOOKS = {
+    "plain": ("#999999", "plain NumPy and CuPy"),
+    "bounce": ("#0072b2", "gds_store without GDS"),
+    "cufile": ("#009e73", "gds_store with GDS"),
+    "auto": ("#56b4e9", "gds_store, its own choice"),
+    "kvikio": ("#cc79a7", "KvikIO"),
+    "host": ("#e69f00", "gds_store into host memory"),
+}
+_DETAILS = {
+    "gb_per_second": ("GB/s (higher is better)", 1),
+    "p50_seconds": ("Milliseconds per read (lower is better)", 1e3),
+    "cpu_seconds_per_gb": ("CPU seconds per GB (lower is better)", 1),
 }
 
 
@@ -43,36 +52,72 @@ def check_plot(file: Path) -> None:
 
 
 def draw(report: Report, file: Path) -> None:
-    """Draw the cases that have one thread."""
     from matplotlib.figure import Figure
 
-    results = [result for result in report.results if result.threads == 1]
-    works = [work for work in Work if any(result.work is work for result in results)]
-    figure = Figure(figsize=(1 + 4 * len(works), 9), layout="constrained")
-    grid = figure.subplots(len(_ROWS), len(works), sharex=True, sharey="row", squeeze=False)
-    for row, (label, styles) in zip(grid, _ROWS.items(), strict=True):
-        row[0].set_ylabel(label)
-        for axes, work in zip(row, works, strict=True):
-            _draw_panel(axes, [result for result in results if result.work is work], styles)
-    sizes = sorted({result.size_bytes for result in results})
-    for top, bottom, work in zip(grid[0], grid[-1], works, strict=True):
-        top.set_title(work)
-        bottom.set_xticks(sizes, map(format_size, sizes), rotation=30)
-        bottom.set_xticks([], minor=True)
-    lines, names = grid[0][0].get_legend_handles_labels()
-    labels = [f"{name}: {report.contenders[name]}" for name in names]
-    figure.legend(lines, labels, loc="outside lower center", ncols=2, frameon=False)
-    machine = report.machine
-    title = f"GPU: {machine['GPU']}; CPU: {machine['CPU']}; {machine['storage']}"
-    figure.suptitle(f"{title}\n{report.dma.sentence}" if report.dma else title, parse_math=False)
+    rows = {case: row for case, row in report.by_case().items() if case.threads == 1}
+    reads = {c: row for c, row in rows.items() if c.work in (Work.COLD, Work.REMOTE_READ)}
+    figure = Figure(figsize=(12, 9), layout="constrained")
+    top, bottom = figure.subfigures(2, height_ratios=(2, 1), squeeze=False).flat
+    machine = "GPU: {GPU}; CPU: {CPU}; {storage}".format(**report.machine)
+    top.suptitle(machine, parse_math=False, fontweight="bold")
+    bars = top.subplots()
+    bars.set_title(textwrap.fill(report.verdict, 135), loc="left", fontsize=10, parse_math=False)
+    _draw_bars(bars, report, rows)
+    for axes, (name, (label, scale)) in zip(bottom.subplots(1, 3), _DETAILS.items(), strict=True):
+        _draw_lines(axes, reads, name, scale)
+        axes.set_title(label, fontsize=10)
     figure.savefig(file)
 
 
-def _draw_panel(axes: Axes, results: list[Result], styles: dict[str, str]) -> None:
-    for name, colour in _COLOURS.items():
-        for figure, style in styles.items():
-            own = [result for result in results if result.contender == name]
-            if points := [(r.size_bytes, getattr(r, figure)) for r in own if getattr(r, figure)]:
-                axes.loglog(*zip(*points, strict=True), style, color=colour, label=name, ms=4)
+def _draw_bars(axes: Axes, report: Report, rows: dict[Case, dict[str, Result]]) -> None:
+    """The largest case of each kind of work."""
+    largest = {case.work: (case, row) for case, row in rows.items() if "plain" in row}
+    on_gpu = "bounce" in report.contenders
+    names = [name for name in report.contenders if not (on_gpu and name == "host")]
+    width = 0.8 / len(names)
+    for column, name in enumerate(names):
+        ratios = {
+            place + (column + 0.5) * width - 0.4: [
+                value / row["plain"].gb_per_second.median for value in row[name].gb_per_second
+            ]
+            for place, (_, row) in enumerate(largest.values())
+            if name in row
+        }
+        median, low, high = np.reshape(list(ratios.values()), (-1, 3)).T
+        colour, label = _LOOKS[name]
+        if name == "plain" and not on_gpu:
+            label = "plain NumPy"
+        drawn = axes.bar(
+            list(ratios),
+            median,
+            width,
+            yerr=(median - low, high - median),
+            color=colour,
+            label=label,
+        )
+        axes.bar_label(drawn, fmt="{:.1f}", fontsize=8, padding=2)
+    labels = [f"{textwrap.fill(case.work, 22)}\n{case.shape}" for case, _ in largest.values()]
+    axes.set_xticks(range(len(labels)), labels)
+    axes.axhline(1, color="black", linewidth=0.8, linestyle="--")
+    axes.set_ylabel("Times as fast as the plain way (higher is better)")
+    axes.margins(y=0.15)
+    axes.legend(loc="upper center", ncols=len(names), frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _draw_lines(axes: Axes, rows: dict[Case, dict[str, Result]], figure: str, scale: float) -> None:
+    for name, (colour, _) in _LOOKS.items():
+        own = {c.size_bytes: getattr(row[name], figure) for c, row in rows.items() if name in row}
+        if own and (name != "host" or not any("bounce" in row for row in rows.values())):
+            median, low, high = np.array(list(own.values())).T * scale
+            axes.errorbar(
+                list(own), median, (median - low, high - median), color=colour, marker="."
+            )
+    sizes = [case.size_bytes for case in rows]
+    if sizes:
+        axes.set(xscale="log", yscale="linear" if figure == "gb_per_second" else "log")
+        axes.set_xlabel(f"Size of a {next(iter(rows)).work}")
+    axes.set_xticks(sizes, map(format_size, sizes), fontsize=8)
+    axes.set_xticks([], minor=True)
     axes.yaxis.set_major_formatter("{x:g}")
     axes.grid(alpha=0.3)

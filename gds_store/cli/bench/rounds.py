@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from time import perf_counter, process_time
-from typing import NamedTuple
+
+import numpy as np
 
 from gds_store import StoreError
 from gds_store.cli.bench.cases import MOST_THREADS, SMALLEST_BYTES, Case, Work
 from gds_store.cli.bench.contenders import Contender
 from gds_store.cli.bench.kernel import BusyKernel
-from gds_store.cli.bench.scratch import Scratch
+from gds_store.cli.bench.scratch import Scratch, ScratchFile
+from gds_store.cli.bench.timing import Sample, timed
 from gds_store.memory.allocators import Array
 
 
@@ -22,14 +23,6 @@ class WrongBytes(StoreError):
 
     def __init__(self, contender: Contender, case: Case, offset: int) -> None:
         super().__init__(f"{contender.name} gave wrong bytes in a {case}, from offset {offset}")
-
-
-class Round(NamedTuple):
-    """The seconds of each transfer, of all from first start to last end, and of the CPUs."""
-
-    latencies: list[float]
-    seconds: float
-    cpu_seconds: float
 
 
 class Rounds:
@@ -45,18 +38,20 @@ class Rounds:
     def close(self) -> None:
         self._callers.shutdown()
 
-    def run(self, contender: Contender, case: Case, count: int) -> Round:
+    def run(self, contender: Contender, case: Case, count: int) -> Sample:
         """Make `count` transfers, which must fit in the file side by side.
 
         Raises:
             WrongBytes: One of them was wrong.
             StaysCached: The reads would not have been cold.
         """
+        if case.batch > 1:
+            return self._read_batch(contender, case)
         offsets = spread(count, case.size_bytes, self.file_bytes)
         writes = case.work in (Work.WRITE, Work.REMOTE_WRITE)
         return (self._write if writes else self._read)(contender, case, offsets)
 
-    def _read(self, contender: Contender, case: Case, offsets: list[int]) -> Round:
+    def _read(self, contender: Contender, case: Case, offsets: list[int]) -> Sample:
         scratch, buffers, size = self._scratch, contender.buffers, case.size_bytes
         landing = buffers.landing[: len(offsets) * size]
         buffers.wipe(landing)
@@ -78,11 +73,33 @@ class Rounds:
                 buffers.wipe(array)  # Its allocator will hand it out again.
         return timing
 
+    def _read_batch(self, contender: Contender, case: Case) -> Sample:
+        scratch, buffers, size = self._scratch, contender.buffers, case.size_bytes
+        assert isinstance(scratch, ScratchFile)
+        if case.work is Work.FILES:
+            offsets = list(range(0, case.flight_bytes, size))
+            call = partial(contender.read_files, scratch.cold_files(offsets, size))
+        else:
+            offsets = spread(case.batch, size, self.file_bytes)
+            random.shuffle(offsets)
+            buffers.wipe(out := buffers.landing[: case.flight_bytes])
+            scratch.evict(offsets, size)
+            call = partial(contender.read_ranges, scratch.path, offsets, out)
+        sample, results = timed([call])
+        arrays = results[0] if case.work is Work.FILES else [results[0]]
+        got = np.concatenate([buffers.to_host(array) for array in arrays])
+        for index, offset in enumerate(offsets):
+            if not np.array_equal(got[index * size :][:size], scratch.data[offset:][:size]):
+                raise WrongBytes(contender, case, offset)
+        for array in arrays:
+            buffers.wipe(array)
+        return sample
+
     def _holds(self, contender: Contender, array: Array, offset: int, size: int) -> bool:
         to_host = contender.buffers.to_host
         return self._scratch.matches(offset, size, lambda at, n: to_host(array[at : at + n]))
 
-    def _write(self, contender: Contender, case: Case, offsets: list[int]) -> Round:
+    def _write(self, contender: Contender, case: Case, offsets: list[int]) -> Sample:
         data, size = contender.buffers.data, case.size_bytes
         paths = {self._scratch.path.with_name(f"written-{at}"): at for at in offsets}
         writes = [partial(contender.write, p, data[at : at + size]) for p, at in paths.items()]
@@ -97,38 +114,11 @@ class Rounds:
 
     def _time(
         self,
-        transfers: Iterable[Callable[[], Array]],
+        calls: Iterable[Callable[[], Array]],
         threads: int,
         may_begin: Callable[[], bool] = lambda: True,
-    ) -> tuple[Round, dict[int, Array]]:
-        """Make the transfers in order for as long as they may begin. Gives results by index."""
-        queue = list(enumerate(transfers))
-        pending = iter(queue)
-        spans: list[tuple[float, float]] = []
-        results: dict[int, Array] = {}
-
-        def call() -> None:
-            for index, transfer in pending:
-                if not may_begin():
-                    return
-                started = perf_counter()
-                results[index] = transfer()
-                spans.append((started, perf_counter()))
-
-        cpu_started, others = process_time(), []
-        try:
-            others += [self._callers.submit(call) for _ in range(threads - 1)]
-            call()
-        finally:
-            queue.clear()
-            wait(others)
-        cpu_seconds = process_time() - cpu_started
-        for other in others:
-            other.result()
-        if not spans:
-            return Round([], 0, 0), results
-        seconds = max(end for _, end in spans) - min(start for start, _ in spans)
-        return Round([end - start for start, end in spans], seconds, cpu_seconds), results
+    ) -> tuple[Sample, dict[int, Array]]:
+        return timed(calls, (self._callers, threads - 1), may_begin)
 
 
 def spread(count: int, nbytes: int, file_bytes: int) -> list[int]:

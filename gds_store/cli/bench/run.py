@@ -14,23 +14,27 @@ from gds_store.cli.bench import machine
 from gds_store.cli.bench.bucket import Bucket, PlainOpendal, ScratchObject, scratch_prefix
 from gds_store.cli.bench.buffers import GpuBuffers, HostBuffers
 from gds_store.cli.bench.cases import (
+    COLD_WORKS,
     LOCAL_WORKS,
+    MOST_THREADS,
     REMOTE_WORKS,
     SMALLEST_BYTES,
     Work,
     file_bytes_for,
     plan_cases,
 )
-from gds_store.cli.bench.contenders import Contender, Plain, Route
+from gds_store.cli.bench.contenders import Contender, Kvikio, Plain, Route
 from gds_store.cli.bench.kernel import BusyKernel
 from gds_store.cli.bench.report import Omission, Report
 from gds_store.cli.bench.rounds import Rounds
 from gds_store.cli.bench.schedule import NO_TIME, Schedule
 from gds_store.cli.bench.scratch import Scratch, ScratchFile, StaysCached, scratch_folder
+from gds_store.cli.bench.verdict import verdict
 from gds_store.cli.doctor import prove_dma
 from gds_store.cli.locations import label_of
 from gds_store.cli.sizes import format_size
 from gds_store.memory.cuda import Cuda, probe
+from gds_store.routes.cufile import load as load_kvikio
 from gds_store.services.urls import parse
 
 _SCRATCH_SHARE_OF_TIME = 0.15
@@ -56,20 +60,20 @@ def measure(
         room = machine.room(folder, cuda)
         scratch = _make_scratch(partial(ScratchFile, folder), room, max_bytes, seconds, not_run)
         contenders = _gather(scratch, cuda, not_run)
-        dma = None
-        if any(contender.name == "cufile" for contender in contenders):
+        dma = link = None
+        if has_cufile := any(contender.name == "cufile" for contender in contenders):
             announce("asking cuFile whether it uses DMA")
             dma = prove_dma(scratch.path)
-        possible = {Work.COLD: _can_be_cold(scratch, not_run), Work.BESIDE_KERNEL: bool(kernel)}
-        works = [work for work in LOCAL_WORKS if possible.get(work, True)]
+        if isinstance(buffers := contenders[0].buffers, GpuBuffers):
+            link = buffers.link_gb_per_second()
+            contenders[-1:-1] = _kvikio(buffers, has_cufile, cleanup, not_run)
+        works = LOCAL_WORKS - (set() if _can_be_cold(scratch, not_run) else COLD_WORKS)
+        works -= set() if kernel else {Work.BESIDE_KERNEL}
 
-        rounds = cleanup.enter_context(closing(Rounds(scratch, kernel)))
-        cases = plan_cases(works, min(max_bytes, rounds.file_bytes), rounds.file_bytes)
-        results, omissions = Schedule(rounds, deadline, announce).run(cases, contenders)
-        descriptions = {contender.name: contender.description for contender in contenders}
-        announce("cleaning up")
         facts = machine.describe(str(parent), machine.storage_of(parent), cuda)
-        return Report(facts, descriptions, dma, results, not_run + omissions)
+        report = Report(facts, {}, dma, [], not_run, link)
+        rounds = cleanup.enter_context(closing(Rounds(scratch, kernel)))
+        return _race(report, rounds, works, max_bytes, contenders, deadline, announce)
 
 
 def measure_remote(
@@ -99,13 +103,46 @@ def measure_remote(
             Route("host", folder, on_host, options),
         ]
 
-        rounds = cleanup.enter_context(closing(Rounds(scratch)))
-        cases = plan_cases(REMOTE_WORKS, min(max_bytes, rounds.file_bytes), rounds.file_bytes)
-        results, omissions = Schedule(rounds, deadline, announce).run(cases, contenders)
-        descriptions = {contender.name: contender.description for contender in contenders}
-        announce("cleaning up")
         facts = machine.describe(label_of(url), f"remote, {parse(url).scheme}", cuda)
-        return Report(facts, descriptions, None, results, not_run + omissions)
+        report = Report(facts, {}, None, [], not_run)
+        rounds = cleanup.enter_context(closing(Rounds(scratch)))
+        return _race(report, rounds, REMOTE_WORKS, max_bytes, contenders, deadline, announce)
+
+
+def _race(
+    report: Report,
+    rounds: Rounds,
+    works: set[Work],
+    max_bytes: int,
+    contenders: list[Contender],
+    deadline: float,
+    announce: Callable[[str], None],
+) -> Report:
+    cases = plan_cases(works, min(max_bytes, rounds.file_bytes), rounds.file_bytes)
+    load = machine.Load()
+    results, omissions = Schedule(rounds, deadline, announce).run(cases, contenders)
+    announce("cleaning up")
+    report = report._replace(
+        contenders={contender.name: contender.description for contender in contenders},
+        results=results,
+        not_run=report.not_run + omissions,
+        load=load.share(),
+    )
+    return report._replace(verdict=verdict(report))
+
+
+def _kvikio(
+    buffers: GpuBuffers, has_cufile: bool, cleanup: ExitStack, not_run: list[Omission]
+) -> list[Contender]:
+    """At its best: on many threads, and without a cuFile that would only go by POSIX I/O."""
+    try:
+        kvikio = load_kvikio()
+    except GdsUnavailable as refusal:
+        not_run.append(Omission("kvikio", refusal.cause))
+        return []
+    mode = {} if has_cufile else {"compat_mode": kvikio.CompatMode.ON}
+    cleanup.enter_context(kvikio.defaults.set({"num_threads": MOST_THREADS, **mode}))
+    return [Kvikio(kvikio, buffers)]
 
 
 def _find_cuda(needed_for: list[str], not_run: list[Omission]) -> Cuda | None:
@@ -147,7 +184,7 @@ def _gather(scratch: Scratch, cuda: Cuda | None, not_run: list[Omission]) -> lis
         contenders.append(cufile)
     except GdsUnavailable as refusal:
         not_run.append(Omission("cufile", f"{refusal.cause}; gds-store doctor gives the fix"))
-    return [*contenders, Route("host", folder, on_host)]
+    return [*contenders, Route("auto", folder, on_gpu), Route("host", folder, on_host)]
 
 
 def _make_kernel(cuda: Cuda, not_run: list[Omission]) -> BusyKernel | None:

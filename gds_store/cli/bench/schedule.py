@@ -1,44 +1,65 @@
-"""Shares the time out: first a round of every case that fits, then more rounds for all."""
+"""Shares the time out: five turns of each case that fits, then more for those of the verdict."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic
 
 from gds_store import GdsUnavailable
 from gds_store.cli.bench.cases import SMALLEST_BYTES, Case, Work
-from gds_store.cli.bench.contenders import Contender
+from gds_store.cli.bench.contenders import Contender, PeerFailed
 from gds_store.cli.bench.report import Omission, Result, summarise
-from gds_store.cli.bench.rounds import Round, Rounds
+from gds_store.cli.bench.rounds import Rounds
 from gds_store.cli.bench.scratch import StaysCached
+from gds_store.cli.bench.timing import LEAST_TURNS, Sample, take_turns
 from gds_store.cli.sizes import MIB
 
-NO_TIME = "there was no time for it; raise --seconds"
+NO_TIME = "there was no time for five samples; raise --seconds"
 
-_ROUND_SECONDS = 0.05
-_MOST_PER_ROUND = 256
+_ROUND_SECONDS = 0.03
+_MOST_PER_ROUND = 128
 _MOST_ROUND_BYTES = 256 * MIB
-_ENOUGH_SAMPLES = 2000
-# Beyond this, what a first run would warm up is warm from the cached read or the smaller sizes.
-_ALWAYS_REHEARSED_BYTES = 128 * MIB
+_MOST_TURNS = 25
 
 
-@dataclass
 class _Series:
-    """One contender's rounds of one case."""
+    """One contender's rounds of one case. A round is a sample: so many calls, timed together."""
 
-    contender: Contender
-    case: Case
-    rounds: list[Round] = field(default_factory=list)
-    seconds_each: float = _ROUND_SECONDS  # per transfer, with preparing and checking
-    latency_seconds: float = _ROUND_SECONDS  # of the last round's quickest transfer
-    extra_seconds: float = 0
-    failure: str = ""
+    def __init__(self, rounds: Rounds, contender: Contender, case: Case) -> None:
+        self.contender, self.case = contender, case
+        self.samples: list[Sample] = []
+        self.failure = self.route = ""
+        self.round_seconds = self.call_seconds = 0.0  # with preparing and checking
+        self._rounds = rounds
+        self._calls = case.threads
 
-    @property
-    def samples(self) -> int:
-        return sum(len(each.latencies) for each in self.rounds)
+    def rehearse(self) -> None:
+        """A round that warms up, and shows how many calls make one."""
+        self.play()
+        work, size_bytes, threads, batch = self.case
+        if self.samples and batch == 1:
+            # A round beside the kernel lasts as long as the kernel, however few reads it has.
+            quickest = min(self.samples[0].latencies)
+            pace = quickest if work is Work.BESIDE_KERNEL else max(quickest, self.call_seconds / 4)
+            room = min(self._rounds.file_bytes, _MOST_ROUND_BYTES) // size_bytes
+            self._calls = max(threads, min(int(_ROUND_SECONDS / pace), _MOST_PER_ROUND, room))
+            self.round_seconds += pace * (self._calls - threads)
+        self.samples.clear()
+
+    def play(self) -> None:
+        started = monotonic()
+        try:
+            if not self.failure:
+                sample = self._rounds.run(self.contender, self.case, self._calls)
+                self.samples += [sample] if sample.latencies else []
+                self.route = self.contender.route
+        except GdsUnavailable as refusal:
+            self.failure = refusal.cause
+        except (StaysCached, PeerFailed) as refusal:
+            self.failure = str(refusal)
+        self.round_seconds = monotonic() - started
+        self.call_seconds = self.round_seconds / self._calls
 
 
 class Schedule:
@@ -48,97 +69,66 @@ class Schedule:
         self._rounds = rounds
         self._deadline = deadline
         self._announce = announce
-        self._series: list[_Series] = []
+        self._begun: dict[Case, list[_Series]] = {}
 
     def run(
         self, cases: list[Case], contenders: list[Contender]
     ) -> tuple[list[Result], list[Omission]]:
-        """The results, and what has none. The cases come cheapest first."""
-        omissions = []
-        for case in cases:
-            if case.flight_bytes > SMALLEST_BYTES and self._forecast(case) > self._left():
-                omissions.append(Omission(str(case), NO_TIME))
-                continue
-            self._announce(str(case))
-            for contender in contenders:
-                self._begin(_Series(contender, case))
-
-        # Work by work, or cached and cold reads would keep undoing each other's preparations.
-        works = list(dict.fromkeys(case.work for case in cases))
-        while works:
-            sharing = [series for series in self._series if series.case.work in works]
-            work = works.pop()
-            own = [series for series in sharing if series.case.work is work]
-            self._announce(f"{work}, more samples")
-            self._extend(own, monotonic() + self._left() * len(own) / len(sharing))
+        """The results, and what has none. The cases come in the order of their importance."""
+        omissions = [Omission(str(c), NO_TIME) for c in cases if not self._begin(c, contenders)]
+        decisive = [c for c in self._begun if c.work in (Work.COLD, Work.REMOTE_READ)]
+        for turn in range(LEAST_TURNS, _MOST_TURNS):
+            for case in decisive or self._begun:
+                if self._fits(_seconds(self._begun[case]) * 1.5):
+                    self._announce(f"{case}, more samples")
+                    self._play(self._begun[case], range(turn, turn + 1))
 
         results = []
-        for series in self._series:
-            if series.samples and not series.failure:
-                results.append(summarise(series.contender.name, series.case, series.rounds))
-            else:
-                why = series.failure or "the kernel ended before a read began"
-                omissions.append(Omission(f"{series.case} by {series.contender.name}", why))
+        for case, everyone in self._begun.items():
+            for series in everyone:
+                name = series.contender.name
+                if len(series.samples) >= LEAST_TURNS and not series.failure:
+                    results.append(summarise(name, case, series.samples, series.route))
+                else:
+                    why = series.failure or "the kernel ended before a read began"
+                    omissions.append(Omission(f"{case} by {name}", why))
         return results, omissions
 
-    def _left(self) -> float:
-        return self._deadline - monotonic()
+    def _begin(self, case: Case, contenders: list[Contender]) -> bool:
+        optional = case.flight_bytes > SMALLEST_BYTES
+        if optional and not self._fits(self._forecast(case) * (1 + LEAST_TURNS)):
+            return False
+        self._announce(str(case))
+        everyone = [_Series(self._rounds, contender, case) for contender in contenders]
+        for series in everyone:
+            if optional and not self._fits(series.round_seconds):
+                return False
+            series.rehearse()
+        if optional and not self._fits(_seconds(everyone) * LEAST_TURNS):
+            return False
+        self._play(everyone, range(LEAST_TURNS))
+        self._begun[case] = everyone
+        return True
 
-    def _forecast(self, case: Case) -> float:
-        """The seconds for a first round by everyone, at the pace of the largest size so far."""
-        seconds_per_byte = {
-            series.contender.name: series.seconds_each / series.case.size_bytes
-            for series in self._series
-            if series.case.work is case.work and series.case.threads == 1 and not series.failure
-        }
-        return sum(seconds_per_byte.values()) * case.flight_bytes * (1 + _is_rehearsed(case))
-
-    def _begin(self, series: _Series) -> None:
-        self._series.append(series)
-        if series.case.flight_bytes > SMALLEST_BYTES and self._left() < 0:
-            series.failure = NO_TIME
-            return
-        if _is_rehearsed(series.case):
-            self._play(series, series.case.threads)
-            series.rounds.clear()
-        if not series.failure:
-            self._play(series, self._count(series))
-
-    def _extend(self, everyone: list[_Series], deadline: float) -> None:
-        """Give round after round to whoever has had the least time, so that drift hits all."""
-        while wanting := [
-            series
-            for series in everyone
-            if not series.failure and series.samples < _ENOUGH_SAMPLES
-            if monotonic() + self._count(series) * series.seconds_each < deadline
-        ]:
-            series = min(wanting, key=lambda series: series.extra_seconds)
-            series.extra_seconds += self._play(series, self._count(series))
+    def _play(self, everyone: list[_Series], turns: range) -> None:
+        def play(series: _Series) -> None:
+            series.play()
             self._announce("")
 
-    def _count(self, series: _Series) -> int:
-        """Enough transfers to keep the threads busy, in a round that ends soon."""
-        work, size_bytes, threads = series.case
-        room_bytes = min(self._rounds.file_bytes, _MOST_ROUND_BYTES)
-        # A round beside the kernel lasts as long as the kernel, however few reads it has.
-        pace = series.latency_seconds if work is Work.BESIDE_KERNEL else series.seconds_each
-        count = threads * max(1, round(_ROUND_SECONDS / pace / threads))
-        return min(count, _MOST_PER_ROUND, max(1, room_bytes // size_bytes))
+        take_turns({series.contender.name: partial(play, series) for series in everyone}, turns)
 
-    def _play(self, series: _Series, count: int) -> float:
-        started = monotonic()
-        try:
-            played = self._rounds.run(series.contender, series.case, count)
-            series.rounds.append(played)
-            series.latency_seconds = min(played.latencies, default=_ROUND_SECONDS)
-        except GdsUnavailable as refusal:
-            series.failure = refusal.cause
-        except StaysCached as refusal:
-            series.failure = str(refusal)
-        seconds = monotonic() - started
-        series.seconds_each = seconds / count
-        return seconds
+    def _fits(self, seconds: float) -> bool:
+        return monotonic() + seconds < self._deadline
+
+    def _forecast(self, case: Case) -> float:
+        """The seconds of a turn, at the best pace so far of the same work, or else of any."""
+        paces = {
+            other: sum(series.call_seconds for series in everyone) / other.size_bytes / other.batch
+            for other, everyone in self._begun.items()
+        }
+        alike = [pace for other, pace in paces.items() if other.work is case.work]
+        return min(alike or paces.values(), default=0) * case.flight_bytes
 
 
-def _is_rehearsed(case: Case) -> bool:
-    return case.size_bytes <= _ALWAYS_REHEARSED_BYTES or case.work is Work.CACHED
+def _seconds(everyone: list[_Series]) -> float:
+    return sum(series.round_seconds for series in everyone)

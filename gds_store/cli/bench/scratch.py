@@ -96,10 +96,7 @@ class ScratchFile(Scratch):
         super().__init__(folder / "source", most_bytes, seconds)
 
     def _grow(self, old_bytes: int) -> None:
-        with self.path.open("ab") as file:
-            file.write(self.data[old_bytes:].data)
-            file.flush()
-            os.fsync(file.fileno())
+        _append(self.path, self.data[old_bytes:])
 
     def prepare(self, work: Work, offsets: list[int], nbytes: int) -> None:
         (self.evict if work is Work.COLD else self.cache)(offsets, nbytes)
@@ -116,14 +113,16 @@ class ScratchFile(Scratch):
     def evict(self, offsets: list[int], nbytes: int) -> None:
         """Drop the file from the page cache, and see that the ranges are gone."""
         probes = [offset + at for offset in offsets for at in (0, nbytes // 2, nbytes - 1)]
-        with closing(core.File(str(self.path))) as file:
-            for _ in range(_EVICTION_TRIES):
-                with suppress(AttributeError, OSError):
-                    os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_DONTNEED)
-                if not any(map(file.holds, probes)):
-                    return
-                time.sleep(0.01)  # Pages that are still being read ahead cannot be dropped.
-        raise StaysCached("the file system keeps the file in memory, so no read would be cold")
+        _evict(self.path, probes)
+
+    def cold_files(self, offsets: list[int], nbytes: int) -> list[Path]:
+        """Files that hold these ranges, and are not cached."""
+        paths = [self.path.with_name(f"small-{offset}-{nbytes}") for offset in offsets]
+        for path, offset in zip(paths, offsets, strict=True):
+            if not path.exists():
+                _append(path, self.data[offset:][:nbytes])
+            _evict(path, [0, nbytes - 1])
+        return paths
 
     def was_written(self, path: Path, offset: int, nbytes: int) -> bool:
         with path.open("rb") as file:
@@ -142,6 +141,24 @@ class ScratchFile(Scratch):
                 os.fsync(fd)
         finally:
             os.close(fd)
+
+
+def _append(path: Path, data: Bytes) -> None:
+    with path.open("ab") as file:
+        file.write(data.data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _evict(path: Path, probes: list[int]) -> None:
+    with closing(core.File(str(path))) as file:
+        for _ in range(_EVICTION_TRIES):
+            with suppress(AttributeError, OSError):
+                os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_DONTNEED)
+            if not any(map(file.holds, probes)):
+                return
+            time.sleep(0.01)  # Pages that are still being read ahead cannot be dropped.
+    raise StaysCached("the file system keeps the file in memory, so no read would be cold")
 
 
 def _fill(out: Bytes, offset: int) -> None:

@@ -46,6 +46,14 @@ def start_counting() -> None:
     _call("cuFileStatsStart")
 
 
+def stop_counting() -> None:
+    """cuFile 1.20 crashes at exit without this."""
+    try:
+        _call("cuFileStatsStop")
+    finally:
+        _call("cuFileSetStatsLevel", 0)
+
+
 def counted_reads() -> Reads:
     """The reads since `start_counting`."""
     statistics = ctypes.create_string_buffer(_ROOM_FOR_ANY_RELEASE_BYTES)

@@ -22,14 +22,11 @@ from gds_store.machine import platform
 from gds_store.machine.facts import Machine, read_machine
 from gds_store.machine.mounts import BlockDevice, Mount
 from gds_store.machine.platform import Obstacle
+from gds_store.routes.cufile import NO_DMA
 
 _DISTRIBUTIONS = {"CuPy": r"cupy(-cuda\w+|-rocm.*)?", "KvikIO": r"kvikio(-cu\d+)?"}
 _FIX_CUDA = "Check that `nvidia-smi` works, and that CuPy is built for the driver's CUDA or older."
 _FIX_CUFILE = 'Pass gds="never" for now, and run `gdscheck -p` to test cuFile alone.'
-_FIX_FALLBACK = (
-    "Run `gdscheck -p`. nvidia-fs needs the NVMe or NFS driver of DOCA or MLNX_OFED, and P2PDMA "
-    "needs the GPU driver's static BAR1 setting."
-)
 _REMOTE = Obstacle(
     "cuFile reads local files only",
     "Nothing is wrong. For data that is read many times, `gds-store cp` it to a local NVMe drive.",
@@ -195,14 +192,15 @@ def _trial_obstacles(survey: Survey, trial: Trial, dma: Proof) -> Iterator[Obsta
             yield Obstacle(failure.cause, failure.fix if known else fixes[step])
         elif failure == outcome.death and step in (steps.ASK_DRIVER, steps.EXPLAIN):
             yield Obstacle(failure.cause, _FIX_CUDA if step == steps.ASK_DRIVER else _FIX_CUFILE)
-    if dma.verdict is False:
-        yield Obstacle("cuFile accepts the file, but reads it through host memory", _FIX_FALLBACK)
+    if dma.verdict is False and steps.COUNT in outcome.results:
+        yield Obstacle("cuFile accepts the file, but reads it through host memory", NO_DMA.fix)
 
 
 def _findings(survey: Survey, outcome: Outcome) -> dict[str, str]:
     machine, mount = survey.machine, survey.mount
     driver = outcome.results.get(steps.ASK_DRIVER, {})
     cuda = f", for CUDA {driver['cuda']}" if driver else ""
+    sections = platform.p2pdma_sections(mount, survey.device)
     nodes = "" if machine.nvidia_fs is None or machine.has_nvidia_fs_nodes else ", without devices"
     return {
         "kernel": machine.kernel or "unknown",
@@ -213,7 +211,7 @@ def _findings(survey: Survey, outcome: Outcome) -> dict[str, str]:
         **{name: ", ".join(copies) or "not installed" for name, copies in survey.packages.items()},
         "cuFile": _cufile(outcome),
         "nvidia-fs": _module(machine.nvidia_fs) + nodes,
-        "P2PDMA": "not set up" if platform.p2pdma_gaps(machine) else "set up",
+        "P2PDMA": "not set up" if platform.p2pdma_gaps(machine, *sections) else "set up",
         "file system": f"{mount.filesystem} at {mount.point}" if mount else "unknown",
         "mount options": ",".join(mount.options) if mount else "unknown",
         "storage": _stack(survey.device) if survey.device else mount.source if mount else "unknown",

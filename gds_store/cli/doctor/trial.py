@@ -16,6 +16,7 @@ from gds_store.cli.doctor import counters
 from gds_store.cli.doctor.child import Failure, Journal, Outcome, run_in_child
 from gds_store.cli.doctor.patience import in_time
 from gds_store.machine.mounts import read_text
+from gds_store.routes import cufile
 
 SAMPLE_BYTES = 32 << 20
 _PREFIX = ".gds-store-doctor-"
@@ -31,6 +32,7 @@ OPEN = "opening the file with cuFile"
 START_COUNTING = "starting cuFile's counters"
 READ = "reading through cuFile"
 COUNT = "reading cuFile's counters"
+STOP_COUNTING = "stopping cuFile's counters"
 
 
 class Trial(NamedTuple):
@@ -57,8 +59,10 @@ def prove_dma(path: Path) -> Proof:
 
 
 def judge_dma(trial: Trial) -> Proof:
-    """Only counted reads decide: any by POSIX disprove DMA, and DMA alone proves it."""
+    """Only counted reads prove DMA. Any by POSIX disprove it, and so does cuFile's own word."""
     results, failures, death = trial.outcome
+    if OPEN in failures and failures[OPEN].cause == cufile.NO_DMA.cause:
+        return Proof(False, f"{cufile.NO_DMA.cause}.")
     if COUNT not in results:
         steps = (USE_GPU, WRITE_SAMPLE, EXPLAIN, LOAD_CUFILE, OPEN, START_COUNTING, READ, COUNT)
         failure = next((failures[step] for step in steps if step in failures), death)
@@ -140,6 +144,7 @@ def _steps(journal: Journal, path: str, role: str) -> None:
             counting = journal.step(START_COUNTING, counters.start_counting)
             if counting and journal.step(READ, lambda: _read(file, SAMPLE_BYTES)):
                 journal.step(COUNT, counters.counted_reads)
+            journal.step(STOP_COUNTING, counters.stop_counting)
 
 
 def _write_sample(file: Path, role: str) -> None:
@@ -179,8 +184,6 @@ def _explain(file: Path, has_gpu: bool) -> tuple[str, str]:
 
 
 def _load_cufile() -> None:
-    from gds_store.routes import cufile
-
     cufile.load()
 
 

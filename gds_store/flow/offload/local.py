@@ -88,15 +88,16 @@ class CpuProcessor(Processor):
 class _Lane:
     """A stream, and pinned memory for its copies. Use it with its GPU current."""
 
-    def __init__(self, cupy: Any) -> None:
-        self._cupy = cupy
+    def __init__(self, gpu: Gpu) -> None:
+        self._cupy = cupy = gpu.cuda.cupy
+        self._pool = gpu.new_pool()
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self._pinned = host.empty(0)
 
     def load(self, column: Column) -> Array:
-        # CuPy's pool keeps a free list for each stream, so this is the last batch's buffer.
+        # The pool hands out the last batch's buffer.
         dtype, shape = column.stacked
-        out = self._cupy.ndarray(shape, dtype)
+        out = self._cupy.ndarray(shape, dtype, self._pool.malloc(column.stacked.nbytes))
         if column.memory == "cpu" and column.layout.nbytes < _LARGE_ITEM_BYTES:
             column.stack_into(staged := self._staging(column.stacked))
             out.set(staged, self.stream)
@@ -125,6 +126,7 @@ class _Lane:
 
     def close(self) -> None:
         self._pinned = host.empty(0)
+        self._pool.free_all_blocks()
         self._cupy.get_default_memory_pool().free_all_blocks(self.stream)
 
 
@@ -144,7 +146,7 @@ class GpuProcessor(Processor):
             try:
                 lane = self._spare.pop()
             except IndexError:
-                lane = _Lane(self._gpu.cuda.cupy)
+                lane = _Lane(self._gpu)
                 # Whatever the function closes over may still be in the making on another stream.
                 self._gpu.runtime.deviceSynchronize()
             try:

@@ -31,8 +31,10 @@ class Descriptor:
     and the list that owns its result.
     """
 
+    _held: list[int] = []  # noqa: RUF012 (It stays empty, for one that was stopped at its start.)
+
     def __init__(self, path: str, flags: int, mode: int = 0o666) -> None:
-        self._held: list[int] = []
+        self._held = []
         self._held.extend(map(os.open, [path], [flags], [mode]))
         self.fd = self._held[0]
 

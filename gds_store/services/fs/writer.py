@@ -7,7 +7,7 @@ import os
 import stat
 from contextlib import suppress
 
-from gds_store.core import Access
+from gds_store.core import Access, Registration
 from gds_store.errors import AlreadyExists, IsADirectory, PermissionDenied, Unsupported
 from gds_store.plans import Extent, Plan, ToFile, Tuning
 from gds_store.ranges import Ranges
@@ -25,6 +25,7 @@ class FileWriter(Writer):
         self._path = path
         self._replace = not if_not_exists
         self._durable = durable
+        self._registration = Registration()
         old = _replaceable(path, if_not_exists)
         # Missing parents are made at the commit, so that a failed write leaves none.
         self._draft = Draft(directories.nearest(os.path.dirname(path)))
@@ -42,9 +43,8 @@ class FileWriter(Writer):
         if nbytes >= _RESERVED_FROM_BYTES:
             syscalls.reserve(self._draft.fd, offset, nbytes)
         direct, why = self._bypasses(nbytes, tuning.page_cache)
-        place = ToFile(
-            self._draft.fd, Access.DIRECT if direct else Access.BUFFERED, self._draft.link
-        )
+        access = Access.DIRECT if direct else Access.BUFFERED
+        place = ToFile(self._draft.fd, access, self._draft.link, self._registration)
         how = f"{'O_DIRECT' if direct else 'buffered I/O'}, as {why}"
         # File systems let one buffered write at a time into a file.
         workers = (tuning.threads or io_depth()) if direct else 1
@@ -60,6 +60,7 @@ class FileWriter(Writer):
         return True, "the write is large and durable"
 
     def commit(self) -> None:
+        self._registration.close()
         if self._durable:
             syscalls.sync(self._draft.fd)
         syscalls.flush(self._draft.fd)
@@ -70,6 +71,7 @@ class FileWriter(Writer):
             directories.sync(*changed)
 
     def close(self) -> None:
+        self._registration.close()
         self._draft.close()
 
 

@@ -51,12 +51,14 @@ def resolve(scheme: str, rest: str, options: Mapping[str, str]) -> tuple[str, di
 
 def split_query(scheme: str, rest: str, *, strict: bool) -> tuple[str, str]:
     """A "?" belongs to the name unless settings follow it; unless `strict`, known ones."""
-    location, _, query = rest.partition("?")
-    names = {pair.partition("=")[0] if "=" in pair else "" for pair in query.split("&")}
-    are_settings = "" not in names and (
-        strict or (is_scheme(scheme) and names <= _known_options(_ALIASES.get(scheme, scheme)))
-    )
-    return (location, query) if are_settings else (rest, "")
+    for mark in re.finditer(r"\?", rest):
+        query = rest[mark.end() :]
+        names = {pair.partition("=")[0] if "=" in pair else "" for pair in query.split("&")}
+        if all(name and "?" not in name for name in names) and (
+            strict or (is_scheme(scheme) and names <= _known_options(_ALIASES.get(scheme, scheme)))
+        ):
+            return rest[: mark.start()], query
+    return rest, ""
 
 
 def split_root(scheme: str, location: str) -> tuple[str, str]:

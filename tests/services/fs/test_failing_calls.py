@@ -59,7 +59,7 @@ def test_an_append_that_cannot_begin_closes_its_file(store, monkeypatch):
 def test_a_named_draft_that_cannot_begin_is_removed(store, tmp_path, monkeypatch):
     stat = os.stat
     with monkeypatch.context() as patch:
-        patch.setattr(drafts, "_open_unnamed", lambda directory: -1)
+        patch.setattr(drafts, "_open_unnamed", lambda directory: None)
         patch.setattr(os, "stat", lambda path: (fail if drafts.RESERVED in path else stat)(path))
         with pytest.raises(gs.StoreError, match="Input/output error"):
             store.write("f", b"new")

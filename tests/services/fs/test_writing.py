@@ -18,7 +18,7 @@ from tests.support import MIB, noise, python, python_command
 def draft_kind(request, monkeypatch):
     """Network file systems have no O_TMPFILE."""
     if request.param == "named":
-        monkeypatch.setattr(drafts, "_open_unnamed", lambda directory: -1)
+        monkeypatch.setattr(drafts, "_open_unnamed", lambda directory: None)
     return request.param
 
 
@@ -152,7 +152,7 @@ def test_kill_9_leaves_a_whole_file_and_no_pile(store, tmp_path, draft_kind):
         import itertools, sys, gds_store
         from gds_store.services.fs import drafts
         if sys.argv[2] == "named":
-            drafts._open_unnamed = lambda directory: -1
+            drafts._open_unnamed = lambda directory: None
         store = gds_store.Store(sys.argv[1], device="cpu")
         for n in itertools.count():
             store.write("f", bytes([n % 256]) * 300_000, durable=False)
@@ -228,7 +228,7 @@ def test_exit_and_fork_with_open_files(tmp_path, draft_kind):
         import os, sys, gds_store
         from gds_store.services.fs import drafts
         if sys.argv[2] == "named":
-            drafts._open_unnamed = lambda directory: -1
+            drafts._open_unnamed = lambda directory: None
         store = gds_store.Store(sys.argv[1], device="cpu")
         kept, left = store.open("kept", "wb"), store.open("left", "wb")
         log = store.open("log", "ab")

@@ -3,8 +3,13 @@
 
 #include <err.h>
 
-static atomic_long mode, cap;
+static atomic_long mode, cap, claim;
 static enum SimCufileMode initial_mode;
+
+static bool is_set(const char *variable) {
+  const char *value = getenv(variable);
+  return value && !strcmp(value, "1");
+}
 
 __attribute__((constructor)) static void read_initial_mode(void) {
   const char *name = getenv("SIMGPU_CUFILE_MODE");
@@ -16,14 +21,10 @@ __attribute__((constructor)) static void read_initial_mode(void) {
     initial_mode = SIM_POSIX;
   else
     errx(2, "simgpu: SIMGPU_CUFILE_MODE must be nvfs, p2p or posix, not '%s'", name);
-  mode = initial_mode;
+  simResetCufile();
 }
 
-bool gds_enabled(void) {
-  const char *value = getenv("SIMGPU_GDS");
-  return value && !strcmp(value, "1");
-}
-
+bool claims_dma(void) { return claim; }
 enum SimCufileMode current_mode(void) { return mode; }
 
 size_t capped(size_t size) {
@@ -32,9 +33,11 @@ size_t capped(size_t size) {
 }
 
 long simSetCufileMode(enum SimCufileMode next) { return atomic_exchange(&mode, next); }
+long simSetClaimDma(long claimed) { return atomic_exchange(&claim, claimed); }
 long simSetShortCounts(long max_bytes) { return atomic_exchange(&cap, max_bytes); }
 
 void simResetCufile(void) {
   mode = initial_mode;
   cap = 0;
+  claim = is_set("SIMGPU_CLAIM_DMA");
 }

@@ -25,8 +25,9 @@ int descriptor_of(CUfileHandle_t handle) {
 }
 
 static int register_file(CUfileHandle_t *handle, const CUfileDescr_t *description) {
-  if (!ensure_driver())
-    return CU_FILE_DRIVER_NOT_INITIALIZED;
+  int code = ensure_driver();
+  if (code)
+    return code;
   if (!handle || !description || description->type != CU_FILE_HANDLE_TYPE_OPAQUE_FD)
     return CU_FILE_INVALID_VALUE;
   int fd = description->handle.fd, flags = fcntl(fd, F_GETFL);
@@ -35,7 +36,7 @@ static int register_file(CUfileHandle_t *handle, const CUfileDescr_t *descriptio
     return CU_FILE_INVALID_VALUE;
   if (!S_ISREG(file.st_mode))
     return CU_FILE_INVALID_FILE_TYPE;
-  if (flags & (O_APPEND | O_NOFOLLOW | O_TMPFILE))
+  if (flags & (O_APPEND | O_NOFOLLOW | O_NONBLOCK | O_TMPFILE))
     return CU_FILE_INVALID_FILE_OPEN_FLAG;
 
   /* Like cuFile, opens the file again for unaligned I/O, and by its name, which it may have lost.

@@ -1,13 +1,7 @@
 /* Synchronous and stream I/O: pread and pwrite on the host's view of device memory. */
 #include "library.h"
 
-/* cuFile returns its own errors negated, and those of the system as -1 with errno. */
-static ssize_t io_error(int code) {
-  if (code > CUFILEOP_BASE_ERR)
-    return -code;
-  errno = code;
-  return -1;
-}
+#include <fcntl.h>
 
 static ssize_t move_bytes(enum Direction direction, CUfileHandle_t handle, CUdeviceptr address,
                           size_t size, off_t file_offset) {
@@ -19,14 +13,23 @@ static ssize_t move_bytes(enum Direction direction, CUfileHandle_t handle, CUdev
   void *bytes = simHostView(address, size);
   if (!bytes)
     return io_error(CU_FILE_CUDA_POINTER_RANGE_ERROR);
-  return direction == WRITE ? pwrite(fd, bytes, size, file_offset)
-                            : pread(fd, bytes, size, file_offset);
+  if (simDeviceOf(address) >= 0 && !takes_device(simDeviceOf(address)))
+    return io_error(CU_FILE_INVALID_VALUE);
+  if (direction == READ)
+    return pread(fd, bytes, size, file_offset);
+  if ((fcntl(fd, F_GETFL) & O_ACCMODE) == O_RDONLY)
+    return io_error(CU_FILE_INVALID_FILE_OPEN_FLAG);
+  /* The cause of a failed write is lost. */
+  return pwrite(fd, bytes, size, file_offset) == (ssize_t)size ? (ssize_t)size : io_error(EPERM);
 }
 
 ssize_t transfer(enum Direction direction, CUfileHandle_t handle, const void *buffer, size_t size,
                  off_t file_offset, off_t buffer_offset) {
   CUdeviceptr address = (CUdeviceptr)buffer + buffer_offset;
-  ssize_t result = move_bytes(direction, handle, address, size, file_offset);
+  size_t limit = registered_size(buffer);
+  ssize_t result = limit && buffer_offset + size > limit
+                       ? io_error(CU_FILE_INVALID_MAPPING_RANGE)
+                       : move_bytes(direction, handle, address, size, file_offset);
   int cause = errno;
   count_transfer(direction, address, size, file_offset, result);
   errno = cause;

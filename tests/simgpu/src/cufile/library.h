@@ -27,19 +27,31 @@ static inline CUfileError_t status(int code) {
   return (CUfileError_t){(CUfileOpError)code, CUDA_SUCCESS};
 }
 
+/* Whatever cufile.h says, the library leaves its own codes in errno too. */
+static inline ssize_t io_error(int code) {
+  errno = code;
+  return -1;
+}
+
 #pragma GCC visibility push(hidden)
 
 /* ---- controls.c ---- */
 
-bool gds_enabled(void);
+bool claims_dma(void);
 enum SimCufileMode current_mode(void);
 size_t capped(size_t size);
 
 /* ---- driver.c ---- */
 
 bool driver_is_open(void);
-/* Opens the driver unless it is open, as the first use of cuFile does. False if it cannot. */
-bool ensure_driver(void);
+/* Opens the driver unless it is open, as the first use of cuFile does. Returns a CUfileOpError. */
+int ensure_driver(void);
+bool takes_device(int device);
+
+/* ---- buffers.c ---- */
+
+/* 0 unless a registered buffer begins there. */
+size_t registered_size(const void *base);
 
 /* ---- handles.c ---- */
 

@@ -1,12 +1,20 @@
 /* cuFile's statistics: counts and bytes. Times, rates and histograms stay zero. */
 #include "library.h"
 
+#include <signal.h>
+
 #define ADD(counter, amount) __atomic_fetch_add(&(counter), (amount), __ATOMIC_RELAXED)
 
 static CUfileStatsLevel3_t stats;
 static CUfileStatsLevel1_t *const totals = &stats.detailed.basic;
 static atomic_int level;
 static atomic_bool started;
+
+/* As cuFile 1.20 does. */
+__attribute__((destructor)) static void crash_with_statistics_on(void) {
+  if (started && level)
+    raise(SIGSEGV);
+}
 
 static bool collecting(int needed_level) { return started && level >= needed_level; }
 
