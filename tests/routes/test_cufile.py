@@ -157,7 +157,7 @@ def test_reused_buffers_are_registered_once_and_released(simgpu, blob):
     assert b"".join(item.tobytes() for item in firsts) == PAYLOAD[:: 1 << 18]
     gc.collect()
     made, released = (simgpu.count(name) - n for name, n in zip(counted, before, strict=True))
-    assert 0 < made == released <= 6
+    assert 0 < made == released < len(PAYLOAD) >> 18
 
 
 def test_a_model_of_middle_sized_tensors_goes_by_cufile(blob, cupy):

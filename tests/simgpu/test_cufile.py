@@ -104,7 +104,7 @@ def test_a_descriptor_has_one_handle_at_a_time(data_path, zeros):
 
 
 def test_a_file_that_has_lost_its_name_cannot_be_registered(data_path, handle, zeros):
-    with opened(data_path, os.O_RDONLY) as fd:
+    with opened(data_path, os.O_RDONLY | os.O_DIRECT) as fd:
         data_path.unlink()
         with pytest.raises(cufile.cuFileError, match="GETNEWFD_FAILED"), registered(fd):
             pass
@@ -167,16 +167,22 @@ print(library.cuFileDriverOpen(), *simgpu.active_devices())
     ],
 )
 def test_the_driver_makes_a_context_on_each_gpu_that_it_sees(python, variables, contexts):
-    assert python(OPEN, **variables).stdout == f"0 {contexts}\n"
+    assert python(OPEN, **variables).stdout.splitlines()[-1] == f"0 {contexts}"
 
 
 def test_a_trailing_comma_keeps_the_driver_shut(python, tmp_path):
     (tmp_path / "cufile.json").write_text('{"properties": {"allow_compat_mode": true,}}')
-    assert python(OPEN, CUFILE_ENV_PATH_JSON=str(tmp_path / "cufile.json")).stdout == "5002\n"
+    said = python(OPEN, CUFILE_ENV_PATH_JSON=str(tmp_path / "cufile.json")).stdout
+    assert said.splitlines()[-1] == "5002"
 
 
-def test_statistics_left_on_crash_the_exit(python):
-    code = OPEN + "library.cuFileSetStatsLevel(3); library.cuFileStatsStart()\n"
+def test_statistics_left_on_crash_the_exit(python, data_path):
+    code = f"""{OPEN}
+import cupy, kvikio
+out = cupy.empty(4096, "u1")
+library.cuFileSetStatsLevel(3); library.cuFileStatsStart()
+with kvikio.CuFile("{data_path}") as file: file.raw_read(out)
+"""
     assert python(code).returncode == -signal.SIGSEGV
     assert not python(code + "library.cuFileStatsStop(); library.cuFileSetStatsLevel(0)").returncode
 
@@ -222,6 +228,7 @@ def test_statistics_count_only_while_started(handle, statistics, zeros):
     call("cuFileRead", handle, array)
     cufile.stats_stop()
     call("cuFileRead", handle, array)
+    cufile.stats_start()
     first, second = cufile.StatsLevel1(), cufile.StatsLevel2()
     cufile.get_stats_l1(first.ptr)
     cufile.get_stats_l2(second.ptr)

@@ -44,7 +44,7 @@ static int register_file(CUfileHandle_t *handle, const CUfileDescr_t *descriptio
   char link[40], path[4096] = "";
   snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
   bool named = readlink(link, path, sizeof path - 1) > 0;
-  int own = named ? open(path, (flags & O_ACCMODE) | O_CLOEXEC) : -1;
+  int own = named ? open(flags & O_DIRECT ? path : link, (flags & O_ACCMODE) | O_CLOEXEC) : -1;
   if (own < 0)
     return CU_FILE_GETNEWFD_FAILED;
   if (!atomic_compare_exchange_strong(&reopened[fd], &(int){0}, own + 1)) {

@@ -12,7 +12,7 @@ static atomic_bool started;
 
 /* As cuFile 1.20 does. */
 __attribute__((destructor)) static void crash_with_statistics_on(void) {
-  if (started && level)
+  if (started && level && totals->read_ops.ok + totals->write_ops.ok)
     raise(SIGSEGV);
 }
 
@@ -108,7 +108,7 @@ CUfileError_t cuFileStatsReset(void) {
 
 /* Each level's structure begins with that of the level below. */
 static CUfileError_t report(void *out, size_t size, int needed_level) {
-  if (!out || level < needed_level)
+  if (!out || !collecting(needed_level))
     return status(CU_FILE_INVALID_VALUE);
   CUfileStatsLevel3_t snapshot = stats;
   while (simDeviceUuid(snapshot.num_gpus, snapshot.per_gpu_stats[snapshot.num_gpus].uuid))

@@ -21,6 +21,7 @@ namespace {
 auto &streams = *new std::set<CUstream>;
 
 void run_stream(CUstream stream) {
+  pthread_setname_np(pthread_self(), "simgpu-stream"); // Else it has its maker's name.
   Lock lock(mutex);
   for (;;) {
     stream->changed.wait(lock, [&] { return !stream->queue.empty() || stream->destroyed; });
