@@ -9,19 +9,9 @@ from tests.support import REPOSITORY, python
 
 # From the bottom up. A part may import itself and those before it.
 PARTS = [
-    *("errors", "checks", "system", "workers", "_core", "core", "paths", "ranges", "machine"),
-    *(
-        "memory",
-        "plans",
-        "movers",
-        "services",
-        "cache",
-        "layers",
-        "routes",
-        "store",
-        "files",
-        "aio",
-    ),
+    *("errors", "checks", "histogram", "system", "workers", "_core", "core", "paths", "ranges"),
+    *("machine", "memory", "plans", "movers", "services", "cache", "layers", "routes", "store"),
+    *("files", "aio"),
     *("formats", "tensor_cache", "flow", "cluster", "__init__", "cli"),
 ]
 DOORS = {"cupy": "memory/cuda.py", "kvikio": "routes/cufile.py"}

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import pickle
-import sys
 import weakref
+import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,15 +16,13 @@ from gds_store.cache import tensors
 from gds_store.cache.targets import Out, Target, check_target
 from gds_store.cache.tensors import Description
 from gds_store.cache.tiers import Stats, Tiers, TierStats
-from gds_store.cluster.cargo import Cargo, as_bytes, on_host
-from gds_store.cluster.link import Lost
-from gds_store.cluster.placement import Placement, View, slot_key
-from gds_store.cluster.roster import Roster
-from gds_store.cluster.shard import Forgotten, SlotKey, Value
+from gds_store.cluster.placement import SLOTS, Placement
+from gds_store.cluster.roster import Node, Roster
+from gds_store.cluster.shard import SlotKey, Value, as_sent
 from gds_store.errors import DeviceError
-from gds_store.flow.offload.batch import plain
-from gds_store.memory import cuda, dtypes, host
-from gds_store.memory.allocators import Array
+from gds_store.flow.offload.batch import brought, plain
+from gds_store.memory import dtypes
+from gds_store.memory.allocators import NUMPY, Array
 from gds_store.memory.arrays import Layout
 from gds_store.memory.borrow import borrow
 from gds_store.memory.copies import copy
@@ -33,12 +30,6 @@ from gds_store.memory.copies import copy
 _ATTEMPTS = 8
 # A node holds a whole message besides its budgets.
 _MESSAGE_BYTES = 64 << 20
-
-
-class _Write(NamedTuple):
-    key: SlotKey
-    description: bytes = b""
-    data: Array | None = None  # None deletes
 
 
 class PoolCache:
@@ -56,11 +47,10 @@ class PoolCache:
         tiers = Tiers(device_bytes, host_bytes, None, 0)
         budgets = tiers.device.budget_bytes, tiers.host.budget_bytes
         self._settings = f"device_bytes={budgets[0]}, host_bytes={budgets[1]}, {name=}"
-        self._roster = roster
         self._placement = Placement(roster, name, budgets)
-        weakref.finalize(self, roster.loop.start, self._placement.dismiss).atexit = False
-        roster.loop.wait(roster.settle)
-        roster.loop.wait(roster.some)
+        weakref.finalize(self, self._placement.dismiss, wait=False).atexit = False
+        roster.settle()
+        roster.some()
         self._placement.for_reading()
 
     def __repr__(self) -> str:
@@ -90,25 +80,21 @@ class PoolCache:
         if isinstance(keys, str | bytes):
             raise TypeError("keys must be a collection of keys, not one key")
         check_target(out, device)
-        wanted = [*map(slot_key, keys)]
+        wanted = [*map(_slot_key, keys)]
         if out is not None and len(out) != len(wanted):
             raise ValueError(f"out has {len(out)} arrays, for {len(wanted)} keys")
-        results: list[Array | None] = [None] * len(wanted)
-        for indices, answer in self._read(wanted):
-            for index, value in zip(indices, answer.value, strict=True):
-                if value is not None:
-                    row = None if out is None else _row(out, index)
-                    results[index] = self._array(value, answer.arrays, row, device)
-        return results
+        return [
+            value and self._array(value, None if out is None else _row(out, index), device)
+            for index, value in enumerate(self._read(wanted))
+        ]
 
     def delete(self, key: str) -> None:
-        self._write([_Write(slot_key(key))])
+        self._write([(_slot_key(key), None)])
 
     def stats(self) -> Stats:
         """Summed over the nodes that answer, and over all clients of a shared cache."""
         view = self._placement.for_reading()
-        answers = self._call(view, "stats", dict.fromkeys(view.links, Cargo.of()))
-        each = [answer.value for answer in answers if isinstance(answer, Cargo)]
+        each = self._placement.call(view.ticket, "stats", dict.fromkeys(view.nodes, ())).values()
         device, on_host, disk = (
             TierStats(*(sum(stats[tier][field] for stats in each) for field in range(4)))
             for tier in range(3)
@@ -117,8 +103,7 @@ class PoolCache:
 
     def close(self) -> None:
         """Free its memory, unless another client has it open. Later use takes it up again."""
-        with suppress(ValueError):  # The pool is closed, which has freed it.
-            self._roster.loop.wait(self._placement.dismiss)
+        self._placement.dismiss(wait=True)
 
     def __enter__(self) -> Self:
         return self
@@ -126,110 +111,68 @@ class PoolCache:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _read(self, keys: Sequence[SlotKey]) -> list[tuple[list[int], Cargo]]:
-        """Each answer, and the positions of the keys that it is for."""
-        found = []
-        pending: Iterable[int] = range(len(keys))
+    def _read(self, keys: Sequence[SlotKey]) -> list[Value | None]:
+        found: list[Value | None] = [None] * len(keys)
+        pending: Sequence[int] = range(len(keys))
         for _ in range(_ATTEMPTS):
-            view = self._placement.for_reading()
-            groups: dict[str, list[int]] = {}
+            view, groups = self._placement.for_reading(), defaultdict[Node, list[int]](list)
             for index in pending if view.owners else ():
-                groups.setdefault(view.owners[keys[index][0]], []).append(index)
-            cargoes = {
-                address: Cargo.of([keys[index] for index in indices])
-                for address, indices in groups.items()
-                if address in view.links
-            }
-            pending = []
-            for address, answer in zip(cargoes, self._call(view, "read", cargoes), strict=True):
-                if isinstance(answer, Cargo):
-                    found.append((groups[address], answer))
-                elif isinstance(answer, Forgotten):
-                    pending += groups[address]
+                groups[view.owners[keys[index][0]]].append(index)
+            asked = {n: ([keys[i] for i in groups[n]],) for n in view.nodes if n in groups}
+            answers = self._placement.call(view.ticket, "read", asked)
+            for node, values in answers.items():
+                for index, value in zip(groups[node], values, strict=True):
+                    found[index] = value
+            pending = [i for n in asked.keys() - answers.keys() if not n.is_lost for i in groups[n]]
             if not pending:
                 break
         return found
 
     def _put(self, items: Iterable[tuple[str, object]]) -> None:
-        puts = [(slot_key(key), tensors.describe(array), array) for key, array in items]
-        writes: list[_Write] = []
+        puts = [(_slot_key(key), tensors.describe(array), array) for key, array in items]
+        writes: list[tuple[SlotKey, Value | None]] = []
         nbytes = 0
         for key, description, array in puts:
-            data = as_bytes(plain(array))
-            writes.append(_Write(key, _encode(description, self._placement.holder), data))
+            data = brought(NUMPY, plain(array)).reshape(-1).view(np.uint8)
+            writes.append((key, (_encode(description, self._placement.holder), as_sent(data))))
             if (nbytes := nbytes + data.nbytes) >= _MESSAGE_BYTES:
                 self._write(writes)
                 writes, nbytes = [], 0
         self._write(writes)
 
-    def _write(self, writes: Sequence[_Write]) -> None:
+    def _write(self, writes: Sequence[tuple[SlotKey, Value | None]]) -> None:
         for _ in range(_ATTEMPTS):
             if not writes:
                 return
-            view = self._placement.for_writing({write.key[0] for write in writes})
-            groups: dict[str, list[_Write]] = {}
+            view, groups = (
+                self._placement.for_writing({key[0] for key, _ in writes}),
+                dict[Node, Any](),
+            )
             for write in writes:
-                groups.setdefault(view.owners[write.key[0]], []).append(write)
-            answers = self._call(view, "write", {a: _packed(group) for a, group in groups.items()})
-            pairs = zip(groups.values(), answers, strict=True)
-            writes = [w for group, answer in pairs if not isinstance(answer, Cargo) for w in group]
+                groups.setdefault(view.owners[write[0][0]], []).append(write)
+            done = self._placement.call(view.ticket, "write", {n: (w,) for n, w in groups.items()})
+            writes = [write for node in groups.keys() - done.keys() for write in groups[node]]
         if writes:
             raise DeviceError("the cache cannot be written, as its nodes keep changing")
 
-    def _call(self, view: View, verb: str, cargoes: Mapping[str, Cargo]) -> list[Cargo | Exception]:
-        """Call the nodes at once. Each gives its answer, `Lost` or `Forgotten`."""
-        direct = bool(sys.modules.get("cupy")) and isinstance(cuda.probe(), cuda.Cuda)
-
-        async def call(address: str) -> Cargo | Exception:
-            try:
-                link = view.links[address]
-                return await link.call(verb, view.ticket, cargoes[address], direct=direct)
-            except (Lost, Forgotten) as error:
-                self._placement.revoke(view)
-                return error
-
-        async def call_all() -> list[Cargo | Exception]:
-            if len(cargoes) == 1:
-                return [await call(*cargoes)]
-            return await asyncio.gather(*map(call, cargoes))
-
-        try:
-            return self._roster.loop.wait(call_all)
-        except BaseException:
-            self._placement.revoke(view)
-            raise
-
-    def _array(
-        self, value: Value, arrays: Sequence[Array], out: object, device: str | None
-    ) -> Array:
+    def _array(self, value: Value, out: object, device: str | None) -> Array:
         description = _decode(value[0], self._placement.holder)
-        data = arrays[value[1]] if isinstance(value[1], int) else value[1]
-        is_numpy = not description.framework and (device or description.device) == "cpu"
-        if is_numpy and out is None and isinstance(data, bytearray | np.ndarray):
+        if out is None and not description.framework and (device or description.device) == "cpu":
             dtype, shape = description.layout
-            array = np.ndarray(shape, dtype, data)
+            array = np.ndarray(shape, dtype, value[1])
             return array if array.flags.aligned else array.copy()
         target = Target(description, None if out is None else Out(out), device)
-        copy(borrow(data, writable=False), target.memory)
+        copy(borrow(value[1], writable=False), target.memory)
         return target.finish()
+
+
+def _slot_key(key: str) -> SlotKey:
+    (short,) = tensors.memory_key(key)
+    return zlib.crc32(key.encode(errors="surrogatepass")) % SLOTS, short
 
 
 def _row(out: Any, index: int) -> object:
     return out[index] if isinstance(out, Sequence) else out[index, ...]
-
-
-def _packed(writes: Sequence[_Write]) -> Cargo:
-    items: list[tuple[SlotKey, Value | None]] = []
-    arrays: list[Array] = []
-    for key, description, data in writes:
-        if data is None:
-            items.append((key, None))
-        elif data.nbytes < host.SMALL_BYTES:
-            items.append((key, (description, bytearray(on_host(data)))))
-        else:
-            items.append((key, (description, len(arrays))))
-            arrays.append(data)
-    return Cargo.of(items, arrays)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -12,6 +12,7 @@ from distributed import Client, Nanny, Scheduler, SpecCluster
 
 from gds_store import system
 from gds_store.errors import DeviceError
+from gds_store.flow.offload.local import GpuProcessor
 from gds_store.memory.driver import Driver
 
 # Given no host, Dask listens on every interface, and opens a socket to a public address to learn
@@ -32,11 +33,13 @@ def start(count: int | None, cleanup: ExitStack) -> Any:
     for index in range(count):
         options = {
             "env": {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus else {},
-            "nthreads": max(system.cores() // count, 1),
+            "name": f"node-{index}",
+            "nthreads": max(system.cores() // count + 1, GpuProcessor.depth),
             "memory_limit": 0,  # Dask would restart a worker for holding a cache.
             "silence_logs": logging.ERROR,
         }
-        workers[f"node-{index}"] = {"cls": Nanny, "options": _LOOPBACK | options}
+        # The cluster would close the nanny of a worker that is away, if it found it by its name.
+        workers[index] = {"cls": Nanny, "options": _LOOPBACK | options}
     scheduler = {"cls": Scheduler, "options": _LOOPBACK | {"port": 0}}
     # A nanny would set these in this process too, and one has malloc unmap every large buffer.
     with dask.config.set({"distributed.nanny.pre-spawn-environ": {}}):

@@ -7,45 +7,47 @@ that still go by another set. So a slot's old owner has nothing to bring back, s
 
 from __future__ import annotations
 
-import asyncio
+import copy
+import hashlib
+import threading
 import time
 import uuid
-import zlib
-from typing import NamedTuple
+import warnings
+from collections.abc import Collection, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
 
-from gds_store.cache.tensors import memory_key
-from gds_store.cluster.cargo import Cargo
-from gds_store.cluster.link import Link, Lost
-from gds_store.cluster.roster import Roster
-from gds_store.cluster.shard import Forgotten, SlotKey, Ticket
+from gds_store.cluster import shipping
+from gds_store.cluster.remote import by_name
+from gds_store.cluster.roster import Lost, Node, Roster
+from gds_store.cluster.shard import Ticket
 from gds_store.errors import DeviceError
 from gds_store.flow.offload.placing import owner_of
 
-_SLOTS = 1024
+SLOTS = 1024
 # A worker that the scheduler has dropped cannot be told, and might still answer another client.
 # So a shared cache goes by no older list of members than this, and waits as long to write anew.
 _LEASE_SECONDS = 1.5
-
-
-def slot_key(key: str) -> SlotKey:
-    (short,) = memory_key(key)
-    return zlib.crc32(key.encode(errors="surrogatepass")) % _SLOTS, short
+# Dask spills from 60% of a worker's memory limit, pauses it at 80%, and ends it at 95%.
+_SHARE_OF_LIMIT = 0.5
 
 
 class View(NamedTuple):
     """The members at one moment.
 
     Attributes:
-        owners: The address of each slot's member. It is empty if there are none.
-        links: Those that honour the ticket, by address.
+        nodes: Those that answered.
+        owners: The member of each slot. It is empty if there are none.
         untold: Those that may still hold slots that are no longer theirs.
     """
 
-    version: int
-    ticket: tuple[str, int]
-    owners: list[str]
-    links: dict[str, Link]
-    untold: frozenset[str]
+    members: list[Node]
+    nodes: list[Node]
+    ticket: Ticket
+    owners: list[Node]
+    untold: list[Node]
 
 
 class Placement:
@@ -56,103 +58,122 @@ class Placement:
 
     def __init__(self, roster: Roster, name: str | None, budgets: tuple[int, int]) -> None:
         self.holder = uuid.uuid4().hex
-        self._roster, self._budgets = roster, budgets
-        self._shared = name is not None
-        self._name = self.holder if name is None else f"named {name!a}"
+        self._roster, self._name, self._budgets = roster, name, budgets
+        self._actors: dict[Node, Any] = {}
         self._view: View | None = None
-        self._members: list[tuple[str, str]] = []
-        self._owners: list[str] = []
-        self._untold: set[str] = set()
+        self._told: tuple[object, set[str]] = (None, set())  # a list of members, and who has it
         self._issued = 0
-        self._admitting = asyncio.Lock()
+        self._lock = threading.Lock()
 
     def for_reading(self) -> View:
-        self._roster.check()
-        return self._current() or self._roster.loop.wait(self._renew)
-
-    def for_writing(self, slots: set[int]) -> View:
-        """Raises `DeviceError` unless their owners can be reached within the time limit."""
-        self._roster.check()
-        if (view := self._current()) and not (self._obstacle(view, slots) or self._embargo() > 0):
+        roster, shared = self._roster, self._name is not None
+        roster.check()
+        if shared and time.monotonic() - roster.asked > _LEASE_SECONDS:
+            roster.refresh()
+        if view := self._current():
             return view
-        return self._roster.loop.wait(lambda: self._await_writable(slots))
+        with self._lock:
+            while True:
+                if shared:
+                    roster.refresh()  # Also after admitting, lest an old list has undone another's.
+                if view := self._current():
+                    return view
+                self._view = self._admit()
 
-    def revoke(self, view: View) -> None:
-        """The next view gets a new ticket, so that no write under this one can land after it."""
-        if self._view is view:
-            self._view = None
-
-    async def dismiss(self) -> None:
-        async with self._admitting:
-            self._view = None
-            await self._roster.tell([*self._roster.links.values()], "dismiss", self.holder)
-
-    def _current(self) -> View | None:
-        view, roster = self._view, self._roster
-        if self._shared and time.monotonic() - roster.asked > _LEASE_SECONDS:
-            return None
-        return view if view and view.version == roster.version else None
-
-    def _embargo(self) -> float:
-        return self._roster.since + _LEASE_SECONDS - time.monotonic() if self._shared else 0.0
-
-    def _obstacle(self, view: View, slots: set[int]) -> str | None:
-        if not view.owners:
-            return "the pool has no node"
-        absent = view.untold or {view.owners[slot] for slot in slots} - view.links.keys()
-        return self._roster.absence(min(absent)) if absent else None
-
-    async def _await_writable(self, slots: set[int]) -> View:
+    def for_writing(self, slots: Collection[int]) -> View:
+        """Raises `DeviceError` unless their owners can be reached within the time limit."""
         roster = self._roster
         deadline = time.monotonic() + roster.timeout_seconds
         while True:
-            await roster.some()
-            view = await self._renew()
-            if obstacle := self._obstacle(view, slots):
-                if time.monotonic() > deadline:
-                    fix = "It works again once that node answers, or the scheduler drops it."
-                    raise DeviceError(f"the cache cannot be written: {obstacle}", fix=fix)
-                await asyncio.sleep(0.05)
-            elif (seconds := self._embargo()) > 0:
-                await asyncio.sleep(seconds)
-            else:
+            roster.some()
+            view = self.for_reading()
+            owners = {view.owners[slot] for slot in slots} if view.owners else roster.members
+            absent = [*view.untold, *(node for node in owners if node not in view.nodes)]
+            early = self._name is not None and time.monotonic() < roster.since + _LEASE_SECONDS
+            if view.owners and not (absent or early):
                 return view
+            if absent and time.monotonic() > deadline:
+                fix = "It works again once that node answers, or the scheduler drops it."
+                raise DeviceError(f"the cache cannot be written: {absent[0]}", fix=fix)
+            time.sleep(0.05)
 
-    async def _renew(self) -> View:
-        roster = self._roster
-        async with self._admitting:
-            while True:
-                if self._shared:
-                    # Also after admitting, lest an outdated list has undone another client's.
-                    await roster.refresh()
-                if (view := self._view) and view.version == roster.version:
-                    return view
-                self._view = await self._admit()
+    def call(self, ticket: Ticket, verb: str, arguments: Mapping[Node, Any]) -> dict[Node, Any]:
+        """Call nodes at once. One that is lost, or refuses the ticket, is not in the answer."""
+        calls, answers = {}, {}
+        try:
+            for node, given in arguments.items():
+                calls[node] = self._start(node, shipping.pack((verb, ticket, *given)))
+            for node, call in calls.items():
+                with suppress(Lost, shipping.Forgotten):
+                    answers[node] = shipping.result_of(self._roster.finish(call, node), node.name)
+            return answers
+        finally:
+            # With a new ticket, no write under this one can land after a later one.
+            if len(answers) < len(arguments) and (view := self._view) and view.ticket == ticket:
+                self._view = None
 
-    async def _admit(self) -> View:
-        roster = self._roster
-        version, links = roster.version, roster.links
-        members = sorted(m for m in roster.members.items() if self._shared or m[0] in links)
-        if members != self._members:
-            names = [name for _, name in members]
-            slots = range(_SLOTS if members else 0)
-            self._owners = [members[owner_of(str(slot), names)][0] for slot in slots]
-            self._members, self._untold = members, {address for address, _ in members}
-        self._issued += 1
-        ticket = Ticket(self.holder, self._issued)
-
-        async def admit(address: str, link: Link) -> None:
-            slots = [slot for slot, owner in enumerate(self._owners) if owner == address]
-            cargo = Cargo.of((ticket, self._budgets, members, slots))
-            try:
-                await link.call("admit", self._name, cargo)
-            except (Lost, Forgotten) as error:
-                link.line.lose(str(error) or "it has forgotten this pool")
+    def dismiss(self, *, wait: bool) -> None:
+        with suppress(ValueError, DeviceError):  # Dask frees what a closed client has held.
+            self._roster.check()
+            ticket, self._view = (self.holder, self._issued), None
+            if wait:
+                self.call(ticket, "dismiss", dict.fromkeys(self._actors, ()))
             else:
-                self._untold.discard(address)
+                for node in tuple(self._actors):
+                    self._start(node, shipping.pack(("dismiss", ticket)))
+            self._actors = {}
 
-        calls = (admit(address, link) for address, link in links.items())
-        for failure in await asyncio.gather(*calls, return_exceptions=True):
-            if failure:
-                raise failure
-        return View(version, (*ticket,), self._owners, links, frozenset(self._untold))
+    def _members(self, nodes: list[Node]) -> list[Node]:
+        return nodes if self._name is None else self._roster.members
+
+    def _current(self) -> View | None:
+        view, nodes = self._view, self._roster.nodes
+        return (
+            view if view and (view.members, view.nodes) == (self._members(nodes), nodes) else None
+        )
+
+    def _admit(self) -> View | None:
+        members = self._members(nodes := self._roster.nodes)
+        names, listed = [n.name for n in members], [(n.address, n.name) for n in members]
+        owners = [members[owner_of(str(slot), names)] for slot in range(SLOTS if members else 0)]
+        if self._told[0] != listed:
+            self._told = listed, set()
+        self._actors = {node: self._actors[node] for node in nodes if node in self._actors}
+        self._issued += 1
+        ticket, arguments = (self.holder, self._issued), {}
+        for node in nodes:
+            slots = [slot for slot, owner in enumerate(owners) if owner is node]
+            arguments[node] = self._budgets, self._host_bytes(node), listed, slots
+        admitted = self.call(ticket, "admit", arguments)
+        self._told[1].update(node.address for node in admitted)
+        untold = [node for node in members if node.address not in self._told[1]]
+        return View(members, nodes, ticket, owners, untold) if len(admitted) == len(nodes) else None
+
+    def _host_bytes(self, node: Node) -> int:
+        wanted, most = self._budgets[1], int(node.memory_limit * _SHARE_OF_LIMIT)
+        if not 0 < most < wanted:
+            return wanted
+        message = f"the cache gets {most:,} bytes on {node.name}, half of its memory limit"
+        warnings.warn(f"{message}, and not host_bytes={wanted:,}", RuntimeWarning, stacklevel=1)
+        return most
+
+    def _start(self, node: Node, request: shipping.Frames) -> Future[shipping.Frames]:
+        known = self._actors.get(node)
+
+        async def call() -> shipping.Frames:
+            actor = known or await self._actor(node)
+            return await actor.call(*request)  # type: ignore[no-any-return]
+
+        return self._roster.start(call)
+
+    async def _actor(self, node: Node) -> Any:
+        """Clients that name the same key get the same actor, until the last of them lets go."""
+        client, name = self._roster.client, self._name
+        text = uuid.uuid4().hex if name is None else ascii((name, node.address))
+        key = f"cache-{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+        options = {"key": key, "workers": [node.address], "actor": True, "priority": 1}
+        task = client.submit(partial(by_name, "shard", "Shard"), **options)
+        actor = await self._roster.result(task)
+        with client.as_current():  # As it arrives, it is bound to the default client, or to none.
+            self._actors[node] = actor = copy.copy(actor)
+        return actor

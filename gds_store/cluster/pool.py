@@ -7,25 +7,27 @@ from __future__ import annotations
 
 import atexit
 import importlib.util
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
 
 from gds_store import checks
 from gds_store.flow.kernel import Function, Kernel, as_kernel
+from gds_store.flow.sources.stored import travels
+from gds_store.formats.lazy import LazyArray
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from gds_store.cluster.cache import PoolCache
     from gds_store.flow.offload.processor import Processor
-    from gds_store.formats.lazy import LazyArray
 
 
 class AcceleratorPool:
     """The workers of a Dask cluster, each with one GPU, as nodes. It is thread-safe.
 
-    The scheduler says who the nodes are, and requests go straight to them.
+    Kernels run as Dask tasks, and arrays go straight to the workers.
 
     Args:
         client: A `distributed.Client`, whose address and certificates the pool uses.
@@ -50,13 +52,13 @@ class AcceleratorPool:
         if (address := client.scheduler.address).startswith("inproc:"):
             raise ValueError("the workers must be processes, each with its own GPU")
         self._client = client
-        self._roster = roster = Roster(address, client.connection_args, timeout_seconds)
-        self._requests = Requests(roster)
+        self._roster = Roster(address, client.security, timeout_seconds)
+        self._requests = Requests(self._roster)
         self._started = ExitStack()
         self._open = [True]
         atexit.register(self.close)
         try:
-            roster.loop.wait(roster.settle)
+            self._roster.settle()
         except BaseException:
             self.close()
             raise
@@ -85,8 +87,8 @@ class AcceleratorPool:
     @property
     def nodes(self) -> dict[str, str]:
         """The device of each node that answers, "cuda:N" or "cpu", by its worker's name."""
-        self._roster.loop.wait(self._roster.settle)
-        return dict(sorted((link.name, link.device) for link in self._roster.links.values()))
+        self._roster.settle()
+        return {node.name: node.device for node in self._roster.nodes}
 
     def submit(self, kernel: Kernel | Function, batch: Any) -> Future[Any]:
         """Run a kernel on an array, or a tuple of them, whose rows are the items.
@@ -113,26 +115,32 @@ class AcceleratorPool:
 
         `chunks` is as for `dask.array.from_array`. Nothing is read here.
         """
-        from gds_store.cluster.chunks import as_dask
+        if not isinstance(array, LazyArray):
+            raise TypeError(f"array takes what open_array returns, not {type(array).__name__}")
+        if not travels(array._store):
+            raise ValueError(
+                'workers cannot open this store: it is "memory://", or a layer or callback of it '
+                "does not pickle. Save the array where they can read it."
+            )
+        from gds_store.formats.dask_arrays import as_dask
 
-        return as_dask(array, chunks)
+        return as_dask(array._on("cpu" if array._device == "cpu" else "auto", None), chunks)
 
     def close(self) -> None:
         """Free what the nodes hold for this pool, and stop those that `local` started.
 
         Requests in flight fail. A client that was passed in stays open.
         """
-        if self._roster.loop.inherited:
+        if self._roster.process != os.getpid():
             return
         try:
             self._open.pop()
         except IndexError:
             return
         atexit.unregister(self.close)
-        with self._started, ExitStack() as cleanup:
-            cleanup.callback(self._roster.loop.stop)
-            cleanup.callback(self._requests.close)
-            self._roster.loop.wait(self._roster.close)
+        with self._started:
+            self._roster.close()
+            self._requests.threads.shutdown(wait=False)
 
     def __enter__(self) -> Self:
         return self
@@ -143,15 +151,17 @@ class AcceleratorPool:
     def __repr__(self) -> str:
         if not self._open:
             return "<closed AcceleratorPool>"
-        return f"<AcceleratorPool of {len(self._roster.links)} node(s)>"
+        return f"<AcceleratorPool of {len(self._roster.nodes)} node(s)>"
 
     def __reduce__(self) -> Any:
         raise TypeError("a pool cannot be pickled; make one from a client in each process")
 
     def _processors(self, kernel: Kernel) -> Sequence[Processor]:
-        from gds_store.cluster.remote import processors
+        from gds_store.cluster.remote import Crew
 
-        return processors(self._roster, kernel)
+        crew = Crew(self._roster, kernel)
+        self._roster.settle()
+        return crew.recruit(crew.program.nodes())
 
 
 def _check(timeout_seconds: float) -> None:

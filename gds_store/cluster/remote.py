@@ -1,13 +1,16 @@
-"""Runs a kernel on nodes: as processors for a flow, or for single requests."""
+"""Runs a kernel as tasks on chosen nodes: as processors for a flow, or for single requests."""
 
 from __future__ import annotations
 
 import hashlib
 import pickle
 import threading
+import uuid
 import warnings
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -15,17 +18,13 @@ from typing import Any
 import numpy as np
 
 from gds_store.cluster import shipping
-from gds_store.cluster.cargo import Cargo
-from gds_store.cluster.link import Link, Lost
-from gds_store.cluster.loop import closed
-from gds_store.cluster.roster import Roster
-from gds_store.cluster.shard import Forgotten
+from gds_store.cluster.roster import Lost, Node, Roster
 from gds_store.errors import DeviceError
 from gds_store.flow.kernel import Kernel, name_of
 from gds_store.flow.offload.batch import Batch, brought, each, members, plain
 from gds_store.flow.offload.processor import Outcome, Processor, ProcessorLost, Timings
-from gds_store.memory import allocators
-from gds_store.memory.allocators import Allocator, Array
+from gds_store.memory import allocators, host
+from gds_store.memory.allocators import NUMPY, Allocator, Array
 from gds_store.memory.arrays import device_of, framework_of, layout_of
 
 # One on its way there, one waiting, one computed and one on its way back.
@@ -37,116 +36,121 @@ _ATTEMPTS = 3
 class Program:
     """A kernel as it is now, with all that it closes over. Nodes know it by its digest."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, roster: Roster, kernel: Kernel) -> None:
+        self.roster, self._name = roster, name_of(kernel).strip("<>")
         try:
-            self.pickled = pickle.dumps(kernel)
+            self._pickled = pickle.dumps(kernel)
         except Exception as error:
             raise TypeError(f"the kernel {name_of(kernel)} cannot be pickled: {error}") from error
-        self.digest = hashlib.sha256(self.pickled).digest()
-        self.needs_gpu = kernel.cpu is None
+        self.digest = hashlib.sha256(self._pickled).digest()
         self.takes_gpu = kernel.gpu is not None
+        self.fits = lambda node: kernel.cpu is not None or node.device != "cpu"
+        self.nodes = partial(roster.some, self.fits)
 
-    async def run(self, link: Link, cargo: Cargo, *, for_gpu: bool) -> Outcome:
-        link.running += 1
-        try:
-            for _ in range(_ATTEMPTS):
-                await self._load(link)
-                began = perf_counter()
-                try:
-                    answer = await link.call("run", (self.digest, for_gpu), cargo, direct=for_gpu)
-                except Forgotten:  # Other kernels have taken its place.
-                    link.kernels.discard(self.digest)
-                    continue
-                is_tuple, (reading, copying, computing), there = answer.value
-                network = max(perf_counter() - began - there, 0.0)
-                results = tuple(answer.arrays) if is_tuple else answer.arrays[0]
-                return Outcome(results, Timings(reading, copying + network, computing))
-            raise Lost("it keeps forgetting the kernel")
-        finally:
-            link.running -= 1
+    def run(self, node: Node, batch: list[Array] | bytes) -> Outcome:
+        if len(self._pickled) >= host.SMALL_BYTES:
+            with suppress(shipping.Forgotten):
+                return self._run(node, None, batch)
+        return self._run(node, self._pickled, batch)
 
-    async def _load(self, link: Link) -> None:
-        if self.digest in link.kernels:
-            return
-        async with link.loading:
-            if self.digest not in link.kernels:
-                try:
-                    await link.call("load", self.digest, Cargo(self.pickled))
-                except Forgotten:
-                    link.line.lose("it has forgotten this pool")
-                    raise Lost(link.line.loss) from None
-                link.kernels.add(self.digest)
+    def _run(self, node: Node, kernel: bytes | None, batch: list[Array] | bytes) -> Outcome:
+        roster, client, began = self.roster, self.roster.client, perf_counter()
+        request = shipping.pack((roster.identity, self.digest, kernel, batch))
+
+        async def call() -> shipping.Frames:
+            argument, here = request, [node.address]
+            if sum(map(len, request)) >= host.SMALL_BYTES:  # It then bypasses the scheduler.
+                (argument,) = await client.scatter([request], here, hash=False)
+            key = f"{self._name}-{uuid.uuid4().hex}"
+            task = client.submit(by_name, "node", "run", argument, key=key, workers=here)
+            try:
+                return await roster.result(task)  # type: ignore[no-any-return]
+            finally:
+                task.release()
+
+        reply = roster.finish(roster.start(call), node)
+        results, (reading, copying, computing), there = shipping.result_of(reply, node.name)
+        network = max(perf_counter() - began - there, 0.0)
+        return Outcome(results, Timings(reading, copying + network, computing))
 
 
-def processors(roster: Roster, kernel: Kernel) -> list[Processor]:
-    program = Program(kernel)
-    roster.loop.wait(roster.settle)
-    crew: list[RemoteProcessor] = []
-    for link in roster.loop.wait(partial(roster.some, with_gpu=program.needs_gpu)):
-        crew.append(RemoteProcessor(roster, program, link, crew))
-    return [*crew]
+# A lambda is pickled by value, so the scheduler, which unpickles each task, needs no gds-store.
+by_name = lambda module, name, *arguments: getattr(  # noqa: E731
+    __import__("importlib").import_module(f"gds_store.cluster.{module}"), name
+)(*arguments)
+
+
+class Crew:
+    """The processors of one run of a flow."""
+
+    def __init__(self, roster: Roster, kernel: Kernel) -> None:
+        self.program = Program(roster, kernel)
+        self.lock = threading.Lock()
+        self.at_work: list[RemoteProcessor] = []
+
+    def recruit(self, nodes: Sequence[Node]) -> list[Processor]:
+        """A processor for each of these that has none."""
+        with self.lock:
+            taken = {processor.node.name for processor in self.at_work}
+            new = [RemoteProcessor(self, node) for node in nodes if node.name not in taken]
+            self.at_work += new
+        return [*new]
+
+    def dismiss(self, processor: RemoteProcessor) -> bool:
+        """Not the last, which is to wait for another node."""
+        with self.lock:
+            self.at_work = [p for p in self.at_work if p is not processor] or self.at_work
+            return processor not in self.at_work
 
 
 class RemoteProcessor(Processor):
-    """One node. The last of a run's `crew` to be lost waits for another to take its place."""
-
     depth = DEPTH
 
-    def __init__(
-        self, roster: Roster, program: Program, link: Link, crew: list[RemoteProcessor]
-    ) -> None:
-        on_gpu = program.takes_gpu and link.device != "cpu"
-        self.name = f"{'gpu' if on_gpu else 'cpu'}@{link.name}"
-        self._roster, self._program, self._link, self._crew = roster, program, link, crew
+    def __init__(self, crew: Crew, node: Node) -> None:
+        on_gpu = crew.program.takes_gpu and node.device != "cpu"
+        self.name = f"{'gpu' if on_gpu else 'cpu'}@{node.name}"
+        self.node, self._crew, self._program = node, crew, crew.program
         self._reads = True
 
     def run(self, batch: Batch) -> Outcome:
+        reason = None
         if self._reads and batch.portable:
             try:
-                return self._send(batch, by_reference=True)
+                return self._send(shipping.references_to(batch))
             except shipping.Unreadable as error:
                 reason = str(error)
-            # If the fault is the source's, then it is raised here as by any other read.
-            outcome = self._send(batch, by_reference=False)
-            if self._reads:
-                self._reads = False
-                message = f"{self.name} cannot read the source, so it is sent the bytes ({reason})"
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
-            return outcome
-        return self._send(batch, by_reference=False)
-
-    def _send(self, batch: Batch, *, by_reference: bool) -> Outcome:
         began = perf_counter()
-        cargo = shipping.pack(batch, by_reference=by_reference)
-        packing = perf_counter() - began
-        results, (reading, copying, computing) = self._roster.loop.wait(
-            partial(self._attempt, cargo, batch.home != "cpu")
-        )
+        # If the fault is the source's, then it is raised here as by any other read.
+        arrays, packing = shipping.arrays_of(batch), perf_counter() - began
+        if reason and self._reads:
+            self._reads = False
+            message = f"{self.name} cannot read the source, so it is sent the bytes ({reason})"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        results, (reading, copying, computing) = self._send(arrays)
         if batch.in_storage:
             return Outcome(results, Timings(reading + packing, copying, computing))
         return Outcome(results, Timings(reading, copying + packing, computing))
 
-    async def _attempt(self, cargo: Cargo, for_gpu: bool) -> Outcome:
+    def _send(self, batch: list[Array] | bytes) -> Outcome:
         for attempt in range(1, _ATTEMPTS + 1):
-            link = self._link
             try:
-                return await self._program.run(link, cargo, for_gpu=for_gpu)
+                return self._program.run(self.node, batch)
             except Lost as error:
-                loss = f"the node {link.name} is lost, as {error}"
-            if self in self._crew and len(self._crew) > 1:
-                self._crew.remove(self)
-            if self not in self._crew or attempt == _ATTEMPTS:
+                loss = str(error)
+            if self._crew.dismiss(self) or attempt == _ATTEMPTS:
                 break
             try:
-                self._link = (await self._roster.some(with_gpu=self._program.needs_gpu))[0]
+                self.node = self._program.nodes()[0]
             except DeviceError as error:
                 raise ProcessorLost(f"{loss}, and {error.cause}", fix=error.fix) from None
         raise ProcessorLost(loss)
 
+    def recruits(self) -> list[Processor]:
+        return self._crew.recruit([*filter(self._program.fits, self._program.roster.nodes)])
+
     def close(self) -> None:
-        self._roster.loop.start(
-            partial(self._roster.tell, [self._link], "rest", self._program.digest)
-        )
+        if not self._program.roster.is_closed:
+            self._program.roster.free([self.node], self._program.digest)
 
 
 class Requests:
@@ -154,9 +158,10 @@ class Requests:
 
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self._threads = ThreadPoolExecutor(1 << 16, "gds-submit")  # `_room` is the bound.
+        self.threads = ThreadPoolExecutor(1 << 16, "gds-submit")  # `_room` is the bound.
         self._room = threading.Condition()
         self._in_flight = 0
+        self._running: Counter[Node] = Counter()
 
     def submit(self, kernel: Kernel, batch: Any) -> Future[Any]:
         self._roster.check()
@@ -167,53 +172,38 @@ class Requests:
         if any(layout_of(array).dtype.hasobject for array in arrays):
             raise TypeError("the array holds Python objects, which are not plain bytes")
         home = allocators.allocator(device_of(arrays[0]), framework_of(arrays[0]))
-        given, program = Batch.of(*map(plain, arrays)), Program(kernel)
+        given = shipping.arrays_of(Batch.of(*map(plain, arrays)))
+        program = Program(self._roster, kernel)
         with self._room:
-            # A node that joins makes room too.
-            while self._in_flight >= DEPTH * max(len(self._roster.links), 1):
-                self._room.wait(0.1)
+            while self._in_flight >= DEPTH * max(len(self._roster.nodes), 1):
+                self._room.wait(0.1)  # A node that joins makes room too.
             self._in_flight += 1
         try:
-            cargo = shipping.pack(given, by_reference=False)
-            cargo.arrays = [*map(_snapshot, cargo.arrays)]
-            future = self._start(partial(self._serve, program, cargo, home))
+            copies = [a.copy() if isinstance(a, np.ndarray) else brought(NUMPY, a) for a in given]
+            self._roster.check()
+            future = self.threads.submit(self._serve, program, copies, home)
         except BaseException:
             self._leave()
             raise
         future.add_done_callback(self._leave)
         return future
 
-    def close(self) -> None:
-        self._threads.shutdown(wait=False)
-
-    def _start(self, work: Callable[[], Any]) -> Future[Any]:
-        try:
-            return self._threads.submit(work)
-        except RuntimeError:
-            self._roster.check()
-            raise closed() from None
-
     def _leave(self, future: object = None) -> None:
         with self._room:
             self._in_flight -= 1
             self._room.notify()
 
-    def _serve(self, program: Program, cargo: Cargo, home: Allocator) -> Any:
-        outcome = self._roster.loop.wait(partial(self._attempt, program, cargo, bool(home.gpu)))
-        return each(outcome.results, partial(brought, home))
-
-    async def _attempt(self, program: Program, cargo: Cargo, for_gpu: bool) -> Outcome:
+    def _serve(self, program: Program, arrays: list[Array], home: Allocator) -> Any:
         for _ in range(_ATTEMPTS):
-            links = await self._roster.some(with_gpu=program.needs_gpu)
-            link = min(links, key=lambda link: (link.running, link.device == "cpu"))
+            nodes = program.nodes()
+            with self._room:
+                node = min(nodes, key=lambda node: (self._running[node], node.device == "cpu"))
+                self._running[node] += 1
             try:
-                return await program.run(link, cargo, for_gpu=for_gpu)
+                return each(program.run(node, arrays).results, partial(brought, home))
             except Lost as error:
-                loss = f"the last, {link.name}, as {error}"
-        raise DeviceError(f"{_ATTEMPTS} nodes in turn were lost with this request: {loss}")
-
-
-def _snapshot(array: Array) -> Array:
-    if isinstance(array, np.ndarray):
-        return array.copy()
-    return brought(allocators.allocator(device_of(array), None), array)
+                loss = str(error)
+            finally:
+                with self._room:
+                    self._running -= Counter([node])
+        raise DeviceError(f"{_ATTEMPTS} nodes in turn were lost with this request; at last {loss}")

@@ -1,192 +1,252 @@
-"""Follows the scheduler's list of workers, and keeps a link to each that answers."""
+"""The workers that can serve a pool, and waits for Dask that end when one of them is lost."""
 
 from __future__ import annotations
 
 import asyncio
-import itertools
-import time
+import concurrent.futures
+import os
+import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
+from time import monotonic
+from typing import Any, TypeVar
 
-from gds_store.cluster.cargo import Cargo
-from gds_store.cluster.link import Line, Link, Lost
-from gds_store.cluster.loop import Loop, closed
+from distributed import Client
+
+from gds_store.cluster import node as remote
 from gds_store.errors import DeviceError
 from gds_store.services.secrets import redact
+from gds_store.workers import check_cancelled
+
+T = TypeVar("T")
 
 _BEAT_SECONDS = 0.5
+_POLL_SECONDS = 0.05
 # How long a node is given to free its memory. One that hangs does so when it wakes.
 _FAREWELL_SECONDS = 5.0
 
 
-class Roster:
-    """Its coroutines run on `loop`. Any thread may read the attributes, as each is replaced whole.
+class Lost(Exception):
+    """A node is gone or silent. Whether it got the request is not known."""
+
+
+@dataclass(eq=False)
+class Node:
+    """A worker, until it is lost. If it comes back, it is another node.
 
     Attributes:
-        members: The name of each of the scheduler's workers, by its address.
-        links: Those that answer, by address.
-        version: It changes whenever either of those does.
-        asked: When the last question that the scheduler answered was put.
-        since: When the members were first seen to be these.
+        name: The worker's, which its nanny keeps when it restarts it.
+        device: "cuda:N" or "cpu"; empty until it has answered a greeting.
+        absence: Why it is lost, or refused its greeting.
     """
 
-    def __init__(self, address: str, credentials: dict[str, Any], timeout_seconds: float) -> None:
-        self.timeout_seconds = timeout_seconds
-        self.members: dict[str, str] = {}
-        self.links: dict[str, Link] = {}
-        self.version = 0
+    address: str
+    name: str
+    memory_limit: int
+    device: str = ""
+    absence: str = ""
+    is_lost: bool = False
+    heartbeat: float = 0.0
+    heard: float = field(default_factory=monotonic)
+    greeted: float = float("-inf")
+
+    def lose(self, reason: str) -> None:
+        if not self.is_lost:
+            self.absence, self.is_lost = reason, True
+
+    def __str__(self) -> str:
+        return f"the node {self.name} is lost, as {self.absence or 'it has yet to answer'}"
+
+
+class Roster:
+    """Follows the scheduler's list of workers. It is thread-safe.
+
+    Attributes:
+        client: Its own, which sends arrays straight to the workers whatever the user's does.
+        members: All of the scheduler's workers, by name.
+        asked: When the last question that the scheduler answered was put.
+        since: When the members were first seen to be these workers.
+    """
+
+    def __init__(self, address: str, security: Any, timeout_seconds: float) -> None:
+        self.timeout_seconds, self.identity = timeout_seconds, uuid.uuid4().hex
+        self.members: list[Node] = []
         self.asked = self.since = 0.0
-        self.loop = Loop()
-        self._credentials = credentials
-        self._scheduler = self._line(address)
-        self._identity, self._turns = uuid.uuid4().hex, itertools.count()
-        self._attendants: dict[str, asyncio.Task[None]] = {}
-        self._absences: dict[str, str] = {}
-        self._silence: str | None = None
-        self._closed = False
-        self._asking, self._changed = asyncio.Lock(), asyncio.Event()
-        self.loop.start(self._watch)
+        self.is_closed, self.process = False, os.getpid()
+        self._address, self._failure, self._asking = redact(address), "", 0.0
+        self._wanted, self._changed = threading.Event(), threading.Condition()
+        options = {"set_as_default": False, "direct_to_workers": True, "name": "gds-store"}
+        try:
+            self.client = Client(address, security=security, timeout=timeout_seconds, **options)
+        except OSError as error:
+            raise self._no_scheduler(str(error) or "it has not answered") from error
+        self.start(partial(self.client.register_plugin, remote.Plugin()))
+        threading.Thread(target=self._watch, name="gds-pool", daemon=True).start()
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The members that answer."""
+        return [node for node in self.members if node.device and not node.is_lost]
 
     def check(self) -> None:
         """Raise if the pool is closed, or its scheduler is lost."""
-        self.loop.check()
-        if self._closed:
-            raise closed()
-        if self._silence is not None:
-            address = redact(self._scheduler.address)
-            raise DeviceError(f"the scheduler at {address} is lost: {self._silence}")
+        if os.getpid() != self.process:
+            fix = 'Start the process with "spawn", and make a pool there.'
+            raise DeviceError("a pool does not work in a forked child", fix=fix)
+        if self.is_closed:
+            raise ValueError("the pool is closed")
+        if (asking := self._asking) and monotonic() - asking > self.timeout_seconds:
+            raise self._no_scheduler(f"it has not answered for {self.timeout_seconds:g} s")
+        if failure := self._failure:
+            raise self._no_scheduler(failure)
 
-    async def refresh(self) -> None:
+    def refresh(self) -> None:
         """Ask the scheduler now."""
-        try:
-            async with asyncio.timeout(self.timeout_seconds), self._asking:
-                await self._ask()
-        except TimeoutError:
-            self._silence = self._no_answer
-        except Lost as error:
-            self._silence = str(error)
-        else:
-            self._silence = None
-        self.check()
+        now = monotonic()
+        self._wanted.set()
+        self._until(lambda: self.asked >= now, float("inf"))
 
-    async def _ask(self) -> None:
-        asked = time.monotonic()
-        if self._scheduler.loss is not None:
-            self._scheduler = self._line(self._scheduler.address)
-        if (await self._scheduler.send({"op": "ncores"})).keys() != self.members.keys():
-            workers = (await self._scheduler.send({"op": "identity", "n_workers": -1}))["workers"]
-            self._enrol({address: str(worker["name"]) for address, worker in workers.items()})
-        self.asked = asked
-
-    async def settle(self) -> None:
+    def settle(self) -> None:
         """Ask the scheduler, and wait until each new worker has answered or failed to."""
-        await self.refresh()
-        await self.until(lambda: self.members.keys() <= {*self.links, *self._absences})
+        self.refresh()
+        self._until(lambda: all(n.device or n.absence for n in self.members), self.timeout_seconds)
 
-    async def until(self, condition: Callable[[], object]) -> bool:
-        """Whether it came to hold within the time limit."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self.timeout_seconds):
-                while not condition():
-                    self.check()
-                    await self._changed.wait()
-        return bool(condition())
+    def some(self, fits: Callable[[Node], bool] = bool) -> list[Node]:
+        """The nodes, as soon as there is one. Raises `DeviceError` if none comes in time."""
 
-    async def some(self, *, with_gpu: bool = False) -> list[Link]:
-        """The links, by name, as soon as there is one.
-
-        Raises:
-            DeviceError: None came within the time limit.
-        """
-
-        def fitting() -> list[Link]:
-            return [link for link in self.links.values() if link.device != "cpu" or not with_gpu]
+        def fitting() -> list[Node]:
+            return [*filter(fits, self.nodes)]
 
         self.check()
-        if not (fitting() or await self.until(fitting)):
-            self.check()
-            if self.links:
-                fix = "Start a worker where there is a GPU, or give the Kernel a cpu= function."
-                raise DeviceError("no node of the pool has a GPU", fix=fix)
-            reasons = "".join(f"; {self.absence(address)}" for address in self.members)
-            fix = "Start `dask worker` where gds-store is installed."
-            cause = f"the pool has had no node for {self.timeout_seconds:g} s{reasons}"
-            raise DeviceError(cause, fix=fix)
-        return sorted(fitting(), key=lambda link: link.name)
+        if found := fitting():
+            return found
+        # An adaptive cluster starts its first worker for a task that waits.
+        demand = self.client.submit(int, key=f"gds_store-{uuid.uuid4().hex}")
+        if found := self._until(fitting, self.timeout_seconds):
+            demand.release()
+            return found
+        if self.nodes:
+            fix = "Start a worker where there is a GPU, or give the Kernel a cpu= function."
+            raise DeviceError("no node of the pool has a GPU", fix=fix)
+        cause = [f"the pool has had no node for {self.timeout_seconds:g} s", *self.members]
+        fix = "Start `dask worker` where gds-store is installed."
+        raise DeviceError("; ".join(map(str, cause)), fix=fix)
 
-    def absence(self, address: str) -> str:
-        reason = self._absences.get(address, "it has yet to answer")
-        return f"the node {self.members.get(address, address)} is lost, as {reason}"
+    def start(self, call: Callable[[], Awaitable[T]]) -> Future[T]:
+        """Make a call on the client's event loop, where its methods give awaitables."""
 
-    async def tell(self, links: list[Link], verb: str, subject: object = None) -> None:
-        """Have nodes free something. One that fails to will do so when its session ends."""
-        calls = (link.call(verb, subject, Cargo.of()) for link in links)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(min(self.timeout_seconds, _FAREWELL_SECONDS)):
-                await asyncio.gather(*calls, return_exceptions=True)
+        async def run() -> T:
+            return await call()
 
-    async def close(self) -> None:
-        self._closed = True
-        await self.tell([*self.links.values()], "close")
-        self._enrol({})
-        self._scheduler.lose("the pool is closed")
+        return asyncio.run_coroutine_threadsafe(run(), self.client.loop.asyncio_loop)
 
-    @property
-    def _no_answer(self) -> str:
-        return f"it has not answered for {self.timeout_seconds:g} s"
+    def finish(self, call: Future[T], node: Node) -> T:
+        """Wait for a call to a node. Its own errors come as values, so any other means `Lost`."""
+        try:
+            while True:
+                try:
+                    return call.result(_POLL_SECONDS)
+                except Exception as error:
+                    if call.done() and (call.cancelled() or call.exception() is error):
+                        node.lose(f"a call to it failed ({str(error) or type(error).__name__})")
+                check_cancelled()
+                self.check()
+                if node.is_lost:
+                    raise Lost(str(node))
+        finally:
+            call.cancel()
 
-    def _line(self, address: str) -> Line:
-        return Line(address, self._credentials, self.timeout_seconds)
+    async def result(self, task: Any) -> Any:
+        while True:
+            try:
+                return await task
+            except asyncio.CancelledError:
+                # Dask fetches several results in one call, which ends if any waiter gives up.
+                if asyncio.current_task().cancelling():  # type: ignore[union-attr]
+                    raise
+
+    def free(self, nodes: Iterable[Node], digest: bytes | None) -> list[Future[Any]]:
+        run = partial(self.client.run, remote.free, self.identity, digest)
+        return [self.start(partial(run, workers=[n.address])) for n in nodes if not n.is_lost]
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._wanted.set()
+        seconds = min(self.timeout_seconds, _FAREWELL_SECONDS)
+        with suppress(OSError, RuntimeError):  # The scheduler or the loop has gone first.
+            concurrent.futures.wait(self.free(self.nodes, None), 0 if self._failure else seconds)
+            self.client.close(seconds)
+
+    def _no_scheduler(self, reason: str) -> DeviceError:
+        return DeviceError(f"the scheduler at {self._address} is lost: {reason}")
+
+    def _until(self, condition: Callable[[], T], seconds: float) -> T:
+        deadline = monotonic() + seconds
+        self.check()
+        with self._changed:
+            while not (found := condition()) and monotonic() < deadline:
+                self._changed.wait(_POLL_SECONDS)
+                check_cancelled()
+                self.check()
+        return found
 
     def _announce(self) -> None:
-        self.version += 1
-        self._changed.set()
-        self._changed = asyncio.Event()
+        with self._changed:
+            self._changed.notify_all()
 
-    async def _watch(self) -> None:
-        while not self._closed:
-            await asyncio.sleep(_BEAT_SECONDS)
+    def _watch(self) -> None:
+        while not self.is_closed:
+            self._wanted.clear()
+            self._asking = asked = monotonic()
             try:
-                await self.refresh()
-            except (DeviceError, ValueError):
-                self._announce()
-
-    def _enrol(self, members: dict[str, str]) -> None:
-        for address in self.members.keys() - members.keys():
-            self._attendants.pop(address).cancel()
-            if link := self.links.get(address):
-                link.line.lose("it has left the cluster")
-            self._absences.pop(address, None)
-        for address in members.keys() - self.members.keys():
-            self._attendants[address] = asyncio.create_task(self._attend(address, members[address]))
-        self.members, self.since = members, time.monotonic()
-        self._announce()
-
-    async def _attend(self, address: str, name: str) -> None:
-        """For as long as it is a member, link to a worker, and again whenever it is lost."""
-        pause = _BEAT_SECONDS / 4
-        while not self._closed:
-            link = Link(self._line(address), name, self._identity, next(self._turns))
-            link.line.on_loss = lambda line=link.line: self._drop(line)  # type: ignore[misc]
-            try:
-                await asyncio.wait_for(link.open(), self.timeout_seconds)
-                self.links, pause = self.links | {address: link}, _BEAT_SECONDS / 4
-                self._announce()
-                while True:
-                    await asyncio.sleep(_BEAT_SECONDS)
-                    await asyncio.wait_for(link.call("ping"), self.timeout_seconds)
-            except TimeoutError:
-                link.line.lose(self._no_answer)
+                self.client.nthreads()  # The next call would hide a failure behind its last list.
+                self._follow(self.client.scheduler_info(n_workers=-1)["workers"])
+                self._failure, self.asked = "", asked
             except Exception as error:
-                link.line.lose(str(error) or "it has forgotten this pool")
-            finally:
-                link.line.lose("it has left the cluster")
-            await asyncio.sleep(pause := min(2 * pause, self.timeout_seconds))
+                self._failure = str(error) or type(error).__name__
+            self._asking = 0.0
+            self._announce()
+            self._wanted.wait(_BEAT_SECONDS)
 
-    def _drop(self, line: Line) -> None:
-        self.links = {a: link for a, link in self.links.items() if link.line is not line}
-        if line.address in self._attendants:
-            self._absences[line.address] = str(line.loss)
-        self._announce()
+    def _follow(self, workers: dict[str, dict[str, Any]]) -> None:
+        now, known, members = monotonic(), {node.address: node for node in self.members}, []
+        # The more workers there are, the more seldom each sends a heartbeat.
+        patience = max(self.timeout_seconds, 2 + len(workers) / 25)
+        for address, worker in workers.items():
+            node = known.get(address)
+            is_running = worker["status"] == "running"
+            is_alive = is_running and (not node or node.heartbeat != worker["last_seen"])
+            if not node or (is_alive and node.is_lost):
+                node = Node(address, str(worker["name"]), worker["memory_limit"] or 0)
+            if is_alive:
+                node.heard = now
+                if now - node.greeted > remote.ABANDONED_SECONDS / 5:
+                    self._greet(node)
+            elif now - node.heard > patience:
+                state = "silent" if is_running else worker["status"]
+                node.lose(f"it has been {state} for {patience:.2g} s")
+            node.heartbeat = worker["last_seen"]
+            members.append(node)
+        for address in known.keys() - workers.keys():
+            known[address].lose("it has left the cluster")
+        if known.keys() != workers.keys():
+            self.since = now
+        self.members = sorted(members, key=lambda node: node.name)
+
+    def _greet(self, node: Node) -> None:
+        async def greet() -> None:
+            arguments = remote.greet, self.identity, remote.release()
+            try:
+                (node.device,) = (
+                    await self.client.run(*arguments, workers=[node.address])
+                ).values()
+            except Exception as error:
+                node.absence = node.absence or str(error)
+            self._announce()
+
+        node.greeted = monotonic()
+        self.start(greet)

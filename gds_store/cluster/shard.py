@@ -1,136 +1,116 @@
-"""A node's share of a pool's cache."""
+"""A node's share of a pool's cache. It is a Dask actor, so one thread makes all its calls."""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from gds_store.cache.memory import Block, lock
+from gds_store.cache.memory import lock
 from gds_store.cache.tiers import MISS
-from gds_store.cluster.cargo import Cargo
+from gds_store.cluster import shipping
 from gds_store.memory import devices, host
-from gds_store.memory.allocators import Array
 from gds_store.memory.borrow import borrow
 from gds_store.memory.copies import copy
-from gds_store.memory.regions import Memory, host_memory
+from gds_store.memory.regions import HostRegion, Memory
 from gds_store.tensor_cache import TensorCache
 
 # A slot, which is the unit in which keys move between nodes, and the key within it.
 SlotKey: TypeAlias = tuple[int, object]
-# A description, which only clients read, and the bytes: a small value's own, or else their place
-# among the cargo's arrays. A frame for each small value would cost more than the copy.
-Value: TypeAlias = tuple[bytes, bytearray | int]
+# A description, which only clients read, and the bytes.
+Value: TypeAlias = tuple[bytes, Any]
+# A client's leave to use a shard: its name, and a number that grows. It ends with a later one, or
+# when the members change.
+Ticket: TypeAlias = tuple[str, int]
 
 
-class Forgotten(Exception):
-    """The node does not know the session, kernel or ticket that a request names."""
-
-
-class Ticket(NamedTuple):
-    """A client's leave to use a shard. It ends with a later one, or when the members change."""
-
-    holder: str
-    number: int
-
-
-class Shard(TensorCache):
+class Shard:
     """Holds keys of its own slots only. A slot that it gives up is emptied there and then."""
 
-    def __init__(self, device_bytes: int, host_bytes: int) -> None:
-        super().__init__(device_bytes=device_bytes, host_bytes=host_bytes)
-        self.budgets = device_bytes, host_bytes
-        self._gpu = devices.resolve("auto") if device_bytes else None
-        self._writing = threading.Lock()
+    def __init__(self) -> None:
+        self._values = _Values()
+        self._budgets: tuple[int, int] | None = None
         self._members: object = None
         self._slots: frozenset[int] = frozenset()
-        self._tickets: dict[str, int] = {}
+        self._tickets: dict[str, int] = {}  # of all who have it open; 0 once it has ended
 
-    def admit(self, ticket: Ticket, members: object, slots: Collection[int]) -> None:
-        with self._writing:
-            if ticket.number < self._tickets.get(ticket.holder, 0):
-                raise Forgotten
-            if members != self._members:
-                self._tickets = {}
-                with lock:
-                    for slot in self._slots.difference(slots):
-                        self._tiers.device.discard_group(slot)
-                        self._tiers.host.discard_group(slot)
-                self._members, self._slots = members, frozenset(slots)
-            self._tickets[ticket.holder] = ticket.number
+    def call(self, *request: host.Bytes) -> shipping.Frames:
+        return shipping.answer(self._call, request)
 
-    def dismiss(self, holder: str, *, last: bool) -> None:
-        with self._writing:
-            self._tickets.pop(holder, None)
-            if last:
-                self.close()
+    def _call(self, verb: str, ticket: Ticket, *arguments: Any) -> object:
+        if verb in ("admit", "dismiss"):
+            return getattr(self, f"_{verb}")(*ticket, *arguments)
+        if self._tickets.get(ticket[0]) != ticket[1]:
+            raise shipping.Forgotten
+        return getattr(self._values, verb)(*arguments)
 
-    def write(
-        self, ticket: Ticket, items: Sequence[tuple[SlotKey, Value | None]], arrays: Sequence[Array]
+    def _admit(
+        self,
+        holder: str,
+        number: int,
+        budgets: tuple[int, int],
+        most_host_bytes: int,
+        members: object,
+        slots: Collection[int],
     ) -> None:
-        """None deletes. The GPU is filled first, and what it evicts sinks to the host."""
-        with self._writing:
-            self._check(ticket)
-            for key, value in items:
-                block = None
-                try:
-                    block = value and self._block(value, arrays)
-                finally:
-                    self._place(key, block)
+        if number < self._tickets.get(holder, 0):
+            raise shipping.Forgotten
+        device_bytes, host_bytes = self._budgets or budgets
+        if self._budgets is None:
+            self._values = _Values(device_bytes=device_bytes, host_bytes=most_host_bytes)
+        elif self._budgets != budgets:
+            raise ValueError(f"a cache of this name is open with {device_bytes=} and {host_bytes=}")
+        if members != self._members:
+            self._tickets = dict.fromkeys(self._tickets, 0)
+            self._values.discard(self._slots.difference(slots))
+        self._budgets, self._members, self._slots = budgets, members, frozenset(slots)
+        self._tickets[holder] = number
 
-    def find(self, ticket: Ticket, keys: Sequence[SlotKey]) -> list[Block | None]:
-        """It waits for no write."""
-        self._check(ticket)
+    def _dismiss(self, holder: str, number: int) -> None:
+        if self._tickets.get(holder, 0) <= number:
+            self._tickets.pop(holder, None)
+        if not self._tickets:
+            self._values.close()
+            self._budgets = None
+
+
+class _Values(TensorCache):
+    def write(self, items: Sequence[tuple[SlotKey, Value | None]]) -> None:
+        """None deletes. The GPU is filled first, and what it evicts sinks to the host."""
+        gpu = devices.resolve("auto") if self._tiers.device.budget_bytes else None
+        for key, value in items:
+            filled = None
+            try:
+                if value and (block := self._reserve(len(value[1]), gpu)):
+                    copy(borrow(value[1], writable=False), block.memory())
+                    block.tag, filled = value[0], block
+            finally:
+                self._place(key, filled)
+
+    def read(self, keys: Sequence[SlotKey]) -> list[Value | None]:
+        """A block never changes, so a large one on the host is sent as it lies."""
         tiers = self._tiers
         with lock:
             blocks = [tiers.host.use(key) or tiers.device.use(key) for key in keys]
         on_host = [len(block.view) for block in blocks if block and not block.gpu]
-        on_gpu = [len(block.view) for block in blocks if block and block.gpu]
+        on_gpu = {block: host.empty(len(block.view)) for block in blocks if block and block.gpu}
+        if regions := [block.region() for block, out in on_gpu.items() if len(out)]:
+            outs = [out.data for out in on_gpu.values() if len(out)]
+            copy(Memory(regions, []), Memory([HostRegion(outs)], []))
+        sizes = [len(block.view) for block in blocks if block and block.gpu]
         tiers.count("host", len(on_host), sum(on_host))
-        tiers.count("device", len(on_gpu), sum(on_gpu))
-        tiers.count(MISS, len(keys) - len(on_host) - len(on_gpu), 0)
-        return blocks
+        tiers.count("device", len(sizes), sum(sizes))
+        tiers.count(MISS, len(keys) - len(on_host) - len(sizes), 0)
+        return [block and (block.tag, as_sent(on_gpu.get(block, block.view))) for block in blocks]
 
-    def _check(self, ticket: Ticket) -> None:
-        if self._tickets.get(ticket[0]) != ticket[1]:
-            raise Forgotten
-
-    def _block(self, value: Value, arrays: Sequence[Array]) -> Block | None:
-        description, data = value
-        source = borrow(arrays[data] if isinstance(data, int) else data, writable=False)
-        if block := self._reserve(source.nbytes, self._gpu):
-            copy(source, block.memory())
-            block.tag = description
-        return block
+    def discard(self, slots: Collection[int]) -> None:
+        with lock:
+            for slot in slots:
+                self._tiers.device.discard_group(slot)
+                self._tiers.host.discard_group(slot)
 
 
-def packed(blocks: Sequence[Block | None]) -> Cargo:
-    """A `Value` or None for each. A block never changes, so a large one is sent as it lies."""
-    values: list[Value | None] = []
-    arrays: list[Array] = []
-    downloads: list[tuple[Block, bytearray]] = []
-    for block in blocks:
-        if block is None:
-            values.append(None)
-        elif len(block.view) >= host.SMALL_BYTES:
-            values.append((block.tag, len(arrays)))
-            arrays.append(_array(block))
-        elif block.gpu and len(block.view):
-            values.append((block.tag, data := bytearray(len(block.view))))
-            downloads.append((block, data))
-        else:
-            values.append((block.tag, bytearray(b"" if block.gpu else block.view)))
-    if downloads:
-        targets = [host_memory(memoryview(data)).regions[0] for _, data in downloads]
-        copy(Memory([block.region() for block, _ in downloads], []), Memory(targets, []))
-    return Cargo.of(values, arrays)
-
-
-def _array(block: Block) -> Any:
-    if not block.gpu:
-        return np.frombuffer(block.view, np.uint8)
-    cupy, view = block.gpu.cuda.cupy, block.view
-    memory = cupy.cuda.UnownedMemory(view.address, view.nbytes, block, block.gpu.index)
-    return cupy.ndarray(view.nbytes, np.uint8, cupy.cuda.MemoryPointer(memory, 0))
+def as_sent(data: Any) -> Any:
+    """Bytes on the host. For small ones, pickling an array would cost more than this copy."""
+    return bytearray(data) if len(data) < host.SMALL_BYTES else np.frombuffer(data, np.uint8)

@@ -1,81 +1,137 @@
-"""A batch as cargo: its arrays, or the paths and ranges from which a node is to read them."""
+"""What passes between a client and a node: values, errors and batches, as arrays of bytes.
+
+Dask counts, spills and sends such arrays without a copy, and never logs what they hold.
+"""
 
 from __future__ import annotations
 
 import io
 import pickle
+import traceback
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, TypeAlias
 
 import cloudpickle
+import numpy as np
 
-from gds_store.cluster.cargo import Cargo
 from gds_store.flow.contract import Part
-from gds_store.flow.offload.batch import STORAGE, Batch, Column, empty
-from gds_store.layers.cached_service import caches_of
-from gds_store.memory import allocators
-from gds_store.memory.allocators import Array
-from gds_store.memory.arrays import device_of
+from gds_store.flow.offload.batch import STORAGE, Batch, Column, brought, empty
+from gds_store.memory import host
+from gds_store.memory.allocators import NUMPY, Array
+from gds_store.memory.borrow import is_instance
 from gds_store.services.contract import Service
+
+Frames: TypeAlias = tuple[host.Bytes, ...]
+
+
+class Forgotten(Exception):
+    """The node does not know the kernel or the ticket that a request names."""
 
 
 class Unreadable(Exception):
     """A node could not read a part for itself, for the reason given."""
 
 
-def pack(batch: Batch, *, by_reference: bool) -> Cargo:
-    """With `by_reference` the batch must be portable. Otherwise its parts are read here."""
-    if not by_reference:
-        return Cargo.of([(None, c.layout) for c in batch.columns], [*map(_stacked, batch.columns)])
-    _Pickler(pickled := io.BytesIO()).dump([(c.values, c.layout) for c in batch.columns])
-    return Cargo(pickled.getvalue())
+class RemoteTraceback(Exception):
+    """The `__cause__` of an exception from a node: where it was raised there."""
 
 
-def unpack(cargo: Cargo, home: str, service_of: Callable[[bytes], Service]) -> Batch:
-    """The batch on a node. `service_of` unpickles a service, or finds it from an earlier batch."""
+def pack(value: object) -> Frames:
+    """Its arrays must be contiguous, and arrive as NumPy's. Large ones are not copied here."""
+    large: list[pickle.PickleBuffer] = []
+
+    def is_small(buffer: pickle.PickleBuffer) -> bool | None:
+        return buffer.raw().nbytes < host.SMALL_BYTES or large.append(buffer)  # type: ignore[func-returns-value]
+
+    _Packer(head := io.BytesIO(), 5, buffer_callback=is_small).dump(value)
+    return tuple(np.frombuffer(frame, np.uint8) for frame in (head.getbuffer(), *large))
+
+
+def unpack(frames: Frames) -> Any:
+    return pickle.loads(frames[0].data, buffers=frames[1:])
+
+
+def answer(function: Callable[..., object], request: Frames) -> Frames:
+    """On a node. Dask would log the arguments of a task that raises, or end the worker for it."""
     try:
-        columns = _Unpickler(cargo.pickled, service_of).load()
+        return pack((function(*unpack(request)), None))
+    except BaseException as error:
+        words = f"{type(error).__name__}: {error}"
+        plain = MemoryError(words) if isinstance(error, MemoryError) else RuntimeError(words)
+        try:
+            pickled = cloudpickle.dumps(error) if isinstance(error, Exception) else b""
+        except Exception:  # It may hold anything.
+            pickled = b""
+        return pack((None, (pickled, plain, traceback.format_exc().rstrip())))
+
+
+def result_of(reply: Frames, node: str) -> Any:
+    """Raises the node's exception, or one with its words if that cannot be rebuilt here."""
+    value, failure = unpack(reply)
+    if failure is None:
+        return value
+    pickled, plain, where = failure
+    try:
+        error = pickle.loads(pickled)
+    except Exception:
+        error = plain
+    raise error from RemoteTraceback(f"on the node {node}\n{where}")
+
+
+def arrays_of(batch: Batch) -> list[Array]:
+    """An array for each column. Parts are read here."""
+    return [*map(_stacked, batch.columns)]
+
+
+def references_to(batch: Batch) -> bytes:
+    """The paths and ranges from which a node is to read a portable batch."""
+    _PartPickler(pickled := io.BytesIO()).dump([(c.values, c.layout) for c in batch.columns])
+    return pickled.getvalue()
+
+
+def batch_of(sent: list[Array] | bytes, service_of: Callable[[bytes], Service]) -> Batch:
+    """On a node. `service_of` unpickles a service, or finds it from an earlier batch."""
+    if isinstance(sent, list):
+        return Batch.of(*sent)
+
+    class Unpickler(pickle.Unpickler):
+        persistent_load = staticmethod(service_of)
+
+    try:
+        columns = Unpickler(io.BytesIO(sent)).load()
     except Exception as error:  # A layer's module, say, may be missing here.
-        raise Unreadable(_reason(error)) from error
-    if not cargo.arrays:
-        return Batch([Column([*map(_Far, parts)], form, STORAGE) for parts, form in columns], home)
-    pairs = zip(cargo.arrays, columns, strict=True)
-    return Batch([Column(array, form, device_of(array)) for array, (_, form) in pairs], home)
+        raise Unreadable(f"{type(error).__name__}: {error}") from error
+    return Batch([Column([*map(_FarPart, parts)], form, STORAGE) for parts, form in columns])
 
 
-def load_service(pickled: bytes) -> Service:
-    service: Service = pickle.loads(pickled)
-    revalidate(service)
-    return service
+class _Packer(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if is_instance(value, "cupy", "ndarray"):
+            value = brought(NUMPY, value)
+        if not isinstance(value, np.ndarray):
+            return NotImplemented
+        # NumPy itself would copy those of a dtype that buffers lack, such as bfloat16.
+        data = pickle.PickleBuffer(value.reshape(-1).view(np.uint8))  # type: ignore[arg-type]
+        return _array, (value.shape, value.dtype, data)
 
 
-def revalidate(service: Service) -> None:
-    """Have a node's own copy of a service ask for the version at each opening.
-
-    Its caches do not see the client's writes, so a time to live would vouch for an old version.
-    """
-    for cache in caches_of(service):
-        cache.shared.versions.ttl_seconds = None
+def _array(shape: tuple[int, ...], dtype: np.dtype[Any], data: Any) -> Array:
+    array = np.ndarray(shape, dtype, data)
+    return array if array.flags.behaved else array.copy()
 
 
 def _stacked(column: Column) -> Array:
-    if column.memory != STORAGE:
-        if not isinstance(column.values, list):
-            return column.values
-        only = column.values[0]
-        if len(column.values) == 1 and column.layout.shape and only.flags.c_contiguous:
-            return only[None]
-    if column.memory in ("cpu", STORAGE):
-        out = empty(column.stacked)
-    else:
-        allocator = allocators.allocator(column.memory, None)
-        out = allocator.finish(allocator.empty(column.stacked.nbytes)[0], *column.stacked)
-    column.stack_into(out)
+    if not isinstance(column.values, list):
+        return column.values
+    first, *others = column.values
+    if not others and isinstance(first, np.ndarray) and first.flags.c_contiguous:
+        return first[None]
+    column.stack_into(out := empty(column.stacked))
     return out
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _PartPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sets services apart, so that a node keeps each one's connections and cache."""
 
     def __init__(self, file: io.BytesIO) -> None:
@@ -83,11 +139,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._services: dict[int, bytes] = {}
 
     def persistent_id(self, value: object) -> bytes | None:
-        if not isinstance(value, Service):
-            return None
-        if id(value) not in self._services:
+        if isinstance(value, Service) and id(value) not in self._services:
             self._services[id(value)] = cloudpickle.dumps(value)
-        return self._services[id(value)]
+        return self._services.get(id(value))
 
     def reducer_override(self, value: object) -> Any:
         # A method goes by its name, as with pickle: its object may arrive as one of another class.
@@ -96,16 +150,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, pickled: bytes, service_of: Callable[[bytes], Service]) -> None:
-        super().__init__(io.BytesIO(pickled))
-        self._service_of = service_of
-
-    def persistent_load(self, pickled: Any) -> Service:
-        return self._service_of(pickled)
-
-
-class _Far(Part):
+class _FarPart(Part):
     """Tells a failure to read from a failure of the kernel."""
 
     def __init__(self, part: Part) -> None:
@@ -118,8 +163,4 @@ class _Far(Part):
         except MemoryError:
             raise
         except Exception as error:
-            raise Unreadable(_reason(error)) from error
-
-
-def _reason(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
+            raise Unreadable(f"{type(error).__name__}: {error}") from error

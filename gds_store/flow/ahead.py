@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import sys
 import threading
 import weakref
 from collections import deque
@@ -14,6 +13,7 @@ from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
+from gds_store.flow.threads import Threads
 from gds_store.memory.caller import Caller
 from gds_store.workers import Scope, and_finally
 
@@ -24,11 +24,11 @@ _JOBS_PER_THREAD = 4
 
 
 class _Job:
-    __slots__ = ("done", "error", "nbytes", "value")
+    __slots__ = ("done", "error", "nbytes", "seconds", "value")
 
     def __init__(self, value: Any, nbytes: int) -> None:
         self.value = value  # first the argument, and then the result
-        self.nbytes = nbytes
+        self.nbytes, self.seconds = nbytes, 0.0
         self.error: BaseException | None = None
         self.done = threading.Lock()
         self.done.acquire()
@@ -37,14 +37,12 @@ class _Job:
 class Ahead(Generic[T, R]):
     """Calls `work` on up to `threads` threads, which last as long as one `results`.
 
-    They are not the pool's: an idle flow would keep those from every transfer in the process.
-
     Args:
         weigh: How many bytes an argument's job holds until its result is taken.
         least: So many jobs may be under way whatever they weigh. More must fit in `limit_bytes`.
 
     Attributes:
-        seconds: The time spent in `work`, summed over the threads that have ended.
+        seconds: The time spent in `work`, on the results that were taken.
     """
 
     def __init__(
@@ -65,15 +63,10 @@ class Ahead(Generic[T, R]):
         self._limit_bytes = limit_bytes
         self._scope = Scope()
         self._lock = threading.RLock()
-        self._threads: list[threading.Thread] = []
-        self._queue: SimpleQueue[_Job | None] = SimpleQueue()
+        self._threads = Threads(threads)
         self._jobs: deque[_Job] = deque()
         self._held_bytes = 0
-        self._seconds: list[float] = []
-
-    @property
-    def seconds(self) -> float:
-        return sum(self._seconds)
+        self.seconds = 0.0
 
     def results(self, arguments: Iterable[T]) -> Generator[R, None, None]:
         """The arguments are drawn on this thread. An error comes after the results before it."""
@@ -132,15 +125,14 @@ class Ahead(Generic[T, R]):
             self._stop()
             room.put(None)
             self._join()
-            is_ours = threading.current_thread() in (drawer, *self._threads)
-            if drawer.is_alive() and not (is_ours or sys.is_finalizing()):
-                drawer.join(patience)
+            if not self._threads.include_this_one:
+                drawer.close(patience)
 
-        drawer = threading.Thread(target=serve, name="gds-flow", daemon=True)
+        drawer = Threads()
         _running.add(self)
         try:
             try:
-                drawer.start()
+                drawer.start(serve)
             except RuntimeError:  # At exit, or at the limit of processes.
                 yield from self.results(arguments)
                 return
@@ -166,20 +158,12 @@ class Ahead(Generic[T, R]):
 
     def _submit(self, argument: T) -> None:
         self._caller.hand_over()
-        if len(self._threads) < min(len(self._jobs) + 1, self._max_threads):
-            thread = threading.Thread(target=self._serve, name="gds-flow", daemon=True)
-            self._threads.append(thread)
-            try:
-                thread.start()
-            except RuntimeError:  # At exit, or at the limit of processes.
-                self._max_threads = len(self._threads) - 1
-                self._threads.pop()
         job = _Job(argument, self._weigh(argument))
         self._jobs.append(job)
         self._held_bytes += job.nbytes
-        if self._threads:
-            self._queue.put(job)
-        else:
+        try:
+            self._threads.start(partial(self._do, job))
+        except RuntimeError:  # At exit, or at the limit of processes.
             self._do(job)
 
     def _take(self) -> R:
@@ -187,6 +171,7 @@ class Ahead(Generic[T, R]):
         with self._lock:
             self._jobs.popleft()
             self._held_bytes -= job.nbytes
+            self.seconds += job.seconds
         try:
             if job.error:
                 raise job.error
@@ -194,31 +179,19 @@ class Ahead(Generic[T, R]):
         finally:
             job.value = job.error = None
 
-    def _serve(self) -> None:
-        seconds = 0.0
-        try:
-            with self._caller.adopted():
-                for job in iter(self._queue.get, None):
-                    started = perf_counter()
-                    self._do(job)
-                    seconds += perf_counter() - started
-        except Exception as error:  # The GPU could not be made current.
-            for job in iter(self._queue.get, None):
-                job.error = error
-                job.done.release()
-        self._seconds.append(seconds)
-
     def _do(self, job: _Job) -> None:
         # Until this thread's stream is done with it, the argument's memory must not be used again.
-        argument = job.value
+        argument, started = job.value, perf_counter()
         try:
-            try:
-                job.value = self._scope.run(partial(self._work, argument))
-            finally:
-                self._caller.hand_over()
-                del argument
+            with self._caller.adopted():
+                try:
+                    job.value = self._scope.run(partial(self._work, argument))
+                finally:
+                    self._caller.hand_over()
+                    del argument
         except BaseException as error:
             job.error = error
+        job.seconds = perf_counter() - started
         job.done.release()
 
     def _stop(self) -> None:
@@ -227,13 +200,8 @@ class Ahead(Generic[T, R]):
     def _join(self) -> None:
         self._stop()
         with self._lock:
-            for _ in self._threads:
-                self._queue.put(None)
-        # The collector may close a dropped flow on any thread, and at exit none of them runs.
-        if threading.current_thread() not in self._threads and not sys.is_finalizing():
-            for thread in self._threads:
-                if thread.is_alive():
-                    thread.join()
+            pass  # The thread that draws has started its last job.
+        self._threads.close()
         self._jobs.clear()
         _running.discard(self)
 

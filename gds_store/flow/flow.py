@@ -164,6 +164,16 @@ class Flow:
         """
         return self._run("write", progress, on_report).drain(partial(sinks.write, *locate(url)))
 
+    def to_dask(self, partitions: int | None = None) -> Any:
+        """A `dask.bag` for any scheduler. Each partition runs the flow on a shard of the source.
+
+        By default there is one for each thread of Dask's default client, or else for each core.
+        """
+        from gds_store.flow.bags import as_bag
+
+        count = None if partitions is None else positive("partitions", partitions)
+        return as_bag(self._source, self._operators, count)
+
     def _then(self, step: Operator) -> Flow:
         return Flow(self._source, (*self._operators, step))
 

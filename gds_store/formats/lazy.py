@@ -115,6 +115,19 @@ class LazyArray:
             raise ValueError("a lazy array cannot become a NumPy array without being read")
         return np.asarray(self._on("cpu", None)[...], dtype)
 
+    def to_dask(self, chunks: Any = "auto") -> Any:
+        """A `dask.array` for any scheduler, whose tasks read its chunks. Nothing is read here.
+
+        The chunks are CuPy's if indexing reads into a GPU here, and otherwise NumPy's, whatever
+        the framework. `chunks` is as for `dask.array.from_array`.
+        """
+        from gds_store.formats.dask_arrays import as_dask
+
+        device = self._device
+        if device == "auto":
+            device = "cuda" if devices.resolve(device) else "cpu"
+        return as_dask(self._on(device, None), chunks)
+
     def _read_into(self, index: Any, out: Array) -> None:
         """Fill an array that has `dtype`, and the shape of what the index selects."""
         fill([read_into(self._entry, index, out)])

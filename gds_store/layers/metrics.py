@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import os
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from time import perf_counter
 from typing import NamedTuple, TypeVar
 
+from gds_store.histogram import Histogram
 from gds_store.layers.layer import Call, Layer
 
 T = TypeVar("T")
-
-# Latencies are counted in bins, each this much wider than the last, so memory stays bounded.
-_BIN_RATIO = 1.1
 
 # One for all instances, so that they pickle, and a fork can wait for it.
 _lock = threading.Lock()
@@ -48,14 +45,7 @@ class _Tally:
     def __init__(self) -> None:
         self.errors = self.nbytes = 0
         self.seconds = 0.0
-        self.bins: Counter[int] = Counter()
-
-    def percentile(self, share: float) -> float:
-        left = math.ceil(share * self.bins.total())
-        for index in sorted(self.bins):
-            if (left := left - self.bins[index]) <= 0:
-                break
-        return _BIN_RATIO**index
+        self.latencies = Histogram()
 
 
 class Metrics(Layer):
@@ -79,7 +69,11 @@ class Metrics(Layer):
         with _lock:
             return {
                 operation: Totals(
-                    t.bins.total(), t.errors, t.nbytes, t.seconds, *map(t.percentile, (0.5, 0.99))
+                    len(t.latencies),
+                    t.errors,
+                    t.nbytes,
+                    t.seconds,
+                    *map(t.latencies.quantile, (0.5, 0.99)),
                 )
                 for operation, t in self._tallies.items()
             }
@@ -95,10 +89,9 @@ class Metrics(Layer):
         return result
 
     def _record(self, call: Call, seconds: float, error: BaseException | None) -> None:
-        index = round(math.log(max(seconds, 1e-9), _BIN_RATIO))
         with _lock:
             tally = self._tallies[call.operation]
-            tally.bins[index] += 1
+            tally.latencies.add(seconds)
             tally.seconds += seconds
             tally.errors += error is not None
             tally.nbytes += call.nbytes if error is None else 0

@@ -33,7 +33,7 @@ class OpenVersion:
 
     def __init__(self, store: Store, path: str, *, lasting: bool, head_bytes: int) -> None:
         self.store, self.path = store, path
-        self._stamp = self._stamp_now() if lasting else None
+        self.stamp = self._stamp_now() if lasting else None
         # The stamp is the origin's, and a cache may yet vouch for an older version.
         self._in_doubt = lasting
         self._held: tuple[int, RawFile] | None = (os.getpid(), self._open())
@@ -52,7 +52,7 @@ class OpenVersion:
     @property
     def is_versioned(self) -> bool:
         """Whether another machine could tell it from another file of its size."""
-        return bool(self._stamp and self._stamp[1])
+        return bool(self.stamp and self.stamp[1])
 
     def read(self, offset: int, nbytes: int, detour: str | None = None) -> bytes:
         """Bytes of a header. They stop at the end of the file."""
@@ -116,7 +116,7 @@ class OpenVersion:
 
     def _require_same(self, size: int) -> None:
         with suppress(*_GONE):
-            if self._stamp_now() == self._stamp and size == self.size:
+            if self._stamp_now() == self.stamp and size == self.size:
                 return
         raise self._changed()
 

@@ -62,10 +62,7 @@ def fails(use, words):
 
 
 def shards(client):
-    def count(dask_worker):
-        return len(dask_worker.handlers["gds_store"].__self__._shards)
-
-    return sum(client.run(count).values())
+    return sum(client.run(lambda dask_worker: len(dask_worker.state.actors)).values())
 
 
 class Cluster:
@@ -88,9 +85,9 @@ class Cluster:
         text = eventually(lambda: self._file.exists() and self._file.read_text().endswith("}"))
         return text and json.loads(self._file.read_text())["address"]
 
-    def add(self, name, gpu=True):
+    def add(self, name, gpu=True, memory_limit=0):
         visible = self.gpus[len(self.workers) % len(self.gpus)] if gpu and self.gpus else ""
-        options = ["--name", name, "--no-nanny", "--nthreads", "2", "--memory-limit", "0"]
+        options = ["--name", name, "--no-nanny", "--nthreads", "3", "--memory-limit", memory_limit]
         self.workers[name] = self._start("worker", name, visible, *options)
 
     def kill(self, name):

@@ -131,11 +131,12 @@ def test_clients_share_a_cache_by_name_until_the_last_closes_it(make_pool):
 
 
 def test_a_dropped_cache_is_freed(pool, client):
-    before, cache = shards(client), pool.cache(host_bytes=MIB)
-    assert shards(client) == before + 2
+    eventually(lambda: not shards(client))
+    cache = pool.cache(host_bytes=MIB)
+    assert shards(client) == 2
     del cache
     gc.collect()
-    eventually(lambda: shards(client) == before)
+    eventually(lambda: not shards(client))
 
 
 def test_threads_read_their_own_writes(pool):

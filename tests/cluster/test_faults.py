@@ -161,11 +161,16 @@ def test_a_forked_child_is_refused_and_a_dead_clients_memory_is_freed(cluster, c
                 print(error, flush=True)
         os._exit(0)
     """
-    before = shards(client)
+
+    def sessions():
+        each = client.run(lambda dask_worker: len(dask_worker.plugins["gds-store"].sessions))
+        return sum(each.values())
+
     assert "spawn" in python(code, cluster.address)
-    assert shards(client) == before + 2
+    eventually(lambda: not shards(client))
+    assert sessions() >= 2
     usual, _ = client.run(abandon_after, 0).values()
     try:
-        eventually(lambda: not shards(client))
+        eventually(lambda: not sessions())
     finally:
         client.run(abandon_after, usual)

@@ -186,7 +186,7 @@ def test_closing_frees_the_nodes_memory_and_leaves_the_cluster(simgpu, make_pool
     assert sum(client.run(live).values()) >= before + 24 * MIB
     pool.close()
     pool.close()
-    assert sum(client.run(live).values()) <= before
+    eventually(lambda: sum(client.run(live).values()) <= before)
     assert client.submit(abs, -1).result() == 1
     for use in (lambda: pool.submit(abs, np.ones(1)), lambda: cache.get("0"), pool.cache):
         with pytest.raises(ValueError, match="the pool is closed"):

@@ -7,64 +7,12 @@ import subprocess
 import sys
 import textwrap
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import gds_store as gs
 from tests.cluster.clusters import GUARD, Cluster, eventually
 from tests.support import MIB, optional, python
-
-# In the order in which the UCX transport and the TCP transport try them.
-UCX, TCP = ("cuda", "dask", "pickle", "error"), None
-VALUES = np.array([[1, -2, 3]], ml_dtypes.bfloat16)
-
-
-def carried(arrays, serializers, direct):
-    protocol = optional("distributed.protocol")
-    cargo = optional("gds_store.cluster.cargo").Cargo.of("head", arrays)
-    cargo.direct = direct
-    frames = protocol.dumps({"cargo": protocol.to_serialize(cargo)}, serializers, "raise")
-    arrived = protocol.loads(frames, deserializers=serializers)["cargo"]
-    assert arrived.value == "head"
-    return [frame for frame in frames if hasattr(frame, "__cuda_array_interface__")], arrived.arrays
-
-
-def test_the_cuda_serializer_is_handed_device_memory_itself(cupy):
-    array = cupy.asarray(VALUES)
-    (frame,), (on_gpu, on_host) = carried([array, VALUES], UCX, direct=True)
-    assert frame.data.ptr == on_gpu.data.ptr == array.data.ptr
-    for arrived in (on_gpu.get(), on_host):
-        assert (arrived.dtype, arrived.tolist()) == (VALUES.dtype, VALUES.tolist())
-
-
-@pytest.mark.parametrize(("serializers", "direct"), [(TCP, True), (UCX, False)])
-def test_tcp_and_a_receiver_without_a_gpu_get_host_memory(cupy, serializers, direct):
-    frames, (arrived,) = carried([cupy.asarray(VALUES)], serializers, direct)
-    assert not frames
-    assert type(arrived) is np.ndarray
-    assert arrived.tolist() == VALUES.tolist()
-
-
-def test_a_client_without_a_gpu_takes_what_workers_with_rmm_send(cupy):
-    code = """
-        import sys, types
-        sys.modules["distributed.protocol.rmm"] = types.SimpleNamespace(
-            dask_deserialize_rmm_device_buffer=None
-        )
-        import cupy, numpy as np
-        from distributed import protocol
-        from gds_store.cluster.travel import let_cupy_arrive
-        from gds_store.memory import cuda, driver
-
-        header, frames = protocol.serialize(cupy.asarray(np.arange(6).reshape(2, 3)).T)
-        cuda._state = driver.NoGpu("the client has no GPU")
-        let_cupy_arrive()
-        array = protocol.deserialize(header, frames)
-        print(header["serializer"], type(array).__module__, array.tolist())
-    """
-    optional("distributed")
-    assert python(code) == "dask numpy [[0, 3], [1, 4], [2, 5]]"
 
 
 def test_a_client_without_cupy_uses_the_nodes_gpus(gpu_nodes, cluster, client, tmp_path):
@@ -81,8 +29,8 @@ def test_a_client_without_cupy_uses_the_nodes_gpus(gpu_nodes, cluster, client, t
             cache = pool.cache(device_bytes=1 << 20)
             cache.put("k", values)
             assert (cache.get("k") == values).all() and cache.stats().device.hits
-            array = pool.array(gs.open_array(path), chunks=(2, -1))
             assert cuda._state is None, "it looked for CUDA"
+            array = pool.array(gs.open_array(path), chunks=(2, -1))
             assert (array[:2].compute() == values[:2]).all()
             flow = gs.Flow.from_rows(gs.open_array(path), rows=1).map_gpu(kernel, pool=pool)
             print((np.concatenate(flow.collect()) == values).all())

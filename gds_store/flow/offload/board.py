@@ -140,6 +140,12 @@ class Board:
             latency = None if job.trial else now - ticket.opened
             self.sizer.observe(ticket.nbytes, station.name, ticket.seconds, latency)
 
+    def join(self, processor: Processor) -> None:
+        """Fixed shares leave nothing for a newcomer."""
+        if self._by_affinity:
+            self._owners.admit(processor.name, self.stations)
+            self.stations.append(Station(processor, self._scheduler.model()))
+
     def lose(self, job: Job, station: Station, now: float) -> None:
         """A station is gone. Its work goes to the others."""
         station.stop(job, now)

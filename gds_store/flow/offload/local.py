@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -14,9 +15,9 @@ from gds_store import system, workers
 from gds_store.errors import DeviceError, DeviceFull
 from gds_store.flow.kernel import Function, Kernel, name_of
 from gds_store.flow.offload.batch import Batch, Column, each, empty, plain, shaped
-from gds_store.flow.offload.cores import Cores
 from gds_store.flow.offload.processor import Outcome, Processor, Timings
 from gds_store.flow.recycler import Recycler
+from gds_store.flow.threads import Threads
 from gds_store.memory import devices, host
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout, contiguous, device_of, layout_of
@@ -58,7 +59,9 @@ class CpuProcessor(Processor):
 
     def __init__(self, function: Function) -> None:
         self._function = function
-        self._cores = Cores(cores := system.cores())
+        # Many more threads wait for storage. Were they to take turns at computing, malloc would
+        # keep the function's freed arrays in an arena for each.
+        self._cores = Threads(cores := system.cores())
         self.depth = cores + 1
         # A result that lies in its batch's block keeps the block from being used again.
         self._blocks = Recycler(in_use=2 * self.depth)
@@ -67,7 +70,14 @@ class CpuProcessor(Processor):
         began = perf_counter()
         arguments = [self._load(column) for column in batch.columns]
         loading = perf_counter() - began
-        results, computing = self._cores.call(partial(self._compute, arguments))
+        future: Future[tuple[Any, float]] = Future()
+        self._cores.start(
+            partial(_settle, future, workers.Scope(), partial(self._compute, arguments))
+        )
+        try:
+            results, computing = future.result()
+        finally:
+            del future  # With an error's traceback it would make a cycle.
         return Outcome(results, _timings(batch, loading, computing, 0.0))
 
     def _load(self, column: Column) -> Array:
@@ -83,6 +93,14 @@ class CpuProcessor(Processor):
     def close(self) -> None:
         self._cores.close()
         self._blocks.clear()
+
+
+def _settle(future: Future[Any], scope: workers.Scope, work: Callable[[], object]) -> None:
+    try:
+        future.set_result(scope.run(work))
+    except BaseException as error:
+        future.set_exception(error)
+        del future, work
 
 
 class _Lane:

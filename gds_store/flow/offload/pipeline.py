@@ -6,7 +6,7 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from queue import SimpleQueue
 from time import perf_counter
@@ -17,39 +17,36 @@ from gds_store.flow.offload import faults
 from gds_store.flow.offload.batch import Batch, members
 from gds_store.flow.offload.board import Board
 from gds_store.flow.offload.intake import Intake
-from gds_store.flow.offload.processor import Processor, ProcessorLost, Timings
+from gds_store.flow.offload.processor import ProcessorLost, Timings
 from gds_store.flow.offload.stations import Job, Station, Ticket
 from gds_store.flow.offload.tally import Tally
+from gds_store.flow.threads import Threads
 from gds_store.workers import Scope, and_finally
 
 
 class Pipeline:
-    """Used once. Its threads are not the pool's, which an idle flow would keep from transfers."""
+    """Used once."""
 
     def __init__(self, name: str, run: Run, board: Board, tally: Tally) -> None:
         self._name, self._run = name, run
         self._board, self._tally = board, tally
-        self._processors: Sequence[Processor] = [s.processor for s in board.stations]
+        self._processors = [s.processor for s in board.stations]
         self._scope = Scope()
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._room = threading.Condition(self._lock)
         self._intake = Intake(name, run, board.sizer, self._lock, self._submit, self._await_room)
-        self._started: SimpleQueue[tuple[Job, Station] | None] = SimpleQueue()
         # Tickets in order, and then None for the end, or what ended the items.
         self._ready: SimpleQueue[Ticket | BaseException | None] = SimpleQueue()
         self._last_word: list[BaseException | None] = []
-        self._drawer: threading.Thread | None = None
-        self._threads: list[threading.Thread] = []
-        self._idle = 0
+        self._drawer, self._threads = Threads(), Threads()
 
     def results(self, items: Iterator[Item]) -> Generator[Item, None, None]:
         ticket = None
         try:
             # A daemon that is inside CUDA when the interpreter ends can abort the process.
             atexit.register(self._close)
-            self._drawer = self._thread(partial(self._draw, items))
-            self._drawer.start()
+            self._drawer.start(partial(self._guarded, partial(self._draw, items)))
             while ticket := self._next():
                 yield from zip(_in_order(ticket), ticket.numbers, strict=True)
                 ticket.pieces.clear()
@@ -108,21 +105,12 @@ class Pipeline:
     def _advance(self) -> None:
         """After any change: start what can start, and hand on what is done."""
         for job, station in self._board.place(perf_counter()):
-            self._started.put((job, station))
-            self._idle -= 1
-            if self._idle < 0:
-                self._hire(self._serve)
-                self._idle += 1
+            self._hire(partial(self._attempt, job, station))
         for ticket in self._board.deliverable():
             self._ready.put(ticket)
         if self._last_word and self._board.is_empty:
             self._ready.put(self._last_word.pop())
         self._offer_room()
-
-    def _serve(self) -> None:
-        while started := self._started.get():
-            self._attempt(*started)
-            del started
 
     def _attempt(self, job: Job, station: Station) -> None:
         settle: Callable[[float], None]
@@ -131,7 +119,6 @@ class Pipeline:
         except BaseException as error:
             settle = partial(self._fail, job, station, error)
         with self._lock:
-            self._idle += 1
             if not self._scope.cancelled:
                 settle(perf_counter())
                 self._advance()
@@ -160,6 +147,9 @@ class Pipeline:
         if not job.overtaken:
             latency = now - ticket.opened
             self._tally.add(station.name, len(job.batch), timings, latency, now - ticket.sealed)
+        for processor in station.processor.recruits():
+            self._processors.append(processor)
+            self._board.join(processor)
 
     def _retry(self, job: Job, station: Station, error: Exception, now: float) -> None:
         if job.overtaken:  # It is slow, and has no memory either.
@@ -183,22 +173,14 @@ class Pipeline:
 
     def _hire(self, work: Callable[[], None]) -> None:
         if not self._scope.cancelled:
-            thread = self._thread(work)
-            try:
-                thread.start()
-            except RuntimeError as error:  # The process may have no more threads.
-                self._ready.put(error)
-            else:
-                self._threads.append(thread)
+            # The process may have no more threads.
+            self._guarded(partial(self._threads.start, partial(self._guarded, work)))
 
-    def _thread(self, work: Callable[[], None]) -> threading.Thread:
-        def guarded() -> None:
-            try:
-                work()
-            except BaseException as error:  # Otherwise the consumer would wait for ever.
-                self._ready.put(error)
-
-        return threading.Thread(target=guarded, name="gds-flow", daemon=True)
+    def _guarded(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException as error:  # Otherwise the consumer would wait for ever.
+            self._ready.put(error)
 
     def _cancel(self) -> None:
         self._scope.cancelled = True
@@ -207,21 +189,17 @@ class Pipeline:
         self._cancel()
         if sys.is_finalizing() or os.getpid() != self._process:
             return
-        if threading.current_thread() in (self._drawer, *self._threads) or _within(self._scope):
+        if self._drawer.include_this_one or self._threads.include_this_one or _within(self._scope):
             # The collector has closed a dropped flow on a thread that this would wait for.
-            self._thread(self._close).start()
+            threading.Thread(target=self._close, name="gds-flow", daemon=True).start()
             return
         with self._lock:
             self._intake.stop()
             self._board.clear()
             self._room.notify()
-        for _ in self._threads:
-            self._started.put(None)
-        for thread in self._threads:
-            thread.join()
-        if self._drawer and self._drawer.is_alive():
-            self._drawer.join(None if self._run.device else PATIENCE_SECONDS)
-        self._started, self._ready = SimpleQueue(), SimpleQueue()
+        self._threads.close()
+        self._drawer.close(None if self._run.device else PATIENCE_SECONDS)
+        self._ready = SimpleQueue()
         for station in self._board.stations:
             station.running.clear()
         for processor in self._processors:

@@ -40,6 +40,10 @@ class Owners:
     def __init__(self) -> None:
         self._given: Counter[str] = Counter()
 
+    def admit(self, name: str, others: Sequence[Station]) -> None:
+        """It starts level with the others, as it would otherwise get every part to catch up."""
+        self._given[name] = max((self._given[station.name] for station in others), default=0)
+
     def assign(self, label: str, stations: Sequence[Station]) -> Station:
         limit = min(self._given[station.name] for station in stations) + _LEAD
         behind = [station for station in stations if self._given[station.name] < limit]

@@ -69,6 +69,10 @@ class Processor(ABC):
                 batch may first be run again, to find the item at fault.
         """
 
+    def recruits(self) -> Sequence[Processor]:
+        """Others of its kind that have become available. Each is named once, by any of them."""
+        return ()
+
     def close(self) -> None:  # noqa: B027
         """Free what it holds. No `run` is in progress. It may be called again."""
 

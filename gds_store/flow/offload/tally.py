@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 
 from gds_store.flow.contract import StageReport
 from gds_store.flow.offload.processor import Timings
+from gds_store.histogram import Histogram
 
-_BINS_PER_DOUBLING = 16
-_SHORTEST_SECONDS = 1e-7
 # Items are not timed one by one, but taken to arrive evenly: these stand for them.
 _ARRIVALS = (0.0, 0.25, 0.5, 0.75, 1.0)
 
@@ -20,9 +18,9 @@ class Tally:
 
     def __init__(self, name: str, processors: Iterable[str], notes: Iterable[str]) -> None:
         self._name = name
-        self._items = dict.fromkeys(processors, 0)
+        self._items = Counter(dict.fromkeys(processors, 0))
         self._sizes: Counter[int] = Counter()
-        self._latencies: Counter[int] = Counter()
+        self._latencies = Histogram()
         self._timings = Timings()
         self.notes = dict.fromkeys(notes)
 
@@ -34,8 +32,7 @@ class Tally:
         self._sizes[items] += 1
         self._timings = Timings(*map(float.__add__, self._timings, map(float, timings)))
         for fraction in _ARRIVALS:
-            seconds = max(longest + fraction * (shortest - longest), _SHORTEST_SECONDS)
-            self._latencies[round(math.log2(seconds) * _BINS_PER_DOUBLING)] += items
+            self._latencies.add(longest + fraction * (shortest - longest), items)
 
     def report(self) -> StageReport:
         items = sum(self._items.values())
@@ -51,8 +48,4 @@ class Tally:
         )
 
     def _latency(self, quantile: float) -> float | None:
-        left = self._latencies.total() * quantile
-        for level, count in sorted(self._latencies.items()):
-            if (left := left - count) <= 0:
-                return 2 ** (level / _BINS_PER_DOUBLING)
-        return None
+        return self._latencies.quantile(quantile) if self._latencies else None

@@ -40,7 +40,7 @@ class _ChunkFeed(StoredFeed):
         store = recording(store)
         allocator = store.allocator()
         self._file = OpenVersion(store, path, lasting=True, head_bytes=0)
-        self._name = name
+        self._name, self.version = name, self._file.stamp
         self._chunk_bytes = max(chunk_bytes - chunk_bytes % record_bytes, record_bytes)
         self._recycler = Recycler(_CHUNKS_IN_USE)
         if allocator is NUMPY:

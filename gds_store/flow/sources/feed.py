@@ -11,8 +11,13 @@ from gds_store.memory.caller import Caller
 
 
 class Feed(ABC):
-    """A source that is open for one run. A `share` is a slice of its items' numbers."""
+    """A source that is open for one run. A `share` is a slice of its items' numbers.
 
+    Attributes:
+        version: Runs that have the same give each number to the same item. It pickles small.
+    """
+
+    version: object = None
     device: str | None = None
     framework: str | None = None
     stays_on_thread = False

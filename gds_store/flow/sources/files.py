@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
@@ -46,6 +47,10 @@ class FileFeed(StoredFeed):
         self._paths = [entry.path for entry in entries]
         self._sizes = [entry.metadata.size for entry in entries]
         self._versions = [entry.metadata.etag or entry.metadata.modified for entry in entries]
+
+    @property
+    def version(self) -> object:  # type: ignore[override]
+        return hashlib.sha256(ascii(self._paths).encode()).digest()
 
     def nbytes(self, number: int) -> int:
         return self._sizes[number]

@@ -21,8 +21,17 @@ class Opener:
         self._iterable = iterable
         self._first_run = [True]
 
+    @property
+    def is_iterator(self) -> bool:
+        return hasattr(self._iterable, "__next__") and iter(self._iterable) is self._iterable
+
+    def __getstate__(self) -> dict[str, object]:
+        # A set has another order in another process, where its shards would overlap with ours.
+        is_set = isinstance(self._iterable, set | frozenset)
+        return vars(self) | ({"_iterable": tuple(self._iterable)} if is_set else {})
+
     def __call__(self) -> Feed:
-        if hasattr(self._iterable, "__next__") and iter(self._iterable) is self._iterable:
+        if self.is_iterator:
             try:
                 self._first_run.pop()
             except IndexError:

@@ -1,0 +1,133 @@
+"""An array in storage as a Dask array, whose chunks are read by the workers that use them."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import sys
+import uuid
+from typing import Any, Generic, NoReturn, TypeVar
+
+import cloudpickle
+import dask.array
+import numpy as np
+from dask.array import dispatch
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from gds_store.errors import Changed
+from gds_store.memory import cuda, devices
+from gds_store.memory.allocators import Array
+
+T = TypeVar("T")
+
+
+class Sealed(Generic[T]):
+    """A value in a graph, which only the tasks that use it unpickle. It may hold secrets.
+
+    Dask logs a pickle that it fails to load, but not the buffers that travel beside it.
+    """
+
+    def __init__(self, value: T) -> None:
+        self.value = value
+
+    def __reduce__(self) -> Any:
+        return object.__new__, (Sealed,), {"_pickled": self._pickled}
+
+    @functools.cached_property
+    def _pickled(self) -> Array:
+        return np.frombuffer(cloudpickle.dumps(self.value), np.uint8)
+
+    @functools.cached_property
+    def value(self) -> T:
+        return pickle.loads(self._pickled.data)  # type: ignore[no-any-return]
+
+
+def as_dask(array: Any, chunks: Any) -> Any:
+    """Of a lazy array without a framework."""
+    meta = np.empty((0,) * array.ndim, array.dtype)
+    # By default Dask would find the name by hashing the store, and the kind of chunk by reading.
+    return dask.array.from_array(
+        _Source(array),
+        chunks,
+        name=f"open_array-{uuid.uuid4().hex}",
+        asarray=False,
+        fancy=False,
+        meta=meta if array._device == "cpu" else _on_gpu_if_any(meta),
+    )
+
+
+class _Source:
+    def __init__(self, array: Any) -> None:
+        self.shape, self.dtype, self.ndim = array.shape, array.dtype, array.ndim
+        self._array = Sealed(array)
+
+    def __getitem__(self, index: Any) -> Array:
+        try:
+            return _as_chunk(self._array.value[index])
+        except Changed as error:
+            error.fix = "Or else this worker has another file, or none, under that path."
+            raise
+
+
+def _on_gpu_if_any(array: Array) -> Array:
+    gpu = devices.resolve("auto")
+    return _as_chunk(gpu.cuda.cupy.asarray(array)) if gpu else array
+
+
+def _as_chunk(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))(map(_as_chunk, value))
+    if not hasattr(value, "__cuda_array_interface__"):
+        return value
+    if "distributed" in sys.modules:
+        _let_travel()
+    return value.view(type=_chunk_type())
+
+
+def _uploaded(value: Any) -> Any:
+    """With plain CuPy arrays for NumPy's and for chunks."""
+    if type(value) in (tuple, list):
+        return type(value)(map(_uploaded, value))
+    cupy = cuda.load().cupy
+    if isinstance(value, cupy.ndarray):
+        return value.view(type=cupy.ndarray)
+    return cupy.asarray(value) if type(value) is np.ndarray else value
+
+
+def _with_cupy(function: Any, *arguments: Any, **options: Any) -> Any:
+    options = {name: _uploaded(value) for name, value in options.items()}
+    return _as_chunk(function(*_uploaded(arguments), **options))
+
+
+@functools.cache
+def _chunk_type() -> type:
+    class GpuChunk(NDArrayOperatorsMixin, cuda.load().cupy.ndarray):  # type: ignore[misc]
+        """A CuPy array that takes NumPy's as operands, as the chunks of other Dask arrays are.
+
+        It arrives as NumPy's in a process that has no GPU.
+        """
+
+        def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+            return _with_cupy(getattr(ufunc, method), *inputs, **options)
+
+        def __array_function__(self, function: Any, types: Any, inputs: Any, options: Any) -> Any:
+            return _with_cupy(function, *inputs, **options)
+
+        def __reduce__(self) -> Any:
+            return _on_gpu_if_any, (self.get(),)
+
+    for name in ("concatenate", "tensordot", "einsum"):
+        getattr(dispatch, f"{name}_lookup").register(GpuChunk, getattr(np, name))
+    return GpuChunk
+
+
+@functools.cache
+def _let_travel() -> None:
+    """Have Dask pickle these. Its own way for CuPy's arrays needs Numba or RMM at both ends."""
+    from distributed.protocol import cuda_serialize, dask_serialize
+
+    def decline(chunk: object) -> NoReturn:
+        raise NotImplementedError
+
+    for family in (cuda_serialize, dask_serialize):
+        family.register(_chunk_type(), decline)
