@@ -48,7 +48,8 @@ class PoolCache:
         budgets = tiers.device.budget_bytes, tiers.host.budget_bytes
         self._settings = f"device_bytes={budgets[0]}, host_bytes={budgets[1]}, {name=}"
         self._placement = Placement(roster, name, budgets)
-        weakref.finalize(self, self._placement.dismiss, wait=False).atexit = False
+        self._leave = self._placement.leave
+        weakref.finalize(self, self._leave).atexit = False
         roster.settle()
         roster.some()
         self._placement.for_reading()
@@ -103,7 +104,7 @@ class PoolCache:
 
     def close(self) -> None:
         """Free its memory, unless another client has it open. Later use takes it up again."""
-        self._placement.dismiss(wait=True)
+        self._placement.dismiss()
 
     def __enter__(self) -> Self:
         return self

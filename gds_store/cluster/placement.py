@@ -112,16 +112,20 @@ class Placement:
             if len(answers) < len(arguments) and (view := self._view) and view.ticket == ticket:
                 self._view = None
 
-    def dismiss(self, *, wait: bool) -> None:
+    def dismiss(self) -> None:
         with suppress(ValueError, DeviceError):  # Dask frees what a closed client has held.
             self._roster.check()
-            ticket, self._view = (self.holder, self._issued), None
-            if wait:
-                self.call(ticket, "dismiss", dict.fromkeys(self._actors, ()))
-            else:
-                for node in tuple(self._actors):
-                    self._start(node, shipping.pack(("dismiss", ticket)))
+            self._view = None
+            self.call((self.holder, self._issued), "dismiss", dict.fromkeys(self._actors, ()))
             self._actors = {}
+
+    def leave(self) -> list[Future[Any]]:
+        """As `dismiss`, without waiting."""
+        with suppress(ValueError, DeviceError):
+            self._roster.check()
+            request = shipping.pack(("dismiss", (self.holder, self._issued)))
+            return [self._start(node, request) for node in tuple(self._actors) if not node.is_lost]
+        return []
 
     def _members(self, nodes: list[Node]) -> list[Node]:
         return nodes if self._name is None else self._roster.members

@@ -8,6 +8,7 @@ from __future__ import annotations
 import atexit
 import importlib.util
 import os
+import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
@@ -56,6 +57,7 @@ class AcceleratorPool:
         self._requests = Requests(self._roster)
         self._started = ExitStack()
         self._open = [True]
+        self._caches: weakref.WeakSet[PoolCache] = weakref.WeakSet()
         atexit.register(self.close)
         try:
             self._roster.settle()
@@ -108,7 +110,8 @@ class AcceleratorPool:
         """
         from gds_store.cluster.cache import PoolCache
 
-        return PoolCache(self._roster, name, device_bytes, host_bytes)
+        self._caches.add(cache := PoolCache(self._roster, name, device_bytes, host_bytes))
+        return cache
 
     def array(self, array: LazyArray, *, chunks: Any = "auto") -> Any:
         """What `open_array` gave, as a `dask.array`. A worker reads a chunk into its own device.
@@ -139,7 +142,7 @@ class AcceleratorPool:
             return
         atexit.unregister(self.close)
         with self._started:
-            self._roster.close()
+            self._roster.close([call for cache in self._caches for call in cache._leave()])
             self._requests.threads.shutdown(wait=False)
 
     def __enter__(self) -> Self:

@@ -173,12 +173,13 @@ class Roster:
         run = partial(self.client.run, remote.free, self.identity, digest)
         return [self.start(partial(run, workers=[n.address])) for n in nodes if not n.is_lost]
 
-    def close(self) -> None:
+    def close(self, farewells: list[Future[Any]]) -> None:
         self.is_closed = True
         self._wanted.set()
         seconds = min(self.timeout_seconds, _FAREWELL_SECONDS)
         with suppress(OSError, RuntimeError):  # The scheduler or the loop has gone first.
-            concurrent.futures.wait(self.free(self.nodes, None), 0 if self._failure else seconds)
+            farewells += self.free(self.nodes, None)
+            concurrent.futures.wait(farewells, 0 if self._failure else seconds)
             self.client.close(seconds)
 
     def _no_scheduler(self, reason: str) -> DeviceError:

@@ -35,6 +35,9 @@ class Shard:
         self._slots: frozenset[int] = frozenset()
         self._tickets: dict[str, int] = {}  # of all who have it open; 0 once it has ended
 
+    def __del__(self) -> None:
+        self._values.close()
+
     def call(self, *request: host.Bytes) -> shipping.Frames:
         return shipping.answer(self._call, request)
 
@@ -102,7 +105,7 @@ class _Values(TensorCache):
         tiers.count("host", len(on_host), sum(on_host))
         tiers.count("device", len(sizes), sum(sizes))
         tiers.count(MISS, len(keys) - len(on_host) - len(sizes), 0)
-        return [block and (block.tag, as_sent(on_gpu.get(block, block.view))) for block in blocks]
+        return [(b.tag, as_sent(on_gpu.get(b, b.view))) if b else None for b in blocks]
 
     def discard(self, slots: Collection[int]) -> None:
         with lock:

@@ -39,13 +39,14 @@ class RemoteTraceback(Exception):
 
 def pack(value: object) -> Frames:
     """Its arrays must be contiguous, and arrive as NumPy's. Large ones are not copied here."""
-    large: list[pickle.PickleBuffer] = []
+    large: list[Any] = []
 
     def is_small(buffer: pickle.PickleBuffer) -> bool | None:
         return buffer.raw().nbytes < host.SMALL_BYTES or large.append(buffer)  # type: ignore[func-returns-value]
 
     _Packer(head := io.BytesIO(), 5, buffer_callback=is_small).dump(value)
-    return tuple(np.frombuffer(frame, np.uint8) for frame in (head.getbuffer(), *large))
+    large.insert(0, head.getbuffer())
+    return tuple(np.frombuffer(frame, np.uint8) for frame in large)
 
 
 def unpack(frames: Frames) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import pickle
 import sys
 import uuid
@@ -116,6 +117,11 @@ def _chunk_type() -> type:
         def __reduce__(self) -> Any:
             return _on_gpu_if_any, (self.get(),)
 
+    def keeping_type(method: Any) -> Any:
+        return lambda *arguments, **options: _with_cupy(method, *arguments, **options)
+
+    for name in ("__getitem__", "astype", "copy", "ravel", "reshape", "squeeze", "transpose"):
+        setattr(GpuChunk, name, keeping_type(getattr(cuda.load().cupy.ndarray, name)))
     for name in ("concatenate", "tensordot", "einsum"):
         getattr(dispatch, f"{name}_lookup").register(GpuChunk, getattr(np, name))
     return GpuChunk
@@ -123,7 +129,7 @@ def _chunk_type() -> type:
 
 @functools.cache
 def _let_travel() -> None:
-    """Have Dask pickle these. Its own way for CuPy's arrays needs Numba or RMM at both ends."""
+    """Have Dask pickle these. Its own way needs CuPy at both ends, and Numba or RMM."""
     from distributed.protocol import cuda_serialize, dask_serialize
 
     def decline(chunk: object) -> NoReturn:
@@ -131,3 +137,6 @@ def _let_travel() -> None:
 
     for family in (cuda_serialize, dask_serialize):
         family.register(_chunk_type(), decline)
+    if not any(map(importlib.util.find_spec, ("numba", "rmm"))):
+        # It would fail to send the plain CuPy arrays that users' functions make of chunks.
+        dask_serialize.register(cuda.load().cupy.ndarray, decline)

@@ -173,7 +173,8 @@ class _Current:
         self._previous = core.exchange_context(self._gpu.live_context)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._previous != self._gpu.context:
+        # A thread without a context is on GPU 0. CuPy gives it one once, and trusts that it stays.
+        if self._previous != self._gpu.context and (self._previous or self._gpu.index):
             core.exchange_context(self._previous)
         if isinstance(error, self._gpu.cuda.failures):
             raise _translate(error) from error

@@ -37,7 +37,8 @@ def test_a_client_without_a_gpu_gets_numpy(pool, client, lazy):
 
 def test_a_client_with_a_gpu_gets_cupy(cupy, pool, client, lazy):
     result = pool.array(lazy).compute(scheduler=client)
-    assert (type(result), result.tolist()) == (cupy.ndarray, VALUES.tolist())
+    assert isinstance(result, cupy.ndarray)
+    assert result.tolist() == VALUES.tolist()
 
 
 def test_a_worker_that_cannot_load_a_task_logs_no_secret(pool, site, tmp_path, monkeypatch, caplog):

@@ -174,3 +174,29 @@ def test_a_forked_child_is_refused_and_a_dead_clients_memory_is_freed(cluster, c
         eventually(lambda: not sessions())
     finally:
         client.run(abandon_after, usual)
+
+
+def test_a_node_that_joins_takes_part_in_a_running_flow(pool, cluster):
+    def kernel(x):
+        time.sleep(0.02)
+        return np.full(len(x), os.environ["NODE_NAME"] == "c")
+
+    flow = gs.Flow.from_iter(range(6000))
+    ran = iter(flow.map_gpu(gs.Kernel(cpu=kernel), batching=SINGLE, devices=[], pool=pool))
+    assert not next(ran)
+    cluster.add("c")
+    assert any(ran)
+    ran.close()
+
+
+def test_a_cache_stays_within_a_workers_memory_limit(pool, cluster, client):
+    cluster.add("c", gpu=False, memory_limit=800 * MIB)
+    eventually(lambda: "c" in pool.nodes)
+    with pytest.warns(RuntimeWarning, match="half of its memory limit"):
+        cache = pool.cache(host_bytes=4096 * MIB)
+    with cache:
+        for index in range(200):
+            cache.put(str(index), np.full(8 * MIB, index, "u1"))
+        assert cache.get("199")[-1] == 199
+        workers = client.scheduler_info(n_workers=-1)["workers"].values()
+        assert [worker["status"] for worker in workers] == ["running"] * 3

@@ -209,3 +209,15 @@ def test_closing_fails_the_requests_in_flight(pool, tmp_path):
             future.result(30)
     finally:
         (tmp_path / "held").unlink()
+
+
+def test_the_scheduler_sees_kernels_as_tasks(pool, client):
+    def negated(batch):
+        return -batch
+
+    def counts(dask_scheduler):
+        return dask_scheduler.task_prefixes["negated"].state_counts["memory"]
+
+    for index in range(3):
+        assert pool.submit(gs.Kernel(cpu=negated), np.array([index])).result() == -index
+    assert client.run_on_scheduler(counts) == 3

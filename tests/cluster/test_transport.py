@@ -105,11 +105,13 @@ if __name__ == "__main__":
         ports = [c.laddr for p in family for c in p.net_connections() if c.status == "LISTEN"]
         print({port.ip for port in ports}, len(ports))
 
-        pids = [*pool.client.run(os.getpid).values()]
-        for pid in pids:
-            os.kill(pid, signal.SIGKILL)
-        print(pool.submit(gs.Kernel(cpu=abs), np.array([-3])).result())
-        pool.client.wait_for_workers(2, timeout=60)
+        pids = []
+        for _ in range(2):
+            pids += (living := pool.client.run(os.getpid).values())
+            for pid in living:
+                os.kill(pid, signal.SIGKILL)
+            print(pool.submit(gs.Kernel(cpu=abs), np.array([-3])).result())
+            pool.client.wait_for_workers(2, timeout=60)
         pids += pool.client.run(os.getpid).values()
     print([pid for pid in pids if psutil.pid_exists(pid)], pool.client.status)
     print([c for c in psutil.Process().net_connections() if c.status == "LISTEN"])
@@ -119,7 +121,10 @@ if __name__ == "__main__":
 def test_local_stays_on_loopback_restarts_its_nodes_and_stops_them(cluster, tmp_path):
     # Each spawned worker imports the script, and so has the guard too.
     (script := tmp_path / "script.py").write_text(GUARD + textwrap.dedent(LOCAL))
-    variables = os.environ | {"DASK_TEMPORARY_DIRECTORY": str(tmp_path)}
+    variables = os.environ | {
+        "DASK_TEMPORARY_DIRECTORY": str(tmp_path),
+        "DASK_DISTRIBUTED__DEPLOY__LOST_WORKER_TIMEOUT": "10ms",  # No restart is that quick.
+    }
     result = subprocess.run(
         [sys.executable, script], env=variables, capture_output=True, text=True, timeout=150
     )
@@ -129,6 +134,32 @@ def test_local_stays_on_loopback_restarts_its_nodes_and_stops_them(cluster, tmp_
         str(sorted((2 * cluster.gpus or ["", ""])[:2])),
         "{'127.0.0.1'} 8",  # two for the scheduler and for each worker, and one for each nanny
         "[3]",
+        "[3]",
         "[] closed",
         "[]",
     ]
+
+
+ADAPTIVE = """
+import numpy as np, time
+import distributed, gds_store as gs
+
+if __name__ == "__main__":
+    quiet = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 3}
+    quiet["worker_dashboard_address"] = "127.0.0.1:0"
+    with distributed.LocalCluster(0, processes=True, **quiet) as cluster:
+        cluster.adapt(minimum=0, maximum=2, interval="100ms", wait_count=5)
+        with distributed.Client(cluster) as client, gs.AcceleratorPool(client) as pool:
+            for _ in range(2):
+                while pool.nodes:
+                    time.sleep(0.05)
+                flow = gs.Flow.from_iter(range(-50, 0))
+                print(sum(flow.map_gpu(gs.Kernel(cpu=abs), devices=[], pool=pool)))
+"""
+
+
+def test_an_adaptive_cluster_grows_from_nothing_and_shrinks_to_it(tmp_path):
+    optional("distributed")
+    (script := tmp_path / "script.py").write_text(GUARD + ADAPTIVE)
+    code = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
+    assert python(code, script, DASK_TEMPORARY_DIRECTORY=str(tmp_path)).split() == ["1275"] * 2

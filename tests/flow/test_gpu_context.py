@@ -68,3 +68,15 @@ def test_no_context_is_made_on_another_gpu(simgpu, tmp_path):
     """
     (tmp_path / "f").write_bytes(b"1234")
     assert python(code, tmp_path / "f").splitlines() == ["set()", "{1}"]
+
+
+def test_a_thread_whose_first_use_of_cuda_was_a_read_can_launch_kernels(cupy, tmp_path):
+    def compute():
+        array = gs.Store(tmp_path).read("f")
+        results.append(cupy.ElementwiseKernel("T x", "T y", "y = x + 7")(array).tolist())
+
+    (tmp_path / "f").write_bytes(bytes(2))
+    results = []
+    (thread := threading.Thread(target=compute)).start()
+    thread.join()
+    assert results == [[7, 7]]
