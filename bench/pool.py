@@ -36,7 +36,7 @@ def matches(rows: Any) -> Callable[[Iterable[Any]], bool]:
 
 
 def offload(folder: Path) -> None:
-    """Target: 0.9x. The bytes go to the node, and as many come back."""
+    """Target: 0.95x. The bytes go to the node, and as many come back."""
     rows, kernel = harness.noise(512 * MIB).reshape(-1, 16 * MIB), modelled(0.1)
     flow = gs.Flow.from_iter(rows)
     with gs.AcceleratorPool.local(1) as pool:
@@ -62,7 +62,7 @@ def offload(folder: Path) -> None:
 
 
 def scaling(folder: Path) -> None:
-    """Target: 3.5x."""
+    """Target: 3.6x."""
     rows, kernel = harness.noise(40 * MIB).reshape(-1, MIB // 4), modelled(0.02)
     rows.tofile(folder / "rows")
     sources = {

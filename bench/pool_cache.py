@@ -98,7 +98,7 @@ def single(peers: Mapping[str, Contender], nbytes: int, calls: int) -> float:
 
 
 def cache(folder: Path) -> None:
-    """Targets: a GET within 1.2x the actor's, and `get_many` 20x as quick as single GETs."""
+    """Target: `get_many` within 3x of one `get`."""
     with ExitStack() as stack:
         peers = contenders(stack)
         one = single(peers, 256, 2000)
@@ -114,4 +114,4 @@ def cache(folder: Path) -> None:
             lambda got: harness.equal([*got], rows),
             200,
         )
-        print(f"\nget_many is {BATCH * one / many:.0f}x as quick as {BATCH} single GETs")
+        print(f"\nget_many of {BATCH} keys takes {many / one:.2f}x as long as one get")

@@ -124,7 +124,9 @@ class Placement:
         with suppress(ValueError, DeviceError):
             self._roster.check()
             request = shipping.pack(("dismiss", (self.holder, self._issued)))
-            return [self._start(node, request) for node in tuple(self._actors) if not node.is_lost]
+            calls = [self._start(n, request) for n in tuple(self._actors) if not n.is_lost]
+            self._actors = {}
+            return calls
         return []
 
     def _members(self, nodes: list[Node]) -> list[Node]:

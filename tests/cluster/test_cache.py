@@ -135,8 +135,7 @@ def test_a_dropped_cache_is_freed(pool, client):
     cache = pool.cache(host_bytes=MIB)
     assert shards(client) == 2
     del cache
-    gc.collect()
-    eventually(lambda: not shards(client))
+    eventually(lambda: gc.collect() >= 0 and not shards(client))  # Dask's futures are in cycles.
 
 
 def test_threads_read_their_own_writes(pool):
