@@ -17,7 +17,9 @@ _BATCHES_PER_QUEUE = 8
 _DISPATCH_SECONDS = 1e-4
 _KEEP = 0.7
 _AIM = 0.9  # of the latency target
-_AS_GOOD = 0.97
+_AS_GOOD, _AS_GOOD_ON_CPU = 0.97, 0.9
+# A batch that takes less is mostly overhead, so the climb skips a rung.
+_SHORT_SECONDS = 2.5e-3
 # Trials of a neighbouring size cost this fraction of the time, within these numbers of batches.
 _TRIAL_COST, _TRIAL_EVERY, _TRIAL_AT_LAST = 0.01, 32, 256
 
@@ -48,8 +50,8 @@ class Sizer:
 class Tuner(Sizer):
     """`Adaptive`. Sizes are rungs, powers of two in bytes, up to a ceiling that latency sets.
 
-    It climbs to the ceiling once, as a GPU may be the slower on every rung but the last. Then it
-    keeps to the rung with the best rate, and now and then tries the one above or below.
+    With a GPU it climbs to the ceiling once, as that may be the slower on every rung but the last.
+    Then it keeps to the rung with the best rate, and now and then tries the one above or below.
     """
 
     def __init__(self, latency_seconds: float, max_bytes: int) -> None:
@@ -61,6 +63,7 @@ class Tuner(Sizer):
         self._late_bytes = math.inf  # the size that last missed the target
         self._item_bytes = 1
         self._climbed = 0
+        self._on_cpu_alone = True
         self._untried = {1: 0, -1: _TRIAL_EVERY // 2}  # batches since a step up, and one down
 
     def items(self, item_bytes: int) -> int:
@@ -73,10 +76,15 @@ class Tuner(Sizer):
 
     def _choose(self, paces: dict[int, float], top: int) -> int:
         least, highest = min(paces.values()), max(paces)
-        best = max(rung for rung, pace in paces.items() if pace * _AS_GOOD <= least)
+        if self._on_cpu_alone:  # Larger batches leave its caches, and leave cores idle at the end.
+            best = min(rung for rung, pace in paces.items() if pace * _AS_GOOD_ON_CPU <= least)
+        else:
+            best = max(rung for rung, pace in paces.items() if pace * _AS_GOOD <= least)
         # Once larger has proved worse, one batch is enough for each further rung.
-        if highest < top and (highest == best or highest >= self._climbed):
-            self._climbed = highest + 1
+        onward = highest >= self._climbed and not self._on_cpu_alone
+        if highest < top and (highest == best or onward):
+            steep = paces[highest] * (1 << highest) < _SHORT_SECONDS
+            self._climbed = min(highest + (2 if steep else 1), top)
             return self._climbed
         return best + self._step(best, paces)
 
@@ -93,6 +101,7 @@ class Tuner(Sizer):
     def observe(self, nbytes: int, processor: str, seconds: float, latency: float | None) -> None:
         rung, pace = _rung(nbytes), (seconds + _DISPATCH_SECONDS) / nbytes
         paces = self._paces.setdefault(rung, {})
+        self._on_cpu_alone &= processor == "cpu"
         # Chance only ever makes a batch slower, so bad news is believed more slowly.
         known = paces.get(processor, pace)
         paces[processor] = _blend(min(known, 1.5 * pace), min(pace, 1.5 * known))
