@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from gds_store.formats.lazy import open_array
     from gds_store.formats.loading import load
     from gds_store.formats.saving import save
+    from gds_store.formats.tensors import open_tensors
     from gds_store.tensor_cache import TensorCache
 
 __version__ = "0.1.0"
@@ -63,6 +64,7 @@ __all__ = [
     "layers",
     "load",
     "open_array",
+    "open_tensors",
     "save",
     "schedule",
     "services",
@@ -77,6 +79,7 @@ _LATE = {
     "batching": "flow.batching",
     "load": "formats.loading",
     "open_array": "formats.lazy",
+    "open_tensors": "formats.tensors",
     "save": "formats.saving",
     "schedule": "flow.schedule",
 }

@@ -1,6 +1,7 @@
 """Fixtures for all tests. The same ones run on a real GPU, on the simulated one, or skip."""
 
 import os
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +17,8 @@ from tests import servers, support
 
 pytest_plugins = ["tests.campaign.plugin", "tests.s3", "tests.shim"]
 
+# A shell has its background jobs ignore Ctrl-C, which some tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["no_proxy"] = "127.0.0.1"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

@@ -5,9 +5,11 @@ from pathlib import Path
 
 WEIGHTS = "model.safetensors"
 TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt")
-# The weights come last, so that the others are there once they are.
+# The weights come last.
 FILES = {
-    "gpt2": ("openai-community/gpt2", [WEIGHTS]),
+    "gpt2": ("openai-community/gpt2", ["config.json", WEIGHTS]),
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", ["config.json", WEIGHTS]),
+    "t5": ("google-t5/t5-small", ["config.json", "generation_config.json", WEIGHTS]),
     "distilgpt2": (
         "distilbert/distilgpt2",
         ["config.json", "generation_config.json", *TOKENIZER, WEIGHTS],
@@ -19,8 +21,8 @@ def cached(name):
     """The path of a model's weights, or None."""
     from huggingface_hub import try_to_load_from_cache
 
-    path = try_to_load_from_cache(FILES[name][0], WEIGHTS)
-    return Path(path) if isinstance(path, str) else None
+    paths = [try_to_load_from_cache(FILES[name][0], file) for file in FILES[name][1]]
+    return Path(paths[-1]) if all(isinstance(path, str) for path in paths) else None
 
 
 if __name__ == "__main__":

@@ -1,5 +1,23 @@
-"""A dataset for PyTorch's `DataLoader`, over arrays that stay in their files."""
+"""PyTorch's modules, distributed checkpoints and data loaders, on any store."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
 
 from ._dataset import ArrayDataset
+from ._model import load_model
 
-__all__ = ["ArrayDataset"]
+if TYPE_CHECKING:
+    from ._reader import CheckpointReader
+    from ._writer import CheckpointWriter
+
+__all__ = ["ArrayDataset", "CheckpointReader", "CheckpointWriter", "load_model"]
+
+# torch.distributed.checkpoint takes a second to import.
+_LATE = {"CheckpointReader": "._reader", "CheckpointWriter": "._writer"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LATE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(_import_module(_LATE[name], __name__), name)

@@ -86,6 +86,7 @@ class Ahead(Generic[T, R]):
                 if not self._jobs:
                     break
                 yield self._take()
+                self._threads.check()
             if failure:
                 raise failure
         finally:
@@ -125,7 +126,7 @@ class Ahead(Generic[T, R]):
             self._stop()
             room.put(None)
             self._join()
-            if not self._threads.include_this_one:
+            if not (self._threads.include_this_one or self._threads.left_behind):
                 drawer.close(patience)
 
         drawer = Threads()
@@ -142,6 +143,7 @@ class Ahead(Generic[T, R]):
                 if room.empty():
                     room.put(None)
                 yield result.pop()
+                self._threads.check()
             if news:
                 raise news
         finally:
@@ -199,6 +201,8 @@ class Ahead(Generic[T, R]):
 
     def _join(self) -> None:
         self._stop()
+        if self._threads.left_behind:
+            return
         with self._lock:
             pass  # The thread that draws has started its last job.
         self._threads.close()

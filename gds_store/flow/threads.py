@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+import os
 import sys
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
+
+from gds_store.errors import FlowError
 
 
 class Threads:
@@ -18,7 +21,7 @@ class Threads:
     """
 
     def __init__(self, most: float = math.inf) -> None:
-        self._most = most
+        self._most, self._process = most, os.getpid()
         self._lock = threading.RLock()
         self._unfinished = 0
         self._threads: list[threading.Thread] = []
@@ -27,6 +30,17 @@ class Threads:
     @property
     def include_this_one(self) -> bool:
         return threading.current_thread() in self._threads
+
+    @property
+    def left_behind(self) -> bool:
+        """Whether this is a forked child, which has none of them."""
+        return os.getpid() != self._process
+
+    def check(self) -> None:
+        """Call it before waiting for them."""
+        if self.left_behind:
+            fix = 'Iterate the flow anew in the child, or start that with "spawn".'
+            raise FlowError("a run that began before a fork cannot go on in the child", fix=fix)
 
     def start(self, work: Callable[[], object]) -> None:
         """`work` must not raise. If there is a limit, it may wait for any of the threads.

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import closing
-from typing import NamedTuple, TypeVar
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from gds_store.errors import Changed, FormatError, IsADirectory, NotADirectory, NotFound, Operation
-from gds_store.formats import npy, npz, safetensors
+from gds_store.formats import npy, npz, pytorch, safetensors
 from gds_store.formats.detection import HEAD_BYTES, format_of, is_json, unknown_format
 from gds_store.formats.finding import find
-from gds_store.formats.headers import Stored, listed, quoted
+from gds_store.formats.headers import NAMELESS, Header, Stored, listed, quoted
+from gds_store.formats.zips import Archive, Compressed
 from gds_store.store import Store
 from gds_store.store.versions import OpenVersion, distrust_caches
 from gds_store.workers import for_each, io_depth
 
 T = TypeVar("T")
 
-NAMELESS = ""  # the array of a .npy file
+Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
+
 _ATTEMPTS = 8
 _HELD_SHARDS = 32
 
@@ -26,60 +29,101 @@ _HELD_SHARDS = 32
 class Entry(NamedTuple):
     file: OpenVersion
     stored: Stored
-    compressed: npz.Compressed | None = None
+    compressed: Compressed | None = None
 
 
 class Catalog:
     """Headers beyond the first are read only for the names that are asked for.
 
     Attributes:
-        is_array: It is a .npy file, whose one array is `NAMELESS`.
+        is_array: It holds one array, which is `NAMELESS`.
+        metadata: That of the file, or of the shards that have been opened.
+        is_pickle: The metadata is then what the file holds besides tensors.
     """
 
     names: Collection[str]
 
     def __init__(self, file: OpenVersion, lasting: bool) -> None:
-        self._file = file
+        self.file = file
         self._lasting = lasting
         self._opened_shards: list[OpenVersion] = []
-        self._tensors: dict[str, Stored] = {}
-        self._archive: npz.Archive | None = None
+        self._shards: dict[str, tuple[OpenVersion, Header]] = {}
+        self._header = Header({}, {}, {})
+        self._arrays: npz.Arrays | None = None
         self._index: dict[str, str] | None = None
+        self._stored_names: dict[str, str] | None = None
         kind = format_of(file.head)
-        self.is_array = kind == "npy"
-        if kind == "npz":
-            self._archive = npz.Archive(file)
-            self.names = self._archive.names
-        elif kind == "npy":
-            self.names = self._tensors = {NAMELESS: npy.read_header(file.read, file.size)}
+        archive = Archive(file) if kind == "zip" else None
+        self.is_pickle = bool(archive and pytorch.holds_pickle(archive))
+        if archive and not self.is_pickle:
+            self._arrays = npz.Arrays(archive)
+            self.names = self._arrays.names
         elif kind is None and is_json(file.head):
             self.names = self._index = safetensors.read_index(file.read, file.size)
         else:
-            self.names = self._tensors = _tensors_of(file)
+            if kind == "npy":
+                self._header.tensors[NAMELESS] = npy.read_header(file.read, file.size)
+            else:
+                self._header = pytorch.read_header(archive) if archive else _header_of(file)
+            self.names = self._header.tensors
+        self.metadata: dict[str, Any] = self._header.metadata
+        self.is_array = kind == "npy" or (self.is_pickle and [*self.names] == [NAMELESS])
+
+    def rename(self, rename: Rename | None) -> None:
+        """From here on the tensors, and a pickle's other entries, go by their new names."""
+        if rename is None:
+            return
+        if self.is_array:
+            raise TypeError("the file holds one array, which has no name to change")
+        entries = [*self.names, *(self.metadata if self.is_pickle else ())]
+        if isinstance(rename, Mapping):
+            if absent := sorted(rename.keys() - entries):
+                warnings.warn(
+                    f"rename has names that the file lacks: {listed(absent)}", stacklevel=2
+                )
+            new = {name: rename.get(name, name) for name in entries}
+        elif callable(rename):
+            new = {name: rename(name) for name in entries}
+        else:
+            raise TypeError(f"rename must be a mapping or a function, not {type(rename).__name__}")
+        stored: dict[str, str] = {}
+        for old, name in new.items():
+            if not isinstance(name, str):
+                raise TypeError(f"rename gives {name!r} for {old!r}; leave tensors out by select")
+            if stored.setdefault(name, old) != old:
+                raise ValueError(f"rename gives {name!r} for both {stored[name]!r} and {old!r}")
+        self.names = self._stored_names = {new[name]: name for name in self.names}
+        if self.is_pickle:
+            self.metadata = {new[name]: value for name, value in self.metadata.items()}
 
     def require(self, names: Iterable[str]) -> None:
         if absent := [name for name in names if name not in self.names]:
             raise KeyError(f"the file lacks {listed(absent)}; it has {listed(list(self.names))}")
 
     def entries(self, names: Sequence[str]) -> list[Entry]:
-        if self._archive:
-            return [Entry(self._file, *array) for array in self._archive.arrays(names)]
+        file, (tensors, _, compressed) = self.file, self._header
+        if self._stored_names is not None:
+            names = [self._stored_names[name] for name in names]
+        if self._arrays:
+            return [Entry(file, *array) for array in self._arrays.find(names)]
         if self._index is None:
-            return [Entry(self._file, self._tensors[name]) for name in names]
-        shards = self._open_shards(list(dict.fromkeys(self._index[name] for name in names)))
+            return [Entry._make((file, tensors[name], compressed.get(name))) for name in names]
+        keys = dict.fromkeys(self._index[name] for name in names)
+        self._open_shards([key for key in keys if key not in self._shards])
+        for key in keys:
+            self.metadata |= self._shards[key][1].metadata
         entries = []
         for name in names:
-            file, tensors = shards[self._index[name]]
+            file, (tensors, _, compressed) = self._shards[self._index[name]]
             if name not in tensors:
                 cause = f"the index places {quoted(name)} in this shard, which lacks it"
                 raise FormatError(cause, path=file.path)
-            entries.append(Entry(file, tensors[name]))
+            entries.append(Entry(file, tensors[name], compressed.get(name)))
         return entries
 
-    def _open_shards(self, keys: list[str]) -> dict[str, tuple[OpenVersion, dict[str, Stored]]]:
-        store, folder = self._file.store, posixpath.dirname(self._file.path)
+    def _open_shards(self, keys: list[str]) -> None:
+        store, folder = self.file.store, posixpath.dirname(self.file.path)
         resting = () if store.remote else set(keys[_HELD_SHARDS:])
-        shards = {}
         absent: dict[str, OSError] = {}
 
         def open_shard(key: str) -> None:
@@ -93,46 +137,57 @@ class Catalog:
                 return
             self._opened_shards.append(file)
             with Operation("open", path):
-                shards[key] = file, _tensors_of(file)
+                self._shards[key] = file, _header_of(file)
             if key in resting:
                 file.rest()
 
         for_each(open_shard, keys, min(len(keys), io_depth()))
         if absent:  # The first in order, whichever thread was quickest.
             path = min(absent)
-            distrust_caches(store, self._file.path)
+            distrust_caches(store, self.file.path)
             cause = "the index names this shard, which is missing"
             raise NotFound(cause, path=path) from absent[path]
-        return shards
 
     def close(self) -> None:
-        for file in self._opened_shards:
+        for file in (self.file, *self._opened_shards):
             file.close()
 
 
-def _tensors_of(file: OpenVersion) -> dict[str, Stored]:
-    if (kind := format_of(file.head)) != "safetensors":
-        raise FormatError(f"it is .{kind}, not safetensors") if kind else unknown_format(file.head)
-    return safetensors.read_header(file.read, file.size)
+def _header_of(file: OpenVersion) -> Header:
+    if (kind := format_of(file.head)) == "safetensors":
+        return safetensors.read_header(file.read, file.size)
+    if kind == "zip" and pytorch.holds_pickle(archive := Archive(file)):
+        return pytorch.read_header(archive)
+    if kind:
+        raise FormatError(f"it is .{kind.replace('zip', 'npz')}, not safetensors")
+    raise unknown_format(file.head)
 
 
 def with_catalog(
-    verb: str, store: Store, path: str, work: Callable[[Catalog], T], *, lasting: bool = False
+    verb: str,
+    store: Store,
+    path: str,
+    work: Callable[[Catalog], T],
+    *,
+    lasting: bool = False,
+    keep: bool = False,
 ) -> T:
     """Call `work` on the current version, and again on the next if a save takes that one away.
 
-    With `lasting` the files of the entries can be read afterwards.
+    With `lasting` the files of the entries can be read afterwards. With `keep` they stay open, and
+    `work` sees to closing the catalog.
     """
     missing: set[str | None] = set()
     for _ in range(_ATTEMPTS):
         try:
-            with (
-                Operation(verb, path),
-                closing(find(store, path, lasting=lasting)) as file,
-                Operation(verb, file.path),
-                closing(Catalog(file, lasting)) as catalog,
-            ):
-                return work(catalog)
+            with Operation(verb, path), ExitStack() as closing:
+                closing.callback((file := find(store, path, lasting=lasting)).close)
+                with Operation(verb, file.path):
+                    closing.callback((catalog := Catalog(file, lasting)).close)
+                    result = work(catalog)
+                if keep:
+                    closing.pop_all()
+                return result
         except NotFound as error:
             # Each save gives its shards new names, so what is missing twice is really missing.
             if error.path in missing:

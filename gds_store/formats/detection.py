@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 from gds_store.errors import FormatError
 from gds_store.formats.safetensors import LENGTH_BYTES, MAX_HEADER_BYTES
 
-Format: TypeAlias = Literal["safetensors", "npy", "npz"]
+Format: TypeAlias = Literal["safetensors", "npy", "zip"]
 
 HEAD_BYTES = 1024
 
@@ -23,6 +23,10 @@ _IMPOSTORS = {
     rb"(\xef\xbb\xbf)?\s*<[!?A-Za-z]": (
         "it is an HTML or XML page, such as a server sends for an error or a login",
         "Download the raw file.",
+    ),
+    rb"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46": (
+        "it is a pickle in the format of PyTorch before 1.6, which says nowhere where tensors lie",
+        "Load it with torch.load, and save it again.",
     ),
     rb"\x80[\x02-\x05]": ("it is a pickle, which is never loaded", "Convert it to safetensors."),
     rb"GGUF": ("it is a GGUF file", "Use the model's safetensors."),
@@ -39,7 +43,7 @@ def format_of(head: bytes) -> Format | None:
         return "safetensors"
     if head.startswith(b"\x93NUMPY"):
         return "npy"
-    return "npz" if head.startswith((b"PK\x03\x04", b"PK\x05\x06")) else None
+    return "zip" if head.startswith((b"PK\x03\x04", b"PK\x05\x06")) else None
 
 
 def is_json(head: bytes) -> bool:
@@ -59,4 +63,6 @@ def unknown_format(head: bytes) -> FormatError:
         return FormatError(
             f"the header claims {claimed_bytes} bytes, past the limit of {MAX_HEADER_BYTES}"
         )
-    return FormatError(f"it is not safetensors, .npy or .npz: it begins with {head[:16]!r}")
+    return FormatError(
+        f"it is not safetensors, .npy or .npz, nor PyTorch's: it begins with {head[:16]!r}"
+    )

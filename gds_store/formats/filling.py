@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from gds_store.formats import sharing
+from gds_store.formats import dtensors, sharing
 from gds_store.formats.catalog import Catalog, Entry
 from gds_store.formats.gathering import BLOCK_BYTES, Read, carry_out
 from gds_store.formats.headers import listed
-from gds_store.formats.places import place_of
+from gds_store.formats.making import CarryOut
+from gds_store.formats.places import Place, may_cast, place_of
 from gds_store.formats.safetensors import TORCH_F4
 from gds_store.formats.selection import select
 from gds_store.memory.allocators import Array
@@ -23,47 +24,70 @@ from gds_store.memory.copies import copy
 from gds_store.memory.cuda import Fence
 
 
-def fill_named(catalog: Catalog, indices: Mapping[str, Any], into: Mapping[str, Array]) -> None:
+def fill_named(
+    catalog: Catalog,
+    indices: Mapping[str, Any],
+    given: Mapping[str, Array],
+    cast: bool = False,
+    carry: CarryOut = carry_out,
+) -> None:
     """Fill each name of `indices` from that index of its tensor."""
+    into = {name: dtensors.local_part(array) for name, array in given.items()}
     if absent := [name for name in indices if name not in into]:
         raise ValueError(f"select has names that into lacks: {listed(absent)}")
     if meta := [name for name in indices if getattr(into[name], "is_meta", False)]:
         raise ValueError(
             f"these are meta tensors, which have no memory to fill: {listed(meta)}; "
-            "build the model on a real device. After to_empty() the buffers that are in no "
+            "use gds_store.adapters.torch.load_model. After to_empty() the buffers that are in no "
             "checkpoint, such as those of rotary embeddings, would be garbage"
         )
     # Weights that share their memory are saved under one of their names.
     sources: dict[str, str] = {}
     stand_ins = sharing.stand_ins(into, catalog.names)
     for name in indices:
-        if source := name if name in catalog.names else stand_ins.get(name):
+        if (source := name if name in catalog.names else stand_ins.get(name)) is not None:
             sources[name] = source
     if absent := [name for name in indices if name not in sources]:
         unused = [name for name in catalog.names if name not in into]
-        hint = f"; it has {listed(unused)}, which into lacks" if unused else ""
+        hint = f"; it has {listed(unused)}, which into lacks; see rename" if unused else ""
         raise ValueError(f"into has names that the file lacks: {listed(absent)}{hint}")
     wanted = {source: indices.get(source, indices[name]) for name, source in sources.items()}
 
     reads, problems = {}, []
     for (name, index), entry in zip(wanted.items(), catalog.entries(list(wanted)), strict=True):
         try:
-            reads[name] = read_into(entry, index, into[name])
+            if into[name] is not given[name]:
+                index = wanted[name] = _local_index(entry, index, given[name])
+                if not into[name].numel():
+                    continue
+            reads[name] = read_into(entry, index, into[name], cast)
         except (TypeError, ValueError, IndexError) as error:
             problems.append((name, error))
     if problems:
-        causes = "; ".join(f"{name!r}: {error}" for name, error in problems[:5])
+        causes = "; ".join(
+            f"{name!r}: {error}" if name else str(error) for name, error in problems[:5]
+        )
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise type(problems[0][1])(f"into does not fit the file: {causes}{more}")
 
     groups = sharing.overlapping({name: into[name] for name in reads})
-    fill(list({sharing.identity(into[name]): read for name, read in reads.items()}.values()))
+    fill(list({sharing.identity(into[name]): read for name, read in reads.items()}.values()), carry)
     for names in groups:
+        if len({(sharing.identity(into[n]), reads[n].entry, repr(wanted[n])) for n in names}) == 1:
+            continue  # They are tied in the file too.
         if any(not _holds(into[name], reads[name].entry, wanted[name]) for name in names):
             raise ValueError(
                 f"{listed(names)} share their memory, but differ in the file; "
                 "untie them, or choose one of them by select"
             )
+
+
+def _local_index(entry: Entry, index: Any, tensor: Any) -> Any:
+    if index is not ...:
+        raise ValueError("a DTensor takes its own part, so select can give it no index")
+    if (shape := tuple(tensor.shape)) != entry.stored.shape:
+        raise ValueError(f"its shape is {shape}, and the file gives {entry.stored.shape}")
+    return dtensors.local_index(tensor)
 
 
 def _holds(array: Array, entry: Entry, index: Any) -> bool:
@@ -76,25 +100,29 @@ def _holds(array: Array, entry: Entry, index: Any) -> bool:
     for here, there in blocks:
         part = contiguous(array[here])
         expected, found = (np.empty(tuple(part.shape), dtype) for _ in range(2))
-        carry_out([read_into(entry, there, expected)])
+        read = read_into(entry, there, expected, cast=True)
+        if is_instance(array, "torch", "Tensor") and expected.size:  # for the same rounding
+            flat = sys.modules["torch"].from_numpy(expected.reshape(-1).view(np.uint8))
+            read = read._replace(place=Place(flat, dtype))
+        carry_out([read])
         copy(borrow(part, writable=False), borrow(found, writable=True))
         if expected.tobytes() != found.tobytes():
             return False
     return True
 
 
-def fill(reads: list[Read]) -> None:
+def fill(reads: list[Read], carry: CarryOut = carry_out) -> None:
     """Autograd learns of the change, and so refuses a gradient that needs the old values."""
     for read in reads:
         if is_instance(tensor := read.place.flat, "torch", "Tensor") and not tensor.is_inference():
             sys.modules["torch"].autograd.graph.increment_version(tensor)
-    carry_out(reads)
+    carry(reads)
 
 
 def fences_of(arrays: Iterable[Array]) -> list[Fence]:
     """The work that is queued on them. What cannot be filled is left for the load to refuse."""
     fences: dict[Hashable, Fence] = {}
-    for array in arrays:
+    for array in map(dtensors.local_part, arrays):
         with suppress(AttributeError, TypeError, ValueError):
             memory = borrow(place_of(array, _layout(array).dtype).flat, writable=True)
             fences |= {fence[:2]: fence for fence in memory.fences}
@@ -116,17 +144,20 @@ def warnings_for(wanted: Iterable[str], filled: Iterable[str], chosen: bool) -> 
     return messages
 
 
-def read_into(entry: Entry, index: Any, array: Array) -> Read:
+def read_into(entry: Entry, index: Any, array: Array, cast: bool = False) -> Read:
     """The read that fills an array, if that has the shape and dtype of what the index selects."""
     stored = entry.stored
     dtype, shape = _layout(array)
     place = place_of(array, dtype)
-    whole = index is ... and not stored.fortran and not place.strides
+    whole = index is ... and not (stored.fortran or stored.strides or place.strides)
     selection = None if whole else select(stored, index)
     if shape != (needed := (selection or stored).shape):
         raise ValueError(f"its shape is {shape}, and the file gives {needed}")
-    if not np.can_cast(stored.dtype, dtype, "equiv"):
-        raise ValueError(f"its dtype is {dtype}, and the file gives {stored.dtype}")
+    if stored.dtype != dtype and not np.can_cast(stored.dtype, dtype, "equiv"):
+        possible = may_cast(stored.dtype, dtype) and not stored.packed
+        if not (cast and possible):
+            hint = "; see cast" if possible else ", which cannot be cast to it" if cast else ""
+            raise ValueError(f"its dtype is {dtype}, and the file gives {stored.dtype}{hint}")
     if selection and place.strides and len(selection.axes) != len(shape):
         raise ValueError("it must be contiguous to be filled by an index array of several axes")
     return Read(entry, selection, place)

@@ -25,7 +25,7 @@ from gds_store.paths import to_key
 from gds_store.store import Store
 from gds_store.store.versions import OpenVersion
 
-_MODEL = "model.safetensors"
+_MODEL, _PYTORCH_MODEL = "model.safetensors", "pytorch_model.bin"
 _SHARD = re.compile(r"-\d+-of-\d+\b").search
 _REVISION = re.compile(rb"\w[\w.-]*").fullmatch
 
@@ -41,7 +41,9 @@ def find(store: Store, path: str, *, lasting: bool) -> OpenVersion:
     except IsADirectory:
         if found := finder.in_folder(key):
             return found
-        raise NotFound("the folder holds no safetensors model", path=path) from None
+        raise NotFound(
+            "the folder holds no safetensors model, and no pytorch_model.bin", path=path
+        ) from None
     except (NotFound, PermissionDenied) as error:
         # Not every service has folders that can be seen. Without the right to list, a bucket
         # answers "denied" for what is missing.
@@ -53,7 +55,7 @@ def find(store: Store, path: str, *, lasting: bool) -> OpenVersion:
         raise
     if store.remote and not (format_of(file.head) or is_json(file.head)):
         with suppress(StoreError):  # A web server answers for a folder with a page.
-            if found := finder.model(posixpath.join(key, _MODEL)):
+            if found := finder.in_folder(key):
                 file.close()
                 return found
     return file
@@ -102,7 +104,7 @@ class _Finder:
         if models and not (found := self.model(key := posixpath.join(folder, models[0]))):
             self.require_absent(key)
             return self.open(key)  # It was listed, so the cause is worth telling.
-        return found
+        return found or self.model(posixpath.join(folder, _PYTORCH_MODEL))
 
     def _snapshot(self, folder: str) -> str | None:
         """In a repository's folder of the Hugging Face cache, the current revision's."""

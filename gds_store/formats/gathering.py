@@ -1,15 +1,17 @@
 """Carries out the reads of one call: as few and as large as can be, and straight into place.
 
 What the routes cannot deliver as it lies in the file passes through a block on the host: other
-byte orders, strided targets, compressed members, and items too close together to read one by one.
+dtypes and byte orders, strided targets, compressed members, and items too close together to read
+one by one.
 """
 
 from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -27,13 +29,14 @@ from gds_store.ranges import Int64s
 from gds_store.store.versions import OpenVersion
 from gds_store.workers import check_cancelled, for_each, io_depth
 
-BLOCK_BYTES = 16 << 20
+BLOCK_BYTES = 8 << 20
 MAX_RANGES = 1 << 18  # in one transfer
 _PLAN_BYTES = 100  # for each range
 # Past this many runs, each shorter than this, it is quicker to read across the small gaps.
 FEW_RUNS = 1024
 _SHORT_RUN_BYTES = 256
 _GAP_BYTES = 4096
+_STAGING_THREADS = 4
 
 # Packs ranges of one size in host memory.
 _Fetch: TypeAlias = Callable[[Int64s, int, memoryview], None]
@@ -99,8 +102,8 @@ def carry_out(reads: Iterable[Read]) -> None:
         )
         workers = min(len(transfers), io_depth(), max(fitting, 2))
         for_each(lambda transfer: _transfer(*transfer), transfers, workers)
-    for read in staged:
-        _stage(read)
+    if staged:
+        _stage(staged)
     for_each(_verify, checked, min(len(checked), system.cores()))
 
 
@@ -125,7 +128,8 @@ def _detour(read: Read) -> str | None:
     if read.entry.compressed:
         return "the member is expanded on the host"
     if read.place.dtype != read.entry.stored.dtype:
-        return "the byte order is converted on the host"
+        is_cast = not np.can_cast(read.entry.stored.dtype, read.place.dtype, "equiv")
+        return f"the {'dtype' if is_cast else 'byte order'} is converted on the host"
     return "the items are rearranged on the host"
 
 
@@ -168,20 +172,32 @@ def _transfer(file: OpenVersion, group: list[_Direct], memory: Memory) -> None:
     file.read_ranges(offsets, np.repeat([runs.run_bytes for runs in group], counts), memory)
 
 
-def _stage(read: Read) -> None:
-    (file, stored, compressed), selection, place = read
-    detour = _detour(read)
+def _stage(reads: list[Read]) -> None:
+    borrow([read.place.flat for read in reads], writable=True).wait()
+    blocks: list[Iterator[tuple[_Fetch, Selection, Place]]] = []
+    for read in reads:
+        (file, _, compressed), detour = read.entry, _detour(read)
+        if compressed:
+            with compressed.opened(detour) as expansion:
+                for block in _blocks(expansion.fetch, *spelt_out(read)):
+                    _gather(*block)
+                expansion.verify()
+        else:
+            blocks.append(_blocks(partial(_fetch, file, detour), *spelt_out(read)))
+    nbytes = sum((read.selection or read.entry.stored).nbytes for read in reads)
+    workers = _STAGING_THREADS if len(blocks) > 1 or nbytes > BLOCK_BYTES else 1
+    for_each(lambda block: _gather(*block), chain.from_iterable(blocks), workers)
+
+
+def spelt_out(read: Read) -> tuple[Selection, Place]:
+    """With axes for a whole array too, and a stride in the place for each axis."""
+    (_, stored, _), selection, place = read
     if selection is None:
         selection = select(stored._replace(shape=(math.prod(stored.shape),), fortran=False), ...)
     if not place.strides:
         lengths = [axis.length for axis in selection.axes]
         place = place._replace(strides=strides_of(lengths, place.dtype.itemsize))
-    if compressed:
-        with compressed.opened(detour) as expansion:
-            _gather(expansion.fetch, selection, place)
-            expansion.verify()
-    else:
-        _gather(partial(_fetch, file, detour), selection, place)
+    return selection, place
 
 
 def _fetch(
@@ -190,14 +206,20 @@ def _fetch(
     file.read_ranges(offsets, nbytes, host_memory(out), detour)
 
 
+def _blocks(
+    fetch: _Fetch, selection: Selection, place: Place
+) -> Iterator[tuple[_Fetch, Selection, Place]]:
+    cover, most_bytes = _cover(selection), max(BLOCK_BYTES, selection.dtype.itemsize)
+    if max(selection.nbytes, cover.ranges * cover.nbytes) > most_bytes or cover.ranges > MAX_RANGES:
+        for half in halves(selection, place):
+            yield from _blocks(fetch, *half)
+    else:
+        yield fetch, selection, place
+
+
 def _gather(fetch: _Fetch, selection: Selection, place: Place) -> None:
     check_cancelled()
     axes, cover, item_bytes = selection.axes, _cover(selection), selection.dtype.itemsize
-    too_large = max(selection.nbytes, cover.ranges * cover.nbytes) > max(BLOCK_BYTES, item_bytes)
-    if too_large or cover.ranges > MAX_RANGES:
-        for half in _halves(selection, place):
-            _gather(fetch, *half)
-        return
     outer = [axes[i] for i in cover.outer]
     block = host.empty(cover.ranges * cover.nbytes)
     fetch(offsets_of(selection.offset - cover.lead, outer), cover.nbytes, block.data)
@@ -239,17 +261,17 @@ def _cover(selection: Selection) -> _Cover:
     return _Cover(inner, outer, nbytes, lead, ranges)
 
 
-def _halves(selection: Selection, place: Place) -> list[tuple[Selection, Place]]:
+def halves(selection: Selection, place: Place) -> list[tuple[Selection, Place]]:
     """Cut across the axis that moves furthest in the file."""
     assert place.strides
     axes = selection.axes
     i = max(range(len(axes)), key=lambda i: (axes[i].length > 1, _pitch(axes[i])))
     length, step, table = axes[i]
-    halves = []
+    cuts = []
     for first, last in ((0, length // 2), (length // 2, length)):
         axis = Axis(last - first, step, None if table is None else table[first:last])
         cut = (*axes[:i], axis, *axes[i + 1 :])
         shape = tuple(axis.length for axis in cut)
         half = Selection(selection.offset + first * step, cut, selection.dtype, shape)
-        halves.append((half, place._replace(start=place.start + first * place.strides[i])))
-    return halves[::-1] if step < 0 else halves
+        cuts.append((half, place._replace(start=place.start + first * place.strides[i])))
+    return cuts[::-1] if step < 0 else cuts

@@ -11,6 +11,7 @@ import numpy as np
 
 from gds_store.errors import FormatError
 
+NAMELESS = ""  # the array of a file that holds just one, with no name
 MAX_NESTING = 64
 MAX_AXES = 64  # as in NumPy
 
@@ -31,6 +32,7 @@ class Stored(NamedTuple):
         packed: The format's name for items smaller than a byte. `dtype` and `shape` are then
             those of the bytes that hold them.
         checksum: A CRC-32 as it stands before the array's bytes, and after them.
+        strides: In bytes, if it is a view that lies in neither order.
     """
 
     offset: int
@@ -39,10 +41,19 @@ class Stored(NamedTuple):
     fortran: bool = False
     packed: str | None = None
     checksum: tuple[int, int] | None = None
+    strides: tuple[int, ...] | None = None
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Header(NamedTuple):
+    """A file's tensors by name, what else it says, and the way to those that are compressed."""
+
+    tensors: dict[str, Stored]
+    metadata: dict[str, Any]
+    compressed: dict[str, Any]
 
 
 def checked_shape(shape: object, item_bytes: int) -> tuple[int, ...]:

@@ -17,6 +17,7 @@ from gds_store.formats.selection import select
 from gds_store.memory import devices
 from gds_store.memory.allocators import Array, spelt
 from gds_store.memory.dtypes import DType
+from gds_store.store import Store
 from gds_store.store.locations import Location, locate, naming
 
 
@@ -71,11 +72,18 @@ class LazyArray:
 
     def __init__(self, entry: Entry, device: str, framework: str | None) -> None:
         self._entry = entry
-        self._store, self._path = entry.file.store, entry.file.path
         self._device, self._framework = spelt(device, framework)
         devices.check(device)
         # For "auto" the host stands in: CUDA must not start here, as the caller may yet fork.
         Maker("cpu", framework).kind(entry.stored)
+
+    @property
+    def _store(self) -> Store:
+        return self._entry.file.store
+
+    @property
+    def _path(self) -> str:
+        return self._entry.file.path
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -102,7 +110,8 @@ class LazyArray:
     def __getitem__(self, index: Any) -> Array:
         maker, selection = Maker(self._device, self._framework), select(self._entry.stored, index)
         kind = maker.kind(self._entry.stored._replace(dtype=self.dtype))
-        place = maker.empty(kind, selection.shape)
+        whole = self._entry.stored if index is ... else None
+        place = maker.empty_for(whole, kind) if whole else maker.empty(kind, selection.shape)
         carry_out([Read(self._entry, selection, place)])
         array = maker.finish(place, kind, selection.shape)
         terms = index if isinstance(index, tuple) else (index,)

@@ -9,10 +9,12 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
-from gds_store.formats import filling, selection
-from gds_store.formats.catalog import NAMELESS, Catalog, with_catalog
-from gds_store.formats.gathering import Read, carry_out
+from gds_store.formats import filling
+from gds_store.formats.catalog import Catalog, Rename, with_catalog
+from gds_store.formats.headers import NAMELESS, listed
+from gds_store.formats.making import CarryOut, make
 from gds_store.formats.places import Maker
+from gds_store.formats.ranks import Ranks
 from gds_store.memory.allocators import Array
 from gds_store.memory.borrow import settled
 from gds_store.memory.caller import Caller
@@ -32,9 +34,12 @@ def load(
     framework: Literal["torch", "jax"] | None = None,
     select: Select | None = None,
     into: Mapping[str, Array] | Array | None = None,
+    rename: Rename | None = None,
+    cast: bool = False,
+    group: Any = None,
     wait: bool = True,
 ) -> Any:
-    """Read one version of a .npy file as an array, or of .npz or safetensors as a dict of them.
+    """Read one version of .npy as an array, or of safetensors, .pt or .npz as a dict of them.
 
     Args:
         url: A file, the index of a sharded checkpoint, or a model's folder; as a path, a URL or
@@ -43,6 +48,11 @@ def load(
         select: Names; a predicate on names; or a mapping from names to NumPy indices, for parts.
         into: Arrays by name, such as a `state_dict()`, to fill in place and return; for .npy,
             one array. Every name, shape and dtype is checked before any is written.
+            A DTensor gets the part that its rank holds.
+        rename: A mapping or function from the file's names to yours, which `select` and `into` use.
+        cast: Convert to the dtypes of `into`, a block at a time.
+        group: A `torch.distributed` group whose ranks all make this call. They read the storage
+            once between them. If one fails, all raise.
         wait: If false, return a future at once. The load then follows the work that the current
             streams hold now, and owns `into` until the future is done.
 
@@ -53,35 +63,48 @@ def load(
         ValueError: `into` does not fit it.
         TypeError: The array library lacks one of its dtypes.
     """
-    store, path = locate(url)
-    choice = _choice(select)
-    if into is None:
-        settings = store.settings
-        maker = Maker(
-            settings.device if device is None else device, framework or settings.framework
+    if group is not None and not wait:
+        raise ValueError(
+            "with a group the call must wait, or its collectives would race with yours"
         )
-        work, fences = partial(_load, choice=choice, maker=maker), maker.fences
-    elif device is not None or framework is not None:
-        raise ValueError("into has a device and a framework of its own; give neither with it")
-    else:
-        into = dict(into) if isinstance(into, Mapping) and not wait else into
-        work = partial(_fill, choice=choice, into=into)
-        fences = (
-            () if wait else filling.fences_of(into.values() if isinstance(into, dict) else [into])
-        )
+    with Ranks(group) as ranks:
+        store, path = locate(url)
+        choice, carry = choice_of(select), ranks.carry_out
+        if into is None:
+            if cast:
+                raise ValueError("cast converts to the dtypes of into, which is not given")
+            settings = store.settings
+            maker = Maker(
+                settings.device if device is None else device, framework or settings.framework
+            )
+            work, fences = partial(_load, choice, maker, carry), maker.fences
+        elif device is not None or framework is not None:
+            raise ValueError("into has a device and a framework of its own; give neither with it")
+        else:
+            into = dict(into) if isinstance(into, Mapping) and not wait else into
+            work, fences = partial(_fill, choice, into, cast, carry), ()
+            if not wait:
+                fences = filling.fences_of(into.values() if isinstance(into, dict) else [into])
 
-    def run(store: Store) -> Any:
-        with naming(url):
-            result, messages = with_catalog("load", store, path, work)
-        for message in messages:
-            warnings.warn(message, stacklevel=3)
-        return result
+        def renamed(catalog: Catalog) -> tuple[Any, list[str]]:
+            catalog.rename(rename)
+            return work(catalog)
 
+        def run(store: Store) -> Any:
+            with naming(url):
+                lasting = group is not None
+                result, messages = with_catalog("load", store, path, renamed, lasting=lasting)
+            for message in messages:
+                warnings.warn(message, stacklevel=3)
+            return result
+
+        if wait:
+            return run(store)
     # The caller may close its own store while the load is pending.
-    return run(store) if wait else _later(partial(run, store.variant()), fences, into is not None)
+    return later(partial(run, store.variant()), fences, into is not None)
 
 
-def _later(load: Callable[[], Any], fences: Sequence[Fence], in_place: bool) -> Future[Any]:
+def later(load: Callable[[], Any], fences: Sequence[Fence], in_place: bool) -> Future[Any]:
     caller = Caller(hand_over=False)
 
     def run() -> Any:
@@ -91,7 +114,7 @@ def _later(load: Callable[[], Any], fences: Sequence[Fence], in_place: bool) -> 
     return background.start(run, [fence.marked() for fence in fences])
 
 
-def _choice(select: Select | None) -> _Choice:
+def choice_of(select: Select | None) -> _Choice:
     if select is None or callable(select):
         return select
     names = (
@@ -105,7 +128,7 @@ def _choice(select: Select | None) -> _Choice:
     return dict(select) if isinstance(select, Mapping) else dict.fromkeys(map(str, names), ...)
 
 
-def _indices(catalog: Catalog, choice: _Choice, names: Iterable[str]) -> dict[str, Any]:
+def indices_of(catalog: Catalog, choice: _Choice, names: Iterable[str]) -> dict[str, Any]:
     if catalog.is_array and choice is not None:
         raise TypeError("a .npy file has no names to select; for a part of it use open_array")
     if isinstance(choice, dict):
@@ -113,43 +136,32 @@ def _indices(catalog: Catalog, choice: _Choice, names: Iterable[str]) -> dict[st
     return dict.fromkeys(filter(choice, names) if choice else names, ...)
 
 
-def _load(catalog: Catalog, choice: _Choice, maker: Maker) -> tuple[Any, list[str]]:
-    indices = _indices(catalog, choice, catalog.names)
+def _load(
+    choice: _Choice, maker: Maker, carry: CarryOut, catalog: Catalog
+) -> tuple[Any, list[str]]:
+    indices = indices_of(catalog, choice, catalog.names)
     catalog.require(indices)
-    entries = catalog.entries(list(indices))
-    parts, kinds = [], []
-    for (name, index), (_, stored, _) in zip(indices.items(), entries, strict=True):
-        try:
-            parts.append(None if index is ... else selection.select(stored, index))
-            kinds.append(maker.kind(stored))
-        except (TypeError, ValueError, IndexError) as error:
-            raise type(error)(f"{name!r}: {error}" if name else str(error)) from None
-
-    places = [
-        maker.empty(kind, part.shape) if part else maker.empty_for(entry.stored, kind)
-        for entry, part, kind in zip(entries, parts, kinds, strict=True)
-    ]
-    carry_out(map(Read, entries, parts, places))
-    arrays = {}
-    for name, entry, part, kind, place in zip(indices, entries, parts, kinds, places, strict=True):
-        if entry.stored.fortran and not part:
-            arrays[name] = maker.transposed(maker.finish(place, kind, entry.stored.shape[::-1]))
-        else:
-            arrays[name] = maker.finish(place, kind, (part or entry.stored).shape)
-    return arrays[NAMELESS] if catalog.is_array else arrays, []
+    arrays = make(maker, indices, catalog.entries(list(indices)), carry)
+    messages = []
+    if catalog.is_pickle and catalog.metadata and choice is None:
+        others = listed(list(catalog.metadata))
+        messages.append(f"{others} are no tensors, and stay out; open_tensors has them as metadata")
+    return arrays[NAMELESS] if catalog.is_array else arrays, messages
 
 
-def _fill(catalog: Catalog, choice: _Choice, into: Any) -> tuple[Any, list[str]]:
+def _fill(
+    choice: _Choice, into: Any, cast: bool, carry: CarryOut, catalog: Catalog
+) -> tuple[Any, list[str]]:
     """What was filled, and the warnings."""
     if catalog.is_array == isinstance(into, Mapping):
         needed = "one array" if catalog.is_array else "a mapping from names to arrays"
         raise TypeError(f"for this file into must be {needed}, not {type(into).__name__}")
-    wanted = _indices(catalog, choice, catalog.names)
+    wanted = indices_of(catalog, choice, catalog.names)
     if catalog.is_array:
-        filling.fill([filling.read_into(catalog.entries([NAMELESS])[0], ..., into)])
+        filling.fill_named(catalog, {NAMELESS: ...}, {NAMELESS: into}, cast, carry)
         return into, []
-    indices = _indices(catalog, choice, into)
-    filling.fill_named(catalog, indices, into)
+    indices = indices_of(catalog, choice, into)
+    filling.fill_named(catalog, indices, into, cast, carry)
     unused = (name for name in wanted if name not in into)
     messages = filling.warnings_for(unused, indices, choice is not None)
     return {name: into[name] for name in indices}, messages

@@ -14,7 +14,7 @@ from gds_store.formats.selection import strides_of
 from gds_store.memory import host
 from gds_store.memory.allocators import Array, allocator, spelt
 from gds_store.memory.arrays import is_contiguous
-from gds_store.memory.borrow import borrow
+from gds_store.memory.borrow import borrow, is_instance
 from gds_store.memory.copies import copy
 from gds_store.memory.dtypes import DType
 from gds_store.memory.regions import DeviceRegion, HostRegion, Memory
@@ -38,7 +38,9 @@ class Place(NamedTuple):
     start: int = 0
 
     def put(self, values: np.ndarray[Any, Any]) -> None:
-        """Store values from the host, converting their byte order."""
+        """Store values from the host, converting their dtype or byte order."""
+        if values.dtype != self.dtype:
+            values = _converted(values, self.dtype, is_instance(self.flat, "torch", "Tensor"))
         memory = borrow(self.flat, writable=True)
         memory.wait()
         region, item_bytes = memory.regions[0], self.dtype.itemsize
@@ -59,6 +61,37 @@ class Place(NamedTuple):
             target = cupy.ndarray(shape, np.uint8, pointer, (*strides, 1))
             target[...] = cupy.asarray(packed.reshape(-1).view(np.uint8).reshape(shape))
             cupy.cuda.get_current_stream().synchronize()
+
+
+def may_cast(source: DType, target: DType) -> bool:
+    """Numbers may be rounded, but never lose their fractions or their imaginary parts."""
+    ranks = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
+    low, high = (
+        2 if "float" in dtype.name else ranks.get(dtype.kind) for dtype in (source, target)
+    )
+    return low is not None and high is not None and low <= high
+
+
+def _converted(values: np.ndarray[Any, Any], dtype: DType, by_torch: bool) -> np.ndarray[Any, Any]:
+    """PyTorch's tensors get PyTorch's own rounding, which is also several times as quick."""
+    if np.can_cast(values.dtype, dtype, "equiv"):
+        return values
+    if dtype.kind in "iu" or not by_torch:
+        if values.dtype.type.__module__ != "numpy":  # ml_dtypes' have no casts among each other.
+            values = values.astype(np.float32)
+        converted = values.astype(dtype)
+        if dtype.kind in "iu" and not np.array_equal(converted, values):
+            raise ValueError(f"the file has values that do not fit in {dtype}")
+        return converted
+    torch = sys.modules["torch"]
+    source = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+    converted = host.empty(source.size * dtype.itemsize).view(dtype)
+    to, of = (
+        torch.from_numpy(array.reshape(-1).view(np.uint8)).view(getattr(torch, array.dtype.name))
+        for array in (converted, source)
+    )
+    to.copy_(of)
+    return converted.reshape(values.shape)
 
 
 def place_of(array: Array, dtype: DType) -> Place:
@@ -93,6 +126,7 @@ class Maker:
         self._kinds: dict[tuple[DType, str | None], Kind] = {}
         self._mappings = 0
         self._spare_bytes = _SPARE_BYTES
+        self.can_copy = framework != "jax" and self._allocator.gpu is None
         self.is_numpy = framework is None and self._allocator.gpu is None
 
     def kind(self, stored: Stored) -> Kind:
@@ -149,6 +183,17 @@ class Maker:
         if self.is_numpy:
             return np.ndarray(shape, kind.dtype, place.flat)
         return self._allocator.finish(place.flat, kind.own, shape)
+
+    def copied(self, data: Any, offset: int, stored: Stored) -> Array:
+        """A small array on the host, from bytes that have been read. It takes a microsecond."""
+        if self.is_numpy:
+            return np.ndarray(stored.shape, stored.dtype, data, offset).copy()
+        kind, torch = self.kind(stored), sys.modules["torch"]
+        if kind.dtype.isbuiltin == 1 and not stored.packed:
+            array = np.ndarray(stored.shape, stored.dtype, data, offset).astype(kind.dtype)
+            return torch.from_numpy(array)
+        array = np.ndarray(stored.shape, f"u{kind.dtype.itemsize}", data, offset).copy()
+        return torch.from_numpy(array).view(kind.own)
 
     def transposed(self, array: Array) -> Array:
         return array.permute(*range(array.ndim)[::-1]) if self._framework == "torch" else array.T

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gds_store.errors import FormatError, InvalidPath, IsADirectory
-from gds_store.formats.headers import Stored, checked_shape, parse_json, quoted, truncated
+from gds_store.formats.headers import Header, Stored, checked_shape, parse_json, quoted, truncated
 from gds_store.paths import to_file_key
 
 LENGTH_BYTES = 8
@@ -73,8 +73,8 @@ def _dtype_of(code: str) -> np.dtype[Any]:
     return dtype
 
 
-def read_header(read: Callable[[int, int], bytes], file_bytes: int) -> dict[str, Stored]:
-    """The tensors of a file that `format_of` knows as ours, given `read(offset, nbytes)`."""
+def read_header(read: Callable[[int, int], bytes], file_bytes: int) -> Header:
+    """Of a file that `format_of` knows as ours, given a way to `read(offset, nbytes)` it."""
     header_bytes = int.from_bytes(read(0, LENGTH_BYTES), "little")
     if (start := LENGTH_BYTES + header_bytes) > file_bytes:
         raise truncated("its header", start, file_bytes)
@@ -83,18 +83,30 @@ def read_header(read: Callable[[int, int], bytes], file_bytes: int) -> dict[str,
     if metadata is not None and not isinstance(metadata, dict):
         raise FormatError(f"the header's {METADATA_KEY} is not a JSON object")
 
-    tensors, extents = {}, []
+    # A mixture of experts has tens of thousands of tensors, and few kinds of them.
+    kinds: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+    position, is_tiled, make = 0, True, Stored._make
     for name, entry in header.items():
         try:
-            tensors[name], end = _tensor(entry, start)
-        except FormatError as error:
-            raise FormatError(f"tensor {quoted(name)}: {error.cause}") from None
-        extents.append((tensors[name].offset, end, name))
-    _check_tiling(extents, start, file_bytes)
-    return tensors
+            first, last = entry["data_offsets"]
+            kind = entry["dtype"], last - first, *entry["shape"]
+            rest = kinds[kind] if type(first) is int and first >= 0 else None
+        except (KeyError, TypeError, ValueError):
+            rest = None
+        if rest is None:
+            try:
+                rest = kinds[kind] = _tensor(entry)[1:]
+            except FormatError as error:
+                raise FormatError(f"tensor {quoted(name)}: {error.cause}") from None
+        header[name] = make((start + first, *rest))
+        is_tiled, position = is_tiled and first == position, last
+    if not is_tiled or start + position != file_bytes:
+        extents = [(s.offset, s.offset + s.nbytes, name) for name, s in header.items()]
+        _check_tiling(extents, start, file_bytes)
+    return Header(header, metadata or {}, {})
 
 
-def _tensor(entry: Any, start: int) -> tuple[Stored, int]:
+def _tensor(entry: Any) -> Stored:
     try:
         code, shape, (first, last) = entry["dtype"], entry["shape"], entry["data_offsets"]
     except (KeyError, TypeError, ValueError):
@@ -111,10 +123,10 @@ def _tensor(entry: Any, start: int) -> tuple[Stored, int]:
             f"its data_offsets span {last - first} bytes, which disagrees with {code}{list(shape)}"
         )
     if code not in PACKED_BITS:
-        return Stored(start + first, dtype, shape), start + last
+        return Stored(first, dtype, shape)
     row_bytes, odd_bits = divmod(shape[-1] * item_bits, 8)
     shape = (last - first,) if odd_bits else (*shape[:-1], row_bytes)
-    return Stored(start + first, dtype, shape, packed=code), start + last
+    return Stored(first, dtype, shape, packed=code)
 
 
 def _check_tiling(extents: list[tuple[int, int, str]], position: int, file_bytes: int) -> None:

@@ -66,7 +66,7 @@ def select(stored: Stored, index: Any) -> Selection:
     """Raises `IndexError` where NumPy would."""
     shape, item_bytes = stored.shape, stored.dtype.itemsize
     order = -1 if stored.fortran else 1
-    strides = strides_of(shape[::order], item_bytes)[::order]
+    strides = stored.strides or strides_of(shape[::order], item_bytes)[::order]
     terms = [_term(term) for term in (index if isinstance(index, tuple) else (index,))]
     spare = len(shape) - sum(map(_width, terms))
     if spare < 0:

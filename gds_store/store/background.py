@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
+from gds_store.errors import Unsupported
 from gds_store.memory.cuda import Fence
 from gds_store.workers import MAX_THREADS
 
@@ -33,11 +34,32 @@ def start(
     return call.future
 
 
+class _Future(Future[T]):
+    """A forked child lacks the thread that would settle it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._process = os.getpid()
+
+    def result(self, timeout: float | None = None) -> T:
+        self._check()
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._check()
+        return super().exception(timeout)
+
+    def _check(self) -> None:
+        if os.getpid() != self._process and not self.done():
+            fix = 'Wait for it before the fork, or start the process with "spawn".'
+            raise Unsupported("the call was pending at a fork, and goes on in the parent", fix=fix)
+
+
 class _Call(Generic[T]):
     def __init__(
         self, work: Callable[[], T], fences: Sequence[Fence], after: Iterable[Future[Any]]
     ) -> None:
-        self.future: Future[T] = Future()
+        self.future: Future[T] = _Future()
         self.fences = fences
         self.after = list(after)
         self._failure: Exception | None = None

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.formats import npz, safetensors
+from gds_store.formats import safetensors, zips
 from gds_store.formats.detection import format_of
 from tests import support
 from tests.formats import samples
@@ -52,7 +52,7 @@ BAD = [
     ("Git LFS pointer", b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 9\n"),
     ("HTML", b"\n<!DOCTYPE html><html>Sign in</html>"),
     ("pickle", pickle.dumps({"a": 1})),
-    ("PyTorch pickle", zipped(b"", "archive/data.pkl")),
+    ("loader refuses its pickle", zipped(b"", "archive/data.pkl")),
     ("not safetensors, .npy or .npz", b"just some words"),
     ("truncated", GOOD[:5]),
     ("truncated: its header", GOOD[:20]),
@@ -116,7 +116,7 @@ def test_the_cause_is_named_and_nothing_large_is_allocated(cause, payload):
 
 def test_the_limits_of_indexes_and_directories(monkeypatch):
     monkeypatch.setattr(safetensors, "MAX_HEADER_BYTES", 30)
-    monkeypatch.setattr(npz, "MAX_DIRECTORY_BYTES", 100)
+    monkeypatch.setattr(zips, "MAX_DIRECTORY_BYTES", 100)
     for payload in (samples.index_bytes({"a": "b"}), samples.npz_bytes(ARRAYS)):
         with pytest.raises(gs.FormatError, match="past the limit"):
             gs.load(in_memory(payload))

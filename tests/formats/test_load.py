@@ -272,7 +272,10 @@ def test_a_member_whose_two_headers_differ_in_length(extra_bytes):
 def test_one_tensor_keeps_no_other_alive():
     tensors = {f"{size}-{n}": numbers(size) for size in (4, 30_000, 600_000) for n in range(2)}
     loaded = gs.load(in_memory(samples.safetensors_bytes(tensors)))
-    owners = {name: weakref.ref(array.base) for name, array in loaded.items()}
+    owners = {
+        name: weakref.ref(array if array.base is None else array.base)
+        for name, array in loaded.items()
+    }
     kept = {name: loaded[name] for name in tensors if name.endswith("0")}
     del loaded
     gc.collect()

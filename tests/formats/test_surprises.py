@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.formats import npz
+from gds_store.formats import zips
 from tests.support import MIB, optional, watched
 
 W = np.arange(24, dtype="f4").reshape(4, 6)
@@ -103,7 +103,7 @@ def test_shuffled_rows_are_expanded_twice_at_most(tmp_path, monkeypatch):
     store = gs.Store(tmp_path, device="cpu", on_transfer=transfers.append)
     assert np.array_equal(gs.load((store, "a.npz"), select={"a": order})["a"], table[order])
     assert sum(transfer.nbytes for transfer in transfers) < 2.5 * path.stat().st_size
-    assert table.nbytes > npz._PIECE_BYTES
+    assert table.nbytes > zips._PIECE_BYTES
 
 
 def test_a_header_of_empty_lists_is_not_parsed(tmp_path, monkeypatch):

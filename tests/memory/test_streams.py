@@ -166,4 +166,5 @@ def test_no_context_appears_on_a_gpu_that_is_not_used(simgpu, tmp_path):
         gds_store.Store(sys.argv[1], gds="never").read_into("blob", arrays[0])
         print(sorted(simgpu.active_devices()))
     """
-    assert python(code, tmp_path).splitlines() == ["[]", "[1]"]
+    # In a process that is no rank, cuFile itself makes a context on every GPU.
+    assert python(code, tmp_path, LOCAL_RANK="1").splitlines() == ["[]", "[1]"]

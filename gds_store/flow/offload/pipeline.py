@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import os
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -32,7 +31,6 @@ class Pipeline:
         self._board, self._tally = board, tally
         self._processors = [s.processor for s in board.stations]
         self._scope = Scope()
-        self._process = os.getpid()
         self._lock = threading.Lock()
         self._room = threading.Condition(self._lock)
         self._intake = Intake(name, run, board.sizer, self._lock, self._submit, self._await_room)
@@ -55,6 +53,7 @@ class Pipeline:
             and_finally(self._cancel, self._close)
 
     def _next(self) -> Ticket | None:
+        self._threads.check()
         ticket = self._ready.get()
         try:
             if isinstance(ticket, BaseException):
@@ -187,7 +186,7 @@ class Pipeline:
 
     def _close(self) -> None:
         self._cancel()
-        if sys.is_finalizing() or os.getpid() != self._process:
+        if sys.is_finalizing() or self._threads.left_behind:
             return
         if self._drawer.include_this_one or self._threads.include_this_one or _within(self._scope):
             # The collector has closed a dropped flow on a thread that this would wait for.

@@ -38,11 +38,11 @@ class Descriptor:
         self._held.extend(map(os.open, [path], [flags], [mode]))
         self.fd = self._held[0]
 
-    def close(self) -> None:
+    def __del__(self) -> None:
         with suppress(OSError):  # It is freed even so.
             list(map(os.close, map(list.pop, [self._held] * len(self._held))))
 
-    __del__ = close
+    close = __del__
 
 
 def flush(fd: int) -> None:

@@ -1,0 +1,73 @@
+"""The folder of a distributed checkpoint, in PyTorch's own format."""
+
+from __future__ import annotations
+
+import enum
+import io
+import pathlib
+import pickle
+import posixpath
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import metadata
+
+from gds_store.errors import FormatError, InvalidPath
+from gds_store.paths import to_key
+from gds_store.services import urls
+from gds_store.store import Store
+from gds_store.store.locations import Location, locate
+
+_ADMITTED = {
+    metadata.__name__: {*metadata.__all__, "_MEM_FORMAT_ENCODING"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", *(name for name, value in vars(torch).items() if type(value) is torch.dtype)},
+    "collections": {"OrderedDict"},
+}
+
+
+class Folder:
+    def __init__(self, url: Location) -> None:
+        self.store: Store
+        self.store, path = locate(url)
+        self.key = to_key(path)
+        self.label = self.key if isinstance(url, tuple) else urls.redact(str(url))
+
+    def path(self, name: str) -> str:
+        """Raises `FormatError` for a name that leads out of it."""
+        try:
+            return posixpath.join(self.key, to_key(name))
+        except InvalidPath as error:
+            raise FormatError(f"the checkpoint names {name!r}, which is no file of it") from error
+
+    def metadata_path(self, rank: int | None) -> str:
+        """Ranks that save without collectives have one each."""
+        return self.path(".metadata" if rank is None else f"__{rank}.metadata")
+
+    def read_metadata(self, rank: int | None) -> Any:
+        pickled = self.store.read_bytes(path := self.metadata_path(rank))
+        try:
+            if not isinstance(found := _Unpickler(io.BytesIO(pickled)).load(), metadata.Metadata):
+                raise TypeError(f"it holds a {type(found).__name__}")
+        except Exception as error:  # A damaged pickle fails in any way.
+            raise FormatError(f"it is no checkpoint's metadata ({error})", path=path) from error
+        return found
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name in _ADMITTED.get(module, ()):
+            return super().find_class(module, name)
+        if module.split(".")[0] == "pathlib" and name in ("PosixPath", "WindowsPath"):
+            return pathlib.PurePosixPath  # where it was saved, which nothing uses
+        if (module, name) == ("builtins", "getattr"):
+            return _member
+        raise pickle.UnpicklingError(f"{module}.{name} is not one of a checkpoint's classes")
+
+
+def _member(kind: object, name: str) -> object:
+    """Some releases of Python pickle an enum's members as its attributes."""
+    if not isinstance(kind, enum.EnumType):
+        raise pickle.UnpicklingError("getattr is not one of a checkpoint's classes")
+    return kind[name]

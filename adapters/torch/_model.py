@@ -1,0 +1,181 @@
+"""Fills a module from a checkpoint, and gives memory to its meta tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from gds_store.formats import filling, pytorch, sharing
+from gds_store.formats.catalog import Catalog, Rename, with_catalog
+from gds_store.formats.dtensors import is_dtensor, local_part
+from gds_store.formats.headers import Stored, listed
+from gds_store.formats.making import CarryOut, make
+from gds_store.formats.places import Maker
+from gds_store.formats.ranks import Ranks
+from gds_store.store.locations import Location, locate, naming
+
+
+def load_model(
+    module: torch.nn.Module,
+    url: Location,
+    *,
+    rename: Rename | None = None,
+    strict: bool = True,
+    device: Any = None,
+    group: Any = None,
+) -> tuple[list[str], list[str]]:
+    """Read a checkpoint straight into a module's parameters and buffers, in their own dtypes.
+
+    Tied weights stay tied, DTensors get their rank's part, and extra state is set. Everything is
+    checked before the module is changed. `url`, `rename` and `group` are as for `gds_store.load`.
+
+    Args:
+        strict: Raise unless the file's names are the module's.
+        device: Where the module is to be. By default it stays where it is; meta tensors join its
+            real parameters, or else go to the store's device.
+
+    Returns:
+        The module's names that the file lacks, and the file's that the module lacks.
+
+    Raises:
+        ValueError: A name, shape or dtype does not fit. Also, whatever `strict` is, if a meta
+            tensor would be left without values.
+    """
+    with Ranks(group) as ranks:
+        if not isinstance(module, torch.nn.Module):
+            raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
+        store, path = locate(url)
+        memory = _Memory(module, device, store.settings.device)
+        work = partial(_fill, module, memory, rename, strict, ranks.carry_out)
+        with naming(url):
+            missing, unexpected, rest = with_catalog(
+                "load_model", store, path, work, lasting=group is not None
+            )
+    memory.install()
+    if rest:
+        module.load_state_dict(rest, strict=False)
+    return missing, unexpected
+
+
+def _fill(
+    module: torch.nn.Module,
+    memory: _Memory,
+    rename: Rename | None,
+    strict: bool,
+    carry: CarryOut,
+    catalog: Catalog,
+) -> tuple[list[str], list[str], dict[str, Any]]:
+    """The missing and unexpected names, and what only `load_state_dict` can put into place."""
+    catalog.rename(rename)
+    state = module.state_dict(keep_vars=True)
+    into = {name: memory.targets[id(t)] for name, t in state.items() if id(t) in memory.targets}
+    local = {name: local_part(tensor) for name, tensor in into.items()}
+    covered = {*catalog.names, *sharing.stand_ins(local, catalog.names)}
+    objects = {n: v for n, v in catalog.metadata.items() if catalog.is_pickle and n in state}
+    inside = tuple(f"{name}." for name in objects)
+    missing = [name for name in state if name not in covered and name not in objects]
+    unexpected = [
+        name for name in catalog.names if name not in state and not name.startswith(inside)
+    ]
+    if strict and (missing or unexpected):
+        raise ValueError(
+            f"the file lacks {listed(missing)} of the module's names, and the module lacks "
+            f"{listed(unexpected)} of the file's; see rename and strict"
+        )
+    indices = {name: ... for name in into if name in covered}
+    if empty := memory.unfilled({id(state[name]) for name in indices}):
+        raise ValueError(
+            f"{listed(empty)} are meta tensors for which the file has no values; create them on a "
+            "real device, or for a model of transformers use adapters.transformers.from_pretrained"
+        )
+    filling.fill_named(catalog, indices, into, True, carry)
+
+    names = [n for n in catalog.names if n not in into and (n in state or n.startswith(inside))]
+    read = make(Maker("cpu", "torch"), dict.fromkeys(names, ...), catalog.entries(names))
+    rest = {name: pytorch.rebuilt(value, name, read.pop) for name, value in objects.items()}
+    return missing, unexpected, rest | read
+
+
+class _Memory:
+    """The tensors to fill: the module's own, or new ones that share their memory as those do.
+
+    Attributes:
+        targets: By the `id` of the module's tensor.
+    """
+
+    def __init__(self, module: torch.nn.Module, device: Any, default: str) -> None:
+        self._slots = list(_slots(module))
+        self._storages: dict[Any, Any] = {}
+        self._makers: dict[Any, Maker] = {}
+        tensors = {id(tensor): tensor for *_, tensor in self._slots}
+        if lazy := [path for path, *_, t in self._slots if torch.nn.parameter.is_lazy(t)]:
+            raise ValueError(f"{listed(lazy)} have no shape yet; run the module once first")
+        self._device = self._real = None
+        if device is None and any(tensor.is_meta for tensor in tensors.values()):
+            real = {p.device for p in module.parameters() if not p.is_meta}
+            device = min(real, key=str) if real else default
+            self._real = real
+        if device is not None:
+            maker = Maker(device, "torch")
+            self._device = maker.empty(maker.kind(_bytes(0)), (0,)).flat.device
+        self.targets = {key: self._target(tensor) for key, tensor in tensors.items()}
+
+    def unfilled(self, filled: set[int]) -> list[str]:
+        empty = (s for s in self._slots if s[-1].is_meta and s[-1].numel())
+        return [path for path, *_, tensor in empty if id(tensor) not in filled]
+
+    def install(self) -> None:
+        installed: dict[int, Any] = {}
+        for _, owner, name, old in self._slots:
+            if (new := self.targets[id(old)]) is old:
+                continue
+            if not isinstance(old, torch.nn.Parameter):
+                setattr(owner, name, new)
+            elif not (old.is_meta or is_dtensor(old)):
+                old.data = new  # An optimizer may hold it.
+            else:
+                if id(old) not in installed:
+                    installed[id(old)] = torch.nn.Parameter(new, old.requires_grad)
+                    vars(installed[id(old)]).update(vars(old))
+                setattr(owner, name, installed[id(old)])
+
+    def _target(self, tensor: Any) -> Any:
+        if not tensor.is_meta and (self._real or self._device in (None, tensor.device)):
+            return tensor
+        if not is_dtensor(tensor):
+            return self._like(tensor, self._device)
+        mesh = tensor.device_mesh
+        local = self._like(local_part(tensor), mesh.device_type)
+        layout = {"shape": tensor.shape, "stride": tensor.stride()}
+        return type(tensor).from_local(local, mesh, tensor.placements, **layout)
+
+    def _like(self, tensor: Any, device: Any) -> Any:
+        if (old := tensor.untyped_storage()) not in self._storages:
+            maker = self._makers.get(device) or self._makers.setdefault(
+                device, Maker(device, "torch")
+            )
+            stored = _bytes(old.nbytes())
+            self._storages[old] = new = maker.empty_for(
+                stored, maker.kind(stored)
+            ).flat.untyped_storage()
+            if not tensor.is_meta:  # The file may lack it.
+                new.copy_(old)
+        new = self._storages[old]
+        view = torch.empty(0, dtype=tensor.dtype, device=new.device)
+        return view.set_(new, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _bytes(nbytes: int) -> Stored:
+    return Stored(0, np.dtype(np.uint8), (nbytes,))
+
+
+def _slots(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str, Any]]:
+    """Every place that holds a parameter or a buffer: its path, its owner and its name there."""
+    every = {"recurse": False, "remove_duplicate": False}
+    for prefix, owner in module.named_modules():
+        for name, tensor in (*owner.named_parameters(**every), *owner.named_buffers(**every)):
+            yield f"{prefix}.{name}" if prefix else name, owner, name, tensor

@@ -1,0 +1,159 @@
+"""Reads a distributed checkpoint by byte range."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import uuid
+from collections import defaultdict
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint import DefaultLoadPlanner, StorageReader
+from torch.distributed.checkpoint.metadata import StorageMeta
+from torch.distributed.checkpoint.planner import LoadItemType
+
+from gds_store.errors import Changed, FormatError, Operation, Unsupported
+from gds_store.formats import filling, pytorch, zips
+from gds_store.formats.catalog import Entry
+from gds_store.formats.headers import NAMELESS, truncated
+from gds_store.store.locations import Location
+from gds_store.store.versions import OpenVersion
+from gds_store.workers import for_each, io_depth
+
+from ._folder import Folder
+
+_HEAD_BYTES = 1024  # A chunk's pickle fits, and its data begins within.
+_FILES_AT_ONCE = 32
+
+
+class CheckpointReader(StorageReader):  # type: ignore[misc]
+    """For `torch.distributed.checkpoint.load`. A rank reads just its ranges, into its tensors.
+
+    It takes what PyTorch's own writer or `CheckpointWriter` saved, on any number of ranks. From
+    `.metadata` it unpickles the checkpoint's own classes alone.
+
+    Args:
+        url: The checkpoint's folder, as a path, a URL or a `(store, path)` pair.
+    """
+
+    def __init__(self, url: Location) -> None:
+        self._folder = Folder(url)
+        self._metadata: Any = None
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        if checkpoint_id:
+            self._folder = Folder(checkpoint_id)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return True
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        metadata = self._folder.read_metadata(kwargs.get("rank"))
+        metadata.storage_meta = getattr(metadata, "storage_meta", None) or StorageMeta()
+        metadata.storage_meta.load_id = str(uuid.uuid4())
+        return metadata
+
+    def set_up_storage_reader(self, metadata: Any, *args: Any, **kwargs: Any) -> None:
+        self._metadata = metadata
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        return dataclasses.replace(plan, storage_data=self._metadata.storage_meta.save_id)
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        if len({plan.storage_data for plan in plans}) > 1:
+            raise Changed("the ranks have found different saves", path=self._folder.label)
+        return plans
+
+    def read_data(self, plan: Any, planner: Any) -> Any:
+        by_file = defaultdict(list)
+        for item in plan.items:
+            chunk = self._metadata.storage_data[item.storage_index]
+            if getattr(chunk, "transform_descriptors", None):
+                raise Unsupported("the checkpoint is compressed, so it cannot be read in parts")
+            by_file[self._folder.path(chunk.relative_path)].append((item, chunk))
+        paths, chunks = list(by_file), _Chunks()
+        for first in range(0, len(paths), _FILES_AT_ONCE):
+            some = {path: by_file[path] for path in paths[first : first + _FILES_AT_ONCE]}
+            with ExitStack() as closing:
+                _fill(self._open(some, chunks, closing), planner)
+        (done := torch.futures.Future()).set_result(None)
+        return done
+
+    def _open(self, wanted: dict[str, Any], chunks: _Chunks, closing: ExitStack) -> list[Any]:
+        """Each item with its entry, or with its bytes if it is no tensor."""
+        found: dict[str, list[Any]] = {}
+
+        def open_file(path: str) -> None:
+            with Operation("load", path):
+                file = OpenVersion(self._folder.store, path, lasting=False, head_bytes=0)
+                closing.callback(file.close)
+                found[path] = chunks.find(file, wanted[path])
+
+        for_each(open_file, wanted, min(len(wanted), io_depth()))
+        return [pair for path in wanted for pair in found[path]]
+
+
+class _Chunks:
+    """Each is an archive of `torch.save`. Those that begin alike lie alike, so few are parsed."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, bytes], Any] = {}
+        self._head_sizes: set[int] = set()
+
+    def find(self, file: OpenVersion, wanted: list[Any]) -> list[Any]:
+        if (end := max(chunk.offset + chunk.length for _, chunk in wanted)) > file.size:
+            raise truncated("its data", end, file.size)
+        offsets, lengths = np.array([(chunk.offset, chunk.length) for _, chunk in wanted]).T
+        is_tensor = [item.type != LoadItemType.BYTE_IO for item, _ in wanted]
+        sizes: Any = np.where(is_tensor, np.minimum(lengths, _HEAD_BYTES), lengths)
+        found: list[Any] = zips.heads(file, offsets, sizes)
+
+        def parse(number: int) -> None:
+            found[number] = self._entry(file, wanted[number][1], found[number])
+
+        for_each(parse, np.flatnonzero(is_tensor).tolist(), io_depth() if file.store.remote else 1)
+        return [(item, source) for (item, _), source in zip(wanted, found, strict=True)]
+
+    def _entry(self, file: OpenVersion, chunk: Any, head: bytes) -> Entry:
+        for size in tuple(self._head_sizes):
+            if stored := self._known.get((chunk.length, head[:size])):
+                return Entry(file, stored._replace(offset=chunk.offset + size))
+        archive = zips.Archive(file, chunk.offset, chunk.length)
+        header = pytorch.read_header(archive) if pytorch.holds_pickle(archive) else None
+        if not header or NAMELESS not in header.tensors:
+            raise FormatError(f"there is no tensor at offset {chunk.offset}")
+        entry = Entry(file, header.tensors[NAMELESS], header.compressed.get(NAMELESS))
+        size = entry.stored.offset - chunk.offset
+        if not entry.compressed and size <= len(head) and b"/data.pkl" in head[:size]:
+            self._known[chunk.length, head[:size]] = entry.stored
+            self._head_sizes.add(size)
+        return entry
+
+
+def _fill(found: list[Any], planner: Any) -> None:
+    # Another planner may hand out one buffer again and again, or a new one for each item.
+    in_place = all(
+        getattr(type(planner), name, None) is getattr(DefaultLoadPlanner, name)
+        for name in ("resolve_tensor", "transform_tensor")
+    )
+    tensors = [(item, source) for item, source in found if isinstance(source, Entry)]
+    for batch in [tensors] if in_place else ([pair] for pair in tensors):
+        targets, reads = [planner.resolve_tensor(item).detach() for item, _ in batch], []
+        for (item, entry), target in zip(batch, targets, strict=True):
+            spans = zip(item.storage_offsets, item.lengths, strict=True)
+            index = tuple(slice(start, start + length) for start, length in spans)
+            is_whole = tuple(item.lengths) == entry.stored.shape and not any(item.storage_offsets)
+            try:
+                reads.append(filling.read_into(entry, ... if is_whole else index, target, True))
+            except (ValueError, IndexError) as error:
+                raise ValueError(f"{item.dest_index.fqn!r}: {error}") from None
+        filling.fill(reads)
+        for (item, _), target in zip(batch, targets, strict=True):
+            planner.commit_tensor(item, target)
+    for item, source in found:
+        if isinstance(source, bytes):
+            planner.load_bytes(item, io.BytesIO(source))

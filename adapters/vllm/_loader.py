@@ -1,0 +1,77 @@
+"""Loads each rank's slices where vLLM can say which they are, and whole tensors where it cannot."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shutil
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote
+
+from vllm.logger import init_logger
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+from gds_store.formats.tensors import Tensors, open_tensors
+from gds_store.layers import Cache
+from gds_store.services import urls
+from gds_store.store import Store
+
+from ._plans import load_by_plan
+
+_log = init_logger("vllm.gds_store")
+_SETTINGS = ("url", "options", "cache", "cache_bytes")
+
+
+class GdsStoreLoader(DefaultModelLoader):  # type: ignore[misc]
+    """It leaves to vLLM's own loader the check that every parameter has been loaded."""
+
+    def __init__(self, load_config: Any) -> None:
+        self._settings = settings = dict(load_config.model_loader_extra_config or {})
+        if unknown := sorted(settings.keys() - _SETTINGS):
+            raise ValueError(f"gds_store takes the settings {_SETTINGS}, and not {unknown}")
+        if "cache_bytes" in settings and "cache" not in settings:
+            raise ValueError("cache_bytes is the size of cache, which is not given")
+        super().__init__(dataclasses.replace(load_config, model_loader_extra_config={}))
+
+    def download_model(self, model_config: Any) -> None:
+        with self._open(model_config) as tensors:
+            paths = {tensors.entry(name).file.path for name in tensors}
+            if "cache" in self._settings:
+                tensors.file.store.fill_caches(paths, None)
+
+    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
+        with self._open(model_config) as tensors:
+            yield from tensors.iterate(_used(tensors, model))
+        for source in getattr(model, "secondary_weights", ()):
+            yield from self._get_weights_iterator(source)
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        try:
+            with self._open(model_config) as tensors:
+                loaded = load_by_plan(model, tensors, _used(tensors, model))
+        except NotImplementedError as lack:
+            _log.info("gds_store reads whole tensors, as there is no plan: %s", lack)
+            return super().load_weights(model, model_config)  # type: ignore[no-any-return]
+        _log.info("gds_store has read this rank's slices alone")
+        if model_config.quantization is None and loaded is not None:
+            self.track_weights_loading(model, loaded)
+        return None
+
+    def _open(self, model_config: Any) -> Tensors:
+        settings, layers = self._settings, []
+        if not (url := settings.get("url")) and not os.path.exists(url := model_config.model):
+            url = f"hf://{url}@{quote(model_config.revision or 'main', safe='')}"
+        if folder := settings.get("cache"):
+            os.makedirs(folder, exist_ok=True)
+            nbytes = settings.get("cache_bytes") or shutil.disk_usage(folder).total // 2
+            layers.append(Cache(disk=folder, disk_bytes=nbytes))
+        root, path = urls.split(str(url))
+        store = Store(root, options=settings.get("options"), layers=layers)
+        # A model slices whole tensors itself, and copies each slice to its device.
+        return open_tensors((store, path), device="cpu", framework="torch")
+
+
+def _used(tensors: Tensors, model: Any) -> list[str]:
+    is_unused = getattr(model, "is_unused_checkpoint_weight", None) or (lambda name: False)
+    return [name for name in tensors if not is_unused(name)]

@@ -1,0 +1,44 @@
+"""Which part of a whole tensor a rank holds of a PyTorch DTensor."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+import numpy as np
+
+from gds_store.memory.borrow import is_instance
+
+
+def is_dtensor(array: object) -> bool:
+    return is_instance(array, "torch.distributed.tensor", "DTensor")
+
+
+def local_part(tensor: Any) -> Any:
+    if not is_dtensor(tensor):
+        return tensor
+    with sys.modules["torch"].no_grad():
+        return tensor.to_local()
+
+
+def local_index(tensor: Any) -> Any:
+    """Raises `ValueError` if its values are no part of the whole."""
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise ValueError("it is a partial sum, which no file holds; redistribute it first")
+    return _index(tensor.device_mesh, tuple(tensor.placements), tuple(tensor.shape))
+
+
+@functools.lru_cache(maxsize=256)
+def _index(mesh: Any, placements: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
+    """PyTorch shares out each axis's positions itself, so that any placement comes out right."""
+    torch, dtensor = sys.modules["torch"], sys.modules["torch.distributed.tensor"]
+    positions = []
+    for axis, length in enumerate(shape):
+        along = [p if getattr(p, "dim", None) == axis else dtensor.Replicate() for p in placements]
+        whole = torch.arange(length, device="cpu").view([1] * axis + [length])
+        mine = dtensor.distribute_tensor(whole, mesh, along, src_data_rank=None).to_local()
+        positions.append(mine.cpu().numpy().reshape(-1))
+    if all((np.diff(some) == 1).all() for some in positions):
+        return tuple(slice(some[0], some[-1] + 1) if len(some) else slice(0) for some in positions)
+    return np.ix_(*positions)

@@ -1,0 +1,162 @@
+"""Distributed checkpoints, beside PyTorch's own reader and writer."""
+
+import os
+import pickle
+import signal
+
+import pytest
+
+import gds_store as gs
+from tests import ranks
+from tests.support import optional
+
+torch = optional("torch")
+dist = optional("torch.distributed")
+dcp = optional("torch.distributed.checkpoint")
+states = optional("torch.distributed.checkpoint.state_dict")
+fsdp = optional("torch.distributed.fsdp")
+dtensor = optional("torch.distributed.tensor")
+ours = optional("gds_store.adapters.torch")
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+def mixed(fill):
+    return {
+        "twins": {name: fill(300, 7) for name in "ab"},
+        "transposed": fill(7, 300).T,
+        "half": fill(5).bfloat16(),
+        "flags": fill(3) > 0,
+        "scalar": fill(()),
+        "empty": fill(0, 4),
+        "epoch": int(fill is torch.randn),
+    }
+
+
+@pytest.mark.parametrize("writer", [ours.CheckpointWriter, dcp.FileSystemWriter])
+@pytest.mark.parametrize("reader", [ours.CheckpointReader, dcp.FileSystemReader])
+@pytest.mark.parametrize("collectives", [True, False])
+def test_either_side_reads_what_the_other_wrote(tmp_path, writer, reader, collectives):
+    saved, loaded = mixed(torch.randn), mixed(torch.zeros)
+    dcp.save(saved, storage_writer=writer(tmp_path), use_collectives=collectives)
+    dcp.load(loaded, storage_reader=reader(tmp_path))
+    torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
+
+
+def test_a_planner_that_reuses_one_buffer(tmp_path):
+    class Doubling(dcp.DefaultLoadPlanner):
+        buffer = torch.empty(3)
+
+        def resolve_tensor(self, item):
+            return self.buffer
+
+        def commit_tensor(self, item, tensor):
+            self.state_dict[item.dest_index.fqn].copy_(2 * tensor)
+
+    dcp.save({"a": torch.ones(3), "b": -torch.ones(3)}, checkpoint_id=tmp_path)
+    state = {"a": torch.zeros(3), "b": torch.zeros(3)}
+    dcp.load(state, storage_reader=ours.CheckpointReader(tmp_path), planner=Doubling())
+    assert [state["a"][0], state["b"][0]] == [2, -2]
+
+
+def test_metadata_with_a_foreign_class_is_refused(tmp_path):
+    class Mkdir:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(dcp.Metadata({}, planner_data=Mkdir())))
+    with pytest.raises(gs.FormatError, match="mkdir is not one of a checkpoint's classes"):
+        ours.CheckpointReader(tmp_path).read_metadata()
+    assert not (tmp_path / "made").exists()
+
+
+def test_a_truncated_file_is_named(tmp_path):
+    dcp.save({"a": torch.ones(999)}, storage_writer=ours.CheckpointWriter(tmp_path))
+    os.truncate(next(tmp_path.glob("*.distcp")), 2000)
+    with pytest.raises(dcp.CheckpointException, match=r"distcp': the file is truncated"):
+        dcp.load({"a": torch.zeros(999)}, storage_reader=ours.CheckpointReader(tmp_path))
+
+
+def train(places, resuming):
+    """Two steps, a save and a third step; or a load from each place and the third step."""
+
+    def step(number):
+        torch.manual_seed(number)
+        model(torch.randn(4, 10)).square().mean().backward()
+        optimizer.step(), optimizer.zero_grad()
+        return [parameter.full_tensor().detach() for parameter in model.parameters()]
+
+    torch.manual_seed(resuming)
+    model = torch.nn.Sequential(torch.nn.Linear(10, 17), torch.nn.Tanh(), torch.nn.Linear(17, 2))
+    mesh = dtensor.init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (model[0], model):
+        fsdp.fully_shard(module, mesh=mesh)
+    optimizer, results = torch.optim.AdamW(model.parameters(), lr=0.1), []
+    for number in () if resuming else (1, 2):
+        step(number)
+    for url, options in places:
+        state = dict(zip("mo", states.get_state_dict(model, optimizer), strict=True))
+        location = gs.Store(url, options=options), "run"
+        if resuming:
+            dcp.load(state, storage_reader=ours.CheckpointReader(location))
+            given = {"model_state_dict": state["m"], "optim_state_dict": state["o"]}
+            states.set_state_dict(model, optimizer, **given)
+            results.append(step(3))
+        else:
+            dcp.async_save(state, storage_writer=ours.CheckpointWriter(location)).result()
+    return results or step(3)
+
+
+def test_training_resumes_on_other_numbers_of_ranks(tmp_path, s3):
+    places = [(tmp_path, None), (s3.url, s3.options)]
+    expected, _ = ranks.run(2, train, places, False)
+    for count in (1, 3):
+        for resumed in ranks.run(count, train, places, True):
+            torch.testing.assert_close(resumed, [expected] * 2)
+
+
+def sharded(value, axis):
+    mesh = dtensor.init_device_mesh("cpu", (dist.get_world_size(),))
+    whole = {f"w{n}": torch.arange(768.0 * 768).reshape(768, -1) * value for n in range(3)}
+    return {n: dtensor.distribute_tensor(t, mesh, [dtensor.Shard(axis)]) for n, t in whole.items()}
+
+
+def save_twice_and_die(folder):
+    def die(transfer):
+        if dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    dcp.save(sharded(1, 0), storage_writer=ours.CheckpointWriter(folder))
+    writer = ours.CheckpointWriter((gs.Store(folder, on_transfer=die), ""))
+    with pytest.raises(BaseException, match="peer"):
+        dcp.save(sharded(2, 0), storage_writer=writer)
+    return True
+
+
+def reshard_and_save(folder):
+    sizes, state = [], sharded(0, 1)
+    store = gs.Store(folder, on_transfer=lambda transfer: sizes.append(transfer.nbytes))
+    dcp.load(state, storage_reader=ours.CheckpointReader((store, "")))
+    assert all(torch.equal(state[n].to_local(), t.to_local()) for n, t in sharded(1, 1).items())
+    dcp.save(state, storage_writer=ours.CheckpointWriter(folder))
+    return sum(sizes) / sum(tensor.to_local().nbytes for tensor in state.values())
+
+
+def test_a_killed_save_leaves_the_last_one_and_each_rank_reads_its_share(tmp_path):
+    assert ranks.run(2, save_twice_and_die, tmp_path) == [True, None]
+    assert max(ranks.run(3, reshard_and_save, tmp_path)) < 1.05
+    assert len([*tmp_path.glob("*.distcp")]) == 3
+
+
+def load_on_meta(path):
+    with torch.device("meta"):
+        model = torch.nn.Sequential(torch.nn.Linear(4, 7), torch.nn.Linear(7, 1))
+    fsdp.fully_shard(model, mesh=dtensor.init_device_mesh("cpu", (2,)))
+    ours.load_model(model, path, device="cpu", group=dist.group.WORLD)
+    return model(torch.ones(4)).detach()
+
+
+def test_a_sharded_module_on_the_meta_device(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 7), torch.nn.Linear(7, 1))
+    gs.save(path := tmp_path / "m.safetensors", model.state_dict())
+    torch.testing.assert_close(ranks.run(2, load_on_meta, path), [model(torch.ones(4))] * 2)

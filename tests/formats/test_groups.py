@@ -1,0 +1,118 @@
+"""Loads by several ranks. The functions without "test" run on each."""
+
+import numpy as np
+import pytest
+
+import gds_store as gs
+from gds_store.formats import ranks as sharing
+from tests import ranks
+from tests.formats.samples import numbers, safetensors_bytes
+from tests.support import optional
+
+torch = optional("torch")
+dist = optional("torch.distributed")
+dtensor = optional("torch.distributed.tensor")
+
+TENSORS = {
+    "columns": numbers(700, 1000),
+    "rows": numbers(1001, 300),
+    "deep": numbers(2, 301, 402, dtype="i4"),
+    "everyones": numbers(50_000, dtype="f8"),
+    "backward": numbers(40, 90, dtype="i2"),
+    "picked": numbers(10, 3),
+}
+
+
+def parts_of(rank):
+    return {
+        "columns": np.s_[:, rank * 250 : (rank + 1) * 250],
+        "rows": np.s_[rank * 251 : (rank + 1) * 251],
+        "deep": np.s_[:, :, rank::4],
+        "everyones": ...,
+        "backward": np.s_[::-1, rank : rank + 50],
+        "picked": [rank, 9],
+    }
+
+
+def load_parts(url, options):
+    sharing.ROUND_BYTES, sharing.WINDOW_BYTES = 400_000, 99_999
+    sizes, parts = [], parts_of(dist.get_rank())
+    store = gs.Store(url, device="cpu", options=options, on_transfer=lambda t: sizes.append(t[0]))
+    found = gs.load((store, "m"), select=parts, group=dist.group.WORLD)
+    fetched = sum(sizes)
+    into = {name: np.empty(array.shape, "f8", order="F") for name, array in found.items()}
+    gs.load((store, "m"), select=parts, into=into, cast=True, group=dist.group.WORLD)
+    for name, index in parts.items():
+        np.testing.assert_array_equal(found[name], TENSORS[name][index], strict=True)
+        np.testing.assert_array_equal(into[name], TENSORS[name][index])
+    return fetched
+
+
+def test_four_ranks_fetch_the_file_once_between_them(s3):
+    s3.put("m", payload := safetensors_bytes(TENSORS))
+    fetched = ranks.run(4, load_parts, s3.url, s3.options)
+    assert sum(fetched) < 1.02 * len(payload)
+    assert max(fetched) < 0.4 * len(payload)
+
+
+def fail_in_each_way(folder):
+    def failing(transfer):
+        if rank == 1 and transfer.nbytes > 100_000:
+            raise OSError("the disk is gone")
+
+    sharing.ROUND_BYTES, sharing.WINDOW_BYTES = 400_000, 200_000
+    rank, outcomes = dist.get_rank(), []
+    for url, options in [
+        (f"{folder}/{'absent' if rank else 'm'}", {}),
+        (f"{folder}/m", {"select": ["typo" if rank else "rows"]}),
+        (f"{folder}/m", {"device": "tpu" if rank else "cpu"}),
+        ((gs.Store(folder, on_transfer=failing), "m"), {"select": ["columns"]}),
+        (f"{folder}/{'other/' * rank}m", {}),
+        (f"{folder}/m", {"select": ["rows"] * rank}),
+    ]:
+        try:
+            outcomes.append(
+                len(gs.load(url, **{"device": "cpu"} | options, group=dist.group.WORLD))
+            )
+        except Exception as error:
+            outcomes.append(type(error).__name__)
+    return outcomes
+
+
+def test_if_one_rank_fails_all_raise_and_the_group_goes_on(tmp_path):
+    (tmp_path / "other").mkdir()
+    for name in ("m", "other/m"):
+        (tmp_path / name).write_bytes(safetensors_bytes(TENSORS))
+    errors = ["NotFound", "KeyError", "ValueError", "StorageFailure", "Changed"]
+    assert ranks.run(2, fail_in_each_way, tmp_path) == [[*errors, 0], [*errors, 1]]
+
+
+def fill_dtensors(path):
+    shard, whole = dtensor.Shard, dtensor.Replicate()
+    strided = dtensor.placement_types._StridedShard(0, split_factor=2)
+    mesh, own = dtensor.init_device_mesh("cpu", (2, 2)), {"src_data_rank": None}
+    saved = gs.load(path, device="cpu", framework="torch")
+    for placements in (
+        [shard(0), shard(1)],
+        [whole, shard(-1)],
+        [strided, shard(0)],
+        [strided, whole],
+    ):
+        for group in (None, dist.group.WORLD):
+            into = {
+                name: dtensor.distribute_tensor(torch.zeros(t.shape), mesh, placements, **own)
+                for name, t in saved.items()
+            }
+            gs.load(path, into=into, group=group, cast=True)
+            for name, tensor in into.items():
+                expected = dtensor.distribute_tensor(saved[name].float(), mesh, placements, **own)
+                assert torch.equal(tensor.to_local(), expected.to_local()), (name, placements)
+    with pytest.raises(ValueError, match=r"its shape is \(8, 2\)"):
+        gs.load(path, into={"even": dtensor.zeros(8, 2, device_mesh=mesh)}, select="even")
+    return True
+
+
+def test_dtensors_get_their_own_parts(tmp_path):
+    tensors = {"even": numbers(8, 6), "odd": numbers(7, 5, dtype="f2"), "small": numbers(1, 1)}
+    (path := tmp_path / "m").write_bytes(safetensors_bytes(tensors))
+    assert all(ranks.run(4, fill_dtensors, path))

@@ -1,0 +1,113 @@
+import os
+import zipfile
+
+import pytest
+
+import gds_store as gs
+from tests.formats.samples import index_bytes
+from tests.support import MIB, optional
+
+torch = optional("torch")
+
+
+def views():
+    base = torch.arange(120.0).reshape(4, 5, 6)
+    return {
+        "whole": base,
+        "tied": base,
+        "row": base[2],
+        "permuted": base.permute(2, 0, 1),
+        "strided": base[:, 1::2, ::3],
+        "expanded": base[0, 0].expand(3, 6),
+        "parameter": torch.nn.Parameter(torch.ones(3, dtype=torch.bfloat16)),
+        "eighth": torch.ones(3).to(torch.float8_e4m3fn),
+        "scalar": torch.tensor(True),
+        "empty": torch.empty(0, 2),
+    }
+
+
+def assert_equal(found, expected):
+    assert list(found) == list(expected)
+    for name, tensor in expected.items():
+        assert (found[name].dtype, found[name].shape) == (tensor.dtype, tensor.shape)
+        assert torch.equal(found[name].float(), tensor.float()), name
+
+
+def load(url, **options):
+    return gs.load(url, device="cpu", framework="torch", **options)
+
+
+@pytest.mark.parametrize("repacked", [None, zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_views_of_every_kind(tmp_path, repacked):
+    torch.save(saved := views(), path := tmp_path / "m.pt")
+    if repacked is not None:
+        with zipfile.ZipFile(path) as old, zipfile.ZipFile(tmp_path / "n", "w", repacked) as new:
+            for name in reversed(old.namelist()):
+                new.writestr(name, old.read(name))
+        path = tmp_path / "n"
+    assert_equal(load(path), saved)
+    assert_equal(
+        gs.load(path, into={n: torch.empty(t.shape, dtype=t.dtype) for n, t in saved.items()}),
+        saved,
+    )
+    assert torch.equal(load(path, select={"permuted": 1})["permuted"], saved["permuted"][1])
+
+
+def test_only_the_wanted_range_is_read(tmp_path):
+    torch.save({"big": torch.arange(4 * MIB).reshape(64, -1)}, tmp_path / "m.pt")
+    sizes = []
+    store = gs.Store(tmp_path, device="cpu", on_transfer=lambda t: sizes.append(t.nbytes))
+    assert gs.open_array((store, "m.pt"))[63][-1] == 4 * MIB - 1
+    assert sum(sizes) < MIB
+
+
+def test_a_folder_of_shards(tmp_path):
+    shards = {f"pytorch_model-0000{n}-of-00002.bin": {f"w{n}": torch.randn(9)} for n in (1, 2)}
+    for name, tensors in shards.items():
+        torch.save(tensors, tmp_path / name)
+    index = index_bytes({name: file for file, tensors in shards.items() for name in tensors})
+    (tmp_path / "pytorch_model.bin.index.json").write_bytes(index)
+    assert_equal(load(tmp_path), {n: t for tensors in shards.values() for n, t in tensors.items()})
+
+
+def test_nested_names_are_joined_and_the_rest_is_metadata(tmp_path):
+    saved = {"model": {"w": torch.ones(2)}, "moments": [torch.zeros(1)], "step": 3, "of": {"a": 1}}
+    torch.save(saved, path := tmp_path / "m.pt")
+    with pytest.warns(UserWarning, match="'step', 'of' are no tensors"):
+        assert list(load(path)) == ["model.w", "moments.0"]
+    with gs.open_tensors(path) as tensors:
+        assert tensors.metadata == {"step": 3, "of": {"a": 1}}
+    torch.save(torch.ones(2), path)
+    assert load(path).tolist() == [1, 1]
+
+
+class Mkdir:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_what_cannot_be_read_is_a_format_error(tmp_path):
+    cases = {
+        "weights_only loader refuses": ({"x": Mkdir(tmp_path / "made")}, {}),
+        "sparse|refuses": ({"x": torch.eye(3).to_sparse()}, {}),
+        "lazy view": ({"x": torch.ones(2, dtype=torch.cfloat).conj()}, {}),
+        "name 'a.b'": ({"a.b": torch.ones(1), "a": {"b": torch.ones(1)}}, {}),
+        "before 1.6": ({"x": torch.ones(1)}, {"_use_new_zipfile_serialization": False}),
+    }
+    for words, (saved, options) in cases.items():
+        torch.save(saved, tmp_path / "m.pt", **options)
+        with pytest.raises(gs.FormatError, match=words):
+            load(tmp_path / "m.pt")
+    assert not (tmp_path / "made").exists()
+
+
+def test_a_storage_that_is_too_short(tmp_path):
+    torch.save({"x": torch.ones(100)}, tmp_path / "m.pt")
+    with zipfile.ZipFile(tmp_path / "m.pt") as old, zipfile.ZipFile(tmp_path / "n", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name)[: 399 if name.endswith("/0") else None])
+    with pytest.raises(gs.FormatError, match="400 bytes of a storage that has 399"):
+        load(tmp_path / "n")
