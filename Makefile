@@ -1,6 +1,7 @@
 # make demo        set up, then read GPT-2's weights into memory and write them back
 # make test        set up, then check format, lint and types, and run every test
 # make sanitize    the core's tests under ASan with UBSan, and under TSan; a part of make test
+# make test-vllm   load models by the real vLLM, in an environment of its own
 # make gpu-report  write the tests' outcome, doctor and bench into one file
 # make bench       compare with other libraries
 # make campaign    the long run of tests/campaign
@@ -19,7 +20,7 @@ REPORT_NEEDS := cloudpickle, cupy, fsspec, hypothesis, ml_dtypes, nanobind, open
 NATIVE := $(wildcard native/*)
 CXX_FILES := $(filter %.cpp %.h,$(NATIVE))
 SANITIZERS := address,undefined thread
-BENCHMARKS := local remote adapters file_clients loading saving zarr_chunks cache flows scheduling \
+BENCHMARKS := local remote adapters file_clients loading models saving zarr_chunks cache flows scheduling \
 	experiments pool encryption
 export HF_HUB_DISABLE_TELEMETRY := 1
 # pip compiles nothing, so what gets imported must be compiled once, and not in every subprocess.
@@ -32,7 +33,7 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && \
 SIMULATOR := $(if $(GPU),,tests/simgpu/run --gds)
 CORE := $(VENV)/.core$(GPU)
 
-.PHONY: demo test check sanitize seaweedfs gpu-report bench campaign installs
+.PHONY: demo test test-vllm check sanitize seaweedfs gpu-report bench campaign installs
 
 demo: $(VENV)/.demo$(GPU)
 	$(BIN)/python examples/round_trip.py
@@ -42,6 +43,13 @@ test: check sanitize seaweedfs
 	$(IN_VENV) $(SIMULATOR) python -m pytest -q -n $(JOBS)
 	$(if $(GPU),,$(IN_VENV) $(SIMULATOR) --real-cufile --claim-dma python -m pytest -q -n $(JOBS) \
 		-k cufile tests/behaviour tests/routes tests/services/fs tests/simgpu/test_cufile.py)
+
+test-vllm: BIN := $(abspath $(VENV))/vllm/bin
+test-vllm:
+	$(PYTHON) -m venv $(BIN)/..
+	$(BIN)/python -m pip install --quiet -r tests/vllm/requirements.txt .
+	$(BIN)/python -m pip install --quiet --no-deps vllm==0.36.0 xgrammar==0.2.9 compressed-tensors==0.20.1
+	$(BIN)/python tests/vllm/compare.py
 
 check: $(CORE)
 	$(BIN)/ruff format --check

@@ -82,7 +82,7 @@ def write(rig):
 
 @scenario(("host", "cufile"))
 def write_named(rig):
-    drafts._open_unnamed = lambda directory: -1  # as on a network file system
+    drafts._open_unnamed = lambda directory: None  # as on a network file system
     return write(rig)
 
 

@@ -114,7 +114,8 @@ class Soak:
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)
         found = holdings.descriptors()
-        sockets = sum(path.startswith("socket:") for path in found)
+        # libcurl gives each connection an eventfd too.
+        sockets = sum(path.startswith(("socket:", "anon_inode:[eventfd]")) for path in found)
         names = Counter(thread.name.partition("_")[0] for thread in threading.enumerate())
         status = dict(
             line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines()

@@ -31,7 +31,7 @@ SLACK = {
     "other pinned bytes": 0,
     "device bytes": 0,
     "native threads": 8,
-    "sockets": 32,
+    "sockets": 64,
     "host bytes": 48 * MIB,
     "Python's blocks": 10_000,
 }
