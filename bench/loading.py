@@ -116,7 +116,7 @@ def gpt2(folder: Path) -> None:
 
 def _instanttensor(path: Path) -> Tensors:
     with _module("instanttensor").safe_open(str(path), framework="pt", device=0) as file:
-        return {name: tensor.clone() for name, tensor in file.tensors()}
+        return dict(file.tensors())
 
 
 def _safetensors_prefetch(path: Path) -> Tensors:

@@ -156,7 +156,7 @@ class _Memory:
     def _like(self, tensor: Any, device: Any) -> Any:
         if (old := tensor.untyped_storage()) not in self._storages:
             maker = self._makers.get(device) or self._makers.setdefault(
-                device, Maker(device, "torch")
+                device, Maker(device, "torch", together=True)
             )
             stored = _bytes(old.nbytes())
             self._storages[old] = new = maker.empty_for(

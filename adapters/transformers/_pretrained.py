@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import posixpath
 import tempfile
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from gds_store.memory import devices
 from gds_store.services import urls
 from gds_store.store.locations import Location
 
-from ._weights import lazy_weights
+from ._weights import Weights
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
 # They say where the files are, which is the URL's part.
@@ -49,16 +48,20 @@ def from_pretrained(model_class: Any, url: Location, *, device: Any = None, **op
             raise ValueError("give either device or device_map")
         gpu = devices.resolve(device) if device != "auto" or torch.cuda.is_available() else None
         device = torch.device(f"cuda:{gpu.index}" if gpu else "cpu")
-    with open_tensors(url, device="cpu", framework="torch") as tensors:
+    elif options.get("device_map") is None and "distributed_config" not in options:
+        device = torch.get_default_device()
+    with (
+        open_tensors(url, device="cpu", framework="torch") as tensors,
+        closing(Weights(tensors, device)) as weights,
+    ):
         options = _configured(model_class, tensors, options)
         if not issubclass(model_class, PreTrainedModel):  # An Auto class would need a folder.
             model_class, options["config"] = _chosen(model_class, options["config"])
-        weights = lazy_weights(tensors, device)
-        result = model_class.from_pretrained(None, state_dict=weights, **options)
+        result = model_class.from_pretrained(None, state_dict=weights.state_dict(), **options)
     model = result[0] if isinstance(result, tuple) else result
     name = str(url[1]) if isinstance(url, tuple) else urls.redact(str(url))
     model.name_or_path = model.config.name_or_path = name
-    if device is not None and device.type != "cpu":
+    if device is not None and device.type == "cuda":
         model.to(device)  # for the buffers that no file holds
     return result
 
@@ -94,11 +97,15 @@ def _configured(model_class: Any, tensors: Tensors, options: dict[str, Any]) -> 
 
 def _chosen(auto_class: Any, config: Any) -> tuple[Any, Any]:
     """The class that it stands for, and its config, which may be the text's part of this one."""
-    with torch.device("meta"):
-        outline = auto_class.from_config(copy.deepcopy(config), trust_remote_code=False)
-    if type(outline.config) is type(config):
-        return type(outline), config
+    # Its public way, `from_config`, would build a whole model to tell.
+    classes = auto_class._model_mapping  # noqa: SLF001
+    if type(config) not in classes:
+        raise ValueError(f"{auto_class.__name__} has no model for a {type(config).__name__}")
+    if isinstance(kind := classes[type(config)], tuple | list):
+        kind = next((k for k in kind if k.__name__ in (config.architectures or ())), kind[0])
+    if kind.config_class is not config.sub_configs.get("text_config"):
+        return kind, config
     text = config.get_text_config()
     if quantization := getattr(config, "quantization_config", None):
         text.quantization_config = quantization
-    return type(outline), text
+    return kind, text

@@ -4,57 +4,86 @@ from __future__ import annotations
 
 import re
 import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
 
 from gds_store.formats import filling
+from gds_store.formats.headers import Stored
 from gds_store.formats.making import make
 from gds_store.formats.places import Maker, may_cast
 from gds_store.formats.tensors import Tensors
 from gds_store.memory.dtypes import numpy_dtype
 
-# transformers asks for few weights at a time. Neighbours come together, to keep the storage busy.
+# transformers asks for few weights at a time, in the order of their names. To keep the storage
+# busy, neighbours are read together, and some batches ahead.
 _BATCH_BYTES = 32 << 20
+_BATCHES_AHEAD = 3
 
 
-def lazy_weights(tensors: Tensors, device: torch.device | None) -> dict[str, _Weight]:
-    """With a `device` they go there, wherever they are asked for."""
-    in_order = dict.fromkeys(sorted(tensors, key=_naturally), ...)
-    batches = [
-        _Batch(tensors, names, device) for names, _ in tensors.batches(in_order, _BATCH_BYTES)
-    ]
-    by_name = {name: batch for batch in batches for name in batch.names}
-    host = Maker("cpu", "torch")
-    return {n: _Weight(n, by_name[n], host.kind(tensors.entry(n).stored).own) for n in tensors}
+class Weights:
+    """Close it once transformers is done.
+
+    Args:
+        device: Where all go, wherever they are asked for. None leaves that to a `device_map`.
+    """
+
+    def __init__(self, tensors: Tensors, device: torch.device | None) -> None:
+        self.tensors, self.device = tensors, device
+        in_order = dict.fromkeys(sorted(tensors, key=_naturally), ...)
+        self._batches = list(tensors.batches(in_order, _BATCH_BYTES))
+        self._numbers = {n: i for i, (names, _) in enumerate(self._batches) for n in names}
+        self._futures: dict[int, Future[dict[str, Any]]] = {}
+        self._lock, self._host = threading.Lock(), Maker("cpu", "torch", together=True)
+        self._threads = ThreadPoolExecutor(_BATCHES_AHEAD, "gds-weights")
+        if device is not None:  # The first come while the model is being built.
+            self._start(0, device)
+
+    def state_dict(self) -> dict[str, _Weight]:
+        kind = self._host.kind
+        return {n: _Weight(n, self, kind(self.tensors.entry(n).stored).own) for n in self.tensors}
+
+    def take(self, name: str, device: Any) -> Any:
+        self._start(number := self._numbers[name], device)
+        if (batch := self._futures.get(number)) and name in batch.result():
+            return batch.result().pop(name)
+        return self._read([name], device)[name]
+
+    def empty(self, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
+        """On the host it has huge pages, which are several times as quick to touch first."""
+        with self._lock:
+            maker = self._host if str(device) == "cpu" else Maker(device, "torch")
+            kind = maker.kind(wanted := Stored(0, numpy_dtype(dtype), shape))
+            return maker.finish(maker.empty_for(wanted, kind), kind, shape)
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        self._futures.clear()
+
+    def _start(self, first: int, device: Any) -> None:
+        """A tensor that is larger than a batch waits until its dtype is known."""
+        with self._lock:
+            for number in range(len(self._batches))[first:][: _BATCHES_AHEAD + 1]:
+                names, nbytes = self._batches[number]
+                if number not in self._futures and nbytes <= _BATCH_BYTES:
+                    self._futures[number] = self._threads.submit(self._read, names, device)
+
+    def _read(self, names: list[str], device: Any) -> dict[str, Any]:
+        maker = Maker(device, "torch", together=True)
+        return make(maker, dict.fromkeys(names, ...), [*map(self.tensors.entry, names)])
 
 
 def _naturally(name: str) -> list[Any]:
     return [int(word) if odd % 2 else word for odd, word in enumerate(re.split(r"(\d+)", name))]
 
 
-class _Batch:
-    def __init__(self, tensors: Tensors, names: list[str], device: torch.device | None) -> None:
-        self.tensors, self.names, self.device = tensors, names, device
-        self._lock = threading.Lock()
-        self._read: dict[str, Any] | None = None
-
-    def take(self, name: str, device: Any) -> Any:
-        with self._lock:
-            if self._read is None or name not in self._read:
-                names = self.names if self._read is None else [name]
-                entries = [*map(self.tensors.entry, names)]
-                read = make(Maker(device, "torch"), dict.fromkeys(names, ...), entries)
-                self._read = (self._read or {}) | read
-            return self._read.pop(name)
-
-
 class _Weight:
     """As much of a tensor, and of safetensors' slice, as transformers uses."""
 
-    def __init__(self, name: str, batch: _Batch, dtype: torch.dtype) -> None:
-        self._name, self._batch = name, batch
-        self._entry = batch.tensors.entry(name)
+    def __init__(self, name: str, weights: Weights, dtype: torch.dtype) -> None:
+        self._name, self._weights = name, weights
+        self._entry = weights.tensors.entry(name)
         self.dtype, self.shape = dtype, torch.Size(self._entry.stored.shape)
 
     def is_floating_point(self) -> bool:
@@ -64,21 +93,19 @@ class _Weight:
         return list(self.shape)
 
     def __getitem__(self, index: Any) -> Any:
-        return self if index is ... else self._batch.tensors[self._name][index]
+        return self if index is ... else self._weights.tensors[self._name][index]
 
     def to(self, device: Any = None, dtype: torch.dtype | None = None, **options: Any) -> Any:
         stored = self._entry.stored
-        device = self._batch.device or ("cpu" if device is None else device)
+        device = self._weights.device or ("cpu" if device is None else device)
         landing = device if torch.device(device).type == "cuda" else "cpu"
         is_cast = dtype not in (None, self.dtype) and not stored.packed
-        if is_cast and stored.nbytes > _BATCH_BYTES and may_cast(stored.dtype, numpy_dtype(dtype)):
-            maker, wanted = (
-                Maker(landing, "torch"),
-                stored._replace(offset=0, dtype=numpy_dtype(dtype)),
-            )
-            kind = maker.kind(wanted)
-            tensor = maker.finish(maker.empty_for(wanted, kind), kind, stored.shape)
+        if not (is_cast and may_cast(stored.dtype, numpy_dtype(dtype))):
+            tensor = self._weights.take(self._name, landing)
+        elif stored.nbytes > _BATCH_BYTES:
+            tensor = self._weights.empty(stored.shape, dtype, landing)
             filling.fill([filling.read_into(self._entry, ..., tensor, cast=True)])
         else:
-            tensor = self._batch.take(self._name, landing)
+            tensor = self._weights.empty(stored.shape, dtype, landing)
+            tensor.copy_(self._weights.take(self._name, landing))
         return tensor.to(device=device, dtype=dtype, **options)

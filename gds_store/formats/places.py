@@ -27,6 +27,7 @@ _MAX_MAPPINGS = 4096  # A process may have 65,530, and each of ours counts twice
 # may leave so much of them unused.
 _MAX_PADDING_BYTES = 3 << 19
 _SPARE_BYTES = 48 << 20
+_SHARED_BYTES = 16 << 20
 
 
 class Place(NamedTuple):
@@ -116,9 +117,14 @@ class Kind(NamedTuple):
 
 
 class Maker:
-    """Makes the new arrays of one call, each with memory of its own."""
+    """Makes the new arrays of one call, each with memory of its own.
 
-    def __init__(self, device: str, framework: str | None) -> None:
+    Args:
+        together: They are a model's, and go when it does. So small ones may share huge pages.
+    """
+
+    def __init__(self, device: str, framework: str | None, *, together: bool = False) -> None:
+        self._shared = host.empty(0) if together else None
         device, framework = spelt(device, framework)
         self._framework = framework
         self._allocator = allocator(device, framework)
@@ -165,17 +171,26 @@ class Maker:
         its page as it does in the file, and O_DIRECT needs no staging.
         """
         nbytes = stored.nbytes
-        if self.is_numpy and nbytes < host.HUGE_PAGE_BYTES:
+        skip = 0 if stored.offset % _ALIGNMENT_BYTES else stored.offset % PAGE_BYTES
+        is_small = nbytes < host.HUGE_PAGE_BYTES
+        if is_small and nbytes > host.SMALL_BYTES and self._shared is not None and self.can_copy:
+            if len(self._shared) < skip + nbytes:
+                self._shared = host.huge_pages(_SHARED_BYTES)
+            flat = self._shared[skip : skip + nbytes]
+            self._shared = self._shared[skip + nbytes + -(skip + nbytes) % PAGE_BYTES :]
+            return self._place(flat, kind)
+        if self.is_numpy and is_small:
             return Place(host.empty(nbytes), kind.dtype)
-        if nbytes < host.HUGE_PAGE_BYTES or self._allocator.gpu or self._mappings == _MAX_MAPPINGS:
+        if is_small or self._allocator.gpu or self._mappings == _MAX_MAPPINGS:
             return Place(self._allocator.empty(nbytes)[0], kind.dtype)
         self._mappings += 1
-        skip = 0 if stored.offset % _ALIGNMENT_BYTES else stored.offset % PAGE_BYTES
         padding = -(skip + nbytes) % host.HUGE_PAGE_BYTES
         if padding > min(self._spare_bytes, _MAX_PADDING_BYTES):
             padding = 0
         self._spare_bytes -= padding
-        flat = host.huge_pages(skip + nbytes + padding)[skip : skip + nbytes]
+        return self._place(host.huge_pages(skip + nbytes + padding)[skip : skip + nbytes], kind)
+
+    def _place(self, flat: host.Bytes, kind: Kind) -> Place:
         is_torch = self._framework == "torch"
         return Place(sys.modules["torch"].from_numpy(flat) if is_torch else flat, kind.dtype)
 
