@@ -20,7 +20,7 @@ REPORT_NEEDS := cloudpickle, cupy, fsspec, hypothesis, ml_dtypes, nanobind, open
 NATIVE := $(wildcard native/*)
 CXX_FILES := $(filter %.cpp %.h,$(NATIVE))
 SANITIZERS := address,undefined thread
-BENCHMARKS := local remote adapters file_clients loading models saving zarr_chunks cache flows scheduling \
+BENCHMARKS := local remote adapters file_clients loading models data saving zarr_chunks cache flows scheduling \
 	experiments pool encryption
 export HF_HUB_DISABLE_TELEMETRY := 1
 # pip compiles nothing, so what gets imported must be compiled once, and not in every subprocess.
@@ -80,6 +80,7 @@ bench: $(CORE) seaweedfs
 	$(PIP) -r bench/requirements.txt
 	for name in $(BENCHMARKS); do $(BIN)/python -m bench.$$name || exit; done
 	$(IN_VENV) $(SIMULATOR) python -m bench.device
+	$(if $(GPU),,$(IN_VENV) tests/simgpu/run python -m bench.data tables hdf5 shards)
 
 # A Python that has the packages already is used, and left, as it is, so this needs no network.
 # The adapters and their entry point exist only once the project is installed. That install is
@@ -108,6 +109,7 @@ $(VENV)/.dev$(GPU): pyproject.toml tests/simgpu/requirements.txt | $(BIN)/python
 	@# Plain "torch" would be a CUDA build of several gigabytes.
 	@$(BIN)/python -c 'import torch' 2>/dev/null || $(PIP) 'torch==2.13.0+cpu' 2>/dev/null || \
 		echo "pip finds no CPU build of PyTorch, so the tests that need PyTorch will skip."
+	$(PIP) --no-deps torchdata
 	touch $@
 
 # Its folder is kept, for clang-tidy and so that a change compiles only what it touches.

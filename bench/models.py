@@ -27,6 +27,7 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 import gds_store as gs
 from bench import harness
 from bench.harness import MIB, OURS, bandwidth, chill, noise, race, thousands, warm
+from gds_store.cli.bench.timing import LEAST_TURNS
 from tests import ranks, s3
 
 AUTO = transformers.AutoModelForCausalLM
@@ -144,7 +145,7 @@ def _reshard(folder: str) -> Any:
         expected = {name: share(t, src_data_rank=None) for name, t in _state().items()}
         into = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
         for state, action in (("cold", chill), ("cached", warm)):
-            for name, reader in [*readers.items()] * harness.LEAST_TURNS:
+            for name, reader in [*readers.items()] * LEAST_TURNS:
 
                 def prepare(action: Any = action, into: Any = into) -> None:
                     for tensor in into.values():
@@ -160,7 +161,7 @@ def _reshard(folder: str) -> Any:
                 load = partial(dcp.load, into, storage_reader=reader)
                 taken, _ = harness.measure(load, check, prepare, 1, rehearse=False)
                 seconds.setdefault((f"by {layout}, {state}", name), []).append(taken)
-    return seconds, sum(sizes) / (4 * harness.LEAST_TURNS * 256 * MIB)
+    return seconds, sum(sizes) / (4 * LEAST_TURNS * 256 * MIB)
 
 
 def resharding(folder: Path) -> None:

@@ -29,9 +29,10 @@ if TYPE_CHECKING:
     from gds_store.flow import batching, schedule
     from gds_store.flow.flow import Flow
     from gds_store.flow.kernel import Kernel
-    from gds_store.formats.lazy import open_array
     from gds_store.formats.loading import load
+    from gds_store.formats.opening import open_array
     from gds_store.formats.saving import save
+    from gds_store.formats.tables.reading import read_table
     from gds_store.formats.tensors import open_tensors
     from gds_store.tensor_cache import TensorCache
 
@@ -65,6 +66,7 @@ __all__ = [
     "load",
     "open_array",
     "open_tensors",
+    "read_table",
     "save",
     "schedule",
     "services",
@@ -78,8 +80,9 @@ _LATE = {
     "TensorCache": "tensor_cache",
     "batching": "flow.batching",
     "load": "formats.loading",
-    "open_array": "formats.lazy",
+    "open_array": "formats.opening",
     "open_tensors": "formats.tensors",
+    "read_table": "formats.tables.reading",
     "save": "formats.saving",
     "schedule": "flow.schedule",
 }

@@ -21,6 +21,12 @@ def positive(name: str, value: SupportsIndex) -> int:
     return number
 
 
+def natural(name: str, value: SupportsIndex) -> int:
+    if (number := integer(name, value)) < 0:
+        raise ValueError(f"{name} must not be negative, but is {number}")
+    return number
+
+
 def count(name: str, value: object) -> None:
     """As `positive`, for a value that is kept as it was given."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):

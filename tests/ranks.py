@@ -10,11 +10,12 @@ import tempfile
 import traceback
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 from tests.support import optional, python
 
 
-def run(count, function, *arguments):
+def run(count: int, function: Any, *arguments: object) -> list[Any]:
     """What it returned on each rank, or None where the rank died. Arguments must be JSON."""
     optional("torch")
     name = (

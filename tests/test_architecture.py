@@ -9,7 +9,18 @@ from tests.support import REPOSITORY, python
 
 # From the bottom up. A part may import itself and those before it.
 PARTS = [
-    *("errors", "checks", "histogram", "system", "workers", "_core", "core", "paths", "ranges"),
+    *(
+        "errors",
+        "checks",
+        "extras",
+        "histogram",
+        "system",
+        "workers",
+        "_core",
+        "core",
+        "paths",
+        "ranges",
+    ),
     *("machine", "memory", "plans", "movers", "services", "cache", "layers", "routes", "store"),
     *("files", "aio"),
     *("formats", "tensor_cache", "flow", "cluster", "__init__", "cli"),

@@ -8,6 +8,9 @@ from tests.support import MIB, REPOSITORY, example, noise, optional, python
 
 LAST_WORDS = {
     "asyncio_shards.py": "shards/3: 1,048,576 bytes",
+    "hdf5_cube.py": "The mean count is 49.",
+    "table_query.py": "Oslo's revenue is",
+    "tar_training.py": "Each of 200 samples came once",
     "random_rows.py": "step 2: (512, 256)",
     "round_trip.py": "The copy is identical.",
 }

@@ -4,13 +4,14 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from ._dataset import ArrayDataset
+from ._flows import FlowDataset
 from ._model import load_model
 
 if TYPE_CHECKING:
     from ._reader import CheckpointReader
     from ._writer import CheckpointWriter
 
-__all__ = ["ArrayDataset", "CheckpointReader", "CheckpointWriter", "load_model"]
+__all__ = ["ArrayDataset", "CheckpointReader", "CheckpointWriter", "FlowDataset", "load_model"]
 
 # torch.distributed.checkpoint takes a second to import.
 _LATE = {"CheckpointReader": "._reader", "CheckpointWriter": "._writer"}

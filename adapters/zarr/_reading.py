@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate, pairwise
 from typing import TypeAlias
 
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, SuffixByteRequest
 from zarr.buffer import gpu
 from zarr.core.buffer import BufferPrototype
 
-from gds_store.errors import IsADirectory, NotADirectory, NotFound
+from gds_store.errors import IsADirectory, NotADirectory, NotFound, Operation
 from gds_store.memory.allocators import NUMPY, Allocator, Array, allocator
+from gds_store.ranges import clamped_span, ranges_within
 from gds_store.services.fs.service import FsService
 from gds_store.store import Store
+from gds_store.store.engine import Transfer
+from gds_store.store.read_file import RawFile
 
 # A directory is no key, and nor is anything below a file.
 NO_SUCH_KEY = (NotFound, IsADirectory, NotADirectory)
@@ -23,7 +28,7 @@ class Dispatcher:
     """Reads on threads. Small local files that are asked for together share one call."""
 
     def __init__(self) -> None:
-        self._batches: dict[asyncio.AbstractEventLoop, _Batch] = {}
+        self._batches: dict[tuple[asyncio.AbstractEventLoop, Allocator], _Batch] = {}
 
     def __reduce__(self) -> tuple[type[Dispatcher], tuple[()]]:
         return Dispatcher, ()
@@ -32,18 +37,18 @@ class Dispatcher:
         self, store: Store, path: str, request: ByteRequest | None, target: Allocator
     ) -> Array | None:
         loop = asyncio.get_running_loop()
-        if request is None and target is NUMPY and isinstance(store.service, FsService):
-            if loop not in self._batches:
-                self._batches[loop] = []
-                loop.call_soon(self._send, store, loop)
-            self._batches[loop].append((path, future := loop.create_future()))
+        if request is None and isinstance(store.service, FsService):
+            if (loop, target) not in self._batches:
+                self._batches[loop, target] = []
+                loop.call_soon(self._send, store, loop, target)
+            self._batches[loop, target].append((path, future := loop.create_future()))
             if (array := await future) is not None:
                 return array
         # The memory is the read's own, so a cancellation need not wait as `offload` does.
         return await loop.run_in_executor(None, read, store, path, request, target)
 
-    def _send(self, store: Store, loop: asyncio.AbstractEventLoop) -> None:
-        paths, futures = zip(*self._batches.pop(loop), strict=True)
+    def _send(self, store: Store, loop: asyncio.AbstractEventLoop, target: Allocator) -> None:
+        paths, futures = zip(*self._batches.pop((loop, target)), strict=True)
 
         def answer(done: asyncio.Future[list[Array | None]]) -> None:
             for index, future in enumerate(futures):
@@ -53,7 +58,18 @@ class Dispatcher:
                     else:
                         future.set_result(done.result()[index])
 
-        loop.run_in_executor(None, store.read_short, NUMPY, paths).add_done_callback(answer)
+        loop.run_in_executor(None, _read_short, store, paths, target).add_done_callback(answer)
+
+
+def _read_short(store: Store, paths: Sequence[str], target: Allocator) -> list[Array | None]:
+    """They move in one call, and are reported as one transfer."""
+    if not (report := store.settings.on_transfer):
+        return store.read_short(target, paths)
+    each: list[Transfer] = []
+    arrays = store.variant(on_transfer=each.append).read_short(target, paths)
+    if each:
+        report(each[-1]._replace(nbytes=sum(transfer.nbytes for transfer in each)))
+    return arrays
 
 
 _Batch: TypeAlias = list[tuple[str, "asyncio.Future[Array | None]"]]
@@ -70,6 +86,22 @@ def read(store: Store, path: str, request: ByteRequest | None, target: Allocator
         return store.read_as(target, path, *_offset_and_size(request), clamp=True)
     except NO_SUCH_KEY:
         return None
+
+
+def read_ranges(
+    store: Store, path: str, requests: Sequence[ByteRequest | None], target: Allocator
+) -> list[Array] | None:
+    """As `read`, of one version and in one transfer."""
+    try:
+        with Operation("read", path), RawFile(store, path) as file:
+            spans = [clamped_span(file.size, *_offset_and_size(request)) for request in requests]
+            sizes = [span.nbytes for span in spans]
+            packed = file.transfer(
+                ranges_within(file.size, [s.offset for s in spans], sizes), target
+            )
+    except NO_SUCH_KEY:
+        return None
+    return [packed[start:end] for start, end in pairwise([0, *accumulate(sizes)])]
 
 
 def _offset_and_size(request: ByteRequest | None) -> tuple[int, int | None]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import AsyncIterator, Iterable
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import suppress
 from typing import Self
 
@@ -13,14 +14,16 @@ from zarr.core.buffer import Buffer, BufferPrototype, default_buffer_prototype
 from zarr.core.common import concurrent_map
 
 from gds_store.errors import AlreadyExists, IsADirectory, NotFound, Unsupported
-from gds_store.memory.allocators import Array
+from gds_store.memory.allocators import Allocator, Array
 from gds_store.paths import StrPath, to_key
 from gds_store.services.contract import Entry
 from gds_store.store import Store
 from gds_store.store.aio import offload
 from gds_store.workers import io_depth
 
-from ._reading import NO_SUCH_KEY, Dispatcher, allocator_for, read
+from ._reading import NO_SUCH_KEY, Dispatcher, allocator_for, read, read_ranges
+
+Requests = Sequence[ByteRequest | None]
 
 
 class GdsStore(ZarrStore):
@@ -94,8 +97,42 @@ class GdsStore(ZarrStore):
     async def get_partial_values(
         self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, ByteRequest | None]]
     ) -> builtins.list[Buffer | None]:
-        requests = [(key, prototype, byte_range) for key, byte_range in key_ranges]
-        return await concurrent_map(requests, self.get, limit=io_depth())
+        """The ranges of one key are one transfer."""
+        wanted, places = list(key_ranges), defaultdict(builtins.list)
+        for place, (key, _) in enumerate(wanted):
+            places[key].append(place)
+        found: builtins.list[Buffer | None] = [None] * len(wanted)
+
+        async def get_all(key: str) -> None:
+            requests = [wanted[place][1] for place in places[key]]
+            if len(requests) == 1:
+                found[places[key][0]] = await self.get(key, prototype, requests[0])
+            elif buffers := await offload(
+                self._ranges, key, requests, prototype, allocator_for(prototype)
+            ):
+                for place, buffer in zip(places[key], buffers, strict=True):
+                    found[place] = buffer
+
+        await concurrent_map([(key,) for key in places], get_all, limit=io_depth())
+        return found
+
+    async def get_ranges(
+        self, key: str, byte_ranges: Requests, *, prototype: BufferPrototype, **tuning: object
+    ) -> AsyncIterator[Sequence[tuple[int, Buffer | None]]]:
+        """Zarr's newer releases ask so for the chunks of a shard."""
+        target = allocator_for(prototype)
+        yield _numbered(key, await offload(self._ranges, key, byte_ranges, prototype, target))
+
+    def get_ranges_sync(
+        self, key: str, byte_ranges: Requests, *, prototype: BufferPrototype, **tuning: object
+    ) -> Sequence[tuple[int, Buffer | None]]:
+        return _numbered(key, self._ranges(key, byte_ranges, prototype, allocator_for(prototype)))
+
+    def _ranges(
+        self, key: str, requests: Requests, prototype: BufferPrototype, target: Allocator
+    ) -> builtins.list[Buffer] | None:
+        arrays = read_ranges(self._store, self._prefix + key, requests, target)
+        return None if arrays is None else [*map(prototype.buffer.from_array_like, arrays)]
 
     async def exists(self, key: str) -> bool:
         try:
@@ -170,3 +207,9 @@ class GdsStore(ZarrStore):
             path = self._prefix + prefix.rstrip("/")
             async for entry in self._store.aio.list(path, recursive=recursive):
                 yield entry
+
+
+def _numbered(key: str, buffers: list[Buffer] | None) -> list[tuple[int, Buffer | None]]:
+    if buffers is None:
+        raise ExceptionGroup("there is no such key", [NotFound("there is no such key", path=key)])
+    return list(enumerate(buffers))

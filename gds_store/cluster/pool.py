@@ -6,7 +6,6 @@ Dask is optional and slow to load, so whatever needs it is imported late.
 from __future__ import annotations
 
 import atexit
-import importlib.util
 import os
 import weakref
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
 
 from gds_store import checks
+from gds_store.extras import need
 from gds_store.flow.kernel import Function, Kernel, as_kernel
 from gds_store.flow.sources.stored import travels
 from gds_store.formats.lazy import LazyArray
@@ -170,6 +170,4 @@ class AcceleratorPool:
 def _check(timeout_seconds: float) -> None:
     if not checks.amount("timeout_seconds", timeout_seconds):
         raise ValueError("timeout_seconds must be more than 0")
-    if importlib.util.find_spec("distributed") is None:
-        fix = 'pip install "gds-store[dask]"'
-        raise ModuleNotFoundError(f"a pool needs Dask: {fix}", name="distributed")
+    need("distributed", "a pool", "dask")

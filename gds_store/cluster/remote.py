@@ -47,13 +47,13 @@ class Program:
         self.fits = lambda node: kernel.cpu is not None or node.device != "cpu"
         self.nodes = partial(roster.some, self.fits)
 
-    def run(self, node: Node, batch: list[Array] | bytes) -> Outcome:
+    def run(self, node: Node, batch: Sequence[Array] | bytes) -> Outcome:
         if len(self._pickled) >= host.SMALL_BYTES:
             with suppress(shipping.Forgotten):
                 return self._run(node, None, batch)
         return self._run(node, self._pickled, batch)
 
-    def _run(self, node: Node, kernel: bytes | None, batch: list[Array] | bytes) -> Outcome:
+    def _run(self, node: Node, kernel: bytes | None, batch: Sequence[Array] | bytes) -> Outcome:
         roster, client, began = self.roster, self.roster.client, perf_counter()
         request = shipping.pack((roster.identity, self.digest, kernel, batch))
 
@@ -131,7 +131,7 @@ class RemoteProcessor(Processor):
             return Outcome(results, Timings(reading + packing, copying, computing))
         return Outcome(results, Timings(reading, copying + packing, computing))
 
-    def _send(self, batch: list[Array] | bytes) -> Outcome:
+    def _send(self, batch: Sequence[Array] | bytes) -> Outcome:
         for attempt in range(1, _ATTEMPTS + 1):
             try:
                 return self._program.run(self.node, batch)

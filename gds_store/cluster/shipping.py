@@ -8,7 +8,7 @@ from __future__ import annotations
 import io
 import pickle
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, TypeAlias
 
@@ -17,6 +17,7 @@ import numpy as np
 
 from gds_store.flow.contract import Part
 from gds_store.flow.offload.batch import STORAGE, Batch, Column, brought, empty
+from gds_store.flow.offload.keyed import keyed, keys_of
 from gds_store.memory import host
 from gds_store.memory.allocators import NUMPY, Array
 from gds_store.memory.borrow import is_instance
@@ -80,9 +81,9 @@ def result_of(reply: Frames, node: str) -> Any:
     raise error from RemoteTraceback(f"on the node {node}\n{where}")
 
 
-def arrays_of(batch: Batch) -> list[Array]:
+def arrays_of(batch: Batch) -> tuple[Array, ...]:
     """An array for each column. Parts are read here."""
-    return [*map(_stacked, batch.columns)]
+    return keyed(batch.keys, map(_stacked, batch.columns))
 
 
 def references_to(batch: Batch) -> bytes:
@@ -91,10 +92,10 @@ def references_to(batch: Batch) -> bytes:
     return pickled.getvalue()
 
 
-def batch_of(sent: list[Array] | bytes, service_of: Callable[[bytes], Service]) -> Batch:
+def batch_of(sent: Sequence[Array] | bytes, service_of: Callable[[bytes], Service]) -> Batch:
     """On a node. `service_of` unpickles a service, or finds it from an earlier batch."""
-    if isinstance(sent, list):
-        return Batch.of(*sent)
+    if not isinstance(sent, bytes):
+        return Batch(Batch.of(*sent).columns, keys=keys_of(sent))
 
     class Unpickler(pickle.Unpickler):
         persistent_load = staticmethod(service_of)

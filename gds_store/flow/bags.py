@@ -13,7 +13,7 @@ import dask.bag
 from gds_store import system
 from gds_store.errors import Changed
 from gds_store.flow.contract import Operator
-from gds_store.flow.operators import Shard
+from gds_store.flow.operators import Shard, Skip, divided
 from gds_store.flow.running import Running
 from gds_store.flow.sources.feed import Source
 from gds_store.flow.sources.iterables import Opener
@@ -25,7 +25,7 @@ _Flow = Sealed[tuple[Source, tuple[Operator, ...]]]
 def as_bag(source: Source, steps: tuple[Operator, ...], count: int | None) -> Any:
     if isinstance(source.open, Opener) and source.open.is_iterator:
         raise TypeError("an iterator cannot be divided among partitions; give from_iter a list")
-    if late := [step.name for step in steps[_leading(steps) :] if isinstance(step, Shard)]:
+    if late := [step.name for step in steps[_leading(steps) :] if isinstance(step, Shard | Skip)]:
         raise ValueError(f"for to_dask, {late[0]} must come right after the source")
     count = count or _workers()
     flow, name = Sealed((source, steps)), f"{source.name}-{uuid.uuid4().hex}"
@@ -43,7 +43,7 @@ def _workers() -> int:
 
 
 def _leading(steps: tuple[Operator, ...]) -> int:
-    return len([*takewhile(lambda step: isinstance(step, Shard), steps)])
+    return len([*takewhile(lambda step: isinstance(step, Shard | Skip), steps)])
 
 
 def _version(flow: _Flow) -> object:
@@ -55,7 +55,7 @@ class _Share:
     """Its items are drawn one by one by the tasks that Dask fuses with it."""
 
     def __init__(self, index: int, count: int, flow: _Flow, version: object) -> None:
-        self._shard, self._flow, self._version = Shard(index, count), flow, version
+        self._share, self._flow, self._version = (index, count), flow, version
 
     def __iter__(self) -> Iterator[Any]:
         source, steps = self._flow.value
@@ -67,5 +67,5 @@ class _Share:
             fix = "All workers must see the same files, and those must not change meanwhile."
             raise Changed("partitions found different sources", fix=fix, operation=source.name)
 
-        steps = *steps[: (at := _leading(steps))], self._shard, *steps[at:]
+        steps = divided(steps, *self._share)
         return Running(source._replace(open=open_same), steps, "to_dask", False, None).values()

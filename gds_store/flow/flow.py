@@ -6,7 +6,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
-from gds_store.checks import integer, positive
+from gds_store.checks import integer, natural, positive
+from gds_store.extras import need
 from gds_store.flow import operators, sinks
 from gds_store.flow.contract import Operator
 from gds_store.flow.kernel import Function, Kernel
@@ -15,11 +16,13 @@ from gds_store.flow.offload.placing import Schedule
 from gds_store.flow.offload.processor import Pool
 from gds_store.flow.offload.sizing import Batching
 from gds_store.flow.running import OnReport, Running
-from gds_store.flow.sources import chunks, files, globs, iterables
+from gds_store.flow.sources import chunks, files, iterables, live, tars
 from gds_store.flow.sources import rows as row_source
 from gds_store.flow.sources.feed import Source
+from gds_store.flow.sources.stored import checked_seed
 from gds_store.flow.stage import name_of
-from gds_store.formats.lazy import LazyArray
+from gds_store.formats.tables.reading import checked_columns
+from gds_store.store import globs
 from gds_store.store.locations import Location, locate
 
 T = TypeVar("T")
@@ -37,7 +40,7 @@ class Flow:
 
     def __init__(self, source: Source, steps: tuple[Operator, ...] = (), /) -> None:
         if not isinstance(source, Source):
-            raise TypeError("make a flow with from_files, from_chunks, from_rows or from_iter")
+            raise TypeError("make a flow with from_files, from_iter or another from_ method")
         self._source = source
         self._operators = steps
 
@@ -45,34 +48,83 @@ class Flow:
         return f"<Flow {' | '.join([self._source.name, *(step.name for step in self._operators)])}>"
 
     @staticmethod
-    def from_files(pattern: Location) -> Flow:
+    def from_files(
+        pattern: Location, *, shuffle_seed: int | None = None, follow: bool = False
+    ) -> Flow:
         """The files that match a glob, sorted by path, on the store's device.
 
         A file named `.npy`, `.npz` or `.safetensors` is loaded as by `gs.load`. Any other is an
         array of bytes. The pattern may hold `*`, `?`, `[...]` and `**`, and is matched by each run,
         which raises `NotFound` if nothing matches.
+
+        Args:
+            shuffle_seed: Shuffles the files, in the same way for every run, shard and machine.
+            follow: Wait for new files, without end. A local one comes once it has stayed the same
+                for a second. If one changes after it has come, the run raises `Changed`.
         """
-        return Flow(Source("from_files", partial(files.FileFeed, *globs.locate_pattern(pattern))))
+        where, seed = globs.locate_pattern(pattern), checked_seed(shuffle_seed)
+        if follow and seed is not None:
+            raise ValueError("files that have yet to come cannot be shuffled")
+        opener = (
+            partial(live.FolderFeed, *where) if follow else partial(files.open_files, *where, seed)
+        )
+        return Flow(Source("from_files", opener))
 
     @staticmethod
-    def from_chunks(url: Location, *, chunk_bytes: int = 16 << 20, record_bytes: int = 1) -> Flow:
-        """One version of a file, as arrays of bytes on the store's device.
+    def from_chunks(
+        url: Location,
+        *,
+        chunk_bytes: int = 16 << 20,
+        record_bytes: int = 1,
+        offset: int = 0,
+        follow: bool = False,
+    ) -> Flow:
+        """One version of a file from byte `offset` on, as arrays of bytes on the store's device.
 
         Each has as many whole records as fit in `chunk_bytes`, and at least one. A run raises
         `FormatError` at once if the file ends in part of a record.
+
+        With `follow` it waits for the rest of that record and for more, as `tail -f` does, and
+        raises `Changed` if the file is cut or replaced.
         """
         sizes = positive("chunk_bytes", chunk_bytes), positive("record_bytes", record_bytes)
-        return Flow(Source("from_chunks", chunks.opener(url, *sizes)))
+        opener = chunks.opener(url, *sizes, natural("offset", offset), follow)
+        return Flow(Source("from_chunks", opener))
 
     @staticmethod
-    def from_rows(
-        lazy_array: LazyArray, *, rows: int = 1024, shuffle_seed: int | None = None
+    def from_table(
+        url: Location,
+        *,
+        columns: Iterable[str] | None = None,
+        filter: Any = None,
+        rows: int = 1 << 20,
     ) -> Flow:
-        """An `open_array` in batches of `rows`, on its device. The last may be shorter.
+        """What `read_table` gives, in tables of `rows` on the store's device, but for the last.
+
+        A string has one code throughout a run. The tables share their categories, which grow.
+        """
+        options = checked_columns(columns), filter, positive("rows", rows)
+        from gds_store.flow.sources.tables import TableFeed
+
+        return Flow(Source("from_table", partial(TableFeed, *globs.locate_pattern(url), *options)))
+
+    @staticmethod
+    def from_tar(pattern: Location, *, shuffle_seed: int | None = None) -> Flow:
+        """The samples of the WebDataset shards that match a glob, on the store's device.
+
+        Each is a dict of its name under "__key__", and an array of bytes under each member's
+        suffix. A seed shuffles the shards, and within each the samples, up to 1,024 at a time.
+        """
+        where = globs.locate_pattern(pattern)
+        return Flow(Source("from_tar", partial(tars.TarFeed, *where, checked_seed(shuffle_seed))))
+
+    @staticmethod
+    def from_rows(lazy_array: Any, *, rows: int = 1024, shuffle_seed: int | None = None) -> Flow:
+        """An `open_array` or a Zarr array in batches of `rows`, but for the last, on its device.
 
         A seed shuffles all the rows, in the same way for every run, shard and machine.
         """
-        opener = row_source.opener(lazy_array, positive("rows", rows), shuffle_seed)
+        opener = row_source.opener(lazy_array, positive("rows", rows), checked_seed(shuffle_seed))
         return Flow(Source("from_rows", opener))
 
     @staticmethod
@@ -80,12 +132,22 @@ class Flow:
         """The items of an iterable, which may be endless. An iterator serves for one run only."""
         return Flow(Source("from_iter", iterables.Opener(iterable)))
 
-    def shard(self, index: int, count: int) -> Flow:
-        """Every `count`-th item, from number `index` on. Right after a source, no other is read."""
+    def shard(self, index: int, count: int, *, even: bool = False) -> Flow:
+        """Every `count`-th item, from number `index` on. Right after a source, no other is read.
+
+        With `even` all shards have equally many, as up to `count - 1` last items are left out.
+        """
         count = positive("count", count)
         if not 0 <= (index := integer("index", index)) < count:
             raise ValueError(f"index must be from 0 to {count - 1}, not {index}")
-        return self._then(operators.Shard(index, count))
+        return self._then(operators.Shard(index, count, bool(even)))
+
+    def skip(self, items: int) -> Flow:
+        """All but the first so many items.
+
+        Those are not read, nor given to a `map`, unless a `filter` or `flat_map` must count them.
+        """
+        return Flow(self._source, operators.skipping(self._operators, natural("items", items)))
 
     def map(self, f: Callable[[Any], object], *, workers: int = 1) -> Flow:
         """`f(item)` for each item. Several `workers` are threads, which work a few items ahead."""
@@ -169,10 +231,23 @@ class Flow:
 
         By default there is one for each thread of Dask's default client, or else for each core.
         """
+        need("dask.bag", "to_dask", "dask")
         from gds_store.flow.bags import as_bag
 
         count = None if partitions is None else positive("partitions", partitions)
         return as_bag(self._source, self._operators, count)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """A run as an Arrow stream, for DuckDB, Polars and pyarrow. Items are tables or dicts."""
+        need("pyarrow", "an Arrow stream", "arrow")
+        from gds_store.flow.arrow import reader_of
+
+        return reader_of(self._source, self._operators).__arrow_c_stream__(requested_schema)
+
+    def divided(self, index: int, count: int, *, on_host: bool) -> Flow:
+        """Internal. For one of several consumers that are to get each item once between them."""
+        source = self._source.on_host() if on_host else self._source
+        return Flow(source, operators.divided(self._operators, index, count))
 
     def _then(self, step: Operator) -> Flow:
         return Flow(self._source, (*self._operators, step))

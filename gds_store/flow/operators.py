@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any
 
 from gds_store.flow.ahead import Ahead
@@ -14,15 +14,50 @@ from gds_store.workers import check_cancelled
 
 
 class Shard(Operator):
+    """With `anyhow` the source may choose which items are whose."""
+
     keeps_count = False
 
-    def __init__(self, index: int, count: int) -> None:
-        self.name = f"shard({index}, {count})"
-        self.index = index
-        self.count = count
+    def __init__(self, index: int, count: int, even: bool = False, anyhow: bool = False) -> None:
+        self.name = f"shard({index}, {count}{', even=True' * even})"
+        self.index, self.count, self.even, self.anyhow = index, count, even, anyhow
 
     def run(self, items: Iterator[Item], run: Run) -> Generator[Item, None, None]:
-        yield from islice(items, self.index, None, self.count)
+        if not self.even:
+            yield from islice(items, self.index, None, self.count)
+            return
+        held = []
+        for place, item in zip(cycle(range(self.count)), items):
+            if place == self.index:
+                held.append(item)
+            if place == self.count - 1:
+                yield held.pop()
+
+
+class Skip(Operator):
+    keeps_count = False
+
+    def __init__(self, items: int) -> None:
+        self.name, self.items = f"skip({items})", items
+
+    def run(self, items: Iterator[Item], run: Run) -> Generator[Item, None, None]:
+        for _ in islice(items, self.items):
+            check_cancelled()
+        yield from items
+
+
+def skipping(steps: tuple[Operator, ...], items: int) -> tuple[Operator, ...]:
+    """With the skip as early as it can be, so that the steps after it do no work for nothing."""
+    at = len(steps)
+    while at and ((step := steps[at - 1]).keeps_count or isinstance(step, Batch)):
+        at, items = at - 1, items * (step.size if isinstance(step, Batch) else 1)
+    return (*steps[:at], Skip(items), *steps[at:]) if items else steps
+
+
+def divided(steps: tuple[Operator, ...], index: int, count: int) -> tuple[Operator, ...]:
+    """For one of several consumers that are to get each item once between them."""
+    at = max((i + 1 for i, step in enumerate(steps) if isinstance(step, Shard | Skip)), default=0)
+    return (*steps[:at], Shard(index, count, anyhow=True), *steps[at:]) if count > 1 else steps
 
 
 class Map(Operator):
@@ -112,7 +147,7 @@ class Batch(Operator):
 
     def __init__(self, items: int) -> None:
         self.name = f"batch({items})"
-        self._size = items
+        self.size = items
 
     def run(self, items: Iterator[Item], run: Run) -> Generator[Item, None, None]:
         name, sizes = self.name, dict[int, int]()
@@ -128,7 +163,7 @@ class Batch(Operator):
         try:
             for item in items:
                 group.append(item)
-                if len(group) == self._size:
+                if len(group) == self.size:
                     yield packed(group)
         except Exception:
             if group:

@@ -11,10 +11,10 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from gds_store.flow.contract import Item, Operator, StageReport
-from gds_store.flow.operators import Shard
+from gds_store.flow.operators import Shard, Skip
 from gds_store.flow.report import Report, delays
 from gds_store.flow.sinks import Labels
-from gds_store.flow.sources.feed import Source
+from gds_store.flow.sources.feed import Feed, Source
 from gds_store.flow.stage import Meter, Stage
 from gds_store.memory.caller import Caller
 from gds_store.workers import and_finally
@@ -38,7 +38,7 @@ class Running:
         if on_report is not None and not callable(on_report):
             raise TypeError(f"on_report must be callable, not {type(on_report).__name__}")
         self._source = source
-        self._share, self._operators = _share_of_source(operators)
+        self._operators = operators
         self._consumer = consumer
         self._progress = progress
         self._on_report = on_report
@@ -64,11 +64,13 @@ class Running:
         if self._progress:
             from gds_store.flow.progress import Bar  # Rich is slow to import.
 
-        self._started, operators, caller = perf_counter(), self._operators, Caller()
+        self._started, caller = perf_counter(), Caller()
         self._feed = feed = self._source.open()
         self._closers.append(feed.close)
         opening_seconds = perf_counter() - self._started
 
+        self._share, self._operators = _share_of(feed, self._operators)
+        operators = self._operators
         as_parts = bool(operators) and operators[0].takes_parts
         items = feed.items(self._share, as_parts, caller)
         # The bar stands at the last point where an item is still one of the source's.
@@ -115,12 +117,21 @@ class Running:
         self._on_report(Report(last.items, seconds, tuple(stages)))
 
 
-def _share_of_source(operators: tuple[Operator, ...]) -> tuple[slice, tuple[Operator, ...]]:
-    """Leading shards as one slice, so that the source need read no more; and the other steps."""
-    start, step = 0, 1
-    while operators and isinstance(shard := operators[0], Shard):
-        start, step, operators = start + step * shard.index, step * shard.count, operators[1:]
-    return slice(start, None, step), operators
+def _share_of(feed: Feed, steps: tuple[Operator, ...]) -> tuple[slice, tuple[Operator, ...]]:
+    """Leading shards and skips as one slice, so that the source need read no more; and the rest."""
+    if steps and isinstance(first := steps[0], Shard) and first.anyhow:
+        steps = Shard(*feed.divide(first.index, first.count)), *steps[1:]
+    numbers = range(1 << 62 if feed.count is None else feed.count)
+    while steps and isinstance(step := steps[0], Shard | Skip):
+        if isinstance(step, Skip):
+            numbers = numbers[step.items :]
+        elif step.even and feed.count is None:
+            break
+        else:
+            end = len(numbers) - len(numbers) % step.count * step.even
+            numbers = numbers[step.index : end : step.count]
+        steps = steps[1:]
+    return slice(numbers.start, None if feed.count is None else numbers.stop, numbers.step), steps
 
 
 def _joined(step: Callable[[Items], Items], items: Items, caller: Caller | None = None) -> Items:

@@ -171,11 +171,12 @@ def with_catalog(
     *,
     lasting: bool = False,
     keep: bool = False,
+    otherwise: Callable[[OpenVersion], T | None] = lambda file: None,
 ) -> T:
     """Call `work` on the current version, and again on the next if a save takes that one away.
 
     With `lasting` the files of the entries can be read afterwards. With `keep` they stay open, and
-    `work` sees to closing the catalog.
+    `work` sees to closing the catalog. `otherwise` may answer for a file of another format.
     """
     missing: set[str | None] = set()
     for _ in range(_ATTEMPTS):
@@ -183,6 +184,9 @@ def with_catalog(
             with Operation(verb, path), ExitStack() as closing:
                 closing.callback((file := find(store, path, lasting=lasting)).close)
                 with Operation(verb, file.path):
+                    is_other = not (format_of(file.head) or is_json(file.head))
+                    if is_other and (other := otherwise(file)) is not None:
+                        return other
                     closing.callback((catalog := Catalog(file, lasting)).close)
                     result = work(catalog)
                 if keep:

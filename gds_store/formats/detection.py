@@ -12,6 +12,7 @@ from gds_store.formats.safetensors import LENGTH_BYTES, MAX_HEADER_BYTES
 Format: TypeAlias = Literal["safetensors", "npy", "zip"]
 
 HEAD_BYTES = 1024
+HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 _OBJECT = re.compile(rb'\s*(\{\s*("|\}|$)|$)').match
 _IMPOSTORS = {
@@ -29,6 +30,9 @@ _IMPOSTORS = {
         "Load it with torch.load, and save it again.",
     ),
     rb"\x80[\x02-\x05]": ("it is a pickle, which is never loaded", "Convert it to safetensors."),
+    HDF5_SIGNATURE: ("it is an HDF5 file", "Use open_array, with the name of a dataset."),
+    rb"CDF[\x01\x02\x05]": ("it is classic NetCDF", "Convert it with `nccopy -k nc4`."),
+    rb"PAR1|ARROW1": ("it is a table", "Use read_table."),
     rb"GGUF": ("it is a GGUF file", "Use the model's safetensors."),
     rb"\x1f\x8b|\x28\xb5\x2f\xfd": ("it is compressed as a whole", "Decompress it first."),
 }
@@ -50,11 +54,16 @@ def is_json(head: bytes) -> bool:
     return b"\0" not in head and head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
 
 
+def impostor(head: bytes) -> FormatError | None:
+    """The error for a file that is known to be something else."""
+    found = (words for pattern, words in _IMPOSTORS.items() if re.match(pattern, head))
+    return next((FormatError(cause, fix=fix) for cause, fix in found), None)
+
+
 def unknown_format(head: bytes) -> FormatError:
     """The error for a file that has none of the formats."""
-    for pattern, (cause, fix) in _IMPOSTORS.items():
-        if re.match(pattern, head):
-            return FormatError(cause, fix=fix)
+    if error := impostor(head):
+        return error
     if len(head) <= LENGTH_BYTES:
         return FormatError(f"the file is truncated: it has only {len(head)} bytes")
     claimed_bytes = int.from_bytes(head[:LENGTH_BYTES], "little")

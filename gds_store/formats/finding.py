@@ -53,7 +53,7 @@ def find(store: Store, path: str, *, lasting: bool) -> OpenVersion:
                     return found
                 finder.require_absent(key)
         raise
-    if store.remote and not (format_of(file.head) or is_json(file.head)):
+    if store.remote and not (format_of(file.head) or is_json(file.head) or b"\0" in file.head):
         with suppress(StoreError):  # A web server answers for a folder with a page.
             if found := finder.in_folder(key):
                 file.close()

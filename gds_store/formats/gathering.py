@@ -24,7 +24,7 @@ from gds_store.formats.selection import Axis, Selection, offsets_of, select, str
 from gds_store.memory import host
 from gds_store.memory.arrays import device_of
 from gds_store.memory.borrow import borrow
-from gds_store.memory.regions import Memory, host_memory
+from gds_store.memory.regions import Memory, host_memory, joined
 from gds_store.ranges import Int64s
 from gds_store.store.versions import OpenVersion
 from gds_store.workers import check_cancelled, for_each, io_depth
@@ -89,7 +89,7 @@ def carry_out(reads: Iterable[Read]) -> None:
         else:
             staged.append(read)
     transfers = [
-        (file, group, borrow([runs.place.flat for runs in group], writable=True))
+        (file, group, _memory_of([runs.place for runs in group]))
         for file, all_runs in direct.items()
         for group in _groups(all_runs)
     ]
@@ -105,6 +105,18 @@ def carry_out(reads: Iterable[Read]) -> None:
     if staged:
         _stage(staged)
     for_each(_verify, checked, min(len(checked), system.cores()))
+
+
+def is_direct(read: Read) -> bool:
+    """Whether it would go straight into place."""
+    return _direct(read) is not None
+
+
+def _memory_of(places: list[Place]) -> Memory:
+    flats = [place.flat for place in places]
+    if any(isinstance(flat, Memory) for flat in flats):
+        return joined([borrow(flat, writable=True) for flat in flats])
+    return borrow(flats, writable=True)
 
 
 def _verify(read: Read) -> None:
@@ -173,7 +185,7 @@ def _transfer(file: OpenVersion, group: list[_Direct], memory: Memory) -> None:
 
 
 def _stage(reads: list[Read]) -> None:
-    borrow([read.place.flat for read in reads], writable=True).wait()
+    _memory_of([read.place for read in reads]).wait()
     blocks: list[Iterator[tuple[_Fetch, Selection, Place]]] = []
     for read in reads:
         (file, _, compressed), detour = read.entry, _detour(read)

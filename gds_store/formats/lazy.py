@@ -3,64 +3,24 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from gds_store.errors import Unsupported
-from gds_store.formats.catalog import Catalog, Entry, with_catalog
+from gds_store.extras import need
+from gds_store.formats.catalog import Entry
 from gds_store.formats.filling import fill, read_into
 from gds_store.formats.gathering import Read, carry_out
-from gds_store.formats.headers import listed
-from gds_store.formats.places import Maker
-from gds_store.formats.selection import select
+from gds_store.formats.picks import Picks
+from gds_store.formats.pieces import Pieces, refiled
+from gds_store.formats.places import Maker, Place, place_of
+from gds_store.formats.selection import Selection, select
 from gds_store.memory import devices
 from gds_store.memory.allocators import Array, spelt
 from gds_store.memory.dtypes import DType
 from gds_store.store import Store
-from gds_store.store.locations import Location, locate, naming
-
-
-def open_array(
-    url: Location,
-    *,
-    name: str | None = None,
-    device: str | None = None,
-    framework: Literal["torch", "jax"] | None = None,
-) -> LazyArray:
-    """Open a .npy file, a stored member of a .npz file, or a tensor of a safetensors model.
-
-    `name` may be left out where there is only one. The rest is as for `load`.
-
-    Raises:
-        KeyError: There is no array of that name.
-        Unsupported: The member is compressed.
-    """
-    store, path = locate(url)
-    store = copy.copy(store)  # Like an open file, the array outlives the store's `close`.
-    settings = store.settings
-    with naming(url):
-        entry = with_catalog(
-            "open_array", store, path, lambda found: _entry(found, name), lasting=True
-        )
-    device = settings.device if device is None else device
-    return LazyArray(entry, device, framework or settings.framework)
-
-
-def _entry(catalog: Catalog, name: str | None) -> Entry:
-    if catalog.is_array and name is not None:
-        raise KeyError(f"a .npy file holds one array, which has no name such as {name!r}")
-    names = list(catalog.names) if name is None else [name]
-    if len(names) != 1:
-        raise ValueError(f"name must say which array to open; the file has {listed(names)}")
-    catalog.require(names)
-    (entry,) = catalog.entries(names)
-    if entry.compressed:
-        raise Unsupported(
-            f"member {names[0]!r} is compressed, so it cannot be read in parts",
-            fix="Use load, or save it with numpy.savez.",
-        )
-    return entry
+from gds_store.store.versions import OpenVersion
 
 
 class LazyArray:
@@ -70,7 +30,7 @@ class LazyArray:
     indexing raises `Changed`.
     """
 
-    def __init__(self, entry: Entry, device: str, framework: str | None) -> None:
+    def __init__(self, entry: Entry | Pieces, device: str, framework: str | None) -> None:
         self._entry = entry
         self._device, self._framework = spelt(device, framework)
         devices.check(device)
@@ -112,7 +72,7 @@ class LazyArray:
         kind = maker.kind(self._entry.stored._replace(dtype=self.dtype))
         whole = self._entry.stored if index is ... else None
         place = maker.empty_for(whole, kind) if whole else maker.empty(kind, selection.shape)
-        carry_out([Read(self._entry, selection, place)])
+        carry_out(self._reads(index, selection, place))
         array = maker.finish(place, kind, selection.shape)
         terms = index if isinstance(index, tuple) else (index,)
         is_item = maker.is_numpy and not array.shape and not any(term is ... for term in terms)
@@ -130,6 +90,7 @@ class LazyArray:
         The chunks are CuPy's if indexing reads into a GPU here, and otherwise NumPy's, whatever
         the framework. `chunks` is as for `dask.array.from_array`.
         """
+        need("dask.array", "to_dask", "dask")
         from gds_store.formats.dask_arrays import as_dask
 
         device = self._device
@@ -139,7 +100,24 @@ class LazyArray:
 
     def _read_into(self, index: Any, out: Array) -> None:
         """Fill an array that has `dtype`, and the shape of what the index selects."""
-        fill([read_into(self._entry, index, out)])
+        if isinstance(self._entry, Entry):
+            fill([read_into(self._entry, index, out)])
+        else:
+            fill(self._reads(index, select(self._entry.stored, index), place_of(out, self.dtype)))
+
+    def _reads(self, index: Any, selection: Selection, place: Place) -> list[Read]:
+        if isinstance(source := self._entry, Entry):
+            return [Read(source, selection, place)]
+        return source.reads(Picks.of(self.shape, index), place) if selection.nbytes else []
+
+    def _through(self, change: Callable[[Store], Store]) -> LazyArray:
+        """The same version, read through a variant of each store."""
+
+        def refile(file: OpenVersion) -> OpenVersion:
+            (twin := copy.copy(file)).store = change(file.store)
+            return twin
+
+        return LazyArray(refiled(self._entry, refile), self._device, self._framework)
 
     def _on(self, device: str, framework: str | None) -> LazyArray:
         """The same version, giving other arrays. Here no framework means NumPy's or CuPy's."""

@@ -133,6 +133,7 @@ class Maker:
         self._mappings = 0
         self._spare_bytes = _SPARE_BYTES
         self.can_copy = framework != "jax" and self._allocator.gpu is None
+        self.on_gpu = self._allocator.gpu is not None
         self.is_numpy = framework is None and self._allocator.gpu is None
 
     def kind(self, stored: Stored) -> Kind:

@@ -62,11 +62,14 @@ def strides_of(shape: Sequence[int], item_bytes: int) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) * item_bytes for axis in range(len(shape)))
 
 
+def strides_in(stored: Stored) -> tuple[int, ...]:
+    order = -1 if stored.fortran else 1
+    return stored.strides or strides_of(stored.shape[::order], stored.dtype.itemsize)[::order]
+
+
 def select(stored: Stored, index: Any) -> Selection:
     """Raises `IndexError` where NumPy would."""
-    shape, item_bytes = stored.shape, stored.dtype.itemsize
-    order = -1 if stored.fortran else 1
-    strides = stored.strides or strides_of(shape[::order], item_bytes)[::order]
+    shape, strides = stored.shape, strides_in(stored)
     terms = [_term(term) for term in (index if isinstance(index, tuple) else (index,))]
     spare = len(shape) - sum(map(_width, terms))
     if spare < 0:

@@ -7,7 +7,7 @@ import copy
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 from gds_store import checks
 from gds_store.formats.catalog import Catalog, Entry, with_catalog
@@ -200,7 +200,7 @@ class _Tensor(LazyArray):
 
     def __getitem__(self, index: Any) -> Array:
         is_whole = index is ... or (type(index) is slice and index == slice(None))
-        array = self._tensors._whole(self._entry) if is_whole else None
+        array = self._tensors._whole(cast(Entry, self._entry)) if is_whole else None
         return super().__getitem__(index) if array is None else array
 
     def __reduce__(self) -> Any:

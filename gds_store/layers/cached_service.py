@@ -29,6 +29,9 @@ class CachedService(Layered):
     def __reduce__(self) -> tuple[object, ...]:
         return CachedService, (self.inner, self.shared)
 
+    def growing(self) -> Service:
+        return self.inner.growing()
+
     def limited(self, attempts: int, timeout_seconds: float) -> Service:
         return CachedService(self.inner.limited(attempts, timeout_seconds), self.shared)
 

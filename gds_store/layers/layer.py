@@ -48,6 +48,9 @@ class Layered(Service):
     def __repr__(self) -> str:
         return repr(self.inner)
 
+    def growing(self) -> Service:
+        return Layered(self.inner.growing(), self._layer)
+
     def limited(self, attempts: int, timeout_seconds: float) -> Service:
         return Layered(self.inner.limited(attempts, timeout_seconds), self._layer)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from gds_store import core
@@ -106,6 +106,12 @@ class Memory:
                 break
         return Memory(regions, self.fences)
 
+    def stretches(self, positions: list[int], nbytes: int) -> Memory:
+        """Of memory that is one view, so many bytes at each position."""
+        whole: Any = self.regions[0].views[0]
+        views, gpu = [whole[at : at + nbytes] for at in positions], self.gpu
+        return Memory([DeviceRegion(views, gpu) if gpu else HostRegion(views)], self.fences)
+
     def marked(self) -> Memory:
         """For a transfer that starts later: it waits only for the work that is queued now."""
         return Memory(self.regions, [fence.marked() for fence in self.fences])
@@ -121,6 +127,16 @@ class Memory:
     def wait(self) -> None:
         for fence in self.fences:
             fence.wait()
+
+
+def joined(memories: list[Memory]) -> Memory:
+    """One after the other."""
+    regions: list[Region] = []
+    for gpu, run in groupby((r for memory in memories for r in memory.regions), lambda r: r.gpu):
+        views: list[Any] = [view for region in run for view in region.views]
+        regions.append(DeviceRegion(views, gpu) if gpu else HostRegion(views))
+    fences = {fence[:2]: fence for memory in memories for fence in memory.fences}
+    return Memory(regions, list(fences.values()))
 
 
 def host_memory(view: memoryview) -> Memory:

@@ -11,7 +11,7 @@ import numpy as np
 from gds_store.memory import cuda, host
 from gds_store.memory.arrays import is_contiguous
 from gds_store.memory.borrow import borrow, is_instance
-from gds_store.memory.regions import DeviceRegion, HostRegion, Memory, Region
+from gds_store.memory.regions import Memory, joined
 
 # Each run is a copy of its own.
 MAX_RUNS = 1 << 16
@@ -50,9 +50,7 @@ def borrow_items(arrays: Sequence[Any]) -> Memory:
     """
     if all(map(is_contiguous, arrays)):
         return borrow(arrays, writable=True)
-    memories = [_items(array) for array in arrays]
-    regions = [region for memory in memories for region in memory.regions]
-    return Memory(regions, [fence for memory in memories for fence in memory.fences])
+    return joined([_items(array) for array in arrays])
 
 
 def _items(array: Any) -> Memory:
@@ -71,8 +69,4 @@ def _items(array: Any) -> Memory:
     starts = np.array([start])
     for length, step in axes:
         starts = np.add.outer(starts, step * np.arange(length)).reshape(-1)
-    memory = borrow(flat, writable=True)
-    whole: Any = memory.regions[0].views[0]
-    views, gpu = [whole[at : at + run_bytes] for at in starts.tolist()], memory.gpu
-    region: Region = DeviceRegion(views, gpu) if gpu else HostRegion(views)
-    return Memory([region], memory.fences)
+    return borrow(flat, writable=True).stretches(starts.tolist(), run_bytes)

@@ -176,6 +176,10 @@ class Service(ABC):
         """`nbytes` is the size of the new object, if that is known."""
         raise Unsupported("this service is read-only")
 
+    def growing(self) -> Service:
+        """Internal. The same without caches, whose readers bear appends where the service can."""
+        return self
+
     def limited(self, attempts: int, timeout_seconds: float) -> Service:
         """The same service, whose client gives up on a stalled request after so long.
 

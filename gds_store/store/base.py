@@ -50,6 +50,12 @@ class StoreBase:
         twin._open_engine = Engine(self.service, self.settings._replace(**settings))
         return twin
 
+    def growing(self) -> Self:
+        """Internal. For reading files that are being appended to."""
+        twin = copy.copy(self)
+        twin._open_engine = Engine(self.service.growing(), self.settings)
+        return twin
+
     def allocator(self, device: str | None = None) -> Allocator:
         """Internal. It binds the calling thread's GPU and stream, for reads on any thread."""
         return self._engine.allocator(device)

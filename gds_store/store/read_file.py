@@ -18,6 +18,7 @@ from gds_store.memory.regions import Memory, host_memory
 from gds_store.paths import StrPath, to_readable_key
 from gds_store.ranges import Ranges, ranges_within
 from gds_store.routes.choice import HOST, Choice
+from gds_store.services.fs.reader import GROWING
 from gds_store.store.base import StoreBase
 from gds_store.store.read_ahead import ReadAhead
 
@@ -41,6 +42,12 @@ class RawFile(io.RawIOBase):
         self._lock = threading.Lock()
         self._reader = engine.service.reader(to_readable_key(path))
         self.size = self._reader.size
+
+    @property
+    def inode(self) -> str | None:
+        """Of a local file in a store that is `growing`."""
+        tag = self._reader.version_tag()
+        return tag if tag and tag.startswith(GROWING) else None
 
     def transfer(
         self, ranges: Ranges, target: Allocator | Memory, detour: str | None = None

@@ -75,7 +75,8 @@ def test_chunks_go_straight_to_and_from_the_gpu(make_setup, cupy, route):
     assert isinstance(found, cupy.ndarray)
     assert np.array_equal(found.get(), DATA)
     assert setup.backend.contents()["c/1/0"] == DATA[20:].tobytes()
-    assert [(t.route, t.nbytes) for t in transfers] == [(route, DATA.nbytes // 2)] * 4
+    assert {t.route for t in transfers} == {route}
+    assert sum(t.nbytes for t in transfers) == 2 * DATA.nbytes
 
 
 def test_host_buffers_are_numpys_whatever_the_stores_options(tmp_path):
@@ -183,3 +184,25 @@ def test_a_prefix_is_made_of_whole_names(tmp_path):
         store.set_sync(key, value(b"x"))
     assert keys(store.list_prefix("c")) == ["c/0"]
     assert keys(store.list_prefix("c/0")) == keys(store.list_dir("nothing")) == []
+
+
+def test_many_chunks_are_one_transfer(tmp_path):
+    store = GdsStore(gs.Store(tmp_path, on_transfer=(transfers := []).append))
+    array = zarr.create_array(store, data=(values := np.arange(640)), chunks=(10,))
+    with zarr.config.set({"async.concurrency": 64}):
+        transfers.clear()
+        np.testing.assert_array_equal(array[:], values)
+    assert len(transfers) == 1
+
+    (tmp_path / "shard").write_bytes(payload := bytes(range(256)))
+    ranges = [RangeByteRequest(start, start + 3) for start in range(0, 256, 4)]
+    transfers.clear()
+    found = asyncio.run(
+        store.get_partial_values(cpu.buffer_prototype, [("shard", r) for r in ranges])
+    )
+    numbered = store.get_ranges_sync("shard", ranges, prototype=cpu.buffer_prototype)
+    for buffers in (found, dict(numbered).values()):
+        assert [buffer.to_bytes() for buffer in buffers] == [
+            payload[r.start : r.end] for r in ranges
+        ]
+    assert len(transfers) == 2

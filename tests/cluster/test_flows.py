@@ -228,3 +228,9 @@ def test_secrets_stay_out_of_keys_logs_and_errors(pool, client, cluster, site, t
     shown = [failed.getrepr(chain=True, style="native"), changed.value, pool, array, {**array.dask}]
     assert "Changed" in cluster.logs()
     assert secret not in "".join(map(str, shown)) + cluster.logs()
+
+
+def test_mappings_go_to_the_nodes_and_back(pool):
+    flow = gs.Flow.from_iter([{"a": n, "b": np.ones(2)} for n in range(5)])
+    swapped = flow.map_gpu(lambda batch: {"c": batch["a"]}, devices=[], pool=pool)
+    assert swapped.collect() == [{"c": n} for n in range(5)]

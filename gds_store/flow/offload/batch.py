@@ -9,6 +9,7 @@ import numpy as np
 
 from gds_store import workers
 from gds_store.flow.contract import Part
+from gds_store.flow.offload.keyed import Keys, keyed, keys_of
 from gds_store.memory import host
 from gds_store.memory.allocators import NUMPY, Allocator, Array
 from gds_store.memory.arrays import Layout, contiguous, device_of, layout_of
@@ -63,11 +64,15 @@ class Batch:
 
     Attributes:
         home: Where the results are wanted, "cpu" or "cuda:N". They may come back anywhere.
+        keys: Where the items are mappings, the kernel gets the columns as one.
     """
 
-    __slots__ = ("columns", "home", "nbytes")
+    __slots__ = ("columns", "home", "keys", "nbytes")
 
-    def __init__(self, columns: Sequence[Column], home: str = "cpu") -> None:
+    def __init__(
+        self, columns: Sequence[Column], home: str = "cpu", keys: Keys | None = None
+    ) -> None:
+        self.keys = keys
         self.columns = tuple(columns)
         self.home = home
         self.nbytes = len(self) * sum(column.layout.nbytes for column in columns)
@@ -112,7 +117,7 @@ class Batch:
     def take(self, positions: Sequence[int]) -> Batch:
         """Some of the items of a batch of lists."""
         taken = [c._replace(values=[c.values[i] for i in positions]) for c in self.columns]
-        return Batch(taken, self.home)
+        return Batch(taken, self.home, self.keys)
 
 
 def empty(layout: Layout) -> Array:
@@ -157,7 +162,7 @@ def brought(allocator: Allocator, array: Array) -> Array:
 
 def each(value: Any, change: Callable[[Any], Any]) -> Any:
     """Change a value, or each member of a tuple."""
-    return tuple(map(change, value)) if isinstance(value, tuple) else change(value)
+    return keyed(keys_of(value), map(change, value)) if isinstance(value, tuple) else change(value)
 
 
 def members(value: Any) -> tuple[Any, ...]:

@@ -151,7 +151,7 @@ class Board:
         station.stop(job, now)
         if station in self.stations:
             self.stations.remove(station)
-        jobs, self._waiting = [job, *self._waiting], []
+        jobs, self._waiting = [*[job] * (not job.overtaken), *self._waiting], []
         for job in jobs:
             if job.owner in self.stations:
                 self._wait(job)

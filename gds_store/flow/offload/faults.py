@@ -17,7 +17,7 @@ E = TypeVar("E", bound=BaseException)
 
 def raise_for(name: str, run: Run, job: Job, processor: Processor, error: Exception) -> NoReturn:
     """A processor failed on a job. Halves of it are run, to name as few items as can be."""
-    if job.batch.in_storage and isinstance(error, StoreError) and error.path is not None:
+    if is_the_sources(job, error):
         raise error  # as it would be without this operator
     # After a fault of CUDA's, every later call fails too.
     while len(job.batch) > 1 and not isinstance(error, DeviceError):
@@ -26,6 +26,10 @@ def raise_for(name: str, run: Run, job: Job, processor: Processor, error: Except
             break
         job = half
     raise blame(name, _sources(run, job), error) from error
+
+
+def is_the_sources(job: Job, error: Exception) -> bool:
+    return job.batch.in_storage and isinstance(error, StoreError) and error.path is not None
 
 
 def stranded(name: str, run: Run, job: Job, last: Exception) -> FlowError:

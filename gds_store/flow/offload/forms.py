@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from gds_store.flow.contract import Part
 from gds_store.flow.offload.batch import STORAGE, Batch, Column, brought, each, plain
+from gds_store.flow.offload.keyed import flattened, keys_of
 from gds_store.memory import allocators
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout, device_of, framework_of, layout_of
@@ -39,10 +40,15 @@ def key_of(value: Any) -> object:
         return Part, value.layout, value.portable
     if isinstance(value, int | float | complex):
         return kind
+    if isinstance(value, Mapping):
+        names, masked, categories, _ = (members := flattened(value)).keys  # type: ignore[attr-defined]
+        return names, masked, [*map(id, (categories or {}).values())], key_of(members)
     try:
         return kind, layout_of(value), device_of(value)
     except TypeError:
-        cause = f"items must be numbers or arrays, or tuples of them, not {kind.__name__}"
+        cause = (
+            f"items must be numbers or arrays, or tuples or mappings of them, not {kind.__name__}"
+        )
         raise TypeError(cause) from None
 
 
@@ -57,13 +63,16 @@ class Form:
     """
 
     def __init__(self, item: Any, device: str | None, framework: str | None) -> None:
-        self._is_tuple = isinstance(item, tuple)
+        item = flattened(item) if isinstance(item, Mapping) else item
+        self._is_tuple, self._keys = isinstance(item, tuple), keys_of(item)
         members = item if self._is_tuple else (item,)
-        if not members or any(isinstance(member, tuple) for member in members):
-            raise TypeError("an item that is a tuple must hold numbers or arrays, and at least one")
+        if not members or any(isinstance(member, tuple | Mapping) for member in members):
+            raise TypeError(
+                "an item that is a tuple or mapping must hold numbers or arrays, and at least one"
+            )
         self._fields = [_field(member) for member in members]
         self.item_bytes = sum(layout.nbytes for layout, _ in self._fields)
-        self.foreign = any(map(_is_foreign, members))
+        self.foreign = bool(self._keys) or any(map(_is_foreign, members))
 
         arrays = [member for member in members if not _is_number(member)]
         if device is None and arrays:
@@ -76,6 +85,7 @@ class Form:
 
     def adopt(self, item: Any) -> Any:
         """The item in NumPy or CuPy, once no stream is working on it."""
+        item = flattened(item) if self._keys else item
         return each(item, lambda member: plain(member) if _is_foreign(member) else member)
 
     def batch(self, items: list[Any]) -> Batch:
@@ -85,7 +95,7 @@ class Form:
             Column([*map(itemgetter(index), items)], *field)
             for index, field in enumerate(self._fields)
         ]
-        return Batch(columns, self._home)
+        return Batch(columns, self._home, self._keys)
 
     def bring_home(self, results: Any) -> Any:
         """A processor's results, in the memory and the framework that they are wanted in."""
@@ -97,7 +107,8 @@ class Form:
     def items(self, results: Any) -> Iterable[Any]:
         """One for each row of the results that `bring_home` gave."""
         if isinstance(results, tuple):
-            return zip(*map(self.items, results), strict=True)
+            rows = zip(*map(self.items, results), strict=True)
+            return map(keys.mapping, rows) if (keys := keys_of(results)) else rows
         if self._is_numbers(results):
             exact = self._numpy_numbers or results.dtype.kind in "mM"
             return results if exact else results.tolist()  # type: ignore[no-any-return]

@@ -15,6 +15,7 @@ from gds_store import system, workers
 from gds_store.errors import DeviceError, DeviceFull
 from gds_store.flow.kernel import Function, Kernel, name_of
 from gds_store.flow.offload.batch import Batch, Column, each, empty, plain, shaped
+from gds_store.flow.offload.keyed import Keys, call
 from gds_store.flow.offload.processor import Outcome, Processor, Timings
 from gds_store.flow.recycler import Recycler
 from gds_store.flow.threads import Threads
@@ -72,7 +73,7 @@ class CpuProcessor(Processor):
         loading = perf_counter() - began
         future: Future[tuple[Any, float]] = Future()
         self._cores.start(
-            partial(_settle, future, workers.Scope(), partial(self._compute, arguments))
+            partial(_settle, future, workers.Scope(), partial(self._compute, batch.keys, arguments))
         )
         try:
             results, computing = future.result()
@@ -85,9 +86,9 @@ class CpuProcessor(Processor):
         column.stack_into(argument := shaped(self._blocks.block(layout.nbytes), layout))
         return argument
 
-    def _compute(self, arguments: list[Array]) -> tuple[Any, float]:
+    def _compute(self, keys: Keys | None, arguments: list[Array]) -> tuple[Any, float]:
         began, count = perf_counter(), len(arguments[0])
-        results = _checked(self._function(*arguments), count, _on_host)
+        results = _checked(call(self._function, keys, arguments), count, _on_host)
         return each(results, lambda result: _detached(result, arguments)), perf_counter() - began
 
     def close(self) -> None:
@@ -185,7 +186,7 @@ class GpuProcessor(Processor):
         arguments = [lane.load(column) for column in batch.columns]
         loaded = perf_counter()
         workers.check_cancelled()
-        results = _checked(self._function(*arguments), len(batch), self._adopt)
+        results = _checked(call(self._function, batch.keys, arguments), len(batch), self._adopt)
         lane.stream.synchronize()
         computed = perf_counter()
         if batch.home == "cpu":
@@ -226,7 +227,7 @@ def _checked(returned: Any, count: int, adopt: Callable[[Any], Array]) -> Any:
         return adopt(result)
 
     if isinstance(returned, tuple) and not returned:
-        raise ValueError("the kernel returned an empty tuple")
+        raise ValueError("the kernel returned an empty tuple or mapping")
     return each(returned, check)
 
 

@@ -54,6 +54,8 @@ class MapGpu(Operator):
             if self._pool is not None:
                 if not (nodes := self._pool._processors(self._kernel)):
                     raise DeviceError(f"the pool of {self.name} has no nodes")
+                for cpu in processors if self._devices is None else ():
+                    cpu.on_trial = cpu.memory == "cpu" and self._kernel.cpu is self._kernel.gpu
                 processors += nodes
             names = [processor.name for processor in processors]
             if len(set(names)) < len(names):
@@ -79,7 +81,9 @@ class MapGpu(Operator):
         first = local_processor(kernel)
         if first.memory == "cpu" or kernel.cpu is None:
             return [first]
-        return [first, local_processor(kernel, "cpu")]
+        cpu = local_processor(kernel, "cpu")
+        cpu.on_trial = kernel.cpu is kernel.gpu
+        return [first, cpu]
 
     def _notes(self) -> Sequence[str]:
         wanted = self._devices is None or "auto" in self._devices

@@ -132,6 +132,8 @@ class Pipeline:
         except (ProcessorLost, MemoryError) as error:
             return partial(self._retry, job, station, faults.unburdened(error))
         except Exception as error:
+            if station.processor.on_trial and not faults.is_the_sources(job, error):
+                return partial(self._give_up, job, station, faults.unburdened(error))
             faults.raise_for(self._name, self._run, job, station.processor, error)
         copying = timings.copying_seconds + perf_counter() - began
         return partial(
@@ -159,6 +161,16 @@ class Pipeline:
         else:
             self._tally.notes[f"{station.name} ran out of memory, and got less at a time"] = None
             self._board.shrink(job, station, now)
+        if stranded := self._board.stranded():
+            failure = faults.stranded(self._name, self._run, stranded, error)
+            self._board.fail(stranded.ticket, failure)
+
+    def _give_up(self, job: Job, station: Station, error: Exception, now: float) -> None:
+        words = f"{type(error).__name__}: {error}".splitlines()[0]
+        self._tally.notes[f"{station.name} was left out, as the function fails there ({words})"] = (
+            None
+        )
+        self._board.lose(job, station, now)
         if stranded := self._board.stranded():
             failure = faults.stranded(self._name, self._run, stranded, error)
             self._board.fail(stranded.ticket, failure)

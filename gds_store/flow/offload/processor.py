@@ -49,11 +49,13 @@ class Processor(ABC):
             `Part`s for as long as it has the same name.
         memory: Where it holds batches: "cpu", "cuda:N" or `REMOTE`.
         depth: How many batches it wants in flight, so that transfers overlap its work.
+        on_trial: Nobody said that the kernel runs here. If it fails, the others take over.
     """
 
     name: str
     memory: str = REMOTE
     depth: int = 3
+    on_trial = False
 
     @abstractmethod
     def run(self, batch: Batch) -> Outcome:

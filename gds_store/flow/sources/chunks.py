@@ -8,11 +8,12 @@ from functools import partial
 
 import numpy as np
 
-from gds_store.errors import FormatError
+from gds_store.errors import FormatError, OutOfRange
 from gds_store.flow.contract import Item
 from gds_store.flow.recycler import Recycler
 from gds_store.flow.sources.feed import Feed
-from gds_store.flow.sources.stored import StoredFeed, StoredPart, recording, travels
+from gds_store.flow.sources.live import LogFeed
+from gds_store.flow.sources.stored import StoredFeed, StoredPart, travels
 from gds_store.memory.allocators import NUMPY, Array
 from gds_store.memory.arrays import Layout
 from gds_store.memory.borrow import borrow
@@ -27,32 +28,39 @@ _BYTE = np.dtype(np.uint8)
 _CHUNKS_IN_USE = 8  # beyond those in the source's queue
 
 
-def opener(url: Location, chunk_bytes: int, record_bytes: int) -> Callable[[], Feed]:
+def opener(
+    url: Location, chunk_bytes: int, record_bytes: int, offset: int, follow: bool
+) -> Callable[[], Feed]:
     store, path = locate(url)
     name = path if isinstance(url, tuple) else redact(os.fspath(url))
-    return partial(_ChunkFeed, store, path, name, chunk_bytes, record_bytes)
+    chunk_bytes = max(chunk_bytes - chunk_bytes % record_bytes, record_bytes)
+    kind = LogFeed if follow else _ChunkFeed
+    return partial(kind, store, path, name, chunk_bytes, record_bytes, offset)
 
 
 class _ChunkFeed(StoredFeed):
     def __init__(
-        self, store: Store, path: str, name: str, chunk_bytes: int, record_bytes: int
+        self, store: Store, path: str, name: str, chunk_bytes: int, record_bytes: int, offset: int
     ) -> None:
-        store = recording(store)
-        allocator = store.allocator()
-        self._file = OpenVersion(store, path, lasting=True, head_bytes=0)
+        super().__init__(store)
+        self._file = OpenVersion(self.store, path, lasting=True, head_bytes=0)
         self._name, self.version = name, self._file.stamp
-        self._chunk_bytes = max(chunk_bytes - chunk_bytes % record_bytes, record_bytes)
+        self._chunk_bytes, self._offset = chunk_bytes, offset
         self._recycler = Recycler(_CHUNKS_IN_USE)
-        if allocator is NUMPY:
-            allocator = self._recycler
-        if odd := self._file.size % record_bytes:
+        if self.allocator is NUMPY:
+            self.allocator = self._recycler
+        if (left := self._file.size - offset) < 0:
+            self.close()
+            cause = f"the offset {offset} is past its {self._file.size} bytes"
+            raise OutOfRange(cause, operation="from_chunks", path=name)
+        if odd := left % record_bytes:
             self.close()
             cause = f"it ends with {odd} bytes that are no whole record of {record_bytes}"
             raise FormatError(cause, operation="from_chunks", path=name)
-        super().__init__(store, -(-self._file.size // self._chunk_bytes), allocator)
+        self.count = -(-left // chunk_bytes)
 
     def nbytes(self, number: int) -> int:
-        return min(self._chunk_bytes, self._file.size - number * self._chunk_bytes)
+        return self._span(number).nbytes
 
     def label(self, number: int) -> str:
         offset, nbytes = self._span(number)
@@ -60,12 +68,12 @@ class _ChunkFeed(StoredFeed):
 
     def read(self, number: int) -> Array:
         offset, nbytes = self._span(number)
-        array, memory = self._allocator.empty(nbytes)
+        array, memory = self.allocator.empty(nbytes)
         self._file.read_ranges([offset], nbytes, memory)
-        return self._allocator.finish(array)
+        return self.allocator.finish(array)
 
     def parts(self, numbers: range, caller: Caller) -> Iterator[Item]:
-        portable = self._file.is_versioned and travels(self._store)
+        portable = self._file.is_versioned and travels(self.store)
         for number in numbers:
             span = self._span(number)
             fill = partial(_fill, self._file, span)
@@ -77,7 +85,8 @@ class _ChunkFeed(StoredFeed):
         self._recycler.clear()
 
     def _span(self, number: int) -> Span:
-        return Span(number * self._chunk_bytes, self.nbytes(number))
+        offset = self._offset + number * self._chunk_bytes
+        return Span(offset, min(self._chunk_bytes, self._file.size - offset))
 
 
 def _fill(file: OpenVersion, span: Span, out: Array) -> None:

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from gds_store.errors import Changed, NotFound
+from gds_store.errors import Changed
 from gds_store.flow.contract import Item
-from gds_store.flow.sources import globs
-from gds_store.flow.sources.stored import StoredFeed, StoredPart, recording, travels
-from gds_store.formats.lazy import open_array
+from gds_store.flow.sources.stored import StoredFeed, StoredPart, matching, shuffled, travels
 from gds_store.formats.loading import load
+from gds_store.formats.opening import open_array
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout
 from gds_store.memory.borrow import borrow
 from gds_store.memory.caller import Caller
+from gds_store.services.contract import Entry
 from gds_store.store import Store
 from gds_store.store.versions import OpenVersion
 
@@ -29,20 +29,15 @@ _BYTE = np.dtype(np.uint8)
 _TENSOR_SUFFIXES = (".npy", ".npz", ".safetensors")
 
 
+def open_files(store: Store, pattern: str, prefix: str, seed: int | None) -> FileFeed:
+    entries = matching(store, pattern, prefix, "from_files")
+    return FileFeed(store, prefix, [entries[number] for number in shuffled(len(entries), seed)])
+
+
 class FileFeed(StoredFeed):
-    def __init__(self, store: Store, pattern: str, prefix: str) -> None:
-        allocator = store.allocator()
-        entries = globs.find(store, pattern)
-        if not entries:
-            fix = 'A directory is no match: write "directory/*" for its files.'
-            is_directory = store.exists(pattern)
-            raise NotFound(
-                "no file matches",
-                fix=fix if is_directory else None,
-                operation="from_files",
-                path=prefix + pattern,
-            )
-        super().__init__(recording(store), len(entries), allocator)
+    def __init__(self, store: Store, prefix: str, entries: list[Entry]) -> None:
+        super().__init__(store)
+        self.count = len(entries)
         self._prefix = prefix
         self._paths = [entry.path for entry in entries]
         self._sizes = [entry.metadata.size for entry in entries]
@@ -60,23 +55,23 @@ class FileFeed(StoredFeed):
 
     def read(self, number: int) -> Any:
         if self._ends_with(number, _TENSOR_SUFFIXES):
-            return load((self._store, self._paths[number]), device=self.device)
-        return self._store.read_as(self._allocator, self._paths[number])
+            return load((self.store, self._paths[number]), device=self.device)
+        return self.store.read_as(self.allocator, self._paths[number])
 
     def read_group(self, numbers: list[int]) -> Iterator[Any]:
         plain = [number for number in numbers if not self._ends_with(number, _TENSOR_SUFFIXES)]
-        arrays = self._store.read_short(self._allocator, [self._paths[n] for n in plain])
+        arrays = self.store.read_short(self.allocator, [self._paths[n] for n in plain])
         short = dict(zip(plain, arrays, strict=True))
         return (self.read(n) if short.get(n) is None else short[n] for n in numbers)
 
     def parts(self, numbers: range, caller: Caller) -> Iterator[Item]:
-        part = partial(self._part, travels(self._store))
+        part = partial(self._part, travels(self.store))
         if any(self._ends_with(number, _TENSOR_SUFFIXES) for number in numbers):
             return self._read_ahead(partial(map, part), numbers, caller)  # for their headers
         return ((part(number), number) for number in numbers)
 
     def _part(self, portable: bool, number: int) -> Any:
-        store, path = self._store, self._paths[number]
+        store, path = self.store, self._paths[number]
         fill: Callable[[Array], None]
         if self._ends_with(number, (".npy",)):
             array = open_array((store, path), device="cpu")
@@ -101,7 +96,7 @@ class _ListedFile:
     """
 
     def __init__(self, store: Store, path: str, nbytes: int, version: object) -> None:
-        self._store, self._path, self._nbytes, self._version = store, path, nbytes, version
+        self.store, self._path, self._nbytes, self._version = store, path, nbytes, version
         self._travelled = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -109,11 +104,11 @@ class _ListedFile:
 
     def fill(self, out: Array) -> None:
         # Opened only now, as a batch may have more parts than a process has descriptors.
-        with closing(OpenVersion(self._store, self._path, lasting=False, head_bytes=0)) as file:
+        with closing(OpenVersion(self.store, self._path, lasting=False, head_bytes=0)) as file:
             if file.size != self._nbytes:
                 raise self._changed("its size changed after it was listed")
             if self._travelled:
-                now = self._store.stat(self._path)
+                now = self.store.stat(self._path)
                 if self._version not in (now.etag, now.modified):
                     raise self._changed("it is not the file that was listed")
             file.read_ranges([0], file.size, borrow(out, writable=True))

@@ -50,7 +50,7 @@ class _IterableFeed(Feed):
 
     def items(self, share: slice, as_parts: bool, caller: Caller) -> Generator[Item, None, None]:
         values = iterator = iter(self._iterable)
-        if share.step > 1:
+        if share.start or share.step > 1:
             values = itertools.islice(iterator, share.start, None, share.step)
         try:
             yield from zip(values, itertools.count(share.start, share.step))

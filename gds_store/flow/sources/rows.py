@@ -2,49 +2,39 @@
 
 from __future__ import annotations
 
-import copy
-import operator
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gds_store.flow.contract import Item
 from gds_store.flow.sources.feed import Feed
-from gds_store.flow.sources.stored import StoredFeed, StoredPart, recording, travels
+from gds_store.flow.sources.stored import StoredFeed, StoredPart, shuffled, travels
 from gds_store.formats.lazy import LazyArray
 from gds_store.memory.allocators import Array, allocator
-from gds_store.memory.arrays import Layout
+from gds_store.memory.arrays import Layout, device_of
+from gds_store.memory.borrow import is_instance
 from gds_store.memory.caller import Caller
+from gds_store.store import Store
 
 
-def opener(array: LazyArray, rows: int, seed: int | None) -> Callable[[], Feed]:
-    if not isinstance(array, LazyArray):
-        raise TypeError(f"from_rows takes what open_array returns, not {type(array).__name__}")
+def opener(array: Any, rows: int, seed: int | None) -> Callable[[], Feed]:
+    is_zarr = is_instance(array, "zarr", "Array")
+    if not (is_zarr or isinstance(array, LazyArray)):
+        kind = type(array).__name__
+        raise TypeError(f"from_rows takes what open_array returns, or Zarr's array, not {kind}")
     if not array.shape:
         raise ValueError("an array without axes has no rows")
-    if seed is not None and (isinstance(seed, bool) or (seed := operator.index(seed)) < 0):
-        raise ValueError(f"shuffle_seed must be None or a number from 0 up, not {seed}")
-    return partial(_RowFeed, array, rows, seed)
+    return partial(_ZarrFeed if is_zarr else _LazyFeed, array, rows, seed)
 
 
 class _RowFeed(StoredFeed):
-    def __init__(self, array: LazyArray, rows: int, seed: int | None) -> None:
-        file = copy.copy(array._entry.file)
-        file.store = recording(array._store)
-        batches = -(-len(array) // rows)
-        super().__init__(file.store, batches, allocator(array._device, array._framework))
-        self.framework = array._framework
-        self._array = LazyArray(array._entry._replace(file=file), self.device, self.framework)
-        self._rows = rows
-        self._seed = seed
-        self._order: NDArray[np.integer] | None = None
-        if seed is not None:
-            self._order = np.arange(len(array), dtype=np.uint32 if len(array) < 2**32 else np.int64)
-            # Unlike the newer generators, this one gives every version of NumPy the same order,
-            # without which the shards of two machines could overlap.
-            np.random.RandomState(np.random.PCG64(seed)).shuffle(self._order)
+    def _divide(self, array: Any, name: str, rows: int, seed: int | None) -> None:
+        self._array, self._name, self._rows, self._seed = array, name, rows, seed
+        self.count = -(-array.shape[0] // rows)
+        self._order = None if seed is None else shuffled(array.shape[0], seed)
 
     def nbytes(self, number: int) -> int:
         return self._layout(number).nbytes
@@ -52,20 +42,10 @@ class _RowFeed(StoredFeed):
     def label(self, number: int) -> str:
         start, stop = self._bounds(number)
         shuffled = "" if self._seed is None else f", as shuffled with seed {self._seed}"
-        return f"rows {start} to {stop} of {self._array._path!r}{shuffled}"
-
-    def read(self, number: int) -> Array:
-        return self._array[self._index(number)]
-
-    def parts(self, numbers: range, caller: Caller) -> Iterator[Item]:
-        portable = self._array._entry.file.is_versioned and travels(self._store)
-        plain = self._array._on("cpu", None)  # which any machine can unpickle
-        for number in numbers:
-            fill = partial(plain._read_into, self._index(number))
-            yield StoredPart(self._layout(number), self.label(number), portable, fill), number
+        return f"rows {start} to {stop} of {self._name!r}{shuffled}"
 
     def _bounds(self, number: int) -> tuple[int, int]:
-        return number * self._rows, min((number + 1) * self._rows, len(self._array))
+        return number * self._rows, min((number + 1) * self._rows, self._array.shape[0])
 
     def _index(self, number: int) -> slice | NDArray[np.int64]:
         span = slice(*self._bounds(number))
@@ -74,3 +54,35 @@ class _RowFeed(StoredFeed):
     def _layout(self, number: int) -> Layout:
         start, stop = self._bounds(number)
         return Layout(self._array.dtype, (stop - start, *self._array.shape[1:]))
+
+
+class _LazyFeed(_RowFeed):
+    def __init__(self, array: LazyArray, rows: int, seed: int | None) -> None:
+        super().__init__(array._store, allocator(array._device, array._framework))
+        self.framework, routes = array._framework, self.store.settings.on_transfer
+        array = array._through(lambda store: store.variant(on_transfer=routes))
+        self._divide(array._on(self.device, self.framework), array._path, rows, seed)
+
+    def read(self, number: int) -> Array:
+        return self._array[self._index(number)]
+
+    def parts(self, numbers: range, caller: Caller) -> Iterator[Item]:
+        portable = self._array._entry.file.is_versioned and travels(self.store)
+        plain = self._array._on("cpu", None)  # which any machine can unpickle
+        for number in numbers:
+            fill = partial(plain._read_into, self._index(number))
+            yield StoredPart(self._layout(number), self.label(number), portable, fill), number
+
+
+class _ZarrFeed(_RowFeed):
+    """Zarr reads and decodes by itself, into the memory that its settings name."""
+
+    def __init__(self, array: Any, rows: int, seed: int | None) -> None:
+        super().__init__(Store("memory://", device=device_of(array[:0])))
+        self._divide(array, array.name, rows, seed)
+
+    def read(self, number: int) -> Array:
+        return self._array.oindex[self._index(number)]
+
+    def parts(self, numbers: range, caller: Caller) -> Iterator[Item]:
+        return self._read_ahead(self.read_group, numbers, caller)

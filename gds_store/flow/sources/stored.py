@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import operator
 import pickle
 from abc import abstractmethod
 from collections import Counter
@@ -11,14 +12,18 @@ from functools import partial
 from threading import Lock
 from typing import Any
 
+import numpy as np
+
+from gds_store.errors import NotFound
 from gds_store.flow.ahead import Ahead
 from gds_store.flow.contract import QUEUE_BYTES, Item, Part, StageReport
 from gds_store.flow.sources.feed import Feed
 from gds_store.memory.allocators import Allocator, Array
 from gds_store.memory.arrays import Layout
 from gds_store.memory.caller import Caller
+from gds_store.services.contract import Entry
 from gds_store.services.memory import MemoryService
-from gds_store.store import Store
+from gds_store.store import Store, globs
 from gds_store.store.engine import Transfer
 from gds_store.workers import check_cancelled, io_depth
 
@@ -30,18 +35,32 @@ _Group = tuple[list[int], int]
 _Outcome = tuple[list[Item], Exception | None]
 
 
-class StoredFeed(Feed):
-    """So many items, each of which can be read by itself, on any thread."""
+class Recorded(Feed):
+    """A source in a store. Its report names the routes that its reads took.
+
+    Attributes:
+        store: A variant for this run.
+    """
 
     device: str
 
-    def __init__(self, store: Store, count: int, allocator: Allocator) -> None:
-        self.device = f"cuda:{allocator.gpu.index}" if allocator.gpu else "cpu"
+    def __init__(self, store: Store, allocator: Allocator | None = None) -> None:
+        self.allocator = allocator or store.allocator()
+        self.device = f"cuda:{self.allocator.gpu.index}" if self.allocator.gpu else "cpu"
         self.framework = store.settings.framework
-        self._allocator = allocator
-        self._store = store
-        self._numbers = range(count)
-        self._reading_seconds = 0.0
+        is_recording = isinstance(store.settings.on_transfer, _Routes)
+        self.store = store if is_recording else recording(store)
+        self.reading_seconds = 0.0
+
+    def report(self, name: str, items: int, awaited_seconds: float) -> StageReport:
+        note, seconds = str(self.store.settings.on_transfer), self.reading_seconds
+        return StageReport(name, items, reading_seconds=seconds, note=note)
+
+
+class StoredFeed(Recorded):
+    """So many items, each of which can be read by itself, on any thread."""
+
+    count: int
 
     @abstractmethod
     def nbytes(self, number: int) -> int: ...
@@ -56,20 +75,12 @@ class StoredFeed(Feed):
         """Several small items. An error comes at its own item's turn."""
         return map(self.read, numbers)
 
-    def total(self, share: slice) -> int:
-        return len(self._numbers[share])
-
     def items(self, share: slice, as_parts: bool, caller: Caller) -> Generator[Item, None, None]:
-        numbers = self._numbers[share]
+        numbers = range(self.count)[share]
         if as_parts:
             yield from self.parts(numbers, caller)
         else:
             yield from self._read_ahead(self.read_group, numbers, caller)
-
-    def report(self, name: str, items: int, awaited_seconds: float) -> StageReport:
-        routes = self._store.settings.on_transfer
-        note = str(routes) if isinstance(routes, _Routes) else ""
-        return StageReport(name, items, reading_seconds=self._reading_seconds, note=note)
 
     def _read_ahead(
         self, read: Callable[[list[int]], Iterable[Any]], numbers: range, caller: Caller
@@ -88,17 +99,17 @@ class StoredFeed(Feed):
     def _outcomes(
         self, read: Callable[[_Group], _Outcome], numbers: range, caller: Caller
     ) -> Generator[_Outcome, None, None]:
-        threads = self._store.settings.tuning.threads or io_depth()
+        threads = self.store.settings.tuning.threads or io_depth()
         ahead = Ahead(
             read, lambda g: g[1], caller, threads=threads, least=2, limit_bytes=QUEUE_BYTES
         )
         try:
             yield from ahead.results(self._groups(numbers))
         finally:
-            self._reading_seconds += ahead.seconds
+            self.reading_seconds += ahead.seconds
 
     def _groups(self, numbers: range) -> Iterator[_Group]:
-        most = 1 if self._store.remote else _GROUP_ITEMS
+        most = 1 if self.store.remote else _GROUP_ITEMS
         group, nbytes = list[int](), 0
         for number in numbers:
             group.append(number)
@@ -159,6 +170,31 @@ class _Routes:
 def recording(store: Store) -> Store:
     """The same store for one run, whose report names the routes that its reads took."""
     return store.variant(on_transfer=_Routes(store.settings.on_transfer))
+
+
+def matching(store: Store, pattern: str, prefix: str, verb: str) -> list[Entry]:
+    if entries := globs.find(store, pattern):
+        return entries
+    fix = 'A directory is no match: write "directory/*" for its files.'
+    fix_it = fix if store.exists(pattern) else None
+    raise NotFound("no file matches", fix=fix_it, operation=verb, path=prefix + pattern)
+
+
+def checked_seed(seed: int | None) -> int | None:
+    if seed is not None and (isinstance(seed, bool) or (seed := operator.index(seed)) < 0):
+        raise ValueError(f"shuffle_seed must be None or a number from 0 up, not {seed}")
+    return seed
+
+
+def shuffled(count: int, seed: int | None) -> Any:
+    """The numbers up to `count`, in the seed's order."""
+    if seed is None:
+        return range(count)
+    order = np.arange(count, dtype=np.uint32 if count < 2**32 else np.int64)
+    # Unlike the newer generators, this one gives every version of NumPy the same order, without
+    # which the shards of two machines could overlap.
+    np.random.RandomState(np.random.PCG64(seed)).shuffle(order)
+    return order
 
 
 class _Trial(pickle.Pickler):

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from gds_store import core, system
 from gds_store.core import Access
+from gds_store.errors import Changed
 from gds_store.plans import Extent, InFile, Plan, Plans, Request, Tuning
 from gds_store.ranges import Ranges
 from gds_store.services.contract import Reader
@@ -26,6 +27,9 @@ _AIO_RANGE_BYTES = 64 << 10
 # file system keeps whole seconds or pairs of them.
 _TICK_SECONDS = 0.02
 _COARSE_TICK_SECONDS = 2.02
+
+
+GROWING = "inode "
 
 
 class FileReader(Reader):
@@ -59,6 +63,17 @@ class FileReader(Reader):
 
     def locate(self, request: Request) -> Plans:
         yield locate(self.file, request.ranges, request.tuning)
+
+
+class GrowingReader(FileReader):
+    """Takes an append for no new version."""
+
+    def verify(self) -> None:
+        if os.fstat(self.file.fd).st_size < self.size:
+            raise Changed("the file was cut while it was read")
+
+    def version_tag(self) -> str:
+        return f"{GROWING}{self.file.inode}"
 
     def plans(self, request: Request) -> Plans:
         yield plan(self.file, request.ranges, request.tuning)

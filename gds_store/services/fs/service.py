@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import errno
 import os
 import stat
@@ -15,7 +16,7 @@ from gds_store.memory.host import Bytes
 from gds_store.plans import PIECE_BYTES
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 from gds_store.services.fs import directories, drafts, syscalls
-from gds_store.services.fs.reader import FileReader
+from gds_store.services.fs.reader import FileReader, GrowingReader
 from gds_store.services.fs.writer import FileAppender, FileWriter
 from gds_store.workers import check_cancelled
 
@@ -24,6 +25,8 @@ _DEAD_ENDS = (errno.ELOOP, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EACCES)
 
 
 class FsService(Service):
+    _reader = FileReader
+
     def __init__(self, root: str) -> None:
         if "\0" in root:
             raise InvalidPath("a path cannot hold NUL", path=root)
@@ -80,7 +83,12 @@ class FsService(Service):
                 _remove_empty(path)
 
     def reader(self, key: str) -> Reader:
-        return FileReader(core.File(self._path(key)))
+        return self._reader(core.File(self._path(key)))
+
+    def growing(self) -> Service:
+        twin = copy.copy(self)
+        twin._reader = GrowingReader  # noqa: SLF001
+        return twin
 
     def open_or_read(
         self, key: str, offset: int, size: int | None, most_bytes: int

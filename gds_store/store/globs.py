@@ -40,6 +40,11 @@ def locate_pattern(pattern: Location) -> tuple[Store, str, str]:
     return Store(local[:cut] or "."), re.sub("/+", "/", local[cut:]), local[:cut]
 
 
+def literal(pattern: str) -> str | None:
+    """The one path that it can match, if it has no wildcard."""
+    return _unescaped(pattern) if _is_literal(pattern) else None
+
+
 def find(store: Store, pattern: str) -> list[Entry]:
     """The files that match, sorted by path. Only directories that could hold one are listed.
 

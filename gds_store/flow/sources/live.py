@@ -1,0 +1,169 @@
+"""Sources with `follow=True`, which wait for more."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Generator
+from contextlib import closing
+from functools import partial
+
+from gds_store.errors import Changed, NotFound, Operation, OutOfRange
+from gds_store.flow.contract import Item
+from gds_store.flow.sources.files import FileFeed
+from gds_store.flow.sources.stored import Recorded
+from gds_store.memory.allocators import BYTES
+from gds_store.memory.caller import Caller
+from gds_store.ranges import Ranges
+from gds_store.services.contract import Entry
+from gds_store.store import Store, globs
+from gds_store.store.read_file import RawFile
+from gds_store.workers import check_cancelled
+
+_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.05, 1.0
+# A local file that has not changed for so long is taken to be complete.
+SETTLE_SECONDS = 1.0
+_GUARD_BYTES = 4096
+
+
+class _Live(Recorded):
+    def _check(self, share: slice) -> None:
+        if share.start or share.step > 1:
+            raise ValueError(
+                "what follow gives depends on timing, so it cannot be sharded or skipped"
+            )
+
+    def _wait(self, at_least: float = 0.0) -> None:
+        seconds = max(_REMOTE_POLL_SECONDS if self.store.remote else _POLL_SECONDS, at_least)
+        end = time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0:
+            check_cancelled()
+            time.sleep(min(left, _POLL_SECONDS))
+
+
+class LogFeed(_Live):
+    """A file that grows. Its first bytes and the last ones that were read must stay as they are."""
+
+    def __init__(
+        self, store: Store, path: str, name: str, chunk_bytes: int, record_bytes: int, offset: int
+    ) -> None:
+        super().__init__(store.growing())
+        self._path, self._name, self._offset = path, name, offset
+        self._chunk_bytes, self._record_bytes = chunk_bytes, record_bytes
+        self._file = self._open()
+        self._seen: list[tuple[int, bytes]] = []
+        if offset > self._file.size:
+            self.close()
+            cause = f"the offset {offset} is past its {self._file.size} bytes"
+            raise OutOfRange(cause, operation="from_chunks", path=name)
+
+    def label(self, number: int) -> str:
+        return f"chunk {number} of {self._name!r}"
+
+    def items(self, share: slice, as_parts: bool, caller: Caller) -> Generator[Item, None, None]:
+        self._check(share)
+        number = 0
+        while True:
+            nbytes = min(self._file.size - self._offset, self._chunk_bytes)
+            nbytes -= nbytes % self._record_bytes
+            try:
+                chunk = self._read(nbytes) if nbytes else None
+            except _Broken:
+                raise
+            except Changed:  # A remote object has grown by being written again.
+                chunk = None
+            if chunk is None:
+                self._wait()
+                self._reopen()
+            else:
+                self._offset, number = self._offset + nbytes, number + 1
+                yield chunk, number - 1
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _read(self, nbytes: int) -> object:
+        end = self._offset + nbytes
+        before = self._guards(end)
+        chunk = self._file.transfer(Ranges.one(self._offset, nbytes), self.allocator)
+        self._require(self._seen)
+        self._require(before)
+        self._seen = before
+        return self.allocator.finish(chunk)
+
+    def _guards(self, end: int) -> list[tuple[int, bytes]]:
+        nbytes = min(end, _GUARD_BYTES)
+        return [(at, self._bytes(at, nbytes)) for at in {0, end - nbytes}]
+
+    def _require(self, seen: list[tuple[int, bytes]]) -> None:
+        if any(self._bytes(offset, len(data)) != data for offset, data in seen):
+            raise self._broken("was rewritten")
+
+    def _bytes(self, offset: int, nbytes: int) -> bytes:
+        return self._file.transfer(Ranges.one(offset, nbytes), BYTES)  # type: ignore[no-any-return]
+
+    def _open(self) -> RawFile:
+        with Operation("from_chunks", self._name):
+            return RawFile(self.store, self._path)
+
+    def _reopen(self) -> None:
+        """The old one stays open meanwhile, so that a new file cannot get its inode."""
+        try:
+            old, self._file = self._file, self._open()
+        except NotFound:
+            raise self._broken("was deleted or moved") from None
+        with closing(old):
+            if old.inode != self._file.inode:
+                raise self._broken("was replaced")
+            if self._file.size < old.size:
+                raise self._broken(f"was cut from {old.size} to {self._file.size} bytes")
+        if self._file.size - self._offset < self._record_bytes and not self.store.remote:
+            self._require(self._seen)
+
+    def _broken(self, what: str) -> Changed:
+        fix = f"The flow has given all before byte {self._offset}."
+        return _Broken(f"the file {what}", fix=fix, operation="from_chunks", path=self._name)
+
+
+class _Broken(Changed):
+    """It has changed by more than an append."""
+
+
+class FolderFeed(_Live):
+    """Each file that matches, once it is complete, and then those that come."""
+
+    def __init__(self, store: Store, pattern: str, prefix: str) -> None:
+        super().__init__(store)
+        self._pattern, self._prefix = pattern, prefix
+        self._paths: list[str] = []
+
+    def label(self, number: int) -> str:
+        return repr(self._prefix + self._paths[number])
+
+    def items(self, share: slice, as_parts: bool, caller: Caller) -> Generator[Item, None, None]:
+        self._check(share)
+        given: dict[str, object] = {}
+        waiting: dict[Entry, float] = {}
+        while True:
+            began = time.monotonic()
+            entries = globs.find(self.store, self._pattern)
+            listing_seconds = time.monotonic() - began
+            for path, metadata in entries:
+                if given.get(path, metadata) != metadata:
+                    fix = "Write a file under another name, and rename it once it is complete."
+                    raise Changed("it changed after the flow gave it", fix=fix, path=path)
+            given = {path: metadata for path, metadata in entries if path in given}
+            waiting = {e: waiting.get(e, began) for e in entries if e.path not in given}
+            ready = [*filter(partial(self._is_complete, waiting, began), waiting)]
+            first = len(self._paths)
+            self._paths += [entry.path for entry in ready]
+            given |= dict(ready)
+            feed = FileFeed(self.store, self._prefix, ready)
+            with closing(feed.items(slice(None), False, caller)) as items:
+                yield from ((value, first + number) for value, number in items)
+            self.reading_seconds += feed.reading_seconds
+            if not ready:
+                self._wait(4 * listing_seconds)
+
+    def _is_complete(self, since: dict[Entry, float], now: float, entry: Entry) -> bool:
+        """Objects appear whole. A file's time may be an old one that a copy has kept."""
+        return self.store.remote or now - since[entry] >= SETTLE_SECONDS

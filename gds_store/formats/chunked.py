@@ -1,0 +1,228 @@
+"""An array that is stored as a grid of chunks, each perhaps encoded or missing."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from gds_store import system
+from gds_store.formats.catalog import Entry
+from gds_store.formats.gathering import FEW_RUNS, Read
+from gds_store.formats.headers import Stored
+from gds_store.formats.picks import Picks, grouped, part_of
+from gds_store.formats.pieces import Pieces, Refile, detour
+from gds_store.formats.places import Place
+from gds_store.formats.selection import Selection, strides_of
+from gds_store.memory import host
+from gds_store.memory.arrays import device_of
+from gds_store.memory.borrow import borrow
+from gds_store.memory.regions import Memory, host_memory
+from gds_store.ranges import Int64s
+from gds_store.store.versions import OpenVersion
+from gds_store.workers import for_each
+
+# How much is fetched at a time, and put together on the host for a GPU.
+SLAB_BYTES = 32 << 20
+# A range costs about as much as reading so many bytes more.
+_RANGE_BYTES = 2048
+_MISSING = -1
+
+
+class Grid(NamedTuple):
+    """The chunks that exist, sorted by their numbers in C order.
+
+    Attributes:
+        skipped: For each, the filters that were left out, as bits.
+    """
+
+    chunk: tuple[int, ...]
+    numbers: Int64s
+    offsets: Int64s
+    sizes: Int64s
+    skipped: Int64s
+
+
+class Chunked(Pieces):
+    """`decode` takes a chunk's bytes and its `skipped`. It is None if they are not encoded."""
+
+    def __init__(
+        self,
+        file: OpenVersion,
+        stored: Stored,
+        grid: Grid,
+        fill: np.ndarray[Any, Any],
+        decode: Callable[[Any, int], Any] | None,
+    ) -> None:
+        self.file, self.stored, self._grid = file, stored, grid
+        self._fill, self._decode = fill, decode
+        self.chunk, self.offsets = grid.chunk, grid.offsets
+        self._chunk = Stored(0, stored.dtype, grid.chunk)
+        self._counts = [-(-n // c) for n, c in zip(stored.shape, grid.chunk, strict=True)]
+        self.weights = np.array(strides_of(self._counts, 1))
+
+    def refiled(self, change: Refile) -> Self:
+        twin = copy.copy(self)
+        twin.file = change(self.file)
+        return twin
+
+    def reads(self, picks: Picks, place: Place) -> list[Read]:
+        base, keys = self._keys(picks)
+        if self._decode is None and self._is_worth_ranges(picks, place, base, keys):
+            unchunked: Any = _Unchunked(self)
+            return [Read(Entry(unchunked, self.stored), picks.selection(self.stored), place)]
+        why = detour(self.file, place, "the chunks are decoded or put together on the host")
+        memory, lengths = borrow(place.flat, writable=True), picks.lengths
+        if device_of(place.flat) == "cpu":
+            memory.wait()
+            view: Any = memory.regions[0].views[0]
+            self._assemble(
+                picks, np.ndarray(lengths, place.dtype, view, place.start, place.strides), why
+            )
+            return []
+        for first, count in self._slabs(picks, keys):
+            some = picks.only(0, np.arange(first, first + count)) if lengths else picks
+            out = np.ndarray(
+                some.lengths,
+                place.dtype,
+                host.empty(math.prod(some.lengths) * place.dtype.itemsize),
+            )
+            self._assemble(some, out, why)
+            (part_of(place, lengths, 0, first, count) if lengths else place).put(out)
+        return []
+
+    def find(self, numbers: Int64s) -> Int64s:
+        """Their rows in the grid, or `_MISSING`."""
+        known = self._grid.numbers
+        if not len(known):
+            return np.full(len(numbers), _MISSING)
+        rows = np.minimum(known.searchsorted(numbers), len(known) - 1)
+        return np.where(known[rows] == numbers, rows, _MISSING)
+
+    def _keys(self, picks: Picks) -> tuple[int, list[Int64s]]:
+        """An item's chunk is the first number plus one key from each axis."""
+        chunk, still, keys = np.array(self.chunk), np.ones(len(picks.first), bool), []
+        for length, step, table in picks.moves:
+            key = np.zeros(length, np.int64)
+            for axis in np.flatnonzero(step if table is None else table.any(axis=0)):
+                offsets = np.arange(length) * step[axis] if table is None else table[:, axis]
+                key += (picks.first[axis] + offsets) // chunk[axis] * self.weights[axis]
+                still[axis] = False
+            keys.append(key)
+        return int((picks.first // chunk * still) @ self.weights), keys
+
+    def _is_worth_ranges(self, picks: Picks, place: Place, base: int, keys: list[Int64s]) -> bool:
+        """Whether to read just the selected bytes, straight into place, and not whole chunks."""
+        numbers = np.array([base])
+        for key in keys:
+            numbers = np.add.outer(numbers, np.unique(key)).reshape(-1)
+        if (self.find(numbers) == _MISSING).any():
+            return False
+        selection, run_bytes = picks.selection(self.stored), self.stored.dtype.itemsize
+        for axis in reversed([axis for axis in selection.axes if axis.length > 1]):
+            if axis.step != run_bytes:
+                break
+            run_bytes *= axis.length
+        runs = selection.nbytes // min(run_bytes, self.granule()[1])
+        must = self.file.store.settings.gds == "require" and device_of(place.flat) != "cpu"
+        return must or runs <= max(FEW_RUNS, len(numbers) * self._chunk.nbytes // _RANGE_BYTES)
+
+    def granule(self) -> tuple[int, int]:
+        """The last axis that chunks cut, and the bytes that they keep together from there on."""
+        chunk, shape = self.chunk, self.stored.shape
+        axis = max((i for i, n in enumerate(shape) if chunk[i] != n), default=0)
+        return axis, math.prod(chunk[axis:]) * self.stored.dtype.itemsize
+
+    def _slabs(self, picks: Picks, keys: list[Int64s]) -> Iterator[tuple[int, int]]:
+        """Stretches of the first axis that share no chunk, as far as its order allows."""
+        if not keys or picks.moves[0].table is not None:
+            yield 0, len(keys[0]) if keys else 0
+            return
+        row_bytes, first = math.prod(picks.lengths[1:]) * self.stored.dtype.itemsize, 0
+        for end in [*(np.flatnonzero(np.diff(keys[0])) + 1).tolist(), len(keys[0])]:
+            if (end - first) * row_bytes >= SLAB_BYTES or end == len(keys[0]):
+                yield first, end - first
+                first = end
+
+    def _assemble(self, picks: Picks, out: np.ndarray[Any, Any], why: str | None) -> None:
+        (base, keys), grid = self._keys(picks), self._grid
+        tasks = itertools.product(*map(list, map(grouped, keys)))
+        while some := list(itertools.islice(tasks, max(SLAB_BYTES // self._chunk.nbytes, 1))):
+            numbers = np.array([base + sum(key for key, _ in task) for task in some])
+            rows = self.find(numbers)
+            present = rows[rows != _MISSING]
+            block = host.empty(int(grid.sizes[present].sum()))
+            memory = host_memory(block.data)
+            self.file.read_ranges(grid.offsets[present], grid.sizes[present], memory, why)
+            datas = iter(np.split(block, grid.sizes[present].cumsum()[:-1]))
+            jobs = [
+                (task, number, row, None if row == _MISSING else next(datas))
+                for task, number, row in zip(some, numbers, rows, strict=True)
+            ]
+            workers = min(len(jobs), system.cores()) if self._decode else 1
+            for_each(lambda job: self._place(picks, out, *job), jobs, workers)
+
+    def _place(self, picks: Picks, out: Any, task: Any, number: int, row: int, data: Any) -> None:
+        index: list[Any] = []
+        for axis, (_, places) in enumerate(task):
+            is_slice = picks.moves[axis].table is None
+            index.append(slice(places[0], places[-1] + 1) if is_slice else places)
+            picks = picks.only(axis, places)
+        if data is None:
+            out[*index, ...] = self._fill
+            return
+        if self._decode:
+            data = self._decode(data, int(self._grid.skipped[row]))
+        origin = np.array(np.unravel_index(number, self._counts)) * self.chunk
+        out[*index, ...] = _items(data, picks.selection(self._chunk, origin))
+
+
+def _items(data: Any, selection: Selection) -> np.ndarray[Any, Any]:
+    start, axes, dtype, _ = selection
+    shape, strides = [axis.length for axis in axes], [axis.step for axis in axes]
+    picked: list[Any] = []
+    for i, axis in enumerate(axes):
+        if axis.table is not None:
+            low, high = axis.bounds()
+            shape[i], strides[i] = (high - low) // dtype.itemsize + 1, dtype.itemsize
+            start, picked = start + low, [*[slice(None)] * i, (axis.table - low) // dtype.itemsize]
+    return np.ndarray(shape, dtype, data, start, strides)[*picked, ...]
+
+
+class _Unchunked:
+    """The plain chunks of an array, as if they were a file that holds it in C order."""
+
+    def __init__(self, array: Chunked) -> None:
+        self._array, self.store, self.path = array, array.file.store, array.file.path
+
+    def read_ranges(self, offsets: Any, sizes: Any, out: Memory, why: str | None = None) -> None:
+        array, (axis, granule_bytes) = self._array, self._array.granule()
+        shape, chunk = array.stored.shape, array.chunk
+        step_bytes = granule_bytes // chunk[axis]
+        line_bytes = shape[axis] * step_bytes
+        # The array is lines, which each chunk crosses in one granule. Ranges are cut at those.
+        starts, per_line = np.asarray(offsets), -(-shape[axis] // chunk[axis])
+        ends = starts + sizes
+        first, last = (
+            at // line_bytes * per_line + at % line_bytes // granule_bytes
+            for at in (starts, ends - 1)
+        )
+        owners = np.repeat(np.arange(len(starts)), counts := last - first + 1)
+        granules = np.arange(len(owners)) + (first - counts.cumsum() + counts)[owners]
+        lines, across = np.divmod(granules, per_line)
+        low = lines * line_bytes + across * granule_bytes
+        high = np.minimum(low + granule_bytes, (lines + 1) * line_bytes)
+        begin, end = np.maximum(low, starts[owners]), np.minimum(high, ends[owners])
+        numbers, within = across * array.weights[axis], begin - low
+        strides = strides_of(chunk, array.stored.dtype.itemsize)
+        for outer in reversed(range(axis)):
+            lines, coordinate = np.divmod(lines, shape[outer])
+            numbers += coordinate // chunk[outer] * array.weights[outer]
+            within += coordinate % chunk[outer] * strides[outer]
+        # Gaps that are read along may reach chunks that do not exist. Any bytes will do there.
+        found = array.offsets[np.maximum(array.find(numbers), 0)]
+        array.file.read_ranges(found + within, end - begin, out, why)

@@ -1,0 +1,220 @@
+"""Where a dataset of an HDF5 or NetCDF-4 file lies, as h5py tells, and how its chunks decode."""
+
+from __future__ import annotations
+
+import array
+import io
+import math
+import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gds_store.errors import FormatError, StoreError, Unsupported
+from gds_store.extras import need
+from gds_store.formats.catalog import Entry
+from gds_store.formats.chunked import Chunked, Grid
+from gds_store.formats.cursor import Cursor
+from gds_store.formats.detection import HDF5_SIGNATURE
+from gds_store.formats.headers import Stored, checked_shape, listed, truncated
+from gds_store.formats.pieces import Pieces
+from gds_store.formats.selection import offsets_of, strides_of
+from gds_store.store.versions import OpenVersion
+
+_DEFLATE, _SHUFFLE = 1, 2
+_MAX_CHUNK_BYTES = 1 << 32  # the format's own limit, before HDF5 2.0
+
+
+def start_of(file: OpenVersion) -> int | None:
+    """Where the HDF5 data begins, which a block of the user's may precede, as MATLAB's does."""
+    for start in (0, *(512 << power for power in range(6))):
+        if file.read(start, len(HDF5_SIGNATURE)) == HDF5_SIGNATURE:
+            return start
+    return None
+
+
+def open_dataset(file: OpenVersion, start: int, name: str | None) -> Entry | Pieces:
+    h5py = _h5py()
+    with (
+        _translating("the HDF5 file is truncated or damaged"),
+        h5py.File(Cursor(file, start)) as root,
+    ):
+        dataset = _dataset(h5py, root, name)
+        plist, dtype = dataset.id.get_create_plist(), _dtype(h5py, dataset)
+        if dataset.is_virtual or dataset.external:
+            raise Unsupported(
+                f"the data of {dataset.name!r} lies in other files", fix="Open those."
+            )
+        if scaling := sorted({"scale_factor", "add_offset"} & set(dataset.attrs)):
+            message = f"{dataset.name!r} gives its stored values, without its {listed(scaling)}"
+            warnings.warn(message, stacklevel=2)
+        stored = Stored(0, dtype, checked_shape(dataset.shape, dtype.itemsize))
+        if not stored.nbytes:
+            return Entry(file, stored)
+        if dataset.chunks is None and (offset := dataset.id.get_offset()) is not None:
+            if (end := start + offset + stored.nbytes) > file.size:
+                raise truncated("its data", end, file.size)
+            return Entry(file, stored._replace(offset=start + offset))
+        fill = np.array(dataset.fillvalue, dtype)
+        if dataset.chunks is None:
+            # It was never written, or is so small that it lies in its header.
+            is_compact = plist.get_layout() == h5py.h5d.COMPACT
+            return _Held(file, stored, dataset[...] if is_compact else fill)
+        filters = tuple(plist.get_filter(i)[:3] for i in range(plist.get_nfilters()))
+        for code, *_ in filters:
+            if not h5py.h5z.filter_avail(code):
+                fix = "Import the package that has it, such as hdf5plugin."
+                raise Unsupported(f"{dataset.name!r} needs the HDF5 filter {code}", fix=fix)
+        codec = _Codec(dtype, dataset.chunks, fill, filters, file.path)
+        grid = _grid(dataset, start, file.size, codec)
+        return Chunked(file, stored, grid, fill, codec.decode if filters else None)
+
+
+def _h5py() -> Any:
+    return need("h5py", "reading HDF5", "hdf5")
+
+
+class _Refusal(Exception):
+    """Carries an error of ours past the translation of h5py's."""
+
+
+def _dataset(h5py: Any, root: Any, name: str | None) -> Any:
+    def names() -> list[str]:
+        found: list[str] = []
+        root.visititems(lambda key, it: found.append(key) if isinstance(it, h5py.Dataset) else None)
+        return found
+
+    if name is None:
+        if len(found := names()) != 1:
+            message = f"name must say which array to open; the file has {listed(found)}"
+            raise _Refusal(ValueError(message))
+        (name,) = found
+    item = root
+    for step in filter(None, name.split("/")):
+        link = item.get(step, getlink=True) if isinstance(item, h5py.Group) else None
+        if isinstance(link, h5py.ExternalLink):
+            raise Unsupported(f"{name!r} is a link into {link.filename!r}", fix="Open that file.")
+        item = None if link is None else item.get(step)
+    if not isinstance(item, h5py.Dataset):
+        raise _Refusal(KeyError(f"the file lacks an array {name!r}; it has {listed(names())}"))
+    return item
+
+
+def _dtype(h5py: Any, dataset: Any) -> np.dtype[Any]:
+    """Only if its items are in the file as they are in NumPy."""
+    dtype = dataset.dtype
+    is_plain = not (dtype.hasobject or dtype.shape or dataset.shape is None)
+    if not is_plain or (dtype.kind in "iuf" and not _is_same_type(h5py, dataset)):
+        cause = f"{dataset.name!r} holds {dtype}, whose items do not lie in the file as in an array"
+        raise Unsupported(cause, fix="Read it with h5py.")
+    return dtype if dtype.names else np.dtype(dtype.str)  # type: ignore[no-any-return]
+
+
+def _is_same_type(h5py: Any, dataset: Any) -> bool:
+    kind = dataset.id.get_type()
+    if isinstance(kind, h5py.h5t.TypeFloatID):
+        return bool(kind == h5py.h5t.py_create(dataset.dtype))
+    return (
+        not isinstance(kind, h5py.h5t.TypeIntegerID) or kind.get_precision() == 8 * kind.get_size()
+    )
+
+
+def _grid(dataset: Any, start: int, file_bytes: int, codec: _Codec) -> Grid:
+    if codec.nbytes > _MAX_CHUNK_BYTES:
+        raise FormatError(f"a chunk has {codec.nbytes} bytes, past the limit of {_MAX_CHUNK_BYTES}")
+    facts, chunk = array.array("q"), dataset.chunks
+    dataset.id.chunk_iter(lambda c: facts.extend((c.byte_offset, c.size, c.filter_mask, *c[0])))
+    table = np.array(facts).reshape(-1, 3 + len(chunk))
+    table = table[(table[:, 3:] < dataset.shape).all(axis=1)]  # It may have been shrunk.
+    counts = [-(-n // c) for n, c in zip(dataset.shape, chunk, strict=True)]
+    numbers = table[:, 3:] // chunk @ strides_of(counts, 1)
+    offsets, sizes, skipped = table[order := numbers.argsort(), :3].T
+    if (end := start + int((offsets + sizes).max(initial=0))) > file_bytes:
+        raise truncated("its data", end, file_bytes)
+    if not codec.filters and (sizes != codec.nbytes).any():
+        raise FormatError(f"a chunk does not have the {codec.nbytes} bytes that its shape needs")
+    return Grid(chunk, numbers[order], start + offsets, sizes, skipped)
+
+
+class _Held(Pieces):
+    """Its values, or the one that they all have, are in memory."""
+
+    def __init__(self, file: OpenVersion, stored: Stored, values: np.ndarray[Any, Any]) -> None:
+        self.file, self.stored, self.values = file, stored, values
+
+    def refiled(self, change: Any) -> _Held:
+        return _Held(change(self.file), self.stored, self.values)
+
+    def reads(self, picks: Any, place: Any) -> list[Any]:
+        if self.values.ndim:
+            _, axes, dtype, _ = selection = picks.selection(self.stored)
+            found = self.values.reshape(-1)[offsets_of(selection.offset, axes) // dtype.itemsize]
+            place.put(found.reshape(picks.lengths))
+        else:
+            place.put(np.broadcast_to(self.values, picks.lengths))
+        return []
+
+
+class _Codec(NamedTuple):
+    dtype: np.dtype[Any]
+    chunk: tuple[int, ...]
+    fill: np.ndarray[Any, Any]
+    filters: tuple[tuple[int, int, tuple[int, ...]], ...]
+    path: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.chunk) * self.dtype.itemsize
+
+    def decode(self, data: Any, skipped: int) -> Any:
+        """The usual filters are undone here, on any number of threads. h5py works on one."""
+        codes = [code for bit, (code, *_) in enumerate(self.filters) if not skipped >> bit & 1]
+        with _translating("a chunk is damaged", self.path):
+            if codes not in ([], [_DEFLATE], [_SHUFFLE], [_SHUFFLE, _DEFLATE]):
+                return self._by_h5py(data, skipped)
+            if _DEFLATE in codes:
+                data = (stream := zlib.decompressobj()).decompress(data, self.nbytes + 1)
+                if not stream.eof:
+                    raise ValueError("it ends early, or is too long")
+            if len(data) != self.nbytes:
+                raise ValueError(f"it has {len(data)} bytes, and needs {self.nbytes}")
+        if _SHUFFLE not in codes:
+            return data
+        planes = np.frombuffer(data, np.uint8).reshape(self.dtype.itemsize, -1)
+        return np.stack(list(planes), axis=1)
+
+    def _by_h5py(self, data: Any, skipped: int) -> Any:
+        """It is made the one chunk of a dataset in memory."""
+        h5py = _h5py()
+        plist = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        for spec in self.filters:
+            plist.set_filter(*spec)
+        layout = {"chunks": self.chunk, "dcpl": plist, "fillvalue": self.fill}
+        with h5py.File(image := io.BytesIO(), "w") as root:
+            dataset = root.create_dataset("chunk", self.chunk, self.dtype, **layout)
+            dataset.id.write_direct_chunk((0,) * len(self.chunk), data, skipped)
+        with h5py.File(image) as root:
+            return root["chunk"][...]
+
+
+@contextmanager
+def _translating(cause: str, path: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except _Refusal as refusal:
+        raise refusal.args[0] from None
+    except StoreError:
+        raise
+    except (
+        OSError,
+        KeyError,
+        ValueError,
+        TypeError,
+        RuntimeError,
+        OverflowError,
+        zlib.error,
+    ) as error:
+        raise FormatError(f"{cause} ({str(error)[:200]})", path=path) from error

@@ -1,0 +1,121 @@
+"""Opens an array in a file of any format, or in several."""
+
+from __future__ import annotations
+
+import copy
+import math
+import warnings
+from contextlib import closing
+from typing import Any, Literal
+
+from gds_store import checks
+from gds_store.errors import FormatError, Operation, Unsupported
+from gds_store.formats import hdf5
+from gds_store.formats.catalog import Catalog, Entry, with_catalog
+from gds_store.formats.detection import HEAD_BYTES, format_of
+from gds_store.formats.headers import Stored, checked_shape, listed, truncated
+from gds_store.formats.lazy import LazyArray
+from gds_store.formats.pieces import Joined, Pieces
+from gds_store.memory.allocators import NUMPY
+from gds_store.store import Store
+from gds_store.store.locations import Location, locate, naming
+from gds_store.store.versions import OpenVersion
+from gds_store.workers import for_each, io_depth
+
+
+def open_array(
+    url: Location | list[Location],
+    *,
+    name: str | None = None,
+    dtype: Any = None,
+    shape: int | tuple[int, ...] | None = None,
+    offset: int = 0,
+    device: str | None = None,
+    framework: Literal["torch", "jax"] | None = None,
+) -> LazyArray:
+    """Open an array of a .npy, HDF5, NetCDF-4 or raw file, or a tensor of what `load` reads.
+
+    Args:
+        url: As for `load`; or a list of such, whose arrays are joined on the first axis.
+        name: Which array. It may be left out where there is only one.
+        dtype: Take the file as raw items of this dtype, in C order.
+        shape: Of a raw file; by default flat. One length may be -1, for as many as there are.
+        offset: Where a raw file's items begin, in bytes.
+        device, framework: As for `load`.
+
+    Raises:
+        KeyError: There is no array of that name.
+        FormatError: The file is damaged, or a raw one does not fit the shape.
+        Unsupported: The array cannot be read in parts, as a compressed member of .npz cannot.
+    """
+    if dtype is None and (shape is not None or offset):
+        raise TypeError("shape and offset are for a raw file, which needs a dtype too")
+    if dtype is not None and name is not None:
+        raise TypeError("a raw file holds one array, which has no name")
+    if not (urls := url if isinstance(url, list) else [url]):
+        raise ValueError("there are no files to join")
+    parts: list[Any] = [None] * len(urls)
+
+    def open_part(number: int) -> None:
+        store, path = locate(urls[number])
+        store = copy.copy(store)  # Like an open file, the array outlives the store's `close`.
+        with naming(urls[number]), Operation("open_array", path):
+            is_raw = dtype is not None
+            parts[number] = (
+                _raw(store, path, dtype, shape, offset) if is_raw else _named(store, path, name)
+            )
+
+    for_each(open_part, range(len(urls)), min(len(urls), io_depth()))
+    source = Joined(parts) if isinstance(url, list) else parts[0]
+    settings = source.file.store.settings
+    device = settings.device if device is None else device
+    return LazyArray(source, device, framework or settings.framework)
+
+
+def _named(store: Store, path: str, name: str | None) -> Entry | Pieces:
+    def otherwise(file: OpenVersion) -> Entry | Pieces | None:
+        start = hdf5.start_of(file)
+        return None if start is None else hdf5.open_dataset(file, start, name)
+
+    def work(catalog: Catalog) -> Entry | Pieces:
+        return _entry(catalog, name)
+
+    return with_catalog("open_array", store, path, work, lasting=True, otherwise=otherwise)
+
+
+def _entry(catalog: Catalog, name: str | None) -> Entry:
+    if catalog.is_array and name is not None:
+        raise KeyError(f"a .npy file holds one array, which has no name such as {name!r}")
+    names = list(catalog.names) if name is None else [name]
+    if len(names) != 1:
+        raise ValueError(f"name must say which array to open; the file has {listed(names)}")
+    catalog.require(names)
+    (entry,) = catalog.entries(names)
+    if entry.compressed:
+        raise Unsupported(
+            f"member {names[0]!r} is compressed, so it cannot be read in parts",
+            fix="Use load, or save it with numpy.savez.",
+        )
+    return entry
+
+
+def _raw(store: Store, path: str, dtype: Any, shape: Any, offset: int) -> Entry:
+    dtype, offset = NUMPY.dtype(dtype), checks.natural("offset", offset)
+    given = [-1] if shape is None else shape if isinstance(shape, tuple | list) else [shape]
+    lengths = [checks.integer("shape", length) for length in given]
+    if lengths.count(-1) > 1 or min(lengths, default=0) < -1 or {-1, 0} <= set(lengths):
+        raise ValueError(f"shape must be lengths, of which one may be -1, and not {shape}")
+    with closing(OpenVersion(store, path, lasting=True, head_bytes=HEAD_BYTES)) as file:
+        if not offset and format_of(file.head) == "npy":
+            warnings.warn(f"{path!r} is a .npy file, whose header is read as items", stacklevel=2)
+    if offset > file.size:
+        raise truncated("its offset", offset, file.size)
+    if -1 in lengths:
+        row_bytes = -math.prod(lengths) * dtype.itemsize
+        lengths[lengths.index(-1)], odd = divmod(file.size - offset, row_bytes)
+        if odd:
+            raise FormatError(f"it ends with {odd} bytes that are no whole row of {row_bytes}")
+    shape = checked_shape([*lengths, *dtype.shape], dtype.base.itemsize)
+    if (end := offset + (stored := Stored(offset, dtype.base, shape)).nbytes) > file.size:
+        raise truncated("its shape", end, file.size)
+    return Entry(file, stored)

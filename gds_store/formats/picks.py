@@ -1,0 +1,89 @@
+"""An index as coordinates, for arrays whose items lie in several pieces."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gds_store.formats.headers import Stored
+from gds_store.formats.places import Place
+from gds_store.formats.selection import Axis, Selection, select, strides_in, strides_of
+from gds_store.memory.borrow import borrow
+from gds_store.ranges import Int64s
+
+
+class Move(NamedTuple):
+    """An axis of the result. Its place `i` adds `i * step` to the coordinates, or `table[i]`."""
+
+    length: int
+    step: Int64s
+    table: Int64s | None
+
+    def offsets(self) -> Int64s:
+        return np.outer(np.arange(self.length), self.step) if self.table is None else self.table
+
+    @property
+    def moved(self) -> Any:
+        """For each of the array's axes, whether this one changes its coordinate."""
+        return self.step != 0 if self.table is None else self.table.any(axis=0)
+
+
+class Picks(NamedTuple):
+    """As a `Selection`, with coordinates for offsets."""
+
+    first: Int64s
+    moves: tuple[Move, ...]
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def of(shape: tuple[int, ...], index: Any) -> Picks:
+        """Raises `IndexError` where NumPy would."""
+        if not shape:
+            return Picks(np.zeros(0, np.int64), (), ())
+        units = np.eye(len(shape), dtype=int).tolist()
+        each = [select(Stored(0, np.dtype("u1"), shape, strides=(*u,)), index) for u in units]
+        moves = []
+        for axes in zip(*(selection.axes for selection in each), strict=True):
+            table = None if axes[0].table is None else np.column_stack([a.offsets() for a in axes])
+            moves.append(Move(axes[0].length, np.array([axis.step for axis in axes]), table))
+        return Picks(np.array([s.offset for s in each]), tuple(moves), each[0].shape)
+
+    @property
+    def lengths(self) -> list[int]:
+        return [move.length for move in self.moves]
+
+    def selection(self, stored: Stored, origin: Int64s | int = 0) -> Selection:
+        """In a piece of the array, which begins at those coordinates."""
+        strides = np.array(strides_in(stored))
+        axes = [
+            Axis(length, int(step @ strides), None if table is None else table @ strides)
+            for length, step, table in self.moves
+        ]
+        offset = stored.offset + int((self.first - origin) @ strides)
+        return Selection(offset, tuple(axes), stored.dtype, tuple(self.lengths))
+
+    def only(self, axis: int, places: Int64s) -> Picks:
+        """Along an axis that has no table, the places must follow one another."""
+        _, step, table = self.moves[axis]
+        move = Move(len(places), step, None if table is None else table[places])
+        moves = (*self.moves[:axis], move, *self.moves[axis + 1 :])
+        return Picks(self.first + places[0] * step, moves, tuple(move.length for move in moves))
+
+
+def grouped(keys: Int64s) -> Iterator[tuple[int, Int64s]]:
+    """Each key, and the places that have it, in order."""
+    order = keys.argsort(kind="stable")
+    for places in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
+        yield int(keys[places[0]]), places
+
+
+def part_of(place: Place, lengths: list[int], axis: int, first: int, count: int) -> Place:
+    """Of a place for a result of these lengths, so many places along one axis."""
+    strides = place.strides or strides_of(lengths, place.dtype.itemsize)
+    if place.strides or math.prod(lengths[:axis]) > 1:
+        return place._replace(strides=strides, start=place.start + first * strides[axis])
+    memory = borrow(place.flat, writable=True)
+    return Place(memory.stretches([first * strides[axis]], count * strides[axis]), place.dtype)

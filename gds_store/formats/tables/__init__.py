@@ -1,0 +1,1 @@
+"""Parquet and Arrow IPC. Only `table` and `reading` can be imported without pyarrow."""

@@ -1,0 +1,60 @@
+"""Columns in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from gds_store.memory.allocators import Array
+
+
+class Categories(list[Any]):
+    """The strings that a column's codes stand for. An array of codes gives an array of them."""
+
+    def __getitem__(self, index: Any) -> Any:
+        if not getattr(index, "ndim", 0):
+            return super().__getitem__(int(index) if hasattr(index, "ndim") else index)
+        words = np.empty(len(self), object)
+        words[:] = self
+        return words[np.array(index.tolist(), np.int64)]
+
+
+class Table(Mapping[str, Array]):
+    """A mapping from names to columns, which are arrays of one length.
+
+    Attributes:
+        valid: For each column with nulls, an array that is false at them. The column is 0 there.
+        categories: For each column of strings, the list that its int32 codes point into.
+        types: Each column's pyarrow type, which tells the unit of a time that is held as integers.
+    """
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __init__(
+        self,
+        columns: dict[str, Array],
+        valid: dict[str, Array],
+        categories: dict[str, Categories],
+        types: dict[str, Any],
+    ) -> None:
+        self._columns = columns
+        self.valid, self.categories, self.types = valid, categories, types
+
+    def __getitem__(self, name: str) -> Array:
+        return self._columns[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (*self._columns.values(), *self.valid.values()))
+
+    def __repr__(self) -> str:
+        rows = next((len(column) for column in self._columns.values()), 0)
+        return f"<Table of {rows:,} rows: {', '.join(self)}>"

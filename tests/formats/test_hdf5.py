@@ -1,0 +1,178 @@
+"""HDF5, NetCDF-4, raw and joined arrays, beside h5py and NumPy."""
+
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+import gds_store as gs
+from gds_store.formats import chunked
+from tests.formats.samples import assert_same, numbers, to_numpy
+from tests.support import MIB, optional
+
+h5py = optional("h5py")
+
+FILTERS = [
+    {},
+    {},
+    {"compression": "gzip"},
+    {"compression": "gzip", "shuffle": True},
+    {"compression": "lzf", "shuffle": True, "fletcher32": True},
+]
+
+
+def indices(shape):
+    rows = hnp.arrays("i8", st.integers(0, 6), elements=st.integers(-shape[0], shape[0] - 1))
+    return (
+        hnp.basic_indices(shape, allow_newaxis=True)
+        | rows
+        | hnp.integer_array_indices(shape)
+        | st.tuples(st.just(...), hnp.arrays(bool, shape[-1]))
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", "auto"])
+@given(hnp.array_shapes(max_dims=3, max_side=7), st.sampled_from(["f4", ">i2", "u1"]), st.data())
+def test_any_index_of_any_layout(tmp_path, monkeypatch, device, shape, dtype, data):
+    monkeypatch.setattr(chunked, "SLAB_BYTES", data.draw(st.sampled_from([16, MIB])))
+    layout = {"fillvalue": 9}
+    if data.draw(st.integers(0, 4)):
+        layout["chunks"] = tuple(data.draw(st.integers(1, length)) for length in shape)
+        layout |= data.draw(st.sampled_from(FILTERS))
+    path, values = tmp_path / "a.h5", numbers(*shape, dtype=dtype)
+    with h5py.File(path, "w", userblock_size=data.draw(st.sampled_from([0, 1024]))) as file:
+        dataset = file.create_dataset("group/t", shape, dtype, **layout)
+        if written := data.draw(st.sampled_from([99, 99, 1, 0])):
+            dataset[:written] = values[:written]
+        expected = dataset[...]
+    lazy = pickle.loads(pickle.dumps(gs.open_array(path, name="group/t", device=device)))
+    for _ in range(4):
+        index = data.draw(indices(shape))
+        assert_same(lazy[index], expected[index])
+
+
+@pytest.mark.parametrize("device", ["cpu", "auto"])
+@given(st.lists(st.integers(0, 4), min_size=1, max_size=4).filter(sum), st.data())
+def test_any_index_of_joined_files(tmp_path, device, lengths, data):
+    inner = data.draw(hnp.array_shapes(min_dims=0, max_dims=2, max_side=3))
+    expected, paths = numbers(sum(lengths), *inner), []
+    for number, part in enumerate(np.split(expected, np.cumsum(lengths)[:-1])):
+        paths.append(path := tmp_path / f"{number}.npy")
+        match data.draw(st.sampled_from(["plain", "plain", "odd", "hdf5"])):
+            case "hdf5":
+                with h5py.File(path, "w") as file:
+                    file.create_dataset("t", data=part, compression="gzip" if len(part) else None)
+            case kind:
+                np.save(path, part.astype(">f4", order="F") if kind == "odd" else part)
+    lazy = gs.open_array(paths, device=device)
+    for _ in range(4):
+        index = data.draw(indices(expected.shape))
+        assert_same(lazy[index], expected[index])
+    batches = gs.Flow.from_rows(lazy, rows=3).map_gpu(lambda batch: batch).collect()
+    assert_same(np.concatenate([*map(to_numpy, batches)]), expected)
+
+
+@pytest.mark.parametrize("chunks", [None, (4, 2048), (64, 1024)])
+def test_unfiltered_rows_are_one_transfer_straight_to_the_gpu(working_cufile, tmp_path, chunks):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("t", data=(values := numbers(256, 2048)), chunks=chunks)
+        file.create_dataset("z", data=values, compression="gzip")
+    store = gs.Store(tmp_path, gds="require", on_transfer=(transfers := []).append)
+    lazy, rows = gs.open_array((store, "a.h5"), name="t"), [200, 3, 77]
+    transfers.clear()
+    assert_same(lazy[rows], values[rows])
+    assert [(t.route, t.nbytes) for t in transfers] == [("cufile", values[rows].nbytes)]
+    with pytest.raises(gs.GdsUnavailable, match="on the host"):
+        gs.open_array((store, "a.h5"), name="z")[0]
+
+
+@pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")
+def test_netcdf_from_a_bucket(tmp_path, s3):
+    with optional("netCDF4").Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("time"), file.createDimension("x", 50)
+        for name in ("t", "packed"):
+            variable = file.createVariable(name, "f4", ("time", "x"), zlib=True, fletcher32=True)
+            variable[3:9] = numbers(6, 50)
+        variable.scale_factor = 0.5
+    s3.put("a.nc", path.read_bytes())
+    location = gs.Store(s3.url, options=s3.options), "a.nc"
+    with h5py.File(path) as file:
+        assert_same(gs.open_array(location, name="t")[:], file["t"][:])
+    with pytest.warns(UserWarning, match="without its 'scale_factor'"):
+        gs.open_array(location, name="packed")
+
+
+def test_other_kinds_of_dataset(tmp_path):
+    records = np.array([(1, 2.0), (3, 4.0)], [("a", "u1"), ("b", "f8")])
+    compact = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    compact.set_layout(h5py.h5d.COMPACT)
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file["records"], file["flags"], file["one"], file["half"] = (
+            records,
+            [True, False],
+            7,
+            np.ones(2, "f2"),
+        )
+        file.create_dataset("compact", data=numbers(3, 2), dcpl=compact)
+        file.create_dataset("scaled", data=numbers(9, dtype="i4"), scaleoffset=0)
+        for name in (names := list(file)):
+            assert file[name][...].size
+        expected = {name: file[name][...] for name in names}
+        file["text"], file["away"] = ["a", "bc"], h5py.ExternalLink("other.h5", "one")
+    for name, values in expected.items():
+        assert_same(gs.open_array(path, name=name, device="cpu")[...], values)
+    for name, error in {
+        "text": gs.Unsupported,
+        "away": gs.Unsupported,
+        "typo": KeyError,
+        None: ValueError,
+    }.items():
+        with pytest.raises(error, match=name or "name must say"):
+            gs.open_array(path, name=name)
+
+
+def test_damage_is_a_format_error(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        at = file.create_dataset("t", data=numbers(999), compression="gzip").id.get_chunk_info(0)
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-9])
+    with pytest.raises(gs.FormatError, match="truncated"):
+        gs.open_array(path)
+    path.write_bytes(whole[: at.byte_offset + 9] + bytes(9) + whole[at.byte_offset + 18 :])
+    with pytest.raises(gs.FormatError, match="a chunk is damaged"):
+        gs.open_array(path)[0]
+
+
+def test_raw_files(tmp_path):
+    (values := numbers(25, dtype="u2")).tofile(path := tmp_path / "train.bin")
+    assert_same(gs.open_array(path, dtype="uint16")[5:], values[5:])
+    assert_same(gs.open_array(path, dtype="u2", shape=(3, -1), offset=2)[1], values[9:17])
+    assert gs.open_array([path, path], dtype="u2", shape=(-1, 5)).shape == (10, 5)
+    for options, words in [
+        ({"shape": (-1, 2)}, "no whole row"),
+        ({"shape": 1 << 50}, "truncated"),
+        ({"offset": 52}, "truncated"),
+    ]:
+        with pytest.raises(gs.FormatError, match=words):
+            gs.open_array(path, dtype="u2", **options)
+    with pytest.raises(TypeError, match="needs a dtype"):
+        gs.open_array(path, offset=2)
+
+
+def test_files_that_cannot_be_joined(tmp_path):
+    np.save(tmp_path / "a.npy", numbers(2, 3)), np.save(tmp_path / "b.npy", numbers(2, 4))
+    with pytest.raises(ValueError, match=r"'b.npy' is float32\[2, 4\]"):
+        gs.open_array([tmp_path / "a.npy", tmp_path / "b.npy"])
+
+
+def test_shuffled_rows_of_joined_files_are_one_transfer_for_each(tmp_path):
+    store = gs.Store(tmp_path, on_transfer=(transfers := []).append)
+    for number in (0, 1):
+        np.save(tmp_path / f"{number}.npy", numbers(50, 99, start=number * 4950))
+    lazy = gs.open_array([(store, "0.npy"), (store, "1.npy")])
+    transfers.clear()
+    assert_same(lazy[rows := np.random.default_rng(0).permutation(100)], numbers(100, 99)[rows])
+    assert len(transfers) == 2
