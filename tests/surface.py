@@ -19,6 +19,7 @@ MODULES = [
     "gds_store.batching",
     "gds_store.schedule",
     "gds_store.adapters.torch",
+    "gds_store.adapters.transformers",
 ]
 # Their methods are those of another library's interface, which their pages describe.
 STAND_INS = ["gds_store.adapters.fsspec", "gds_store.adapters.opendal", "gds_store.adapters.zarr"]
@@ -28,6 +29,8 @@ RESULTS = {
     "files": ["ReadFile", "WriteFile"],
     "routes.choice": ["Choice"],
     "formats.lazy": ["LazyArray"],
+    "formats.tensors": ["Tensors"],
+    "formats.tables.table": ["Table"],
     "layers.metrics": ["Totals"],
     "cache.tiers": ["Stats", "TierStats"],
     "flow.report": ["Report", "StageReport"],

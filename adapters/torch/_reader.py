@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.planner import LoadItemType
 from gds_store.errors import Changed, FormatError, Operation, Unsupported
 from gds_store.formats import filling, pytorch, zips
 from gds_store.formats.catalog import Entry
+from gds_store.formats.cursor import heads
 from gds_store.formats.headers import NAMELESS, truncated
 from gds_store.store.locations import Location
 from gds_store.store.versions import OpenVersion
@@ -110,7 +111,7 @@ class _Chunks:
         offsets, lengths = np.array([(chunk.offset, chunk.length) for _, chunk in wanted]).T
         is_tensor = [item.type != LoadItemType.BYTE_IO for item, _ in wanted]
         sizes: Any = np.where(is_tensor, np.minimum(lengths, _HEAD_BYTES), lengths)
-        found: list[Any] = zips.heads(file, offsets, sizes)
+        found: list[Any] = heads(file, offsets, sizes)
 
         def parse(number: int) -> None:
             found[number] = self._entry(file, wanted[number][1], found[number])

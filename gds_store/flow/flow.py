@@ -97,7 +97,7 @@ class Flow:
         *,
         columns: Iterable[str] | None = None,
         filter: Any = None,
-        rows: int = 1 << 20,
+        rows: int = 1 << 17,
     ) -> Flow:
         """What `read_table` gives, in tables of `rows` on the store's device, but for the last.
 

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import io
 import os
+from itertools import pairwise
 from typing import Any
 
 from gds_store.errors import FormatError
+from gds_store.memory import host
+from gds_store.memory.regions import host_memory
+from gds_store.ranges import Int64s
 from gds_store.store.versions import OpenVersion
 
 
@@ -75,3 +79,10 @@ class Cursor(io.RawIOBase):
         data = self.read(len(view))
         view[: len(data)] = data
         return len(data)
+
+
+def heads(file: OpenVersion, offsets: Int64s, sizes: Int64s) -> list[bytes]:
+    """Short ranges, in one transfer."""
+    packed = host.empty(int(sizes.sum())).data
+    file.read_ranges(offsets, sizes, host_memory(packed))
+    return [bytes(packed[a:b]) for a, b in pairwise([0, *sizes.cumsum().tolist()])]

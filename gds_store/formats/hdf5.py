@@ -17,7 +17,7 @@ from gds_store.errors import FormatError, StoreError, Unsupported
 from gds_store.extras import need
 from gds_store.formats.catalog import Entry
 from gds_store.formats.chunked import Chunked, Grid
-from gds_store.formats.cursor import Cursor
+from gds_store.formats.cursor import Cursor, heads
 from gds_store.formats.detection import HDF5_SIGNATURE
 from gds_store.formats.headers import Stored, checked_shape, listed, truncated
 from gds_store.formats.pieces import Pieces
@@ -25,6 +25,7 @@ from gds_store.formats.selection import offsets_of, strides_of
 from gds_store.store.versions import OpenVersion
 
 _DEFLATE, _SHUFFLE = 1, 2
+_CHILDREN = 64  # for which a node of the tree has room, unless its writer chose otherwise
 _MAX_CHUNK_BYTES = 1 << 32  # the format's own limit, before HDF5 2.0
 
 
@@ -40,7 +41,7 @@ def open_dataset(file: OpenVersion, start: int, name: str | None) -> Entry | Pie
     h5py = _h5py()
     with (
         _translating("the HDF5 file is truncated or damaged"),
-        h5py.File(Cursor(file, start)) as root,
+        h5py.File(_Source(file, start)) as root,
     ):
         dataset = _dataset(h5py, root, name)
         plist, dtype = dataset.id.get_create_plist(), _dtype(h5py, dataset)
@@ -75,6 +76,33 @@ def open_dataset(file: OpenVersion, start: int, name: str | None) -> Entry | Pie
 
 def _h5py() -> Any:
     return need("h5py", "reading HDF5", "hdf5")
+
+
+class _Source(Cursor):
+    """h5py walks the tree of a dataset's chunks node by node, which would be a request for each.
+
+    So when it reads a branch, what look like that one's children are fetched in one batch.
+    """
+
+    def __init__(self, file: OpenVersion, start: int) -> None:
+        super().__init__(file, start)
+        self._nodes: dict[int, bytes] = {}
+
+    def read(self, nbytes: int | None = -1, /) -> bytes:
+        offset = self.tell()
+        if len(node := self._nodes.pop(offset, b"")) == nbytes:
+            self.seek(offset + len(node))
+        else:
+            node = super().read(nbytes)
+        # A signature, the kind of tree, the level, a count, two siblings; then keys and children.
+        if node.startswith(b"TREE\1") and len(node) > 24 and node[5]:
+            words = np.frombuffer(node, "<i8", len(node) // 8)[3:]
+            step = (len(words) + 1) // (_CHILDREN + 1) or 1
+            children = words[step - 1 :: step][: int.from_bytes(node[6:8], "little")]
+            children = children[(children >= 0) & (children <= self.size - len(node))]
+            found = heads(self.file, self.start + children, np.full(len(children), len(node)))
+            self._nodes.update(zip(children.tolist(), found, strict=True))
+        return node
 
 
 class _Refusal(Exception):

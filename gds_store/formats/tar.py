@@ -24,7 +24,8 @@ _STEP_BYTES = 1 << 20
 def samples(source: Any, *, is_streamed: bool) -> Iterator[tuple[dict[str, Any], int]]:
     """Each with its size. Members that follow one another and share a key make one.
 
-    A member is its bytes if the source is streamed or compressed, and else an offset and a size.
+    A member is a view of its bytes if the source is streamed or compressed, and else an offset
+    and a size.
     """
     try:
         yield from _samples(source, is_streamed)
@@ -81,8 +82,7 @@ def _read(file: Any, offset: int, nbytes: int, is_checked: bool) -> host.Bytes:
     """Memory for a size that could not be checked is taken only as the bytes come."""
     file.seek(offset)
     if is_checked:
-        file.readinto((data := host.empty(nbytes)).data)
-        return data
+        return file.view(nbytes)  # type: ignore[no-any-return]
     grown = bytearray()
     while len(grown) < nbytes:
         if not (piece := file.read(min(nbytes - len(grown), _STEP_BYTES))):
@@ -120,6 +120,15 @@ class Streamed(io.RawIOBase):
         left = max(self.size - self._position, 0)
         self.readinto(memoryview(data := bytearray(left if nbytes < 0 else min(nbytes, left))))
         return bytes(data)
+
+    def view(self, nbytes: int) -> host.Bytes:
+        """The next bytes, with no copy if they lie in one window."""
+        at = self._position - self._start
+        if 0 <= at <= len(self._window) - nbytes:
+            self._position += nbytes
+            return np.frombuffer(self._window, np.uint8, nbytes, at)
+        self.readinto((data := host.empty(nbytes)).data)
+        return data
 
     def readinto(self, out: Any, /) -> int:
         rest = memoryview(out)[: max(self.size - self._position, 0)]

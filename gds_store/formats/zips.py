@@ -16,9 +16,7 @@ from typing import IO, NamedTuple, cast
 import numpy as np
 
 from gds_store.errors import FormatError, StoreError
-from gds_store.formats.cursor import Cursor
-from gds_store.memory import host
-from gds_store.memory.regions import host_memory
+from gds_store.formats.cursor import Cursor, heads
 from gds_store.ranges import Int64s
 from gds_store.store.versions import OpenVersion
 
@@ -83,13 +81,6 @@ class Archive:
         _, name_bytes, extra_bytes = _LOCAL_HEADER.unpack_from(glance)
         skip = _LOCAL_HEADER.size + name_bytes + extra_bytes
         return Member(self._cursor.start + info.header_offset + skip, glance[skip:], None)
-
-
-def heads(file: OpenVersion, offsets: Int64s, sizes: Int64s) -> list[bytes]:
-    """Short ranges, in one transfer."""
-    packed = host.empty(int(sizes.sum())).data
-    file.read_ranges(offsets, sizes, host_memory(packed))
-    return [bytes(packed[a:b]) for a, b in pairwise([0, *sizes.cumsum().tolist()])]
 
 
 def _check(member: zipfile.ZipInfo) -> None:

@@ -176,3 +176,11 @@ def test_shuffled_rows_of_joined_files_are_one_transfer_for_each(tmp_path):
     transfers.clear()
     assert_same(lazy[rows := np.random.default_rng(0).permutation(100)], numbers(100, 99)[rows])
     assert len(transfers) == 2
+
+
+def test_the_tree_of_many_chunks_takes_few_transfers(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w", libver="earliest") as file:
+        file.create_dataset("t", data=(values := numbers(3000, 1024)), chunks=(1, 1024))
+    store = gs.Store(tmp_path, device="cpu", on_transfer=(transfers := []).append)
+    assert_same(gs.open_array((store, "a.h5"))[::7], values[::7])
+    assert len(transfers) < 10

@@ -8,7 +8,9 @@ import threading
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from gds_store.errors import Changed, GdsUnavailable, Operation
 from gds_store.flow.ahead import Ahead
@@ -18,9 +20,9 @@ from gds_store.flow.sources.stored import Recorded, matching, shuffled
 from gds_store.formats import tar
 from gds_store.formats.cursor import Cursor
 from gds_store.memory import host
-from gds_store.memory.borrow import borrow
 from gds_store.memory.caller import Caller
-from gds_store.memory.regions import host_memory
+from gds_store.memory.copies import copy
+from gds_store.memory.regions import HostRegion, Memory, host_memory
 from gds_store.store import Store
 from gds_store.store.versions import OpenVersion
 from gds_store.workers import check_cancelled
@@ -28,6 +30,18 @@ from gds_store.workers import check_cancelled
 WINDOW_BYTES = 8 << 20
 # Samples are handled in blocks of so many and so large. A seed shuffles each block.
 _BLOCK, _SHUFFLED_BLOCK = (64, 4 << 20), (1024, 64 << 20)
+
+
+class _Block(NamedTuple):
+    """Numbered samples, and the bytes of all their members, perhaps as views of a window."""
+
+    samples: list[tuple[int, dict[str, Any]]]
+    values: list[host.Bytes]
+    is_own: bool
+
+
+def _memory(arrays: list[host.Bytes]) -> Memory:
+    return Memory([HostRegion([array.data for array in arrays if len(array)])], [])
 
 
 class TarFeed(Recorded):
@@ -56,6 +70,15 @@ class TarFeed(Recorded):
         return index // groups, count // groups
 
     def items(self, share: slice, as_parts: bool, caller: Caller) -> Generator[Item, None, None]:
+        # Parsing holds the GIL, and copying does not.
+        ahead = Ahead(self._finished, len, caller, threads=1, least=2, limit_bytes=0)
+        with closing(self._wanted(share, caller)) as blocks, closing(ahead.results(blocks)) as done:
+            for items in done:
+                items.reverse()
+                while items:
+                    yield items.pop()
+
+    def _wanted(self, share: slice, caller: Caller) -> Generator[_Block, None, None]:
         numbers, number, windows = range(1 << 62)[share], 0, None
         with ExitStack() as stack:
             for position, shard in enumerate(self._shards):
@@ -66,8 +89,7 @@ class TarFeed(Recorded):
                     for block in self._blocks(source):
                         wanted = [(n, s) for n, s in enumerate(block, number) if n in numbers]
                         number += len(block)
-                        del block
-                        yield from self._finished(source, wanted)
+                        yield self._fetched(source, wanted)
 
     def _source(self, shard: Any, windows: Iterator[host.Bytes] | None) -> Any:
         if windows is not None:
@@ -93,18 +115,31 @@ class TarFeed(Recorded):
         salt = hashlib.blake2b(ascii((self._seed, block[0][tar.KEY])).encode(), digest_size=8)
         return [block[n] for n in shuffled(len(block), int.from_bytes(salt.digest()))]
 
-    def _finished(self, source: Any, wanted: list[tuple[int, dict[str, Any]]]) -> Iterator[Item]:
-        slots = [(sample, key) for _, sample in wanted for key in sample if key != tar.KEY]
-        values = [sample[key] for sample, key in slots]
-        if values and isinstance(values[0], tuple):
-            offsets, sizes = zip(*values, strict=True)
-            values = [host.empty(size) for size in sizes]
-            source.file.read_ranges(offsets, sizes, borrow(values, writable=True), self._detour)
+    def _fetched(self, source: Any, samples: list[tuple[int, dict[str, Any]]]) -> _Block:
+        values = [value for _, sample in samples for key, value in sample.items() if key != tar.KEY]
+        if not (values and isinstance(values[0], tuple)):
+            return _Block(samples, values, is_own=False)
+        offsets, sizes = zip(*values, strict=True)
+        values = [host.empty(size) for size in sizes]
+        source.file.read_ranges(offsets, sizes, _memory(values), self._detour)
+        return _Block(samples, values, is_own=True)
+
+    def _finished(self, block: _Block) -> list[Item]:
+        samples, values, is_own = block
+        if not (is_own or self.allocator.gpu):
+            views, values = values, [np.empty(len(view), np.uint8) for view in values]
+            copy(_memory(views), _memory(values))
         staging_bytes = self.store.settings.tuning.staging_bytes
-        arrays = self.allocator.take_all(values, staging_bytes) if values else []
-        for (sample, key), array in zip(slots, arrays, strict=True):
-            sample[key] = self.allocator.finish(array)
-        return ((sample, number) for number, sample in wanted)
+        arrays = map(
+            self.allocator.finish, self.allocator.take_all(values, staging_bytes) if values else ()
+        )
+        return [
+            (
+                {key: value if key == tar.KEY else next(arrays) for key, value in sample.items()},
+                number,
+            )
+            for number, sample in samples
+        ]
 
     @property
     def _detour(self) -> str | None:

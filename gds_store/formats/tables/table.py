@@ -53,6 +53,7 @@ class Table(Mapping[str, Array]):
 
     @property
     def nbytes(self) -> int:
+        """Of the columns and the masks."""
         return sum(array.nbytes for array in (*self._columns.values(), *self.valid.values()))
 
     def __repr__(self) -> str:
