@@ -1,4 +1,4 @@
-# Two targets, "cpu" and "cuda". docs/containers.md says how to build and run them.
+# Two targets, "cpu" and "cuda", from the wheel of `make wheel`. See docs/containers.md.
 
 # Any Debian or Ubuntu whose python3 is 3.11 or later.
 ARG BASE=debian:bookworm-slim
@@ -14,18 +14,17 @@ RUN apt-get update \
 FROM python AS build-cpu
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        g++ python3-dev python3-pip
+        python3-pip
 # For a package mirror. They do not reach the final images.
 ARG PIP_INDEX_URL
 ARG PIP_CERT
 # Such as "dask,zarr".
 ARG EXTRAS=""
 ENV PIP_NO_CACHE_DIR=1 PIP_PYTHON=/opt/gds-store/bin/python
-COPY pyproject.toml README.md LICENSE /src/
-COPY gds_store /src/gds_store
-COPY adapters /src/adapters
-COPY native /src/native
-RUN python3 -m venv --without-pip /opt/gds-store && pip install "/src${EXTRAS:+[$EXTRAS]}"
+COPY dist /dist
+RUN python3 -m venv --without-pip /opt/gds-store \
+    && pip install --no-index --no-deps --find-links /dist gds-store \
+    && pip install --only-binary :all: "gds-store${EXTRAS:+[$EXTRAS]}"
 
 FROM build-cpu AS build-cuda
 ARG PIP_INDEX_URL

@@ -5,9 +5,12 @@
 # make gpu-report  write the tests' outcome, doctor and bench into one file
 # make bench       compare with other libraries
 # make campaign    the long run of tests/campaign
-# make installs    install a wheel and the git URL into clean environments, and try them
+# make wheel       build a manylinux wheel for PYTHON, and an sdist, into dist/
+# make installs    try the wheel, the sdist and the git URL in clean environments, on PYTHONS
+# make docs        build the manual as a site, into build/docs
 
 PYTHON ?= python3
+PYTHONS ?= $(PYTHON)
 VENV ?= .venv
 REPORT ?= gpu-report.md
 
@@ -33,12 +36,12 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && \
 SIMULATOR := $(if $(GPU),,tests/simgpu/run --gds)
 CORE := $(VENV)/.core$(GPU)
 
-.PHONY: demo test test-vllm check sanitize seaweedfs gpu-report bench campaign installs
+.PHONY: demo test test-vllm check sanitize seaweedfs gpu-report bench campaign wheel installs docs
 
 demo: $(VENV)/.demo$(GPU)
 	$(BIN)/python examples/round_trip.py
 
-test: check sanitize seaweedfs
+test: check docs sanitize seaweedfs
 	$(BIN)/python tests/models.py
 	$(IN_VENV) $(SIMULATOR) python -m pytest -q -n $(JOBS)
 	$(if $(GPU),,$(IN_VENV) $(SIMULATOR) --real-cufile --claim-dma python -m pytest -q -n $(JOBS) \
@@ -66,8 +69,18 @@ sanitize: $(CORE)
 campaign: $(CORE) seaweedfs
 	$(IN_VENV) $(SIMULATOR) python -m pytest -q --long tests/campaign
 
+# The wheel is built from the sdist, which proves that one complete.
+wheel:
+	@tools=$$(mktemp -d) && trap 'rm -rf "$$tools"' EXIT && $(PYTHON) -m venv "$$tools" && \
+	export PATH="$$tools/bin:$$PATH" && pip install --quiet auditwheel build patchelf && \
+	python -m build --quiet -Ccmake.define.PORTABLE=ON --outdir "$$tools/out" && \
+	auditwheel repair --strip --wheel-dir dist "$$tools"/out/*.whl && cp "$$tools"/out/*.tar.gz dist/
+
 installs:
-	tests/installs $(PYTHON)
+	for python in $(PYTHONS); do tests/installs $$python || exit; done
+
+docs: $(CORE)
+	$(IN_VENV) sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
 
 # The S3 server of tests/s3.py, which takes moto's where this one is missing.
 seaweedfs:

@@ -1,4 +1,4 @@
-"""Walks the public surface. Run as a module, it writes docs/api.md from the docstrings."""
+"""Walks the public surface. Run as a module, it prints the lines of surface.txt."""
 
 import dataclasses
 import importlib
@@ -9,9 +9,7 @@ import typer
 
 import gds_store as gs
 from gds_store.cli import app
-from tests.support import REPOSITORY
 
-REFERENCE = REPOSITORY / "docs/api.md"
 MODULES = [
     "gds_store",
     "gds_store.layers",
@@ -123,41 +121,5 @@ def lines():
     yield from commands(typer.main.get_command(app))
 
 
-def markdown(docstring):
-    """The sections of a docstring become lists."""
-    text = re.sub(r"\n {8}", " ", docstring)
-    text = re.sub(r"^(Args|Attributes|Raises|Returns):$", r"\1:\n", text, flags=re.MULTILINE)
-    return re.sub(r"^ {4}([\w*, ]+):", r"- `\1`:", text, flags=re.MULTILINE)
-
-
-def entry(name, value):
-    name = re.sub(r"^gds_store\.(?!adapters)", "gs.", name)
-    is_error = isinstance(value, type) and issubclass(value, Exception)
-    shown = "" if is_error or (name.isidentifier() and not fields(value)) else signature(value)
-    yield f"### {name}"
-    yield f"`{name}{shown}`" if shown else ""
-    yield markdown(described(value))
-    for key, member in members(value).items() if isinstance(value, type) else ():
-        if key not in SPECIAL or described(member):
-            yield f"**`.{key}{signature(member)}`**"
-            yield markdown(described(member))
-
-
-def reference():
-    parts = [
-        "# API reference",
-        "With `import gds_store as gs`. The [fsspec](fsspec.md), [OpenDAL](opendal.md) and "
-        "[Zarr](zarr.md)\nadapters have the methods of the interfaces that they stand in for. "
-        "Whatever is not named here or\non another page is internal. `python -m tests.surface` "
-        "writes this page from the docstrings.",
-    ]
-    sections = {module: exports(module) for module in MODULES} | {"What calls return": results()}
-    for title, things in sections.items():
-        parts.append(f"## {title}")
-        errors_last = sorted(things, key=lambda t: Exception in getattr(t[1], "__mro__", ()))
-        parts += [part for thing in errors_last for part in entry(*thing)]
-    return "\n\n".join(filter(None, parts)) + "\n"
-
-
 if __name__ == "__main__":
-    REFERENCE.write_text(reference())
+    print(*lines(), sep="\n")

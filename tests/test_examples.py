@@ -15,7 +15,8 @@ LAST_WORDS = {
     "round_trip.py": "The copy is identical.",
 }
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-NEEDS = {"pool.md": "distributed", "pytorch.md": "torch", "zarr.md": "zarr"}
+NEEDS = {"pool.md": "distributed", "zarr.md": "zarr"}
+NEEDS |= dict.fromkeys(["checkpoints.md", "models.md", "training.md", "tutorial.md"], "torch")
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 
 

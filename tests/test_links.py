@@ -38,4 +38,5 @@ def test_the_links_of_a_page_resolve(page):
 
 def test_the_readme_leads_to_every_page():
     readme, *pages = PAGES
-    assert set(pages) - {file for _, file, _ in links(readme)} == set()
+    unlinked = set(pages) - {file for _, file, _ in links(readme)}
+    assert [page.name for page in unlinked] == ["index.md"]  # the site's own table of contents

@@ -26,5 +26,8 @@ def test_nothing_becomes_public_unnoticed(surface):
     assert sorted(set(surface.lines()) - set(PINNED)) == []
 
 
-def test_the_reference_is_current(surface):
-    assert surface.REFERENCE.read_text() == surface.reference(), "run python -m tests.surface"
+def test_the_reference_has_every_module_and_result(surface):
+    page = (support.REPOSITORY / "docs/reference.md").read_text()
+    names = [name.rpartition(".")[2] for name in surface.MODULES]
+    names += [name for some in surface.RESULTS.values() for name in some]
+    assert [name for name in names if f"{name}\n" not in page] == []

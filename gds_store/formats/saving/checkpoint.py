@@ -1,7 +1,7 @@
 """Replaces a safetensors checkpoint, plain or sharded, whole or not at all.
 
 A reader takes the plain file NAME if it exists, and else NAME.index.json. The order of the steps
-here leaves it the old checkpoint or the new one wherever they stop. docs/saving.md has the layout.
+here leaves it the old checkpoint or the new one wherever they stop. docs/formats.md has the layout.
 """
 
 from __future__ import annotations
