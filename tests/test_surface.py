@@ -1,6 +1,7 @@
 """Programs written against a release keep working, so its names and signatures are pinned."""
 
 import importlib
+import re
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,7 @@ def test_nothing_becomes_public_unnoticed(surface):
 
 def test_the_reference_has_every_module_and_result(surface):
     page = (support.REPOSITORY / "docs/reference.md").read_text()
-    names = [name.rpartition(".")[2] for name in surface.MODULES]
+    names = [name.rpartition(".")[2] for name in surface.MODULES[1:]]
+    names += [name for name, _ in surface.exports("gds_store")]
     names += [name for some in surface.RESULTS.values() for name in some]
-    assert [name for name in names if f"{name}\n" not in page] == []
+    assert [name for name in names if not re.search(rf"{name}(\(\))?\n", page)] == []
