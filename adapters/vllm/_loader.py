@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import posixpath
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
+from vllm.config import get_current_vllm_config_or_none
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
+from gds_store.errors import PermissionDenied
 from gds_store.formats.tensors import Tensors, open_tensors
 from gds_store.layers import Cache
 from gds_store.services import urls
@@ -32,7 +36,8 @@ class GdsStoreLoader(DefaultModelLoader):  # type: ignore[misc]
             raise ValueError(f"gds_store takes the settings {_SETTINGS}, and not {unknown}")
         if "cache_bytes" in settings and "cache" not in settings:
             raise ValueError("cache_bytes is the size of cache, which is not given")
-        super().__init__(dataclasses.replace(load_config, model_loader_extra_config={}))
+        usual = {"load_format": "auto", "model_loader_extra_config": {}}
+        super().__init__(dataclasses.replace(load_config, **usual))
 
     def download_model(self, model_config: Any) -> None:
         with self._open(model_config) as tensors:
@@ -41,12 +46,18 @@ class GdsStoreLoader(DefaultModelLoader):  # type: ignore[misc]
                 tensors.file.store.fill_caches(paths, None)
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
+        if getattr(model, "allow_patterns_overrides", None):
+            _log.warning("this model chooses its own files, so vLLM's loader reads them from MODEL")
+            yield from super().get_all_weights(model_config, model)
+            return
         with self._open(model_config) as tensors:
             yield from tensors.iterate(_used(tensors, model))
         for source in getattr(model, "secondary_weights", ()):
             yield from self._get_weights_iterator(source)
 
     def load_weights(self, model: Any, model_config: Any) -> None:
+        if getattr(model, "allow_patterns_overrides", None):
+            return super().load_weights(model, model_config)  # type: ignore[no-any-return]
         try:
             with self._open(model_config) as tensors:
                 loaded = load_by_plan(model, tensors, _used(tensors, model))
@@ -60,7 +71,8 @@ class GdsStoreLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def _open(self, model_config: Any) -> Tensors:
         settings, layers = self._settings, []
-        if not (url := settings.get("url")) and not os.path.exists(url := model_config.model):
+        url = None if _is_separate_draft(model_config) else settings.get("url")
+        if not url and not os.path.exists(url := model_config.model):
             url = f"hf://{url}@{quote(model_config.revision or 'main', safe='')}"
         if folder := settings.get("cache"):
             os.makedirs(folder, exist_ok=True)
@@ -68,8 +80,19 @@ class GdsStoreLoader(DefaultModelLoader):  # type: ignore[misc]
             layers.append(Cache(disk=folder, disk_bytes=nbytes))
         root, path = urls.split(str(url))
         store = Store(root, options=settings.get("options"), layers=layers)
+        # Mistral's folders hold two forms with different names, of which vLLM expects this one.
+        own = posixpath.join(path, "consolidated.safetensors")
+        with suppress(PermissionDenied):
+            path = own if store.exists(own) or store.exists(f"{own}.index.json") else path
         # A model slices whole tensors itself, and copies each slice to its device.
         return open_tensors((store, path), device="cpu", framework="torch")
+
+
+def _is_separate_draft(model_config: Any) -> bool:
+    """A draft model for speculation gets the settings of its target."""
+    speculation = getattr(get_current_vllm_config_or_none(), "speculative_config", None)
+    target = getattr(speculation, "target_model_config", None)
+    return target is not None and target.model != model_config.model
 
 
 def _used(tensors: Tensors, model: Any) -> list[str]:
