@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -30,8 +31,10 @@ def load_model(
 ) -> tuple[list[str], list[str]]:
     """Read a checkpoint straight into a module's parameters and buffers, in their own dtypes.
 
-    Tied weights stay tied, DTensors get their rank's part, and extra state is set. Everything is
-    checked before the module is changed. `url`, `rename` and `group` are as for `gds_store.load`.
+    Tied weights stay tied, DTensors get their rank's part, extra state is set, and the hooks of
+    `load_state_dict` run. Names, shapes and dtypes are checked before the module is changed.
+    Meta parameters are replaced, so make the optimizer afterwards. `url`, `rename` and `group`
+    are as for `gds_store.load`.
 
     Args:
         strict: Raise unless the file's names are the module's.
@@ -49,29 +52,32 @@ def load_model(
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
         store, path = locate(url)
+        # This comes first, as it makes FSDP put its shards in the place of gathered parameters.
+        state = module.state_dict(keep_vars=True)
         memory = _Memory(module, device, store.settings.device)
-        work = partial(_fill, module, memory, rename, strict, ranks.carry_out)
+        work = partial(_fill, state, memory, rename, strict, ranks.carry_out)
         with naming(url):
-            missing, unexpected, rest = with_catalog(
+            missing, unexpected, values = with_catalog(
                 "load_model", store, path, work, lasting=group is not None
             )
     memory.install()
-    if rest:
-        module.load_state_dict(rest, strict=False)
+    # What is in place already is not copied. The copy keeps the versions of the modules' layouts.
+    (loaded := copy.copy(state)).clear()
+    loaded.update(values)
+    module.load_state_dict(loaded, strict=False)
     return missing, unexpected
 
 
 def _fill(
-    module: torch.nn.Module,
+    state: dict[str, Any],
     memory: _Memory,
     rename: Rename | None,
     strict: bool,
     carry: CarryOut,
     catalog: Catalog,
 ) -> tuple[list[str], list[str], dict[str, Any]]:
-    """The missing and unexpected names, and what only `load_state_dict` can put into place."""
+    """The missing and unexpected names, and the values of the others."""
     catalog.rename(rename)
-    state = module.state_dict(keep_vars=True)
     into = {name: memory.targets[id(t)] for name, t in state.items() if id(t) in memory.targets}
     local = {name: local_part(tensor) for name, tensor in into.items()}
     covered = {*catalog.names, *sharing.stand_ins(local, catalog.names)}
@@ -97,7 +103,7 @@ def _fill(
     names = [n for n in catalog.names if n not in into and (n in state or n.startswith(inside))]
     read = make(Maker("cpu", "torch"), dict.fromkeys(names, ...), catalog.entries(names))
     rest = {name: pytorch.rebuilt(value, name, read.pop) for name, value in objects.items()}
-    return missing, unexpected, rest | read
+    return missing, unexpected, {name: into[name] for name in indices} | rest | read
 
 
 class _Memory:
@@ -109,6 +115,7 @@ class _Memory:
 
     def __init__(self, module: torch.nn.Module, device: Any, default: str) -> None:
         self._slots = list(_slots(module))
+        self._loose = list(_loose(module))
         self._storages: dict[Any, Any] = {}
         self._makers: dict[Any, Maker] = {}
         tensors = {id(tensor): tensor for *_, tensor in self._slots}
@@ -126,7 +133,7 @@ class _Memory:
 
     def unfilled(self, filled: set[int]) -> list[str]:
         empty = (s for s in self._slots if s[-1].is_meta and s[-1].numel())
-        return [path for path, *_, tensor in empty if id(tensor) not in filled]
+        return [path for path, *_, tensor in empty if id(tensor) not in filled] + self._loose
 
     def install(self) -> None:
         installed: dict[int, Any] = {}
@@ -140,6 +147,7 @@ class _Memory:
             else:
                 if id(old) not in installed:
                     installed[id(old)] = torch.nn.Parameter(new, old.requires_grad)
+                    installed[id(old)].__class__ = type(old)
                     vars(installed[id(old)]).update(vars(old))
                 setattr(owner, name, installed[id(old)])
 
@@ -179,3 +187,14 @@ def _slots(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str,
     for prefix, owner in module.named_modules():
         for name, tensor in (*owner.named_parameters(**every), *owner.named_buffers(**every)):
             yield f"{prefix}.{name}" if prefix else name, owner, name, tensor
+
+
+def _loose(module: torch.nn.Module) -> Iterator[str]:
+    """The paths of meta tensors that are plain attributes, and so are in no checkpoint."""
+    for prefix, owner in module.named_modules():
+        for name, value in vars(owner).items():
+            if isinstance(value, torch.Tensor) and value.is_meta and value.numel():
+                # Pruning and the norms of weights derive theirs anew at each call.
+                is_derived = hasattr(owner, f"{name}_orig") or hasattr(owner, f"{name}_v")
+                if not is_derived:
+                    yield f"{prefix}.{name}" if prefix else name

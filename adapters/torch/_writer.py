@@ -67,18 +67,16 @@ class CheckpointWriter(StorageWriter):  # type: ignore[misc]
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
         self._earlier = self._data_files() if self._own_rank is None else set()
-        token = uuid.uuid4().hex[:12]
         return [
-            dataclasses.replace(
-                plan, storage_data=f"__{self._own_rank or rank}_{{}}.{token}.distcp"
-            )
+            dataclasses.replace(plan, storage_data=self._own_rank or rank)
             for rank, plan in enumerate(plans)
         ]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        results = []
+        # The token is no part of the plan, which a planner may keep for the next save.
+        results, token = [], uuid.uuid4().hex[:12]
         for number, chunks in enumerate(_files(plan.items, planner)):
-            name, offset = plan.storage_data.format(number), 0
+            name, offset = f"__{plan.storage_data}_{number}.{token}.distcp", 0
             write(self._folder.store, self._folder.path(name), [p for _, ps in chunks for p in ps])
             for item, parts in chunks:
                 # The format has this class in its pickle.

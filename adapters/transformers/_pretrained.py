@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import posixpath
 import tempfile
-from contextlib import closing, suppress
+import warnings
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 
-from gds_store.errors import NotFound, PermissionDenied
+from gds_store.errors import NotFound, Operation, PermissionDenied, Unsupported
+from gds_store.formats.headers import parse_json
+from gds_store.formats.safetensors import INDEX_SUFFIX
 from gds_store.formats.tensors import Tensors, open_tensors
 from gds_store.memory import devices
+from gds_store.paths import to_key
 from gds_store.services import urls
-from gds_store.store.locations import Location
+from gds_store.store import Store
+from gds_store.store.locations import Location, locate, naming
 
 from ._weights import Weights
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+# With any of these transformers chooses each rank's device.
+_DISTRIBUTING = ("distributed_config", "device_mesh", "tp_plan", "tp_size")
 # They say where the files are, which is the URL's part.
 _LOCATING = {
     *("cache_dir", "force_download", "gguf_file", "local_files_only", "proxies", "revision"),
@@ -41,20 +49,25 @@ def from_pretrained(model_class: Any, url: Location, *, device: Any = None, **op
         device: Such as "cuda". By default the CPU, or what `device_map` says.
         options: Those of `from_pretrained`, such as `dtype`, but for the ones that locate files.
     """
-    if wrong := sorted(_LOCATING & options.keys()):
-        raise TypeError(f"{wrong[0]} does not apply, as the URL says where the model is")
+    for name in sorted(_LOCATING & options.keys()):
+        if options.pop(name) is not None:
+            raise TypeError(f"{name} does not apply, as the URL says where the model is")
     if device is not None:
         if options.get("device_map") is not None:
             raise ValueError("give either device or device_map")
         gpu = devices.resolve(device) if device != "auto" or torch.cuda.is_available() else None
         device = torch.device(f"cuda:{gpu.index}" if gpu else "cpu")
-    elif options.get("device_map") is None and "distributed_config" not in options:
+    elif all(options.get(name) is None for name in ("device_map", *_DISTRIBUTING)):
         device = torch.get_default_device()
-    with (
-        open_tensors(url, device="cpu", framework="torch") as tensors,
-        closing(Weights(tensors, device)) as weights,
-    ):
+    store, path = locate(url)
+    with naming(url), ExitStack() as stack:
+        tensors = stack.enter_context(_open(store, path))
         options = _configured(model_class, tensors, options)
+        if _stem(found := tensors.file.path) != _stem(path) and (
+            other := _meant(store, found, options["config"])
+        ):
+            tensors = stack.enter_context(_open(store, other))
+        weights = stack.enter_context(closing(Weights(tensors, device)))
         if not issubclass(model_class, PreTrainedModel):  # An Auto class would need a folder.
             model_class, options["config"] = _chosen(model_class, options["config"])
         result = model_class.from_pretrained(None, state_dict=weights.state_dict(), **options)
@@ -66,22 +79,58 @@ def from_pretrained(model_class: Any, url: Location, *, device: Any = None, **op
     return result
 
 
+def _open(store: Store, path: str) -> Tensors:
+    return open_tensors((store, path), device="cpu", framework="torch")
+
+
+def _stem(path: str) -> str:
+    return to_key(path).removesuffix(INDEX_SUFFIX)
+
+
+def _meant(store: Store, found: str, config: Any) -> str | None:
+    """The file that transformers takes from a folder, unless it is the one that was found there."""
+    folder, name = posixpath.split(_stem(found))
+    for extra in ("adapter_config.json", *getattr(type(config), "extra_files", ())):
+        with suppress(PermissionDenied):
+            if store.exists(posixpath.join(folder, extra)):
+                message = f"{extra} is not applied; to say so, name the file of weights in the URL"
+                warnings.warn(message, stacklevel=3)
+    if stated := getattr(config, "transformers_weights", None):
+        return posixpath.join(folder, to_key(stated))
+    if name in _WEIGHTS:
+        return None
+    other = posixpath.join(folder, _WEIGHTS[1])
+    with suppress(PermissionDenied):
+        if store.exists(other) or store.exists(other + INDEX_SUFFIX):
+            return other
+    cause = f"the folder holds neither {' nor '.join(_WEIGHTS)}"
+    raise NotFound(cause, fix=f"If {name} is the model, name it in the URL.", path=folder)
+
+
 def _configured(model_class: Any, tensors: Tensors, options: dict[str, Any]) -> dict[str, Any]:
     """transformers reads its files itself, from copies, so that all its conversions apply."""
     store, source = tensors.file.store, posixpath.dirname(tensors.file.path)
     loading = {name: options.pop(name) for name in _LOADING if name in options}
     config = options.pop("config", None)
+    is_auto = not issubclass(model_class, PreTrainedModel)
     with tempfile.TemporaryDirectory() as folder:
         for name in (_CONFIG, _GENERATION):
             optional = config is not None or name == _GENERATION
             # Without the right to list, a bucket answers "denied" for what is missing.
             absent = (NotFound, PermissionDenied) if store.remote else (NotFound,)
-            with suppress(*absent if optional else ()):
-                Path(folder, name).write_bytes(store.read_bytes(posixpath.join(source, name)))
+            path = posixpath.join(source, name)
+            with suppress(*absent if optional else ()), Operation("from_pretrained", path):
+                Path(folder, name).write_bytes(text := store.read_bytes(path))
+                has_code = "auto_map" in parse_json(text, "it")
+                if has_code and is_auto and options.get("trust_remote_code"):
+                    fix = "Import the model's class and give that, or leave out trust_remote_code."
+                    raise Unsupported("it names code of its own, which is not run", fix=fix)
         if "generation_config" not in loading:
             for name in (_GENERATION, _CONFIG):
                 if Path(folder, name).exists():
-                    given = {k: v for k, v in options.items() if hasattr(GenerationConfig(), k)}
+                    # An Auto class gives such options to the model's config alone.
+                    shared = {} if is_auto else options
+                    given = {k: v for k, v in shared.items() if hasattr(GenerationConfig(), k)}
                     given |= {"_from_model_config": True} if name == _CONFIG else {}
                     with suppress(*[ValueError] * (name == _CONFIG)):  # It may not generate.
                         read = GenerationConfig.from_pretrained(folder, name, **given)
@@ -89,6 +138,8 @@ def _configured(model_class: Any, tensors: Tensors, options: dict[str, Any]) -> 
                     break
         if config is None or isinstance(config, str | Path):
             kind = getattr(model_class, "config_class", None) or AutoConfig
+            if kind is AutoConfig and options.get("trust_remote_code") is None:
+                options["trust_remote_code"] = False  # or else it would ask on the terminal
             config, options = kind.from_pretrained(
                 config or folder, return_unused_kwargs=True, **options
             )

@@ -20,6 +20,8 @@ from gds_store.memory.dtypes import numpy_dtype
 # busy, neighbours are read together, and some batches ahead.
 _BATCH_BYTES = 32 << 20
 _BATCHES_AHEAD = 3
+# What it has passed by this far it probably does not want, such as the decoder of an encoder.
+_BATCHES_BEHIND = 1
 
 
 class Weights:
@@ -35,6 +37,7 @@ class Weights:
         self._batches = list(tensors.batches(in_order, _BATCH_BYTES))
         self._numbers = {n: i for i, (names, _) in enumerate(self._batches) for n in names}
         self._futures: dict[int, Future[dict[str, Any]]] = {}
+        self._next, self._reads_ahead = 0, True
         self._lock, self._host = threading.Lock(), Maker("cpu", "torch", together=True)
         self._threads = ThreadPoolExecutor(_BATCHES_AHEAD, "gds-weights")
         if device is not None:  # The first come while the model is being built.
@@ -50,6 +53,11 @@ class Weights:
             return batch.result().pop(name)
         return self._read([name], device)[name]
 
+    def part(self, name: str, index: Any) -> Any:
+        """A rank that wants parts has no use for whole tensors, so none is read ahead from here."""
+        self._reads_ahead = False
+        return self.tensors[name][index]
+
     def empty(self, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
         """On the host it has huge pages, which are several times as quick to touch first."""
         with self._lock:
@@ -64,9 +72,12 @@ class Weights:
     def _start(self, first: int, device: Any) -> None:
         """A tensor that is larger than a batch waits until its dtype is known."""
         with self._lock:
+            for number in [n for n in self._futures if n < first - _BATCHES_BEHIND]:
+                del self._futures[number]
             for number in range(len(self._batches))[first:][: _BATCHES_AHEAD + 1]:
                 names, nbytes = self._batches[number]
-                if number not in self._futures and nbytes <= _BATCH_BYTES:
+                if self._reads_ahead and number >= self._next and nbytes <= _BATCH_BYTES:
+                    self._next = number + 1
                     self._futures[number] = self._threads.submit(self._read, names, device)
 
     def _read(self, names: list[str], device: Any) -> dict[str, Any]:
@@ -93,7 +104,7 @@ class _Weight:
         return list(self.shape)
 
     def __getitem__(self, index: Any) -> Any:
-        return self if index is ... else self._weights.tensors[self._name][index]
+        return self if index is ... else self._weights.part(self._name, index)
 
     def to(self, device: Any = None, dtype: torch.dtype | None = None, **options: Any) -> Any:
         stored = self._entry.stored

@@ -179,6 +179,7 @@ def with_catalog(
     `work` sees to closing the catalog. `otherwise` may answer for a file of another format.
     """
     missing: set[str | None] = set()
+    last: Changed | None = None
     for _ in range(_ATTEMPTS):
         try:
             with Operation(verb, path), ExitStack() as closing:
@@ -197,7 +198,10 @@ def with_catalog(
             if error.path in missing:
                 raise
             missing.add(error.path)
-        except Changed:
+        except Changed as error:
+            if error is last:  # The work cannot be done again, as in a group of ranks.
+                raise
+            last = error
             missing.clear()
     cause = f"it changed during each of {_ATTEMPTS} attempts to read it"
     raise Changed(cause, operation=verb, path=path)

@@ -12,6 +12,7 @@ from __future__ import annotations
 import pickle
 import socket
 import sys
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -51,6 +52,7 @@ class Ranks:
     def __init__(self, group: Any) -> None:
         self._group = group
         self._failure: Exception | None = None
+        self._has_shared = False
         self.carry_out = carry_out
         if group is not None:
             self._dist = cast(Any, sys.modules.get("torch.distributed"))
@@ -59,7 +61,7 @@ class Ranks:
                     f"group must be a torch.distributed group of this rank, not {group!r}"
                 )
             self._rank, self._count = self._group.rank(), self._group.size()
-            self._device = "cuda" if self._dist.get_backend(group) == "nccl" else "cpu"
+            self._device = "cpu" if "cpu:" in self._dist.get_backend_config(group) else "cuda"
             self.carry_out = self._together
 
     def __enter__(self) -> Self:
@@ -87,6 +89,9 @@ class Ranks:
     def _together(self, reads: Iterable[Read]) -> None:
         if self._failure:  # A rank cannot try again by itself.
             raise self._failure
+        if self._has_shared:  # The others are at their last agreement, and there this is told.
+            raise Changed("it was replaced after the ranks had shared it")
+        self._has_shared = True
         try:
             self._share(list(reads))
         except Exception as error:
@@ -100,11 +105,12 @@ class Ranks:
         mine: list[_Want] = [(read.entry.file.path, *spelt_out(read)) for read in offered]
         told = [(path, part, place._replace(flat=None)) for path, part, place in mine]
         keys = [(read.entry.file.path, read.entry.stored.offset) for read in offered]
-        said = self._agree((told, keys, {_identity(f): f.stamp for f in files.values()}))
+        said = self._agree((told, keys, dict(m for f in files.values() for m in _marks(f))))
         stamps: dict[Any, Any] = {}
         for (path, _), stamp in (item for *_, seen in said for item in seen.items()):
             if stamps.setdefault((path, _), stamp) != stamp:
-                raise Changed("the ranks have opened different versions of it", path=path)
+                cause = "the ranks have opened different files or versions under this name"
+                raise Changed(cause, fix="If they mean to, give no group.", path=path)
         wants = [mine if rank == self._rank else told for rank, (told, _, _) in enumerate(said)]
         windows = _windows(wants, [keys for _, keys, _ in said])
         shared = {id(offered[n]) for window in windows for n in window.wants[self._rank]}
@@ -164,9 +170,10 @@ def _portable(error: Exception) -> Exception:
         return RuntimeError(f"{type(error).__name__}: {error}")
 
 
-def _identity(file: OpenVersion) -> tuple[str, str]:
-    """Each machine may have a copy of its own, with another time."""
-    return file.path, "" if file.store.remote else socket.gethostname()
+def _marks(file: OpenVersion) -> Iterator[tuple[tuple[str, str | None], object]]:
+    """What ranks must agree on. Each machine may have a copy of its own, with another time."""
+    yield (file.path, "" if file.store.remote else socket.gethostname()), file.stamp
+    yield (file.path, None), (file.size, zlib.crc32(file.head))
 
 
 def _can_share(read: Read) -> bool:

@@ -148,12 +148,29 @@ def test_a_killed_save_leaves_the_last_one_and_each_rank_reads_its_share(tmp_pat
     assert len([*tmp_path.glob("*.distcp")]) == 3
 
 
+def save_with_a_cached_plan(folder):
+    planner, listings = dcp.DefaultSavePlanner(enable_plan_caching=True), []
+    for value in (1, 2):
+        state = {"a": torch.ones(3) * value}
+        dcp.save(state, storage_writer=ours.CheckpointWriter(folder), planner=planner)
+        listings.append(set(os.listdir(folder)))
+    return listings
+
+
+def test_a_cached_plan_does_not_write_over_the_last_save(tmp_path):
+    [(first, second)] = ranks.run(1, save_with_a_cached_plan, tmp_path)
+    assert (first & second, len(second)) == ({".metadata"}, 2)
+
+
 def load_on_meta(path):
     with torch.device("meta"):
         model = torch.nn.Sequential(torch.nn.Linear(4, 7), torch.nn.Linear(7, 1))
     fsdp.fully_shard(model, mesh=dtensor.init_device_mesh("cpu", (2,)))
-    ours.load_model(model, path, device="cpu", group=dist.group.WORLD)
-    return model(torch.ones(4)).detach()
+    for _ in range(2):  # After a call its parameters are the gathered ones.
+        ours.load_model(model, path, device="cpu", group=dist.group.WORLD)
+        with torch.no_grad():
+            result = model(torch.ones(4))
+    return result
 
 
 def test_a_sharded_module_on_the_meta_device(tmp_path):

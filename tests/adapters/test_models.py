@@ -1,6 +1,8 @@
 """Whole modules, beside `load_state_dict` and transformers' own loader."""
 
+import json
 import shutil
+import weakref
 
 import pytest
 
@@ -11,7 +13,8 @@ from tests.support import lacking, optional
 torch = optional("torch")
 transformers = optional("transformers")
 load_model = optional("gds_store.adapters.torch").load_model
-from_pretrained = optional("gds_store.adapters.transformers").from_pretrained
+ADAPTER = "gds_store.adapters.transformers"
+from_pretrained = optional(ADAPTER).from_pretrained
 
 
 class Model(torch.nn.Module):
@@ -68,9 +71,27 @@ def test_no_meta_tensor_is_left_without_values(tmp_path):
     gs.save(path := tmp_path / "m.safetensors", {"weight": torch.ones(2, 2)})
     model = torch.nn.Linear(2, 2, device="meta")
     model.register_buffer("angles", torch.ones(1, device="meta"), persistent=False)
-    with pytest.raises(ValueError, match="'bias', 'angles' are meta tensors"):
+    model.scale = torch.ones(1, device="meta")
+    with pytest.raises(ValueError, match="'bias', 'angles', 'scale' are meta tensors"):
         load_model(model, path, strict=False, device="cpu")
     assert model.weight.is_meta
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_hooks_run_and_parameters_keep_their_class(tmp_path, device):
+    class Special(torch.nn.Parameter):
+        pass
+
+    def double(module, state, *rest):
+        state["weight"] = 2 * state["weight"]
+
+    gs.save(path := tmp_path / "m.safetensors", {"weight": torch.ones(2)})
+    model, sums = torch.nn.Module(), []
+    model.weight = Special(torch.zeros(2, device=device))
+    model.register_load_state_dict_pre_hook(double)
+    model.register_load_state_dict_post_hook(lambda m, _: sums.append(m.weight.sum().item()))
+    load_model(model, path, device="cpu")
+    assert (sums, type(model.weight)) == ([4], Special)
 
 
 def assert_same_model(found, expected):
@@ -136,6 +157,68 @@ def test_a_bin_with_old_names_and_a_head_that_differs_from_its_tie(tmp_path):
     found, info = from_pretrained(auto, tmp_path, device="cpu", output_loading_info=True)
     assert_same_model(found, auto.from_pretrained(tmp_path))
     assert not info["missing_keys"]
+
+
+def small_llama(folder, **settings):
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL, intermediate_size=8))
+    model.save_pretrained(folder)
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    return model
+
+
+@pytest.mark.parametrize("kind", ["AutoModelForCausalLM", "LlamaForCausalLM"])
+def test_options_reach_the_generation_config_as_in_transformers(tmp_path, kind):
+    small_llama(tmp_path)
+    kind, options = getattr(transformers, kind), {"use_cache": False, "revision": None}
+    found = from_pretrained(kind, tmp_path, **options)
+    assert_same_model(found, kind.from_pretrained(tmp_path, **options))
+
+
+def test_a_folder_means_the_file_that_transformers_takes(tmp_path):
+    auto, other = transformers.AutoModelForCausalLM, tmp_path / "other.safetensors"
+    state = small_llama(tmp_path).state_dict()
+    (tmp_path / "model.safetensors").rename(other)
+    with pytest.raises(gs.NotFound, match=r"If other\.safetensors is the model"):
+        from_pretrained(auto, tmp_path)
+    torch.save({name: t + 1 for name, t in state.items()}, tmp_path / "pytorch_model.bin")
+    assert_same_model(from_pretrained(auto, tmp_path), auto.from_pretrained(tmp_path))
+    assert torch.equal(from_pretrained(auto, other).lm_head.weight, state["lm_head.weight"])
+    small_llama(tmp_path, transformers_weights=other.name)
+    assert torch.equal(from_pretrained(auto, tmp_path).lm_head.weight, state["lm_head.weight"])
+
+
+def test_code_adapters_and_damaged_settings_are_told_of(tmp_path):
+    auto = transformers.AutoModelForCausalLM
+    small_llama(tmp_path, auto_map={auto.__name__: "own.Model"})
+    with pytest.raises(gs.Unsupported, match="code of its own"):
+        from_pretrained(auto, tmp_path, trust_remote_code=True)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.warns(UserWarning, match=r"adapter_config\.json is not applied"):
+        from_pretrained(auto, tmp_path)
+    (path := tmp_path / "generation_config.json").write_text("{")
+    with pytest.raises(gs.FormatError, match=str(path)):
+        from_pretrained(auto, tmp_path)
+
+
+@pytest.mark.parametrize("sliced", [False, True])
+def test_weights_that_are_passed_by_do_not_pile_up(tmp_path, monkeypatch, sliced):
+    def make(*arguments):
+        made.extend(map(weakref.ref, (arrays := real(*arguments)).values()))
+        return arrays
+
+    made, real = [], (module := optional(f"{ADAPTER}._weights")).make
+    monkeypatch.setattr(module, "make", make)
+    monkeypatch.setattr(module, "_BATCH_BYTES", 16)
+    gs.save(path := tmp_path / "m.safetensors", {f"w{n}": torch.ones(2) * n for n in range(60)})
+    with gs.open_tensors(path, device="cpu", framework="torch") as tensors:
+        state = (weights := module.Weights(tensors, None)).state_dict()
+        for n in range(0, 60, 2):
+            assert not sliced or state[f"w{n + 1}"][:1] == n + 1
+            assert state[f"w{n}"].to()[0] == n
+        assert sum(ref() is not None for ref in made) <= 4
+        assert len(made) == (30 if sliced else 60)
+        weights.close()
 
 
 def test_what_would_be_ignored_is_refused(tmp_path):

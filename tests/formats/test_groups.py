@@ -1,5 +1,7 @@
 """Loads by several ranks. The functions without "test" run on each."""
 
+import socket
+
 import numpy as np
 import pytest
 
@@ -85,6 +87,25 @@ def test_if_one_rank_fails_all_raise_and_the_group_goes_on(tmp_path):
         (tmp_path / name).write_bytes(safetensors_bytes(TENSORS))
     errors = ["NotFound", "KeyError", "ValueError", "StorageFailure", "Changed"]
     assert ranks.run(2, fail_in_each_way, tmp_path) == [[*errors, 0], [*errors, 1]]
+
+
+def load_what_differs(folder):
+    rank, group = dist.get_rank(), dist.group.WORLD
+    socket.gethostname = lambda: f"node{rank}"
+    with pytest.raises(gs.Changed, match="different files"):
+        gs.load(f"{folder}/{rank}/m", device="cpu", group=group)
+    # One rank alone finds a reason to begin again.
+    with pytest.raises(gs.Changed, match="after the ranks"), sharing.Ranks(group) as together:  # noqa: PT012
+        for _ in range(1 + rank):
+            together.carry_out([])
+    return True
+
+
+def test_ranks_neither_mix_files_of_two_machines_nor_fall_out_of_step(tmp_path):
+    for rank, dtype in enumerate(["f4", "i4"]):
+        (tmp_path / str(rank)).mkdir()
+        (tmp_path / f"{rank}/m").write_bytes(safetensors_bytes({"a": numbers(9, dtype=dtype)}))
+    assert all(ranks.run(2, load_what_differs, tmp_path))
 
 
 def fill_dtensors(path):
