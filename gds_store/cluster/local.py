@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 import os
+import signal
 from contextlib import ExitStack
 from typing import Any
 
 import dask
-from distributed import Client, Nanny, Scheduler, SpecCluster
+from distributed import Client, Nanny, Scheduler, SpecCluster, WorkerPlugin
 
 from gds_store import system
 from gds_store.errors import DeviceError
@@ -23,6 +24,13 @@ _LOOPBACK = {
     "dashboard": False,
     "dashboard_address": "127.0.0.1:0",
 }
+
+
+class _Uninterrupted(WorkerPlugin):  # type: ignore[misc]
+    """Ctrl-C reaches the whole process group, and Dask does not restart a worker that it ends."""
+
+    def setup(self, worker: Any) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def start(count: int | None, cleanup: ExitStack) -> Any:
@@ -46,6 +54,7 @@ def start(count: int | None, cleanup: ExitStack) -> Any:
         cluster = cleanup.enter_context(SpecCluster(workers, scheduler, silence_logs=logging.ERROR))
     client = Client(cluster, set_as_default=False)
     cleanup.callback(client.close)
+    client.register_plugin(_Uninterrupted())
     return client
 
 

@@ -42,8 +42,8 @@ class Plugin(WorkerPlugin):  # type: ignore[misc]
         def load() -> Any:  # It travels by value, as it must not stop a worker without gds-store.
             try:
                 return importlib.import_module("gds_store.cluster.node").Plugin()
-            except (ImportError, AttributeError):
-                return None
+            except Exception:  # The greeting will say why this worker is no node.
+                return WorkerPlugin()
 
         return load, ()
 

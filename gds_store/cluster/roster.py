@@ -166,6 +166,9 @@ class Roster:
                 return await task
             except asyncio.CancelledError:
                 # Dask fetches several results in one call, which ends if any waiter gives up.
+                # If that call had yet to begin, Dask would go on joining all later waiters to it.
+                if (fetch := getattr(self.client, "_gather_future", None)) and fetch.cancelled():
+                    self.client._gather_future = None  # noqa: SLF001
                 if asyncio.current_task().cancelling():  # type: ignore[union-attr]
                     raise
 

@@ -85,10 +85,10 @@ class Cluster:
         text = eventually(lambda: self._file.exists() and self._file.read_text().endswith("}"))
         return text and json.loads(self._file.read_text())["address"]
 
-    def add(self, name, gpu=True, memory_limit=0):
+    def add(self, name, gpu=True, memory_limit=0, first=""):
         visible = self.gpus[len(self.workers) % len(self.gpus)] if gpu and self.gpus else ""
         options = ["--name", name, "--no-nanny", "--nthreads", "3", "--memory-limit", memory_limit]
-        self.workers[name] = self._start("worker", name, visible, *options)
+        self.workers[name] = self._start("worker", name, visible, *options, first=first)
 
     def kill(self, name):
         (worker := self.workers.pop(name)).kill()
@@ -105,9 +105,9 @@ class Cluster:
     def logs(self):
         return "".join(path.read_text() for path in self.folder.glob("*/log"))
 
-    def _start(self, kind, name, gpus, *options):
+    def _start(self, kind, name, gpus, *options, first=""):
         (home := self.folder / name).mkdir(exist_ok=True)
-        code = f"{GUARD}\n{_MORTAL}\nfrom distributed.cli.dask_{kind} import main; main()"
+        code = f"{GUARD}\n{_MORTAL}\n{first}\nfrom distributed.cli.dask_{kind} import main; main()"
         arguments = ["--scheduler-file", self._file, *self._options, *options]
         variables = {
             "CUDA_VISIBLE_DEVICES": gpus,

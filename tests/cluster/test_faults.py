@@ -200,3 +200,23 @@ def test_a_cache_stays_within_a_workers_memory_limit(pool, cluster, client):
         assert cache.get("199")[-1] == 199
         workers = client.scheduler_info(n_workers=-1)["workers"].values()
         assert [worker["status"] for worker in workers] == ["running"] * 3
+
+
+def test_a_worker_without_gds_store_can_join_and_is_no_node(pool, cluster, client):
+    cluster.add("c", first="sys.modules['gds_store'] = None")
+    assert client.submit(abs, -1, workers=["c"]).result(30) == 1
+    assert pool.nodes.keys() == {"a", "b"}
+
+
+def test_giving_up_on_a_result_that_waits_its_turn_spares_later_ones(pool, cluster):
+    roster, calls = pool._roster, []
+    tasks = roster.client.map(abs, range(8), workers=["b"], pure=False)
+    eventually(lambda: all(task.done() for task in tasks))
+    with cluster.frozen(cluster.workers["b"]):
+        for task in tasks:  # More than Dask fetches at once.
+            calls.append(roster.start(lambda task=task: roster.result(task)))
+            time.sleep(0.03)
+        for call in reversed(calls):
+            call.cancel()
+        time.sleep(0.1)
+    assert pool.submit(abs, np.array([-1])).result(20) == 1

@@ -112,7 +112,9 @@ if __name__ == "__main__":
                 os.kill(pid, signal.SIGKILL)
             print(pool.submit(gs.Kernel(cpu=abs), np.array([-3])).result())
             pool.client.wait_for_workers(2, timeout=60)
-        pids += pool.client.run(os.getpid).values()
+        pids += (living := pool.client.run(os.getpid)).values()
+        pool.client.run(signal.raise_signal, signal.SIGINT)  # as Ctrl-C at the client's terminal
+        assert pool.client.run(os.getpid) == living
     print([pid for pid in pids if psutil.pid_exists(pid)], pool.client.status)
     print([c for c in psutil.Process().net_connections() if c.status == "LISTEN"])
 """
