@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -17,7 +18,7 @@ from gds_store.flow.operators import Shard, Skip, divided
 from gds_store.flow.running import Running
 from gds_store.flow.sources.feed import Source
 from gds_store.flow.sources.iterables import Opener
-from gds_store.formats.dask_arrays import Sealed
+from gds_store.formats.dask_arrays import Sealed, as_chunk
 
 _Flow = Sealed[tuple[Source, tuple[Operator, ...]]]
 
@@ -68,4 +69,7 @@ class _Share:
             raise Changed("partitions found different sources", fix=fix, operation=source.name)
 
         steps = divided(steps, *self._share)
-        return Running(source._replace(open=open_same), steps, "to_dask", False, None).values()
+        run = Running(source._replace(open=open_same), steps, "to_dask", False, None)
+        with closing(run.values()) as items:
+            for item in items:
+                yield as_chunk(item) if "cupy" in sys.modules else item

@@ -18,8 +18,12 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from gds_store.errors import Changed
 from gds_store.memory import cuda, devices
 from gds_store.memory.allocators import Array
+from gds_store.memory.borrow import is_instance
 
 T = TypeVar("T")
+
+# Those that Dask calls on chunks and on `_meta`. CuPy's own would give a plain array.
+_METHODS = "__getitem__", "astype", "copy", "ravel", "reshape", "squeeze", "sum", "transpose"
 
 
 class Sealed(Generic[T]):
@@ -64,7 +68,7 @@ class _Source:
 
     def __getitem__(self, index: Any) -> Array:
         try:
-            return _as_chunk(self._array.value[index])
+            return as_chunk(self._array.value[index])
         except Changed as error:
             error.fix = "Or else this worker has another file, or none, under that path."
             raise
@@ -72,13 +76,16 @@ class _Source:
 
 def _on_gpu_if_any(array: Array) -> Array:
     gpu = devices.resolve("auto")
-    return _as_chunk(gpu.cuda.cupy.asarray(array)) if gpu else array
+    return as_chunk(gpu.cuda.cupy.asarray(array)) if gpu else array
 
 
-def _as_chunk(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))(map(_as_chunk, value))
-    if not hasattr(value, "__cuda_array_interface__"):
+def as_chunk(value: Any) -> Any:
+    """With CuPy's arrays, also in plain containers, as a kind that Dask can mix and send."""
+    if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        return getattr(value, "_make", type(value))(map(as_chunk, value))
+    if type(value) is dict:
+        return {name: as_chunk(each) for name, each in value.items()}
+    if not is_instance(value, "cupy", "ndarray"):
         return value
     if "distributed" in sys.modules:
         _let_travel()
@@ -89,6 +96,8 @@ def _uploaded(value: Any) -> Any:
     """With plain CuPy arrays for NumPy's and for chunks."""
     if type(value) in (tuple, list):
         return type(value)(map(_uploaded, value))
+    if type(value) is dict:
+        return {name: _uploaded(each) for name, each in value.items()}
     cupy = cuda.load().cupy
     if isinstance(value, cupy.ndarray):
         return value.view(type=cupy.ndarray)
@@ -96,8 +105,7 @@ def _uploaded(value: Any) -> Any:
 
 
 def _with_cupy(function: Any, *arguments: Any, **options: Any) -> Any:
-    options = {name: _uploaded(value) for name, value in options.items()}
-    return _as_chunk(function(*_uploaded(arguments), **options))
+    return as_chunk(function(*_uploaded(arguments), **_uploaded(options)))
 
 
 @functools.cache
@@ -112,7 +120,12 @@ def _chunk_type() -> type:
             return _with_cupy(getattr(ufunc, method), *inputs, **options)
 
         def __array_function__(self, function: Any, types: Any, inputs: Any, options: Any) -> Any:
-            return _with_cupy(function, *inputs, **options)
+            # Calling `function` anew would lose its `like=`, and so give NumPy's array.
+            plain = _uploaded(self)
+            found = plain.__array_function__(
+                function, (type(plain),), _uploaded(inputs), _uploaded(options)
+            )
+            return as_chunk(found)
 
         def __reduce__(self) -> Any:
             return _on_gpu_if_any, (self.get(),)
@@ -120,9 +133,9 @@ def _chunk_type() -> type:
     def keeping_type(method: Any) -> Any:
         return lambda *arguments, **options: _with_cupy(method, *arguments, **options)
 
-    for name in ("__getitem__", "astype", "copy", "ravel", "reshape", "squeeze", "transpose"):
+    for name in _METHODS:
         setattr(GpuChunk, name, keeping_type(getattr(cuda.load().cupy.ndarray, name)))
-    for name in ("concatenate", "tensordot", "einsum"):
+    for name in ("concatenate", "take", "tensordot", "einsum"):
         getattr(dispatch, f"{name}_lookup").register(GpuChunk, getattr(np, name))
     return GpuChunk
 

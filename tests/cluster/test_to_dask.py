@@ -42,6 +42,15 @@ def test_chunks_on_a_gpu_mix_too_and_their_meta_is_true(cupy, path, scheduler):
         assert result.tolist() == VALUES.tolist()
 
 
+def test_what_dask_makes_of_gpu_chunks_has_a_true_meta_and_mixes(cupy, path):
+    array = gs.open_array(path).to_dask(chunks=(4, 6))
+    for derive in (lambda x: x.max(axis=0), lambda x: x[[5, 1]], lambda x: x[1, 1]):
+        mixed = derive(array) + da.ones(6, dtype="f4")
+        result = mixed.compute(scheduler="sync")
+        assert type(result) is type(mixed._meta)
+        assert result.tolist() == (derive(VALUES) + np.ones(6)).tolist()
+
+
 def test_a_pools_array_mixes_for_a_client_without_a_gpu(pool, client, path):
     mixed = pool.array(gs.open_array(path), chunks=(4, 6)) * da.ones(VALUES.shape, dtype="f4")
     np.testing.assert_array_equal(mixed.compute(scheduler=client), VALUES, strict=True)
@@ -52,6 +61,13 @@ def test_a_flow_gives_each_item_once(path, scheduler):
     bag = flow.map_gpu(lambda rows: -rows, devices=["cpu"]).map(np.sum).to_dask(3)
     assert bag.npartitions == 3
     assert sorted(bag.compute(scheduler=scheduler)) == sorted(-VALUES.sum(axis=1))
+
+
+def test_items_on_a_gpu_pass_between_workers_and_to_a_client_without_one(pool, client, path):
+    flow = gs.Flow.from_chunks(path, offset=128, chunk_bytes=24).map(lambda row: {"row": row})
+    items = client.compute(flow.to_dask(4)).result(30)
+    assert {type(item["row"]) for item in items} == {np.ndarray}
+    assert sorted(item["row"].view("f4").tolist() for item in items) == VALUES.tolist()
 
 
 def test_a_shard_of_a_flow_is_divided_further():
