@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import warnings
 from collections.abc import Generator, Mapping
 from contextlib import closing
 from typing import Any
@@ -29,6 +31,10 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
         if not isinstance(flow, Flow):
             raise TypeError(f"FlowDataset takes a gds_store.Flow, not {type(flow).__name__}")
         self._flow, self._rank = flow, _rank()  # A spawned worker cannot ask.
+        rank, ranks = self._rank or (0, 1)
+        if ranks > 1 and re.search(rf"\| shard\({rank}, {ranks}\b", repr(flow)):
+            words = "FlowDataset divides a flow among the ranks, and this one is sharded already"
+            warnings.warn(f"{words}; if that is by rank, most items are left out", stacklevel=2)
         self._given = 0
         self._resumed: dict[str, Any] | None = None
 

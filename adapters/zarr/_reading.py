@@ -58,7 +58,11 @@ class Dispatcher:
                     else:
                         future.set_result(done.result()[index])
 
-        loop.run_in_executor(None, _read_short, store, paths, target).add_done_callback(answer)
+        try:
+            sent = loop.run_in_executor(None, _read_short, store, paths, target)
+        except RuntimeError as error:  # At exit. Unanswered, the readers would wait for ever.
+            (sent := loop.create_future()).set_exception(error)
+        sent.add_done_callback(answer)
 
 
 def _read_short(store: Store, paths: Sequence[str], target: Allocator) -> list[Array | None]:

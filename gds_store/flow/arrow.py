@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import closing
-from typing import Any
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import closing, suppress
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +19,11 @@ from gds_store.flow.offload.batch import brought, plain
 from gds_store.flow.operators import Filter, Shard, Skip
 from gds_store.flow.running import Running
 from gds_store.flow.sources.feed import Source
-from gds_store.formats.tables.table import Table
+from gds_store.formats.tables.table import Table, as_table
 from gds_store.memory.allocators import NUMPY
+from gds_store.workers import Scope
+
+_QUIET_SECONDS, _EXIT_SECONDS = 0.2, 5.0
 
 
 def reader_of(source: Source, steps: tuple[Operator, ...]) -> Any:
@@ -35,11 +42,63 @@ def reader_of(source: Source, steps: tuple[Operator, ...]) -> Any:
         with closing(items):
             yield ahead.pop()
             for batch in map(_batch, items):
-                if sorted(batch.schema.names) != sorted(schema.names):
-                    raise ValueError(f"an item has {batch.schema.names}, after {schema.names}")
-                yield batch if batch.schema == schema else batch.select(schema.names).cast(schema)
+                yield batch if batch.schema == schema else _fitted(batch, schema)
 
-    return pa.RecordBatchReader.from_batches(schema, batches())
+    return pa.RecordBatchReader.from_batches(schema, _Drawn(batches()))
+
+
+class _Drawn(Iterator[Any]):
+    """An engine's threads go on drawing after its query has ended.
+
+    One that is in Python when the interpreter ends aborts the process or hangs it. So at exit the
+    streams fail, which stops those threads, and the exit waits until they have been quiet.
+    """
+
+    live: ClassVar[weakref.WeakSet[_Drawn]] = weakref.WeakSet()
+    quiet_at = 0.0
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches, self.scope, self.is_busy = batches, Scope(), False
+        self.live.add(self)
+        # Anew, so as to come before the handlers of the run, which has begun.
+        atexit.unregister(_end_streams)
+        atexit.register(_end_streams)
+
+    def __next__(self) -> Any:
+        self.is_busy = True
+        try:
+            self.scope.check()
+            return self.scope.run(self._batches.__next__)
+        finally:
+            if threading.get_ident() != threading.main_thread().ident:
+                _Drawn.quiet_at = time.monotonic() + _QUIET_SECONDS
+            self.is_busy = False
+
+
+def _end_streams() -> None:
+    streams, limit = [*_Drawn.live], time.monotonic() + _EXIT_SECONDS
+    for stream in streams:
+        stream.scope.cancelled = True
+    while (now := time.monotonic()) < limit and (
+        any(stream.is_busy for stream in streams) or now < _Drawn.quiet_at
+    ):
+        time.sleep(0.01)
+
+
+def _fitted(batch: Any, schema: Any) -> Any:
+    """Types may only widen: pyarrow would also cast 7 to True, and round to a smaller float."""
+    if sorted(batch.schema.names) != sorted(schema.names):
+        raise ValueError(f"an item has {batch.schema.names}, after {schema.names}")
+    for first in schema:
+        field, common = batch.schema.field(first.name), None
+        with suppress(pa.ArrowException):
+            both = [pa.schema([first]), pa.schema([field])]
+            common = pa.unify_schemas(both, promote_options="permissive").field(0).type
+        if common != first.type:
+            raise TypeError(
+                f"an item's {field.name!r} is {field.type}, and the first item made it {first.type}"
+            )
+    return batch.select(schema.names).cast(schema)
 
 
 def _empty_item(source: Source, steps: tuple[Operator, ...]) -> object:
@@ -55,15 +114,17 @@ def _batch(item: object) -> Any:
         raise TypeError(
             f"an Arrow stream needs items that are tables or dicts, not {type(item).__name__}"
         )
+    item = as_table(item)
     table = item if isinstance(item, Table) else Table(dict(item), {}, {}, {})
-    is_row = all(map(_is_scalar, table.values()))
-    return pa.record_batch(
-        {n: pa.array([v]) if is_row else _column(table, n) for n, v in table.items()}
-    )
+    columns = {name: _column(table, name) for name in table}
+    if any(map(_is_scalar, table.values())):  # It is one row, whose arrays are lists.
+        for name in [name for name in table if not _is_scalar(table[name])]:
+            columns[name] = pa.LargeListArray.from_arrays([0, len(columns[name])], columns[name])
+    return pa.record_batch(columns)
 
 
-def _is_scalar(value: object) -> bool:
-    return value is None or np.isscalar(value)
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, str | bytes) or not getattr(value, "ndim", isinstance(value, Sized))
 
 
 def _host(array: Any) -> Any:
@@ -71,10 +132,14 @@ def _host(array: Any) -> Any:
 
 
 def _column(table: Table, name: str) -> Any:
-    if not hasattr(values := table[name], "dtype"):
-        return pa.array(values)
+    if hasattr(values := table[name], "__arrow_c_stream__"):  # a Series of pandas or Polars
+        return pa.chunked_array(values).combine_chunks()
+    if isinstance(values, np.str_ | np.bytes_ | np.ma.MaskedArray) or not hasattr(values, "dtype"):
+        return pa.array([values] if _is_scalar(values) else values)
+    values = np.atleast_1d(values) if isinstance(values, np.generic) else values
     if not (isinstance(values, np.ndarray) and values.dtype.kind in "OUS"):
         values = np.atleast_1d(_host(values))
+        values = values.astype(values.dtype.newbyteorder("="), copy=False)
         if values.dtype.type.__module__ == "ml_dtypes":
             values = values.astype(np.float32)
     nulls = ~_host(table.valid[name]) if name in table.valid else None

@@ -10,6 +10,7 @@ from typing import Any
 from gds_store.flow.ahead import Ahead
 from gds_store.flow.contract import PATIENCE_SECONDS, Item, Operator, Run, StageReport
 from gds_store.flow.stage import blame, name_of
+from gds_store.formats.tables.table import derived
 from gds_store.workers import check_cancelled
 
 
@@ -73,7 +74,7 @@ class Map(Operator):
         function = self._function
         for value, number in items:
             try:
-                value = function(value)
+                value = derived(value, function(value))
             except Exception as error:
                 raise blame(self.name, run.source_of(number), error) from error
             yield value, number
@@ -84,7 +85,7 @@ class Map(Operator):
         def call(item: Item) -> Item:
             nonlocal result_bytes
             try:
-                value = self._function(item[0])
+                value = derived(item[0], self._function(item[0]))
             except Exception as error:
                 raise blame(self.name, run.source_of(item[1]), error) from error
             result_bytes = _weight(value)
@@ -136,7 +137,7 @@ class FlatMap(Operator):
         for value, number in items:
             try:
                 for result in self._function(value):
-                    yield result, number
+                    yield derived(value, result), number
             except Exception as error:
                 raise blame(self.name, run.source_of(number), error) from error
             check_cancelled()

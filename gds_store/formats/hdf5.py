@@ -8,7 +8,7 @@ import math
 import warnings
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,16 +22,19 @@ from gds_store.formats.detection import HDF5_SIGNATURE
 from gds_store.formats.headers import Stored, checked_shape, listed, truncated
 from gds_store.formats.pieces import Pieces
 from gds_store.formats.selection import offsets_of, strides_of
+from gds_store.ranges import Int64s
 from gds_store.store.versions import OpenVersion
 
 _DEFLATE, _SHUFFLE = 1, 2
 _CHILDREN = 64  # for which a node of the tree has room, unless its writer chose otherwise
 _MAX_CHUNK_BYTES = 1 << 32  # the format's own limit, before HDF5 2.0
+# NetCDF keeps a blank dataset for each dimension, and renames a variable that has the same name.
+_BLANK, _RENAMED = b"This is a netCDF dimension but not", "_nc4_non_coord_"
 
 
 def start_of(file: OpenVersion) -> int | None:
     """Where the HDF5 data begins, which a block of the user's may precede, as MATLAB's does."""
-    for start in (0, *(512 << power for power in range(6))):
+    for start in (0, *(1 << power for power in range(9, file.size.bit_length()))):
         if file.read(start, len(HDF5_SIGNATURE)) == HDF5_SIGNATURE:
             return start
     return None
@@ -49,7 +52,7 @@ def open_dataset(file: OpenVersion, start: int, name: str | None) -> Entry | Pie
             raise Unsupported(
                 f"the data of {dataset.name!r} lies in other files", fix="Open those."
             )
-        if scaling := sorted({"scale_factor", "add_offset"} & set(dataset.attrs)):
+        if scaling := sorted({"scale_factor", "add_offset", "_Unsigned"} & set(dataset.attrs)):
             message = f"{dataset.name!r} gives its stored values, without its {listed(scaling)}"
             warnings.warn(message, stacklevel=2)
         stored = Stored(0, dtype, checked_shape(dataset.shape, dtype.itemsize))
@@ -110,10 +113,16 @@ class _Refusal(Exception):
 
 
 def _dataset(h5py: Any, root: Any, name: str | None) -> Any:
+    def is_array(item: Any) -> bool:
+        if not isinstance(item, h5py.Dataset):
+            return False
+        note = item.attrs.get("NAME")
+        return not (isinstance(note, bytes) and note.startswith(_BLANK))
+
     def names() -> list[str]:
         found: list[str] = []
-        root.visititems(lambda key, it: found.append(key) if isinstance(it, h5py.Dataset) else None)
-        return found
+        root.visititems(lambda key, item: found.append(key) if is_array(item) else None)
+        return [key.replace(_RENAMED, "") for key in found]
 
     if name is None:
         if len(found := names()) != 1:
@@ -122,11 +131,13 @@ def _dataset(h5py: Any, root: Any, name: str | None) -> Any:
         (name,) = found
     item = root
     for step in filter(None, name.split("/")):
-        link = item.get(step, getlink=True) if isinstance(item, h5py.Group) else None
+        is_group = isinstance(item, h5py.Group)
+        key = _RENAMED + step if is_group and _RENAMED + step in item else step
+        link = item.get(key, getlink=True) if is_group else None
         if isinstance(link, h5py.ExternalLink):
             raise Unsupported(f"{name!r} is a link into {link.filename!r}", fix="Open that file.")
-        item = None if link is None else item.get(step)
-    if not isinstance(item, h5py.Dataset):
+        item = None if link is None else item.get(key)
+    if not is_array(item):
         raise _Refusal(KeyError(f"the file lacks an array {name!r}; it has {listed(names())}"))
     return item
 
@@ -135,7 +146,7 @@ def _dtype(h5py: Any, dataset: Any) -> np.dtype[Any]:
     """Only if its items are in the file as they are in NumPy."""
     dtype = dataset.dtype
     is_plain = not (dtype.hasobject or dtype.shape or dataset.shape is None)
-    if not is_plain or (dtype.kind in "iuf" and not _is_same_type(h5py, dataset)):
+    if not is_plain or (dtype.kind in "iufS" and not _is_same_type(h5py, dataset)):
         cause = f"{dataset.name!r} holds {dtype}, whose items do not lie in the file as in an array"
         raise Unsupported(cause, fix="Read it with h5py.")
     return dtype if dtype.names else np.dtype(dtype.str)  # type: ignore[no-any-return]
@@ -143,6 +154,8 @@ def _dtype(h5py: Any, dataset: Any) -> np.dtype[Any]:
 
 def _is_same_type(h5py: Any, dataset: Any) -> bool:
     kind = dataset.id.get_type()
+    if isinstance(kind, h5py.h5t.TypeStringID):
+        return bool(kind.get_strpad() != h5py.h5t.STR_SPACEPAD)
     if isinstance(kind, h5py.h5t.TypeFloatID):
         return bool(kind == h5py.h5t.py_create(dataset.dtype))
     return (
@@ -156,6 +169,7 @@ def _grid(dataset: Any, start: int, file_bytes: int, codec: _Codec) -> Grid:
     facts, chunk = array.array("q"), dataset.chunks
     dataset.id.chunk_iter(lambda c: facts.extend((c.byte_offset, c.size, c.filter_mask, *c[0])))
     table = np.array(facts).reshape(-1, 3 + len(chunk))
+    table[:, 3:] = _origins(dataset, table[:, 3:])
     table = table[(table[:, 3:] < dataset.shape).all(axis=1)]  # It may have been shrunk.
     counts = [-(-n // c) for n, c in zip(dataset.shape, chunk, strict=True)]
     numbers = table[:, 3:] // chunk @ strides_of(counts, 1)
@@ -165,6 +179,29 @@ def _grid(dataset: Any, start: int, file_bytes: int, codec: _Codec) -> Grid:
     if not codec.filters and (sizes != codec.nbytes).any():
         raise FormatError(f"a chunk does not have the {codec.nbytes} bytes that its shape needs")
     return Grid(chunk, numbers[order], start + offsets, sizes, skipped)
+
+
+def _origins(dataset: Any, told: Int64s) -> Int64s:
+    """HDF5 misplaces the chunks that it lists, if just one axis is unlimited and is not the first.
+
+    Its newer index keeps that axis outermost, and the list then counts all chunks of the axes
+    before it along it. Only looking a chunk up tells whether this index and library do so.
+    """
+    most, chunk = dataset.maxshape, np.array(dataset.chunks)
+    if most.count(None) != 1 or not (axis := most.index(None)) or not len(told):
+        return told
+    if told[:, :axis].any():
+        return told
+    with suppress(RuntimeError, OSError):
+        dataset.id.read_direct_chunk(told[told[:, axis].argmax()].tolist())
+        return told
+    counts = (-(-np.array(most[:axis]) // chunk[:axis])).tolist()
+    found: Int64s = told // chunk
+    found[:, axis], before = np.divmod(found[:, axis], math.prod(counts))
+    found[:, :axis] = np.column_stack(np.unravel_index(before, counts))
+    found *= chunk
+    dataset.id.read_direct_chunk(found[0].tolist())  # It raises if that was not the cause.
+    return found
 
 
 class _Held(Pieces):

@@ -19,6 +19,7 @@ from gds_store.memory import host
 
 KEY = "__key__"
 _STEP_BYTES = 1 << 20
+_WATCHED_KEYS = 4096  # If members are in no order, the first keys will show it.
 
 
 def samples(source: Any, *, is_streamed: bool) -> Iterator[tuple[dict[str, Any], int]]:
@@ -38,6 +39,7 @@ def samples(source: Any, *, is_streamed: bool) -> Iterator[tuple[dict[str, Any],
 
 def _samples(source: Any, is_streamed: bool) -> Iterator[tuple[dict[str, Any], int]]:
     sample, nbytes = dict[str, Any](), 0
+    seen: set[str] | None = set()
     with tarfile.open(fileobj=source) as archive:
         file: Any = archive.fileobj
         while member := archive.next():
@@ -56,6 +58,12 @@ def _samples(source: Any, is_streamed: bool) -> Iterator[tuple[dict[str, Any], i
                 if sample:
                     yield sample, nbytes
                 sample, nbytes = {KEY: key}, 0
+                if seen is not None and key in seen:
+                    words = f"the members of {key!r} lie apart, and so make several samples"
+                    warnings.warn(f"{words}; pack them with tar --sort=name", stacklevel=2)
+                    seen = None
+                elif seen is not None and len(seen) < _WATCHED_KEYS:
+                    seen.add(key)
             if (suffix := suffix.lower()) in sample:
                 raise FormatError(f"the sample {key!r} has two members for {suffix!r}")
             start, size = member.offset_data, member.size

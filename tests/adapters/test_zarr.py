@@ -8,7 +8,7 @@ import pytest
 
 import gds_store as gs
 from gds_store.services.memory import MemoryService
-from tests.support import optional, watched
+from tests.support import optional, python, watched
 
 zarr = optional("zarr")
 
@@ -206,3 +206,20 @@ def test_many_chunks_are_one_transfer(tmp_path):
             payload[r.start : r.end] for r in ranges
         ]
     assert len(transfers) == 2
+
+
+def test_a_read_at_exit_does_not_hang(tmp_path):
+    code = """
+        import atexit, sys, zarr
+        from gds_store.adapters.zarr import GdsStore
+
+        array = zarr.create_array(GdsStore(sys.argv[1]), shape=(1,), dtype="u1")
+
+        @atexit.register
+        def read():
+            try:
+                array[0]
+            except RuntimeError as error:
+                print(error)
+    """
+    assert "shutdown" in python(code, tmp_path)

@@ -74,6 +74,25 @@ def test_what_gnu_tar_makes(tmp_path, form):
     ]
 
 
+def test_members_that_lie_apart_warn(tmp_path):
+    write_tar(tmp_path / "a.tar", [(name, b"") for name in ("1.jpg", "2.jpg", "1.cls", "2.cls")])
+    with pytest.warns(UserWarning, match="'1' lie apart"):
+        gs.Flow.from_tar(tmp_path / "a.tar").collect()
+
+
+def test_braces_are_explained(tmp_path):
+    with pytest.raises(gs.NotFound, match="Braces are not expanded"):
+        gs.Flow.from_tar(tmp_path / "{000..009}.tar").collect()
+
+
+def test_a_dataset_warns_of_a_flow_that_is_sharded_by_rank(monkeypatch):
+    flows = optional("gds_store.adapters.torch._flows")
+    monkeypatch.setattr(flows, "_rank", lambda: (1, 2))
+    flows.FlowDataset(gs.Flow.from_iter([]).shard(1, 20))
+    with pytest.warns(UserWarning, match="sharded already"):
+        flows.FlowDataset(gs.Flow.from_iter([]).shard(1, 2, even=True))
+
+
 @pytest.mark.parametrize("skipped", [0, 1])
 def test_damage_is_a_format_error(tmp_path, skipped):
     write_tar(path := tmp_path / "a.tar", [(f"{n}.bin", noise(1024)) for n in range(3)])

@@ -42,8 +42,10 @@ def test_any_index_of_any_layout(tmp_path, monkeypatch, device, shape, dtype, da
     if data.draw(st.integers(0, 4)):
         layout["chunks"] = tuple(data.draw(st.integers(1, length)) for length in shape)
         layout |= data.draw(st.sampled_from(FILTERS))
+        layout["maxshape"] = tuple(data.draw(st.sampled_from([n, n + 5, None])) for n in shape)
     path, values = tmp_path / "a.h5", numbers(*shape, dtype=dtype)
-    with h5py.File(path, "w", userblock_size=data.draw(st.sampled_from([0, 1024]))) as file:
+    libver, before = (data.draw(st.sampled_from(s)) for s in ([None, "latest"], [0, 1 << 16]))
+    with h5py.File(path, "w", libver=libver, userblock_size=before) as file:
         dataset = file.create_dataset("group/t", shape, dtype, **layout)
         if written := data.draw(st.sampled_from([99, 99, 1, 0])):
             dataset[:written] = values[:written]
@@ -184,3 +186,34 @@ def test_the_tree_of_many_chunks_takes_few_transfers(tmp_path):
     store = gs.Store(tmp_path, device="cpu", on_transfer=(transfers := []).append)
     assert_same(gs.open_array((store, "a.h5"))[::7], values[::7])
     assert len(transfers) < 10
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize("most", [(4, None, 6), (9, 5, None)])
+@pytest.mark.parametrize("written", [np.s_[:], np.s_[:1], np.s_[3:, :1, :1], np.s_[:1, 4:, 5:]])
+def test_a_later_axis_that_is_unlimited(tmp_path, libver, most, written):
+    with h5py.File(tmp_path / "a", "w", libver=libver) as file:
+        dataset = file.create_dataset("t", (4, 5, 6), "i4", chunks=(2, 2, 2), maxshape=most)
+        dataset[written] = 1 + np.arange(120).reshape(4, 5, 6)[written]
+        expected = dataset[...]
+    assert_same(gs.open_array(tmp_path / "a", device="cpu")[...], expected)
+
+
+def test_dimensions_of_netcdf_are_no_arrays(tmp_path):
+    with optional("netCDF4").Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("x", 2), file.createDimension("y", 3)
+        (variable := file.createVariable("y", "i1", ("x",)))[:] = [7, 8]
+        variable.setncattr("_Unsigned", "true")
+    for name in ("y", None):
+        with pytest.warns(UserWarning, match="_Unsigned"):
+            assert gs.open_array(path, name=name, device="cpu")[:].tolist() == [7, 8]
+    with pytest.raises(KeyError, match="lacks an array 'x'; it has 'y'"):
+        gs.open_array(path, name="x")
+
+
+def test_strings_padded_with_spaces_are_refused(tmp_path):
+    (kind := h5py.h5t.C_S1.copy()).set_strpad(h5py.h5t.STR_SPACEPAD)
+    with h5py.File(tmp_path / "a", "w") as file:
+        h5py.h5d.create(file.id, b"t", kind, h5py.h5s.create_simple((2,)))
+    with pytest.raises(gs.Unsupported, match="with h5py"):
+        gs.open_array(tmp_path / "a")

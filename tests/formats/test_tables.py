@@ -1,5 +1,6 @@
 """Tables from other libraries' writers, beside pyarrow's own reading of them."""
 
+import contextlib
 import datetime
 import decimal
 
@@ -281,3 +282,83 @@ def test_a_missing_library_is_named(tmp_path):
     assert python(code, tmp_path / "h").split() == ['"gds-store[arrow]"'] * 2 + [
         '"gds-store[hdf5]"'
     ]
+
+
+def test_statistics_do_not_rule_out_nan(tmp_path):
+    table = pa.table({"f": [1, np.nan, 1, np.nan], "n": range(4)})
+    pq.write_table(table, path := tmp_path / "t", 2)
+    for rule in (field("f").is_nan(), field("f") != 1, ~(field("f") < 2) & (field("n") > 1)):
+        assert_holds(gs.read_table(path, columns="n", filter=rule), table.filter(rule).select("n"))
+
+
+def test_times_of_spark_do_not_wrap_round(tmp_path):
+    path, times = tmp_path / "t", np.array(["9999-12-31", "0001-01-01", "2024-02-29"], "M8[us]")
+    pq.write_table(pa.table({"t": times}), path, flavor="spark")
+    np.testing.assert_array_equal(gs.read_table(path, device="cpu")["t"], times)
+    pq.write_table(pa.table({"t": np.array([1001], "M8[ns]")}), path, flavor="spark")
+    with pytest.warns(UserWarning, match="lose their nanoseconds"):
+        gs.read_table(path)
+
+
+@pytest.mark.parametrize("keys", [["007", "7"], ["0x10", "16"], [2**40, -1]])
+def test_partitions_keep_their_values(tmp_path, keys):
+    pq.write_to_dataset(pa.table({"_key": keys, "n": [0, 1]}), tmp_path, partition_cols=["_key"])
+    (tmp_path / "_SUCCESS").touch()
+    for url in (tmp_path, f"{tmp_path}/**"):
+        assert sorted(values_of(gs.read_table(url), "_key")) == sorted(keys)
+
+
+def test_a_delta_table_is_refused(tmp_path):
+    (store := gs.Store(tmp_path)).write("_delta_log/0.json", b"{}")
+    pq.write_table(pa.table({"n": [1]}), tmp_path / "0.parquet")
+    with pytest.raises(gs.Unsupported, match="rows that were deleted"):
+        gs.read_table(tmp_path)
+    assert values_of(gs.read_table((store, "*.parquet")), "n") == [1]
+
+
+def test_columns_that_have_changed_over_time(tmp_path):
+    for day, columns in enumerate(
+        [{"a": [2**60 + 1], "b": [1]}, {"a": [0.5], "b": ["x"], "c": [3]}]
+    ):
+        pq.write_to_dataset(pa.table({"day": [day], **columns}), tmp_path, partition_cols=["day"])
+    assert values_of(gs.read_table(tmp_path, columns=["c"]), "c") == [None, 3]
+    assert values_of(gs.read_table(tmp_path, columns=["c"], filter=field("day") == 0), "c") == [
+        None
+    ]
+    with pytest.raises(gs.FormatError, match="'a' is int64 here"):
+        gs.read_table(tmp_path, columns=["a"])
+
+
+def test_a_filter_on_a_struct_of_polars(tmp_path):
+    rows = {"s": [{"a": 1, "b": "x"}, {"a": 2, "b": "y"}], "n": [5, 6]}
+    optional("polars").DataFrame(rows).write_ipc(path := tmp_path / "t")
+    assert values_of(gs.read_table(path, columns=["n"], filter=field("s", "a") == 2), "n") == [6]
+
+
+def test_a_stream_that_was_cut_between_batches_warns(tmp_path):
+    WRITERS["stream"](pa.table(frame()), path := tmp_path / "t", 2)
+    path.write_bytes(path.read_bytes()[:-8])
+    with pytest.warns(UserWarning, match="no end mark"):
+        gs.read_table(path)
+
+
+@pytest.mark.parametrize("writer", ["parquet", "arrow"])
+def test_no_damaged_byte_ends_the_process(tmp_path, writer):
+    table, path = pa.table({"name": [1, None]}), tmp_path / "t"
+    WRITERS[writer](table, path, 2)
+    whole = path.read_bytes()
+    # One makes Parquet's column required, which its statistics then contradict.
+    for at in (at for at, byte in enumerate(whole) if byte in b"\2\xffn"):
+        path.write_bytes(
+            whole[:at] + (b"\xff" if whole[at] == ord("n") else b"\0") + whole[at + 1 :]
+        )
+        with contextlib.suppress(gs.FormatError, TypeError):
+            gs.read_table(path, device="cpu")
+
+
+def test_codes_past_the_dictionary_are_damage(tmp_path):
+    pq.write_table(pa.table({"s": [*"abc"] * 8}), path := tmp_path / "t", compression="none")
+    packed = bytes([0b00100100, 0b01001001])  # the codes 0, 1, 2, 0 and 1, 2, 0, 1
+    path.write_bytes(path.read_bytes().replace(packed, b"\xff\xff", 1))
+    with pytest.raises(gs.FormatError, match="damaged"):
+        gs.read_table(path)

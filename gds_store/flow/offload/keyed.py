@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from gds_store.formats.tables.table import Table
+from gds_store.formats.tables.table import Table, as_table, carried
 
 
 class Keys(NamedTuple):
@@ -45,7 +45,7 @@ def keys_of(value: object) -> Keys | None:
 
 
 def flattened(value: Mapping[Any, Any]) -> tuple[Any, ...]:
-    if not isinstance(value, Table):
+    if not isinstance(value := as_table(value), Table):
         return keyed(Keys(tuple(value)), value.values())
     keys = Keys(tuple(value), tuple(value.valid), value.categories, value.types)
     return keyed(keys, (*value.values(), *value.valid.values()))
@@ -58,10 +58,5 @@ def call(function: Any, keys: Keys | None, arguments: list[Any]) -> Any:
     if not isinstance(result, Mapping):
         return result
     if isinstance(given, Table) and not isinstance(result, Table):
-        sources = {id(column): name for name, column in given.items()}
-        kept = {name: sources[id(it)] for name, it in result.items() if id(it) in sources}
-        notes = (given.valid, given.categories, given.types)
-        result = Table(
-            dict(result), *({n: of[s] for n, s in kept.items() if s in of} for of in notes)
-        )
+        result = carried(given, result)
     return flattened(result)

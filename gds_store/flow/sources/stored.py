@@ -177,6 +177,8 @@ def matching(store: Store, pattern: str, prefix: str, verb: str) -> list[Entry]:
         return entries
     fix = 'A directory is no match: write "directory/*" for its files.'
     fix_it = fix if store.exists(pattern) else None
+    if "{" in pattern:
+        fix_it = 'Braces are not expanded: write "shard-*.tar" or "shard-00[0-4]?.tar".'
     raise NotFound("no file matches", fix=fix_it, operation=verb, path=prefix + pattern)
 
 

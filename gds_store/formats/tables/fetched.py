@@ -70,6 +70,6 @@ def translating(file: OpenVersion) -> Iterator[None]:
     except StoreError as error:
         error.path = error.filename = error.path or file.path
         raise
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, EOFError, UnicodeDecodeError) as error:
         cause = f"the table is truncated or damaged ({str(error).strip()[:200]})"
         raise FormatError(cause, path=file.path) from error

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.fs
 
-from gds_store.errors import FormatError, IsADirectory, NotFound, Operation
+from gds_store.errors import FormatError, IsADirectory, NotFound, Operation, Unsupported
 from gds_store.formats.detection import HEAD_BYTES, impostor
 from gds_store.formats.tables.fetched import fetch, translating
 from gds_store.formats.tables.ipc import IpcFile, IpcStream
@@ -25,6 +25,9 @@ File = ParquetFile | IpcFile | IpcStream
 
 _TAIL_BYTES = 64 << 10
 _NULL = "__HIVE_DEFAULT_PARTITION__"
+_HIDDEN = re.compile(r"(^|/)(\.|_(?![^/]*=[^/]*/))").search  # "_key=1/" is a partition.
+_NOTE = re.compile(r"(^|/)(_SUCCESS|(_common)?_metadata|\.[^/]*\.crc)$").search
+_LOGGED = re.compile(r"(^|/)(_delta_log|\.hoodie)/").search
 _KINDS: dict[bytes, type[File]] = {b"PAR1": ParquetFile, b"ARROW1": IpcFile}
 
 
@@ -39,13 +42,20 @@ class Found(NamedTuple):
 def find(store: Store, pattern: str, prefix: str) -> list[Found]:
     """Sorted by path. In a folder, names that begin with "." or "_" are notes of the writer's."""
     if (path := globs.literal(pattern)) is None:
-        root, paths = "", [entry.path for entry in globs.find(store, pattern)]
+        root, paths = (
+            "",
+            [entry.path for entry in globs.find(store, pattern) if not _NOTE(entry.path)],
+        )
     else:
         with suppress(NotFound, IsADirectory):
             return [Found(path, {}, open_version(store, path))]
         root = f"{path.strip('/')}/".lstrip("/")
         paths = [e.path for e in store.list(path, recursive=True) if not e.metadata.is_dir]
-        paths = sorted(p for p in paths if not re.search(r"(^|/)[._]", p[len(root) :]))
+        if any(_LOGGED(p[len(root) :]) for p in paths):
+            cause = "it is a Delta or Hudi table, whose files also hold rows that were deleted"
+            fix = "Read it with its own library, or give a glob to take the files as they are."
+            raise Unsupported(cause, fix=fix, path=prefix + pattern)
+        paths = sorted(p for p in paths if not _HIDDEN(p[len(root) :]))
     if not paths:
         raise NotFound("there is no file of a table", path=prefix + pattern)
     return [Found(path, _partition(path[len(root) :])) for path in paths]
@@ -57,14 +67,13 @@ def _partition(path: str) -> dict[str, str | None]:
 
 
 def partition_schema(found: list[Found]) -> Any:
-    """As in pyarrow, a key whose values are all integers is int32, and any other a string."""
+    """A key is a string, unless its values are all integers, and none spelt in two ways."""
     fields = []
     for key in dict.fromkeys(key for file in found for key in file.partition):
-        texts = pa.array([file.partition.get(key) for file in found], pa.string())
-        try:
-            fields.append((key, texts.cast(pa.int32()).type))
-        except pa.ArrowInvalid:
-            fields.append((key, pa.string()))
+        texts = {text for file in found if (text := file.partition.get(key)) is not None}
+        numbers = {int(text) for text in texts if re.fullmatch("-?[0-9]+", text)}
+        bits = max(map(int.bit_length, numbers), default=0) if len(numbers) == len(texts) else 64
+        fields.append((key, pa.int32() if bits < 32 else pa.int64() if bits < 64 else pa.string()))
     return pa.schema(fields)
 
 

@@ -7,6 +7,7 @@ body of untouched zeros, and the addresses of the arrays that it makes are their
 from __future__ import annotations
 
 import mmap
+import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from gds_store.store.versions import OpenVersion
 
 _ON_HOST = "strings, booleans, and compressed or filtered columns are decoded on the host"
 MAX_EXPANSION = 1 << 16  # of a compressed batch; zstd cannot pass it
+_END = b"\xff" * 4 + bytes(4)  # of a stream
 _NO_COLUMNS = pa.schema([])
 
 
@@ -126,6 +128,8 @@ class IpcStream:
     def __init__(self, file: OpenVersion, tail: Held) -> None:
         self.file = file
         self.schema = pa.ipc.open_stream(Fetched(file, [])).schema
+        if tail[0][1][-len(_END) :].tobytes() != _END:
+            warnings.warn(f"{file.path!r} has no end mark, and may be truncated", stacklevel=2)
 
     def groups(self, names: list[str], filter: Any, schema: Any) -> list[tuple[int, int, int]]:
         batches = pa.ipc.open_stream(Fetched(self.file, []))

@@ -60,11 +60,16 @@ class Scan:
         if not isinstance(filter, ds.Expression | None):
             raise TypeError(f"filter must be a pyarrow expression, not {type(filter).__name__}")
         self.filter, self._store, self._on_gpu = filter, store, on_gpu
+        self._columns = columns
         self._opened: dict[str, files.File] = {}
         found = files.find(store, pattern, prefix)
         self._partitions = files.partition_schema(found)
         kept = self._allowed(found)
         self._schema = self._schema_of(kept or found[:1])
+        if len(kept) < len(found) and not (
+            set(columns or ()) <= set(self._schema.names) and _binds(filter, self._schema)
+        ):
+            self._schema = self._schema_of(found)  # Only files that are ruled out may have it.
         names = self._schema.names if columns is None else columns
         if absent := [name for name in names if name not in self._schema.names]:
             raise KeyError(f"the table lacks {listed(absent)}; it has {listed(self._schema.names)}")
@@ -117,9 +122,12 @@ class Scan:
                 if is_coded and name not in self._filters:
                     kind = pa.dictionary(pa.int32(), kind)
                 if array.type != kind:
-                    found[name] = _cast(array, kind)
+                    found[name] = _cast(array, name, kind)
         if self.filter is not None:
-            passed = _filtered(pa.table(found), self.filter)
+            # Columns that are only the filter's may be of types that pyarrow cannot filter.
+            table = pa.table(found)
+            mask = ds.dataset(table).to_table({"passes": self.filter}, use_threads=False).column(0)
+            passed = table.select([*self.forms]).filter(mask)
             rows, found = passed.num_rows, {name: passed[name] for name in self.forms}
         return Piece(
             rows,
@@ -144,11 +152,21 @@ class Scan:
             self._opened[one.path] = files.open_file(self._store, one)
 
         self._each(open_one, [one for one in found if one.path not in self._opened])
-        schemas = [pa.schema(map(_usable, self._opened[one.path].schema)) for one in found]
-        schemas = list(dict.fromkeys(schemas))
-        for schema in schemas:
+        paths = {}
+        for one in found:
+            with translating((file := self._opened[one.path]).file):
+                paths[pa.schema(map(_usable, file.schema))] = one.path
+        schemas, first, text = [], dict[str, Any](), str(self.filter)
+        for schema, path in paths.items():
             if twice := [n for n in schema.names if schema.get_field_index(n) < 0]:
-                raise FormatError(f"it has two columns named {twice[0]!r}", path=found[0].path)
+                raise FormatError(f"it has two columns named {twice[0]!r}", path=path)
+            # Columns that nobody reads need not agree.
+            used = self._columns or schema.names
+            fields = (
+                f if f.name in used or f.name in text else first.setdefault(f.name, f)
+                for f in schema
+            )
+            schemas.append(pa.schema(fields))
         try:
             schema = pa.unify_schemas(schemas, promote_options="permissive")
         except pa.ArrowException as error:
@@ -212,10 +230,14 @@ def _usable(field: Any) -> tuple[str, Any]:
     return field.name, plain.get(kind, kind) if is_text(kind) else kind
 
 
-def _cast(array: Any, kind: Any) -> Any:
+def _cast(array: Any, name: str, kind: Any) -> Any:
     if pa.types.is_dictionary(array.type) and is_text(kind):
         array = array.cast(pa.dictionary(pa.int32(), kind))
-    return array.cast(kind)
+    try:
+        return array.cast(kind)
+    except pa.ArrowException as error:
+        cause = f"column {name!r} is {array.type} here, and does not fit other files' {kind}"
+        raise FormatError(f"{cause} ({error})") from error
 
 
 def _filtered(table: Any, filter: Any) -> Any:

@@ -59,3 +59,34 @@ class Table(Mapping[str, Array]):
     def __repr__(self) -> str:
         rows = next((len(column) for column in self._columns.values()), 0)
         return f"<Table of {rows:,} rows: {', '.join(self)}>"
+
+
+class Derived(dict[Any, Any]):
+    """A function's dict, which remembers the columns that it took from a table as they were."""
+
+    origin: Table
+
+
+def derived(given: Any, result: Any) -> Any:
+    """What a function made of `given`, such that `as_table` can tell nulls, strings and times."""
+    if type(given) not in (Table, Derived) or type(result) is not dict:
+        return result
+    origin = carried(given if isinstance(given, Table) else given.origin, result)
+    (result := Derived(result)).origin = origin
+    return result
+
+
+def as_table(value: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """Any mapping that does not come from a table stays as it is."""
+    if not isinstance(value, Derived):
+        return value
+    table = carried(value.origin, value)
+    return table if table.types else value
+
+
+def carried(given: Table, result: Mapping[Any, Any]) -> Table:
+    """A column of `given` that is in `result` keeps its mask, its categories and its type."""
+    sources = {id(column): name for name, column in given.items()}
+    kept = {name: sources[id(it)] for name, it in result.items() if id(it) in sources}
+    notes = (given.valid, given.categories, given.types)
+    return Table(dict(result), *({n: of[s] for n, s in kept.items() if s in of} for of in notes))
