@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 import pickle
 import threading
@@ -60,7 +61,8 @@ class Program:
         async def call() -> shipping.Frames:
             argument, here = request, [node.address]
             if sum(map(len, request)) >= host.SMALL_BYTES:  # It then bypasses the scheduler.
-                (argument,) = await client.scatter([request], here, hash=False)
+                # Cut short, it would leave data on the node that has no future to release it.
+                (argument,) = await asyncio.shield(client.scatter([request], here, hash=False))
             key = f"{self._name}-{uuid.uuid4().hex}"
             task = client.submit(by_name, "node", "run", argument, key=key, workers=here)
             try:

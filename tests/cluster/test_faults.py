@@ -220,3 +220,16 @@ def test_giving_up_on_a_result_that_waits_its_turn_spares_later_ones(pool, clust
             call.cancel()
         time.sleep(0.1)
     assert pool.submit(abs, np.array([-1])).result(20) == 1
+
+
+def test_a_batch_that_is_given_up_on_its_way_is_not_left_on_the_node(make_pool, cluster, client):
+    def held(dask_worker):
+        return [key for key in dask_worker.data if str(key).startswith("tuple")]
+
+    pool = make_pool(timeout_seconds=2.5)
+    for future in [pool.submit(abs, np.ones(MIB // 8)) for _ in range(4)]:
+        future.result()  # Now there are connections, which take data while the node hangs.
+    with cluster.frozen(cluster.workers["a"]):
+        assert pool.submit(abs, np.ones(MIB // 8)).result(30).all()
+    patiently(lambda: "a" in pool.nodes)
+    eventually(lambda: not any(client.run(held).values()), 10)
