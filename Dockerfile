@@ -24,7 +24,10 @@ ENV PIP_NO_CACHE_DIR=1 PIP_PYTHON=/opt/gds-store/bin/python
 COPY dist /dist
 RUN python3 -m venv --without-pip /opt/gds-store \
     && pip install --no-index --no-deps --find-links /dist gds-store \
-    && pip install --only-binary :all: "gds-store${EXTRAS:+[$EXTRAS]}"
+    && pip install --only-binary :all: "gds-store${EXTRAS:+[$EXTRAS]}" \
+    && cd /opt/gds-store/lib/python3*/site-packages \
+    && find numpy -type d -name tests -prune -exec rm -r {} + \
+    && rm -r pygments/lexers/__pycache__
 
 FROM build-cpu AS build-cuda
 ARG PIP_INDEX_URL

@@ -14,7 +14,7 @@ from gds_store import system
 from gds_store.formats.catalog import Entry
 from gds_store.formats.gathering import FEW_RUNS, Read
 from gds_store.formats.headers import Stored
-from gds_store.formats.picks import Picks, grouped, part_of
+from gds_store.formats.picks import Picks, part_of
 from gds_store.formats.pieces import Pieces, Refile, detour
 from gds_store.formats.places import Place
 from gds_store.formats.selection import Selection, strides_of
@@ -31,6 +31,8 @@ SLAB_BYTES = 32 << 20
 # A range costs about as much as reading so many bytes more.
 _RANGE_BYTES = 2048
 _MISSING = -1
+
+_Groups = list[tuple[int, Any]]
 
 
 class Grid(NamedTuple):
@@ -63,6 +65,7 @@ class Chunked(Pieces):
         self.chunk, self.offsets = grid.chunk, grid.offsets
         self._chunk = Stored(0, stored.dtype, grid.chunk)
         self._counts = [-(-n // c) for n, c in zip(stored.shape, grid.chunk, strict=True)]
+        self._edges = [np.arange(n) * c for n, c in zip(self._counts, grid.chunk, strict=True)]
         self.weights = np.array(strides_of(self._counts, 1))
 
     def refiled(self, change: Refile) -> Self:
@@ -85,7 +88,7 @@ class Chunked(Pieces):
             )
             return []
         for first, count in self._slabs(picks, keys):
-            some = picks.only(0, np.arange(first, first + count)) if lengths else picks
+            some = picks.only(0, range(first, first + count)) if lengths else picks
             out = np.ndarray(
                 some.lengths,
                 place.dtype,
@@ -103,23 +106,17 @@ class Chunked(Pieces):
         rows = np.minimum(known.searchsorted(numbers), len(known) - 1)
         return np.where(known[rows] == numbers, rows, _MISSING)
 
-    def _keys(self, picks: Picks) -> tuple[int, list[Int64s]]:
-        """An item's chunk is the first number plus one key from each axis."""
-        chunk, still, keys = np.array(self.chunk), np.ones(len(picks.first), bool), []
-        for length, step, table in picks.moves:
-            key = np.zeros(length, np.int64)
-            for axis in np.flatnonzero(step if table is None else table.any(axis=0)):
-                offsets = np.arange(length) * step[axis] if table is None else table[:, axis]
-                key += (picks.first[axis] + offsets) // chunk[axis] * self.weights[axis]
-                still[axis] = False
-            keys.append(key)
-        return int((picks.first // chunk * still) @ self.weights), keys
+    def _keys(self, picks: Picks) -> tuple[int, list[_Groups]]:
+        """An item's chunk is the first number plus the key of its group on each axis."""
+        still = ~np.any([np.zeros(len(picks.first), bool), *(m.moved for m in picks.moves)], axis=0)
+        (base,) = picks.keys(picks.first[None], still, self._edges, self.weights)
+        return base, [picks.groups(i, self._edges, self.weights) for i in range(len(picks.moves))]
 
-    def _is_worth_ranges(self, picks: Picks, place: Place, base: int, keys: list[Int64s]) -> bool:
+    def _is_worth_ranges(self, picks: Picks, place: Place, base: int, keys: list[_Groups]) -> bool:
         """Whether to read just the selected bytes, straight into place, and not whole chunks."""
         numbers = np.array([base])
-        for key in keys:
-            numbers = np.add.outer(numbers, np.unique(key)).reshape(-1)
+        for groups in keys:
+            numbers = np.add.outer(numbers, [key for key, _ in groups]).reshape(-1)
         if (self.find(numbers) == _MISSING).any():
             return False
         selection, run_bytes = picks.selection(self.stored), self.stored.dtype.itemsize
@@ -137,20 +134,20 @@ class Chunked(Pieces):
         axis = max((i for i, n in enumerate(shape) if chunk[i] != n), default=0)
         return axis, math.prod(chunk[axis:]) * self.stored.dtype.itemsize
 
-    def _slabs(self, picks: Picks, keys: list[Int64s]) -> Iterator[tuple[int, int]]:
+    def _slabs(self, picks: Picks, keys: list[_Groups]) -> Iterator[tuple[int, int]]:
         """Stretches of the first axis that share no chunk, as far as its order allows."""
         if not keys or picks.moves[0].table is not None:
-            yield 0, len(keys[0]) if keys else 0
+            yield 0, picks.lengths[0] if keys else 0
             return
         row_bytes, first = math.prod(picks.lengths[1:]) * self.stored.dtype.itemsize, 0
-        for end in [*(np.flatnonzero(np.diff(keys[0])) + 1).tolist(), len(keys[0])]:
-            if (end - first) * row_bytes >= SLAB_BYTES or end == len(keys[0]):
+        for end in (places.stop for _, places in keys[0]):
+            if (end - first) * row_bytes >= SLAB_BYTES or end == picks.lengths[0]:
                 yield first, end - first
                 first = end
 
     def _assemble(self, picks: Picks, out: np.ndarray[Any, Any], why: str | None) -> None:
         (base, keys), grid = self._keys(picks), self._grid
-        tasks = itertools.product(*map(list, map(grouped, keys)))
+        tasks = itertools.product(*keys)
         while some := list(itertools.islice(tasks, max(SLAB_BYTES // self._chunk.nbytes, 1))):
             numbers = np.array([base + sum(key for key, _ in task) for task in some])
             rows = self.find(numbers)

@@ -73,5 +73,6 @@ def unknown_format(head: bytes) -> FormatError:
             f"the header claims {claimed_bytes} bytes, past the limit of {MAX_HEADER_BYTES}"
         )
     return FormatError(
-        f"it is not safetensors, .npy or .npz, nor PyTorch's: it begins with {head[:16]!r}"
+        f"it is not safetensors, .npy or .npz, nor PyTorch's: it begins with {head[:16]!r}",
+        fix="If it is raw items, give open_array their dtype.",
     )

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,9 +22,6 @@ class Move(NamedTuple):
     length: int
     step: Int64s
     table: Int64s | None
-
-    def offsets(self) -> Int64s:
-        return np.outer(np.arange(self.length), self.step) if self.table is None else self.table
 
     @property
     def moved(self) -> Any:
@@ -65,7 +63,35 @@ class Picks(NamedTuple):
         offset = stored.offset + int((self.first - origin) @ strides)
         return Selection(offset, tuple(axes), stored.dtype, tuple(self.lengths))
 
-    def only(self, axis: int, places: Int64s) -> Picks:
+    def groups(
+        self, axis: int, edges: Sequence[Int64s], weights: Int64s
+    ) -> list[tuple[int, range | Int64s]]:
+        """The places of an axis of the result, by the cell of a grid into which they lead.
+
+        Cells begin at the `edges` of each of the array's axes. A group's key is the sum of its
+        cell's numbers by `weights`, over the axes that this one moves.
+        """
+        length, step, table = move = self.moves[axis]
+        if table is not None:
+            return list(_grouped(self.keys(self.first + table, move.moved, edges, weights)))
+        cuts = [np.zeros(1, np.int64)]
+        for moved in np.flatnonzero(step):
+            ends = self.first[moved], self.first[moved] + (length - 1) * step[moved]
+            low, high = edges[moved].searchsorted(sorted(ends), "right")
+            ahead = edges[moved][low:high] - ends[0]
+            cuts.append(-(-ahead // step[moved]) if step[moved] > 0 else ahead // step[moved] + 1)
+        starts = np.unique(np.concatenate(cuts))
+        keys = self.keys(self.first + np.outer(starts, step), move.moved, edges, weights).tolist()
+        return list(zip(keys, starmap(range, pairwise([*starts.tolist(), length])), strict=True))
+
+    @staticmethod
+    def keys(points: Int64s, axes: Any, edges: Sequence[Int64s], weights: Int64s) -> Int64s:
+        keys = np.zeros(len(points), np.int64)
+        for axis in np.flatnonzero(axes):
+            keys += (edges[axis].searchsorted(points[:, axis], "right") - 1) * weights[axis]
+        return keys
+
+    def only(self, axis: int, places: range | Int64s) -> Picks:
         """Along an axis that has no table, the places must follow one another."""
         _, step, table = self.moves[axis]
         move = Move(len(places), step, None if table is None else table[places])
@@ -73,7 +99,7 @@ class Picks(NamedTuple):
         return Picks(self.first + places[0] * step, moves, tuple(move.length for move in moves))
 
 
-def grouped(keys: Int64s) -> Iterator[tuple[int, Int64s]]:
+def _grouped(keys: Int64s) -> Iterator[tuple[int, Int64s]]:
     """Each key, and the places that have it, in order."""
     order = keys.argsort(kind="stable")
     for places in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):

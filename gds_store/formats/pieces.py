@@ -13,7 +13,7 @@ from gds_store.errors import GdsUnavailable
 from gds_store.formats.catalog import Entry
 from gds_store.formats.gathering import Read, carry_out, is_direct
 from gds_store.formats.headers import Stored
-from gds_store.formats.picks import Picks, grouped, part_of
+from gds_store.formats.picks import Picks, part_of
 from gds_store.formats.places import Place
 from gds_store.memory import host
 from gds_store.memory.arrays import device_of
@@ -85,22 +85,23 @@ class Joined(Pieces):
             return self._of(
                 int(self._starts.searchsorted(picks.first[0], "right")) - 1, picks, place
             )
-        rows, lengths = picks.first[0] + picks.moves[axis].offsets()[:, 0], picks.lengths
-        reads = []
-        for number, places in grouped(self._starts.searchsorted(rows, "right") - 1):
+        # The other axes are not cut.
+        edges = [self._starts, *[np.zeros(1, np.int64)] * (len(picks.first) - 1)]
+        reads, lengths = [], picks.lengths
+        for number, places in picks.groups(axis, edges, np.ones(len(edges), np.int64)):
             some = picks.only(axis, places)
             if places[-1] - places[0] < len(places):
                 reads += self._of(
                     number, some, part_of(place, lengths, axis, places[0], len(places))
                 )
-            elif read := self._scattering(number, some, place, axis, places):
+            elif read := self._scattering(number, some, place, axis, np.array(places)):
                 reads.append(read)
             else:
                 detour(self.file, place, "the items are rearranged on the host")
                 block = host.empty(math.prod(some.shape) * place.dtype.itemsize)
                 carry_out(self._of(number, some, Place(block, place.dtype)))
                 values = np.ndarray(some.shape, place.dtype, block)
-                for i, at in enumerate(places.tolist()):
+                for i, at in enumerate(places):
                     part_of(place, lengths, axis, at, 1).put(values.take([i], axis))
         return reads
 

@@ -1,6 +1,7 @@
 """HDF5, NetCDF-4, raw and joined arrays, beside h5py and NumPy."""
 
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -217,3 +218,16 @@ def test_strings_padded_with_spaces_are_refused(tmp_path):
         h5py.h5d.create(file.id, b"t", kind, h5py.h5s.create_simple((2,)))
     with pytest.raises(gs.Unsupported, match="with h5py"):
         gs.open_array(tmp_path / "a")
+
+
+def test_a_long_axis_takes_no_memory_beyond_its_items(tmp_path):
+    (values := np.arange(4 * MIB, dtype="u1")).tofile(tmp_path / "raw")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("t", data=np.tile(values, 2), chunks=(MIB,))
+    joined = gs.open_array([tmp_path / "raw"] * 2, dtype="u1", device="cpu")
+    for lazy in (joined, gs.open_array(tmp_path / "a.h5", device="cpu")):
+        tracemalloc.start()
+        found, (_, peak) = lazy[1:], tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert_same(found, np.tile(values, 2)[1:])
+        assert peak < 12 * MIB

@@ -50,6 +50,7 @@ class LogFeed(_Live):
         self._path, self._name, self._offset = path, name, offset
         self._chunk_bytes, self._record_bytes = chunk_bytes, record_bytes
         self._file = self._open()
+        self._failure: Changed | None = None
         self._seen: list[tuple[int, bytes]] = []
         if offset > self._file.size:
             self.close()
@@ -67,9 +68,9 @@ class LogFeed(_Live):
             nbytes -= nbytes % self._record_bytes
             try:
                 chunk = self._read(nbytes) if nbytes else None
-            except _Broken:
-                raise
-            except Changed:  # A remote object has grown by being written again.
+            except Changed as error:  # A remote object grows by being written again.
+                if error is self._failure:
+                    raise
                 chunk = None
             if chunk is None:
                 self._wait()
@@ -121,11 +122,9 @@ class LogFeed(_Live):
 
     def _broken(self, what: str) -> Changed:
         fix = f"The flow has given all before byte {self._offset}."
-        return _Broken(f"the file {what}", fix=fix, operation="from_chunks", path=self._name)
-
-
-class _Broken(Changed):
-    """It has changed by more than an append."""
+        cause = f"the file {what}"
+        self._failure = Changed(cause, fix=fix, operation="from_chunks", path=self._name)
+        return self._failure
 
 
 class FolderFeed(_Live):

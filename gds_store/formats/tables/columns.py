@@ -145,13 +145,16 @@ class Coder:
     def __init__(self) -> None:
         self.categories = Categories()
         self._codes: dict[Any, int] = {}
+        self._last: tuple[Any, Any] = None, None  # words, and their codes
 
     def recode(self, column: Column) -> Column:
-        known, words = len(self._codes), column.words.to_pylist()
-        codes = [self._codes.setdefault(word, len(self._codes)) for word in words]
-        new = {code: word for code, word in zip(codes, words, strict=True) if code >= known}
-        self.categories.extend(new.values())
-        values = np.array(codes or [0], CODE)[column.values]
+        if self._last[0] is None or not column.words.equals(self._last[0]):
+            known, words = len(self._codes), column.words.to_pylist()
+            codes = [self._codes.setdefault(word, len(self._codes)) for word in words]
+            new = {code: word for code, word in zip(codes, words, strict=True) if code >= known}
+            self.categories.extend(new.values())
+            self._last = column.words, np.array(codes or [0], CODE)
+        values = self._last[1][column.values]
         if column.valid is not None:
             values[~column.valid] = 0
         return Column(values, column.valid)

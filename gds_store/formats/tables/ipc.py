@@ -37,8 +37,11 @@ class _Batch(NamedTuple):
 class IpcFile:
     def __init__(self, file: OpenVersion, tail: Held) -> None:
         self.file = file
-        self._held = tail  # the footer, and later the dictionaries too
         self.schema = _open(Fetched(file, tail)).schema
+        # Only the footer, whose length stands before the last six bytes; later the dictionaries.
+        ((start, data),) = tail
+        skip = max(len(data) - 10 - int.from_bytes(data[-10:-6].tobytes(), "little"), 0)
+        self._held = [(start + skip, data[skip:].copy())]
         self._batches: list[_Batch] = []
 
     def groups(self, names: list[str], filter: Any, schema: Any) -> list[tuple[int, int, int]]:

@@ -16,9 +16,8 @@ class Categories(list[Any]):
     def __getitem__(self, index: Any) -> Any:
         if not getattr(index, "ndim", 0):
             return super().__getitem__(int(index) if hasattr(index, "ndim") else index)
-        words = np.empty(len(self), object)
-        words[:] = self
-        return words[np.array(index.tolist(), np.int64)]
+        codes, word = np.array(index.tolist(), np.int64), super().__getitem__
+        return np.fromiter(map(word, codes.flat), object, codes.size).reshape(codes.shape)
 
 
 class Table(Mapping[str, Array]):
