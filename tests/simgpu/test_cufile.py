@@ -223,12 +223,17 @@ def test_statistics_show_the_mode_for_each_gpu(mode, handle, statistics, zeros):
         assert counts == ((2, 1) if way == mode else (0, 0))
 
 
-def test_statistics_count_only_while_started(handle, statistics, zeros):
+def test_statistics_count_from_their_last_start(handle, statistics, zeros):
     array = zeros(100)
     call("cuFileRead", handle, array)
     cufile.stats_stop()
     call("cuFileRead", handle, array)
+    assert cufile.get_stats_level() == 0
+    with pytest.raises(cufile.cuFileError, match="INTERNAL_ERROR"):
+        cufile.stats_start()
+    cufile.set_stats_level(3)
     cufile.stats_start()
+    call("cuFileRead", handle, array)
     first, second = cufile.StatsLevel1(), cufile.StatsLevel2()
     cufile.get_stats_l1(first.ptr)
     cufile.get_stats_l2(second.ptr)

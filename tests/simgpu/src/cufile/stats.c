@@ -84,7 +84,12 @@ CUfileError_t cuFileGetStatsLevel(int *out) {
 static CUfileError_t set_started(bool next) {
   if (!driver_is_open())
     return status(CU_FILE_DRIVER_NOT_INITIALIZED);
-  started = next;
+  if (next && !level)
+    return status(CU_FILE_INTERNAL_ERROR);
+  if (!(started = next)) {
+    level = 0;
+    memset(&stats, 0, sizeof stats);
+  }
   return status(CU_FILE_SUCCESS);
 }
 
