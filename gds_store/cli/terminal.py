@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+import io
 import os
 import sys
 import time
@@ -26,6 +28,19 @@ def printable(text: str) -> str:
 def _escape(character: str) -> str:
     undecoded = "\udc80" <= character <= "\udcff"
     return f"\\x{ord(character) & 0xFF:02x}" if undecoded else ascii(character)[1:-1]
+
+
+def spell_out_unencodable() -> None:
+    """From now on a character that the terminal's encoding lacks does not end the command."""
+
+    def spell(error: UnicodeError) -> tuple[str, int]:
+        assert isinstance(error, UnicodeEncodeError)
+        character = error.object[error.start]
+        return "~" if character == "±" else _escape(character), error.start + 1
+
+    codecs.register_error("gds-store", spell)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="gds-store")
 
 
 def put_bytes(data: bytes | memoryview) -> None:

@@ -1,16 +1,19 @@
 """The verdict and the comparison, from made-up figures."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
 
 from gds_store.cli.bench.cases import Case, Work
+from gds_store.cli.bench.plot import draw
 from gds_store.cli.bench.report import Report, Result
 from gds_store.cli.bench.timing import Figure
 from gds_store.cli.bench.verdict import verdict
 from gds_store.cli.doctor import Proof
 from gds_store.cli.sizes import KIB, MIB
+from tests.support import optional
 
 SIZES = (4 * KIB, MIB, 16 * MIB, 128 * MIB)
 PROVED = Proof(True, "")
@@ -72,6 +75,30 @@ def report(dma=PROVED, link=25, spread=0.02, route="bounce", load=0, **speeds):
 def test_verdict(figures, sentences):
     said = verdict(report(**figures))
     assert [sentence for sentence in sentences if sentence not in said] == [], said
+
+
+def test_small_reads_alone_do_not_condemn_gds():
+    whole = report(cufile=[1, 1, 8, 8], bounce=[4] * 4)
+    small = whole._replace(results=[r for r in whole.results if r.case.size_bytes <= MIB])
+    assert verdict(small).startswith("No verdict: GDS is for reads of 16 MiB")
+
+
+@pytest.mark.parametrize("proved", [True, False])
+def test_the_plot_says_gds_only_where_that_is_proved(tmp_path, proved):
+    optional("matplotlib")
+    found = report(Proof(proved, ""), plain=[1] * 4, bounce=[4] * 4, cufile=[4] * 4)
+    machine = dict.fromkeys(["GPU", "CPU", "storage"], "")
+    names = dict.fromkeys(["plain", "bounce", "cufile"], "")
+    draw(found._replace(machine=machine, contenders=names), tmp_path / "plot.svg")
+    assert ("gds_store with GDS" in (tmp_path / "plot.svg").read_text()) == proved
+
+
+def test_a_terminal_that_knows_only_ascii(start, tmp_path):
+    saved = report()._replace(machine={"path": "/données"})
+    (tmp_path / "a").write_text(json.dumps(saved.as_json()))
+    process = start("bench", "--compare", "a", "a", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    out, errors = process.communicate()
+    assert (errors, b"~2%" in out, b"/donn\\xe9es" in out) == (b"", True, True)
 
 
 def test_two_reports_side_by_side(cli):

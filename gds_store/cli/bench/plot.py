@@ -6,7 +6,7 @@ import importlib
 import os
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import typer
@@ -27,6 +27,12 @@ _LOOKS = {
     "auto": ("#56b4e9", "gds_store, its own choice"),
     "kvikio": ("#cc79a7", "KvikIO"),
     "host": ("#e69f00", "gds_store into host memory"),
+}
+_BAR_LABEL: dict[str, Any] = {
+    "textcoords": "offset points",
+    "ha": "center",
+    "fontsize": 8,
+    "bbox": {"facecolor": "white", "edgecolor": "none", "pad": 1},
 }
 _DETAILS = {
     "gb_per_second": ("GB/s (higher is better)", 1),
@@ -87,7 +93,9 @@ def _draw_bars(axes: Axes, report: Report, rows: dict[Case, dict[str, Result]]) 
         colour, label = _LOOKS[name]
         if name == "plain" and not on_gpu:
             label = "plain NumPy"
-        drawn = axes.bar(
+        elif name == "cufile" and not (report.dma and report.dma.verdict):
+            label = "cuFile, GDS not proved"
+        axes.bar(
             list(ratios),
             median,
             width,
@@ -95,7 +103,9 @@ def _draw_bars(axes: Axes, report: Report, rows: dict[Case, dict[str, Result]]) 
             color=colour,
             label=label,
         )
-        axes.bar_label(drawn, fmt="{:.1f}", fontsize=8, padding=2)
+        # At the foot: above its error bar a number would seem to be that of the bar's end.
+        for place, value in zip(ratios, median, strict=True):
+            axes.annotate(f"{value:.1f}", (place, 0), (0, 4), **_BAR_LABEL)
     labels = [f"{textwrap.fill(case.work, 22)}\n{case.shape}" for case, _ in largest.values()]
     axes.set_xticks(range(len(labels)), labels)
     axes.axhline(1, color="black", linewidth=0.8, linestyle="--")
@@ -117,7 +127,11 @@ def _draw_lines(axes: Axes, rows: dict[Case, dict[str, Result]], figure: str, sc
     if sizes:
         axes.set(xscale="log", yscale="linear" if figure == "gb_per_second" else "log")
         axes.set_xlabel(f"Size of a {next(iter(rows)).work}")
+    # A label too near the last one would run into it.
+    sizes = [size for size in sizes[:-1] if size * 8 <= sizes[-1]] + sizes[-1:]
     axes.set_xticks(sizes, map(format_size, sizes), fontsize=8)
-    axes.set_xticks([], minor=True)
+    axes.minorticks_off()
+    if axes.get_yscale() == "log":
+        axes.locator_params("y", subs=(1, 3))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.grid(alpha=0.3)

@@ -38,6 +38,7 @@ def show(report: Report, console: Console) -> None:
     table("Median latency", ends, lambda result: cell(result.p50_seconds, duration))
     table("CPU seconds per GB", ends, lambda result: cell(result.cpu_seconds_per_gb))
     console.print("\nEach is the median of five or more samples, taken in turns and verified.")
+    console.print("± is half the width of the range that holds the true median in 15 runs of 16.")
 
     reasons: dict[str, list[str]] = {}
     for what, why in report.not_run:

@@ -38,6 +38,11 @@ def verdict(report: Report) -> str:
     if with_gds and not (report.dma and report.dma.verdict is False):
         doubt = ["DMA could not be proved, so cuFile may have used host memory."]
         proved = bool(report.dma and report.dma.verdict)
+        if with_gds[-1]["cufile"].case.size_bytes < _LARGE_BYTES:
+            return (
+                f"No verdict: GDS is for reads of {format_size(_LARGE_BYTES)} and more, and the "
+                f"largest cold one was {_size(with_gds[-1])}. Raise --max-size or --seconds."
+            )
         return " ".join([*doubt * (not proved), *_gain(with_gds), _auto(rows)])
     return " ".join([*_bound(report, cold[-1]), *([_auto(rows)] if with_gds else [])])
 
