@@ -14,12 +14,13 @@ from gds_store.plans import Plan, Tuning
 from gds_store.services.contract import Writer
 from gds_store.services.secrets import redact
 from gds_store.store.read_ahead import ReadAhead
+from gds_store.store.read_file import resumed
 
 _AFTER_JUMP_BYTES = 4 << 20
 
 
 class ReadingFile(ReadFile):
-    """A pickled copy opens the path anew, at the same position."""
+    """A pickled copy opens the path anew, at the same position, if it is still this version."""
 
     def __init__(
         self,
@@ -63,17 +64,16 @@ class ReadingFile(ReadFile):
         return self.details
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.fs, self.path, None if self._adapts else self.blocksize, self.tell())
+        block_bytes = None if self._adapts else self.blocksize
+        return _reopen, (self.fs, self.path, block_bytes, self._version.stamp(), self.tell())
 
     # `io` has one of these that refuses.
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return self.__reduce__()
 
 
-def _reopen(fs: Any, path: str, block_bytes: int | None, position: int) -> Any:
-    file = fs.open(path, "rb", block_size=block_bytes)
-    file.seek(position)
-    return file
+def _reopen(fs: Any, path: str, block_bytes: int | None, stamp: object, position: int) -> ReadFile:
+    return resumed(fs.open(path, "rb", block_size=block_bytes), stamp, position)
 
 
 class WritingFile(WriteFile):
@@ -148,7 +148,11 @@ class CompressingFile(io.BufferedIOBase):
         """`io` calls this when a text file is dropped and will close us."""
         self._file._dealloc_warn(wrapper)
 
-    __del__ = abandon
+    def __del__(self) -> None:
+        if not self.closed:
+            self._dealloc_warn(self)
+            with suppress(OSError, ValueError):
+                self.close()
 
 
 class WritingText(io.TextIOWrapper):

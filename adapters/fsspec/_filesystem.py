@@ -24,6 +24,7 @@ from gds_store import Changed, Store, Unsupported
 from gds_store.memory import host
 from gds_store.memory.allocators import Array
 from gds_store.services.secrets import without_secrets
+from gds_store.services.urls import local_path
 from gds_store.workers import for_each, io_depth
 
 from ._files import CompressingFile, ReadingFile, WritingFile, WritingText
@@ -249,6 +250,7 @@ class GdsFileSystem(Tree):
     ) -> None:
         """A local file is replaced only when all has come. Pipes and devices are written to."""
         is_path = outfile is None and not isfilelike(lpath)
+        lpath = local_path(lpath) if is_path else lpath
         replaces = is_path and (os.path.isfile(lpath) or not os.path.exists(lpath))
         if not replaces or self.isdir(rpath):
             super().get_file(rpath, lpath, callback, outfile=outfile, **options)

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import stringify_path
 
 from gds_store import Store, StoreError, Unsupported
 from gds_store.services.fs.drafts import RESERVED
 from gds_store.services.fsspec import FsspecService
 from gds_store.services.secrets import redact
+from gds_store.services.urls import local_path
 
 T = TypeVar("T")
 
@@ -85,6 +87,12 @@ class Local(Target):
 
 
 class _WithoutDrafts(LocalFileSystem):  # type: ignore[misc]
+    @classmethod
+    def _strip_protocol(cls, path: Any) -> Any:
+        if ":/" in (text := stringify_path(path)) and not text.startswith(("file:", "local:")):
+            local_path(text)  # fsspec would make a folder "s3:" of a URL.
+        return super()._strip_protocol(path)
+
     def ls(self, path: str, detail: bool = False, **options: Any) -> list[Any]:
         entries = super().ls(path, detail=detail, **options)
         return [e for e in entries if f"/{RESERVED}" not in (e["name"] if detail else e)]

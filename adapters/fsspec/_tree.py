@@ -50,7 +50,8 @@ class Tree(ChainedFileSystem):  # type: ignore[misc]
         return _unprefixed(path)
 
     def _spell(self, path: Any) -> Any:
-        if self._target.is_local and type(path) is str and path[:1] == "/" != path[-1]:
+        plain = type(path) is str and path[:1] == "/" != path[-1] and ":/" not in path
+        if plain and self._target.is_local:
             return path  # The long way would show in the read of a small file.
         if isinstance(path, list):
             return [self._spell(one) for one in path]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import TypeAlias
@@ -18,6 +19,8 @@ from gds_store.services.identities import strong
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
+_COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd")
+_COMPRESSED_SUFFIXES = ("gz", ".gzip", ".br", ".zst", ".zstd")
 
 _Target: TypeAlias = tuple[str, Mapping[str, str]]
 
@@ -26,7 +29,7 @@ class Link:
     """A URL. It remembers where its redirects led, for as long as that place answers."""
 
     def __init__(self, url: str, headers: Mapping[str, str], timeout_seconds: float | None) -> None:
-        self.host = urlsplit(url).netloc
+        self.host, self.path = urlsplit(url)[1:3]
         self._start: _Target = url, {"Accept-Encoding": "identity", **headers}
         self._timeout_seconds = timeout_seconds
         self._last: _Target = self._start
@@ -63,12 +66,13 @@ def open_link(link: Link) -> HttpReader | Downloaded:
     """A presigned URL refuses HEAD, so this asks for the first byte."""
     with curl.translating(link.host):
         with link.get(0, 1) as probe:
+            _warn_if_compressed(link, (probe.version.encoding or "").lower())
             if probe.version.size is None and not probe.ranged:
                 return Downloaded(probe)
             if probe.end == 1 and not probe.position:
                 probe.fill(memoryview(bytearray(1)))  # so that the connection can be used again
-        # One byte with no word of a range may be the object, or just what was asked for.
-        if (probe.version.size or 0) > (not probe.ranged) and probe.end:
+        # A size of one byte may be the object's, or just that of what was asked for.
+        if (probe.version.size or 0) > 1 and probe.end:
             return HttpReader(link, probe.version, probe.ranged)
         with link.get() as whole:
             if whole.end is None:
@@ -76,6 +80,12 @@ def open_link(link: Link) -> HttpReader | Downloaded:
             if whole.position or whole.end != whole.version.size:
                 raise Contradiction("the server sent a part, when it was asked for the whole")
             return HttpReader(link, whole.version, probe.ranged and bool(probe.end))
+
+
+def _warn_if_compressed(link: Link, encoding: str) -> None:
+    if encoding in _COMPRESSIONS and not link.path.lower().endswith(_COMPRESSED_SUFFIXES):
+        text = f"{link.host} sends Content-Encoding: {encoding}, and the bytes are not decoded"
+        warnings.warn(text, RuntimeWarning, stacklevel=2)
 
 
 class HttpReader(Reader):

@@ -18,6 +18,7 @@ from gds_store.errors import (
     IsADirectory,
     NotADirectory,
     NotFound,
+    PermissionDenied,
     StoreError,
     Unreachable,
     Unsupported,
@@ -63,7 +64,19 @@ class HubService(HttpService):
     def reader(self, key: str) -> HttpReader | Downloaded:
         if not (key or self._root):
             raise IsADirectory("it is a directory")
-        return super().reader(key)
+        try:
+            return super().reader(key)
+        except StoreError as error:
+            self._advise(error)
+            raise
+
+    def _advise(self, error: StoreError) -> StoreError:
+        name, revision = self._repository["repo_id"], self._repository["revision"] or "main"
+        if isinstance(error, NotFound | PermissionDenied):
+            error.fix = f"Check the path, the repository {name!r} and its revision {revision!r}."
+            if isinstance(error, PermissionDenied):
+                error.fix += " A private or gated one needs HF_TOKEN."
+        return error
 
     def stat(self, key: str) -> Metadata:
         try:
@@ -99,7 +112,7 @@ class HubService(HttpService):
             if (response := getattr(error, "response", None)) is None:
                 raise Unreachable(f"the listing at {self.host} failed ({error})") from error
             headers = {name.lower(): value for name, value in response.headers.items()}
-            raise refusal(response.status_code, headers) from error
+            raise self._advise(refusal(response.status_code, headers)) from error
 
     @cached_property
     def _writing(self) -> Service:

@@ -24,9 +24,14 @@ _URL = re.compile(rf"({_NAME})://(.*)", re.DOTALL)
 _CHAIN = re.compile(rf"(?!https?:)(?:{_NAME}(?:://[^:]*)?::)+{_NAME}://").match
 _OUR_LINK = re.compile("(?i)gds(://)?::").match
 # What `Path`, `abspath`, `join` and stray quotes or spaces make of a URL.
-_MANGLED = re.compile(rf"""(?:^|/)[\s"']*(?:{_NAME}::)*({_NAME}):/""")
+_MANGLED = re.compile(rf"""(?:^|/)[\s"'\ufeff]*(?:{_NAME}::)*({_NAME}):/""")
 _WEB = ("http", "https")
 _BUCKETS = ("s3", "s3a", "gs", "gcs", "hf")
+# Those of fsspec, Hadoop and the clouds' own tools, which OpenDAL lacks or spells otherwise.
+_FOREIGN = (
+    *("abfs", "abfss", "adl", "wasb", "wasbs", "s3n", "r2", "oci", "lakefs"),
+    *("hdfs", "viewfs", "dbfs", "ssh", "sftp", "ftp", "smb"),
+)
 
 
 class Url(NamedTuple):
@@ -78,7 +83,7 @@ def _refuse_mangled(path: str) -> None:
         from gds_store.services.opendal.settings import is_scheme
 
         scheme = match[1].lower()
-        known = scheme in ("gds", "file", *_WEB) or is_scheme(scheme)
+        known = scheme in ("gds", "file", *_WEB, *_FOREIGN) or is_scheme(scheme)
         if known and not (match.start() and os.path.isdir(path[: match.end()])):
             raise InvalidPath(
                 f"this local path looks like a damaged {scheme}:// URL",

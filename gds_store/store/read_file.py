@@ -216,7 +216,12 @@ class ReadFile(io.BufferedReader):
 
 def _reopened(store: StoreBase, path: str, stamp: object, position: int) -> ReadFile:
     with Operation("open", path):
-        file = ReadFile(store, path)
+        return resumed(ReadFile(store, path), stamp, position)
+
+
+def resumed(file: ReadFile, stamp: object, position: int) -> ReadFile:
+    """A newly opened file, at the position of a pickled one of the same version."""
+    with Operation("open", file._version.name):
         if file._version.stamp() != stamp:
             file.close()
             raise Changed("it was replaced after the file was pickled")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import io
+import logging
 import os
 import threading
 import warnings
@@ -20,6 +21,8 @@ from gds_store.services.contract import Writer
 from gds_store.store.base import StoreBase
 
 _BUFFER_BYTES = 1 << 20
+
+log = logging.getLogger("gds_store")
 
 
 class WriteFile(io.BufferedIOBase):
@@ -38,7 +41,7 @@ class WriteFile(io.BufferedIOBase):
         self._pending = bytearray()
         self._offset = 0
         self._failure: str | None = None
-        self._dropped = False
+        self._spared = False
         self._writer: Writer | None = None
         key = to_file_key(path)
         if mode == "ab":
@@ -81,8 +84,9 @@ class WriteFile(io.BufferedIOBase):
                 self._send(borrow(pending, writable=False))
 
     def close(self) -> None:
-        if self._dropped:
-            return self.abandon()
+        if self._spared:
+            self._spared = False
+            return
         with self._lock:
             try:
                 if self._writer and self._pid == os.getpid():
@@ -91,7 +95,6 @@ class WriteFile(io.BufferedIOBase):
                         self._usable_writer().commit()
             finally:
                 self._discard()
-        return None
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is None:
@@ -102,17 +105,22 @@ class WriteFile(io.BufferedIOBase):
     def __del__(self) -> None:
         try:
             unclosed = self._writer is not None
+            lost = (self._offset or self._pending) and self._pid == os.getpid()
             self.abandon()
             if unclosed and self.mode != "ab":
-                warnings.warn(
-                    f"{self.name!r} was never closed, and is discarded", ResourceWarning, 1
-                )
+                text = f"{self.name!r} was never closed, and is discarded"
+                if lost:  # Python hides a ResourceWarning by default.
+                    log.warning(text)
+                warnings.warn(text, ResourceWarning, 1)
         except Exception:  # At exit anything may be gone already.
             pass
 
     def _dealloc_warn(self, wrapper: object) -> None:
-        """`io` calls this when a wrapper, such as a text file, is dropped and will close us."""
-        self._dropped = True  # Not closed yet, as the wrapper flushes first.
+        """`io` calls this when a wrapper, such as a text file, is dropped and will close us.
+
+        That `close` does nothing: whoever still holds this file decides what becomes of it.
+        """
+        self._spared = True
 
     def descriptor(self) -> int | None:
         """Internal. The local file that takes the bytes, if there is one."""

@@ -112,6 +112,15 @@ def test_a_writer_publishes_on_close(store, seed, backend, memory):
     assert backend.contents() == {"blob": b"".join(parts)}
 
 
+def test_a_dropped_wrapper_leaves_the_file_to_its_owner(store, backend, caplog):
+    with store.open("kept", "wb") as file:
+        io.TextIOWrapper(file).write("text")
+    with pytest.warns(ResourceWarning):
+        io.TextIOWrapper(store.open("lost", "wb")).write("text")
+    assert backend.contents() == {"kept": b"text"}
+    assert "'lost' was never closed" in caplog.text
+
+
 def test_a_writer_that_raises_or_is_dropped_changes_nothing(store, seed, backend, memory):
     old = seed("blob", 5)
     with contextlib.suppress(KeyError), store.open("blob", "wb") as file:
@@ -120,7 +129,6 @@ def test_a_writer_that_raises_or_is_dropped_changes_nothing(store, seed, backend
     assert file.closed
     with pytest.warns(ResourceWarning, match="never closed"):
         store.open("blob", "wb").write(memory.of(noise(2 * MIB)))
-    io.TextIOWrapper(store.open("blob", "wb")).write("dropped")
     gc.collect()
     assert backend.contents() == {"blob": old}
 

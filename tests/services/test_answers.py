@@ -58,6 +58,21 @@ def test_every_byte_is_read(store, site, change):
     assert store.read_ranges("blob", offsets, 9).tobytes() == packed(PAYLOAD, offsets, 9)
 
 
+def test_the_size_of_a_slice_does_not_pass_for_the_objects(store, site):
+    lie = {"Content-Range": "bytes 0-0/1"}
+    altered(site, lambda r: with_headers(r, lie) if len(r.body) == 1 else r)
+    assert store.read("blob").tobytes() == PAYLOAD
+
+
+@pytest.mark.filterwarnings("error")
+def test_compression_that_the_name_hides_is_told(store, site, tmp_path):
+    (tmp_path / "a.gz").write_bytes(b"abc")
+    altered(site, lambda r: with_headers(r, {"Content-Encoding": "gzip"}))
+    assert store.read("a.gz").tobytes() == b"abc"
+    with pytest.warns(RuntimeWarning, match="not decoded"):
+        store.read("blob")
+
+
 def test_chunks_that_are_cut_or_too_many_are_errors(store, site):
     site.fault = lambda request, answer: replace(
         servers.chunked(Response(200, {}, PAYLOAD)), cut_at=MIB

@@ -15,7 +15,7 @@ PAYLOAD = noise(20 * MIB)
 @pytest.fixture
 def hub(site, tmp_path, monkeypatch):
     """A mirror that takes only GET, and sends each file on to `site`."""
-    optional("huggingface_hub")
+    optional("huggingface_hub.constants")  # It keeps the HF_ENDPOINT that it is imported under.
     (tmp_path / "blob").write_bytes(PAYLOAD)
     tree = [
         {"type": "file", "path": "d/blob", "size": len(PAYLOAD), "oid": "1"},
@@ -71,6 +71,17 @@ def test_the_token_is_for_the_hub_alone(hub, site):
 def test_two_revisions_are_refused(hub):
     with pytest.raises(ValueError, match="revision 'a', and the option 'b'"):
         gs.Store("hf://o/m@a", options={"revision": "b"})
+
+
+@pytest.mark.parametrize(
+    ("status", "words"), [(404, "'o/m' and its revision 'v9'"), (401, "TOKEN")]
+)
+def test_a_refusal_names_what_was_asked_for(hub, status, words):
+    hub.fault = lambda request, answer: Response(status)
+    store = gs.Store("hf://o/m@v9")
+    for verb, path in ((store.read, "blob"), (store.stat, "")):
+        with pytest.raises(gs.StoreError, match=words):
+            verb(path)
 
 
 def test_folders(hub):

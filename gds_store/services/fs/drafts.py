@@ -120,7 +120,7 @@ def replace_file(old: str, new: str) -> None:
             raise
         raise Unsupported(
             "this file system cannot rename, so it cannot replace a file as a whole",
-            fix='If it is a mounted bucket, use the bucket\'s own URL, such as "s3://…". '
+            fix='If it is a mounted bucket, use the bucket\'s own URL, such as "s3://...". '
             "Otherwise write elsewhere, and copy the file here.",
         ) from error
 
