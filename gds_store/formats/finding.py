@@ -41,6 +41,7 @@ def find(store: Store, path: str, *, lasting: bool) -> OpenVersion:
     except IsADirectory:
         if found := finder.in_folder(key):
             return found
+        store.stat(path)  # A repository of the Hub is taken for a folder unasked.
         raise NotFound(
             "the folder holds no safetensors model, and no pytorch_model.bin", path=path
         ) from None

@@ -61,6 +61,10 @@ class HubService(HttpService):
         self._token = options.get("token") or saved or ""
         super().__init__(url, {"token": self._token})
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Without the user's saved token."""
+        return HubService, (self._options,), {"_timeout_seconds": self._timeout_seconds}
+
     def reader(self, key: str) -> HttpReader | Downloaded:
         if not (key or self._root):
             raise IsADirectory("it is a directory")

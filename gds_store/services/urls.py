@@ -165,7 +165,8 @@ def split(url: str | os.PathLike[str]) -> tuple[str, str]:
         return (rest, "") if name == ".." else (folder or ".", name)
     if scheme == "fsspec":
         links, mark, last = rest.rpartition("::")
-        if "://" in links:  # The path is in an earlier link, as that within an archive is.
+        # The path is in an earlier link, as that within an archive is, or a query follows it.
+        if "://" in links or (parse(last).scheme in _WEB and "?" in last):
             return f"gds::{rest}", ""
         root, path = ("memory://", last[9:].lstrip("/")) if last[:9] == "memory://" else split(last)
         return f"gds::{links}{mark}{root if '://' in root else f'file://{root}'}", path

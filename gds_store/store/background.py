@@ -109,6 +109,7 @@ class _Threads:
     def __init__(self) -> None:
         self._lines: dict[Hashable, deque[_Call[Any]]] = {}
         self._lock = threading.RLock()
+        self._here = threading.local()
 
     @functools.cached_property
     def _executor(self) -> concurrent.futures.Executor:
@@ -148,7 +149,19 @@ class _Threads:
         try:
             self._executor.submit(once)
         except RuntimeError:  # Or the interpreter is about to exit.
-            once()
+            self._run_here(once)
+
+    def _run_here(self, run: Callable[[], None]) -> None:
+        """In a loop, as each call of a long chain sets off the next."""
+        line = vars(self._here).setdefault("line", deque())
+        line.append(run)
+        if len(line) == 1:
+            try:
+                while line:
+                    line[0]()
+                    line.popleft()
+            finally:
+                line.clear()
 
 
 @functools.cache

@@ -327,18 +327,20 @@ class Engine:
     def delete(self, path: StrPath, recursive: bool) -> None:
         with Operation("delete", path):
             key = _below_root(path)
-            if self.pending:
-                self.pending.wait(None if recursive else [key])
+            self.pending.wait(None if recursive else [key])
             if not names_directory(path) or self.exists(path):
                 self.service.delete(key, recursive)
 
     def copy(self, source: StrPath, target: StrPath) -> None:
         with Operation("copy", source, target):
-            self.service.copy(to_file_key(source), to_file_key(target))
+            old, new = to_file_key(source), to_file_key(target)
+            self.pending.wait([old, new])
+            self.service.copy(old, new)
 
     def rename(self, source: StrPath, target: StrPath) -> None:
         with Operation("rename", source, target):
             old, new = _below_root(source), _below_root(target)
+            self.pending.wait()  # Either may be a folder.
             if names_directory(source) or names_directory(target):
                 self.stat(f"{old}/")
             self.service.rename(old, new)

@@ -51,9 +51,9 @@ class PendingWrites:
 
     def wait(self, keys: Collection[Hashable] | None = None) -> None:
         """For the writes to these keys, or to any. Their failures are for their own callers."""
-        from concurrent.futures import CancelledError
-
         for future in self._of(keys):
+            from concurrent.futures import CancelledError
+
             with suppress(CancelledError):
                 future.exception()
 

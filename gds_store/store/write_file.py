@@ -6,6 +6,7 @@ import atexit
 import io
 import logging
 import os
+import sys
 import threading
 import warnings
 import weakref
@@ -43,8 +44,10 @@ class WriteFile(io.BufferedIOBase):
         self._failure: str | None = None
         self._spared = False
         self._writer: Writer | None = None
-        key = to_file_key(path)
+        self._handling = id(sys.exception())
+        self._key = key = to_file_key(path)
         if mode == "ab":
+            engine.pending.wait([key])
             self._writer, self._offset = engine.service.appender(key)
             _appending.add(self)
         else:
@@ -87,10 +90,17 @@ class WriteFile(io.BufferedIOBase):
         if self._spared:
             self._spared = False
             return
+        if (
+            self._writer
+            and self.mode != "ab"
+            and id(sys.exception()) not in (self._handling, id(None))
+        ):
+            log.warning("%r is closed amid an exception, and is published as it is", self.name)
         with self._lock:
             try:
                 if self._writer and self._pid == os.getpid():
                     self.flush()
+                    self._engine.pending.wait([self._key])
                     with Operation("close", self.name):
                         self._usable_writer().commit()
             finally:

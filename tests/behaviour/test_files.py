@@ -261,3 +261,10 @@ def test_close_commits_while_another_error_passes(store, backend):
         stack.callback(file.write, b"it failed")
         raise KeyError
     assert backend.contents() == {"log": b"it failed"}
+
+
+@on_host
+def test_a_wrapper_that_publishes_half_a_file_is_logged(store, caplog):
+    with contextlib.suppress(KeyError), io.TextIOWrapper(store.open("half", "wb")):
+        raise KeyError
+    assert "'half' is closed amid an exception" in caplog.text

@@ -97,3 +97,29 @@ def test_no_request_is_made_under_another_identity(server, tmp_path, monkeypatch
     with pytest.raises(gs.Unsupported, match=r"sets sso_.* needs botocore"):
         gs.Store("s3://b")
     assert not server.requests
+
+
+LISTING = b"""<ListBucketResult><IsTruncated>false</IsTruncated><Contents><Key>k</Key><Size>4</Size>
+<LastModified>2020-01-01T00:00:00Z</LastModified></Contents></ListBucketResult>"""
+
+
+@pytest.mark.parametrize(
+    ("url", "options", "host"),
+    [
+        ("s3://", {"bucket": "b"}, "127.0.0.1"),
+        ("s3://b", {}, "b.127.0.0.1"),
+        ("s3://b", {"region": "my_region"}, "127.0.0.1"),
+        ("s3://", {"bucket": "tenant+b"}, "127.0.0.1"),
+    ],
+)
+def test_settings_that_botocore_would_refuse_list_too(monkeypatch, url, options, host):
+    monkeypatch.setenv("AWS_PROFILE", "missing")
+    with servers.Server(lambda _: Response(200, {}, LISTING)) as server:
+        endpoint = server.url.replace("127.0.0.1", host)
+        options = {"access_key_id": "k", "secret_access_key": "s", "endpoint": endpoint} | options
+        assert [entry.path for entry in gs.Store(url, options=options).list()] == ["k"]
+
+
+def test_a_host_that_botocore_would_refuse_is_kept(monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://my_minio:9000")
+    assert aws.settings({})["endpoint"] == "http://my_minio:9000"

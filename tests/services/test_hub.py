@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -101,3 +102,15 @@ def test_a_real_model_by_its_name():
     except ConnectionError as error:
         lacking(f"the hub ({error.cause})")
     assert np.array_equal(found[name], gs.load(path, device="cpu", select=name)[name])
+
+
+def test_a_pickle_holds_no_saved_token(hub):
+    pickled = pickle.dumps(gs.Store("hf://o/m", device="cpu"))
+    assert b"hf_secret" not in pickled
+    assert pickle.loads(pickled).read("blob", size=9).tobytes() == PAYLOAD[:9]
+    assert hub.requests[-1].headers["authorization"] == "Bearer hf_secret"
+
+
+def test_a_missing_revision_is_named(hub):
+    with pytest.raises(gs.NotFound, match="revision 'nope'"):
+        gs.load("hf://o/m@nope")

@@ -94,7 +94,9 @@ def test_a_passing_fault_costs_only_its_own_range(remote, five_pieces, request, 
     remote.proxy.fault = on_data(PASSING[fault], times=2)
     assert remote.store(device=device).read("blob").tobytes() == PAYLOAD
     asked = data_ranges(remote.proxy)
-    assert (len(set(asked)), len(asked)) == (5, 7)
+    assert (len(set(asked)), len(asked)) == (5, 7), [
+        (r.method, r.range) for r in remote.proxy.requests
+    ]
 
 
 @pytest.mark.parametrize("fault", PASSING)

@@ -27,8 +27,7 @@ _AIO_RANGE_BYTES = 64 << 10
 # file system keeps whole seconds or pairs of them.
 _TICK_SECONDS = 0.02
 _COARSE_TICK_SECONDS = 2.02
-
-
+# How the version of a file that may grow begins.
 GROWING = "inode "
 
 
@@ -64,6 +63,9 @@ class FileReader(Reader):
     def locate(self, request: Request) -> Plans:
         yield locate(self.file, request.ranges, request.tuning)
 
+    def plans(self, request: Request) -> Plans:
+        yield plan(self.file, request.ranges, request.tuning)
+
 
 class GrowingReader(FileReader):
     """Takes an append for no new version."""
@@ -74,9 +76,6 @@ class GrowingReader(FileReader):
 
     def version_tag(self) -> str:
         return f"{GROWING}{self.file.inode}"
-
-    def plans(self, request: Request) -> Plans:
-        yield plan(self.file, request.ranges, request.tuning)
 
 
 def locate(file: core.File, ranges: Ranges, tuning: Tuning) -> Plan:

@@ -9,6 +9,7 @@ import configparser
 import functools
 import importlib.util
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -25,6 +26,7 @@ _KEYS = ("access_key_id", "secret_access_key", "session_token")
 _FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
 # Each of these in a profile changes where requests go, or who makes them.
 _BEYOND_OPENDAL = ("endpoint_url", "services", "role_arn", "sso_", "credential_process", "login_")
+_is_bucket = re.compile(r"[\w.-]+", re.ASCII).fullmatch
 _DIRECTORY = Metadata(0, True, None, None)
 
 _lock = threading.RLock()  # botocore's sessions are not thread-safe.
@@ -96,12 +98,17 @@ def _credentials(situation: tuple[Any, ...]) -> Any:
 @functools.lru_cache(maxsize=8)
 def _by_botocore(situation: tuple[Any, ...], region: str | None) -> tuple[str, str | None]:
     import botocore.config
+    import botocore.exceptions
 
     with _lock, _translating({}, StorageFailure):
-        session = _session(situation)
-        region = region or session.get_config_variable("region") or "us-east-1"
-        unsigned = botocore.config.Config(signature_version=botocore.UNSIGNED)
-        endpoint = session.create_client("s3", region, config=unsigned).meta.endpoint_url
+        try:
+            session = _session(situation)
+            region = region or session.get_config_variable("region") or "us-east-1"
+            unsigned = botocore.config.Config(signature_version=botocore.UNSIGNED)
+            endpoint = session.create_client("s3", region, config=unsigned).meta.endpoint_url
+        except (ValueError, botocore.exceptions.ProfileNotFound):
+            # OpenDAL takes more hosts and regions, and a profile is missed only for its keys.
+            return _without_botocore(situation, region)
     usual = endpoint in ("https://s3.amazonaws.com", f"https://s3.{region}.amazonaws.com")
     return region, None if usual and "AWS_ENDPOINT_URL" not in os.environ else endpoint
 
@@ -123,22 +130,24 @@ def _without_botocore(situation: tuple[Any, ...], region: str | None) -> tuple[s
     return region or "us-east-1", endpoint
 
 
-def can_list(options: Mapping[str, str]) -> bool:
-    """Whether botocore would ask under the same identity as OpenDAL."""
+def can_list(options: Mapping[str, str], limits: tuple[int, float]) -> bool:
+    """Whether botocore would ask the same server as OpenDAL, and under the same identity."""
     known = "access_key_id" in options or _is_on(options, "skip_signature", "allow_anonymous")
-    return known and "role_arn" not in options and _has_botocore()
+    if known and "role_arn" not in options and _is_bucket(options["bucket"]) and _has_botocore():
+        with suppress(ValueError):  # It refuses some hosts and regions.
+            return bool(aside(lambda: _client(tuple(options.items()), *limits)))
+    return False
 
 
 def entries(
-    bucket: str, prefix: str, options: Mapping[str, str], limits: tuple[int, float], **more: Any
+    prefix: str, options: Mapping[str, str], limits: tuple[int, float], **more: Any
 ) -> Iterator[tuple[str, Metadata]]:
     """The keys and the common prefixes. `limits` are the attempts and the seconds of a request."""
     if _is_on(options, "enable_request_payer"):
         more["RequestPayer"] = "requester"
     with _translating(options, StorageFailure):
-        client = aside(lambda: _client(tuple(options.items()), *limits))
-        paginator = client.get_paginator("list_objects_v2")
-        pages = iter(paginator.paginate(Bucket=bucket, Prefix=prefix, **more))
+        paginator = _client(tuple(options.items()), *limits).get_paginator("list_objects_v2")
+        pages = iter(paginator.paginate(Bucket=options["bucket"], Prefix=prefix, **more))
         while page := aside(lambda: next(pages, None)):
             if page.get("IsTruncated") and not page.get("NextContinuationToken"):
                 raise Contradiction("the server cut a listing short, and named no way to go on")
@@ -168,6 +177,9 @@ def _client(pairs: tuple[tuple[str, str], ...], attempts: int, seconds: float) -
     options = dict(pairs)
     anonymous = _is_on(options, "skip_signature", "allow_anonymous")
     endpoint, virtual = options.get("endpoint"), _is_on(options, "enable_virtual_host_style")
+    if endpoint:  # as OpenDAL reads it
+        endpoint = endpoint if "://" in endpoint else f"https://{endpoint}"
+        endpoint = endpoint.replace(f"//{options['bucket']}.", "//")
     config = botocore.config.Config(
         signature_version=botocore.UNSIGNED if anonymous else "s3v4",
         s3={"addressing_style": "virtual" if virtual else "path"},
@@ -180,7 +192,7 @@ def _client(pairs: tuple[tuple[str, str], ...], attempts: int, seconds: float) -
         return _blank_session().create_client(
             "s3",
             options["region"],
-            endpoint_url=endpoint and (endpoint if "://" in endpoint else f"https://{endpoint}"),
+            endpoint_url=endpoint,
             verify=os.environ.get("AWS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE"),
             config=config,
             **{f"aws_{name}": options.get(name) for name in _KEYS},

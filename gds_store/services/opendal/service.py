@@ -171,7 +171,7 @@ class OpendalService(Service):
         return False
 
     def names(self, key: str, prefix: str) -> Iterable[str]:
-        if not self._lists_by_botocore:
+        if not self._for_botocore:
             return super().names(key, prefix)
         start = f"{key}/{prefix}" if key else prefix
         return [path.rstrip("/").rpartition("/")[2] for path, _ in self._entries(start, False)]
@@ -196,23 +196,25 @@ class OpendalService(Service):
             raise NotADirectory("it is a file")
 
     @property
-    def _lists_by_botocore(self) -> bool:
+    def _for_botocore(self) -> tuple[dict[str, str], tuple[int, float]] | None:
+        """The options and the limits, if botocore is to list."""
+        if not self._is_s3:
+            return None
         self.call(tuple)
-        return self._is_s3 and aws.can_list({**self._options, **self._keys})
+        bucket, _, root = unquote(str(self._source).removeprefix("s3://")).partition("/")
+        named = {name: value for name, value in (("bucket", bucket), ("root", root)) if value}
+        found = {**self._options, **self._keys, **named}, self._limits or (1, 60)
+        return found if aws.can_list(*found) else None
 
     def _entries(
         self, prefix: str, recursive: bool, *, few: bool = False
     ) -> Iterator[tuple[str, Metadata]]:
         """A folder's path ends in "/"."""
-        if self._lists_by_botocore:
-            bucket, _, root = unquote(str(self._source).removeprefix("s3://")).partition("/")
-            root = f"{(root or self._options.get('root', '')).strip('/')}/".lstrip("/")
+        if settings := self._for_botocore:
+            root = f"{settings[0].get('root', '').strip('/')}/".lstrip("/")
             more: dict[str, Any] = {} if recursive else {"Delimiter": "/"}
             more |= {"MaxKeys": 3} if few else {}
-            options, limits = {**self._options, **self._keys}, self._limits or (1, 60)
-            for key, found in aws.entries(
-                bucket, root + prefix.lstrip("/"), options, limits, **more
-            ):
+            for key, found in aws.entries(root + prefix.lstrip("/"), *settings, **more):
                 yield key.removeprefix(root) or "/", found
             return
         count, limit = (
