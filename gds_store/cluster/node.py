@@ -58,9 +58,10 @@ class Plugin(WorkerPlugin):  # type: ignore[misc]
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(1)
-            for pool, session in tuple(self.sessions.items()):
-                if time.monotonic() - session.greeted > ABANDONED_SECONDS:
-                    await asyncio.to_thread(self.forget, pool)
+            # A variable here that named a session would keep its memory after `forget`.
+            oldest = time.monotonic() - ABANDONED_SECONDS
+            for pool in [p for p, each in tuple(self.sessions.items()) if each.greeted < oldest]:
+                await asyncio.to_thread(self.forget, pool)
 
 
 class _Loaded:

@@ -184,6 +184,7 @@ def test_closing_frees_the_nodes_memory_and_leaves_the_cluster(simgpu, make_pool
     cache.put_many({str(i): np.ones(MIB, "u1") for i in range(16)})
     pool.submit(lambda x: x, np.ones((1, MIB))).result()
     assert sum(client.run(live).values()) >= before + 24 * MIB
+    time.sleep(1.1)  # The nodes look over their sessions meanwhile.
     pool.close()
     pool.close()
     eventually(lambda: sum(client.run(live).values()) <= before)
