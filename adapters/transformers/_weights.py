@@ -81,8 +81,13 @@ class Weights:
                     self._futures[number] = self._threads.submit(self._read, names, device)
 
     def _read(self, names: list[str], device: Any) -> dict[str, Any]:
-        maker = Maker(device, "torch", together=True)
-        return make(maker, dict.fromkeys(names, ...), [*map(self.tensors.entry, names)])
+        """Experts are stacked and then dropped, so they share no pages with weights that stay."""
+        arrays: dict[str, Any] = {}
+        for are_experts in (False, True):
+            some = {name: ... for name in names if ("expert" in name) == are_experts}
+            maker = Maker(device, "torch", together=True)
+            arrays |= make(maker, some, [*map(self.tensors.entry, some)])
+        return arrays
 
 
 def _naturally(name: str) -> list[Any]:

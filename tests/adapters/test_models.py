@@ -221,6 +221,17 @@ def test_weights_that_are_passed_by_do_not_pile_up(tmp_path, monkeypatch, sliced
         weights.close()
 
 
+def test_a_weight_that_stays_does_not_hold_the_pages_of_experts(tmp_path):
+    saved = {name: torch.randn(1 << 17) for name in ("attention", "experts.0")}
+    gs.save(path := tmp_path / "m.safetensors", saved)
+    with gs.open_tensors(path, device="cpu", framework="torch") as tensors:
+        weights = optional(f"{ADAPTER}._weights").Weights(tensors, None)
+        found = {name: weight.to() for name, weight in weights.state_dict().items()}
+        weights.close()
+    torch.testing.assert_close(found, saved, rtol=0, atol=0)
+    assert abs(found["attention"].data_ptr() - found["experts.0"].data_ptr()) > 8 << 20
+
+
 def test_what_would_be_ignored_is_refused(tmp_path):
     with pytest.raises(TypeError, match="revision does not apply"):
         from_pretrained(transformers.AutoModel, tmp_path, revision="v1")
