@@ -88,7 +88,7 @@ class AcceleratorPool:
 
     @property
     def nodes(self) -> dict[str, str]:
-        """The device of each node that answers, "cuda:N" or "cpu", by its worker's name."""
+        """The device of each node that answers, by its worker's name."""
         self._roster.settle()
         return {node.name: node.device for node in self._roster.nodes}
 

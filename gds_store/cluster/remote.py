@@ -23,6 +23,7 @@ from gds_store.cluster.roster import Lost, Node, Roster
 from gds_store.errors import DeviceError
 from gds_store.flow.kernel import Kernel, name_of
 from gds_store.flow.offload.batch import Batch, brought, each, members, plain
+from gds_store.flow.offload.keyed import keys_of
 from gds_store.flow.offload.processor import Outcome, Processor, ProcessorLost, Timings
 from gds_store.memory import allocators, host
 from gds_store.memory.allocators import NUMPY, Allocator, Array
@@ -202,7 +203,8 @@ class Requests:
                 node = min(nodes, key=lambda node: (self._running[node], node.device == "cpu"))
                 self._running[node] += 1
             try:
-                return each(program.run(node, arrays).results, partial(brought, home))
+                results = each(program.run(node, arrays).results, partial(brought, home))
+                return keys.mapping(results) if (keys := keys_of(results)) else results
             except Lost as error:
                 loss = str(error)
             finally:

@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 # Those that Dask calls on chunks and on `_meta`. CuPy's own would give a plain array.
 _METHODS = "__getitem__", "astype", "copy", "ravel", "reshape", "squeeze", "sum", "transpose"
+_WRITING = "at", "copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"
 
 
 class Sealed(Generic[T]):
@@ -104,7 +105,17 @@ def _uploaded(value: Any) -> Any:
     return cupy.asarray(value) if type(value) is np.ndarray else value
 
 
+def _check_targets(function: Any, arguments: Any, options: dict[str, Any]) -> None:
+    """A write to the upload of a NumPy array would be lost."""
+    targets = options.get("out") if type(options.get("out")) is tuple else (options.get("out"),)
+    if function.__name__ in _WRITING:
+        targets = *arguments[:1], *options.values()
+    if any(type(target) is np.ndarray for target in targets or ()):
+        raise TypeError("a chunk on the GPU cannot be written into a NumPy array; use its get()")
+
+
 def _with_cupy(function: Any, *arguments: Any, **options: Any) -> Any:
+    _check_targets(function, arguments, options)
     return as_chunk(function(*_uploaded(arguments), **_uploaded(options)))
 
 
@@ -121,6 +132,7 @@ def _chunk_type() -> type:
 
         def __array_function__(self, function: Any, types: Any, inputs: Any, options: Any) -> Any:
             # Calling `function` anew would lose its `like=`, and so give NumPy's array.
+            _check_targets(function, inputs, options)
             plain = _uploaded(self)
             found = plain.__array_function__(
                 function, (type(plain),), _uploaded(inputs), _uploaded(options)

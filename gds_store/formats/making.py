@@ -70,7 +70,12 @@ def is_tiny(entry: Entry) -> bool:
     """Whether `Maker.copied` can make it."""
     _, stored, compressed = entry
     is_plain = not (compressed or stored.fortran or stored.strides or stored.checksum)
-    return is_plain and 0 < stored.nbytes <= TINY_BYTES and stored.shape != ()
+    return (
+        is_plain
+        and stored.dtype.isnative
+        and 0 < stored.nbytes <= TINY_BYTES
+        and stored.shape != ()
+    )
 
 
 def _runs(file: OpenVersion, tensors: list[Any]) -> Iterator[tuple[Read, list[Any]]]:

@@ -75,7 +75,7 @@ class Picks(NamedTuple):
         if table is not None:
             return list(_grouped(self.keys(self.first + table, move.moved, edges, weights)))
         cuts = [np.zeros(1, np.int64)]
-        for moved in np.flatnonzero(step):
+        for moved in np.flatnonzero(step).tolist():
             ends = self.first[moved], self.first[moved] + (length - 1) * step[moved]
             low, high = edges[moved].searchsorted(sorted(ends), "right")
             ahead = edges[moved][low:high] - ends[0]
@@ -87,7 +87,7 @@ class Picks(NamedTuple):
     @staticmethod
     def keys(points: Int64s, axes: Any, edges: Sequence[Int64s], weights: Int64s) -> Int64s:
         keys = np.zeros(len(points), np.int64)
-        for axis in np.flatnonzero(axes):
+        for axis in np.flatnonzero(axes).tolist():
             keys += (edges[axis].searchsorted(points[:, axis], "right") - 1) * weights[axis]
         return keys
 

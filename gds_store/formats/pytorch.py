@@ -6,7 +6,6 @@ import importlib
 import io
 import math
 import re
-import warnings
 import zipfile
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -93,8 +92,7 @@ def _unpickle(pickled: bytes, keys: list[str]) -> tuple[Any, dict[int, int]]:
             numbers[outline.tell()] = number
     outline.seek(0)
     try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            return torch.load(outline, map_location="meta", weights_only=True), numbers
+        return torch.load(outline, map_location="meta", weights_only=True), numbers
     except Exception as error:  # A damaged pickle fails in any way.
         reason = found[1] if (found := _REASON(str(error))) else str(error)[:200]
         raise FormatError(

@@ -39,6 +39,9 @@ def test_a_client_with_a_gpu_gets_cupy(cupy, pool, client, lazy):
     result = pool.array(lazy).compute(scheduler=client)
     assert isinstance(result, cupy.ndarray)
     assert result.tolist() == VALUES.tolist()
+    for write in (lambda out: np.negative(result, out=out), lambda out: np.copyto(out, result)):
+        with pytest.raises(TypeError, match="into a NumPy array"):
+            write(np.empty_like(VALUES))
 
 
 def test_a_worker_that_cannot_load_a_task_logs_no_secret(pool, site, tmp_path, monkeypatch, caplog):

@@ -44,6 +44,7 @@ def test_tuples_give_arguments_and_results(pool):
     a, b = np.arange(3, dtype="u1"), np.ones((3, 2))
     second, first = pool.submit(lambda a, b: (b, a), (a, b)).result()
     assert (first.tolist(), second.tolist()) == (a.tolist(), b.tolist())
+    assert pool.submit(lambda a: {"twice": a * 2}, a).result()["twice"].tolist() == [0, 2, 4]
 
 
 def test_cuda_c_runs_on_the_nodes_and_is_sent_and_compiled_once_on_each(gpu_nodes, pool, client):

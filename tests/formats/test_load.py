@@ -320,3 +320,10 @@ def test_the_example_gives_the_outputs_of_the_usual_loader():
     support.optional("torch"), support.optional("transformers")
     path = models.cached("distilgpt2") or support.lacking("DistilGPT2")
     assert "the logits equal" in support.example("load_model.py", path.parent, HF_HUB_OFFLINE="1")
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_a_tiny_big_endian_array_keeps_its_values(framework, tmp_path):
+    support.optional(framework)
+    np.save(tmp_path / "a.npy", np.arange(4, dtype=">f4"))
+    assert gs.load(tmp_path / "a.npy", framework=framework, device="cpu").tolist() == [0, 1, 2, 3]

@@ -93,10 +93,10 @@ def test_a_passing_fault_costs_only_its_own_range(remote, five_pieces, request, 
         request.getfixturevalue("cupy")
     remote.proxy.fault = on_data(PASSING[fault], times=2)
     assert remote.store(device=device).read("blob").tobytes() == PAYLOAD
-    asked = data_ranges(remote.proxy)
-    assert (len(set(asked)), len(asked)) == (5, 7), [
-        (r.method, r.range) for r in remote.proxy.requests
-    ]
+    # OpenDAL, which takes over after a fault, leaves the last range open.
+    asked = [r.headers.get("range", "bytes=0-0") for r in remote.proxy.requests]
+    starts = [text.partition("-")[0] for text in asked if text != "bytes=0-0"]
+    assert (len(set(starts)), len(starts)) == (5, 7)
 
 
 @pytest.mark.parametrize("fault", PASSING)
