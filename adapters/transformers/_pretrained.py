@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import re
 import tempfile
 import warnings
 from contextlib import ExitStack, closing, suppress
@@ -35,6 +36,7 @@ _LOCATING = {
 }
 # A config has these too, but they are meant for the load.
 _LOADING = ("dtype", "torch_dtype", "quantization_config", "generation_config")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def from_pretrained(model_class: Any, url: Location, *, device: Any = None, **options: Any) -> Any:
@@ -61,7 +63,12 @@ def from_pretrained(model_class: Any, url: Location, *, device: Any = None, **op
         device = torch.get_default_device()
     store, path = locate(url)
     with naming(url), ExitStack() as stack:
-        tensors = stack.enter_context(_open(store, path))
+        try:
+            tensors = stack.enter_context(_open(store, path))
+        except NotFound as error:
+            if isinstance(url, str) and _HUB_NAME.fullmatch(url) and not Path(url).parent.exists():
+                error.fix = f"For a model on the Hub, write 'hf://{url}'."
+            raise
         options = _configured(model_class, tensors, options)
         if _stem(found := tensors.file.path) != _stem(path) and (
             other := _meant(store, found, options["config"])

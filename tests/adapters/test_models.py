@@ -232,6 +232,17 @@ def test_a_weight_that_stays_does_not_hold_the_pages_of_experts(tmp_path):
     assert abs(found["attention"].data_ptr() - found["experts.0"].data_ptr()) > 8 << 20
 
 
+def test_a_name_on_the_hub_is_told_its_url(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(gs.NotFound, match=r"write 'hf://owner/model-1\.5'"):
+        from_pretrained(transformers.AutoModel, "owner/model-1.5")
+    (tmp_path / "runs").mkdir()
+    for path in ("runs/model", "./model", str(tmp_path / "owner/model")):
+        with pytest.raises(gs.NotFound) as caught:
+            from_pretrained(transformers.AutoModel, path)
+        assert "hf://" not in str(caught.value)
+
+
 def test_what_would_be_ignored_is_refused(tmp_path):
     with pytest.raises(TypeError, match="revision does not apply"):
         from_pretrained(transformers.AutoModel, tmp_path, revision="v1")

@@ -112,7 +112,7 @@ def test_a_failure_that_does_not_come_again_still_ends_the_flow():
     [
         (lambda x: x[:-1], "3 results for a batch of 4"),
         (lambda x: (x, x[:1]), "1 results for a batch of 4"),
-        (lambda x: x[0], "a single number"),
+        (lambda x: x[0], "a single number.*Axis 0 holds the items"),
         (lambda x: None, "must return arrays, not NoneType"),
         (lambda x: (), "empty tuple"),
         (lambda x: np.array([None] * len(x)), "Python objects"),

@@ -223,7 +223,7 @@ def test_plain_arrow_columns_go_by_cufile_and_parquet_says_that_it_does_not(
 def test_what_does_not_fit_is_named(tmp_path):
     table = pa.table({"a": [1], "money": [decimal.Decimal(1)], "tags": [["x"]]})
     pq.write_table(table, path := tmp_path / "t")
-    with pytest.raises(TypeError, match=r"'money' is decimal.*'tags' is list"):
+    with pytest.raises(TypeError, match=r"'money' is decimal.*'tags' is list.*columns="):
         gs.read_table(path)
     with pytest.raises(KeyError, match="lacks 'b'"):
         gs.read_table(path, columns=["b"])

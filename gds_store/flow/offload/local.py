@@ -221,7 +221,10 @@ def _checked(returned: Any, count: int, adopt: Callable[[Any], Array]) -> Any:
             raise TypeError(f"the kernel must return arrays, not {type(result).__name__}")
         if not len(result.shape) or result.shape[0] != count:
             got = f"{result.shape[0]} results" if len(result.shape) else "a single number"
-            raise ValueError(f"the kernel returned {got} for a batch of {count}")
+            raise ValueError(
+                f"the kernel returned {got} for a batch of {count}. Axis 0 holds the items, "
+                "so keep it: write sum(axis=1), not sum()"
+            )
         if layout_of(result).dtype.hasobject:
             raise TypeError("the kernel returned Python objects, not numbers")
         return adopt(result)

@@ -76,7 +76,8 @@ class Scan:
         self.types = {name: self._schema.field(name).type for name in names}
         self.forms: dict[str, Form] = {n: f for n, t in self.types.items() if (f := form_of(t))}
         if odd := [f"{name!r} is {t}" for name, t in self.types.items() if name not in self.forms]:
-            raise TypeError(f"column {', '.join(odd[:5])}, which has no array form; see columns")
+            cause = f"column {', '.join(odd[:5])}, which has no array form"
+            raise TypeError(f"{cause}. Name the others in columns=[...]")
         self._names = list(dict.fromkeys([*names, *self._filtered_by()]))
         self.units, self.rows = self._units(kept)
         self.version = [
