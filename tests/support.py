@@ -62,7 +62,7 @@ def python(code, *arguments, **variables):
         timeout=120,
     )
     assert result.returncode == 0, result.stderr
-    assert "Exception ignored" not in result.stderr
+    assert "Exception ignored" not in result.stderr, result.stderr
     return result.stdout.strip()
 
 

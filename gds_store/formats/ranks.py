@@ -9,13 +9,13 @@ agreement, so that all raise there and none is left waiting.
 
 from __future__ import annotations
 
+import concurrent.futures
 import pickle
 import socket
 import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any, NamedTuple, Self, cast
 
@@ -116,7 +116,7 @@ class Ranks:
         shared = {id(offered[n]) for window in windows for n in window.wants[self._rank]}
         carry_out([read for read in reads if id(read) not in shared])
         rounds = _rounds(windows, self._count)
-        with ThreadPoolExecutor(1, "gds-ranks") as reader:
+        with concurrent.futures.ThreadPoolExecutor(1, "gds-ranks") as reader:
             pending = [reader.submit(_fetch, files, r[self._rank]) for r in rounds[:1]]
             for number, turns in enumerate(rounds):
                 block = pending.pop().result()

@@ -22,6 +22,12 @@ from tests.support import core_threads
 
 THREADS, TASKS = 32, 8
 HANG_SECONDS = 150
+# By the names of their threads. Each grows on demand, up to a bound.
+POOLS = {
+    "gds-store": "pool threads",
+    "gds-background": "background threads",
+    "asyncio": "threads of Zarr's executor",
+}
 
 
 class Soak:
@@ -123,9 +129,8 @@ class Soak:
         return {
             "descriptors": len(found) - sockets,
             "sockets": sockets,
-            "pool threads": names["gds-store"],
-            "threads of Zarr's executor": names["asyncio"],
-            "other Python threads": names.total() - names["gds-store"] - names["asyncio"],
+            **{kind: names[name] for name, kind in POOLS.items()},
+            "other Python threads": sum(n for name, n in names.items() if name not in POOLS),
             "core threads": core_threads(),
             "native threads": int(status["Threads"]) - names.total() - core_threads(),
             "mappings": holdings.mappings(self.world.folder),

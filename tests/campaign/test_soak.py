@@ -20,6 +20,7 @@ BOUNDS = {
     "slots taken": 0,
     "drafts": 0,
     "pool threads": max(MAX_THREADS, system.cores()),
+    "background threads": MAX_THREADS,
     "core threads": max(MAX_THREADS, system.cores()),
     "threads of Zarr's executor": 32,
     "ring bytes": Tuning().staging_bytes,
