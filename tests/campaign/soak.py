@@ -116,6 +116,7 @@ class Soak:
         self._count({"forks": 1})
 
     def at_rest(self):
+        gc.collect()  # A block that is freed after its cache's `close` stays in that cache's pool.
         self.world.empty_memory()
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)
