@@ -182,15 +182,15 @@ class Tensors(Mapping[str, LazyArray]):
         (file, stored, _), (held, ahead) = entry, self._ahead
         if held is not file:
             self._ahead = file, (ahead := ReadAhead(1, 4 << 20))
-        if (data := ahead.find(stored.offset, nbytes := stored.nbytes)) is None:
-            offset, size = ahead.next_window(stored.offset, nbytes, file.size) or (
-                stored[0],
-                nbytes,
-            )
-            file.read_ranges([offset], size, host_memory((window := host.empty(size)).data))
-            ahead.hold(offset, window)
-            data = window[stored.offset - offset :]
-        return maker.copied(data, 0, stored)
+
+        def fetch(offset: int, nbytes: int) -> host.Bytes:
+            file.read_ranges([offset], nbytes, host_memory((data := host.empty(nbytes)).data))
+            return data
+
+        data = ahead.read(stored.offset, stored.nbytes, file.size, fetch)
+        return maker.copied(
+            fetch(stored.offset, stored.nbytes) if data is None else data, 0, stored
+        )
 
 
 class _Tensor(LazyArray):

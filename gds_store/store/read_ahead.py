@@ -1,19 +1,27 @@
-"""How much of a remote file is fetched for a short read."""
+"""How much of a file is fetched for a short read, and how much of that is kept."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
 
 from gds_store.memory import host
 from gds_store.ranges import Span
 
 _GROWTH = 16
+_MOST_WINDOWS = 8
 
 
 class ReadAhead:
-    """A window of the file. It grows while reads move forward, and shrinks when they jump.
+    """Windows of a file. They grow while reads move forward, and shrink when they jump.
+
+    Those used last are kept, up to twice `most_bytes`, because readers step back: from an
+    archive's directory to its member, or from a chunk to its index.
 
     Args:
-        reach_bytes: A read this far past the window's start counts as forward, as does one
-            within twice the window.
+        reach_bytes: A read this far past the last window's start counts as forward, as does one
+            within twice that window.
     """
 
     def __init__(
@@ -22,29 +30,59 @@ class ReadAhead:
         self._least_bytes, self._most_bytes = least_bytes, most_bytes
         self._reach_bytes = reach_bytes
         self._last: Span | None = None
-        self._held = 0, host.empty(0)
+        # Latest first. It is only ever replaced, so another thread or a signal finds it whole.
+        self._held: list[tuple[int, host.Bytes]] = []
 
-    def find(self, offset: int, nbytes: int) -> host.Bytes | None:
-        start, data = self._held
-        found = data[offset - start :][:nbytes]
-        return found if start <= offset and len(found) == nbytes else None
+    def read(
+        self, offset: int, nbytes: int, file_bytes: int, fetch: Callable[[int, int], host.Bytes]
+    ) -> host.Bytes | None:
+        """The bytes, which may be a view of a window. None if the read is long enough by itself.
 
-    def hold(self, offset: int, data: host.Bytes) -> None:
-        self._held = offset, data
+        `fetch` takes a window's offset and size. The read must not be empty, nor pass the end.
+        """
+        parts = []
+        while nbytes:
+            if (rest := self._find(offset)) is None:
+                if not (window := self._next_window(offset, nbytes, file_bytes)):
+                    return None
+                self._make_room(window.nbytes)
+                data = fetch(*window)
+                self._held = [(window.offset, data), *self._held]
+                rest = data[offset - window.offset :]
+            parts.append(part := rest[:nbytes])
+            offset, nbytes = offset + len(part), nbytes - len(part)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def drop(self) -> None:
-        self.hold(0, host.empty(0))
+    def _find(self, offset: int) -> host.Bytes | None:
+        """What one window holds from `offset` on."""
+        held = self._held
+        for age, (start, data) in enumerate(held):
+            if 0 <= offset - start < len(data):
+                if age:
+                    self._held = [held[age], *held[:age], *held[age + 1 :]]
+                return data[offset - start :]
+        return None
 
-    def next_window(self, offset: int, nbytes: int, file_bytes: int) -> Span | None:
-        """What to fetch for a read that `find` lacks. None if it is long enough by itself."""
+    def _make_room(self, nbytes: int) -> None:
+        held = self._held[: _MOST_WINDOWS - 1]
+        while nbytes + sum(len(data) for _, data in held) > 2 * self._most_bytes:
+            held.pop()
+        self._held = held
+
+    def _next_window(self, offset: int, nbytes: int, file_bytes: int) -> Span | None:
         size, last = self._least_bytes, self._last
         if last and file_bytes <= self._most_bytes:
             size = file_bytes
         elif last and 0 <= offset - last.offset < max(2 * last.nbytes, self._reach_bytes):
             size = min(_GROWTH * last.nbytes, self._most_bytes)
-        if nbytes >= min(size, file_bytes):
+        if nbytes >= (size := min(size, file_bytes)):
             self._last = Span(offset, nbytes)
             return None
-        # At the end it reaches back, as archives and tables are read from their footers.
-        self._last = Span(max(min(offset, file_bytes - size), 0), min(size, file_bytes))
-        return self._last
+        held = self._held
+        floor = max((at + len(data) for at, data in held if at + len(data) <= offset), default=0)
+        ceiling = min((at for at, _ in held if at > offset), default=file_bytes)
+        # It leaves no sliver behind it, and reaches back from the ceiling, as to read a footer.
+        is_near = offset - floor <= size // _GROWTH
+        start = floor if is_near else max(floor, min(offset, ceiling - size))
+        self._last = Span(start, size)
+        return Span(start, min(size, ceiling - start))

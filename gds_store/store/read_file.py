@@ -76,13 +76,11 @@ class RawFile(io.RawIOBase):
         if target.gpu and (nbytes >= _AHEAD_FOR_GPU_BYTES or settings.gds == "require"):
             simple = False
         if ahead and nbytes and simple:
-            if ahead.find(offset, nbytes) is None and (
-                window := ahead.next_window(offset, nbytes, self.size)
-            ):
-                ahead.drop()
-                detour = "a short read goes through the read-ahead" if target.gpu else None
-                ahead.hold(window.offset, self.transfer(Ranges.one(*window), NUMPY, detour))
-            if (data := ahead.find(offset, nbytes)) is not None:
+            detour = "a short read goes through the read-ahead" if target.gpu else None
+            data = ahead.read(
+                offset, nbytes, self.size, lambda *at: self.transfer(Ranges.one(*at), NUMPY, detour)
+            )
+            if data is not None:
                 own = data if isinstance(target, Memory) else data.copy()
                 return target.take(own, settings.tuning.staging_bytes)
         return self.transfer(Ranges.one(offset, nbytes), target)
