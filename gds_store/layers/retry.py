@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from gds_store import checks, system
+from gds_store import checks
 from gds_store.layers.layer import Call, Layer
 from gds_store.services.contract import Service
-from gds_store.workers import check_cancelled
+from gds_store.services.retry import repeat
 
 T = TypeVar("T")
 
-_FIRST_PAUSE_SECONDS = 0.2
-_LONGEST_PAUSE_SECONDS = 10.0
-# The Hugging Face Hub counts requests over five minutes.
-_LONGEST_ASKED_SECONDS = 300.0
 # Each may have taken effect although it failed, and would not mean the same a second time.
 _UNREPEATABLE = ("write", "commit", "rename")
 
@@ -47,22 +42,4 @@ class Retry(Layer):
         return super().__call__(service.limited(self._attempts, self._timeout_seconds))
 
     def around(self, call: Call, proceed: Callable[[], T]) -> T:
-        pause = _FIRST_PAUSE_SECONDS
-        for _ in range(0 if call.operation in _UNREPEATABLE else self._attempts - 1):
-            try:
-                return proceed()
-            except (ConnectionError, TimeoutError) as fault:
-                if getattr(fault, "retried", False):
-                    raise
-                if (asked := getattr(fault, "retry_after_seconds", 0)) > _LONGEST_ASKED_SECONDS:
-                    raise
-            _sleep(asked + pause * (1 + system.random_fraction()) / 2)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-        return proceed()
-
-
-def _sleep(seconds: float) -> None:
-    end = time.monotonic() + seconds
-    while (left := end - time.monotonic()) > 0:
-        time.sleep(min(left, 0.05))
-        check_cancelled()
+        return repeat(proceed, 1 if call.operation in _UNREPEATABLE else self._attempts)

@@ -166,7 +166,7 @@ def delete(rig):
 
 @scenario(PLAIN)
 def http(rig):
-    from gds_store.layers import retry
+    from gds_store.services import retry
 
     retry._FIRST_PAUSE_SECONDS = 0.001
     store, size = gs.Store(rig.url, **rig.options), 100_000

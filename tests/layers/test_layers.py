@@ -4,7 +4,8 @@ import pickle
 import pytest
 
 import gds_store as gs
-from gds_store.layers import Layer, Metrics, Retry, metrics, retry
+from gds_store.layers import Layer, Metrics, Retry, metrics
+from gds_store.services import retry
 from tests.support import MIB, noise
 
 

@@ -8,7 +8,7 @@ import fsspec
 import pytest
 
 import gds_store as gs
-from gds_store.layers import retry
+from gds_store.services import retry
 from tests import servers
 from tests.servers import Response
 from tests.support import MIB, noise, optional, packed

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.layers import retry
+from gds_store.services import retry
 from tests import servers
 from tests.servers import Response
 from tests.support import MIB, noise, packed
@@ -110,6 +110,21 @@ def test_a_lasting_fault_is_one_error_after_the_attempts(remote, fault):
     expected = 3 + (fault == "hang-up" and remote.kind == "http") + (remote.kind == "s3")
     assert len(data_ranges(remote.proxy)) == expected
     assert "dummy-secret" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("remote", ["s3"], indirect=True)
+@pytest.mark.parametrize("verb", ["write", "copy"])
+def test_a_write_or_a_copy_pauses_as_the_server_asks(remote, monkeypatch, verb):
+    monkeypatch.setattr(retry, "_sleep", (pauses := []).append)
+    remote.proxy.fault = lambda request, answer: (
+        Response(503, {"Retry-After": "7"})
+        if request.method == "PUT" and len(pauses) < 2
+        else answer(request)
+    )
+    store = remote.store()
+    store.write("new", PAYLOAD) if verb == "write" else store.copy("blob", "new")
+    assert [int(pause) for pause in pauses] == [7, 7]
+    assert store.read_bytes("new") == PAYLOAD
 
 
 def test_a_refusal_is_not_retried(remote):

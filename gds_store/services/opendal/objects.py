@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
@@ -43,6 +43,7 @@ class Client(Protocol):
     @property
     def persistent(self) -> Any: ...
     def call(self, work: Callable[[], T]) -> T: ...
+    def put(self, key: str, data: bytes, conditions: Mapping[str, Any]) -> None: ...
     def stat_file(self, key: str) -> Metadata: ...
     def signed_reads(self, key: str, metadata: Metadata) -> SignedReads | None: ...
 
@@ -135,8 +136,7 @@ class ObjectWriter(Writer):
 
     def commit(self) -> None:
         if self._file is None:
-            put = self._service.persistent.write
-            self._call(lambda: put(self._key, b"".join(self._held), **self._conditions))
+            self._call(lambda: self._service.put(self._key, b"".join(self._held), self._conditions))
         else:
             self._call(self._file.close)
 

@@ -28,6 +28,7 @@ from gds_store.services import identities
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 from gds_store.services.opendal import aws, failures, forks, objects
 from gds_store.services.opendal.asynchronous import Lister, wait
+from gds_store.services.retry import repeat
 from gds_store.services.secrets import redact
 from gds_store.services.signed import VALID_SECONDS, SignedReads
 
@@ -111,11 +112,9 @@ class OpendalService(Service):
 
     @cached_property
     def persistent(self) -> opendal.Operator:
-        """For listings and uploads, whose steps only OpenDAL itself can repeat."""
+        """For listings and uploads in parts, whose steps only OpenDAL itself can repeat."""
         # One wait of an upload may last as long as all the parts in flight take together.
-        return self._retrying(self._timed(objects.PARTS_IN_FLIGHT))
-
-    def _retrying(self, operator: opendal.Operator) -> opendal.Operator:
+        operator = self._timed(objects.PARTS_IN_FLIGHT)
         if self._limits and (retries := self._limits[0] - 1):
             retry = opendal.layers.RetryLayer(retries, jitter=True, min_delay=0.1, max_delay=10)
             return operator.layer(retry)
@@ -280,6 +279,14 @@ class OpendalService(Service):
                 raise AlreadyExists("it exists already")
         return objects.ObjectWriter(self, _exact(key), if_not_exists, nbytes)
 
+    def put(self, key: str, data: bytes, conditions: Mapping[str, Any]) -> None:
+        """An upload of one request, which we repeat ourselves: OpenDAL ignores Retry-After."""
+
+        def write() -> None:
+            self._timed(objects.PARTS_IN_FLIGHT).write(key, data, **conditions)
+
+        repeat(lambda: self.call(write), self._limits[0] if self._limits else 1)
+
     def create_dir(self, key: str) -> None:
         self._require("create_dir", "create directories")
         if key:
@@ -293,7 +300,7 @@ class OpendalService(Service):
         # OpenDAL cannot tell a server that is copying from a silent one.
         seconds = self._file(source).size / _SLOWEST_COPY_BYTES_PER_SECOND
         if source != target:
-            operator = self._retrying(self._timed(objects.PARTS_IN_FLIGHT, seconds))
+            operator = self._timed(objects.PARTS_IN_FLIGHT, seconds)
             self.call(lambda: operator.copy(source, _exact(target)))
 
     def rename(self, source: str, target: str) -> None:
