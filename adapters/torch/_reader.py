@@ -123,6 +123,11 @@ class _Chunks:
         for size in tuple(self._head_sizes):
             if stored := self._known.get((chunk.length, head[:size])):
                 return Entry(file, stored._replace(offset=chunk.offset + size))
+        if not head.startswith(b"PK"):
+            raise FormatError(
+                f"what lies at offset {chunk.offset} was not written by torch.save",
+                fix="The file is damaged, or in the safetensors form, which gs.load reads.",
+            )
         archive = zips.Archive(file, chunk.offset, chunk.length)
         header = pytorch.read_header(archive) if pytorch.holds_pickle(archive) else None
         if not header or NAMELESS not in header.tensors:

@@ -77,6 +77,15 @@ def test_a_truncated_file_is_named(tmp_path):
         dcp.load({"a": torch.zeros(999)}, storage_reader=ours.CheckpointReader(tmp_path))
 
 
+def test_the_safetensors_form_is_refused_with_a_way_out(tmp_path):
+    form = dcp.filesystem.SerializationFormat.SAFETENSORS
+    writer = dcp.FileSystemWriter(tmp_path, serialization_format=form)
+    dcp.save({"a": torch.ones(999)}, storage_writer=writer)
+    with pytest.raises(dcp.CheckpointException, match=r"safetensors form, which gs\.load reads"):
+        dcp.load({"a": torch.zeros(999)}, storage_reader=ours.CheckpointReader(tmp_path))
+    assert gs.load(next(tmp_path.glob("*.distcp")), device="cpu")["a"].tolist() == [1] * 999
+
+
 def train(places, resuming):
     """Two steps, a save and a third step; or a load from each place and the third step."""
 
