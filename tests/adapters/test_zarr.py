@@ -223,3 +223,9 @@ def test_a_read_at_exit_does_not_hang(tmp_path):
                 print(error)
     """
     assert "shutdown" in python(code, tmp_path)
+
+
+def test_an_array_by_a_url_is_said_to_go_through_the_host(tmp_path, cupy):
+    zarr.create_array(tmp_path, data=DATA)
+    with zarr.config.enable_gpu(), pytest.warns(UserWarning, match="host bytes.*GdsStore"):
+        zarr.open_array(f"gds://{tmp_path}", mode="r", storage_options={"gds": {"gds": "require"}})

@@ -34,6 +34,13 @@ def test_directory_is_examined_and_left_empty(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
+def test_directory_may_be_named_by_a_gds_url(tmp_path):
+    (folder := tmp_path / "d").mkdir()
+    result = doctor("--json", f"gds://{folder}", cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert json.loads(result.stdout)["path"] == str(folder.resolve())
+
+
 def test_file_is_left_as_it_was(tmp_path):
     file = tmp_path / "[bold]x"
     file.write_bytes(b"0123456789")

@@ -30,7 +30,7 @@ def test_wrong_usage_is_one_line(cli, arguments):
 
 
 @pytest.mark.parametrize(
-    "path", ["d", "d/", "./d//.", "d/sub/..", "link/..", "{}/d", "file://{}/d"]
+    "path", ["d", "d/", "./d//.", "d/sub/..", "link/..", "{}/d", "file://{}/d", "gds://{}/d"]
 )
 def test_every_spelling_lists_the_directory(cli, tmp_path, path):
     assert cli("ls", path.format(tmp_path)) == (0, b"a b\nsub/\n", [])

@@ -143,7 +143,7 @@ def test_a_module_with_parameters_and_tied_and_strided_weights(dropped, keep_var
 
 def test_meta_tensors_are_refused_by_name(location):
     into = blanks() | {"b": support.optional("torch").empty(5, device="meta")}
-    with pytest.raises(ValueError, match=r"meta tensors.*'b'.*to_empty"):
+    with pytest.raises(ValueError, match=r"meta tensors.*'b'.*load_model.*to_empty.*garbage"):
         gs.load(location, into=into)
 
 

@@ -65,6 +65,32 @@ def test_jax_does_not_narrow_in_silence():
             file.read_array(dtype="float64")
 
 
+def test_jax_is_asked_only_for_the_devices_of_this_process(monkeypatch):
+    """`jax.devices` begins with those of the first process, which the others cannot address."""
+    store = store_with(b"ab", framework="jax", device="cpu")
+    monkeypatch.setattr("jax.devices", None)
+    assert store.read("blob").tolist() == list(b"ab")
+    monkeypatch.setattr("jax.local_devices", lambda backend: [backend])
+    assert allocators._sees_gpus("jax")
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_8_bit_floats_cross_from_a_gpu_to_jax_as_integers(cupy, monkeypatch, dtype):
+    """A JAX without CUDA will do, if the hand-over is a copy to the host."""
+    jax, handed = optional("jax"), []
+
+    def from_dlpack(array):
+        handed.append(array.dtype)
+        return jax.numpy.asarray(array.get())
+
+    values = np.array([1, -2], getattr(jax.numpy, dtype))
+    monkeypatch.setattr(allocators, "_sees_gpus", lambda framework: True)
+    monkeypatch.setattr("jax.dlpack.from_dlpack", from_dlpack)
+    with store_with(values.tobytes(), framework="jax", device="cuda").open("blob") as file:
+        array = file.read_array(dtype=dtype)
+    assert (handed, array.dtype, array.tolist()) == ([np.uint8], values.dtype, [1, -2])
+
+
 def test_a_framework_without_cuda_is_named(cupy, monkeypatch):
     store = store_with(b"x", framework="torch")
     if allocators._sees_gpus("torch"):

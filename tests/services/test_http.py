@@ -2,6 +2,7 @@ import pickle
 from dataclasses import replace
 from datetime import UTC, datetime
 
+import numpy as np
 import pytest
 
 import gds_store as gs
@@ -131,3 +132,15 @@ def test_it_works_in_a_forked_child(store, site):
         print(same, os.wait()[1]) if child else sys.exit(not same)
     """
     assert python(code, site.url) == "True 0"
+
+
+def test_a_slice_of_columns_reports_what_it_fetched(site, tmp_path):
+    table, transfers = np.arange(1 << 20, dtype="f4").reshape(-1, 1024), []
+    np.save(tmp_path / "a.npy", table)
+    array = gs.open_array((gs.Store(site.url, device="cpu", on_transfer=transfers.append), "a.npy"))
+    site.requests.clear()
+    transfers.clear()
+    assert np.array_equal(array[:, :128], table[:, :128])
+    asked = [request.range for request in site.requests if request.range != (0, 1)]
+    fetched = sum(end - start for start, end in asked)
+    assert sum(transfer.nbytes for transfer in transfers) == fetched <= table.nbytes

@@ -3,6 +3,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
+from urllib.parse import urlencode
 
 import opendal
 import pytest
@@ -75,6 +76,13 @@ def test_a_name_that_is_both_an_object_and_a_prefix_is_deleted_whole():
     assert [entry.path for entry in operator.scan("/") if entry.path != "/"] == ["dd"]
 
 
+@pytest.mark.parametrize("folder", ["why?", "why?not"])
+def test_a_store_and_a_save_agree_on_a_question_mark(s3, folder):
+    gs.save(f"{s3.url}/{folder}/x.npy?{urlencode(s3.options)}", b"x")
+    gs.Store(f"{s3.url}/{folder}", options=s3.options).write("y", b"y")
+    assert sorted(s3.contents()) == [f"{folder}/x.npy", f"{folder}/y"]
+
+
 def test_without_etags_a_change_is_found_afterwards(tmp_path):
     (tmp_path / "f").write_bytes(b"old")
     with gs.Store(opendal.Operator("fs", root=str(tmp_path))).open("f") as file:
@@ -119,6 +127,21 @@ def test_a_failed_upload_leaves_the_old_object(proxy, s3, fault):
         through(proxy, s3, layers=[limit]).write("blob", PAYLOAD)
     assert s3.contents() == {"blob": b"old"}
     assert not [r for r in proxy.requests if r.method == "POST" and "uploadId" in r.target]
+
+
+@pytest.mark.parametrize("nbytes", [5 * MIB, len(PAYLOAD)])
+def test_uploads_and_copies_get_time_for_their_bytes(s3, monkeypatch, nbytes):
+    """OpenDAL limits a whole wait, and cannot see the progress within it."""
+    limits, layer = [], opendal.layers.TimeoutLayer
+    monkeypatch.setattr(
+        opendal.layers, "TimeoutLayer", lambda *given: limits.append(given) or layer(*given)
+    )
+    store = gs.Store(s3.url, options=s3.options, layers=[gs.layers.Retry(timeout_seconds=100)])
+    store.write("blob", PAYLOAD[:nbytes])
+    assert limits[-1] == (100, 800)
+    store.copy("blob", "copy")
+    assert limits[-1] == pytest.approx((seconds := 100 + nbytes / MIB, 8 * seconds))
+    assert s3.contents()["copy"] == PAYLOAD[:nbytes]
 
 
 @pytest.mark.parametrize("fault", [None, "refused", "cut", "replaced"])
