@@ -51,6 +51,13 @@ def test_a_scan_fetches_each_byte_once(step):
     assert sum(file.fetched) <= file.size
 
 
+@pytest.mark.parametrize(("offset", "nbytes"), [(995, 10), (1000, 1), (2000, 1), (5, 0)])
+def test_a_read_past_the_end_or_of_nothing_is_left_to_the_caller(offset, nbytes):
+    file = File(1000)
+    assert file.ahead.read(offset, nbytes, file.size, file.fetch) is None
+    assert not file.fetched
+
+
 def test_records_that_are_read_from_their_ends_are_fetched_once():
     """As PyTorch reads the ZIP archives in a file of a distributed checkpoint."""
     file, record = File(), 512

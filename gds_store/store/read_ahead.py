@@ -16,7 +16,7 @@ _MOST_WINDOWS = 8
 class ReadAhead:
     """Windows of a file. They grow while reads move forward, and shrink when they jump.
 
-    Those used last are kept, up to twice `most_bytes`, because readers step back: from an
+    The eight used last are kept, up to twice `most_bytes`, because readers step back: from an
     archive's directory to its member, or from a chunk to its index.
 
     Args:
@@ -36,10 +36,12 @@ class ReadAhead:
     def read(
         self, offset: int, nbytes: int, file_bytes: int, fetch: Callable[[int, int], host.Bytes]
     ) -> host.Bytes | None:
-        """The bytes, which may be a view of a window. None if the read is long enough by itself.
+        """The bytes, which may be a view of a window. `fetch` takes an offset and a size.
 
-        `fetch` takes a window's offset and size. The read must not be empty, nor pass the end.
+        None leaves the read to the caller: it is empty, passes the end, or lacks a whole window.
         """
+        if not 0 < nbytes <= file_bytes - offset:
+            return None
         parts = []
         while nbytes:
             if (rest := self._find(offset)) is None:
@@ -84,5 +86,5 @@ class ReadAhead:
         # It leaves no sliver behind it, and reaches back from the ceiling, as to read a footer.
         is_near = offset - floor <= size // _GROWTH
         start = floor if is_near else max(floor, min(offset, ceiling - size))
-        self._last = Span(start, size)
+        self._last = Span(start, size)  # A window that is cut short still counts as grown.
         return Span(start, min(size, ceiling - start))
