@@ -43,11 +43,11 @@ class Ranges(NamedTuple):
     def split(self, positions: ArrayLike) -> Ranges:
         """The same bytes in the order of their positions, with no range across any of these."""
         starts, offsets, sizes = self.parts[self.parts[:, 0].argsort()].T
-        cuts = np.union1d(starts, np.asarray(positions, np.int64))
+        cuts = np.sort(np.concatenate([starts, np.asarray(positions, np.int64)]))
         owners = starts.searchsorted(cuts, "right") - 1
         ends = (starts + sizes)[owners]
-        inside = (owners >= 0) & (cuts < ends)
         ends[:-1] = np.minimum(ends[:-1], cuts[1:])
+        inside = (owners >= 0) & (cuts < ends)  # Of equal cuts, all but the last come out empty.
         parts = np.column_stack([cuts, cuts + (offsets - starts)[owners], ends - cuts])
         return Ranges(parts[inside], self.nbytes)
 

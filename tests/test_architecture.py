@@ -69,6 +69,17 @@ def test_no_modules_import_each_other():
     assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(paths)
 
 
+def test_cutting_ranges_imports_nothing():
+    """An import in the midst of a read takes time, and fails where descriptors are scarce."""
+    code = """
+        import sys
+        from gds_store.ranges import Ranges
+        before = set(sys.modules)
+        print(len(Ranges.one(0, 100).cut(10).parts), set(sys.modules) - before)
+    """
+    assert python(code) == "10 set()"
+
+
 def test_importing_and_host_io_load_nothing_heavy(tmp_path):
     code = """
         import sys, gds_store

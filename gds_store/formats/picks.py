@@ -80,7 +80,8 @@ class Picks(NamedTuple):
             low, high = edges[moved].searchsorted(sorted(ends), "right")
             ahead = edges[moved][low:high] - ends[0]
             cuts.append(-(-ahead // step[moved]) if step[moved] > 0 else ahead // step[moved] + 1)
-        starts = np.unique(np.concatenate(cuts))
+        starts = np.sort(np.concatenate(cuts))
+        starts = starts[np.diff(starts, prepend=-1) > 0]  # np.unique would import numpy.ma now.
         keys = self.keys(self.first + np.outer(starts, step), move.moved, edges, weights).tolist()
         return list(zip(keys, starmap(range, pairwise([*starts.tolist(), length])), strict=True))
 
