@@ -67,8 +67,8 @@ class _Nameless(errors.GdsUnavailable, errors.Changed):
 
 
 def _cufile_failure(code: int, action: str) -> Exception:
-    if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # No other route would fare better.
-        return OSError(code, os.strerror(code))
+    if action == "write" and code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return OSError(code, os.strerror(code))  # No other route would fare better.
     fix = "Run gds-store doctor on this path, and see cufile.log."
     if code > _FIRST_CUFILE_CODE:
         return errors.GdsUnavailable(f"cuFile cannot {action} (error {code})", fix=fix)

@@ -1,5 +1,6 @@
 import errno
 import gc
+import os
 import resource
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -211,11 +212,12 @@ def test_a_full_disk_is_the_same_error_as_on_any_route(simgpu, blob, cupy):
         gs.Store(blob.parent, gds="require").write("blob", cupy.empty(9, "u1"))
 
 
-def test_under_auto_an_error_halfway_is_mended_by_bounce(simgpu, blob, cupy):
-    simgpu.fail("cuFileRead", errno.EIO, skip=2)
-    with pytest.warns(RuntimeWarning, match="Input/output error"):
+@pytest.mark.parametrize("code", [errno.EIO, errno.ENOSPC])
+def test_under_auto_an_error_halfway_is_mended_by_bounce(simgpu, blob, cupy, code):
+    simgpu.fail("cuFileRead", code, skip=2)
+    with pytest.warns(RuntimeWarning, match=os.strerror(code)):
         transfer = read(blob.parent, cupy, page_cache="bypass")
-    assert (transfer.route, "Input/output error" in transfer.reason) == ("bounce", True)
+    assert (transfer.route, os.strerror(code) in transfer.reason) == ("bounce", True)
 
 
 def test_compatibility_mode_is_not_passed_off_as_cufile(blob):
