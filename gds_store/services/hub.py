@@ -74,13 +74,12 @@ class HubService(HttpService):
             self._advise(error)
             raise
 
-    def _advise(self, error: StoreError) -> StoreError:
+    def _advise(self, error: StoreError) -> None:
         name, revision = self._repository["repo_id"], self._repository["revision"] or "main"
         if isinstance(error, NotFound | PermissionDenied):
             error.fix = f"Check the path, the repository {name!r} and its revision {revision!r}."
             if isinstance(error, PermissionDenied):
                 error.fix += " A private or gated one needs HF_TOKEN."
-        return error
 
     def stat(self, key: str) -> Metadata:
         try:
@@ -116,7 +115,8 @@ class HubService(HttpService):
             if (response := getattr(error, "response", None)) is None:
                 raise Unreachable(f"the listing at {self.host} failed ({error})") from error
             headers = {name.lower(): value for name, value in response.headers.items()}
-            raise self._advise(refusal(response.status_code, headers)) from error
+            self._advise(ours := refusal(response.status_code, headers))
+            raise ours from error
 
     @cached_property
     def _writing(self) -> Service:
