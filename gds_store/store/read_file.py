@@ -6,6 +6,7 @@ import io
 import operator
 import os
 import threading
+from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
@@ -153,7 +154,13 @@ class ReadFile(io.BufferedReader):
         with self._position_lock:
             if size is None or not 0 <= size <= _BUFFER_BYTES:
                 size = self._clamp(size)
-            return super().read(size)
+            position = self.tell()
+            try:
+                return super().read(size)
+            except BaseException:
+                with suppress(ValueError):  # It was closed meanwhile.
+                    self.seek(position)  # `io` has dropped what it had gathered.
+                raise
 
     def readinto(self, out: Any, /, *, stream: object = None) -> int:
         """Fill host or device memory as far as the file goes, and return the count of bytes."""

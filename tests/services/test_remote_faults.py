@@ -127,6 +127,18 @@ def test_a_write_or_a_copy_pauses_as_the_server_asks(remote, monkeypatch, verb):
     assert store.read_bytes("new") == PAYLOAD
 
 
+@pytest.mark.parametrize("verb", ["read", "read_array"])
+def test_a_failed_read_leaves_the_position_where_it_was(remote, verb):
+    remote.backend.put("big", payload := noise(3 * MIB))
+    with remote.store().open("big") as file:
+        file.read(100)
+        remote.proxy.fault = lambda request, answer: Response(403)
+        with pytest.raises(gs.PermissionDenied):
+            getattr(file, verb)(2 * MIB)
+        remote.proxy.fault = lambda request, answer: answer(request)
+        assert file.read(2 * MIB) == payload[100:][: 2 * MIB]
+
+
 def test_a_refusal_is_not_retried(remote):
     remote.proxy.fault = lambda request, answer: Response(403)
     for call in (remote.store().read, remote.store().exists):
