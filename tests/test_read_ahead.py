@@ -49,6 +49,15 @@ def test_a_scan_fetches_each_byte_once(step):
     for offset in range(0, file.size - 100, 100)[::step]:
         file.read(offset, 100)
     assert sum(file.fetched) <= file.size
+    assert len(file.fetched) <= 2 * file.size / MOST
+
+
+def test_many_cursors_keep_a_window_each():
+    file = File(most=2 * LEAST * 20)
+    for offset in range(0, LEAST, 16):
+        for cursor in range(20):
+            file.read(3000 * cursor + offset, 16)
+    assert len(file.fetched) == 20
 
 
 @pytest.mark.parametrize(("offset", "nbytes"), [(995, 10), (1000, 1), (2000, 1), (5, 0)])

@@ -10,13 +10,13 @@ from gds_store.memory import host
 from gds_store.ranges import Span
 
 _GROWTH = 16
-_MOST_WINDOWS = 8
+_MOST_WINDOWS = 64
 
 
 class ReadAhead:
-    """Windows of a file. They grow while reads move forward, and shrink when they jump.
+    """Windows of a file. They grow while reads move on, either way, and shrink when they jump.
 
-    The eight used last are kept, up to twice `most_bytes`, because readers step back: from an
+    Those used last are kept, up to twice `most_bytes`, because readers step back: from an
     archive's directory to its member, or from a chunk to its index.
 
     Args:
@@ -75,7 +75,7 @@ class ReadAhead:
         size, last = self._least_bytes, self._last
         if last and file_bytes <= self._most_bytes:
             size = file_bytes
-        elif last and 0 <= offset - last.offset < max(2 * last.nbytes, self._reach_bytes):
+        elif last and -size <= offset - last.offset < max(2 * last.nbytes, self._reach_bytes):
             size = min(_GROWTH * last.nbytes, self._most_bytes)
         if nbytes >= (size := min(size, file_bytes)):
             self._last = Span(offset, nbytes)
