@@ -1,6 +1,7 @@
 """32 threads, asyncio and forks over everything at once: no wrong byte, and nothing grows."""
 
 import json
+import os
 import subprocess
 import sys
 from collections import deque
@@ -57,7 +58,9 @@ def test_nothing_grows_under_threads_asyncio_and_forks(tmp_path, site, s3, long,
         "seconds": 30 if long else 1,
     }
     command = [sys.executable, "-m", "tests.campaign.soak", json.dumps(plan)]
-    answer = json.loads(subprocess.check_output(command, cwd=support.REPOSITORY))
+    # Else glibc keeps ever more freed memory atop its threads' arenas, out of malloc_trim's reach.
+    env = os.environ | {"MALLOC_TRIM_THRESHOLD_": str(MIB)}
+    answer = json.loads(subprocess.check_output(command, cwd=support.REPOSITORY, env=env))
     for what, count in answer["counts"].items():
         tally(f"soak: {what}", count)
     assert not answer["problems"], "\n".join(answer["problems"])
