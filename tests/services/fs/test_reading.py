@@ -2,7 +2,6 @@ import errno
 import fcntl
 import itertools
 import os
-import resource
 import shutil
 import subprocess
 import tempfile
@@ -112,14 +111,24 @@ def test_a_short_read_asks_about_few_pages(tmp_path, shimmed):
     shimmed(count_samples, tmp_path)
 
 
-def test_the_cached_part_of_a_file_is_not_fetched_again(cold):
-    with cold.open("rb", buffering=0) as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-        file.read(8 * MIB)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
-    assert gs.Store(cold.parent, device="cpu").read("blob").tobytes() == PAYLOAD
-    fetched = (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before) * 512
-    assert 12 * MIB < fetched < 20 * MIB
+def is_direct(fd):
+    return bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT)
+
+
+def read_a_file_whose_first_third_is_cached(folder):
+    store, out = gs.Store(folder, threads=1), np.empty(24 * MIB, "u1")
+    with open(Path(folder, "blob"), "r+b") as file:  # Clean pages may be evicted at any moment.
+        file.write(PAYLOAD[: 8 * MIB])
+    direct = []
+    with intercepted(READS, lambda fd: direct.append(is_direct(fd))):
+        store.read_into("blob", out)
+    assert out.tobytes() == PAYLOAD[: 24 * MIB]
+    third = len(direct) // 3
+    assert direct == [False] * third + [True] * 2 * third
+
+
+def test_the_cached_part_of_a_file_is_not_fetched_again(cold, shimmed):
+    shimmed(read_a_file_whose_first_third_is_cached, cold.parent)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can make another user's file")
@@ -180,7 +189,7 @@ def test_signals_do_not_cut_a_read_short(cold):
 
 def refuse_o_direct(folder, device, when):
     def if_direct(fd):
-        return errno.EINVAL * bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT)
+        return errno.EINVAL * is_direct(fd)
 
     if when == "open":  # The core opens other files by openat.
         refusal = intercepted(["open", "open64"], lambda path: errno.EINVAL)
