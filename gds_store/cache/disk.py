@@ -134,10 +134,13 @@ class DiskTier:
             if space.f_blocks and short > 0 and self.held_bytes >= short - _HEADROOM_BYTES:
                 self.shed(short)
 
-    def note_use(self, entries: Iterable[Entry]) -> bool:
-        """Protect entries that were used again. Whether that was news for any."""
+    def note_use(self, entries: Iterable[Entry], *, afresh: bool = False) -> bool:
+        """Protect entries that were used again. Whether that was news for any.
+
+        With `afresh` those that were noted a moment ago become the newest too.
+        """
         now = time.time_ns()
-        since = max(now - _NOTED_EVERY_NS, self._contested)
+        since = now if afresh else max(now - _NOTED_EVERY_NS, self._contested)
         if due := [e for e in entries if not (e.protected and since < e.used <= now)]:
             with suppress(*FAULTS):
                 self.index.change(lambda ledger: ledger.protect(due, self.budget_bytes))

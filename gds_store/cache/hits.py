@@ -46,6 +46,15 @@ class Hits:
         found = self._cached.on_disk(numbers)
         self.entries.update((n, entry) for n, entry in found.items() if entry not in self._failed)
 
+    def forget_damaged(self) -> None:
+        """The index lists a file until someone opens it, even if its writer was killed."""
+        for entry in set(self.entries.values()):
+            assert self._tiers.disk
+            if file := self._tiers.disk.open(entry):
+                file.close()
+            else:
+                self._forget(entry)
+
     def anywhere(self, wanted: Wanted) -> Plans:
         yield from self.in_memory(self._tiers.host, wanted)
         yield from self.in_memory(self._tiers.device, wanted)
@@ -127,10 +136,13 @@ class Hits:
                 return True
         except OSError:
             self._tiers.disk.drop(entry)
+        self._forget(entry)
+        return False
+
+    def _forget(self, entry: Entry) -> None:
         self._failed.add(entry)
         for number in blocks.covering(entry.start, entry.nbytes):
             self.entries.pop(number, None)
-        return False
 
     def _count(self, tier: str, items: int, nbytes: int) -> None:
         if self.counting:

@@ -79,6 +79,9 @@ class CachedRead:
     def prefetch(self) -> Generator[Plan, None, bool]:
         self._start(counting=False)
         wanted, gpu, count = self._wanted, self._request.gpu, len(self._wanted)
+        # What is held already must be sound, and must not give way to the rest.
+        self._hits.forget_damaged()
+        self._protect(wanted, afresh=True)
         if self._fetcher.keeps:
             runs = blocks.runs(wanted, self._cached.run_blocks)
             missing = [n for n in wanted if n not in self._hits.entries]
@@ -97,13 +100,14 @@ class CachedRead:
         self._fetcher.fetch(left, None)
         self._protect(run)
 
-    def _protect(self, numbers: Iterable[int]) -> None:
+    def _protect(self, numbers: Iterable[int], *, afresh: bool = False) -> None:
         """Mark these blocks as used again, wherever they have been found."""
         for tier in (self._tiers.host, self._tiers.device):
             for number in numbers if tier.held_bytes else ():
                 tier.use(self._cached.key(number))
         if self._tiers.disk and (entries := self._hits.entries):
-            self._tiers.disk.note_use(dict.fromkeys(filter(None, map(entries.get, numbers))))
+            found = dict.fromkeys(filter(None, map(entries.get, numbers)))
+            self._tiers.disk.note_use(found, afresh=afresh)
 
     def _in_memory(self, wanted: Wanted) -> Plans:
         tiers = [self._tiers.host, self._tiers.device]

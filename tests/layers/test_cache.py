@@ -22,8 +22,8 @@ def tier(request):
     return request.param
 
 
-def store_for(origin, cache, tier):
-    return origin.store(cache, device="cuda" if tier == "device" else "cpu")
+def store_for(origin, cache, tier, **more):
+    return origin.store(cache, device="cuda" if tier == "device" else "cpu", **more)
 
 
 def test_only_missing_blocks_are_fetched(origin, tier):
@@ -102,6 +102,19 @@ def test_prefetch_gets_into_a_cache_that_is_full_of_what_was_hot(origin, tier):
     origin.calls.clear()
     store.read("new")
     assert origin.read_bytes == 0
+
+
+@pytest.mark.parametrize("reads", [1, 2])
+def test_prefetch_does_not_push_out_what_it_has_of_the_file(origin, tier, reads):
+    origin.put("other", 7 * MIB), origin.put("f", 6 * MIB)
+    store = store_for(origin, cache := origin.cache(tier, 10 * MIB + MIB // 2), tier, threads=1)
+    for path, offset in [("f", 5 * MIB), ("other", 0)] * reads:
+        store.read(path, offset=offset)
+    origin.calls.clear()
+    cache.prefetch(store, "f")
+    assert origin.read_bytes == 5 * MIB
+    store.read("f")
+    assert origin.read_bytes == 5 * MIB
 
 
 def test_concurrent_misses_fetch_once(origin, tier):

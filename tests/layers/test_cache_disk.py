@@ -49,6 +49,18 @@ def test_a_damaged_entry_is_fetched_again(origin, damage):
     assert origin.read_bytes == 4 * MIB
 
 
+@pytest.mark.parametrize("host_bytes", [0, 8 * MIB])
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_prefetch_replaces_a_damaged_entry(origin, damage, host_bytes):
+    payload = origin.put("f", 3 * MIB)
+    origin.store(origin.cache(budget=8 * MIB)).read("f")
+    damage(origin.files()[1])
+    store = origin.store(cache := origin.cache(budget=8 * MIB, host_bytes=host_bytes))
+    cache.prefetch(store, "f")
+    assert origin.read_bytes == 4 * MIB
+    assert (store.read("f").tobytes(), origin.read_bytes) == (payload, 4 * MIB)
+
+
 def damage_during_a_read(folder):
     for damage in DAMAGES:
         origin = Origin(Path(folder, damage.__name__))
