@@ -102,7 +102,7 @@ def test_a_cut_too_short_to_leave_a_hole_is_found_too(origin, monkeypatch):
 
     def write_and_cut(fd, *arguments, **options):
         write_at(fd, *arguments, **options)
-        if cuts:
+        with suppress(IndexError):  # Several threads write.
             os.ftruncate(fd, os.fstat(fd).st_size - cuts.pop())
 
     with monkeypatch.context() as patch:
