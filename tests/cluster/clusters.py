@@ -111,6 +111,8 @@ class Cluster:
         arguments = ["--scheduler-file", self._file, *self._options, *options]
         variables = {
             "CUDA_VISIBLE_DEVICES": gpus,
+            # The profiler holds the frames that it samples, and so memory that tests count as free.
+            "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
             "DASK_TEMPORARY_DIRECTORY": str(home),
             "NODE_NAME": name,
         }
