@@ -1,6 +1,7 @@
 """TensorCache gives back exactly what was last put, or nothing."""
 
 import errno
+import gc
 import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -179,6 +180,35 @@ def test_the_device_tier_keeps_its_budget_and_gives_way(cupy, simgpu):
     assert simgpu.live_bytes() <= before
     assert (cache.get("late", device="cpu") == 5).all()
     assert len(cache.get("29")) == (29 * 400_009) % len(array)
+
+
+def test_a_full_device_tier_neither_runs_nor_needs_the_collector(cupy, simgpu, monkeypatch):
+    """A pass takes a quarter of a second once PyTorch and JAX are imported."""
+    empty_pool(cupy)
+    cache, array = gs.TensorCache(device_bytes=8 * MIB), cupy.asarray(filled(5, 3 * MIB))
+    before, passes = simgpu.live_bytes(), []
+    monkeypatch.setattr(gc, "collect", lambda: passes.append(1))
+    for i in range(1, 30):
+        cache.put(str(i), array[: (nbytes := (i * 400_009) % len(array))])
+        assert cache.get(str(i), device="cpu").tobytes() == b"\5" * nbytes
+        assert 0 < simgpu.live_bytes() - before <= 8 * MIB
+    assert not passes
+    del cache
+    assert simgpu.live_bytes() <= before
+
+
+def test_mixed_sizes_fill_the_device_tier_and_a_cycle_gives_it_all_back(cupy, simgpu):
+    empty_pool(cupy)
+    cycle, array = [gs.TensorCache(device_bytes=16 * MIB)], cupy.asarray(filled(5))
+    cycle.append(cycle)
+    before, held = simgpu.live_bytes(), []
+    for i, nbytes in enumerate(np.random.default_rng(0).integers(1, 3 * MIB // 4, 500)):
+        cycle[0].put(str(i), array[:nbytes])
+        held.append(cycle[0].stats().device.held_bytes)
+    assert np.mean(held[100:]) > 13 * MIB
+    del cycle
+    gc.collect()
+    assert simgpu.live_bytes() <= before
 
 
 @pytest.mark.parametrize("home", ["device", "host"])

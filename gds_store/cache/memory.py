@@ -14,7 +14,7 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 from gds_store.cache.pages import BLOCK_BYTES, Pages
 from gds_store.cache.policy import PROTECTED_SHARE, Arrivals, earns_protection, slots
-from gds_store.errors import DeviceFull
+from gds_store.errors import DeviceError, DeviceFull
 from gds_store.memory.allocators import reclaimers
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import DeviceRegion, DeviceView, HostRegion, Memory, Region
@@ -239,29 +239,27 @@ class DeviceTier(MemoryTier):
     def _reset(self) -> None:
         super()._reset()
         self._pools: dict[Gpu, Any] = {}
+        # A CuPy pool that is merely dropped never hands its free blocks back.
+        self._dropped = weakref.finalize(self, _free, self._pools, self._probation, self._protected)
+        self._dropped.atexit = False
         with lock:
             _device_tiers.add(self)
 
     def clear(self) -> None:
         super().clear()
-        self._trim()
+        _trim(self._pools)
 
     def shrink(self, nbytes: int) -> None:
         """Hand at least so much back to the driver, as far as there is any."""
         goal = max(self.held_bytes - nbytes, 0)
         while self.held_bytes > goal:
             self._evict()
-        self._trim()
-
-    def _trim(self) -> None:
-        for gpu, pool in tuple(self._pools.items()):
-            with gpu.current():
-                pool.free_all_blocks()
+        _trim(self._pools)
 
     def _allocate(self, nbytes: int, gpu: Gpu | None, charge: _Charge) -> DeviceView:
         assert gpu
-        # The pool may only be holding free blocks of other sizes. If not, the GPU is full.
-        for share in (0, 0.5):
+        # The pool may hold free blocks of other sizes, or parts of blocks. If not, the GPU is full.
+        for share in (0, 0.125, 0.5):
             with suppress(DeviceFull):
                 return self._take(nbytes, gpu, charge)
             self.shrink(int(share * self.held_bytes))
@@ -272,20 +270,33 @@ class DeviceTier(MemoryTier):
         # A pool keeps the blocks of each stream apart, and no work is ever left queued on ours.
         with gpu.current(), cupy.cuda.Stream.null:
             if (pool := self._pools.get(gpu)) is None:
-                pool = self._pools.setdefault(gpu, gpu.new_pool())
-                pool.set_limit(size=self.budget_bytes)
+                pool = self._pools.setdefault(gpu, gpu.new_pool(self.budget_bytes))
             pointer = pool.malloc(nbytes)
         return DeviceView(pointer.ptr, nbytes, (pointer, charge))
 
     def abandon(self) -> None:
         """In a forked child, which can neither use nor free its parent's device memory."""
         if self._pools:
+            self._dropped.detach()
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars(self))))
             self.budget_bytes = 0
             self._reset()
 
 
 _device_tiers: weakref.WeakSet[DeviceTier] = weakref.WeakSet()
+
+
+def _trim(pools: dict[Gpu, Any]) -> None:
+    for gpu, pool in tuple(pools.items()):
+        with gpu.current():
+            pool.free_all_blocks()
+
+
+def _free(pools: dict[Gpu, Any], *entries: dict[Key, Block]) -> None:
+    for blocks in entries:
+        blocks.clear()
+    with suppress(DeviceError):
+        _trim(pools)
 
 
 def _give_way(gpu: Gpu, nbytes: int) -> bool:
