@@ -192,6 +192,8 @@ def test_a_full_device_tier_neither_runs_nor_needs_the_collector(cupy, simgpu, m
         cache.put(str(i), array[: (nbytes := (i * 400_009) % len(array))])
         assert cache.get(str(i), device="cpu").tobytes() == b"\5" * nbytes
         assert 0 < simgpu.live_bytes() - before <= 8 * MIB
+    simgpu.fail("cuMemAlloc", 2, times=-1)
+    cache.put("on a full GPU", array)
     assert not passes
     del cache
     assert simgpu.live_bytes() <= before
@@ -209,6 +211,33 @@ def test_mixed_sizes_fill_the_device_tier_and_a_cycle_gives_it_all_back(cupy, si
     del cycle
     gc.collect()
     assert simgpu.live_bytes() <= before
+
+
+def test_a_block_that_outlives_its_cache_is_given_back_whole(cupy, simgpu):
+    empty_pool(cupy)
+    cache, array = gs.TensorCache(device_bytes=16 * MIB), cupy.asarray(filled(5, 8 * MIB))
+    before = simgpu.live_bytes()
+    for key, nbytes in [("large", 8 * MIB), ("large", 600_000), ("cut from it", MIB)]:
+        cache.put(key, array[:nbytes])
+    with pytest.raises(ValueError, match="out is") as caught:  # Its traceback holds the block.
+        cache.get("cut from it", out=np.empty(3, "u1"))
+    cache.close()
+    del cache, caught
+    gc.collect()
+    assert simgpu.live_bytes() <= before
+
+
+def test_two_gpus_share_the_device_budget(cupy, two_gpus, simgpu):
+    empty_pool(cupy)
+    cache, first = gs.TensorCache(device_bytes=8 * MIB), cupy.asarray(filled(1))
+    with cupy.cuda.Device(1):
+        second = cupy.asarray(filled(2))
+    before = simgpu.live_bytes()
+    for i, array in enumerate([first] * 8 + [second] * 20):
+        cache.put(str(i), array)
+        assert simgpu.live_bytes() - before <= 8 * MIB
+    assert cache.stats().device.held_bytes == 8 * MIB
+    assert (cache.get("27", device="cpu") == 2).all()
 
 
 @pytest.mark.parametrize("home", ["device", "host"])

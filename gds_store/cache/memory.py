@@ -14,9 +14,10 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 from gds_store.cache.pages import BLOCK_BYTES, Pages
 from gds_store.cache.policy import PROTECTED_SHARE, Arrivals, earns_protection, slots
-from gds_store.errors import DeviceError, DeviceFull
+from gds_store.errors import DeviceFull
 from gds_store.memory.allocators import reclaimers
 from gds_store.memory.cuda import Gpu
+from gds_store.memory.pools import Pool
 from gds_store.memory.regions import DeviceRegion, DeviceView, HostRegion, Memory, Region
 from gds_store.workers import and_finally
 
@@ -234,27 +235,36 @@ class MemoryTier:
 
 
 class DeviceTier(MemoryTier):
-    """Blocks on whichever GPUs asked for them, from pools that can hand all back to the driver."""
+    """Blocks on whichever GPUs asked for them, from a pool that can hand all back to the driver."""
 
     def _reset(self) -> None:
         super()._reset()
-        self._pools: dict[Gpu, Any] = {}
-        # A CuPy pool that is merely dropped never hands its free blocks back.
-        self._dropped = weakref.finalize(self, _free, self._pools, self._probation, self._protected)
-        self._dropped.atexit = False
+        self._pool: Pool | None = None
         with lock:
             _device_tiers.add(self)
 
     def clear(self) -> None:
         super().clear()
-        _trim(self._pools)
+        self._trim()
 
     def shrink(self, nbytes: int) -> None:
         """Hand at least so much back to the driver, as far as there is any."""
         goal = max(self.held_bytes - nbytes, 0)
         while self.held_bytes > goal:
             self._evict()
-        _trim(self._pools)
+        self._trim()
+
+    def give_way(self, gpu: Gpu, nbytes: int) -> bool:
+        """`shrink`, if it uses that GPU. Whether there was anything to give up."""
+        if not (self._pool and gpu in (blocks := self._pool.blocks).gpus):
+            return False
+        before = blocks.total_bytes() + self.held_bytes
+        self.shrink(nbytes)
+        return blocks.total_bytes() + self.held_bytes < before
+
+    def _trim(self) -> None:
+        if self._pool:
+            self._pool.blocks.trim()
 
     def _allocate(self, nbytes: int, gpu: Gpu | None, charge: _Charge) -> DeviceView:
         assert gpu
@@ -266,18 +276,16 @@ class DeviceTier(MemoryTier):
         return self._take(nbytes, gpu, charge)
 
     def _take(self, nbytes: int, gpu: Gpu, charge: _Charge) -> DeviceView:
-        cupy = gpu.cuda.cupy
+        with lock:
+            pool = self._pool = self._pool or Pool(gpu.cuda, self.budget_bytes)
         # A pool keeps the blocks of each stream apart, and no work is ever left queued on ours.
-        with gpu.current(), cupy.cuda.Stream.null:
-            if (pool := self._pools.get(gpu)) is None:
-                pool = self._pools.setdefault(gpu, gpu.new_pool(self.budget_bytes))
-            pointer = pool.malloc(nbytes)
+        with gpu.current(), gpu.cuda.cupy.cuda.Stream.null:
+            pointer = pool.malloc(gpu, nbytes)
         return DeviceView(pointer.ptr, nbytes, (pointer, charge))
 
     def abandon(self) -> None:
         """In a forked child, which can neither use nor free its parent's device memory."""
-        if self._pools:
-            self._dropped.detach()
+        if self._pool:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars(self))))
             self.budget_bytes = 0
             self._reset()
@@ -286,26 +294,10 @@ class DeviceTier(MemoryTier):
 _device_tiers: weakref.WeakSet[DeviceTier] = weakref.WeakSet()
 
 
-def _trim(pools: dict[Gpu, Any]) -> None:
-    for gpu, pool in tuple(pools.items()):
-        with gpu.current():
-            pool.free_all_blocks()
-
-
-def _free(pools: dict[Gpu, Any], *entries: dict[Key, Block]) -> None:
-    for blocks in entries:
-        blocks.clear()
-    with suppress(DeviceError):
-        _trim(pools)
-
-
 def _give_way(gpu: Gpu, nbytes: int) -> bool:
     with lock:
-        holders = [tier for tier in _device_tiers if gpu in tier._pools]
-    before = sum(tier._pools[gpu].total_bytes() + tier.held_bytes for tier in holders)
-    for tier in holders:
-        tier.shrink(nbytes)
-    return bool(sum(tier._pools[gpu].total_bytes() + tier.held_bytes for tier in holders) < before)
+        tiers = tuple(_device_tiers)
+    return sum(tier.give_way(gpu, nbytes) for tier in tiers) > 0
 
 
 def _enter_child() -> None:

@@ -6,7 +6,6 @@ import copy
 import functools
 import os
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -107,26 +106,6 @@ class Gpu:
         """
         with self.current():
             return int(self.runtime.streamCreateWithFlags(self.runtime.streamNonBlocking))
-
-    def new_pool(self, limit_bytes: int | None = None) -> Any:
-        """A CuPy pool for buffers that are used again and again, which cuFile registers.
-
-        Past the limit it raises `DeviceFull`. CuPy's `set_limit` would first run the collector.
-        """
-        cuda = self.cuda.cupy.cuda
-
-        def allocate(nbytes: int) -> Any:
-            # The total counts this request already, and those of other threads.
-            if limit_bytes is not None and weak.total_bytes() > limit_bytes:
-                raise DeviceFull(f"a pool on the GPU is at its limit of {limit_bytes:,} bytes")
-            memory = cuda.Memory(nbytes)
-            owner = core.ReusedMemory(memory.ptr, nbytes, memory)
-            return cuda.MemoryPointer(cuda.UnownedMemory(memory.ptr, nbytes, owner, self.index), 0)
-
-        # A cycle would keep the GPU's memory, and only a subclass can be referred to weakly.
-        pool = type("Pool", (cuda.MemoryPool,), {})(allocate)
-        weak = weakref.proxy(pool)
-        return pool
 
     def fence(self, stream: object) -> Fence:
         """For a stream: CuPy's, PyTorch's, or a handle. None means all of them."""

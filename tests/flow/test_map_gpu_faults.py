@@ -209,6 +209,23 @@ def test_no_buffer_is_left(cupy, simgpu, end):
     assert in_use() == before
 
 
+def test_a_batch_that_outlives_the_flow_is_given_back_whole(cupy, simgpu):
+    def keep_the_short_one(batch):
+        if len(batch) < 3:
+            kept.append(batch)
+        return batch
+
+    gc.collect()
+    cupy.get_default_memory_pool().free_all_blocks()
+    before, kept = simgpu.live_bytes(), []
+    for _ in range(5):
+        items = (np.full(1 << 18, n, "u1") for n in range(31))
+        mapped(items, keep_the_short_one, devices=["cuda:0"], batching=Fixed(3)).collect()
+    assert [(batch.get() == 30).all() for batch in kept] == [True] * 5
+    kept.clear()
+    assert simgpu.live_bytes() <= before
+
+
 def test_a_break_closes_an_endless_source_and_drops_its_items():
     closed, alive = [], weakref.WeakValueDictionary()
 

@@ -24,6 +24,7 @@ from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout, contiguous, device_of, layout_of
 from gds_store.memory.borrow import is_instance
 from gds_store.memory.cuda import Gpu
+from gds_store.memory.pools import Pool
 
 # Above this, pinning costs more memory than its quicker copies are worth.
 _MAX_PINNED_BYTES = 64 << 20
@@ -109,14 +110,14 @@ class _Lane:
 
     def __init__(self, gpu: Gpu) -> None:
         self._cupy = cupy = gpu.cuda.cupy
-        self._pool = gpu.new_pool()
+        self._gpu, self._pool = gpu, Pool(gpu.cuda)
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self._pinned = host.empty(0)
 
     def load(self, column: Column) -> Array:
         # The pool hands out the last batch's buffer.
         dtype, shape = column.stacked
-        out = self._cupy.ndarray(shape, dtype, self._pool.malloc(column.stacked.nbytes))
+        out = self._cupy.ndarray(shape, dtype, self._pool.malloc(self._gpu, column.stacked.nbytes))
         if column.memory == "cpu" and column.layout.nbytes < _LARGE_ITEM_BYTES:
             column.stack_into(staged := self._staging(column.stacked))
             out.set(staged, self.stream)
@@ -145,7 +146,7 @@ class _Lane:
 
     def close(self) -> None:
         self._pinned = host.empty(0)
-        self._pool.free_all_blocks()
+        self._pool.blocks.trim()
         self._cupy.get_default_memory_pool().free_all_blocks(self.stream)
 
 
