@@ -227,6 +227,16 @@ def test_a_block_that_outlives_its_cache_is_given_back_whole(cupy, simgpu):
     assert simgpu.live_bytes() <= before
 
 
+def test_the_device_budget_holds_whatever_limit_cupy_is_given(cupy):
+    code = """
+        import cupy, numpy, gds_store as gs
+        cache, array = gs.TensorCache(device_bytes=8 << 20), cupy.asarray(numpy.ones(1 << 20, "u1"))
+        cache.put_many(dict.fromkeys("abcdefghij", array))
+        print(cache.stats().device.held_bytes)
+    """
+    assert python(code, CUPY_GPU_MEMORY_LIMIT=str(2 * MIB)) == str(8 * MIB)
+
+
 def test_two_gpus_share_the_device_budget(cupy, two_gpus, simgpu):
     empty_pool(cupy)
     cache, first = gs.TensorCache(device_bytes=8 * MIB), cupy.asarray(filled(1))

@@ -36,8 +36,7 @@ class Pool:
 
     def malloc(self, gpu: Gpu, nbytes: int) -> Any:
         """A CuPy pointer for the current stream. That GPU must be current."""
-        self.blocks.gpus.add(gpu)
-        pointer, lease = self.blocks.pool.malloc(nbytes), _Lease()
+        pointer, lease = self.blocks.malloc(gpu, nbytes), _Lease()
         _lent[weakref.ref(lease, _lent.pop)] = self, pointer
         return _pointer(gpu.cuda, pointer.ptr, nbytes, lease, gpu.index)
 
@@ -48,20 +47,26 @@ class _Blocks:
     def __init__(self, cuda: Cuda, limit_bytes: int | None) -> None:
         self._cuda, self._limit_bytes = cuda, limit_bytes
         self.gpus: set[Gpu] = set()
-        self.pool = cuda.cupy.cuda.MemoryPool(self._allocate)
+        self._pool = cuda.cupy.cuda.MemoryPool(self._allocate)
+
+    def malloc(self, gpu: Gpu, nbytes: int) -> Any:
+        if self._limit_bytes is not None and gpu not in self.gpus:
+            self._pool.set_limit(size=0)  # Ours takes the place of CUPY_GPU_MEMORY_LIMIT.
+        self.gpus.add(gpu)
+        return self._pool.malloc(nbytes)
 
     def total_bytes(self) -> int:
         total = 0
         for gpu in tuple(self.gpus):
             with gpu.current():
-                total += self.pool.total_bytes()
+                total += self._pool.total_bytes()
         return total
 
     def trim(self) -> None:
         """Hand back the blocks of which no part is in use."""
         for gpu in tuple(self.gpus):
             with gpu.current():
-                self.pool.free_all_blocks()
+                self._pool.free_all_blocks()
 
     def close(self) -> None:
         with suppress(DeviceError):  # After a fork or a fault, nothing can be handed back.
