@@ -10,7 +10,7 @@ import posixpath
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import metadata
+from torch.distributed.checkpoint import metadata, planner
 
 from gds_store.errors import FormatError, InvalidPath
 from gds_store.paths import to_key
@@ -20,7 +20,14 @@ from gds_store.store.locations import Location, locate
 
 _ADMITTED = {
     metadata.__name__: {*metadata.__all__, "_MEM_FORMAT_ENCODING"},
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo", "_StoragePrefix"},
+    planner.__name__: {
+        "SavePlan",
+        "WriteItem",
+        "WriteItemType",
+        "TensorWriteData",
+        "BytesIOWriteData",
+    },
     "torch.serialization": {"_get_layout"},
     "torch": {"Size", *(name for name, value in vars(torch).items() if type(value) is torch.dtype)},
     "collections": {"OrderedDict"},
@@ -63,7 +70,14 @@ class _Unpickler(pickle.Unpickler):
             return pathlib.PurePosixPath  # where it was saved, which nothing uses
         if (module, name) == ("builtins", "getattr"):
             return _member
-        raise pickle.UnpicklingError(f"{module}.{name} is not one of a checkpoint's classes")
+        for allowed in torch.serialization.get_safe_globals():
+            found, path = allowed if isinstance(allowed, tuple) else (allowed, None)
+            if (path or f"{found.__module__}.{found.__qualname__}") == f"{module}.{name}":
+                return found
+        raise pickle.UnpicklingError(
+            f"{module}.{name} is not one of a checkpoint's classes; "
+            "if you trust it, allow it by torch.serialization.safe_globals"
+        )
 
 
 def _member(kind: object, name: str) -> object:

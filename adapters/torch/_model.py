@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from gds_store.formats import filling, pytorch, sharing
+from gds_store.formats import filling, nested, sharing
 from gds_store.formats.catalog import Catalog, Rename, with_catalog
 from gds_store.formats.dtensors import is_dtensor, local_part
 from gds_store.formats.headers import Stored, listed
-from gds_store.formats.making import CarryOut, make
+from gds_store.formats.making import CarryOut
 from gds_store.formats.places import Maker
 from gds_store.formats.ranks import Ranks
+from gds_store.formats.tied import make_tied
 from gds_store.store.locations import Location, locate, naming
 
 
@@ -101,8 +102,8 @@ def _fill(
     filling.fill_named(catalog, indices, into, True, carry)
 
     names = [n for n in catalog.names if n not in into and (n in state or n.startswith(inside))]
-    read = make(Maker("cpu", "torch"), dict.fromkeys(names, ...), catalog.entries(names))
-    rest = {name: pytorch.rebuilt(value, name, read.pop) for name, value in objects.items()}
+    read = make_tied(Maker("cpu", "torch"), dict.fromkeys(names, ...), catalog.entries(names))
+    rest = {name: nested.rebuilt(value, name, read.pop) for name, value in objects.items()}
     return missing, unexpected, {name: into[name] for name in indices} | rest | read
 
 

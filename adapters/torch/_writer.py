@@ -25,6 +25,7 @@ from ._folder import Folder
 
 # A planner may make each tensor as it is asked for, and those of one file are held together.
 _FILE_BYTES = 1 << 30
+_FORMAT_VERSION = "1.0.0"
 _DATA_FILE = re.compile(r"__\d+_\d+(\.[0-9a-f]{12})?\.distcp").fullmatch
 
 
@@ -91,7 +92,7 @@ class CheckpointWriter(StorageWriter):  # type: ignore[misc]
         folder, store = self._folder, self._folder.store
         metadata.storage_data = {r.index: r.storage_data for some in results for r in some}
         metadata.storage_meta = self.storage_meta()
-        metadata.version = filesystem.CURRENT_DCP_VERSION
+        metadata.version = _FORMAT_VERSION
         names = {where.relative_path for where in metadata.storage_data.values()}
         if lost := names - self._data_files():
             cause = f"{min(lost)} is gone, or its rank sees another folder under this name"

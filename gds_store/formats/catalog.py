@@ -13,6 +13,7 @@ from gds_store.formats import npy, npz, pytorch, safetensors
 from gds_store.formats.detection import HEAD_BYTES, format_of, is_json, unknown_format
 from gds_store.formats.finding import find
 from gds_store.formats.headers import NAMELESS, Header, Stored, listed, quoted
+from gds_store.formats.torch_load import Loaded, Special
 from gds_store.formats.zips import Archive, Compressed
 from gds_store.store import Store
 from gds_store.store.versions import OpenVersion, distrust_caches
@@ -29,7 +30,7 @@ _HELD_SHARDS = 32
 class Entry(NamedTuple):
     file: OpenVersion
     stored: Stored
-    compressed: Compressed | None = None
+    compressed: Compressed | Loaded | Special | None = None
 
 
 class Catalog:
@@ -39,6 +40,7 @@ class Catalog:
         is_array: It holds one array, which is `NAMELESS`.
         metadata: That of the file, or of the shards that have been opened.
         is_pickle: The metadata is then what the file holds besides tensors.
+        may_share: The file, or a shard that has been opened, is PyTorch's.
     """
 
     names: Collection[str]
@@ -54,7 +56,7 @@ class Catalog:
         self._stored_names: dict[str, str] | None = None
         kind = format_of(file.head)
         archive = Archive(file) if kind == "zip" else None
-        self.is_pickle = bool(archive and pytorch.holds_pickle(archive))
+        self.is_pickle = pytorch.holds_pickle(archive) if archive else _is_legacy(file)
         if archive and not self.is_pickle:
             self._arrays = npz.Arrays(archive)
             self.names = self._arrays.names
@@ -66,6 +68,7 @@ class Catalog:
             else:
                 self._header = pytorch.read_header(archive) if archive else _header_of(file)
             self.names = self._header.tensors
+        self.may_share = self.is_pickle
         self.metadata: dict[str, Any] = self._header.metadata
         self.is_array = kind == "npy" or (self.is_pickle and [*self.names] == [NAMELESS])
 
@@ -138,6 +141,8 @@ class Catalog:
             self._opened_shards.append(file)
             with Operation("open", path):
                 self._shards[key] = file, _header_of(file)
+            if format_of(file.head) != "safetensors":
+                self.may_share = True
             if key in resting:
                 file.rest()
 
@@ -153,11 +158,17 @@ class Catalog:
             file.close()
 
 
+def _is_legacy(file: OpenVersion) -> bool:
+    return file.head.startswith(pytorch.LEGACY_SIGNATURE)
+
+
 def _header_of(file: OpenVersion) -> Header:
     if (kind := format_of(file.head)) == "safetensors":
         return safetensors.read_header(file.read, file.size)
     if kind == "zip" and pytorch.holds_pickle(archive := Archive(file)):
         return pytorch.read_header(archive)
+    if _is_legacy(file):
+        return pytorch.read_legacy_header(file)
     if kind:
         raise FormatError(f"it is .{kind.replace('zip', 'npz')}, not safetensors")
     raise unknown_format(file.head)

@@ -25,10 +25,6 @@ _IMPOSTORS = {
         "it is an HTML or XML page, such as a server sends for an error or a login",
         "Download the raw file.",
     ),
-    rb"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46": (
-        "it is a pickle in the format of PyTorch before 1.6, which says nowhere where tensors lie",
-        "Load it with torch.load, and save it again.",
-    ),
     rb"\x80[\x02-\x05]": ("it is a pickle, which is never loaded", "Convert it to safetensors."),
     HDF5_SIGNATURE: ("it is an HDF5 file", "Use open_array, with the name of a dataset."),
     rb"CDF[\x01\x02\x05]": ("it is classic NetCDF", "Convert it with `nccopy -k nc4`."),

@@ -17,6 +17,7 @@ from gds_store.formats.making import CarryOut
 from gds_store.formats.places import Place, may_cast, place_of
 from gds_store.formats.safetensors import TORCH_F4
 from gds_store.formats.selection import select
+from gds_store.formats.torch_load import Special
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout, contiguous, layout_of
 from gds_store.memory.borrow import borrow, is_instance
@@ -129,23 +130,10 @@ def fences_of(arrays: Iterable[Array]) -> list[Fence]:
     return list(fences.values())
 
 
-def warnings_for(wanted: Iterable[str], filled: Iterable[str], chosen: bool) -> list[str]:
-    """`wanted` are the file's names that `into` lacks. `chosen` says that `select` was given."""
-    messages = []
-    if unused := list(wanted):
-        messages.append(
-            f"into lacks {listed(unused)}, which stay unread; say so with select=list(into)"
-        )
-    if not chosen and (extra := [name for name in filled if name.endswith("_extra_state")]):
-        messages.append(
-            f"a state_dict() holds only copies of {listed(extra)}, so their modules are unchanged; "
-            "give the result to load_state_dict, and say so with select=list(into)"
-        )
-    return messages
-
-
 def read_into(entry: Entry, index: Any, array: Array, cast: bool = False) -> Read:
     """The read that fills an array, if that has the shape and dtype of what the index selects."""
+    if isinstance(entry.compressed, Special):
+        entry.compressed.opened()
     stored = entry.stored
     dtype, shape = _layout(array)
     place = place_of(array, dtype)

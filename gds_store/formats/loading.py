@@ -13,8 +13,10 @@ from gds_store.formats import filling
 from gds_store.formats.catalog import Catalog, Rename, with_catalog
 from gds_store.formats.headers import NAMELESS, listed
 from gds_store.formats.making import CarryOut, make
+from gds_store.formats.nested import EXTRA_STATE
 from gds_store.formats.places import Maker
 from gds_store.formats.ranks import Ranks
+from gds_store.formats.tied import make_tied
 from gds_store.memory.allocators import Array
 from gds_store.memory.borrow import settled
 from gds_store.memory.caller import Caller
@@ -141,7 +143,8 @@ def _load(
 ) -> tuple[Any, list[str]]:
     indices = indices_of(catalog, choice, catalog.names)
     catalog.require(indices)
-    arrays = make(maker, indices, catalog.entries(list(indices)), carry)
+    entries = catalog.entries(list(indices))
+    arrays = (make_tied if catalog.may_share else make)(maker, indices, entries, carry)
     messages = []
     if catalog.is_pickle and catalog.metadata and choice is None:
         others = listed(list(catalog.metadata))
@@ -161,7 +164,16 @@ def _fill(
         filling.fill_named(catalog, {NAMELESS: ...}, {NAMELESS: into}, cast, carry)
         return into, []
     indices = indices_of(catalog, choice, into)
+    if choice is None and (extra := [name for name in indices if name.endswith(EXTRA_STATE)]):
+        raise ValueError(
+            f"a state_dict() holds only copies of {listed(extra)}, so their modules would stay "
+            "unchanged; use gds_store.adapters.torch.load_model, or else pass select=list(into) "
+            "and give the result to load_state_dict"
+        )
     filling.fill_named(catalog, indices, into, cast, carry)
-    unused = (name for name in wanted if name not in into)
-    messages = filling.warnings_for(unused, indices, choice is not None)
+    messages = []
+    if unused := [name for name in wanted if name not in into]:
+        messages.append(
+            f"into lacks {listed(unused)}, which stay unread; say so with select=list(into)"
+        )
     return {name: into[name] for name in indices}, messages

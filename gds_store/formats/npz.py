@@ -46,7 +46,10 @@ class Arrays:
         file, (start, head, compressed) = self._archive.file, member
         if compressed:
             with compressed.opened() as expansion:
-                return npy.read_header(expansion.read, info.file_size)
+                stored = npy.read_header(expansion.read, info.file_size)
+                if not stored.nbytes:
+                    expansion.verify()
+                return stored
 
         def read(offset: int, nbytes: int) -> bytes:
             if offset + nbytes <= len(head):
@@ -54,6 +57,9 @@ class Arrays:
             return file.read(start + offset, nbytes)
 
         stored = npy.read_header(read, min(info.compress_size, file.size - start))
-        whole = stored.offset + stored.nbytes == info.compress_size
-        checksum = (zlib.crc32(read(0, stored.offset)), info.CRC) if whole else None
+        checksum = None
+        if stored.nbytes and stored.offset + stored.nbytes == info.compress_size:
+            checksum = zlib.crc32(read(0, stored.offset)), info.CRC
+        else:  # Reading the array would not check the member, whose header may be what is damaged.
+            self._archive.verify(info)
         return stored._replace(offset=start + stored.offset, checksum=checksum)

@@ -16,6 +16,7 @@ from gds_store.formats.loading import Select, choice_of, indices_of, later
 from gds_store.formats.making import is_tiny, make
 from gds_store.formats.places import Maker
 from gds_store.formats.selection import select as selection_of
+from gds_store.formats.tied import make_tied
 from gds_store.memory import devices, host
 from gds_store.memory.allocators import Array, spelt
 from gds_store.memory.regions import host_memory
@@ -143,7 +144,7 @@ class Tensors(Mapping[str, LazyArray]):
 
         def read(names: Iterable[str]) -> dict[str, Array] | Exception:
             try:
-                return make(
+                return (make_tied if self._catalog.may_share else make)(
                     maker, {n: indices[n] for n in names}, [self._entries[n] for n in names]
                 )
             except Exception as error:  # It is raised in its turn, and so need not be logged.

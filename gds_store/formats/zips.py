@@ -48,6 +48,7 @@ class Archive:
         self._cursor = cursor = Cursor(
             file, start, size, ahead_bytes=ahead_bytes, most_bytes=MAX_DIRECTORY_BYTES
         )
+        self.start, self.size = start, cursor.size
         with translating("the zip archive is truncated or damaged"):
             self._zip = zipfile.ZipFile(cast(IO[bytes], cursor))
         self.infos = self._zip.infolist()
@@ -61,6 +62,18 @@ class Archive:
         _check(info)
         with translating(f"its member {info.filename!r} is damaged"), self._zip.open(info) as file:
             return file.read(nbytes)
+
+    def read_whole(self, info: zipfile.ZipInfo) -> bytes:
+        """A member of PyTorch's, which has 0 for its checksum if those were switched off."""
+        if info.CRC or info.compress_type != zipfile.ZIP_STORED:
+            return self.read(info, info.file_size)
+        return self.file.read(next(self.members([info])).offset, info.compress_size)
+
+    def verify(self, info: zipfile.ZipInfo) -> None:
+        """Read a member to its end, where its checksum is compared."""
+        with translating(f"its member {info.filename!r} is damaged"), self._zip.open(info) as file:
+            while file.read(_PIECE_BYTES):
+                pass
 
     def members(self, infos: Sequence[zipfile.ZipInfo]) -> Iterator[Member]:
         for first in range(0, len(infos), _GLANCES_AT_ONCE):

@@ -92,10 +92,11 @@ class Mkdir:
 def test_what_cannot_be_read_is_a_format_error(tmp_path):
     cases = {
         "weights_only loader refuses": ({"x": Mkdir(tmp_path / "made")}, {}),
-        "sparse|refuses": ({"x": torch.eye(3).to_sparse()}, {}),
-        "lazy view": ({"x": torch.ones(2, dtype=torch.cfloat).conj()}, {}),
         "name 'a.b'": ({"a.b": torch.ones(1), "a": {"b": torch.ones(1)}}, {}),
-        "before 1.6": ({"x": torch.ones(1)}, {"_use_new_zipfile_serialization": False}),
+        "refuses its pickle": (
+            {"x": Mkdir(tmp_path / "made")},
+            {"_use_new_zipfile_serialization": False},
+        ),
     }
     for words, (saved, options) in cases.items():
         torch.save(saved, tmp_path / "m.pt", **options)

@@ -55,7 +55,7 @@ def test_a_part_does_not_stand_in_for_the_whole(tmp_path):
 
 def test_extra_state_is_said_to_need_load_state_dict(tmp_path):
     gs.save(path := tmp_path / "m.safetensors", {"layer._extra_state": W})
-    with pytest.warns(UserWarning, match=r"layer\._extra_state.*load_state_dict"):
+    with pytest.raises(ValueError, match=r"layer\._extra_state.*load_state_dict"):
         gs.load(path, into={"layer._extra_state": np.zeros_like(W)})
 
 
