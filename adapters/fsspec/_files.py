@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import io
-from contextlib import suppress
-from typing import Any
+import weakref
+from contextlib import closing, suppress
+from typing import Any, Self
 
 from gds_store import Store
 from gds_store.errors import Operation
 from gds_store.files import ReadFile, WriteFile
-from gds_store.plans import Plan, Tuning
-from gds_store.services.contract import Writer
 from gds_store.services.secrets import redact
+from gds_store.store.endings import close_wrappers
+from gds_store.store.new_version import NewVersion
 from gds_store.store.read_ahead import ReadAhead
 from gds_store.store.read_file import resumed
 
@@ -79,49 +80,66 @@ def _reopen(fs: Any, path: str, block_bytes: int | None, stamp: object, position
 class WritingFile(WriteFile):
     """Without `autocommit`, `close` completes it and `commit` publishes it."""
 
+    _held: tuple[NewVersion, BaseException | None] | None = None
+
     def __init__(
         self, store: Store, key: str, fs: Any, path: str, mode: str, autocommit: bool
     ) -> None:
         with Operation("open", key):
             super().__init__(store, key, mode)
         self.fs, self.path, self.name = fs, path, redact(path)
-        self._held: _Held | None = None
-        if not autocommit:
-            self._writer = self._held = _Held(self._usable_writer())
+        self.autocommit = autocommit
+
+    def readable(self) -> bool:
+        return "+" in self.mode
 
     def info(self) -> dict[str, Any]:
         if not self.closed:
             raise ValueError("a file has no info while it is written")
         return dict(self.fs.info(self.path))
 
+    def _publish(self, version: NewVersion, error: BaseException | None) -> None:
+        if self.autocommit:
+            version.publish(error)
+        else:
+            self._held, self._version = (version, error), None
+
     def commit(self) -> None:
         """Publish the file, unless it was discarded: see `WriteFile`."""
-        self.close()
-        if self._held:
-            with Operation("commit", self.name):
-                self._held.release(publish=True)
+        if not self.closed:
+            close_wrappers(self)
+            self.close()
+        held, self._held = self._held, None
+        if held:
+            with closing(held[0]), Operation("commit", self.name):
+                held[0].publish(held[1])
 
     def discard(self) -> None:
         self.abandon()
-        if self._held:
-            self._held.release(publish=False)
+        held, self._held = self._held, None
+        if held:
+            held[0].close()
 
     def __del__(self) -> None:
-        super().__del__()
-        if held := getattr(self, "_held", None):
-            held.release(publish=False)
+        if getattr(self, "autocommit", True):
+            super().__del__()
+        else:
+            self.discard()
 
 
 class CompressingFile(io.BufferedIOBase):
-    """fsspec's compressors leave their file open, and ours is discarded unless it is closed."""
+    """A compressor that ends as its file does. Those of fsspec leave their file open."""
 
     def __init__(self, file: WritingFile, compressor: Any) -> None:
         self._file, self._compressor = file, compressor
+        self._written = self._dropped = False
+        _compressors[self] = compressor
 
     def writable(self) -> bool:
         return True
 
     def write(self, data: Any, /) -> int:
+        self._written = True
         self._compressor.write(data)
         return memoryview(data).nbytes
 
@@ -129,23 +147,31 @@ class CompressingFile(io.BufferedIOBase):
         return int(self._compressor.tell())
 
     def close(self) -> None:
-        if not self.closed:
-            super().close()
-            with self._file:
-                self._compressor.close()
+        if self.closed:
+            return
+        super().close()
+        try:
+            self._compressor.close()
+        except BaseException:
+            self._file.abandon()
+            raise
+        if not self._dropped:
+            self._file.close()
+        elif self._written:
+            self._file.drop()
+        else:  # A header alone must not replace a file.
+            self._file.abandon()
 
-    def abandon(self) -> None:
-        if not self.closed:
-            super().close()
-            with suppress(OSError, ValueError):  # It would write to the file when it is collected.
-                self._compressor.close()
-            self._file.discard()
+    def __enter__(self) -> Self:
+        self._file.__enter__()
+        return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        self.close() if kind is None else self.abandon()
+        _end(self, self._file, kind)
 
     def _dealloc_warn(self, wrapper: object) -> None:
         """`io` calls this when a text file is dropped and will close us."""
+        self._dropped = True
         self._file._dealloc_warn(wrapper)
 
     def __del__(self) -> None:
@@ -155,44 +181,29 @@ class CompressingFile(io.BufferedIOBase):
                 self.close()
 
 
+# Held from outside, a compressor is not finalized ahead of its owner when that is in a cycle.
+_compressors: weakref.WeakKeyDictionary[CompressingFile, Any] = weakref.WeakKeyDictionary()
+
+
 class WritingText(io.TextIOWrapper):
-    """Discards its file if its `with` block raises, as the file's own does."""
+    """A text file whose `with` block is that of the file below it."""
+
+    def __enter__(self) -> Self:
+        file: Any = self.buffer
+        file.__enter__()
+        return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        file: Any = self.buffer
+        _end(self, self.buffer, kind)
+
+
+def _end(wrapper: io.IOBase, file: Any, kind: type[BaseException] | None) -> None:
+    """End the `with` block of a file once its wrapper has flushed, which an append keeps."""
+    try:
+        wrapper.close()
+    except BaseException as error:
+        file.__exit__(type(error), error, None)
         if kind is None:
-            return self.close()
-        with suppress(OSError, ValueError):
-            self.flush()  # An append keeps what it was given.
-        file.abandon()
-        return None
-
-
-class _Held(Writer):
-    """Puts off a writer's commit until it is released."""
-
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
-        self._complete = False
-
-    def plan(self, offset: int, nbytes: int, tuning: Tuning) -> Plan:
-        return self._writer.plan(offset, nbytes, tuning)
-
-    def descriptor(self) -> int | None:
-        return self._writer.descriptor()
-
-    def commit(self) -> None:
-        self._complete = True
-
-    def close(self) -> None:
-        if not self._complete:
-            self._writer.close()
-
-    def release(self, *, publish: bool) -> None:
-        if self._complete:
-            self._complete = False
-            try:
-                if publish:
-                    self._writer.commit()
-            finally:
-                self._writer.close()
+            raise
+    else:
+        file.__exit__(kind, None, None)

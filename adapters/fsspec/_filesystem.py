@@ -20,7 +20,7 @@ from fsspec.core import get_compression
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import isfilelike
 
-from gds_store import Changed, Store, Unsupported
+from gds_store import Changed, InvalidPath, Store, Unsupported
 from gds_store.memory import host
 from gds_store.memory.allocators import Array
 from gds_store.services.secrets import without_secrets
@@ -29,7 +29,7 @@ from gds_store.workers import for_each, io_depth
 
 from ._files import CompressingFile, ReadingFile, WritingFile, WritingText
 from ._targets import Local, Target, Wrapped
-from ._tree import Tree
+from ._tree import Tree, is_local_url
 
 _SETTINGS = inspect.signature(Store).parameters.keys() - {"url", "options"}
 # Options that libraries give to any filesystem, and that do not change what is read or written.
@@ -38,7 +38,18 @@ _LISTING_HINTS = {"listings_expiry_time", "max_paths", "use_listings_cache"}
 _FILE_HINTS = {"batch_size", "block_size", "cache_options", "cache_type", "fill_cache", "size"}
 
 
-class GdsFileSystem(Tree):
+class _Checked(type(Tree)):  # type: ignore[misc]
+    """Sees each call of the class, where `__init__` sees none that fsspec has an instance for."""
+
+    def __call__(cls, *arguments: Any, _relative_url: bool = False, **options: Any) -> Any:
+        filesystem = super().__call__(*arguments, **options)
+        if _relative_url and not filesystem._target.is_local:
+            cause = "a relative gds:// URL is a local path, and the options name another filesystem"
+            raise InvalidPath(cause, fix='Write it as a chain, such as "gds::s3://bucket/key".')
+        return filesystem
+
+
+class GdsFileSystem(Tree, metaclass=_Checked):
     """Local files, or those of another filesystem, to and from host or GPU memory.
 
     Args:
@@ -73,8 +84,16 @@ class GdsFileSystem(Tree):
         super().__init__(target)
         self._requires_gds = settings.get("gds") == "require"
 
-    def to_dict(self, *, include_password: bool = True) -> dict[str, Any]:
-        """`to_json` stands on this. Without `include_password` no secret is left, at any depth."""
+    @staticmethod
+    def _get_kwargs_from_urls(path: str) -> dict[str, Any]:
+        return {"_relative_url": True} if is_local_url(path) and path[6] != "/" else {}
+
+    def to_json(self, *, include_password: bool = False) -> str:
+        """As `to_dict`."""
+        return str(super().to_json(include_password=include_password))
+
+    def to_dict(self, *, include_password: bool = False) -> dict[str, Any]:
+        """The filesystem's options. Without `include_password` no secret is left, at any depth."""
         found: dict[str, Any] = super().to_dict(include_password=include_password)
         return found if include_password else without_secrets(found)
 
@@ -92,7 +111,9 @@ class GdsFileSystem(Tree):
         if "b" not in mode and "r" not in mode:
             text = {k: options.pop(k) for k in ("encoding", "errors", "newline") if k in options}
             binary = mode.replace("t", "") + "b"
-            return WritingText(self.open(path, binary, block_size, None, codec, **options), **text)
+            file = self.open(path, binary, block_size, None, codec, **options)
+            # In a cycle of garbage, the compressor may be closed before the text is flushed.
+            return WritingText(file, write_through=bool(codec), **text)
         if not codec or "r" in mode:
             return super().open(path, mode, block_size, cache_options, codec, **options)
         file = super().open(path, mode, block_size, **options)
@@ -115,8 +136,12 @@ class GdsFileSystem(Tree):
                 return self._target.call(ReadingFile, path, self, path, None)
             usual = getattr(self._target.filesystem, "default_block_size", None) or self.blocksize
             return self._target.call(ReadingFile, path, self, path, usual, adapts=True)
-        if mode not in ("wb", "xb", "ab"):
-            raise ValueError(f'mode must be "r", "w", "x" or "a", in text or binary, not {mode!r}')
+        if self._target.is_local and sorted(mode) in (["+", "b", "w"], ["+", "b", "x"]):
+            mode = f"{max(mode)}b+"
+        elif mode not in ("wb", "xb", "ab"):
+            raise ValueError(
+                f'mode must be "r", "w", "x" or "a", or for a local file "w+" or "x+", not {mode!r}'
+            )
         if mode == "ab" and not autocommit:
             raise Unsupported("an append cannot be undone, so it cannot be part of a transaction")
         return self._target.write(WritingFile, path, self, path, mode, autocommit)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from fsspec.implementations.chained import ChainedFileSystem
+from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import stringify_path
 
 from gds_store.errors import Operation
@@ -22,6 +23,14 @@ def _unprefixed(path: Any) -> Any:
     return (
         stringify_path(path).removeprefix("gds://::").removeprefix("gds::").removeprefix("gds://")
     )
+
+
+def is_local_url(path: Any) -> bool:
+    """Whether it is "gds://" with a path, and no chain."""
+    if not (isinstance(path, str) and path.startswith("gds://")):
+        return False
+    rest = path.removeprefix("gds://")
+    return bool(rest) and not rest.startswith("::") and "://" not in rest
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
@@ -47,6 +56,8 @@ class Tree(ChainedFileSystem):  # type: ignore[misc]
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
         """Leaves "gds://" empty, by which fsspec knows to pass on the path of the next link."""
+        if is_local_url(path):  # Listings give absolute paths, and callers cut this one off them.
+            return LocalFileSystem._strip_protocol(_unprefixed(path))
         return _unprefixed(path)
 
     def _spell(self, path: Any) -> Any:

@@ -10,22 +10,27 @@ from urllib.parse import parse_qsl
 
 import opendal
 
+from gds_store.files import WriteFile
 from gds_store.memory.regions import Memory
 from gds_store.paths import StrPath
 from gds_store.services.contract import Service
 from gds_store.services.opendal import forks
 from gds_store.services.opendal.service import OpendalService
 from gds_store.store import Store
+from gds_store.store.endings import Moment
 from gds_store.workers import check_cancelled
 
 from ._backend import Backend
 from ._errors import translating
-from ._foreign_files import AsyncForeignFile, ForeignFile
+from ._foreign_files import AsyncForeignFile, ForeignFile, ForeignWriter
 from ._guard import Guard
 from ._keywords import check_names
+from ._listing import AsyncLister
 from ._paths import file_key_of
 from ._staging import PIECE_BYTES, pieces
+from ._store_files import Writing, threaded
 from .capability import Capability
+from .file import File
 from .layers import Layer
 
 _MOST_PARTS = 10_000  # in an upload to S3 and its like
@@ -79,14 +84,25 @@ class Foreign(Backend):
             if verb == "write" and isinstance(arguments[1], Memory):
                 return self._write(*arguments, **options)
             if verb == "open":
-                return ForeignFile(self._real.open(*arguments, **_given(options)), self._guard)
+                return self._open(*arguments, **_given(options))
             result = getattr(self._real, verb)(*arguments, **options)
         return self._guard.each(result) if verb in ("list", "scan") else result
 
     def start(self, verb: str, *arguments: Any, **options: Any) -> Awaitable[Any]:
         if verb == "write" and isinstance(arguments[1], Memory):
             return super().start(verb, *arguments, **options)
-        return asyncio.get_running_loop().create_task(self._call_async(verb, arguments, options))
+        loop = asyncio.get_running_loop()
+        if verb == "open" and arguments[1] == "wb":
+            return loop.create_task(threaded(super().start(verb, *arguments, **options), Moment()))
+        return loop.create_task(self._call_async(verb, arguments, options))
+
+    def _open(self, path: StrPath, mode: str, /, **options: Any) -> File:
+        real = self._real.open(path, mode, **options)
+        if real.readable():
+            return ForeignFile(real, self._guard)
+        writer = ForeignWriter(real, self._guard, self._real.capability().write_can_multi)
+        mode = "ab" if options.get("append") else "wb"
+        return Writing(WriteFile(self.store, file_key_of(path), mode, writer))
 
     async def _call_async(self, verb: str, arguments: Any, options: dict[str, Any]) -> Any:
         with self._guard:
@@ -95,7 +111,7 @@ class Foreign(Backend):
                 return AsyncForeignFile(file, self._guard)
             result = await getattr(self._async, verb)(*arguments, **options)
         if verb in ("list", "scan"):
-            return self._guard.each_async(result)
+            return AsyncLister(functools.partial(self._guard.next_of, aiter(result)))
         return None if result == () else result  # which is how it spells None in asyncio
 
     def _write(self, path: StrPath, data: Memory, **options: Any) -> None:

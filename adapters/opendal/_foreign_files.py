@@ -1,7 +1,4 @@
-"""The real package's files, which here take any memory and never commit after a failure.
-
-A real writer has no abort: to discard it is to drop it unclosed.
-"""
+"""The real package's files: a reader that fills any memory, and a writer for a store's file."""
 
 from __future__ import annotations
 
@@ -9,41 +6,27 @@ from typing import Any, ClassVar, cast
 
 import opendal
 
-from gds_store.memory.regions import Memory
-from gds_store.store.aio import offload
+from gds_store.services.contract import Writer
 
 from ._guard import Guard
-from ._staging import fill, pieces
+from ._staging import fill
 from .file import AsyncFile, File, to_fill
-
-_FAILED = "an earlier write to this file failed, so it is discarded"
 
 
 class ForeignFile(File):
     def __init__(self, real: opendal.file.File, guard: Guard) -> None:
         self._guard = guard
         self._real: opendal.file.File | None = real
-        self._reading = real.readable()
-        self._failed = False
 
     @property
     def closed(self) -> bool:
         return self._real is None
 
     def close(self) -> None:
-        real, self._real = self._real, None
-        if real is None or self._reading:
-            return
-        if self._failed:
-            raise OSError(_FAILED)
-        with self._guard:
-            real.close()
+        self._real = None
 
     def readable(self) -> bool:
-        return not self.closed and self._reading
-
-    def writable(self) -> bool:
-        return not self.closed and not self._reading
+        return not self.closed
 
     def read(self, size: int | None = None) -> bytes:
         return cast(bytes, self._call("read", _count(size)))
@@ -52,7 +35,7 @@ class ForeignFile(File):
         return cast(bytes, self._call("readline", _count(size)))
 
     def readinto(self, buffer: Any) -> int:
-        if not self.readable():
+        if self.closed:
             return super().readinto(buffer)
         if isinstance(buffer, bytearray | memoryview) and memoryview(buffer).format == "B":
             return cast(int, self._call("readinto", buffer))
@@ -64,25 +47,6 @@ class ForeignFile(File):
     def tell(self) -> int:
         return cast(int, self._call("tell"))
 
-    def flush(self) -> None:
-        if self.writable():
-            failed, self._failed = self._failed, True
-            self._call("flush")
-            self._failed = failed
-
-    def _write(self, data: bytes | Memory) -> int:
-        if not self.writable():
-            raise self._not_open_for("writing")
-        if self._failed:
-            raise OSError(_FAILED)
-        self._failed = True
-        nbytes = sum(int(self._call("write", piece)) for piece in pieces(data))
-        self._failed = False
-        return nbytes
-
-    def _discard(self) -> None:
-        self._real = None
-
     def _call(self, verb: str, *arguments: object) -> Any:
         if self._real is None:
             raise self._not_open_for("reading")
@@ -91,9 +55,8 @@ class ForeignFile(File):
 
 
 class AsyncForeignFile(AsyncFile):
-    _ONCE_CLOSED: ClassVar[dict[str, bool | None]] = {
+    _ONCE_CLOSED: ClassVar[dict[str, bool]] = {
         **dict.fromkeys(("readable", "seekable", "writable"), False),
-        **dict.fromkeys(("close", "_discard")),
         "closed": True,
     }
 
@@ -101,43 +64,49 @@ class AsyncForeignFile(AsyncFile):
         super().__init__()
         self._guard = guard
         self._real: Any = real
-        self._failed = False
 
     async def _call(self, verb: str, *arguments: Any) -> Any:
+        if verb in ("_close_during", "_end"):
+            self._real = None
+            return None
         if (real := self._real) is None:
             if verb not in self._ONCE_CLOSED:
                 raise OSError("I/O operation failed on closed file.")
             return self._ONCE_CLOSED[verb]
-        if verb in ("close", "_discard"):
-            self._real = None
-        if verb in ("close", "_write") and self._failed:
-            raise OSError(_FAILED)
         with self._guard:
             match verb:
                 case "closed":
                     return False
-                case "_discard":
-                    return None
-                case "close":
-                    await real.close()
-                    return None
                 case "read":
                     return await real.read(_count(*arguments))
                 case "_write":
-                    return await self._write(*arguments)
+                    raise OSError("I/O operation failed for writing on read only file.")
             return await getattr(real, verb)(*arguments)
 
-    async def _write(self, data: bytes | Memory) -> int:
-        try:
-            if isinstance(data, bytes):
-                return int(await self._real.write(data))
-            parts = pieces(data)
-            while piece := await offload(next, parts, b""):
-                await self._real.write(piece)
-        except Exception:
-            self._failed = await self._real.writable()
-            raise
-        return data.nbytes
+
+class ForeignWriter(Writer):
+    """A real writer has no abort: to discard it is to drop it unclosed."""
+
+    def __init__(self, real: opendal.file.File, guard: Guard, takes_parts: bool) -> None:
+        self._real: Any = real
+        self._guard = guard
+        self._whole: list[bytes] | None = None if takes_parts else []
+
+    def write(self, data: memoryview) -> None:
+        if self._whole is None:
+            with self._guard:
+                self._real.write(bytes(data))
+        else:
+            self._whole.append(bytes(data))
+
+    def commit(self) -> None:
+        with self._guard:
+            if self._whole:
+                self._real.write(b"".join(self._whole))
+            self._real.close()
+
+    def close(self) -> None:
+        self._real = self._whole = None
 
 
 def _count(size: int | None) -> int | None:

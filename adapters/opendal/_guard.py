@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import TypeVar
 
 from gds_store.services.opendal import forks
@@ -35,7 +35,8 @@ class Guard:
                 return
             yield item
 
-    async def each_async(self, items: AsyncIterable[T]) -> AsyncIterator[T]:
+    async def next_of(self, items: AsyncIterator[T]) -> list[T]:
+        """The next item, or none at the end."""
         with self:
-            async for item in items:
-                yield item
+            item = await anext(items, None)
+        return [] if item is None else [item]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from itertools import islice
 
 import gds_store as gs
@@ -41,13 +41,20 @@ def entries(store: gs.Store, key: str, is_dir: bool, recursive: bool) -> Iterato
                 yield _entry(found)
 
 
-class AsyncLister(AsyncIterator[Entry]):
-    """As OpenDAL's: `anext` gives a future, and cancelling that loses no entry."""
+def threaded(listing: Iterator[Entry]) -> AsyncLister:
+    return AsyncLister(lambda: offload(lambda: list(islice(listing, _ENTRIES_AT_ONCE))))
 
-    def __init__(self, listing: Iterator[Entry]) -> None:
-        self._listing = listing
+
+class AsyncLister(AsyncIterator[Entry]):
+    """As OpenDAL's: `anext` gives a future, and cancelling that loses no entry.
+
+    `more` gives the next entries, and none at the end.
+    """
+
+    def __init__(self, more: Callable[[], Awaitable[list[Entry]]]) -> None:
+        self._more = more
         self._ready: deque[Entry] = deque()
-        self._fetch: asyncio.Future[None] | None = None
+        self._fetch: asyncio.Future[bool] | None = None
 
     def __anext__(self) -> Awaitable[Entry]:
         if not self._ready:
@@ -56,15 +63,18 @@ class AsyncLister(AsyncIterator[Entry]):
         return future
 
     async def _after_fetch(self) -> Entry:
-        if self._fetch is None:
-            more = islice(self._listing, _ENTRIES_AT_ONCE)
-            self._fetch = asyncio.ensure_future(offload(self._ready.extend, more))
-        await asyncio.wait([fetch := self._fetch])
-        self._fetch = None if self._fetch is fetch else self._fetch
-        fetch.result()
-        if not self._ready:
-            raise StopAsyncIteration
+        while not self._ready:
+            if self._fetch is None:
+                self._fetch = asyncio.ensure_future(self._refill())
+            await asyncio.wait([fetch := self._fetch])
+            self._fetch = None if self._fetch is fetch else self._fetch
+            if not fetch.result():
+                raise StopAsyncIteration
         return self._ready.popleft()
+
+    async def _refill(self) -> bool:
+        self._ready.extend(found := await self._more())
+        return bool(found)
 
 
 def _directory(store: gs.Store, key: str, recursive: bool) -> Iterator[Entry]:

@@ -18,14 +18,15 @@ from gds_store.memory.regions import Memory
 from gds_store.paths import StrPath, names_directory
 from gds_store.services.contract import Service
 from gds_store.store import Store
+from gds_store.store.endings import Moment
 
 from . import _attributes, _keywords, _listing
 from ._backend import Backend
 from ._errors import also, translating
-from ._local_files import Reading, Threaded, Writing
 from ._paths import file_key_of, key_of
+from ._store_files import Reading, Writing, threaded
 from .capability import Capability
-from .file import AsyncFile, File
+from .file import File
 from .layers import CapabilityOverrideLayer, Layer, MimeGuessLayer
 from .types import Entry, Metadata
 
@@ -78,8 +79,10 @@ class Local(Backend):
         if verb.startswith("presign"):
             verb, arguments, options = "presign", (), {}
         started = super().start(verb, *arguments, **options)
-        if verb in ("open", "list", "scan"):
-            return asyncio.create_task(_for_asyncio(started))
+        if verb == "open":
+            return asyncio.create_task(threaded(started, Moment()))
+        if verb in ("list", "scan"):
+            return asyncio.create_task(_lister(started))
         return started
 
     def read(
@@ -228,6 +231,5 @@ def _distinct(source: StrPath, target: StrPath) -> tuple[str, str]:
     return old, new
 
 
-async def _for_asyncio(started: Awaitable[Any]) -> AsyncFile | AsyncIterator[Entry]:
-    result = await started
-    return Threaded(result) if isinstance(result, File) else _listing.AsyncLister(result)
+async def _lister(started: Awaitable[Iterator[Entry]]) -> AsyncIterator[Entry]:
+    return _listing.threaded(await started)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable
 from types import TracebackType
@@ -32,7 +33,7 @@ def to_fill(buffer: object) -> Memory:
 class File(ABC):
     """A file for reading or for writing. What it is not open for raises `OSError`.
 
-    A writing file is discarded if a write failed, if its `with` block raised, or if it is dropped.
+    A writing file is published or discarded as a store's is.
     """
 
     @property
@@ -85,15 +86,16 @@ class File(ABC):
         exc_value: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if exc_type is None:
-            self.close()
-        else:
-            self._discard()
+        self._end(exc_type is not None)
 
     def _write(self, data: bytes | Memory) -> int:
         raise self._not_open_for("writing")
 
-    def _discard(self) -> None:
+    def _end(self, raised: bool) -> None:
+        """End a `with` block."""
+        self.close()
+
+    def _close_during(self, error: BaseException | None) -> None:
         self.close()
 
     def _not_open_for(self, purpose: str) -> OSError:
@@ -113,7 +115,7 @@ class AsyncFile(ABC):
         return self._start("closed")
 
     def close(self) -> Awaitable[None]:
-        return self._start("close")
+        return self._start("_close_during", sys.exception())
 
     def readable(self) -> Awaitable[bool]:
         return self._start("readable")
@@ -145,7 +147,7 @@ class AsyncFile(ABC):
         exc_value: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await self._start("close" if exc_type is None else "_discard")
+        await self._start("_end", exc_type is not None)
 
     def _start(self, verb: str, *arguments: object) -> Awaitable[Any]:
         task = asyncio.get_running_loop().create_task(self._in_turn(verb, arguments))
@@ -160,9 +162,10 @@ class AsyncFile(ABC):
 
     async def _in_turn(self, verb: str, arguments: tuple[object, ...]) -> Any:
         async with self._turn:
-            if verb == "close" and any(write.cancelled() for write in self._writes):
+            publishes = verb == "_close_during" or (verb, arguments) == ("_end", (False,))
+            if publishes and any(write.cancelled() for write in self._writes):
                 self._writes.clear()
-                await self._call("_discard")
+                await self._call("_end", True)
                 raise OSError("a write to this file was cancelled, so it is discarded")
             return await self._call(verb, *arguments)
 

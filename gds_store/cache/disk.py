@@ -193,10 +193,14 @@ class DiskTier:
         def run() -> list[Entry | None]:
             try:
                 self.index.change(announce)
-            except FAULTS:
+            except FAULTS as error:
                 for entry in files:
                     with suppress(OSError):
                         self.folder.unlink(entry)
+                if error.errno in (errno.EMFILE, errno.ENFILE) and (half := len(items) // 2):
+                    close_files()  # Each entry holds a descriptor until it is filled.
+                    halves = items[:half], items[half:]
+                    return [e for some in halves for e in self.store(some, protected=protected)]
                 return [None] * len(items)
             return list(map(fill, entries, items))
 

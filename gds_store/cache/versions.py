@@ -6,11 +6,11 @@ import hashlib
 import json
 import os
 import time
-from collections import OrderedDict
 from contextlib import closing, suppress
 from typing import NamedTuple
 
 from gds_store.cache.memory import lock
+from gds_store.cache.path_map import PathMap
 from gds_store.cache.tiers import Tiers
 from gds_store.errors import FormatError
 
@@ -43,8 +43,13 @@ def block_name(identity: str, version: Version) -> str:
     return group_name(identity) + _digest(f"{identity}\0{version.tag}\0{version.size}", 32)
 
 
-def _record_name(identity: str) -> str:
-    return _folder_name(identity) + _digest(identity, 32)
+def _record_name(identity: str, asker: str = "") -> str:
+    """Without an asker, it is also how the names of all the object's records begin."""
+    return _folder_name(identity) + _digest(identity, 32) + (asker and _digest(asker, 32))
+
+
+def _record_path(identity: str, asker: str) -> str:
+    return f"{identity}/\0{_digest(asker, 32)}"
 
 
 def _folder_name(identity: str) -> str:
@@ -63,31 +68,33 @@ class Versions:
         self.ttl_seconds = ttl_seconds
         self.changes = 0
         self._tiers = tiers
-        self._remembered: OrderedDict[str, Version] = OrderedDict()
         memory_bytes = tiers.host.budget_bytes + tiers.device.budget_bytes
-        self._most = max(_FEWEST_REMEMBERED, memory_bytes // _BYTES_PER_REMEMBERED)
+        most = max(_FEWEST_REMEMBERED, memory_bytes // _BYTES_PER_REMEMBERED)
+        self._remembered: PathMap[Version] = PathMap(most)
         self._void_before = 0.0
 
-    def recall(self, identity: str) -> Version | None:
-        """The version that was last seen, while it has time to live."""
-        if self.ttl_seconds and (version := self._read(identity) or self._remembered.get(identity)):
+    def recall(self, identity: str, asker: str) -> Version | None:
+        """The version last seen with the asker's credentials, while it has time to live."""
+        if self.ttl_seconds and (
+            version := self._read(_record_name(identity, asker))
+            or self._remembered.get(_record_path(identity, asker))
+        ):
             age = time.time() - version.checked
             if 0 <= age < self.ttl_seconds and version.checked > self._void_before:
                 return version
         return None
 
-    def remember(self, identity: str, version: Version, changes: int) -> None:
+    def remember(self, identity: str, asker: str, version: Version, changes: int) -> None:
         """`changes` is as it was before the origin was asked."""
         if not self.ttl_seconds or changes != self.changes:
             return
-        record = _record_name(identity), 0, [memoryview(json.dumps(version).encode())]
+        record = _record_name(identity, asker), 0, [memoryview(json.dumps(version).encode())]
         stored = self._tiers.disk and self._tiers.disk.store([record])[0]
         with lock:
-            self._remembered.pop(identity, None)
-            if not stored:
-                self._remembered[identity] = version
-                if len(self._remembered) > self._most:
-                    self._remembered.popitem(last=False)
+            if stored:
+                self._remembered.drop(_record_path(identity, asker))
+            else:
+                self._remembered.put(_record_path(identity, asker), version)
         if changes != self.changes:  # A write came between, which may have been to this object.
             self.doubt(identity)
 
@@ -103,23 +110,20 @@ class Versions:
             self.changes += 1
             self._tiers.device.discard_group(group)
             self._tiers.host.discard_group(group)
-            for inner in list(self._remembered) if below else ():
-                if inner.startswith(f"{identity}/"):
-                    del self._remembered[inner]
         self._forget(identity, [group, (_folder_name if below else _record_name)(identity)])
 
     def _forget(self, identity: str, prefixes: list[str]) -> None:
         with lock:
-            self._remembered.pop(identity, None)
+            self._remembered.drop(identity)
         if disk := self._tiers.disk:
             try:
                 disk.remove(prefixes)
             except (OSError, FormatError):
                 self._void_before = time.time()
 
-    def _read(self, identity: str) -> Version | None:
+    def _read(self, name: str) -> Version | None:
         if disk := self._tiers.disk:
-            for entry in disk.find(_record_name(identity)):
+            for entry in disk.find(name):
                 if file := disk.open(entry):
                     disk.note_use([entry])
                     with closing(file), suppress(OSError, TypeError, ValueError):

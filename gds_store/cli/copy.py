@@ -42,7 +42,9 @@ class _Copy(NamedTuple):
 
 
 def cp(
-    sources: Annotated[list[str], typer.Argument(help="Paths or URLs to copy.")],
+    sources: Annotated[
+        list[str], typer.Argument(help="Paths or URLs to copy. DIR/ means its contents.")
+    ],
     target: Annotated[str, typer.Argument(help="The copy's name, or a directory to copy into.")],
     recursive: Annotated[
         bool, typer.Option("--recursive", "-r", "-R", help="Copy directories too.")
@@ -116,9 +118,26 @@ def _plan(
             metadata = source.stat()
             if metadata.is_dir and not recursive:
                 raise IsADirectory("it is a directory", fix="Pass -r.", path=source.label)
-            into = exists or (slash and (len(sources) > 1 or not metadata.is_dir))
+            if metadata.is_dir and source.label.endswith("/"):
+                into = False
+            else:
+                into = exists or slash
+                if metadata.is_dir and exists and not slash and len(sources) == 1:
+                    _refuse_second_run(source, target)
             add(_Copy(source, target / source.name if into else target, metadata), ())
     return list(planned.values())
+
+
+def _refuse_second_run(source: Location, target: Location) -> None:
+    """A command that made `target` as a copy would, run again, make another inside it."""
+    if not (source.name and target.name) or (target / source.name).is_dir():
+        return
+    if {name for name, _ in source.entries()} & {name for name, _ in target.entries()}:
+        raise AlreadyExists(
+            f"it looks like an earlier copy of {source.label}",
+            fix=f"Copy {source.label}/ to update it, or to {target.label}/ to go inside it.",
+            path=target.label,
+        )
 
 
 def _dangling_links(directory: Location) -> list[Location]:

@@ -6,9 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from gds_store.errors import StoreError
+from gds_store.flow import suffixes
 from gds_store.flow.contract import Item
 from gds_store.flow.stage import blame, name_of
 from gds_store.memory.arrays import contiguous
+from gds_store.memory.borrow import borrow
+from gds_store.memory.copies import copy
+from gds_store.memory.regions import Memory, host_memory
 from gds_store.store import Store
 
 T = TypeVar("T")
@@ -29,15 +33,30 @@ def fold(total: T, function: Callable[[T, Any], T], items: Iterator[Item], sourc
 
 
 def write(store: Store, path: str, items: Iterator[Item], source_of: Labels) -> int:
+    head = b"" if suffixes.names_format(path) else None  # None once it needs no check
     with store.open(path, "wb") as file:
         for value, number in items:
             try:
-                file.write(list(_arrays(value)))
+                memory = borrow(list(_arrays(value)), writable=False)
+                if head is not None:
+                    head += _first_bytes(memory, suffixes.HEAD_BYTES - len(head))
+                    if len(head) == suffixes.HEAD_BYTES:
+                        suffixes.check_head(path, head)
+                        head = None
+                file.write(memory)
             except StoreError:
                 raise
             except (TypeError, ValueError) as error:
                 raise blame("write", source_of(number), error) from error
+        if head is not None:
+            suffixes.check_head(path, head)
         return file.tell()
+
+
+def _first_bytes(memory: Memory, most_bytes: int) -> bytearray:
+    if found := bytearray(min(memory.nbytes, most_bytes)):
+        copy(memory.prefix(len(found)), host_memory(memoryview(found)))
+    return found
 
 
 def _arrays(value: object) -> Iterator[object]:

@@ -39,9 +39,14 @@ class CachedService(Layered):
         # Of a service that does not say where it is, any copy may come to hold other bytes.
         return self.inner.identity(key) or f"{self._token}-{os.getpid()}/{key}"
 
+    def _asker(self) -> str:
+        tag = self.inner.credentials_tag()
+        return self._token if tag is None else tag
+
     def reader(self, key: str) -> Reader:
         identity, versions = self._identity(key), self.shared.versions
-        if version := versions.recall(identity):
+        asker = self._asker() if versions.ttl_seconds else ""
+        if version := versions.recall(identity, asker):
             cached = CachedObject(self.shared, identity, version, partial(self.inner.reader, key))
             # Without a tag, nothing would show that further blocks are of the same version.
             if version.tagged or cached.is_whole():
@@ -53,7 +58,7 @@ class CachedService(Layered):
             if tag is None and not versions.ttl_seconds:
                 return _UncachedReader(origin)
             version = Version(tag or os.urandom(16).hex(), origin.size, bool(tag), checked)
-            versions.remember(identity, version, changes)
+            versions.remember(identity, asker, version, changes)
             return _CachedReader(CachedObject(self.shared, identity, version, origin))
         except BaseException:
             origin.close()

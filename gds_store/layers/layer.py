@@ -57,6 +57,12 @@ class Layered(Service):
     def identity(self, key: str) -> str | None:
         return self.inner.identity(key)
 
+    def credentials_tag(self) -> str | None:
+        return self.inner.credentials_tag()
+
+    def has_writer(self, key: str) -> bool:
+        return self.inner.has_writer(key)
+
     def stat(self, key: str) -> Metadata:
         return self._layer.around(Call("stat", key), lambda: self.inner.stat(key))
 
@@ -122,6 +128,10 @@ class _Reader(Reader):
     def version_tag(self) -> str | None:
         return self._inner.version_tag()
 
+    def catch_up(self) -> None:
+        self._inner.catch_up()
+        self.size = self._inner.size
+
     def verify(self) -> None:
         self._layer.around(Call("verify", self._key), self._inner.verify)
 
@@ -141,6 +151,11 @@ class _Writer(Writer):
 
     def descriptor(self) -> int | None:
         return self._inner.descriptor()
+
+    def divert(self, key: str) -> bool:
+        if diverted := self._inner.divert(key):
+            self._key = key
+        return diverted
 
     def commit(self) -> None:
         self._layer.around(Call("commit", self._key), self._inner.commit)

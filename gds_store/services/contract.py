@@ -70,6 +70,9 @@ class Reader:
         """For a cache: a text that no other content of this object ever has, if there is one."""
         return None
 
+    def catch_up(self) -> None:
+        """Internal. Of a `growing` service: have `size` count what has been appended, if it can."""
+
     def close(self) -> None:
         """Let go of the version. Called once."""
 
@@ -125,6 +128,10 @@ class Writer(ABC):
         """Internal. The local file that takes the bytes at their offsets, if there is one."""
         return None
 
+    def divert(self, key: str) -> bool:
+        """Internal. Have `commit` create this key of the same directory instead, if it can."""
+        return False
+
 
 class Service(ABC):
     """A tree of objects. It is thread-safe and picklable, and its `repr` shows no secret.
@@ -159,6 +166,17 @@ class Service(ABC):
         It holds no secret. Without one, what a store has cached is of no use to any other.
         """
         return None
+
+    def credentials_tag(self) -> str | None:
+        """For a cache: a text that differs between credentials, and gives none of them away.
+
+        Without one, no other store may take this one's word that an object is current.
+        """
+        return None
+
+    def has_writer(self, key: str) -> bool:
+        """Internal. Whether a program is known to hold this file open for writing."""
+        return False
 
     def list(self, key: str, recursive: bool) -> Iterator[Entry]:
         raise Unsupported("this service cannot list")

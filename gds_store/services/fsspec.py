@@ -50,6 +50,11 @@ class FsspecService(Service):
         self._prefix = root and root.removesuffix("/") + "/"
         self._turn = nullcontext() if self.remote else threading.RLock()
         self._site = _site(filesystem)
+        self._credentials_tag = identities.credentials_tag(
+            sorted(filesystem.storage_options.items()),
+            filesystem.storage_args,
+            identities.cloud_variables(),
+        )
         self._is_s3fs = "s3a" in type(filesystem).protocol
 
     def __repr__(self) -> str:
@@ -63,6 +68,9 @@ class FsspecService(Service):
 
     def identity(self, key: str) -> str | None:
         return self._site and self._site + self._path(key)
+
+    def credentials_tag(self) -> str:
+        return self._credentials_tag
 
     @contextmanager
     def calling(self) -> Iterator[Any]:

@@ -12,6 +12,7 @@ from contextlib import closing
 from urllib.parse import quote, unquote, urlsplit
 
 from gds_store.errors import InvalidPath
+from gds_store.services import identities
 from gds_store.services.contract import Metadata, Service
 from gds_store.services.http_reader import Downloaded, HttpReader, Link, open_link
 from gds_store.services.secrets import redact
@@ -67,6 +68,9 @@ class HttpService(Service):
         login = self._headers.get("Authorization", "")
         asker = repr((query, login if login.startswith("Bearer") else self._user))
         return f"{hashlib.sha256(asker.encode()).hexdigest()} {self._url(key)}"
+
+    def credentials_tag(self) -> str:
+        return identities.credentials_tag(self._query, self._headers)
 
     def _url(self, key: str) -> str:
         return f"{self._base.removesuffix('/')}/{quote(os.fsencode(key))}" if key else self._base

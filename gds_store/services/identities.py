@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Mapping
 
@@ -21,6 +22,10 @@ _ENDPOINT_VARIABLES = {
     "gcs": ("STORAGE_EMULATOR_HOST",),
     "hf": ("HF_ENDPOINT",),
 }
+_CLOUD_VARIABLES = (
+    *("AWS_", "AZURE_", "GOOGLE_", "CLOUDSDK_", "HF_", "HOME"),
+    *("ALIBABA_", "OSS_", "TENCENTCLOUD_", "TKE_", "HUAWEI_"),
+)
 
 
 def site(scheme: str, settings: Mapping[str, str | None]) -> str | None:
@@ -38,6 +43,16 @@ def site(scheme: str, settings: Mapping[str, str | None]) -> str | None:
         variables = _ENDPOINT_VARIABLES.get(scheme, ())
         facts |= {name: redact(os.environ.get(name, "")) for name in variables}
     return f"{scheme} {[fact for fact in facts.items() if fact[1]]} "
+
+
+def credentials_tag(*settings: object) -> str:
+    """A digest of a service's settings, which may be secret."""
+    return hashlib.sha256(ascii(settings).encode()).hexdigest()
+
+
+def cloud_variables() -> list[tuple[str, str]]:
+    """The part of the environment from which the clouds' clients take credentials."""
+    return sorted(pair for pair in os.environ.items() if pair[0].startswith(_CLOUD_VARIABLES))
 
 
 def strong(etag: str | None) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 _SECRET_NAME = re.compile("key|secret|token|pass|credential|connection_string|external_id")
 _SECRET_SETTING = re.compile(rf"[?&][^?&=]*(?:{_SECRET_NAME.pattern}|sig)[^?&=]*=", re.IGNORECASE)
-_SECRET_OPTION = re.compile(rf"{_SECRET_NAME.pattern}|auth|cookie", re.IGNORECASE)
+_SECRET_OPTION = re.compile(rf"{_SECRET_NAME.pattern}|auth|cookie|headers|pwd", re.IGNORECASE)
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s)\"]*")
 
@@ -35,7 +35,7 @@ def without_secrets(value: Any) -> Any:
     if isinstance(value, Mapping):
         secret = {name for name in value if _SECRET_OPTION.search(str(name))}
         return {name: without_secrets(v) for name, v in value.items() if name not in secret}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return list(map(without_secrets, value))
     return redact(value) if isinstance(value, str) else value
 

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
@@ -57,8 +57,8 @@ def parse(location: str | os.PathLike[str]) -> Url:
     if _CHAIN(text):
         return Url("fsspec", text)
     if not (match := _URL.fullmatch(text)):
-        _refuse_mangled(text)
-        return Url(None, text)
+        refuse_mangled(text, lambda folder: "/" in folder[:-1] and os.path.isdir(folder))
+        return Url(None, os.path.expanduser(text))
     scheme, rest = match[1].lower(), match[2]
     if scheme == "gds":
         return parse(rest)
@@ -78,17 +78,19 @@ def _has_fsspec_settings(scheme: str) -> bool:
     return bool(fsspec.config.conf.get(scheme) or fsspec.config.conf.get(aliases.get(scheme)))
 
 
-def _refuse_mangled(path: str) -> None:
+def refuse_mangled(path: str, exists: Callable[[str], bool]) -> None:
+    """Raise if the path holds what is left of a URL, unless a folder of that name `exists`."""
     for match in _MANGLED.finditer(path) if ":/" in path else ():
         from gds_store.services.opendal.settings import is_scheme
 
         scheme = match[1].lower()
         known = scheme in ("gds", "file", *_WEB, *_FOREIGN) or is_scheme(scheme)
-        if known and not (match.start() and os.path.isdir(path[: match.end()])):
+        if known and not exists(path[: match.end()]):
             raise InvalidPath(
-                f"this local path looks like a damaged {scheme}:// URL",
-                fix="Give a URL as a plain str: Path and abspath drop one of its slashes. "
-                'A folder of that name must exist, and be spelt from "./" or "/".',
+                f"this path looks like a damaged {scheme}:// URL",
+                fix="Give a URL as a plain str, and not as a path in a store: Path and abspath "
+                "drop one of its slashes. A folder of that name must exist, and outside a store "
+                'be spelt from "./" or "/".',
             )
 
 

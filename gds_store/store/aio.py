@@ -14,6 +14,7 @@ import asyncio
 import builtins
 import functools
 import os
+import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable, Iterator
 from contextlib import suppress
@@ -30,6 +31,7 @@ from gds_store.routes.choice import Choice
 from gds_store.services.contract import Entry, Metadata
 from gds_store.store import background
 from gds_store.store.base import StoreBase
+from gds_store.store.endings import Moment
 from gds_store.store.engine import Transfer
 from gds_store.store.files import open_file
 from gds_store.store.read_file import ReadFile
@@ -134,8 +136,12 @@ class AsyncStore:
     async def open(self, path: StrPath, mode: Literal["wb", "xb", "ab"]) -> AsyncWriteFile: ...
     async def open(self, path: StrPath, mode: str = "rb") -> AsyncReadFile | AsyncWriteFile:
         """Use it as `async with await store.aio.open(path) as file`."""
+        opened = Moment()
         file = await offload(open_file, self._store, path, mode)
-        return AsyncReadFile(file) if isinstance(file, ReadFile) else AsyncWriteFile(file)
+        if isinstance(file, ReadFile):
+            return AsyncReadFile(file)
+        file.opened = opened
+        return AsyncWriteFile(file)
 
     def list(self, path: StrPath = "", *, recursive: bool = False) -> Listing:
         """`async for` gives the entries lazily; `await` gives them all, as a list."""
@@ -186,10 +192,11 @@ class _AsyncFile(Generic[FileT]):
     async def tell(self) -> int:
         return await offload(self._file.tell)
 
-    async def close(self) -> None:
-        await offload(self._file.close)
+    async def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        return await offload(self._file.seek, offset, whence)
 
     async def __aenter__(self) -> Self:
+        self._file.__enter__()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -201,8 +208,8 @@ class _AsyncFile(Generic[FileT]):
 
 
 class AsyncReadFile(_AsyncFile[ReadFile]):
-    async def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        return await offload(self._file.seek, offset, whence)
+    async def close(self) -> None:
+        await offload(self._file.close)
 
     async def read(self, size: int | None = -1, /) -> bytes:
         return await offload(self._file.read, size)
@@ -235,3 +242,11 @@ class AsyncWriteFile(_AsyncFile[WriteFile]):
 
     async def flush(self) -> None:
         await offload(self._file.flush)
+
+    async def close(self) -> None:
+        error = sys.exception()
+        try:
+            await offload(self._file.close_during, error)
+        except asyncio.CancelledError as cancelled:  # It may have come before the thread began.
+            self._file.close_during(cancelled)
+            raise

@@ -33,6 +33,7 @@ from gds_store.plans import Tuning
 from gds_store.ranges import Ranges, Span, clamped_span, ranges_within, span_within
 from gds_store.routes.choice import HOST, Choice, Facts, choose
 from gds_store.routes.router import Router
+from gds_store.services import urls
 from gds_store.services.contract import Entry, Metadata, Outdated, Reader, Service
 from gds_store.services.fs.reader import SMALL_BYTES, SMALL_HOW
 from gds_store.store.pending import PendingWrites
@@ -259,7 +260,7 @@ class Engine:
     def _write(self, path: StrPath, data: Memory, if_not_exists: bool, durable: bool) -> Transfer:
         started = perf_counter()
         with Operation("write", path):
-            key = to_file_key(path)
+            key = self.checked(to_file_key(path))
             writer = self.service.writer(
                 key, if_not_exists=if_not_exists, durable=durable, nbytes=data.nbytes
             )
@@ -300,10 +301,18 @@ class Engine:
                 raise NotADirectory("it is a file")
             return metadata
 
+    def checked(self, key: str) -> str:
+        """The key, unless it is what `Path` leaves of a URL. Reading that fails by itself."""
+        if ":/" in key:
+            urls.refuse_mangled(key, lambda folder: self.exists(folder[:-1]))
+        return key
+
     def exists(self, path: StrPath) -> bool:
         try:
             self.stat(path)
         except (NotFound, NotADirectory):
+            with Operation("exists", path):
+                self.checked(to_key(path))
             return False
         return True
 
@@ -322,24 +331,24 @@ class Engine:
 
     def create_dir(self, path: StrPath) -> None:
         with Operation("create_dir", path):
-            self.service.create_dir(to_key(path))
+            self.service.create_dir(self.checked(to_key(path)))
 
     def delete(self, path: StrPath, recursive: bool) -> None:
         with Operation("delete", path):
-            key = _below_root(path)
+            key = self.checked(_below_root(path))
             self.pending.wait(None if recursive else [key])
             if not names_directory(path) or self.exists(path):
                 self.service.delete(key, recursive)
 
     def copy(self, source: StrPath, target: StrPath) -> None:
         with Operation("copy", source, target):
-            old, new = to_file_key(source), to_file_key(target)
+            old, new = to_file_key(source), self.checked(to_file_key(target))
             self.pending.wait([old, new])
             self.service.copy(old, new)
 
     def rename(self, source: StrPath, target: StrPath) -> None:
         with Operation("rename", source, target):
-            old, new = _below_root(source), _below_root(target)
+            old, new = _below_root(source), self.checked(_below_root(target))
             self.pending.wait()  # Either may be a folder.
             if names_directory(source) or names_directory(target):
                 self.stat(f"{old}/")

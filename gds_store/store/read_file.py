@@ -50,6 +50,12 @@ class RawFile(io.RawIOBase):
         tag = self._reader.version_tag()
         return tag if tag and tag.startswith(GROWING) else None
 
+    def catch_up(self) -> None:
+        """Have `size` count what has been appended to such a file, whatever its name is now."""
+        with Operation("read", self.name):
+            self._reader.catch_up()
+        self.size = self._reader.size
+
     def transfer(
         self, ranges: Ranges, target: Allocator | Memory, detour: str | None = None
     ) -> Array:

@@ -269,8 +269,9 @@ class Store(StoreBase):
     def open(self, path: StrPath, mode: str = "rb") -> ReadFile | WriteFile:
         """Open one version for reading, or a writer.
 
-        "wb" and "xb" publish the object when they are closed. "ab" is not atomic: its bytes join
-        the object as they are flushed.
+        "wb" and "xb" publish the object when they are closed, or dropped after a write, and not
+        if their `with` block raises. "ab" is not atomic: its bytes join the object as they are
+        flushed.
         """
         return open_file(self, path, mode)
 

@@ -1,5 +1,6 @@
 """The filesystem, on local files and in front of memory:// and S3."""
 
+import contextlib
 import gc
 import io
 import itertools
@@ -196,18 +197,36 @@ def test_an_exception_leaves_the_old_file(place, mode, compression):
     assert place.contents() == {"digits": DIGITS}
 
 
-@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("mode", ["wb", "w"])
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_an_exception_in_fsspecs_own_block_replaces_and_loses_nothing(place, mode, compression):
+    opened = fsspec.open(f"{place.url}/digits", mode, compression=compression, **place.options)
+    with pytest.raises(ZeroDivisionError, match=r"digits\.partial"), opened as file:
+        file.write(b"new" if "b" in mode else "new") / 0
+    assert place.contents()["digits"] == DIGITS
+    with place.fs.open(f"{place.digits}.partial", compression=compression) as file:
+        assert file.read() == b"new"
+
+
+@pytest.mark.parametrize("ending", ["with", "close", "drop", "cycle"])
 @pytest.mark.parametrize("mode", ["wb", "w"])
 @pytest.mark.parametrize("compression", [None, "gzip", "bz2", "xz", "zip"])
-def test_only_a_clean_close_publishes(local, tmp_path, mode, compression):
+def test_each_ending_publishes_all(local, tmp_path, mode, compression, ending):
     path, data = tmp_path / "f", b"new" if "b" in mode else "new"
     with pytest.raises(ZeroDivisionError), local.open(path, mode, compression=compression) as file:
         file.write(data) / 0
-    local.open(path, mode, compression=compression).write(data)
+    local.open(path, mode, compression=compression)
     gc.collect()
-    assert not path.exists()
-    with local.open(path, mode, compression=compression) as file:
-        file.write(data)
+    assert os.listdir(tmp_path) == []
+    files = [local.open(path, mode, compression=compression)]
+    with files[0] if ending == "with" else contextlib.nullcontext():
+        files[0].write(data)
+    if ending == "close":
+        files[0].close()
+    elif ending != "with":
+        files.append(files if ending == "cycle" else None)
+        del files
+        gc.collect()
     with fsspec.open(path, compression=compression) as file:
         assert file.read() == b"new"
 
@@ -243,6 +262,18 @@ def test_a_transaction_leaves_out_a_file_that_failed_and_refuses_to_append(place
             place.fs.open(place.digits, "ab")
         place.fs.open(f"{place.root}/unclosed", "wb").write(b"x")
     assert place.contents() == {"digits": DIGITS, "unclosed": b"x"}
+
+
+def test_a_transaction_completes_its_files_and_keeps_the_doubt(place):
+    with place.fs.transaction:
+        with (
+            pytest.raises(ZeroDivisionError),
+            fsspec.core.OpenFile(place.fs, place.digits, "w") as f,
+        ):
+            f.write("half") / 0
+        (unclosed := place.fs.open(f"{place.root}/text", "w")).write("text")
+    assert unclosed.closed
+    assert place.contents() == {"digits": DIGITS, "digits.partial": b"half", "text": b"text"}
 
 
 def test_a_failed_transaction_closes_its_files(local, tmp_path):

@@ -1,6 +1,7 @@
 """The adapter's additions, its deliberate differences, and how operators are made."""
 
 import asyncio
+import contextlib
 import pickle
 import threading
 import time
@@ -163,6 +164,51 @@ def test_an_exception_or_a_cancelled_write_leaves_the_old_object_in_asyncio(op):
     with pytest.raises(OSError, match="cancelled"):
         asyncio.run(cancel(op.to_async_operator()))
     assert op.read("f") == b"old"
+
+
+def test_a_file_ends_as_a_stores_does(op):
+    op.write("f", b"old")
+    op.open("f", "wb")
+    op.open("dropped", "wb").write(b"kept")
+    with pytest.raises(ZeroDivisionError), contextlib.closing(op.open("f", "wb")) as file:
+        file.write(b"half") / 0
+    found = [op.read(name) for name in ("dropped", "f", "f.partial")]
+    assert found == [b"kept", b"old", b"half"]
+
+
+def test_a_file_ends_as_a_stores_does_in_asyncio(op):
+    op.write("f", b"old")
+
+    async def main(op):
+        file = await op.open("f", "wb")
+        try:
+            await file.write(b"half") / 0
+        except ZeroDivisionError:
+            await file.close()
+            report = await op.open("report", "wb")
+            await report.write(b"it failed")
+            await report.close()
+
+    op.write("report", b"none")
+    asyncio.run(main(op.to_async_operator()))
+    found = [op.read(name) for name in ("f", "f.partial", "report")]
+    assert found == [b"old", b"half", b"it failed"]
+
+
+@pytest.mark.parametrize("verb", ["list", "scan"])
+def test_the_next_entry_is_a_future_whose_cancellation_loses_nothing(op, verb):
+    for name in "abc":
+        op.write(f"d/{name}", b"x")
+
+    async def main(op):
+        lister = await getattr(op, verb)("d/")
+        first = anext(lister)
+        assert asyncio.isfuture(first)
+        await asyncio.sleep(0)
+        found = [] if first.cancel() else [first.result()]
+        return {entry.path for entry in found + [entry async for entry in lister]}
+
+    assert asyncio.run(main(op.to_async_operator())) >= {"d/a", "d/b", "d/c"}
 
 
 def test_a_file_whose_write_failed_is_not_published(op, cupy, simgpu):
@@ -408,12 +454,15 @@ def test_a_forked_child_keeps_the_engine_and_is_refused_the_rest(tmp_path):
             lambda: asyncio.run(read(other)),
             lambda: opendal.Operator("memory"),
             lambda: pickle.loads(pickled),
-            lambda: file.write(b"x"),
-            second.close,
         ]:
             try:
                 call()
             except opendal.exceptions.Unsupported as error:
                 print("spawn" in str(error), end=" ")
+        try:
+            file.write(b"x")
+        except ValueError as error:
+            print("another process" in str(error))
+        second.close()
     """
-    assert python(code, tmp_path).split() == ["True"] * 7
+    assert python(code, tmp_path).split() == ["True"] * 6

@@ -112,27 +112,6 @@ def test_a_writer_publishes_on_close(store, seed, backend, memory):
     assert backend.contents() == {"blob": b"".join(parts)}
 
 
-def test_a_dropped_wrapper_leaves_the_file_to_its_owner(store, backend, caplog):
-    with store.open("kept", "wb") as file:
-        io.TextIOWrapper(file).write("text")
-    with pytest.warns(ResourceWarning):
-        io.TextIOWrapper(store.open("lost", "wb")).write("text")
-    assert backend.contents() == {"kept": b"text"}
-    assert "'lost' was never closed" in caplog.text
-
-
-def test_a_writer_that_raises_or_is_dropped_changes_nothing(store, seed, backend, memory):
-    old = seed("blob", 5)
-    with contextlib.suppress(KeyError), store.open("blob", "wb") as file:
-        file.write(memory.of(noise(2 * MIB)))
-        raise KeyError
-    assert file.closed
-    with pytest.warns(ResourceWarning, match="never closed"):
-        store.open("blob", "wb").write(memory.of(noise(2 * MIB)))
-    gc.collect()
-    assert backend.contents() == {"blob": old}
-
-
 @on_host
 def test_a_writer_publishes_while_another_error_is_handled(store, backend):
     @contextlib.contextmanager
@@ -253,18 +232,3 @@ def test_the_usual_consumers_of_files_work(store):
     np.testing.assert_array_equal(pickle.load(store.open("a.pickle")), values)
     assert zipfile.ZipFile(store.open("a.zip")).read("member") == b"text"
     assert list(io.TextIOWrapper(store.open("a.txt"), "utf-8")) == ["é\n", "b\n"]
-
-
-def test_close_commits_while_another_error_passes(store, backend):
-    with contextlib.suppress(KeyError), contextlib.ExitStack() as stack:
-        stack.callback((file := store.open("log", "wb")).close)
-        stack.callback(file.write, b"it failed")
-        raise KeyError
-    assert backend.contents() == {"log": b"it failed"}
-
-
-@on_host
-def test_a_wrapper_that_publishes_half_a_file_is_logged(store, caplog):
-    with contextlib.suppress(KeyError), io.TextIOWrapper(store.open("half", "wb")):
-        raise KeyError
-    assert "'half' is closed amid an exception" in caplog.text

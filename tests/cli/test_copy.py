@@ -39,11 +39,24 @@ def test_file_is_copied(cli, target, made):
 
 @pytest.mark.parametrize(
     ("source", "target", "made"),
-    [("d", "new", "new"), ("d", "new/", "new"), ("d/", "into", "into/d"), ("d/.", "into", "into")],
+    [
+        *(("d", "new/", "new/d"), ("d", "into", "into/d"), ("d", ".//into/.", "into/d")),
+        *(("d/", "new", "new"), ("d/", "new/", "new"), ("d/", "into", "into")),
+        ("d/.", "into", "into"),
+    ],
 )
-def test_tree_is_copied(cli, source, target, made):
-    assert cli("cp", "-r", source, target) == (0, b"", [])
-    assert contents(made) == {"hollow": None, "large": DATA, "empty": b""}
+def test_tree_is_copied_to_one_place_each_time(cli, source, target, made):
+    for data in (DATA, b"the next release"):
+        Path("d/large").write_bytes(data)
+        assert cli("cp", "-r", source, target) == (0, b"", [])
+        assert contents(made) == {"hollow": None, "large": data, "empty": b""}
+
+
+def test_a_copy_is_not_nested_in_the_one_before(cli):
+    assert cli("cp", "-r", "d", "new") == (0, b"", [])
+    status, _, [error] = cli("cp", "-r", "d", "new")
+    assert (status, contents("new")) == (1, contents("d"))
+    assert "Copy d/ to update it" in error
 
 
 def test_links_are_followed_but_not_in_circles(cli):
@@ -120,7 +133,7 @@ def test_private_bytes_never_lie_in_a_readable_file(cli, monkeypatch):
     seen, write = [], WriteFile.write
 
     def watched(file, data):
-        seen.append(mode_of(file._writer.descriptor()))
+        seen.append(mode_of(file.descriptor()))
         return write(file, data)
 
     monkeypatch.setattr(WriteFile, "write", watched)

@@ -13,6 +13,11 @@ from tests.formats.samples import replace, to_numpy
 from tests.support import REPOSITORY, noise
 
 
+@pytest.fixture(autouse=True)
+def settle_soon(monkeypatch):
+    monkeypatch.setattr(live, "SETTLE_SECONDS", 0.01)
+
+
 def append(path, payload):
     with path.open("ab") as file:
         file.write(payload)
@@ -54,6 +59,36 @@ def test_more_than_an_append_is_a_change(tmp_path, change, words):
         next(chunks)
 
 
+@pytest.mark.parametrize("successor", [None, b"new"])
+def test_a_rotated_log_is_read_to_its_end(tmp_path, monkeypatch, successor):
+    monkeypatch.setattr(live, "SETTLE_SECONDS", 0.3)
+    (path := tmp_path / "log").write_bytes(b"ab")
+    store = gs.Store(tmp_path, layers=[gs.layers.Metrics()], device="cpu")
+    chunks = map(bytes, gs.Flow.from_chunks((store, "log"), record_bytes=2, follow=True))
+    assert next(chunks) == b"ab"
+    append(path, b"cd")
+    append(path.rename(tmp_path / "log.1"), b"ef")
+    if successor:
+        path.write_bytes(successor)
+    rest = []
+    with pytest.raises(gs.Changed, match="before byte 6"):
+        rest.extend(chunks)
+    assert b"".join(rest) == b"cdef"
+
+
+def test_a_file_that_is_open_for_writing_waits_its_turn(tmp_path):
+    store = gs.Store(tmp_path, layers=[gs.layers.Metrics()], device="cpu")
+    with open(tmp_path / "a.bin", "wb", buffering=0) as file:
+        if not store.service.has_writer("a.bin"):
+            pytest.skip("this file system does not tell of a file's writers")
+        file.write(b"first ")
+        (tmp_path / "b.bin").write_bytes(b"whole")
+        items = map(bytes, gs.Flow.from_files((store, "*.bin"), follow=True))
+        assert next(items) == b"whole"
+        file.write(b"second")
+    assert next(items) == b"first second"
+
+
 def test_an_object_that_grows_in_a_bucket(s3, monkeypatch):
     monkeypatch.setattr(live, "_REMOTE_POLL_SECONDS", 0)
     s3.put("log", b"abc")
@@ -69,8 +104,7 @@ def test_an_object_that_grows_in_a_bucket(s3, monkeypatch):
         next(chunks)
 
 
-def test_a_folder_that_gets_new_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(live, "SETTLE_SECONDS", 0.01)
+def test_a_folder_that_gets_new_files(tmp_path):
     np.save(tmp_path / "b.npy", 1)
     items = map(int, gs.Flow.from_files(tmp_path / "*.npy", follow=True))
     assert next(items) == 1

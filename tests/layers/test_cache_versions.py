@@ -1,13 +1,17 @@
 """An entry belongs to one version of one object of one service."""
 
 import os
+import re
+import tempfile
 import time
 import uuid
 
 import fsspec
+import numpy as np
 import pytest
 
 import gds_store as gs
+from gds_store.cache.path_map import PathMap
 from gds_store.services.fs import reader
 from gds_store.services.fsspec import FsspecService
 from gds_store.services.urls import open_service
@@ -27,6 +31,61 @@ def test_a_file_rewritten_in_place_is_never_stale(origin):
         os.utime(path, ns=(0, 0))
         assert store.read("f").tobytes() == store.read("f").tobytes() == b"%d" % step
     assert cache.stats().disk.hits == 10
+
+
+@pytest.mark.parametrize("parent", [None, "/dev/shm"])
+def test_writes_through_a_mapping_show(tmp_path, parent):
+    with tempfile.TemporaryDirectory(dir=parent or tmp_path) as folder:
+        values = np.memmap(f"{folder}/f", mode="w+", dtype="u1", shape=2 * MIB)
+        store = gs.Store(folder, device="cpu", layers=[gs.layers.Cache(host_bytes=8 * MIB)])
+        for step in range(3):
+            values[:] = step
+            assert (store.read("f") == step).all()
+
+
+def test_a_time_to_live_holds_only_for_the_credentials_that_asked(origin, tier):
+    def answer(request):
+        login = f"{request.target} {request.headers.get('authorization')}"
+        if not re.search("good|Basic dTpnb29k", login):
+            return servers.Response(403)
+        return servers.Response(200, {"ETag": '"1"'}, b"private")
+
+    cache = origin.cache(tier, ttl_seconds=60)
+    with servers.Server(answer) as server:
+        bucket = {"endpoint": server.url, "region": "r", "secret_access_key": "secret"}
+        bucket |= {"disable_config_load": True, "disable_ec2_metadata": True}
+        for place in (
+            lambda word: (server.url, {"username": "u", "password": word}),
+            lambda word: (f"{server.url}?X-Amz-Signature={word}", {}),
+            lambda word: ("s3://test", bucket | {"access_key_id": word}),
+        ):
+            owner, twin, guest = (
+                gs.Store(url, options=options, layers=[cache], device="cpu")
+                for url, options in map(place, ("good", "good", "bad"))
+            )
+            assert owner.read("f").tobytes() == b"private"
+            server.requests.clear()
+            assert (twin.read("f").tobytes(), len(server.requests)) == (b"private", 0)
+            with pytest.raises(gs.PermissionDenied):
+                guest.read("f")
+
+
+def test_a_path_map_drops_what_lies_below_and_keeps_nothing_else():
+    paths, random = PathMap(20), np.random.default_rng(0)
+    model = {}
+    for step in range(2000):
+        names = list(random.choice(["", "a", "b", "ab"], 3))
+        if random.random() < 0.9:
+            paths.put(path := "/".join(names), step)
+            model.pop(path, None)
+            model = dict([*model.items(), (path, step)][-20:])
+        else:
+            paths.drop(path := "/".join(names[: random.integers(1, 4)]))
+            model = {p: value for p, value in model.items() if not f"{p}/".startswith(f"{path}/")}
+        assert paths._values == model
+    for path in model:
+        paths.drop(path)
+    assert not paths._children
 
 
 def test_a_file_too_new_for_a_coarse_clock_is_not_cached(origin, monkeypatch):

@@ -4,9 +4,11 @@ import os
 import pickle
 
 import fsspec
+import numpy as np
 import pytest
 
 import gds_store as gs
+from tests.support import optional
 
 
 @pytest.fixture
@@ -40,9 +42,42 @@ def test_a_url_is_no_local_path(fs, url):
     assert os.listdir() == ["a"]
 
 
-@pytest.mark.parametrize("mode", ["wb", "w"])
-@pytest.mark.parametrize("compression", [None, "gzip"])
-def test_a_file_that_is_never_closed_is_said_to_be_lost(fs, caplog, mode, compression):
-    with pytest.warns(ResourceWarning):
-        fs.open("a", mode, compression=compression).write(b"x" if "b" in mode else "x")
-    assert ("never closed" in caplog.text, os.listdir()) == (True, [])
+def test_json_shows_secrets_only_when_asked():
+    inner = {"headers": {"X-Login": "hush"}, "client_kwargs": {"auth": "hush"}, "block_size": 7}
+    for options in (
+        {"target_protocol": "http", "target_options": inner},
+        {"fs": fsspec.filesystem("http", **inner)},
+    ):
+        fs = fsspec.filesystem("gds", **options)
+        assert "hush" not in f"{fs.to_json()} {fs.to_dict()} {fs!r}"
+        assert fsspec.AbstractFileSystem.from_json(fs.to_json())._target.filesystem.block_size == 7
+        assert fs.to_json(include_password=True).count("hush") == 2
+
+
+@pytest.mark.parametrize("path", ["d", "./d", "d/", "~/d"])
+def test_a_relative_url_is_spelt_as_the_listings_are(fs, tmp_path, monkeypatch, path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    fs.pipe("d/f", b"x")
+    found, root = fsspec.url_to_fs(f"gds://{path}")
+    assert found is fs
+    assert found.find(root) == [f"{root}/f"]
+    with pytest.raises(gs.InvalidPath, match="chain"):
+        fsspec.url_to_fs(f"gds://{path}", target_protocol="memory")
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_zarr_group_at_a_relative_url_has_its_members(fs):
+    zarr = optional("zarr")
+    zarr.open_group("gds://cube.zarr", mode="w").create_array("t", shape=(2,), dtype="u1")
+    zarr.consolidate_metadata("gds://cube.zarr")
+    assert list(zarr.open_group("cube.zarr", mode="r")) == ["t"]
+
+
+@pytest.mark.parametrize("mode", ["wb", "w+b"])
+def test_h5py_writes_through_a_local_file(fs, mode):
+    h5py, values = optional("h5py"), np.arange(400_000).reshape(-1, 100)
+    with fsspec.open("gds://a.h5", mode) as sink, h5py.File(sink, "w", rdcc_nbytes=0) as file:
+        dataset = file.create_dataset("x", values.shape, "i8", compression="gzip")
+        dataset[:, :33], dataset[:, 33:] = values[:, :33], values[:, 33:]
+    with h5py.File("a.h5") as file:
+        assert np.array_equal(file["x"], values)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
 from gds_store.errors import Changed, NotFound, Operation, OutOfRange
@@ -20,7 +20,7 @@ from gds_store.store.read_file import RawFile
 from gds_store.workers import check_cancelled
 
 _POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.05, 1.0
-# A local file that has not changed for so long is taken to be complete.
+# A local file that has not changed for so long is taken to be complete, unless it has a writer.
 SETTLE_SECONDS = 1.0
 _GUARD_BYTES = 4096
 
@@ -51,6 +51,7 @@ class LogFeed(_Live):
         self._chunk_bytes, self._record_bytes = chunk_bytes, record_bytes
         self._file = self._open()
         self._failure: Changed | None = None
+        self._quiet_since: float | None = None
         self._seen: list[tuple[int, bytes]] = []
         if offset > self._file.size:
             self.close()
@@ -109,14 +110,31 @@ class LogFeed(_Live):
     def _reopen(self) -> None:
         """The old one stays open meanwhile, so that a new file cannot get its inode."""
         try:
-            old, self._file = self._file, self._open()
+            new = self._open()
         except NotFound:
-            raise self._broken("was deleted or moved") from None
-        with closing(old):
-            if old.inode != self._file.inode:
-                raise self._broken("was replaced")
-            if self._file.size < old.size:
-                raise self._broken(f"was cut from {old.size} to {self._file.size} bytes")
+            return self._drain("was deleted or moved")
+        if new.inode != self._file.inode:
+            new.close()
+            return self._drain("was replaced")
+        old, self._file = self._file, new
+        old.close()
+        return self._require_growth(old.size)
+
+    def _drain(self, what: str) -> None:
+        """Go on with a file that has lost its name, until its writer has let it be."""
+        if self._file.inode is None:
+            raise self._broken(what)
+        size = self._file.size
+        self._file.catch_up()
+        self._require_growth(size)
+        if self._file.size > size or self._quiet_since is None:
+            self._quiet_since = time.monotonic()
+        elif time.monotonic() - self._quiet_since >= SETTLE_SECONDS:
+            raise self._broken(what)
+
+    def _require_growth(self, old_size: int) -> None:
+        if self._file.size < old_size:
+            raise self._broken(f"was cut from {old_size} to {self._file.size} bytes")
         if self._file.size - self._offset < self._record_bytes and not self.store.remote:
             self._require(self._seen)
 
@@ -148,8 +166,7 @@ class FolderFeed(_Live):
             listing_seconds = time.monotonic() - began
             for path, metadata in entries:
                 if given.get(path, metadata) != metadata:
-                    fix = "Write a file under another name, and rename it once it is complete."
-                    raise Changed("it changed after the flow gave it", fix=fix, path=path)
+                    raise _unfinished("it changed after the flow gave it", path)
             given = {path: metadata for path, metadata in entries if path in given}
             waiting = {e: waiting.get(e, began) for e in entries if e.path not in given}
             ready = [*filter(partial(self._is_complete, waiting, began), waiting)]
@@ -158,11 +175,28 @@ class FolderFeed(_Live):
             given |= dict(ready)
             feed = FileFeed(self.store, self._prefix, ready)
             with closing(feed.items(slice(None), False, caller)) as items:
-                yield from ((value, first + number) for value, number in items)
+                for value, number in items:
+                    self._require_unchanged(ready[number])
+                    yield value, first + number
             self.reading_seconds += feed.reading_seconds
             if not ready:
                 self._wait(4 * listing_seconds)
 
     def _is_complete(self, since: dict[Entry, float], now: float, entry: Entry) -> bool:
         """Objects appear whole. A file's time may be an old one that a copy has kept."""
-        return self.store.remote or now - since[entry] >= SETTLE_SECONDS
+        if self.store.remote:
+            return True
+        return now - since[entry] >= SETTLE_SECONDS and not self.store.service.has_writer(
+            entry.path
+        )
+
+    def _require_unchanged(self, entry: Entry) -> None:
+        """A slow consumer may come to a file long after it was found complete."""
+        with suppress(NotFound):
+            if not self.store.remote and self.store.stat(entry.path).size != entry.metadata.size:
+                raise _unfinished("it changed while the flow read it", entry.path)
+
+
+def _unfinished(cause: str, path: str) -> Changed:
+    fix = "Write a file under another name, and rename it once it is complete."
+    return Changed(cause, fix=fix, path=path)

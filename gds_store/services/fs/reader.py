@@ -12,7 +12,7 @@ from gds_store.errors import Changed
 from gds_store.plans import Extent, InFile, Plan, Plans, Request, Tuning
 from gds_store.ranges import Ranges
 from gds_store.services.contract import Reader
-from gds_store.services.fs import page_cache
+from gds_store.services.fs import leases, page_cache
 from gds_store.workers import io_depth
 
 # Up to here, asking the kernel what is cached costs more than a wrong guess.
@@ -37,6 +37,7 @@ class FileReader(Reader):
     def __init__(self, file: core.File) -> None:
         self.file = file
         self.size = file.size
+        self._unsynced = False
 
     def verify(self) -> None:
         self.file.verify()
@@ -55,6 +56,10 @@ class FileReader(Reader):
         now = os.fstat(self.file.fd)
         if (now.st_ctime_ns, now.st_size) != (stamp, self.size):
             return None
+        # Nothing is ever written back there, so a mapping's writes never change the times again.
+        if leases.is_in_memory(self.file.fd) and leases.has_writer(self.file.fd):
+            return None
+        self._unsynced = True
         return f"{now.st_ino}-{now.st_mtime_ns}-{stamp}"
 
     def close(self) -> None:
@@ -64,6 +69,12 @@ class FileReader(Reader):
         yield locate(self.file, request.ranges, request.tuning)
 
     def plans(self, request: Request) -> Plans:
+        if self._unsynced:
+            # These bytes will be kept under the tag. A write through a mapping changes the times
+            # only if its page is clean.
+            with suppress(OSError):
+                os.fdatasync(self.file.fd)
+            self._unsynced = False
         yield plan(self.file, request.ranges, request.tuning)
 
 
@@ -73,6 +84,10 @@ class GrowingReader(FileReader):
     def verify(self) -> None:
         if os.fstat(self.file.fd).st_size < self.size:
             raise Changed("the file was cut while it was read")
+
+    def catch_up(self) -> None:
+        self.file.refresh()
+        self.size = self.file.size
 
     def version_tag(self) -> str:
         return f"{GROWING}{self.file.inode}"

@@ -15,7 +15,7 @@ from gds_store.errors import AlreadyExists, Changed, InvalidPath, IsADirectory
 from gds_store.memory.host import Bytes
 from gds_store.plans import PIECE_BYTES
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
-from gds_store.services.fs import directories, drafts, syscalls
+from gds_store.services.fs import directories, drafts, leases, syscalls
 from gds_store.services.fs.reader import FileReader, GrowingReader
 from gds_store.services.fs.writer import FileAppender, FileWriter
 from gds_store.workers import check_cancelled
@@ -47,6 +47,16 @@ class FsService(Service):
 
     def identity(self, key: str) -> str:
         return f"file {os.path.realpath(self._path(key))}"
+
+    def credentials_tag(self) -> str:
+        return ""  # A cache belongs to one user.
+
+    def has_writer(self, key: str) -> bool:
+        with suppress(OSError):  # The read will say what is wrong.
+            flags = os.O_RDONLY | os.O_NONBLOCK
+            with closing(syscalls.Descriptor(self._path(key), flags)) as file:
+                return leases.has_writer(file.fd)
+        return False
 
     def stat(self, key: str) -> Metadata:
         return _metadata(os.stat(self._path(key)))

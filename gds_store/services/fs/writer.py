@@ -24,6 +24,7 @@ class FileWriter(Writer):
     def __init__(self, path: str, *, if_not_exists: bool, durable: bool) -> None:
         self._path = path
         self._replace = not if_not_exists
+        self._diverted = False
         self._durable = durable
         self._registration = Registration()
         old = _replaceable(path, if_not_exists)
@@ -38,6 +39,11 @@ class FileWriter(Writer):
 
     def descriptor(self) -> int:
         return self._draft.fd
+
+    def divert(self, key: str) -> bool:
+        self._path = os.path.join(os.path.dirname(self._path), key.rpartition("/")[2])
+        self._replace, self._diverted = False, True
+        return True
 
     def plan(self, offset: int, nbytes: int, tuning: Tuning) -> Plan:
         if nbytes >= _RESERVED_FROM_BYTES:
@@ -66,7 +72,12 @@ class FileWriter(Writer):
         syscalls.flush(self._draft.fd)
         check_cancelled()
         changed = directories.make(os.path.dirname(self._path))
-        self._draft.publish(self._path, replace=self._replace)
+        try:
+            self._draft.publish(self._path, replace=self._replace)
+        except Unsupported:  # Without hard links, the look that chose the name has to do.
+            if not self._diverted:
+                raise
+            self._draft.publish(self._path, replace=True)
         if self._durable:
             directories.sync(*changed)
 

@@ -52,7 +52,7 @@ class OpendalService(Service):
         self._source = source
         self._options = dict(options)
         self._limits: tuple[int, float] | None = None
-        self.call(lambda: (self._base, self._root))
+        self.call(lambda: (self._base, self._root, self._variables))
 
     def __repr__(self) -> str:
         return repr(redact(self._source)) if isinstance(self._source, str) else repr(self._source)
@@ -64,6 +64,7 @@ class OpendalService(Service):
         limited = copy.copy(self)
         limited._base, limited._limits = self._base, (attempts, timeout_seconds)
         vars(limited).update(_root=self._root, _keys=self._keys, _find_keys=self._find_keys)
+        vars(limited).update(_variables=self._variables)
         return limited
 
     @cached_property
@@ -105,6 +106,15 @@ class OpendalService(Service):
 
     def identity(self, key: str) -> str | None:
         return self._root and f"{self._root}/{key}"
+
+    @cached_property
+    def _variables(self) -> list[tuple[str, str]]:
+        return identities.cloud_variables()
+
+    def credentials_tag(self) -> str:
+        self._renew_keys()
+        settings = sorted({**self._options, **self._keys}.items())
+        return identities.credentials_tag(settings, self._variables)
 
     @cached_property
     def operator(self) -> opendal.Operator:

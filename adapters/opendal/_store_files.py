@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from collections.abc import Awaitable
+from typing import Any, Self
 
 from gds_store.errors import OutOfRange
 from gds_store.files import ReadFile, WriteFile
 from gds_store.memory.regions import Memory
 from gds_store.store.aio import offload
+from gds_store.store.endings import Moment
 
 from ._errors import translating
 from .file import AsyncFile, File, to_fill
@@ -94,8 +96,21 @@ class Writing(File):
         with translating:
             return self._file.write(data)
 
-    def _discard(self) -> None:
-        self._file.abandon()
+    def __enter__(self) -> Self:
+        self._file.__enter__()
+        return self
+
+    def _end(self, raised: bool) -> None:
+        with translating:
+            self._file.__exit__(Exception if raised else None)
+
+    def _close_during(self, error: BaseException | None) -> None:
+        with translating:
+            self._file.close_during(error)
+
+    def opened_at(self, moment: Moment) -> None:
+        """It was opened for a caller on another thread."""
+        self._file.opened = moment
 
 
 class Threaded(AsyncFile):
@@ -103,6 +118,17 @@ class Threaded(AsyncFile):
         super().__init__()
         self._file = file
 
+    async def __aenter__(self) -> Self:
+        self._file.__enter__()
+        return self
+
     async def _call(self, verb: str, *arguments: Any) -> Any:
         found = getattr(self._file, verb)
         return await offload(found, *arguments) if callable(found) else found
+
+
+async def threaded(started: Awaitable[File], opened: Moment) -> Threaded:
+    file = await started
+    if isinstance(file, Writing):
+        file.opened_at(opened)
+    return Threaded(file)
