@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from gds_store.formats.catalog import Entry
 from gds_store.formats.gathering import FEW_RUNS, Read
 from gds_store.formats.headers import Stored
 from gds_store.formats.picks import Picks, part_of
-from gds_store.formats.pieces import Pieces, Refile, detour
+from gds_store.formats.pieces import Pieces, Refile, detour, explaining
 from gds_store.formats.places import Place
 from gds_store.formats.selection import Selection, strides_of
 from gds_store.memory import host
@@ -24,7 +26,7 @@ from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import Memory, host_memory
 from gds_store.ranges import Int64s
 from gds_store.store.versions import OpenVersion
-from gds_store.workers import for_each
+from gds_store.workers import check_cancelled, for_each
 
 # How much is fetched at a time, and put together on the host for a GPU.
 SLAB_BYTES = 32 << 20
@@ -36,37 +38,62 @@ _Groups = list[tuple[int, Any]]
 
 
 class Grid(NamedTuple):
-    """The chunks that exist, sorted by their numbers in C order.
-
-    Attributes:
-        skipped: For each, the filters that were left out, as bits.
-    """
+    """The chunks that are known to exist, sorted by their numbers in C order."""
 
     chunk: tuple[int, ...]
     numbers: Int64s
     offsets: Int64s
     sizes: Int64s
-    skipped: Int64s
+
+
+class Owner(Protocol):
+    """The library that owns the format."""
+
+    def opened(
+        self, file: OpenVersion, chunks: Mapping[int, Any], detour: str | None
+    ) -> AbstractContextManager[Callable[[tuple[slice, ...]], Any]]:
+        """A function that reads a box of the array. `chunks` has bytes by their offsets."""
+
+
+class Codec(NamedTuple):
+    """How the fast path makes items of chunks.
+
+    Attributes:
+        fill: The value of the items of a missing chunk.
+        decode: Gives a chunk's items as bytes, or None to leave that chunk to the owner.
+            It is None itself if the chunks are not encoded.
+    """
+
+    fill: Any
+    decode: Callable[[Any], Any] | None
 
 
 class Chunked(Pieces):
-    """`decode` takes a chunk's bytes and its `skipped`. It is None if they are not encoded."""
+    """An array in chunks. Without a codec its owner reads them all, for the reason `why`."""
 
     def __init__(
         self,
         file: OpenVersion,
         stored: Stored,
         grid: Grid,
-        fill: np.ndarray[Any, Any],
-        decode: Callable[[Any, int], Any] | None,
+        codec: Codec | None,
+        owner: Owner,
+        why: str,
     ) -> None:
         self.file, self.stored, self._grid = file, stored, grid
-        self._fill, self._decode = fill, decode
+        self._codec, self._owner, self._why = codec, owner, why
         self.chunk, self.offsets = grid.chunk, grid.offsets
         self._chunk = Stored(0, stored.dtype, grid.chunk)
         self._counts = [-(-n // c) for n, c in zip(stored.shape, grid.chunk, strict=True)]
         self._edges = [np.arange(n) * c for n, c in zip(self._counts, grid.chunk, strict=True)]
         self.weights = np.array(strides_of(self._counts, 1))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_explaining"}
+
+    @functools.cached_property
+    def _explaining(self) -> OpenVersion:
+        return explaining(self.file, self._why)
 
     def refiled(self, change: Refile) -> Self:
         twin = copy.copy(self)
@@ -75,17 +102,17 @@ class Chunked(Pieces):
 
     def reads(self, picks: Picks, place: Place) -> list[Read]:
         base, keys = self._keys(picks)
-        if self._decode is None and self._is_worth_ranges(picks, place, base, keys):
+        is_plain = self._codec and not self._codec.decode
+        if is_plain and self._is_worth_ranges(picks, place, base, keys):
             unchunked: Any = _Unchunked(self)
             return [Read(Entry(unchunked, self.stored), picks.selection(self.stored), place)]
-        why = detour(self.file, place, "the chunks are decoded or put together on the host")
+        why = "the chunks are decoded or put together on the host" if self._codec else self._why
+        staged = detour(self.file, place, why)
         memory, lengths = borrow(place.flat, writable=True), picks.lengths
         if device_of(place.flat) == "cpu":
             memory.wait()
             view: Any = memory.regions[0].views[0]
-            self._assemble(
-                picks, np.ndarray(lengths, place.dtype, view, place.start, place.strides), why
-            )
+            self.assemble(picks, np.ndarray(lengths, place.dtype, view, place.start, place.strides))
             return []
         for first, count in self._slabs(picks, keys):
             some = picks.only(0, range(first, first + count)) if lengths else picks
@@ -94,7 +121,7 @@ class Chunked(Pieces):
                 place.dtype,
                 host.empty(math.prod(some.lengths) * place.dtype.itemsize),
             )
-            self._assemble(some, out, why)
+            self.assemble(some, out, staged)
             (part_of(place, lengths, 0, first, count) if lengths else place).put(out)
         return []
 
@@ -145,37 +172,73 @@ class Chunked(Pieces):
                 yield first, end - first
                 first = end
 
-    def _assemble(self, picks: Picks, out: np.ndarray[Any, Any], why: str | None) -> None:
+    def assemble(self, picks: Picks, out: np.ndarray[Any, Any], staged: str | None = None) -> None:
+        """Fill an array on the host. `staged` says why, if its items are meant for a GPU."""
         (base, keys), grid = self._keys(picks), self._grid
+        file = self.file if staged or self._codec else self._explaining
         tasks = itertools.product(*keys)
         while some := list(itertools.islice(tasks, max(SLAB_BYTES // self._chunk.nbytes, 1))):
             numbers = np.array([base + sum(key for key, _ in task) for task in some])
             rows = self.find(numbers)
-            present = rows[rows != _MISSING]
-            block = host.empty(int(grid.sizes[present].sum()))
-            memory = host_memory(block.data)
-            self.file.read_ranges(grid.offsets[present], grid.sizes[present], memory, why)
-            datas = iter(np.split(block, grid.sizes[present].cumsum()[:-1]))
+            offsets, sizes = (column[rows[rows != _MISSING]] for column in grid[2:])
+            block = host.empty(int(sizes.sum()))
+            file.read_ranges(offsets, sizes, host_memory(block.data), staged)
+            datas = np.split(block, sizes.cumsum()[:-1])
+            if not self._codec:
+                chunks = dict(zip(offsets.tolist(), datas, strict=False))
+                self._ask_owner(picks, out, some, chunks, staged)
+                continue
+            each = iter(datas)
             jobs = [
-                (task, number, row, None if row == _MISSING else next(datas))
+                (task, number, None if row == _MISSING else next(each))
                 for task, number, row in zip(some, numbers, rows, strict=True)
             ]
-            workers = min(len(jobs), system.cores()) if self._decode else 1
-            for_each(lambda job: self._place(picks, out, *job), jobs, workers)
+            if undecoded := self._decode(self._codec, picks, out, jobs):
+                self._ask_owner(picks, out, undecoded, {}, staged)
 
-    def _place(self, picks: Picks, out: Any, task: Any, number: int, row: int, data: Any) -> None:
-        index: list[Any] = []
-        for axis, (_, places) in enumerate(task):
-            is_slice = picks.moves[axis].table is None
-            index.append(slice(places[0], places[-1] + 1) if is_slice else places)
-            picks = picks.only(axis, places)
-        if data is None:
-            out[*index, ...] = self._fill
-            return
-        if self._decode:
-            data = self._decode(data, int(self._grid.skipped[row]))
-        origin = np.array(np.unravel_index(number, self._counts)) * self.chunk
-        out[*index, ...] = _items(data, picks.selection(self._chunk, origin))
+    def _decode(self, codec: Codec, picks: Picks, out: Any, jobs: list[Any]) -> list[Any]:
+        """Returns the tasks whose chunks the codec has left."""
+        undecoded = []
+
+        def place(task: Any, number: int, data: Any) -> None:
+            index, within = _narrowed(picks, task)
+            if data is None:
+                out[index] = codec.fill
+            elif codec.decode and (data := codec.decode(data)) is None:
+                undecoded.append(task)
+            else:
+                origin = np.array(np.unravel_index(number, self._counts)) * self.chunk
+                out[index] = _items(data, within.selection(self._chunk, origin))
+
+        workers = min(len(jobs), system.cores()) if codec.decode else 1
+        for_each(lambda job: place(*job), jobs, workers)
+        return undecoded
+
+    def _ask_owner(
+        self, picks: Picks, out: Any, tasks: list[Any], chunks: dict[int, Any], staged: str | None
+    ) -> None:
+        file, why = (self.file, self._why) if staged else (self._explaining, None)
+        with self._owner.opened(file, chunks, why) as read:
+            for task in tasks:
+                check_cancelled()
+                index, within = _narrowed(picks, task)
+                low, high = within.bounds()
+                box = read(tuple(map(slice, low.tolist(), (high + 1).tolist())))
+                # Objects cannot be viewed as bytes, so their numbers are picked instead.
+                items = np.arange(box.size) if box.dtype.hasobject else np.ascontiguousarray(box)
+                selection = within.selection(Stored(0, items.dtype, box.shape), low)
+                found = _items(items.reshape(-1).view(np.uint8), selection)
+                out[index] = box.reshape(-1)[found, ...] if box.dtype.hasobject else found
+
+
+def _narrowed(picks: Picks, task: Any) -> tuple[tuple[Any, ...], Picks]:
+    """Where the items of one chunk go in the result, and which they are."""
+    index: list[Any] = []
+    for axis, (_, places) in enumerate(task):
+        is_slice = picks.moves[axis].table is None
+        index.append(slice(places[0], places[-1] + 1) if is_slice else places)
+        picks = picks.only(axis, places)
+    return (*index, ...), picks
 
 
 def _items(data: Any, selection: Selection) -> np.ndarray[Any, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import re
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 from gds_store.errors import FormatError
@@ -32,6 +33,45 @@ _IMPOSTORS = {
     rb"GGUF": ("it is a GGUF file", "Use the model's safetensors."),
     rb"\x1f\x8b|\x28\xb5\x2f\xfd": ("it is compressed as a whole", "Decompress it first."),
 }
+# Each is long enough that raw items are most unlikely to begin so.
+_SIGNATURES = {
+    rb"CDF[\x01\x02\x05]": "classic NetCDF",
+    rb"PAR1|ARROW1": "a table",
+    rb"GGUF": "a GGUF file",
+    rb"GRIB": "a GRIB file",
+    rb"SIMPLE  =": "a FITS file",
+    rb"MATLAB \d": "a file of MATLAB's",
+    rb"\x89PNG|II[*+]\0|MM\0[*+]|\xff\xd8\xff[\xdb\xe0\xe1]|.{128}DICM": "an image",
+    rb"RIFF.{4}WAVE|fLaC": "a sound file",
+    rb".{257}ustar": "a tar archive",
+    rb"\x80\x02\x8a\x0a\x6c\xfc|\x80[\x04\x05]\x95.{4}\0{4}|\x80[\x02-\x05]cnumpy": "a pickle",
+    rb"\x1f\x8b\x08[\0-\x1f]|\x28\xb5\x2f\xfd|\x04\x22\x4d\x18|\xfd7zXZ|BZh\d1AY": "compressed",
+    rb"version https://\S*git-lfs": "a Git LFS pointer",
+    rb"(\xef\xbb\xbf)?\s*<(?i:!doctype|html|\?xml)": "an HTML or XML page",
+}
+_FORMATS = {"safetensors": "safetensors", "npy": "a .npy file", "zip": "a zip archive"}
+# HDF5 may begin at any power of two. Looking further would cost a raw file a request for each.
+_USER_BLOCK_BYTES = 64 << 10
+
+
+def require_raw(read: Callable[[int, int], bytes], *, fix: str) -> None:
+    """Raises `FormatError` if a file has a known header, which would be taken for items.
+
+    `read` takes an offset and a count, and stops at the end of the file.
+    """
+    head = read(0, _USER_BLOCK_BYTES + len(HDF5_SIGNATURE))
+    found = [what for pattern, what in _SIGNATURES.items() if re.match(pattern, head, re.DOTALL)]
+    if kind := format_of(head):
+        found = [_FORMATS[kind]]
+    elif any(head.startswith(HDF5_SIGNATURE, start) for start in hdf5_starts(len(head))):
+        found = ["an HDF5 file"]
+    if found:
+        raise FormatError(f"it is {found[0]}, and not raw items", fix=fix)
+
+
+def hdf5_starts(size: int) -> list[int]:
+    """Where HDF5 data may begin in a file, as a block of the user's may precede it."""
+    return [0, *(1 << power for power in range(9, size.bit_length()))]
 
 
 def format_of(head: bytes) -> Format | None:

@@ -1,184 +1,203 @@
-"""Where a dataset of an HDF5 or NetCDF-4 file lies, as h5py tells, and how its chunks decode."""
+"""Opens a dataset of an HDF5 or NetCDF-4 file, and decides who reads it.
+
+The fast path takes items that HDF5 would not convert, if they are contiguous, or in chunks with no
+filters but shuffle and gzip. h5py reads all else.
+"""
 
 from __future__ import annotations
 
 import array
-import io
 import math
-import warnings
+import posixpath
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from gds_store.errors import FormatError, StoreError, Unsupported
-from gds_store.extras import need
+from gds_store.errors import FormatError, Operation, StoreError, Unsupported
+from gds_store.formats import cf, netcdf
+from gds_store.formats import hdf5_links as links
 from gds_store.formats.catalog import Entry
-from gds_store.formats.chunked import Chunked, Grid
-from gds_store.formats.cursor import Cursor, heads
-from gds_store.formats.detection import HDF5_SIGNATURE
-from gds_store.formats.headers import Stored, checked_shape, listed, truncated
+from gds_store.formats.chunked import Chunked, Codec, Grid
+from gds_store.formats.detection import HDF5_SIGNATURE, HEAD_BYTES, hdf5_starts
+from gds_store.formats.hdf5_reader import H5PY_ERRORS, H5pyReader, Source, import_h5py, translating
+from gds_store.formats.headers import Stored, checked_shape, listed
 from gds_store.formats.pieces import Pieces
-from gds_store.formats.selection import offsets_of, strides_of
+from gds_store.formats.selection import strides_of
 from gds_store.ranges import Int64s
 from gds_store.store.versions import OpenVersion
 
 _DEFLATE, _SHUFFLE = 1, 2
-_CHILDREN = 64  # for which a node of the tree has room, unless its writer chose otherwise
-_MAX_CHUNK_BYTES = 1 << 32  # the format's own limit, before HDF5 2.0
-# NetCDF keeps a blank dataset for each dimension, and renames a variable that has the same name.
-_BLANK, _RENAMED = b"This is a netCDF dimension but not", "_nc4_non_coord_"
+_OUR_FILTERS: tuple[list[int], ...] = [], [_DEFLATE], [_SHUFFLE], [_SHUFFLE, _DEFLATE]
+_BOX_BYTES = 1 << 20  # The most that h5py is asked for at once, of a dataset without chunks.
 
 
 def start_of(file: OpenVersion) -> int | None:
     """Where the HDF5 data begins, which a block of the user's may precede, as MATLAB's does."""
-    for start in (0, *(1 << power for power in range(9, file.size.bit_length()))):
+    for start in hdf5_starts(file.size):
         if file.read(start, len(HDF5_SIGNATURE)) == HDF5_SIGNATURE:
             return start
     return None
 
 
-def open_dataset(file: OpenVersion, start: int, name: str | None) -> Entry | Pieces:
-    h5py = _h5py()
+def open_dataset(
+    file: OpenVersion, start: int, name: str | None, mask_and_scale: bool, depth: int = 0
+) -> Entry | Pieces:
+    """`depth` counts the external links that have led to this file."""
     with (
-        _translating("the HDF5 file is truncated or damaged"),
-        h5py.File(_Source(file, start)) as root,
+        translating("the HDF5 file is truncated or damaged", file.path),
+        import_h5py().File(Source(file, start)) as root,
     ):
-        dataset = _dataset(h5py, root, name)
-        plist, dtype = dataset.id.get_create_plist(), _dtype(h5py, dataset)
-        if dataset.is_virtual or dataset.external:
-            raise Unsupported(
-                f"the data of {dataset.name!r} lies in other files", fix="Open those."
-            )
-        if scaling := sorted({"scale_factor", "add_offset", "_Unsigned"} & set(dataset.attrs)):
-            message = f"{dataset.name!r} gives its stored values, without its {listed(scaling)}"
-            warnings.warn(message, stacklevel=2)
-        stored = Stored(0, dtype, checked_shape(dataset.shape, dtype.itemsize))
-        if not stored.nbytes:
-            return Entry(file, stored)
-        if dataset.chunks is None and (offset := dataset.id.get_offset()) is not None:
-            if (end := start + offset + stored.nbytes) > file.size:
-                raise truncated("its data", end, file.size)
-            return Entry(file, stored._replace(offset=start + offset))
-        fill = np.array(dataset.fillvalue, dtype)
-        if dataset.chunks is None:
-            # It was never written, or is so small that it lies in its header.
-            is_compact = plist.get_layout() == h5py.h5d.COMPACT
-            return _Held(file, stored, dataset[...] if is_compact else fill)
-        filters = tuple(plist.get_filter(i)[:3] for i in range(plist.get_nfilters()))
-        for code, *_ in filters:
-            if not h5py.h5z.filter_avail(code):
-                fix = "Import the package that has it, such as hdf5plugin."
-                raise Unsupported(f"{dataset.name!r} needs the HDF5 filter {code}", fix=fix)
-        codec = _Codec(dtype, dataset.chunks, fill, filters, file.path)
-        grid = _grid(dataset, start, file.size, codec)
-        return Chunked(file, stored, grid, fill, codec.decode if filters else None)
-
-
-def _h5py() -> Any:
-    return need("h5py", "reading HDF5", "hdf5")
-
-
-class _Source(Cursor):
-    """h5py walks the tree of a dataset's chunks node by node, which would be a request for each.
-
-    So when it reads a branch, what look like that one's children are fetched in one batch.
-    """
-
-    def __init__(self, file: OpenVersion, start: int) -> None:
-        super().__init__(file, start)
-        self._nodes: dict[int, bytes] = {}
-
-    def read(self, nbytes: int | None = -1, /) -> bytes:
-        offset = self.tell()
-        if len(node := self._nodes.pop(offset, b"")) == nbytes:
-            self.seek(offset + len(node))
-        else:
-            node = super().read(nbytes)
-        # A signature, the kind of tree, the level, a count, two siblings; then keys and children.
-        if node.startswith(b"TREE\1") and len(node) > 24 and node[5]:
-            words = np.frombuffer(node, "<i8", len(node) // 8)[3:]
-            step = (len(words) + 1) // (_CHILDREN + 1) or 1
-            children = words[step - 1 :: step][: int.from_bytes(node[6:8], "little")]
-            children = children[(children >= 0) & (children <= self.size - len(node))]
-            found = heads(self.file, self.start + children, np.full(len(children), len(node)))
-            self._nodes.update(zip(children.tolist(), found, strict=True))
-        return node
-
-
-class _Refusal(Exception):
-    """Carries an error of ours past the translation of h5py's."""
-
-
-def _dataset(h5py: Any, root: Any, name: str | None) -> Any:
-    def is_array(item: Any) -> bool:
-        if not isinstance(item, h5py.Dataset):
-            return False
-        note = item.attrs.get("NAME")
-        return not (isinstance(note, bytes) and note.startswith(_BLANK))
-
-    def names() -> list[str]:
-        found: list[str] = []
-        root.visititems(lambda key, item: found.append(key) if is_array(item) else None)
-        return [key.replace(_RENAMED, "") for key in found]
-
+        names = links.names(root) if name is None else [name]
+        found = links.find(root, names[0]) if len(names) == 1 else None
+        if isinstance(found, links.Found):
+            source = _source(file, start, root, found)
+            attributes = _attributes(found.dataset) if mask_and_scale else {}
+            decoding = cf.decoding_of(source.stored.dtype, attributes)
+            return cf.Decoded(source, decoding) if decoding else source
+        if not found and name is not None:
+            names = links.names(root)
+    if found:
+        return _follow(file, found, mask_and_scale, depth + 1)
     if name is None:
-        if len(found := names()) != 1:
-            message = f"name must say which array to open; the file has {listed(found)}"
-            raise _Refusal(ValueError(message))
-        (name,) = found
-    item = root
-    for step in filter(None, name.split("/")):
-        is_group = isinstance(item, h5py.Group)
-        key = _RENAMED + step if is_group and _RENAMED + step in item else step
-        link = item.get(key, getlink=True) if is_group else None
-        if isinstance(link, h5py.ExternalLink):
-            raise Unsupported(f"{name!r} is a link into {link.filename!r}", fix="Open that file.")
-        item = None if link is None else item.get(key)
-    if not is_array(item):
-        raise _Refusal(KeyError(f"the file lacks an array {name!r}; it has {listed(names())}"))
-    return item
+        raise ValueError(f"name must say which array to open; the file has {listed(names)}")
+    raise KeyError(f"{file.path!r} lacks an array {name!r}; it has {listed(names)}")
 
 
-def _dtype(h5py: Any, dataset: Any) -> np.dtype[Any]:
-    """Only if its items are in the file as they are in NumPy."""
-    dtype = dataset.dtype
-    is_plain = not (dtype.hasobject or dtype.shape or dataset.shape is None)
-    if not is_plain or (dtype.kind in "iufS" and not _is_same_type(h5py, dataset)):
-        cause = f"{dataset.name!r} holds {dtype}, whose items do not lie in the file as in an array"
+def _follow(
+    file: OpenVersion, link: links.Elsewhere, mask_and_scale: bool, depth: int
+) -> Entry | Pieces:
+    """A file's contents never lead out of its store."""
+    path = posixpath.normpath(posixpath.join(posixpath.dirname(file.path), link.file))
+    if path.split("/")[0] in ("", ".."):
+        cause = f"the name is a link to {link.name!r} in {link.file!r}, which is outside the store"
+        raise Unsupported(cause, fix="Open that file.")
+    if depth > links.MAX_LINKS:
+        raise FormatError(f"the name leads through more than {links.MAX_LINKS} external links")
+    with (
+        Operation("open_array", path),
+        closing(OpenVersion(file.store, path, lasting=True, head_bytes=HEAD_BYTES)) as other,
+    ):
+        if (start := start_of(other)) is None:
+            raise FormatError(f"{file.path!r} has a link into this file, which is not HDF5")
+        return open_dataset(other, start, link.name, mask_and_scale, depth)
+
+
+def _attributes(dataset: Any) -> dict[str, Any]:
+    """Those of CF, as NetCDF gives them."""
+    found = {}
+    for name in filter(dataset.attrs.__contains__, cf.ATTRIBUTES):
+        value = dataset.attrs[name]
+        if isinstance(value, import_h5py().Empty):
+            value = np.empty(0, value.dtype)
+        if (value := np.ravel(value)).dtype.kind in "SUO":
+            parts = value.tolist()
+            value = "".join(p.decode("latin-1") if type(p) is bytes else str(p) for p in parts)
+        found[name] = value
+    return found
+
+
+def _source(file: OpenVersion, start: int, root: Any, found: links.Found) -> Entry | Pieces:
+    h5py, dataset = import_h5py(), found.dataset
+    if not links.stays_inside(root, dataset):
+        cause = f"the data of {dataset.name!r} lies in other files"
+        raise Unsupported(cause, fix="Open those, as a list if they follow one another.")
+    items, shape = _dtype(dataset), netcdf.shape_of(root, dataset)
+    # This drops h5py's notes on the dtype, such as an enum's names.
+    dtype = items.base if items.base.names or items.hasobject else np.dtype(items.base.str)
+    stored = Stored(0, dtype, checked_shape(shape + items.shape, dtype.itemsize))
+    plist = dataset.id.get_create_plist()
+    filters = [plist.get_filter(i) for i in range(plist.get_nfilters())]
+    is_short = shape != dataset.shape
+
+    why = None
+    if is_short:
+        why = "the variable is shorter than its dimension"
+    elif items.hasobject or items.shape or not _is_unconverted(dataset):
+        why = "HDF5 converts its items"
+    elif not stored.nbytes:
+        return Entry(file, stored)
+    elif dataset.chunks is None:
+        offset = dataset.id.get_offset() if plist.get_layout() == h5py.h5d.CONTIGUOUS else None
+        if offset is not None and start + offset + stored.nbytes <= file.size:
+            return Entry(file, stored._replace(offset=start + offset))
+        why = "the dataset is compact, virtual or unwritten"
+
+    chunk = dataset.chunks + items.shape if dataset.chunks else _box(stored)
+    grid, codec = Grid(chunk, *np.empty((3, 0), np.int64)), None
+    if dataset.chunks and not items.hasobject:
+        try:
+            grid, skips = _grid(dataset, stored, chunk, start, file.size)
+            if not (why := why or _obstacle(stored, grid, filters, skips)):
+                codec = _codec(dataset, stored, grid, [code for code, *_ in filters])
+        except StoreError:
+            raise
+        except H5PY_ERRORS:  # Whether that is damage shows when h5py reads the data.
+            why = "its chunks cannot be listed"
+    padding = netcdf.padding_of(dataset) if is_short else None
+    reader = H5pyReader(start, found.path, [code for code, *_ in filters], padding)
+    why = f"h5py reads it on the host, as {why or 'a chunk is not as expected'}"
+    return Chunked(file, stored, grid, codec, reader, why)
+
+
+def _dtype(dataset: Any) -> np.dtype[Any]:
+    if dataset.shape is None:
+        raise Unsupported(f"{dataset.name!r} has no shape, and so holds no array")
+    if dataset.id.get_type().detect_class(import_h5py().h5t.REFERENCE):
+        cause = f"{dataset.name!r} holds references, which mean nothing outside their open file"
         raise Unsupported(cause, fix="Read it with h5py.")
-    return dtype if dtype.names else np.dtype(dtype.str)  # type: ignore[no-any-return]
+    try:
+        dtype: np.dtype[Any] = dataset.dtype
+    except (TypeError, ValueError) as error:
+        raise Unsupported(f"h5py has no dtype for {dataset.name!r} ({error})") from error
+    if _overlaps(dtype):  # h5py widens a short float in place, and then overruns its buffer.
+        raise Unsupported(f"h5py has no dtype for {dataset.name!r}, as its fields would overlap")
+    return dtype
 
 
-def _is_same_type(h5py: Any, dataset: Any) -> bool:
-    kind = dataset.id.get_type()
-    if isinstance(kind, h5py.h5t.TypeStringID):
-        return bool(kind.get_strpad() != h5py.h5t.STR_SPACEPAD)
-    if isinstance(kind, h5py.h5t.TypeFloatID):
-        return bool(kind == h5py.h5t.py_create(dataset.dtype))
-    return (
-        not isinstance(kind, h5py.h5t.TypeIntegerID) or kind.get_precision() == 8 * kind.get_size()
-    )
+def _overlaps(dtype: np.dtype[Any]) -> bool:
+    end = 0
+    for field, offset, *_ in sorted((dtype.base.fields or {}).values(), key=lambda f: f[1]):
+        if offset < end or _overlaps(field):
+            return True
+        end = offset + field.itemsize
+    return False
 
 
-def _grid(dataset: Any, start: int, file_bytes: int, codec: _Codec) -> Grid:
-    if codec.nbytes > _MAX_CHUNK_BYTES:
-        raise FormatError(f"a chunk has {codec.nbytes} bytes, past the limit of {_MAX_CHUNK_BYTES}")
-    facts, chunk = array.array("q"), dataset.chunks
+def _is_unconverted(dataset: Any) -> bool:
+    """Whether its items lie in the file as h5py gives them."""
+    h5t, kind = import_h5py().h5t, dataset.id.get_type()
+    if dataset.dtype.kind in "iu" and kind.get_class() == h5t.ENUM:
+        kind = kind.get_super()
+    return bool(kind == h5t.py_create(dataset.dtype))
+
+
+def _box(stored: Stored) -> tuple[int, ...]:
+    """The shape of the parts in which h5py reads a dataset that has no chunks."""
+    room, box = _BOX_BYTES // stored.dtype.itemsize, list[int]()
+    for length in reversed(stored.shape):
+        box.insert(0, max(min(length, room), 1))
+        room //= box[0]
+    return tuple(box)
+
+
+def _grid(
+    dataset: Any, stored: Stored, chunk: tuple[int, ...], start: int, file_bytes: int
+) -> tuple[Grid, bool]:
+    """Also whether any chunk skips a filter."""
+    facts, axes = array.array("q"), dataset.ndim
     dataset.id.chunk_iter(lambda c: facts.extend((c.byte_offset, c.size, c.filter_mask, *c[0])))
-    table = np.array(facts).reshape(-1, 3 + len(chunk))
+    table = np.array(facts).reshape(-1, 3 + axes)
     table[:, 3:] = _origins(dataset, table[:, 3:])
     table = table[(table[:, 3:] < dataset.shape).all(axis=1)]  # It may have been shrunk.
-    counts = [-(-n // c) for n, c in zip(dataset.shape, chunk, strict=True)]
-    numbers = table[:, 3:] // chunk @ strides_of(counts, 1)
+    counts = [-(-n // c) for n, c in zip(stored.shape, chunk, strict=True)]
+    numbers = table[:, 3:] // chunk[:axes] @ strides_of(counts, 1)[:axes]
     offsets, sizes, skipped = table[order := numbers.argsort(), :3].T
-    if (end := start + int((offsets + sizes).max(initial=0))) > file_bytes:
-        raise truncated("its data", end, file_bytes)
-    if not codec.filters and (sizes != codec.nbytes).any():
-        raise FormatError(f"a chunk does not have the {codec.nbytes} bytes that its shape needs")
-    return Grid(chunk, numbers[order], start + offsets, sizes, skipped)
+    if (offsets > file_bytes - start - sizes).any() or not np.diff(numbers[order]).all():
+        raise ValueError("the chunks lie outside the file, or one is listed twice")
+    return Grid(chunk, numbers[order], start + offsets, sizes), bool(skipped.any())
 
 
 def _origins(dataset: Any, told: Int64s) -> Int64s:
@@ -204,82 +223,51 @@ def _origins(dataset: Any, told: Int64s) -> Int64s:
     return found
 
 
-class _Held(Pieces):
-    """Its values, or the one that they all have, are in memory."""
-
-    def __init__(self, file: OpenVersion, stored: Stored, values: np.ndarray[Any, Any]) -> None:
-        self.file, self.stored, self.values = file, stored, values
-
-    def refiled(self, change: Any) -> _Held:
-        return _Held(change(self.file), self.stored, self.values)
-
-    def reads(self, picks: Any, place: Any) -> list[Any]:
-        if self.values.ndim:
-            _, axes, dtype, _ = selection = picks.selection(self.stored)
-            found = self.values.reshape(-1)[offsets_of(selection.offset, axes) // dtype.itemsize]
-            place.put(found.reshape(picks.lengths))
-        else:
-            place.put(np.broadcast_to(self.values, picks.lengths))
-        return []
+def _obstacle(stored: Stored, grid: Grid, filters: list[Any], skips: bool) -> str | None:
+    """Why the fast path does not take these chunks."""
+    codes = [code for code, *_ in filters]
+    shuffles = {values for code, _, values, _ in filters if code == _SHUFFLE}
+    if codes not in _OUR_FILTERS or shuffles - {(stored.dtype.itemsize,)}:
+        return f"it has the filters {codes}"
+    if skips:
+        return "some chunks skip a filter"
+    is_full_size = grid.sizes == math.prod(grid.chunk) * stored.dtype.itemsize
+    if not filters:
+        return None if is_full_size.all() else "a chunk has an odd size"
+    # A writer may leave the chunks at the edges unfiltered, and h5py does not tell whether it has.
+    ends = (_coordinates(stored, grid, grid.numbers[is_full_size]) + 1) * grid.chunk
+    return "the chunks at its edges may be unfiltered" if (ends > stored.shape).any() else None
 
 
-class _Codec(NamedTuple):
-    dtype: np.dtype[Any]
-    chunk: tuple[int, ...]
-    fill: np.ndarray[Any, Any]
-    filters: tuple[tuple[int, int, tuple[int, ...]], ...]
-    path: str
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.chunk) * self.dtype.itemsize
-
-    def decode(self, data: Any, skipped: int) -> Any:
-        """The usual filters are undone here, on any number of threads. h5py works on one."""
-        codes = [code for bit, (code, *_) in enumerate(self.filters) if not skipped >> bit & 1]
-        with _translating("a chunk is damaged", self.path):
-            if codes not in ([], [_DEFLATE], [_SHUFFLE], [_SHUFFLE, _DEFLATE]):
-                return self._by_h5py(data, skipped)
-            if _DEFLATE in codes:
-                data = (stream := zlib.decompressobj()).decompress(data, self.nbytes + 1)
-                if not stream.eof:
-                    raise ValueError("it ends early, or is too long")
-            if len(data) != self.nbytes:
-                raise ValueError(f"it has {len(data)} bytes, and needs {self.nbytes}")
-        if _SHUFFLE not in codes:
-            return data
-        planes = np.frombuffer(data, np.uint8).reshape(self.dtype.itemsize, -1)
-        return np.stack(list(planes), axis=1)
-
-    def _by_h5py(self, data: Any, skipped: int) -> Any:
-        """It is made the one chunk of a dataset in memory."""
-        h5py = _h5py()
-        plist = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-        for spec in self.filters:
-            plist.set_filter(*spec)
-        layout = {"chunks": self.chunk, "dcpl": plist, "fillvalue": self.fill}
-        with h5py.File(image := io.BytesIO(), "w") as root:
-            dataset = root.create_dataset("chunk", self.chunk, self.dtype, **layout)
-            dataset.id.write_direct_chunk((0,) * len(self.chunk), data, skipped)
-        with h5py.File(image) as root:
-            return root["chunk"][...]
+def _coordinates(stored: Stored, grid: Grid, numbers: Int64s) -> Int64s:
+    """Of chunks in the grid, a row for each."""
+    counts = [-(-n // c) for n, c in zip(stored.shape, grid.chunk, strict=True)]
+    return numbers[:, None] // strides_of(counts, 1) % counts
 
 
-@contextmanager
-def _translating(cause: str, path: str | None = None) -> Iterator[None]:
-    try:
-        yield
-    except _Refusal as refusal:
-        raise refusal.args[0] from None
-    except StoreError:
-        raise
-    except (
-        OSError,
-        KeyError,
-        ValueError,
-        TypeError,
-        RuntimeError,
-        OverflowError,
-        zlib.error,
-    ) as error:
-        raise FormatError(f"{cause} ({str(error)[:200]})", path=path) from error
+def _codec(dataset: Any, stored: Stored, grid: Grid, codes: list[int]) -> Codec:
+    fill, count = None, len(grid.numbers)
+    if count < math.prod(-(-n // c) for n, c in zip(stored.shape, grid.chunk, strict=True)):
+        # Whether it is the fill value depends on other settings, so h5py reads one such item.
+        missing = np.append(np.flatnonzero(grid.numbers != np.arange(count)), count)[:1]
+        (origin,) = (_coordinates(stored, grid, missing) * grid.chunk).tolist()
+        fill = dataset[*(slice(at, at + 1) for at in origin)].reshape(())
+    item_bytes = stored.dtype.itemsize
+    decode = partial(_decode, codes, math.prod(grid.chunk) * item_bytes, item_bytes)
+    return Codec(fill, decode if codes else None)
+
+
+def _decode(codes: list[int], nbytes: int, item_bytes: int, data: Any) -> Any:
+    """It runs on any number of threads, where h5py works on one."""
+    if _DEFLATE in codes:
+        try:
+            data = (stream := zlib.decompressobj()).decompress(data, nbytes + 1)
+        except zlib.error:
+            return None
+        if not stream.eof:
+            return None
+    if len(data) != nbytes:
+        return None
+    if _SHUFFLE not in codes:
+        return data
+    return np.stack(list(np.frombuffer(data, np.uint8).reshape(item_bytes, -1)), axis=1)

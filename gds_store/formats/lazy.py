@@ -10,6 +10,7 @@ import numpy as np
 
 from gds_store.extras import need
 from gds_store.formats.catalog import Entry
+from gds_store.formats.chunked import Chunked
 from gds_store.formats.filling import fill, read_into
 from gds_store.formats.gathering import Read, carry_out
 from gds_store.formats.picks import Picks
@@ -53,7 +54,8 @@ class LazyArray:
     def dtype(self) -> DType:
         """In NumPy's terms whatever the framework, and in this machine's byte order."""
         dtype = self._entry.stored.dtype
-        return dtype if dtype.isnative else dtype.newbyteorder("=")
+        # `isnative` overlooks a record's fields that are arrays.
+        return dtype if dtype.isnative and not dtype.names else dtype.newbyteorder("=")
 
     @property
     def ndim(self) -> int:
@@ -70,10 +72,16 @@ class LazyArray:
     def __getitem__(self, index: Any) -> Array:
         maker, selection = Maker(self._device, self._framework), select(self._entry.stored, index)
         kind = maker.kind(self._entry.stored._replace(dtype=self.dtype))
-        whole = self._entry.stored if index is ... else None
-        place = maker.empty_for(whole, kind) if whole else maker.empty(kind, selection.shape)
-        carry_out(self._reads(index, selection, place))
-        array = maker.finish(place, kind, selection.shape)
+        if isinstance(self._entry, Chunked) and kind.dtype.hasobject:
+            array = np.empty(selection.shape, kind.dtype)
+            if array.size:
+                picks = Picks.of(self.shape, index)
+                self._entry.assemble(picks, array.reshape(picks.lengths))
+        else:
+            whole = self._entry.stored if index is ... else None
+            place = maker.empty_for(whole, kind) if whole else maker.empty(kind, selection.shape)
+            carry_out(self._reads(index, selection, place))
+            array = maker.finish(place, kind, selection.shape)
         terms = index if isinstance(index, tuple) else (index,)
         is_item = maker.is_numpy and not array.shape and not any(term is ... for term in terms)
         return array[()] if is_item else array
@@ -100,6 +108,8 @@ class LazyArray:
 
     def _read_into(self, index: Any, out: Array) -> None:
         """Fill an array that has `dtype`, and the shape of what the index selects."""
+        if self.dtype.hasobject:
+            raise TypeError("items of varying length can only be read by indexing, into NumPy")
         if isinstance(self._entry, Entry):
             fill([read_into(self._entry, index, out)])
         else:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import warnings
 from contextlib import closing
 from typing import Any, Literal
 
@@ -12,7 +11,7 @@ from gds_store import checks
 from gds_store.errors import FormatError, Operation, Unsupported
 from gds_store.formats import hdf5
 from gds_store.formats.catalog import Catalog, Entry, with_catalog
-from gds_store.formats.detection import HEAD_BYTES, format_of
+from gds_store.formats.detection import require_raw
 from gds_store.formats.headers import Stored, checked_shape, listed, truncated
 from gds_store.formats.lazy import LazyArray
 from gds_store.formats.pieces import Joined, Pieces
@@ -29,7 +28,8 @@ def open_array(
     name: str | None = None,
     dtype: Any = None,
     shape: int | tuple[int, ...] | None = None,
-    offset: int = 0,
+    offset: int | None = None,
+    mask_and_scale: bool = True,
     device: str | None = None,
     framework: Literal["torch", "jax"] | None = None,
 ) -> LazyArray:
@@ -40,13 +40,17 @@ def open_array(
         name: Which array. It may be left out where there is only one.
         dtype: Take the file as raw items of this dtype, in C order.
         shape: Of a raw file; by default flat. One length may be -1, for as many as there are.
-        offset: Where a raw file's items begin, in bytes.
+        offset: Where a raw file's items begin, in bytes. Without it, a file that has a known
+            header is refused.
+        mask_and_scale: Give xarray's values for a dataset that has CF's `scale_factor`,
+            `add_offset`, `_FillValue`, `missing_value` or `_Unsigned`. `False` gives those stored.
         device, framework: As for `load`.
 
     Raises:
         KeyError: There is no array of that name.
-        FormatError: The file is damaged, or a raw one does not fit the shape.
-        Unsupported: The array cannot be read in parts, as a compressed member of .npz cannot.
+        FormatError: The file is damaged, or a raw one has a header or does not fit the shape.
+        Unsupported: The array cannot be read in parts, as a compressed member of .npz cannot,
+            or it is an HDF5 dataset whose data lies in other files.
     """
     if dtype is None and (shape is not None or offset):
         raise TypeError("shape and offset are for a raw file, which needs a dtype too")
@@ -60,10 +64,10 @@ def open_array(
         store, path = locate(urls[number])
         store = copy.copy(store)  # Like an open file, the array outlives the store's `close`.
         with naming(urls[number]), Operation("open_array", path):
-            is_raw = dtype is not None
-            parts[number] = (
-                _raw(store, path, dtype, shape, offset) if is_raw else _named(store, path, name)
-            )
+            if dtype is None:
+                parts[number] = _named(store, path, name, mask_and_scale)
+            else:
+                parts[number] = _raw(store, path, dtype, shape, offset)
 
     for_each(open_part, range(len(urls)), min(len(urls), io_depth()))
     source = Joined(parts) if isinstance(url, list) else parts[0]
@@ -72,10 +76,10 @@ def open_array(
     return LazyArray(source, device, framework or settings.framework)
 
 
-def _named(store: Store, path: str, name: str | None) -> Entry | Pieces:
+def _named(store: Store, path: str, name: str | None, mask_and_scale: bool) -> Entry | Pieces:
     def otherwise(file: OpenVersion) -> Entry | Pieces | None:
         start = hdf5.start_of(file)
-        return None if start is None else hdf5.open_dataset(file, start, name)
+        return None if start is None else hdf5.open_dataset(file, start, name, mask_and_scale)
 
     def work(catalog: Catalog) -> Entry | Pieces:
         return _entry(catalog, name)
@@ -99,15 +103,16 @@ def _entry(catalog: Catalog, name: str | None) -> Entry:
     return entry
 
 
-def _raw(store: Store, path: str, dtype: Any, shape: Any, offset: int) -> Entry:
-    dtype, offset = NUMPY.dtype(dtype), checks.natural("offset", offset)
+def _raw(store: Store, path: str, dtype: Any, shape: Any, start: int | None) -> Entry:
+    dtype, offset = NUMPY.dtype(dtype), 0 if start is None else checks.natural("offset", start)
     given = [-1] if shape is None else shape if isinstance(shape, tuple | list) else [shape]
     lengths = [checks.integer("shape", length) for length in given]
     if lengths.count(-1) > 1 or min(lengths, default=0) < -1 or {-1, 0} <= set(lengths):
         raise ValueError(f"shape must be lengths, of which one may be -1, and not {shape}")
-    with closing(OpenVersion(store, path, lasting=True, head_bytes=HEAD_BYTES)) as file:
-        if not offset and format_of(file.head) == "npy":
-            warnings.warn(f"{path!r} is a .npy file, whose header is read as items", stacklevel=2)
+    with closing(OpenVersion(store, path, lasting=True, head_bytes=0)) as file:
+        if start is None:
+            fix = "Leave out dtype, or give the offset at which the items begin, even if it is 0."
+            require_raw(file.read, fix=fix)
     if offset > file.size:
         raise truncated("its offset", offset, file.size)
     if -1 in lengths:

@@ -30,7 +30,7 @@ class Move(NamedTuple):
 
 
 class Picks(NamedTuple):
-    """As a `Selection`, with coordinates for offsets."""
+    """The items that an index selects: a `Selection` with coordinates for offsets."""
 
     first: Int64s
     moves: tuple[Move, ...]
@@ -53,9 +53,17 @@ class Picks(NamedTuple):
     def lengths(self) -> list[int]:
         return [move.length for move in self.moves]
 
+    def bounds(self) -> tuple[Int64s, Int64s]:
+        """The least and the greatest coordinates of the items."""
+        low = high = self.first
+        for length, step, table in self.moves:
+            ends = np.outer([0, length - 1], step) if table is None else table
+            low, high = low + ends.min(axis=0), high + ends.max(axis=0)
+        return low, high
+
     def selection(self, stored: Stored, origin: Int64s | int = 0) -> Selection:
         """In a piece of the array, which begins at those coordinates."""
-        strides = np.array(strides_in(stored))
+        strides = np.array(strides_in(stored), np.int64)
         axes = [
             Axis(length, int(step @ strides), None if table is None else table @ strides)
             for length, step, table in self.moves

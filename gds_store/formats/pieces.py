@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Self, TypeAlias
+from functools import partial
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -24,7 +26,7 @@ Refile: TypeAlias = Callable[[OpenVersion], OpenVersion]
 
 
 class Pieces(ABC):
-    """It pickles.
+    """An array whose items do not lie as they are in one stretch of a file. It pickles.
 
     Attributes:
         file: The first of its files.
@@ -49,6 +51,12 @@ def refiled(source: Entry | Pieces, change: Refile) -> Entry | Pieces:
     return source.refiled(change)
 
 
+def reads_of(source: Entry | Pieces, picks: Picks, place: Place) -> list[Read]:
+    if isinstance(source, Entry):
+        return [Read(source, picks.selection(source.stored), place)]
+    return source.reads(picks, place)
+
+
 def detour(file: OpenVersion, place: Place, why: str) -> str | None:
     """For bytes that must pass through the host. Raises if the store does not allow that."""
     if device_of(place.flat) == "cpu":
@@ -56,6 +64,19 @@ def detour(file: OpenVersion, place: Place, why: str) -> str | None:
     if file.store.settings.gds == "require":
         raise GdsUnavailable(f"{why}, so cuFile cannot read it", fix='Use gds="auto".')
     return why
+
+
+def explaining(file: OpenVersion, why: str) -> OpenVersion:
+    """The same version, whose transfers to host memory give this reason as well."""
+    if not (listener := file.store.settings.on_transfer):
+        return file
+    twin = copy.copy(file)
+    twin.store = file.store.variant(on_transfer=partial(_explain, listener, why))
+    return twin
+
+
+def _explain(listener: Callable[[Any], object], why: str, transfer: Any) -> None:
+    listener(transfer._replace(reason=f"{transfer.reason}; {why}"))
 
 
 class Joined(Pieces):
@@ -67,6 +88,8 @@ class Joined(Pieces):
             dtype, shape = part.stored.dtype, part.stored.shape
             if not shape:
                 raise ValueError(f"{part.file.path!r} has no axis to be joined on")
+            if dtype.hasobject:
+                raise TypeError(f"{part.file.path!r} has items of varying length; open it alone")
             if shape[1:] != first.shape[1:] or not np.can_cast(dtype, first.dtype, "equiv"):
                 raise ValueError(
                     f"{part.file.path!r} is {dtype}{list(shape)}, which cannot be joined with "
@@ -108,10 +131,7 @@ class Joined(Pieces):
     def _of(self, number: int, picks: Picks, place: Place) -> list[Read]:
         first = picks.first.copy()
         first[0] -= self._starts[number]
-        part, picks = self._parts[number], picks._replace(first=first)
-        if isinstance(part, Entry):
-            return [Read(part, picks.selection(part.stored), place)]
-        return part.reads(picks, place)
+        return reads_of(self._parts[number], picks._replace(first=first), place)
 
     def _scattering(
         self, number: int, picks: Picks, place: Place, axis: int, places: np.ndarray

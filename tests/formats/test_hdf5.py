@@ -1,7 +1,12 @@
-"""HDF5, NetCDF-4, raw and joined arrays, beside h5py and NumPy."""
+"""HDF5, raw and joined arrays, beside h5py and NumPy."""
 
+import gzip
 import pickle
+import subprocess
+import sys
+import tarfile
 import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
@@ -11,7 +16,7 @@ from hypothesis.extra import numpy as hnp
 
 import gds_store as gs
 from gds_store.formats import chunked
-from tests.formats.samples import assert_same, numbers, to_numpy
+from tests.formats.samples import assert_same, numbers, replace, to_numpy
 from tests.support import MIB, optional
 
 h5py = optional("h5py")
@@ -92,22 +97,6 @@ def test_unfiltered_rows_are_one_transfer_straight_to_the_gpu(working_cufile, tm
         gs.open_array((store, "a.h5"), name="z")[0]
 
 
-@pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")
-def test_netcdf_from_a_bucket(tmp_path, s3):
-    with optional("netCDF4").Dataset(path := tmp_path / "a.nc", "w") as file:
-        file.createDimension("time"), file.createDimension("x", 50)
-        for name in ("t", "packed"):
-            variable = file.createVariable(name, "f4", ("time", "x"), zlib=True, fletcher32=True)
-            variable[3:9] = numbers(6, 50)
-        variable.scale_factor = 0.5
-    s3.put("a.nc", path.read_bytes())
-    location = gs.Store(s3.url, options=s3.options), "a.nc"
-    with h5py.File(path) as file:
-        assert_same(gs.open_array(location, name="t")[:], file["t"][:])
-    with pytest.warns(UserWarning, match="without its 'scale_factor'"):
-        gs.open_array(location, name="packed")
-
-
 def test_other_kinds_of_dataset(tmp_path):
     records = np.array([(1, 2.0), (3, 4.0)], [("a", "u1"), ("b", "f8")])
     compact = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
@@ -124,12 +113,15 @@ def test_other_kinds_of_dataset(tmp_path):
         for name in (names := list(file)):
             assert file[name][...].size
         expected = {name: file[name][...] for name in names}
-        file["text"], file["away"] = ["a", "bc"], h5py.ExternalLink("other.h5", "one")
+        file["nothing"], file["group/refs"] = h5py.Empty("f4"), [file["one"].ref]
+        file["loop"] = h5py.SoftLink("/loop")
     for name, values in expected.items():
         assert_same(gs.open_array(path, name=name, device="cpu")[...], values)
     for name, error in {
-        "text": gs.Unsupported,
-        "away": gs.Unsupported,
+        "nothing": gs.Unsupported,
+        "group/refs": gs.Unsupported,
+        "loop": KeyError,
+        "group": KeyError,
         "typo": KeyError,
         None: ValueError,
     }.items():
@@ -145,7 +137,7 @@ def test_damage_is_a_format_error(tmp_path):
     with pytest.raises(gs.FormatError, match="truncated"):
         gs.open_array(path)
     path.write_bytes(whole[: at.byte_offset + 9] + bytes(9) + whole[at.byte_offset + 18 :])
-    with pytest.raises(gs.FormatError, match="a chunk is damaged"):
+    with pytest.raises(gs.FormatError, match="h5py cannot read the data"):
         gs.open_array(path)[0]
 
 
@@ -200,26 +192,6 @@ def test_a_later_axis_that_is_unlimited(tmp_path, libver, most, written):
     assert_same(gs.open_array(tmp_path / "a", device="cpu")[...], expected)
 
 
-def test_dimensions_of_netcdf_are_no_arrays(tmp_path):
-    with optional("netCDF4").Dataset(path := tmp_path / "a.nc", "w") as file:
-        file.createDimension("x", 2), file.createDimension("y", 3)
-        (variable := file.createVariable("y", "i1", ("x",)))[:] = [7, 8]
-        variable.setncattr("_Unsigned", "true")
-    for name in ("y", None):
-        with pytest.warns(UserWarning, match="_Unsigned"):
-            assert gs.open_array(path, name=name, device="cpu")[:].tolist() == [7, 8]
-    with pytest.raises(KeyError, match="lacks an array 'x'; it has 'y'"):
-        gs.open_array(path, name="x")
-
-
-def test_strings_padded_with_spaces_are_refused(tmp_path):
-    (kind := h5py.h5t.C_S1.copy()).set_strpad(h5py.h5t.STR_SPACEPAD)
-    with h5py.File(tmp_path / "a", "w") as file:
-        h5py.h5d.create(file.id, b"t", kind, h5py.h5s.create_simple((2,)))
-    with pytest.raises(gs.Unsupported, match="with h5py"):
-        gs.open_array(tmp_path / "a")
-
-
 def test_a_long_axis_takes_no_memory_beyond_its_items(tmp_path):
     (values := np.arange(4 * MIB, dtype="u1")).tofile(tmp_path / "raw")
     with h5py.File(tmp_path / "a.h5", "w") as file:
@@ -231,3 +203,130 @@ def test_a_long_axis_takes_no_memory_beyond_its_items(tmp_path):
         tracemalloc.stop()
         assert_same(found, np.tile(values, 2)[1:])
         assert peak < 12 * MIB
+
+
+@pytest.mark.parametrize("name", ["npy", "npz", "safetensors", "h5", "mat", "gz", "tar", "pkl"])
+def test_a_header_is_not_taken_for_raw_items(tmp_path, name):
+    path, values = tmp_path / f"a.{name}", numbers(64)
+    match name:
+        case "npy" | "npz":
+            (np.save if name == "npy" else np.savez)(path, values)
+        case "safetensors":
+            optional("safetensors.numpy").save_file({"t": values}, path)
+        case "h5" | "mat":
+            with h5py.File(path, "w", userblock_size=4096 * (name == "mat")) as file:
+                file["t"] = values
+        case "tar":
+            with tarfile.open(path, "w") as archive:
+                archive.addfile(tarfile.TarInfo("empty"))
+        case _:
+            path.write_bytes((gzip.compress if name == "gz" else pickle.dumps)(values))
+    for shape in (None, 8):
+        with pytest.raises(gs.FormatError, match=r"not raw items.*give the offset"):
+            gs.open_array(path, dtype="u1", shape=shape)
+    assert_same(gs.open_array(path, dtype="u1", offset=0)[:], np.fromfile(path, "u1"))
+
+
+@pytest.mark.parametrize("token", [0x8B1F, 0x0280, 0x613C, 0x207B, 0])
+def test_raw_items_may_begin_with_a_short_signature(tmp_path, token):
+    (values := np.array([token, 11, 500, 7] * 4, "<u2")).tofile(tmp_path / "train.bin")
+    assert_same(gs.open_array(tmp_path / "train.bin", dtype="<u2")[:], values)
+
+
+@pytest.mark.parametrize("options", [{"compression": "lzf"}, {"scaleoffset": 0}, {"data": None}])
+def test_a_read_by_h5py_says_so_and_is_refused_where_gds_is_required(cupy, tmp_path, options):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        expected = file.create_dataset("t", (9,), "i4", **{"data": numbers(9)} | options)[...]
+    store = gs.Store(tmp_path, on_transfer=(transfers := []).append)
+    for device, route in ("cpu", "host"), ("cuda", "bounce"):
+        lazy = gs.open_array((store, "a.h5"), device=device)
+        transfers.clear()
+        assert_same(lazy[:], expected)
+        assert {(t.route, "h5py reads it" in t.reason) for t in transfers} == {(route, True)}
+    with pytest.raises(gs.GdsUnavailable, match="h5py reads it"):
+        gs.open_array((gs.Store(tmp_path, gds="require"), "a.h5"))[:]
+    replace(tmp_path / "a.h5", b"other")
+    with pytest.raises(gs.Changed):
+        lazy[:]
+
+
+def test_h5py_gets_its_chunks_in_one_transfer(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        values = numbers(3000, 256)
+        file.create_dataset("t", data=values, chunks=(1, 256), compression="lzf")
+    store = gs.Store(tmp_path, device="cpu", on_transfer=(transfers := []).append)
+    lazy = gs.open_array((store, "a.h5"))
+    for first, most in (0, 6), (1, 1):
+        transfers.clear()
+        assert_same(lazy[first::70], values[first::70])
+        assert len(transfers) <= most
+
+
+def test_a_chunk_that_only_h5py_can_decode_is_not_damaged(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("t", data=numbers(8), chunks=(4,), compression="gzip")
+        dataset.id.write_direct_chunk((4,), zlib.compress(numbers(6, start=50)))
+    try:
+        with h5py.File(path) as file:
+            expected = file["t"][...]
+    except OSError:
+        pytest.skip("this HDF5 refuses a chunk that is too long")
+    assert_same(gs.open_array(path)[...], expected)
+
+
+def test_a_new_process_finds_the_plugins(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset(
+            "t", data=numbers(99, dtype="u1"), **optional("hdf5plugin").Bitshuffle()
+        )
+    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer)[:].sum())"
+    lazy = pickle.dumps(gs.open_array(path, device="cpu"))
+    assert int(subprocess.check_output([sys.executable, "-c", program], input=lazy)) == 4851
+
+
+def test_a_missing_filter_is_named(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("t", (4,), "u1", compression=300, allow_unknown_filter=True)
+        dataset.id.write_direct_chunk((0,), b"abc")
+    with pytest.raises(gs.Unsupported, match="needs the HDF5 filter 300"):
+        gs.open_array(path)[:]
+
+
+def test_external_links_stay_within_the_store(tmp_path):
+    (tmp_path / "in").mkdir()
+    with h5py.File(tmp_path / "out.h5", "w") as file:
+        file["t"] = [1, 2]
+    targets = {"up": "../out.h5", "absolute": tmp_path / "out.h5", "gone": "b.h5", "loop": "a.h5"}
+    with h5py.File(tmp_path / "in/a.h5", "w") as file:
+        for name, target in targets.items():
+            file[name] = h5py.ExternalLink(target, "loop" if name == "loop" else "t")
+    assert gs.open_array((gs.Store(tmp_path), "in/a.h5"), name="up")[:].tolist() == [1, 2]
+    for name, error, words in [
+        ("up", gs.Unsupported, "outside the store"),
+        ("absolute", gs.Unsupported, "outside the store"),
+        ("gone", gs.NotFound, "b.h5"),
+        ("loop", gs.FormatError, "more than 16 external links"),
+    ]:
+        with pytest.raises(error, match=words):
+            gs.open_array((gs.Store(tmp_path / "in"), "a.h5"), name=name)
+
+
+def test_a_record_that_h5py_would_overrun_is_refused(tmp_path):
+    (short := h5py.h5t.IEEE_F32LE.copy()).set_fields(15, 7, 8, 0, 7)
+    short.set_precision(16), short.set_size(2)
+    record = h5py.h5t.create(h5py.h5t.COMPOUND, 6)
+    record.insert(b"a", 0, short), record.insert(b"b", 2, h5py.h5t.STD_I32LE)
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        h5py.h5d.create(file.id, b"t", record, h5py.h5s.create_simple((2,)))
+    with pytest.raises(gs.Unsupported, match="would overlap"):
+        gs.open_array(path, device="cpu")
+
+
+def test_strings_of_varying_length_are_only_for_numpy(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file["t"] = ["a", "bc"]
+    assert gs.open_array(path, device="cpu")[1] == b"bc"
+    with pytest.raises(TypeError, match="varying length"):
+        gs.open_array([path, path], device="cpu")
+    with pytest.raises(TypeError, match='device="cpu" and no framework'):
+        gs.open_array(path, device="cpu", framework="torch")
