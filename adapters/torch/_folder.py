@@ -7,16 +7,18 @@ import io
 import pathlib
 import pickle
 import posixpath
+import re
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint import metadata, planner
 
-from gds_store.errors import FormatError, InvalidPath
+from gds_store.errors import FormatError, InvalidPath, NotFound
+from gds_store.formats.saving.replacement import FileSet
 from gds_store.paths import to_key
 from gds_store.services import urls
-from gds_store.store import Store
 from gds_store.store.locations import Location, locate
+from gds_store.store.versions import distrust_caches
 
 _ADMITTED = {
     metadata.__name__: {*metadata.__all__, "_MEM_FORMAT_ENCODING"},
@@ -32,14 +34,36 @@ _ADMITTED = {
     "torch": {"Size", *(name for name, value in vars(torch).items() if type(value) is torch.dtype)},
     "collections": {"OrderedDict"},
 }
+_DATA_FILE = re.compile(r"__\d+_\d+(\.[0-9a-f]{12})?\.distcp").fullmatch
+_RANKS_METADATA = re.compile(r"__\d+\.metadata").fullmatch
 
 
-class Folder:
+class Folder(FileSet):
+    """The files of the distributed checkpoint at one location."""
+
+    prefix = "__"
+
     def __init__(self, url: Location) -> None:
-        self.store: Store
         self.store, path = locate(url)
         self.key = to_key(path)
+        self.folder, self.manifests = posixpath.join(self.key, ""), [self.metadata_path(None)]
         self.label = self.key if isinstance(url, tuple) else urls.redact(str(url))
+
+    def is_data(self, name: str) -> bool:
+        return bool(_DATA_FILE(name) or _RANKS_METADATA(name))
+
+    def named(self) -> set[str]:
+        """Without `.metadata`, the ranks' own may be a checkpoint, and so all files count."""
+        distrust_caches(self.store, self.manifests[0])
+        try:
+            chunks = self.read_metadata(None).storage_data or {}
+            names = {chunk.relative_path for chunk in chunks.values()}
+        except NotFound:
+            names = set(self.names())
+            names = names if any(map(_RANKS_METADATA, names)) else set()
+        except AttributeError as error:
+            raise FormatError("it is another writer's", path=self.manifests[0]) from error
+        return {self.folder + name for name in map(posixpath.normpath, names) if self.is_data(name)}
 
     def path(self, name: str) -> str:
         """Raises `FormatError` for a name that leads out of it."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import io
 import uuid
 from collections import defaultdict
 from contextlib import ExitStack
@@ -15,26 +14,29 @@ from torch.distributed.checkpoint import DefaultLoadPlanner, StorageReader
 from torch.distributed.checkpoint.metadata import StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType
 
-from gds_store.errors import Changed, FormatError, Operation, Unsupported
+from gds_store.errors import Changed, FormatError, NotFound, Operation, Unsupported
 from gds_store.formats import filling, pytorch, zips
 from gds_store.formats.catalog import Entry
 from gds_store.formats.cursor import heads
 from gds_store.formats.headers import NAMELESS, truncated
 from gds_store.store.locations import Location
-from gds_store.store.versions import OpenVersion
+from gds_store.store.versions import OpenVersion, distrust_caches
 from gds_store.workers import for_each, io_depth
 
 from ._folder import Folder
+from ._values import vetted
 
 _HEAD_BYTES = 1024  # A chunk's pickle fits, and its data begins within.
 _FILES_AT_ONCE = 32
+_ATTEMPTS = 8
 
 
 class CheckpointReader(StorageReader):  # type: ignore[misc]
     """For `torch.distributed.checkpoint.load`. A rank reads just its ranges, into its tensors.
 
     It takes what PyTorch's own writer or `CheckpointWriter` saved, on any number of ranks. From
-    `.metadata` it unpickles the checkpoint's own classes alone.
+    `.metadata` it unpickles the checkpoint's own classes alone, and values that are no tensors pass
+    PyTorch's `weights_only` loader. `torch.serialization.safe_globals` allows more in both.
 
     Args:
         url: The checkpoint's folder, as a path, a URL or a `(store, path)` pair.
@@ -43,6 +45,8 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
     def __init__(self, url: Location) -> None:
         self._folder = Folder(url)
         self._metadata: Any = None
+        self._rank: int | None = None
+        self._is_alone = False
 
     def reset(self, checkpoint_id: Any = None) -> None:
         if checkpoint_id:
@@ -53,13 +57,15 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
         return True
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        metadata = self._folder.read_metadata(kwargs.get("rank"))
+        self._rank = kwargs.get("rank")
+        distrust_caches(self._folder.store, self._folder.metadata_path(self._rank))
+        metadata = self._folder.read_metadata(self._rank)
         metadata.storage_meta = getattr(metadata, "storage_meta", None) or StorageMeta()
         metadata.storage_meta.load_id = str(uuid.uuid4())
         return metadata
 
     def set_up_storage_reader(self, metadata: Any, *args: Any, **kwargs: Any) -> None:
-        self._metadata = metadata
+        self._metadata, self._is_alone = metadata, False
 
     def prepare_local_plan(self, plan: Any) -> Any:
         return dataclasses.replace(plan, storage_data=self._metadata.storage_meta.save_id)
@@ -67,9 +73,28 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
         if len({plan.storage_data for plan in plans}) > 1:
             raise Changed("the ranks have found different saves", path=self._folder.label)
+        self._is_alone = len(plans) == 1 and self._rank is None
         return plans
 
     def read_data(self, plan: Any, planner: Any) -> Any:
+        for _ in range(_ATTEMPTS):
+            try:
+                self._read(plan, planner)
+            except (NotFound, Changed):
+                old, new = self._metadata, self.read_metadata(rank=self._rank)
+                if new.storage_data == old.storage_data:
+                    raise
+                # Several ranks could not agree on the next save, and the plan must fit it.
+                if not self._is_alone or _layout(new) != _layout(old):
+                    break
+                self._metadata = new
+            else:
+                (done := torch.futures.Future()).set_result(None)
+                return done
+        cause = "a save replaced it during the load, which has filled only a part of the state"
+        raise Changed(cause, fix="Load it again.", operation="load", path=self._folder.label)
+
+    def _read(self, plan: Any, planner: Any) -> None:
         by_file = defaultdict(list)
         for item in plan.items:
             chunk = self._metadata.storage_data[item.storage_index]
@@ -81,8 +106,6 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
             some = {path: by_file[path] for path in paths[first : first + _FILES_AT_ONCE]}
             with ExitStack() as closing:
                 _fill(self._open(some, chunks, closing), planner)
-        (done := torch.futures.Future()).set_result(None)
-        return done
 
     def _open(self, wanted: dict[str, Any], chunks: _Chunks, closing: ExitStack) -> list[Any]:
         """Each item with its entry, or with its bytes if it is no tensor."""
@@ -96,6 +119,10 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
 
         for_each(open_file, wanted, min(len(wanted), io_depth()))
         return [pair for path in wanted for pair in found[path]]
+
+
+def _layout(metadata: Any) -> tuple[Any, Any]:
+    return metadata.state_dict_metadata, metadata.planner_data
 
 
 class _Chunks:
@@ -146,6 +173,11 @@ def _fill(found: list[Any], planner: Any) -> None:
         getattr(type(planner), name, None) is getattr(DefaultLoadPlanner, name)
         for name in ("resolve_tensor", "transform_tensor")
     )
+    values = [
+        (item, vetted(item.dest_index.fqn, source, planner))
+        for item, source in found
+        if isinstance(source, bytes)
+    ]
     tensors = [(item, source) for item, source in found if isinstance(source, Entry)]
     for batch in [tensors] if in_place else ([pair] for pair in tensors):
         targets, reads = [planner.resolve_tensor(item).detach() for item, _ in batch], []
@@ -160,6 +192,5 @@ def _fill(found: list[Any], planner: Any) -> None:
         filling.fill(reads)
         for (item, _), target in zip(batch, targets, strict=True):
             planner.commit_tensor(item, target)
-    for item, source in found:
-        if isinstance(source, bytes):
-            planner.load_bytes(item, io.BytesIO(source))
+    for item, value in values:
+        planner.load_bytes(item, value)

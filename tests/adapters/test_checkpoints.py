@@ -1,5 +1,8 @@
 """Distributed checkpoints, beside PyTorch's own reader and writer."""
 
+import datetime
+import io
+import json
 import os
 import pickle
 import signal
@@ -18,7 +21,7 @@ fsdp = optional("torch.distributed.fsdp")
 dtensor = optional("torch.distributed.tensor")
 ours = optional("gds_store.adapters.torch")
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected pickle")
 
 
 def mixed(fill):
@@ -68,6 +71,53 @@ def test_metadata_with_a_foreign_class_is_refused(tmp_path):
     with pytest.raises(gs.FormatError, match="mkdir is not one of a checkpoint's classes"):
         ours.CheckpointReader(tmp_path).read_metadata()
     assert not (tmp_path / "made").exists()
+
+
+def test_metadata_may_hold_plans_and_the_classes_that_are_allowed(tmp_path):
+    state, planner = {"a": torch.ones(2), "step": 1}, dcp.DefaultSavePlanner()
+    dcp.save(state, storage_writer=(writer := dcp.FileSystemWriter(tmp_path)), planner=planner)
+    metadata = pickle.loads((tmp_path / ".metadata").read_bytes())
+    metadata.all_local_plans = writer.prepare_global_plan([planner.create_local_plan()])
+    metadata.day = datetime.date(2020, 1, 2)
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
+    with pytest.raises(gs.FormatError, match=r"datetime\.date.*safe_globals"):
+        ours.CheckpointReader(tmp_path).read_metadata()
+    with torch.serialization.safe_globals([datetime.date]):
+        found = ours.CheckpointReader(tmp_path).read_metadata()
+    assert (found.all_local_plans, found.day) == (metadata.all_local_plans, metadata.day)
+
+
+def test_a_value_passes_the_weights_only_loader_before_anything_is_filled(tmp_path):
+    saved = {"a": torch.ones(2), "day": datetime.date(2020, 1, 2)}
+    dcp.save(saved, storage_writer=ours.CheckpointWriter(tmp_path))
+    state = {"a": torch.zeros(2), "day": None}
+    with pytest.raises(dcp.CheckpointException, match=r"value of 'day'.*safe_globals"):
+        dcp.load(state, storage_reader=ours.CheckpointReader(tmp_path))
+    assert not state["a"].any()
+    with torch.serialization.safe_globals([datetime.date]):
+        dcp.load(state, storage_reader=ours.CheckpointReader(tmp_path))
+    assert state["day"] == saved["day"]
+
+
+def test_a_planners_own_form_of_values_is_read_unless_it_is_a_pickle_that_imports(tmp_path):
+    class Saving(dcp.DefaultSavePlanner):
+        def transform_object(self, item, value):
+            return io.BytesIO(value)
+
+    class Loading(dcp.DefaultLoadPlanner):
+        def load_bytes(self, item, value):
+            loaded.append(value.read())
+
+    def round_trip(value):
+        dcp.save({"v": value}, storage_writer=ours.CheckpointWriter(tmp_path), planner=Saving())
+        dcp.load({"v": b""}, storage_reader=ours.CheckpointReader(tmp_path), planner=Loading())
+
+    loaded, text = [], json.dumps({"step": 1}, indent=1).encode()
+    round_trip(text)
+    for start in b"", pickle.dumps(1):
+        with pytest.raises(dcp.CheckpointException, match="weights_only"):
+            round_trip(start + pickle.dumps(datetime.date(2020, 1, 2), protocol=0))
+    assert loaded == [text]
 
 
 def test_a_truncated_file_is_named(tmp_path):

@@ -6,12 +6,12 @@ import json
 import os
 import re
 import subprocess
-import time
 
 import numpy as np
 import pytest
 
 import gds_store as gs
+from gds_store.formats.saving import claims, replacement
 from tests.support import REPOSITORY, optional, python_command
 
 NAME = "model.safetensors"
@@ -116,7 +116,7 @@ def test_the_shards_of_killed_saves_do_not_pile_up(tmp_path):
             os.wait() if os.fork() else save(sys.argv[1], version, SHARDED, die)
     """
     subprocess.run(python_command(code, tmp_path), cwd=REPOSITORY, check=True)
-    assert len(contents(tmp_path)) == 3  # the last one's claim and shards
+    assert len(contents(tmp_path)) == 4  # the last one's claim, lock and shards
 
 
 @pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "full"), KeyboardInterrupt()], ids=repr)
@@ -162,37 +162,120 @@ def test_a_failure_to_delete_fails_the_save_only_if_the_old_one_would_win(tmp_pa
     assert "left behind" in caplog.text
 
 
-@pytest.mark.parametrize("ours", [PLAIN, SHARDED])
-@pytest.mark.parametrize("paused_at", ["00002-of", INDEX])
-def test_another_processs_save_keeps_its_shards_and_commits(tmp_path, paused_at, ours):
+def paused_saver(folder, paused_at):
+    """Another process, which saves version 2 and waits for a line before that file's commit."""
     code = """
         import sys
+        import gds_store as gs
         from tests.formats.test_checkpoint import SHARDED, save
         pause = lambda call: call.operation == "commit" and sys.argv[2] in call.path and input("!")
-        save(sys.argv[1], 3, SHARDED, pause)
+        try:
+            save(sys.argv[1], 2, SHARDED, pause)
+        except gs.Changed:
+            sys.exit(7)
     """
-    save(tmp_path, 1, SHARDED)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    command = python_command(code, tmp_path, paused_at)
-    with subprocess.Popen(command, cwd=REPOSITORY, **pipes) as other:
-        assert other.stdout.read(1) == b"!"
-        save(tmp_path, 2, ours)
-        assert version_in(contents(tmp_path)) == 2
+    other = subprocess.Popen(python_command(code, folder, paused_at), cwd=REPOSITORY, **pipes)
+    assert other.stdout.read(1) == b"!"
+    return other
+
+
+@pytest.mark.parametrize("later", [PLAIN, SHARDED])
+def test_another_processs_earlier_save_raises_once_a_later_one_is_made(tmp_path, later):
+    save(tmp_path, 1, SHARDED)
+    with paused_saver(tmp_path, "00002-of") as other:
+        save(tmp_path, 3, later)
         other.communicate(b"\n")
+    assert other.returncode == 7
+    assert_only(3, contents(tmp_path))
+
+
+def test_an_earlier_save_that_ends_first_is_made_too(tmp_path):
+    def let_it_end(call):
+        if call.operation == "commit" and "00002-of" in call.path:
+            other.communicate(b"\n")
+            assert version_in(contents(tmp_path)) == 2
+
+    with paused_saver(tmp_path, "00002-of") as other:
+        save(tmp_path, 3, SHARDED, let_it_end)
     assert other.returncode == 0
     assert_only(3, contents(tmp_path))
 
 
-@pytest.mark.parametrize("claim", ['{"machine": "another", "pid": 1}', "[", "[]"])
-def test_another_machines_claim_holds_for_a_day(tmp_path, claim):
-    theirs = [f"{NAME}-{'0' * 16}{end}" for end in (".saving", "-00001-of-00002.safetensors")]
-    for name in theirs:
-        (tmp_path / name).write_text(claim)
-    save(tmp_path, 1, SHARDED)
-    assert set(theirs) < set(contents(tmp_path))
-    os.utime(tmp_path / theirs[0], (time.time() - 25 * 3600,) * 2)
-    save(tmp_path, 2, SHARDED)
+def test_a_save_does_not_pass_one_that_is_stuck_in_its_commit(tmp_path, monkeypatch):
+    monkeypatch.setattr(replacement, "LOCK_SECONDS", 0.1)
+    with paused_saver(tmp_path, INDEX) as other:
+        with pytest.raises(TimeoutError, match="does not finish its commit"):
+            save(tmp_path, 3, SHARDED)
+        other.communicate(b"\n")
+    assert other.returncode == 0
     assert_only(2, contents(tmp_path))
+
+
+@pytest.mark.parametrize("paused_at", ["00002-of", INDEX])
+def test_a_dead_process_that_is_not_reaped_holds_nothing(tmp_path, paused_at):
+    with paused_saver(tmp_path, paused_at) as other:
+        other.kill()
+        os.waitid(os.P_PID, other.pid, os.WEXITED | os.WNOWAIT)
+        shards = []
+        save(tmp_path, 3, SHARDED, lambda call: shards.append(len([*tmp_path.glob("*-of-*")])))
+    assert max(shards) == 2
+    assert_only(3, contents(tmp_path))
+
+
+def test_a_process_that_has_a_dead_ones_id_holds_nothing(tmp_path):
+    signed = json.loads(claims.signature()) | {"pid": os.getppid(), "started": -1}
+    (tmp_path / f"{NAME}-{'0' * 16}.committing").write_text(json.dumps(signed))
+    save(tmp_path, 1, SHARDED)
+    assert_only(1, contents(tmp_path))
+
+
+@pytest.mark.parametrize("claim", ['{"machine": "another", "pid": 1}', "[", "[]"])
+def test_what_another_machines_save_left_is_swept_before_the_first_shard(tmp_path, claim):
+    def check(call):
+        assert "-of-" not in call.path or call.operation == "delete" or not theirs[1].exists()
+
+    ends = ".saving", "-00001-of-00002.safetensors", ".deleting"
+    for path in (theirs := [tmp_path / f"{NAME}-{'0' * 16}{end}" for end in ends]):
+        path.write_text(claim)
+    save(tmp_path, 1, SHARDED, check)
+    assert_only(1, contents(tmp_path))
+
+
+@pytest.mark.parametrize(("old", "new"), TRANSITIONS)
+def test_private_files_stay_private_at_every_step(tmp_path, old, new):
+    def shown():
+        files = (p for p in tmp_path.iterdir() if p.suffix in (".safetensors", ".json"))
+        return [path.name for path in files if path.stat().st_mode & 0o777 != 0o640]
+
+    save(tmp_path, 1, old)
+    for path in tmp_path.iterdir():
+        path.chmod(0o640)
+    seen = []
+    save(tmp_path, 2, new, lambda call: seen.extend(shown()))
+    assert seen + shown() == []
+
+
+def test_new_shards_allow_only_what_all_old_ones_did(tmp_path):
+    save(tmp_path, 1, SHARDED)
+    for path, mode in zip(tmp_path.glob("*-of-*"), (0o440, 0o604), strict=True):
+        path.chmod(mode)
+        if os.geteuid() == 0:
+            os.chown(path, -1, 4321)
+    groups = {path.stat().st_gid for path in tmp_path.glob("*-of-*")}
+    save(tmp_path, 2, SHARDED)
+    found = {(s.st_mode & 0o777, s.st_gid) for s in map(os.stat, tmp_path.glob("*-of-*"))}
+    assert found == {(0o600, *groups)}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"wait": False}, {"shard_bytes": 1, "metadata": {"a": ""}}]
+)
+def test_the_empty_state_dict_of_another_rank_is_refused(tmp_path, options):
+    save(tmp_path, 1, PLAIN)
+    with pytest.raises(ValueError, match=r"no tensors to save.*rank 0"):
+        gs.save(tmp_path / NAME, {}, **options)
+    assert_only(1, contents(tmp_path))
 
 
 def test_a_save_that_lost_its_claim_does_not_commit(tmp_path):
@@ -201,7 +284,7 @@ def test_a_save_that_lost_its_claim_does_not_commit(tmp_path):
             next(tmp_path.glob("*.saving")).unlink()
 
     save(tmp_path, 1, SHARDED)
-    with pytest.raises(gs.Changed, match="taken for dead"):
+    with pytest.raises(gs.Changed, match="began later"):
         save(tmp_path, 2, SHARDED, revoke)
     assert_only(1, contents(tmp_path))
 

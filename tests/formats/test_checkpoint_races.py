@@ -1,6 +1,7 @@
 """Saves and loads of one checkpoint, which do not know of each other."""
 
 import itertools
+import os
 import subprocess
 import threading
 import time
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.formats.saving import checkpoint
+from gds_store.formats.saving import claims, replacement
 from tests.formats.test_checkpoint import (
     INDEX,
     NAME,
@@ -34,52 +35,86 @@ class Meddler(gs.layers.Layer):
         return proceed()
 
 
-@pytest.fixture
-def as_processes(monkeypatch):
-    """Threads' saves do not wait in one line. Gives an event for a save that waits otherwise."""
-    blocked = threading.Event()
-    sleep = time.sleep
+@pytest.fixture(params=["threads", "machines"])
+def blocked(monkeypatch, request):
+    """Saves do not wait in one line. Gives an event for a save that waits for a lock."""
+    event, sleep = threading.Event(), time.sleep
     monkeypatch.setattr("gds_store.formats.saving.order._target", lambda store, key: object())
-    monkeypatch.setattr(time, "sleep", lambda seconds: (blocked.set(), sleep(0.001)))
-    return blocked
+    monkeypatch.setattr(time, "sleep", lambda seconds: (event.set(), sleep(0.001)))
+    monkeypatch.setattr(replacement.Replacement, "note_commit", lambda self, number: None)
+    if request.param == "machines":
+        monkeypatch.setattr(claims, "_machine", lambda: os.urandom(8).hex())
+    return event
 
 
-@pytest.mark.parametrize(("outer", "inner"), [(PLAIN, SHARDED), (SHARDED, PLAIN)])
-def test_a_save_of_the_other_kind_at_any_moment_of_a_save(tmp_path, as_processes, outer, inner):
+@pytest.mark.parametrize("old", [PLAIN, SHARDED])
+@pytest.mark.parametrize(("first", "second"), [(PLAIN, SHARDED), (SHARDED, PLAIN), (SHARDED,) * 2])
+def test_a_save_that_begins_at_any_moment_of_another_stays(tmp_path, blocked, old, first, second):
+    refused = 0
     for moment in itertools.count():
-        save(folder := tmp_path / str(moment), 1, SHARDED)
-        calls, others = itertools.count(), []
+        save(folder := tmp_path / str(moment), 1, old)
+        calls, others = [], []
 
         def meddle(call, calls=calls, others=others, folder=folder, moment=moment):
-            if next(calls) == moment:
-                as_processes.clear()
+            # A save has begun once it has written, or is about to.
+            if calls or call.operation == "create":
+                calls.append(call)
+            if len(calls) == moment + 1:
+                blocked.clear()
                 tensors = {name: np.full(4, 3, "i4") for name in "ab"}
-                others.append(gs.save(folder / NAME, tensors, shard_bytes=inner, wait=False))
-                others[0].add_done_callback(lambda future: as_processes.set())
-                assert as_processes.wait(20)
+                others.append(gs.save(folder / NAME, tensors, shard_bytes=second, wait=False))
+                others[0].add_done_callback(lambda future: blocked.set())
+                assert blocked.wait(20)
 
-        save(gs.Store(folder, layers=[Meddler(meddle)]), 2, outer)
+        try:
+            save(gs.Store(folder, layers=[Meddler(meddle)]), 2, first)
+        except gs.Changed:
+            refused += 1
         if not others:
             break
         others[0].result()
-        assert version_in(contents(folder)) in (2, 3)
-    assert moment > 10
+        assert version_in(contents(folder)) == 3, calls[moment]
+        save(folder, 4, second)
+        assert_only(4, contents(folder))
+    assert 0 < refused < moment
 
 
-def test_a_plain_save_that_stalled_leaves_the_index(tmp_path, monkeypatch):
-    save(tmp_path, 1, SHARDED)
-    monkeypatch.setattr(checkpoint, "_NOTICE_SECONDS", 0)
-    save(tmp_path, 2, PLAIN)
-    assert (version_in(contents(tmp_path)), INDEX in contents(tmp_path)) == (2, True)
-
-
-def test_the_notice_of_another_machine_is_outlasted(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint, "_NOTICE_SECONDS", 0.2)
-    (tmp_path / f"{NAME}-{'0' * 16}.deleting").write_text('{"machine": "another", "pid": 1}')
+def test_the_lock_of_another_machine_is_outlasted_and_keeps_its_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(replacement, "LOCK_SECONDS", 0.2)
+    ends = ".committing", "-00001-of-00002.safetensors"
+    for path in (theirs := [tmp_path / f"{NAME}-{'0' * 16}{end}" for end in ends]):
+        path.write_text('{"machine": "another", "pid": 1}')
     started = time.monotonic()
     save(tmp_path, 1, SHARDED)
     assert time.monotonic() - started >= 0.2
-    assert_only(1, contents(tmp_path))
+    assert (version_in(contents(tmp_path)), theirs[1].exists()) == (1, True)
+    os.utime(theirs[0], (time.time() - 16 * 60,) * 2)
+    save(tmp_path, 2, SHARDED)
+    assert_only(2, contents(tmp_path))
+
+
+def test_a_commit_that_another_machine_passed_is_whole_and_raises(tmp_path, monkeypatch):
+    def stall(call):
+        if call[:2] == ("commit", INDEX):
+            save(tmp_path, 3, SHARDED)
+
+    monkeypatch.setattr("gds_store.formats.saving.order._target", lambda store, key: object())
+    monkeypatch.setattr(claims, "_machine", lambda: os.urandom(8).hex())
+    monkeypatch.setattr(replacement, "LOCK_SECONDS", 0.05)
+    with pytest.raises(gs.Changed, match="stalled"):
+        save(gs.Store(tmp_path, layers=[Meddler(stall)]), 2, SHARDED)
+    assert_only(2, contents(tmp_path))
+
+
+@pytest.mark.parametrize("refused", [{"list"}, {"delete"}, {"list", "delete"}])
+def test_a_user_who_may_not_list_or_delete_saves_again_and_again(tmp_path, refused):
+    def deny(call):
+        if call.operation in refused:
+            raise PermissionError(13, "denied")
+
+    for version in range(3):
+        save(gs.Store(tmp_path, layers=[Meddler(deny)]), version, SHARDED)
+        assert version_in(contents(tmp_path)) == version
 
 
 def test_a_cached_index_does_not_decide_what_is_deleted(tmp_path):
@@ -116,11 +151,13 @@ def test_shards_stay_if_the_upload_of_their_index_is_interrupted(s3):
 
 def test_loads_while_other_processes_save(tmp_path):
     code = """
-        import os, sys
+        import contextlib, os, sys
+        import gds_store as gs
         from tests.formats.test_checkpoint import PLAIN, SHARDED, save
         kinds = [SHARDED, SHARDED, PLAIN] if (child := os.fork()) else [PLAIN, SHARDED]
         for step in range(30):
-            save(sys.argv[1], 2 * step + bool(child), kinds[step % len(kinds)])
+            with contextlib.suppress(gs.Changed):
+                save(sys.argv[1], 2 * step + bool(child), kinds[step % len(kinds)])
         sys.exit(child and os.wait()[1] != 0)
     """
     save(tmp_path, -1, SHARDED)

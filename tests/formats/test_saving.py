@@ -84,7 +84,9 @@ def header_of(file):
 
 
 @given(
-    st.dictionaries(st.text(), views(st.sampled_from([*CODE_OF, *SWAPPED])), max_size=6),
+    st.dictionaries(
+        st.text(), views(st.sampled_from([*CODE_OF, *SWAPPED])), min_size=1, max_size=6
+    ),
     st.dictionaries(st.text(), st.text(), max_size=2),
     st.none() | st.integers(1, 200),
     st.booleans(),

@@ -71,7 +71,8 @@ def save(
 ) -> Future[None] | None:
     """Replace a file or a sharded checkpoint, durably, and whole or not at all.
 
-    A process's saves to one target commit in the order of their calls.
+    A process's saves to one target commit in the order of their calls. New shards are as private
+    as the files that they replace.
 
     Args:
         url: A path, a URL or a `(store, path)` pair.
@@ -83,7 +84,9 @@ def save(
             failure is logged too, and the interpreter does not exit before it is done.
 
     Raises:
-        TypeError, ValueError: The format cannot hold something. Nothing was written.
+        TypeError, ValueError: The format cannot hold something, or there are no tensors. Nothing
+            was written.
+        Changed: Another process began a later save to this target, which takes its place.
     """
     store, path = locate(url)
     store = copy.copy(store)  # The caller may close its own while the save is pending.
@@ -140,6 +143,11 @@ def _checkpoint(
     """Check everything and lay the files out. What is returned writes them."""
     if shard_bytes is not None:
         checks.positive("shard_bytes", shard_bytes)
+    if not arrays:
+        raise ValueError(
+            "there are no tensors to save; where only rank 0 has the full state dict, as with "
+            "FSDP2, let it alone save"
+        )
     text = {} if metadata is None else files.checked_metadata(metadata)
     tensors = [files.tensor_of(name, array) for name, array in arrays.items()]
     total_bytes = size_of([tensor.part for tensor in tensors])

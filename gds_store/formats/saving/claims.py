@@ -1,9 +1,4 @@
-"""Tells the shards of a save that may yet commit from those of a save that never will.
-
-A sharded save writes a claim before its first shard, and deletes it after its commit. A claim is
-void once its process is known to be dead, which only its own machine can tell, or after a day.
-The notice of a plain save that is about to delete the index is a claim too.
-"""
+"""The small files by which a save says that it is under way, and whether their writer lives."""
 
 from __future__ import annotations
 
@@ -12,52 +7,63 @@ import hashlib
 import json
 import os
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Literal, TypeAlias
 
 from gds_store import system
 from gds_store.errors import NotFound
 from gds_store.store import Store
+from gds_store.store.versions import distrust_caches
 
-LIFETIME = timedelta(days=1)
+# Only its own machine can tell whether a process is running.
+Writer: TypeAlias = Literal["this process", "running", "dead", "unknown"]
 
 _MOST_BYTES = 4096
-# The tokens of this process's saves that are under way.
-active: set[str] = set()
-
-
-def new_token() -> str:
-    return os.urandom(8).hex()
 
 
 def signature() -> bytes:
-    """The contents of a claim by this process."""
-    return json.dumps({"machine": _machine(), "pid": os.getpid()}).encode()
+    """The contents of a claim or a lock by this process."""
+    pid = os.getpid()
+    return json.dumps({"machine": _machine(), "pid": pid, "started": _status(pid)[1]}).encode()
 
 
-def stands(store: Store, path: str, token: str) -> bool:
-    """Whether there is a claim at this path whose save may yet commit."""
+def writer_of(store: Store, path: str) -> Writer:
+    """The state of the process that signed a file. A missing file's is dead."""
+    distrust_caches(store, path)
     try:
-        written = store.stat(path).modified
         contents = store.read_bytes(path, 0, _MOST_BYTES, clamp=True)
     except NotFound:
-        return False
-    if written and datetime.now(UTC) - written > LIFETIME:
-        return False
+        return "dead"
     try:
-        claim = json.loads(contents)
-        if claim["machine"] != _machine():
-            return True
-        return token in active if claim["pid"] == os.getpid() else _is_running(claim["pid"])
+        signed = json.loads(contents)
+        if signed["machine"] != _machine():
+            return "unknown"
+        if signed["pid"] == os.getpid():
+            return "this process"
+        return "running" if _is_running(signed["pid"], signed.get("started")) else "dead"
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-        return True
+        return "unknown"
 
 
-def _is_running(pid: int) -> bool:
+def _is_running(pid: int, started: int | None) -> bool:
     try:
         os.kill(pid, 0)  # Signal 0 only asks.
-    except OSError as error:
-        return not isinstance(error, ProcessLookupError)
-    return True
+    except ProcessLookupError:
+        return False
+    except OSError:
+        pass
+    state, since = _status(pid)
+    has_reused_id = None not in (started, since) and started != since
+    return state not in (b"Z", b"X") and not has_reused_id
+
+
+def _status(pid: int) -> tuple[bytes, int | None]:
+    """The letter of its state, and the clock tick at which it started, unless /proc hides them."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return fields[0], int(fields[19])
+    except (OSError, IndexError):
+        return b"", None
 
 
 @functools.cache

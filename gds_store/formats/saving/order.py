@@ -12,8 +12,8 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from contextlib import suppress
 
-from gds_store.layers.layer import Layered
-from gds_store.services.fs.service import FsService
+from gds_store.errors import Changed
+from gds_store.formats.saving.permissions import bare_service, local_path
 from gds_store.services.memory import MemoryService
 from gds_store.store import Store
 from gds_store.workers import Cancelled, Scope, and_finally
@@ -48,7 +48,7 @@ class Turn:
             self.come.wait()
             try:
                 self.scope.run(save)
-            except Cancelled:
+            except (Cancelled, Changed):
                 if not self.scope.cancelled:
                     raise
 
@@ -134,11 +134,9 @@ def _started(thread: threading.Thread) -> bool:
 
 def _target(store: Store, key: str) -> Hashable:
     """The same for every spelling of an object. Where places cannot be told apart, its name."""
-    service = store.service
-    while isinstance(service, Layered):
-        service = service.inner
-    if isinstance(service, FsService):
-        folder, name = os.path.split(service._path(key))
+    service = bare_service(store)
+    if path := local_path(store, key):
+        folder, name = os.path.split(path)
         return os.path.realpath(folder), name
     return (service, key) if isinstance(service, MemoryService) else key.rpartition("/")[2]
 

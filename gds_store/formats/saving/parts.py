@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gds_store.formats.saving.permissions import Permissions
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout, contiguous, device_of, is_contiguous, layout_of
 from gds_store.memory.borrow import borrow, is_instance
@@ -56,14 +57,25 @@ def size_of(parts: Sequence[Part]) -> int:
     return sum(part.layout.nbytes for part in parts)
 
 
-def write(store: Store, path: str, parts: Sequence[Part]) -> None:
-    """Replace an object, whole and durably."""
-    if all(part.ready for part in parts):
+def write(
+    store: Store,
+    path: str,
+    parts: Sequence[Part],
+    permissions: Permissions | None = None,
+    commit: Callable[[Callable[[], None]], None] | None = None,
+) -> None:
+    """Replace an object, whole and durably. `commit` is given the last step, which publishes it."""
+    if all(part.ready for part in parts) and not (permissions or commit):
         store.write(path, [part.array for part in parts])
-    else:
-        with store.open(path, "wb") as file:
-            for run in runs(parts):
-                file.write(run)
+        return
+    with store.open(path, "wb") as file:
+        if permissions and (fd := file.descriptor()) is not None:
+            permissions.give(fd)
+        for run in runs(parts):
+            file.write(run)
+        if commit:
+            file.flush()
+            commit(file.close)
 
 
 def runs(parts: Sequence[Part]) -> Iterator[list[Array]]:
