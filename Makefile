@@ -2,7 +2,9 @@
 # make test        set up, then check format, lint and types, and run every test
 # make sanitize    the core's tests under ASan with UBSan, and under TSan; a part of make test
 # make test-vllm   load models by the real vLLM, in an environment of its own
-# make gpu-report  write the tests' outcome, doctor and bench into one file
+# make test-oldest run the tests of other libraries on their oldest releases; a part of make test
+# make gpu-wheels  gather what a machine with PyTorch and a GPU, but no network, lacks
+# make gpu-report  race and test on a GPU, in STAGES, into a folder; see docs/gpu-report.md
 # make bench       compare with other libraries
 # make campaign    the long run of tests/campaign
 # make wheel       build a manylinux wheel for PYTHON, and an sdist, into dist/
@@ -12,14 +14,23 @@
 PYTHON ?= python3
 PYTHONS ?= $(PYTHON)
 VENV ?= .venv
-REPORT ?= gpu-report.md
+
+# For gpu-wheels: the Python, CUDA and processor of the machine with the GPU.
+GPU_PYTHON ?= 3.12
+GPU_CUDA ?= 13
+GPU_MACHINE ?= x86_64
+WHEELS ?= gpu-wheels
+# For gpu-report.
+STAGES ?= races tests models sweep
+STAGE_SECONDS ?= 450
+REPORT ?= gpu-report
+DISK ?= .
+SCRATCH ?= build/gpu-report
 
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 JOBS := $(shell n=$$(nproc); echo $$((n < 8 ? n : 8)))
 SEAWEEDFS := $(HOME)/.cache/gds-store/seaweedfs
-REPORT_NEEDS := cloudpickle, cupy, fsspec, hypothesis, ml_dtypes, nanobind, opendal, pycurl, \
-	pytest_timeout, scikit_build_core, typer, xdist, xxhash
 NATIVE := $(wildcard native/*)
 CXX_FILES := $(filter %.cpp %.h,$(NATIVE))
 SANITIZERS := address,undefined thread
@@ -34,9 +45,12 @@ IN_VENV := env -u PYTHONDONTWRITEBYTECODE PYTHONPYCACHEPREFIX="$(abspath $(VENV)
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && \
 	{ nvidia-smi | grep -q 'Version: 12\.' && echo cuda12 || echo cuda13; })
 SIMULATOR := $(if $(GPU),,tests/simgpu/run --gds)
+# The simulated GPU is small and slow, so a report on it divides its sizes.
+SHRINK ?= $(if $(GPU),1,256)
 CORE := $(VENV)/.core$(GPU)
 
-.PHONY: demo test test-vllm check sanitize seaweedfs gpu-report bench campaign wheel installs docs
+.PHONY: demo test test-oldest test-vllm check sanitize seaweedfs gpu-wheels gpu-report bench \
+	campaign wheel installs docs
 
 demo: $(VENV)/.demo$(GPU)
 	$(BIN)/python examples/round_trip.py
@@ -46,6 +60,10 @@ test: check docs sanitize seaweedfs
 	$(IN_VENV) $(SIMULATOR) python -m pytest -q -n $(JOBS)
 	$(if $(GPU),,$(IN_VENV) $(SIMULATOR) --real-cufile --claim-dma python -m pytest -q -n $(JOBS) \
 		-k cufile tests/behaviour tests/routes tests/services/fs tests/simgpu/test_cufile.py)
+	$(MAKE) test-oldest
+
+test-oldest:
+	$(IN_VENV) tests/oldest/run
 
 test-vllm: BIN := $(abspath $(VENV))/vllm/bin
 test-vllm:
@@ -95,19 +113,15 @@ bench: $(CORE) seaweedfs
 	$(IN_VENV) $(SIMULATOR) python -m bench.device
 	$(if $(GPU),,$(IN_VENV) tests/simgpu/run python -m bench.data tables hdf5 shards)
 
-# A Python that has the packages already is used, and left, as it is, so this needs no network.
-# The adapters and their entry point exist only once the project is installed. That install is
-# editable, or the checkout would shadow it, and its finder is loaded by a sitecustomize.
+gpu-wheels:
+	$(PYTHON) -m bench.report.wheels "$(WHEELS)" --python $(GPU_PYTHON) --cuda $(GPU_CUDA) \
+		--machine $(GPU_MACHINE)
+
+# It runs on PYTHON as that is, and not in VENV, since a rented machine has a PyTorch of its own.
 gpu-report:
-	@site=$$(mktemp -d) && trap 'rm -rf "$$site"' EXIT && \
-	if $(PYTHON) -c 'import $(REPORT_NEEDS)' 2>/dev/null && \
-		PYTHONWARNINGS=ignore $(PYTHON) -m pip install --quiet --disable-pip-version-check \
-			--no-index --no-deps --no-build-isolation --target "$$site" --editable .; \
-	then \
-		echo 'import os, site; site.addsitedir(os.path.dirname(__file__))' >"$$site/sitecustomize.py"; \
-		export PYTHONPATH="$$site$${PYTHONPATH:+:$$PYTHONPATH}"; python=$(PYTHON); \
-	else $(MAKE) $(CORE) && python=$(BIN)/python; fi && \
-	sh tests/gpu-report.sh "$$python" $(JOBS) "$(REPORT)"
+	@$(if $(SIMULATOR),$(PYTHON) $(SIMULATOR)) $(PYTHON) -m bench.report $(STAGES) \
+		--folder "$(REPORT)" --wheels "$(WHEELS)" --scratch "$(SCRATCH)" --disk "$(DISK)" \
+		--seconds $(STAGE_SECONDS) --jobs $(JOBS) --shrink $(SHRINK)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -123,6 +137,8 @@ $(VENV)/.dev$(GPU): pyproject.toml tests/simgpu/requirements.txt | $(BIN)/python
 	@$(BIN)/python -c 'import torch' 2>/dev/null || $(PIP) 'torch==2.13.0+cpu' 2>/dev/null || \
 		echo "pip finds no CPU build of PyTorch, so the tests that need PyTorch will skip."
 	$(PIP) --no-deps torchdata
+	@# Where there is no PyTorch, these would bring that CUDA build.
+	if $(BIN)/python -c 'import torch' 2>/dev/null; then $(PIP) accelerate lightning webdataset; fi
 	touch $@
 
 # Its folder is kept, for clang-tidy and so that a change compiles only what it touches.

@@ -16,14 +16,16 @@ import cupy
 import kvikio
 import kvikio.defaults
 import numpy as np
+import safetensors.numpy
 from numpy.typing import NDArray
 
 import gds_store as gs
 from bench import harness
-from bench.harness import GIB, MIB, OURS, bandwidth, chill, noise, warm
+from bench.harness import GIB, MIB, OURS, SHRINK, bandwidth, chill, noise, shrunk, warm
 
 THREADS = sorted({1, 4, 16, min(len(os.sched_getaffinity(0)), 64)})
 BOUNCE = f"{OURS}, bounce"
+PINNED = f"{harness.LIMIT}: a pinned copy"
 # KvikIO's settings change between the contenders.
 race = partial(harness.race, rehearse_each_turn=True)
 
@@ -85,9 +87,13 @@ def readers(path: Path) -> dict[str, Callable[[], Any]]:
     }
 
 
+def pinned_empty(nbytes: int) -> NDArray[np.uint8]:
+    return np.frombuffer(cupy.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+
+
 def pinned_copy(data: NDArray[np.uint8]) -> Callable[[], Any]:
     """What the link gives, with no storage behind it."""
-    pinned = np.frombuffer(cupy.cuda.alloc_pinned_memory(data.nbytes), np.uint8, data.nbytes)
+    pinned = pinned_empty(data.nbytes)
     pinned[:] = data
 
     def upload() -> Any:
@@ -99,18 +105,92 @@ def pinned_copy(data: NDArray[np.uint8]) -> Callable[[], Any]:
 
 
 def cached(folder: Path) -> None:
-    for size, runs in [(GIB, 5), (256 * MIB, 10), (64 * MIB, 20), (4 * MIB, 300), (4096, 1500)]:
-        (data := noise(size)).tofile(path := folder / f"{size}")
+    targets = {GIB: "large read", 4096: "small read"}
+    for full, runs in [(GIB, 5), (4096, 1500), (256 * MIB, 10), (64 * MIB, 20), (4 * MIB, 300)]:
+        (data := noise(size := shrunk(full))).tofile(path := folder / f"{size}")
         harness.sync(path)
-        contenders = {**readers(path), f"{harness.LIMIT}: a pinned copy": pinned_copy(data)}
-        rate = bandwidth(size) if size > MIB else harness.latency
+        contenders = {**readers(path), PINNED: pinned_copy(data)}
+        rate = bandwidth(size) if full > MIB else harness.latency
         check = partial(holds, expected=data)
-        race(f"{size:,} bytes, cached", contenders, check, rate, runs=runs)
+        race(
+            f"{size:,} bytes, cached", contenders, check, rate, runs=runs, target=targets.get(full)
+        )
+
+
+def pinned_download(array: Any) -> Callable[[], NDArray[np.uint8]]:
+    """What the link gives towards the host."""
+    return partial(array.get, out=pinned_empty(array.nbytes))
+
+
+def downloaded(produced: NDArray[np.uint8], expected: NDArray[np.uint8]) -> bool:
+    """As `holds`, for host memory."""
+    same = harness.equal(produced, expected)
+    produced[:] = 0
+    return same
+
+
+def save(folder: Path) -> None:
+    """The time for which `save(wait=False)` holds up its caller."""
+    array, path = uploaded(data := noise(shrunk(GIB))), folder / "saved.safetensors"
+    tensors = {f"layers.{n:02}": row for n, row in enumerate(array.reshape(16, -1))}
+
+    def check(produced: Any) -> bool:
+        if isinstance(produced, np.ndarray):
+            return downloaded(produced, data)
+        produced.result()
+        saved = safetensors.numpy.load_file(path)
+        path.unlink()
+        return harness.equal(np.concatenate([saved[name] for name in tensors]), data)
+
+    contenders = {
+        f"{OURS}, save(wait=False)": partial(gs.save, path, tensors, wait=False),
+        "cupy.asnumpy": array.get,
+        PINNED: pinned_download(array),
+    }
+    title = f"{data.nbytes:,} bytes saved, until the call returns"
+    harness.race(title, contenders, check, bandwidth(data.nbytes), target="save")
+
+
+def tensor_cache(folder: Path) -> None:
+    """Blocks of 2 MiB, between the GPU and the host tier."""
+    array = uploaded(data := noise(shrunk(GIB)))
+    count = max(data.nbytes // (2 * MIB), 4)
+    blocks = {f"block {n}": row for n, row in enumerate(array.reshape(count, -1))}
+    out, rate = cupy.empty_like(array), bandwidth(data.nbytes)
+
+    with gs.TensorCache(host_bytes=2 * data.nbytes + 64 * MIB) as cache:
+
+        def get() -> Any:
+            cache.get_many(blocks, out=out.reshape(count, -1))
+            return out
+
+        def was_put(produced: Any) -> bool:
+            return holds(get(), data) if produced is None else downloaded(produced, data)
+
+        def empty() -> None:
+            for key in blocks:
+                cache.delete(key)
+
+        title = f"{data.nbytes:,} bytes in {count} blocks"
+        putters: harness.Contenders = {
+            f"{OURS}, TensorCache": partial(cache.put_many, blocks),
+            "cupy.asnumpy": array.get,
+            PINNED: pinned_download(array),
+        }
+        harness.race(f"{title}, put", putters, was_put, rate, prepare=empty, target="cache put")
+        cache.put_many(blocks)
+        getters: harness.Contenders = {
+            f"{OURS}, TensorCache": get,
+            "cupy.asarray": partial(uploaded, data),
+            PINNED: pinned_copy(data),
+        }
+        check = partial(holds, expected=data)
+        harness.race(f"{title}, got", getters, check, rate, target="cache get")
 
 
 def busy(folder: Path) -> None:
     # One small read may slip by between two turns of the other thread, so a run makes many.
-    for size, reads, runs in [(256 * MIB, 1, 5), (4096, 200, 1)]:
+    for size, reads, runs in [(shrunk(256 * MIB), 1, 5), (4096, max(200 // SHRINK, 2), 1)]:
         (data := noise(size)).tofile(path := folder / f"{size}")
         harness.sync(path)
         contenders = {name: partial(repeated, read, reads) for name, read in readers(path).items()}
@@ -131,15 +211,16 @@ def latency_of_one(reads: int, seconds: float) -> str:
 
 
 def cold(folder: Path) -> None:
-    (data := noise(GIB)).tofile(path := folder / "large")
+    (data := noise(size := shrunk(GIB))).tofile(path := folder / "large")
     contenders = readers(path) | KVIKIO.each(partial(by_kvikio, path), direct=True)
     check = partial(holds, expected=data)
-    race("1 GiB, cold", contenders, check, bandwidth(GIB), prepare=partial(chill, path), runs=3)
+    title = f"{size / GIB:.3g} GiB, cold"
+    race(title, contenders, check, bandwidth(size), prepare=partial(chill, path), runs=3)
 
 
 def ranges(folder: Path) -> None:
-    (data := noise(GIB)).tofile(path := folder / "large")
-    pages = np.random.default_rng(0).choice(GIB // 4096, 20_000, replace=False)
+    (data := noise(shrunk(GIB))).tofile(path := folder / "large")
+    pages = np.random.default_rng(0).choice(len(data) // 4096, 20_000 // SHRINK, replace=False)
     store = gs.Store(folder, device="cuda", gds="never")
 
     def one_by_one() -> Any:
@@ -160,12 +241,12 @@ def ranges(folder: Path) -> None:
     }
     check = partial(holds, expected=data.reshape(-1, 4096)[pages])
     for state, prepare in {"cold": chill, "cached": warm}.items():
-        title, rate = f"20,000 random 4 KiB ranges, {state}", harness.thousands(len(pages))
+        title, rate = f"{len(pages):,} random 4 KiB ranges, {state}", harness.thousands(len(pages))
         race(title, contenders, check, rate, prepare=partial(prepare, path), runs=3)
 
 
 def write(folder: Path) -> None:
-    array, path = uploaded(data := noise(512 * MIB)), folder / "written"
+    array, path = uploaded(data := noise(shrunk(512 * MIB))), folder / "written"
 
     def through_kvikio() -> None:
         with kvikio.CuFile(path, "w") as file:
@@ -188,15 +269,14 @@ def write(folder: Path) -> None:
         "cupy.asnumpy, tofile": through_numpy,
         **KVIKIO.each(through_kvikio),
     }
-    race(
-        "512 MiB written and synced", writers, check, bandwidth(data.nbytes), prepare=remove, runs=3
-    )
+    title = f"{data.nbytes / MIB:g} MiB written and synced"
+    race(title, writers, check, bandwidth(data.nbytes), prepare=remove, runs=3)
 
 
 def cufile(folder: Path) -> None:
     store = gs.Store(folder, device="cuda", gds="require")
-    for size, states in [(256 * MIB, "cold cached busy"), (4 * MIB, "cached"), (4096, "cached")]:
-        (data := noise(size)).tofile(path := folder / f"{size}")
+    for full, states in [(256 * MIB, "cold cached busy"), (4 * MIB, "cached"), (4096, "cached")]:
+        (data := noise(size := shrunk(full))).tofile(path := folder / f"{size}")
         read = partial(store.read, path.name)
         ours = partial(KVIKIO.run, {"compat_mode": kvikio.CompatMode.AUTO}, read)
         try:
@@ -205,7 +285,7 @@ def cufile(folder: Path) -> None:
             return print(f"\nNo cufile route here: {error.cause}")
         peers = KVIKIO.each(partial(by_kvikio, path), compat=False)
         contenders, check = {f"{OURS}, cufile": ours, **peers}, partial(holds, expected=data)
-        rate, runs = (bandwidth(size), 10) if size > 4 * MIB else (harness.latency, 300)
+        rate, runs = (bandwidth(size), 10) if full > 4 * MIB else (harness.latency, 300)
         for state in states.split():
             prepare = partial(chill, path) if state == "cold" else lambda: None
             with harness.busy() if state == "busy" else nullcontext():
@@ -216,4 +296,4 @@ def cufile(folder: Path) -> None:
 
 if __name__ == "__main__":
     print(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode())
-    harness.main(cached, busy, cold, ranges, write, cufile)
+    harness.main(cached, save, tensor_cache, busy, cold, ranges, write, cufile)

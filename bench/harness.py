@@ -8,15 +8,16 @@ import platform
 import statistics
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bench import records
 from gds_store.cli.bench.timing import LEAST_TURNS, Figure, take_turns, timed
 
 MIB = 1 << 20
@@ -24,7 +25,25 @@ GIB = 1 << 30
 OURS = "gds_store"
 LIMIT = "limit"
 
+# A rehearsal of the GPU report divides its sizes by this.
+SHRINK = int(os.environ.get("BENCH_SHRINK") or 1)
+
 Contenders = Mapping[str, Callable[[], Any]]
+
+
+class Result(NamedTuple):
+    """A contender's seconds, on the clock and of the CPUs."""
+
+    seconds: Figure
+    cpu: Figure
+
+    @classmethod
+    def of(cls, samples: Iterable[tuple[float, float]]) -> Result:
+        return cls(*map(Figure.of, zip(*samples, strict=True)))
+
+
+def shrunk(nbytes: int) -> int:
+    return max(nbytes // SHRINK, 4096)
 
 
 def race(
@@ -36,12 +55,15 @@ def race(
     prepare: Callable[[], object] = lambda: None,
     runs: int = LEAST_TURNS,
     rehearse_each_turn: bool = False,
+    target: str | None = None,
 ) -> None:
     """Names that begin with "gds_store" are ours, and get a ratio to the quickest of the rest.
 
     One that begins with "limit" is no peer, as it does only a part of the work. The `runs` are
     shared out over five turns. An unmeasured one comes first, as a first touch of memory is slow.
+    `target` is the name by which the GPU report's summary finds the race.
     """
+    runs = max(runs // SHRINK, 1)
 
     def turn(work: Callable[[], Any]) -> tuple[float, float]:
         return measure(work, check, prepare, -(-runs // LEAST_TURNS), rehearse=rehearse_each_turn)
@@ -50,15 +72,27 @@ def race(
     for work in () if rehearse_each_turn else contenders.values():
         measure(work, check, prepare, 1, rehearse=False)
     players = {name: partial(turn, work) for name, work in contenders.items()}
-    results = {
-        name: [Figure.of(column) for column in zip(*turns, strict=True)]
-        for name, turns in take_turns(players, range(LEAST_TURNS)).items()
-    }
-    best = min(result for name, result in results.items() if not name.startswith((OURS, LIMIT)))
+    played = take_turns(players, range(LEAST_TURNS))
+    results = {name: Result.of(turns) for name, turns in played.items()}
+    for name, result in results.items():
+        record(target, name, result, rate)
+    show(results, rate)
+
+
+def record(target: str | None, name: str, result: Result, rate: Callable[[float], str]) -> None:
+    if target:
+        seconds = result.seconds.median
+        figures = {"seconds": seconds, "cpu_seconds": result.cpu.median, "rate": rate(seconds)}
+        records.add("result", target=target, name=name, spread=result.seconds.spread, **figures)
+
+
+def show(results: Mapping[str, Result], rate: Callable[[float], str]) -> None:
+    peers = [result for name, result in results.items() if not name.startswith((OURS, LIMIT))]
+    best = min(peers, default=None)
     for name, (seconds, cpu) in sorted(results.items(), key=lambda item: item[1]):
         line = f"  {name:46}{rate(seconds.median):>14} ±{seconds.spread:<4.0%}"
         line += f"{cpu.median * 1e3:10.2f} ms of CPU"
-        if name.startswith(OURS):
+        if best and name.startswith(OURS):
             line += f"   {best[0].over(seconds).median:.2f}x at {cpu.over(best[1]).median:.2f}x CPU"
         print(line, flush=True)
 

@@ -1,4 +1,4 @@
-"""Weights and rows, beside safetensors, InstantTensor, fastsafetensors, Run:ai and NumPy."""
+"""Weights and rows into host memory, beside safetensors, fastsafetensors, Run:ai and NumPy."""
 
 from __future__ import annotations
 
@@ -114,49 +114,6 @@ def gpt2(folder: Path) -> None:
     race("GPT-2, cached, where malloc may keep the last run's pages", loaders, check, rate, runs=3)
 
 
-def _instanttensor(path: Path) -> Tensors:
-    with _module("instanttensor").safe_open(str(path), framework="pt", device=0) as file:
-        return dict(file.tensors())
-
-
-def _safetensors_prefetch(path: Path) -> Tensors:
-    opened = _module("safetensors").safe_open(path, "pt", device="cuda:0")
-    with opened as file, file.prefetch() as loader:
-        return dict(loader)
-
-
-def gpu(folder: Path) -> None:
-    """The goal is to beat both peers. Only a real GPU runs them, and PyTorch."""
-    if not (path := _copy_of_gpt2(folder)) or not (torch := _module("torch")).cuda.is_available():
-        print("\nPyTorch sees no GPU, so the loads into one are left out")
-        return
-
-    def finished(load: Callable[[Path], Tensors]) -> Tensors:
-        tensors = load(path)
-        torch.cuda.synchronize()
-        return tensors
-
-    loaders: dict[str, Callable[[Path], Tensors]] = {
-        OURS: partial(gs.load, device="cuda:0", framework="torch"),
-        "safetensors": partial(_module("safetensors.torch").load_file, device="cuda:0"),
-    }
-    if _installed("instanttensor"):
-        loaders["InstantTensor"] = _instanttensor
-    if hasattr(_module("safetensors").safe_open, "prefetch"):
-        loaders["safetensors, prefetch"] = _safetensors_prefetch
-    else:
-        print("safetensors has prefetch from 0.9 on")
-    expected = _safetensors_numpy(path)
-    for state, prepare in (("cold", chill), ("cached", warm)):
-        race(
-            f"GPT-2 into {torch.cuda.get_device_name()}, {state}",
-            {name: partial(finished, load) for name, load in loaders.items()},
-            lambda found: _same({name: t.cpu() for name, t in found.items()}, expected),
-            bandwidth(path.stat().st_size),
-            prepare=partial(prepare, path),
-        )
-
-
 def rows(folder: Path) -> None:
     table = noise(GIB).view(np.uint32).reshape(-1, 1024)
     np.save(path := folder / "table.npy", table)
@@ -222,4 +179,4 @@ def peak_memory(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    harness.main(gpt2, gpu, rows, many_tensors, peak_memory)
+    harness.main(gpt2, rows, many_tensors, peak_memory)
