@@ -111,6 +111,7 @@ bench: $(CORE) seaweedfs
 	$(PIP) -r bench/requirements.txt
 	for name in $(BENCHMARKS); do $(BIN)/python -m bench.$$name || exit; done
 	$(IN_VENV) $(SIMULATOR) python -m bench.device
+	$(if $(GPU),$(BIN)/python -m bench.weights)
 	$(if $(GPU),,$(IN_VENV) tests/simgpu/run python -m bench.data tables hdf5 shards)
 
 gpu-wheels:
