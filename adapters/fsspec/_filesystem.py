@@ -24,11 +24,10 @@ from gds_store import Changed, InvalidPath, Store, Unsupported
 from gds_store.memory import host
 from gds_store.memory.allocators import Array
 from gds_store.services.secrets import without_secrets
-from gds_store.services.urls import local_path
 from gds_store.workers import for_each, io_depth
 
 from ._files import CompressingFile, ReadingFile, WritingFile, WritingText
-from ._targets import Local, Target, Wrapped
+from ._targets import Local, Target, Wrapped, require_existing, spell_local
 from ._tree import Tree, is_local_url
 
 _SETTINGS = inspect.signature(Store).parameters.keys() - {"url", "options"}
@@ -95,7 +94,12 @@ class GdsFileSystem(Tree, metaclass=_Checked):
     def to_dict(self, *, include_password: bool = False) -> dict[str, Any]:
         """The filesystem's options. Without `include_password` no secret is left, at any depth."""
         found: dict[str, Any] = super().to_dict(include_password=include_password)
-        return found if include_password else without_secrets(found)
+        if include_password:
+            return found
+        if wrapped := found.get("fs"):  # Only its name tells that an argument is a secret.
+            names = list(inspect.signature(type(self.storage_options["fs"]).__init__).parameters)
+            wrapped.update(zip(names[1:], wrapped["args"], strict=False), args=[])
+        return dict(without_secrets(found))
 
     def open(
         self,
@@ -275,15 +279,17 @@ class GdsFileSystem(Tree, metaclass=_Checked):
     ) -> None:
         """A local file is replaced only when all has come. Pipes and devices are written to."""
         is_path = outfile is None and not isfilelike(lpath)
-        lpath = local_path(lpath) if is_path else lpath
+        lpath = spell_local(lpath) if is_path else lpath
         replaces = is_path and (os.path.isfile(lpath) or not os.path.exists(lpath))
         if not replaces or self.isdir(rpath):
             super().get_file(rpath, lpath, callback, outfile=outfile, **options)
             return
+        if self._target.is_local:
+            require_existing(self._spell(rpath))
+        lpath = os.path.realpath(lpath) if os.path.islink(lpath) else lpath
         with (
             self.open(rpath, "rb", **options) as source,
-            Store("/", device="cpu") as store,
-            store.open(os.path.realpath(lpath)[1:], "wb") as target,
+            Local({"device": "cpu"}).call(Store.open, lpath, "wb") as target,
         ):
             self._pour(source, target, source.size, callback)
 
@@ -295,6 +301,7 @@ class GdsFileSystem(Tree, metaclass=_Checked):
         mode: str = "overwrite",
         **options: Any,
     ) -> None:
+        require_existing(lpath := spell_local(lpath))
         if os.path.isdir(lpath):
             self.makedirs(rpath, exist_ok=True)
             return
@@ -314,7 +321,7 @@ class GdsFileSystem(Tree, metaclass=_Checked):
             raise Changed("the file shrank while it was read", path=os.fspath(source.name))
 
     def touch(self, path: str, truncate: bool = True, **options: Any) -> None:
-        if truncate or not self.exists(path):
+        if truncate or not self.lexists(path):
             super().touch(path, **options)
         else:
             with self._calling("touch", path) as filesystem:

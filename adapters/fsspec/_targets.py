@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import stringify_path
 
-from gds_store import Store, StoreError, Unsupported
+from gds_store import NotFound, Store, StoreError, Unsupported
 from gds_store.services.fs.drafts import RESERVED
 from gds_store.services.fsspec import FsspecService
 from gds_store.services.secrets import redact
@@ -73,17 +75,34 @@ class Local(Target):
         self._store = Store("/", **settings)
 
     def locate(self, path: str) -> tuple[Store, str]:
-        if ".." in path or "//" in path:
+        if "//" in path:
+            path = re.sub("/+", "/", path)
+        if "/.." in path:
             # Not normpath, which would change the meaning of ".." after a symbolic link.
-            folder, name = os.path.split(path)
-            path = os.path.join(os.path.realpath(folder), name)
+            head, climb, tail = f"{path}/".rpartition("/../")
+            path = os.path.join(os.path.realpath(head + climb), tail).rstrip("/") if climb else path
         return self._store, path[1:]
 
     def copy(self, source: str, target: str) -> None:
         if os.path.isdir(source):
-            self.filesystem.makedirs(target, exist_ok=True)
+            self.filesystem.cp_file(source, target)
         else:
+            require_existing(source)
             self.call(Store.copy, source, self.locate(target)[1])
+
+
+def require_existing(path: str) -> None:
+    """fsspec's copies pass over what is missing, and that includes a path through a file."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            raise NotFound(os.strerror(errno.ENOENT), path=path) from error
+
+
+def spell_local(path: Any) -> str:
+    """A path of this machine, as `get` and `put` take it."""
+    return str(_WithoutDrafts._strip_protocol(stringify_path(path).removeprefix("gds://")))
 
 
 class _WithoutDrafts(LocalFileSystem):  # type: ignore[misc]

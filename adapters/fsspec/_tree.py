@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -38,7 +39,7 @@ def _forwarded(name: str) -> Callable[..., Any]:
         with self._calling(name, path) as filesystem:
             return getattr(filesystem, name)(_unprefixed(path), *arguments, **options)
 
-    method.__name__, method.__doc__ = name, getattr(ChainedFileSystem, name).__doc__
+    method.__name__, method.__doc__ = name, getattr(ChainedFileSystem, name, method).__doc__
     return method
 
 
@@ -90,7 +91,6 @@ class Tree(ChainedFileSystem):  # type: ignore[misc]
     info = _forwarded("info")
     find = _forwarded("find")
     glob = _forwarded("glob")
-    lexists = _forwarded("lexists")
     created = _forwarded("created")
     modified = _forwarded("modified")
     ukey = _forwarded("ukey")
@@ -100,10 +100,20 @@ class Tree(ChainedFileSystem):  # type: ignore[misc]
     rmdir = _forwarded("rmdir")
     rm_file = _forwarded("rm_file")
     rm = _forwarded("rm")
+    islink = _forwarded("islink")
+    chmod = _forwarded("chmod")
 
     def mv(self, path1: Any, path2: Any, *arguments: Any, **options: Any) -> None:
         with self._calling("mv", path1) as filesystem:
             filesystem.mv(_unprefixed(path1), _unprefixed(path2), *arguments, **options)
+
+    def link(self, src: Any, dst: Any, **options: Any) -> None:
+        with self._calling("link", src) as filesystem:
+            filesystem.link(_unprefixed(src), _unprefixed(dst), **options)
+
+    def symlink(self, src: Any, dst: Any, **options: Any) -> None:
+        with self._calling("symlink", src) as filesystem:
+            filesystem.symlink(_unprefixed(src), _unprefixed(dst), **options)
 
     def invalidate_cache(self, path: Any = None) -> None:
         self._target.filesystem.invalidate_cache(None if path is None else self._spell(path))
@@ -111,6 +121,11 @@ class Tree(ChainedFileSystem):  # type: ignore[misc]
     def exists(self, path: Any, **options: Any) -> bool:
         """Where that cannot be told, the error is raised. So it is in `isfile` and `isdir`."""
         return self._type(path, **options) is not None
+
+    def lexists(self, path: Any, **options: Any) -> bool:
+        if self._target.is_local:
+            return os.path.lexists(self._spell(path))
+        return self.exists(path, **options)
 
     def isfile(self, path: Any) -> bool:
         return self._type(path) == "file"

@@ -70,7 +70,8 @@ class HttpService(Service):
         return f"{hashlib.sha256(asker.encode()).hexdigest()} {self._url(key)}"
 
     def credentials_tag(self) -> str:
-        return identities.credentials_tag(self._query, self._headers)
+        is_anonymous = not (self._query or self._headers)
+        return "" if is_anonymous else identities.credentials_tag(self._query, self._headers)
 
     def _url(self, key: str) -> str:
         return f"{self._base.removesuffix('/')}/{quote(os.fsencode(key))}" if key else self._base

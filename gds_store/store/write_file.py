@@ -65,7 +65,8 @@ class WriteFile(io.BufferedIOBase):
         return True
 
     def seekable(self) -> bool:
-        return self.descriptor() is not None
+        # A text file asks where it begins only if it can seek, and else repeats a byte order mark.
+        return self.mode == "ab" or self.descriptor() is not None
 
     def tell(self) -> int:
         with self._lock:
@@ -73,8 +74,10 @@ class WriteFile(io.BufferedIOBase):
             return self._offset + len(self._pending)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        """Only a local file can seek, and not in mode "ab"."""
+        """Only a local file can seek. In mode "ab" a file stays at its end."""
         with self._lock:
+            if self.mode == "ab" and (offset, whence) in ((0, os.SEEK_CUR), (0, os.SEEK_END)):
+                return self.tell()
             self._flushed_draft("seek")
             origins = {
                 os.SEEK_SET: 0,

@@ -54,6 +54,21 @@ def test_json_shows_secrets_only_when_asked():
         assert fs.to_json(include_password=True).count("hush") == 2
 
 
+def test_json_hides_a_secret_that_was_given_by_position():
+    wrapped = optional("s3fs").S3FileSystem(False, "http://127.0.0.1:1", "id", "hush")
+    text = fsspec.filesystem("gds", fs=wrapped).to_json()
+    assert "hush" not in text
+    assert '"endpoint_url": "http://127.0.0.1:1"' in text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig"])
+def test_appended_text_has_no_second_byte_order_mark(fs, encoding):
+    for word in ("one", "two"):
+        with fsspec.open("gds://a", "a", encoding=encoding) as file:
+            file.write(word)
+    assert fs.cat("a") == "onetwo".encode(encoding)
+
+
 @pytest.mark.parametrize("path", ["d", "./d", "d/", "~/d"])
 def test_a_relative_url_is_spelt_as_the_listings_are(fs, tmp_path, monkeypatch, path):
     monkeypatch.setenv("HOME", str(tmp_path))

@@ -130,10 +130,14 @@ class FsService(Service):
         directories.sync(*directories.make(path)[1:])
 
     def copy(self, source: str, target: str) -> None:
+        self._copy(source, target, moves=False)
+
+    def _copy(self, source: str, target: str, *, moves: bool) -> None:
         with (
             closing(FileReader(core.File(self._path(source)))) as reader,
             closing(FileWriter(self._path(target), if_not_exists=False, durable=True)) as writer,
         ):
+            writer.resemble(self._path(source), os.fstat(reader.file.fd), wholly=moves)
             _copy_bytes(reader.file.fd, writer.descriptor(), reader.size)
             reader.verify()
             writer.commit()
@@ -151,7 +155,7 @@ class FsService(Service):
         except OSError as error:
             if error.errno != errno.EXDEV or not stat.S_ISREG(mode):
                 raise
-            self.copy(source, target)
+            self._copy(source, target, moves=True)
             if not os.path.samefile(old, new):  # Two mounts of one directory.
                 os.unlink(old)
         if stat.S_ISREG(mode) and _are_two_links(old, new):

@@ -27,7 +27,7 @@ class FileWriter(Writer):
         self._diverted = False
         self._durable = durable
         self._registration = Registration()
-        old = _replaceable(path, if_not_exists)
+        self._old = old = _replaceable(path, if_not_exists)
         # Missing parents are made at the commit, so that a failed write leaves none.
         self._draft = Draft(directories.nearest(os.path.dirname(path)))
         try:
@@ -39,6 +39,15 @@ class FileWriter(Writer):
 
     def descriptor(self) -> int:
         return self._draft.fd
+
+    def resemble(self, path: str, source: os.stat_result, *, wholly: bool) -> None:
+        """A moved file keeps its mode and owner. A new copy is no more open than its source."""
+        if wholly:
+            _inherit(self._draft.fd, path, source)
+        elif not self._old:
+            _change_mode(
+                self._draft.fd, os.fstat(self._draft.fd).st_mode & (source.st_mode | 0o700)
+            )
 
     def divert(self, key: str) -> bool:
         self._path = os.path.join(os.path.dirname(self._path), key.rpartition("/")[2])
@@ -152,8 +161,12 @@ def _inherit(fd: int, path: str, old: os.stat_result) -> None:
             if name != "security.capability":  # A write takes privileges away, as it does set-uid.
                 with suppress(OSError):
                     os.setxattr(fd, name, os.getxattr(path, name))
+    _change_mode(fd, old.st_mode)
+
+
+def _change_mode(fd: int, mode: int) -> None:
     try:
-        os.fchmod(fd, old.st_mode & 0o777)
+        os.fchmod(fd, mode & 0o777)
     except OSError as error:
         # Some file systems have no modes.
         if error.errno not in (errno.EPERM, *syscalls.MISSING_CALL):

@@ -3,6 +3,7 @@ import os
 import resource
 import stat
 import subprocess
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -259,3 +260,14 @@ def test_a_parent_that_leads_nowhere_is_named(store, tmp_path):
     (tmp_path / "d").symlink_to("gone")
     with pytest.raises(gs.NotADirectory, match="leads nowhere"):
         store.write("d/f", b"x")
+
+
+def test_a_private_file_stays_private_when_it_is_copied_or_moved(tmp_path):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:
+        (tmp_path / "elsewhere").symlink_to(elsewhere)
+        (tmp_path / "f").touch(0o600)
+        (store := gs.Store(tmp_path)).copy("f", "copy")
+        store.write("elsewhere/moved", b"old")
+        store.rename("f", "elsewhere/moved")
+        modes = {(tmp_path / name).stat().st_mode & 0o777 for name in ("copy", "elsewhere/moved")}
+    assert modes == {0o600}
