@@ -2,78 +2,232 @@
 
 from __future__ import annotations
 
-import re
-import warnings
-from collections.abc import Generator, Mapping
+import os
+import sys
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from gds_store.flow.flow import Flow
-from gds_store.flow.offload.batch import plain
+from gds_store.checks import natural, positive
+from gds_store.flow.division import Consumer, Division, Even, Position
+from gds_store.flow.flow import Flow, parts_of
+from gds_store.flow.offload.batch import brought, plain
 from gds_store.formats.tables.table import Table
+from gds_store.memory.allocators import allocator
 from gds_store.memory.borrow import is_instance
+
+from ._epochs import Epochs
+
+_STATEFUL = "a DataLoader's workers each have a place of their own: use the state of torchdata's "
+_STATEFUL += "StatefulDataLoader, and not the dataset's"
 
 
 class FlowDataset(IterableDataset):  # type: ignore[misc]
     """Each item of a flow goes to one worker of one rank, with its arrays as tensors.
 
     The flow is divided at its source, so each runs the operators on its own share. In a worker the
-    source gives host memory. torchdata's `StatefulDataLoader` resumes it exactly, on as many ranks
-    and workers as before.
+    source gives host memory. Each loop over the dataset is an epoch, in which a source with a
+    `shuffle_seed` has a new order; so all ranks must run the same loops, or call `set_epoch`.
+    torchdata's `StatefulDataLoader` resumes it exactly, on as many ranks and workers as before.
+
+    Args:
+        flow: A flow, or a function that makes one from the epoch's number.
+        ranks: The process group that divides the items, or None to leave that to someone else.
+            "auto" is the default group, if there is one.
+        even: How the ranks get equally many items. "repeat" gives some of the epoch's first items
+            again, as `DistributedSampler` does. "drop" leaves out the last. None does neither.
+        steps: How many items each rank gives in an epoch. A longer share is cut. A shorter one is
+            filled by "repeat", and is otherwise an error.
+
+    Raises:
+        ValueError: accelerate, or a `shard` in the flow, would divide the items a second time. Or
+            several ranks are to be even, without `steps`, and the items cannot be counted ahead.
     """
 
-    def __init__(self, flow: Flow) -> None:
-        if not isinstance(flow, Flow):
-            raise TypeError(f"FlowDataset takes a gds_store.Flow, not {type(flow).__name__}")
-        self._flow, self._rank = flow, _rank()  # A spawned worker cannot ask.
-        rank, ranks = self._rank or (0, 1)
-        if ranks > 1 and re.search(rf"\| shard\({rank}, {ranks}\b", repr(flow)):
-            words = "FlowDataset divides a flow among the ranks, and this one is sharded already"
-            warnings.warn(f"{words}; if that is by rank, most items are left out", stacklevel=2)
-        self._given = 0
-        self._resumed: dict[str, Any] | None = None
+    def __init__(
+        self,
+        flow: Flow | Callable[[int], Flow],
+        *,
+        ranks: Any = "auto",
+        even: Even = "repeat",
+        steps: int | None = None,
+    ) -> None:
+        if not (isinstance(flow, Flow) or callable(flow)):
+            kind = type(flow).__name__
+            raise TypeError(f"FlowDataset takes a gds_store.Flow or a function, not {kind}")
+        if even not in ("repeat", "drop", None):
+            raise ValueError(f'even must be "repeat", "drop" or None, not {even!r}')
+        self._flow, self._even = flow, even
+        self._steps = None if steps is None else positive("steps", steps)
+        self._is_auto = isinstance(ranks, str) and ranks == "auto"
+        self._rank = (0, 1) if self._is_auto or ranks is None else _rank_in(ranks)
+        self._is_accelerated = False
+        self._epochs = Epochs()
+        self._total: tuple[int, int | None] | None = None  # an epoch, and its source's items
+        self._loop: tuple[int, Consumer, Position] | None = None
+        self._resumed: tuple[dict[str, Any], int] | None = None  # and the process that loaded it
+        consumer = self._consumer()
+        if isinstance(flow, Flow):
+            self._division(0, consumer)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_rank": _rank() or self._rank}
+        self._find_rank()  # A spawned worker cannot ask.
+        return vars(self)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        """This rank's items in an epoch. Raises `TypeError` if they cannot be counted ahead."""
+        epoch = self._epochs.upcoming() if callable(self._flow) else 0
+        division = self._division(epoch, consumer := self._consumer())
+        if self._steps is None and (self._total is None or self._total[0] != epoch):
+            self._total = epoch, division.total()
+        total = self._total[1] if self._total else None
+        workers, batch, drops = _batching_of_caller()
+        length = 0
+        for worker in range(workers):
+            items = division.length(consumer._replace(worker=worker, workers=workers), total)
+            if items is None:
+                raise TypeError("the items of this flow cannot be counted ahead; give steps=")
+            length += items - items % batch if drops else items + -items % batch
+        return length
+
+    def set_epoch(self, epoch: int) -> None:
+        """The next loop is this epoch, and those after it count on."""
+        self._epochs.set(epoch := natural("epoch", epoch))
+        if self._resumed and self._resumed[0].get("epoch", epoch) < epoch:
+            self._resumed = None
 
     def __iter__(self) -> Generator[Any, None, None]:
-        state, self._resumed, share = self._resumed, None, self._share()
-        if state and state["share"] != share:
-            raise ValueError(
-                f"the state is that of consumer {state['share'][0]} of {state['share'][1]}, and "
-                f"this is {share[0]} of {share[1]}; resume on as many ranks and workers"
-            )
-        self._given = state["items"] if state else 0
-        flow = self._flow.divided(*share, on_host=get_worker_info() is not None)
-        return self._counted(flow.skip(self._given))
+        resumed, self._resumed, consumer = self._resumed, None, self._consumer()
+        if resumed:
+            if get_worker_info() and resumed[1] != os.getpid():
+                raise ValueError(_STATEFUL)
+            epoch, position = self._restored(resumed[0], consumer)
+            self._epochs.begin(epoch)
+        else:
+            epoch = self._epochs.begin() if get_worker_info() else self._epochs.peek()
+            position = Position()
+        division = self._division(epoch, consumer)
+        self._loop = epoch, consumer, position
+        return self._items(division, epoch, consumer, position)
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._resumed or {"items": self._given, "share": self._share()})
+        """The place in the latest loop. Unless `even` is None, one rank's serves for all."""
+        if self._resumed:
+            return dict(self._resumed[0])
+        if self._epochs.is_in_workers():
+            raise ValueError(_STATEFUL)
+        epoch, consumer, position = self._loop or (
+            self._epochs.upcoming(),
+            self._consumer(),
+            Position(),
+        )
+        in_step = self._even is not None or self._steps is not None
+        place = {"epoch": epoch, "share": [*consumer.share], "ranks": consumer.ranks}
+        return place | {"in_step": in_step} | asdict(position)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The next iteration goes on from there."""
-        self._resumed = {"items": int(state["items"]), "share": list(state["share"])}
+        """The next loop goes on from there, and raises `ValueError` if the data is not the same."""
+        if not {"items", "share"} <= state.keys():
+            raise ValueError(f"this is no state of a FlowDataset: it has the keys {[*state]}")
+        if state["items"] or "epoch" not in state or get_worker_info():
+            self._resumed = dict(state), os.getpid()
+        else:
+            self._resumed = None
+            self._epochs.set(int(state["epoch"]))
+        self._loop = None
 
-    def _counted(self, flow: Flow) -> Generator[Any, None, None]:
-        with closing(flow.iterate()) as items:
-            for item in map(_as_tensors, items):
-                self._given += 1
-                yield item
+    def _restored(self, state: dict[str, Any], consumer: Consumer) -> tuple[int, Position]:
+        (index, count), ranks = state["share"], consumer.ranks
+        is_twin = state.get("in_step") and state["ranks"] == ranks
+        if count != consumer.share[1] or (
+            index // ranks != consumer.worker if is_twin else index != consumer.share[0]
+        ):
+            raise ValueError(
+                f"the state is that of consumer {index} of {count}, and this is "
+                "{} of {}; resume on as many ranks and workers".format(*consumer.share)
+            )
+        if "epoch" in state:
+            return int(state["epoch"]), Position(int(state["items"]), state["fingerprint"])
+        # A state of release 0.2 is a place in the seed's own order.
+        epoch = self._epochs.upcoming() if callable(self._flow) else 0
+        if state["items"] and (source := self._division(epoch, consumer).source).order > 1:
+            raise ValueError(
+                f"this state is of release 0.2, and the order of this {source.name} has changed "
+                "since. Finish the epoch with that release, or begin one without the state."
+            )
+        return epoch, Position(int(state["items"]))
 
-    def _share(self) -> list[int]:
-        """Ranks come first, so that their numbers of items differ by one at most."""
-        (rank, ranks), worker = _rank() or self._rank or (0, 1), get_worker_info()
-        return [worker.id * ranks + rank, ranks * worker.num_workers] if worker else [rank, ranks]
+    def _items(
+        self, division: Division, epoch: int, consumer: Consumer, position: Position
+    ) -> Generator[Any, None, None]:
+        with closing(division.items(consumer, position)) as items:
+            for number, item in enumerate(items):
+                if number == 1:  # A look at the first item, which one rank may take, is no epoch.
+                    self._epochs.passed(epoch)
+                yield _as_tensors(item)
+        self._epochs.passed(epoch)
+
+    def _division(self, epoch: int, consumer: Consumer) -> Division:
+        flow = self._flow(epoch) if callable(self._flow) else self._flow
+        if not isinstance(flow, Flow):
+            raise TypeError(f"the function must return a gds_store.Flow, not {type(flow).__name__}")
+        source, operators = parts_of(flow)
+        source = source if callable(self._flow) else source.in_epoch(epoch)
+        source = source.on_host() if get_worker_info() else source
+        (division := Division(source, operators, self._even, self._steps)).check(consumer.ranks)
+        return division
+
+    def _consumer(self) -> Consumer:
+        self._find_rank()
+        if self._is_accelerated:
+            raise ValueError(
+                "accelerate, which transformers' Trainer uses, divides a dataset among the ranks, "
+                "and so does FlowDataset: most items would be left out. Give ranks=None to leave "
+                "it to accelerate; or give ranks=torch.distributed.group.WORLD, and do not let "
+                "accelerate prepare the loader."
+            )
+        worker = get_worker_info()
+        return Consumer(*self._rank, *((worker.id, worker.num_workers) if worker else ()))
+
+    def _find_rank(self) -> None:
+        """The default group may be made after the dataset."""
+        if self._is_auto and dist.is_available() and dist.is_initialized():
+            self._rank = dist.get_rank(), dist.get_world_size()
+            accelerate = sys.modules.get("accelerate.state")
+            if accelerate and self._rank[1] > 1 and accelerate.is_initialized():
+                self._is_accelerated = True
 
 
-def _rank() -> tuple[int, int] | None:
-    in_group = dist.is_available() and dist.is_initialized()
-    return (dist.get_rank(), dist.get_world_size()) if in_group else None
+def _rank_in(group: Any) -> tuple[int, int]:
+    if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        words = 'ranks must be "auto", None, or a process group that this rank is in'
+        raise TypeError(f"{words}, not {group!r}")
+    return dist.get_rank(group), dist.get_world_size(group)
+
+
+def _batching_of_caller() -> tuple[int, int, bool]:
+    """The workers, the batch size and `drop_last` of the DataLoader that asks for our length.
+
+    It divides that length by its batch size, although each of its workers ends with a short batch
+    of its own. Trainers stop at the quotient, and would leave the last batches out.
+    """
+    frame, processes = sys._getframe(1), 1  # noqa: SLF001
+    while (caller := frame.f_back) and caller.f_code.co_name == "__len__":
+        frame, asker = caller, caller.f_locals.get("self")
+        if is_instance(asker, "accelerate.data_loader", "IterableDatasetShard"):
+            processes = asker.num_processes
+        if isinstance(asker, DataLoader) and asker.num_workers > 1:
+            return asker.num_workers, (asker.batch_size or 1) * processes, asker.drop_last
+    return 1, 1, False
 
 
 def _as_tensors(value: Any) -> Any:
@@ -86,8 +240,12 @@ def _as_tensors(value: Any) -> Any:
         return {key: _as_tensors(member) for key, member in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_as_tensors, value))
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map(_as_tensors, value))
     if is_instance(value, "cupy", "ndarray"):
-        return torch.from_dlpack(value) if torch.cuda.is_available() else _as_tensors(value.get())
+        # `record_stream` protects only memory that PyTorch has allocated.
+        device = f"cuda:{value.device.id}" if torch.cuda.is_available() else "cpu"
+        return brought(allocator(device, "torch"), plain(value))
     if isinstance(value, np.ndarray) and hasattr(torch, value.dtype.name) and value.size:
         data = np.require(plain(value), value.dtype.newbyteorder("="), "W").reshape(-1)
         return (

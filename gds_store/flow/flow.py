@@ -18,7 +18,8 @@ from gds_store.flow.offload.sizing import Batching
 from gds_store.flow.running import OnReport, Running
 from gds_store.flow.sources import chunks, files, iterables, live, tars
 from gds_store.flow.sources import rows as row_source
-from gds_store.flow.sources.feed import Source
+from gds_store.flow.sources.feed import Feed, Source
+from gds_store.flow.sources.patterns import Locations, Patterns
 from gds_store.flow.sources.stored import checked_seed
 from gds_store.flow.stage import name_of
 from gds_store.formats.tables.reading import checked_columns
@@ -49,26 +50,37 @@ class Flow:
 
     @staticmethod
     def from_files(
-        pattern: Location, *, shuffle_seed: int | None = None, follow: bool = False
+        pattern: Locations,
+        *,
+        shuffle_seed: int | None = None,
+        follow: bool = False,
+        with_paths: bool = False,
     ) -> Flow:
         """The files that match a glob, sorted by path, on the store's device.
 
         A file named `.npy`, `.npz` or `.safetensors` is loaded as by `gs.load`. Any other is an
-        array of bytes. The pattern may hold `*`, `?`, `[...]` and `**`, and is matched by each run,
-        which raises `NotFound` if nothing matches.
+        array of bytes.
 
         Args:
+            pattern: It may hold `*`, `?`, `[...]`, `**`, and braces such as `{000..099}` or
+                `{a,b}`; or a list of such, whose order is kept. Each run matches them, and raises
+                `NotFound` if one has no file. A path that exists is no pattern.
+            with_paths: Give pairs of a file's path and its item.
             shuffle_seed: Shuffles the files, in the same way for every run, shard and machine.
             follow: Wait for new files, without end. A local one comes once it has stayed the same
                 for a second. If one changes after it has come, the run raises `Changed`.
         """
-        where, seed = globs.locate_pattern(pattern), checked_seed(shuffle_seed)
+        where, seed = Patterns.of(pattern), checked_seed(shuffle_seed)
         if follow and seed is not None:
             raise ValueError("files that have yet to come cannot be shuffled")
-        opener = (
-            partial(live.FolderFeed, *where) if follow else partial(files.open_files, *where, seed)
+        opener: partial[Feed] = (
+            partial(live.FolderFeed, *where.only())
+            if follow
+            else partial(files.open_files, where, seed=seed)
         )
-        return Flow(Source("from_files", opener))
+        if with_paths:
+            opener = partial(files.WithPaths, opener.func, *opener.args, **opener.keywords)
+        return Flow(Source("from_files", opener, is_counted=not follow))
 
     @staticmethod
     def from_chunks(
@@ -89,7 +101,7 @@ class Flow:
         """
         sizes = positive("chunk_bytes", chunk_bytes), positive("record_bytes", record_bytes)
         opener = chunks.opener(url, *sizes, natural("offset", offset), follow)
-        return Flow(Source("from_chunks", opener))
+        return Flow(Source("from_chunks", opener, is_counted=not follow))
 
     @staticmethod
     def from_table(
@@ -106,17 +118,20 @@ class Flow:
         options = checked_columns(columns), filter, positive("rows", rows)
         from gds_store.flow.sources.tables import TableFeed
 
-        return Flow(Source("from_table", partial(TableFeed, *globs.locate_pattern(url), *options)))
+        opener = partial(TableFeed, *globs.locate_pattern(url), *options)
+        return Flow(Source("from_table", opener, is_counted=filter is None))
 
     @staticmethod
-    def from_tar(pattern: Location, *, shuffle_seed: int | None = None) -> Flow:
-        """The samples of the WebDataset shards that match a glob, on the store's device.
+    def from_tar(pattern: Locations, *, shuffle_seed: int | None = None) -> Flow:
+        """The samples of WebDataset shards, named as for `from_files`, on the store's device.
 
         Each is a dict of its name under "__key__", and an array of bytes under each member's
-        suffix. A seed shuffles the shards, and within each the samples, up to 1,024 at a time.
+        suffix. A seed shuffles the shards, draws from up to 8 of them in turn, and shuffles those
+        samples, up to 1,024 at a time.
         """
-        where = globs.locate_pattern(pattern)
-        return Flow(Source("from_tar", partial(tars.TarFeed, *where, checked_seed(shuffle_seed))))
+        seed = checked_seed(shuffle_seed)
+        opener = partial(tars.TarFeed, Patterns.of(pattern), seed=seed)
+        return Flow(Source("from_tar", opener, is_counted=False, order=1 if seed is None else 2))
 
     @staticmethod
     def from_rows(lazy_array: Any, *, rows: int = 1024, shuffle_seed: int | None = None) -> Flow:
@@ -129,8 +144,12 @@ class Flow:
 
     @staticmethod
     def from_iter(iterable: Iterable[Any]) -> Flow:
-        """The items of an iterable, which may be endless. An iterator serves for one run only."""
-        return Flow(Source("from_iter", iterables.Opener(iterable)))
+        """The items of an iterable, which may be endless. An iterator serves for one run only.
+
+        A set is sorted, so that its order is the same in every process.
+        """
+        opener, order = iterables.Opener(iterable), 1 + isinstance(iterable, set | frozenset)
+        return Flow(Source("from_iter", opener, opener.is_counted, order))
 
     def shard(self, index: int, count: int, *, even: bool = False) -> Flow:
         """Every `count`-th item, from number `index` on. Right after a source, no other is read.
@@ -244,13 +263,13 @@ class Flow:
 
         return reader_of(self._source, self._operators).__arrow_c_stream__(requested_schema)
 
-    def divided(self, index: int, count: int, *, on_host: bool) -> Flow:
-        """Internal. For one of several consumers that are to get each item once between them."""
-        source = self._source.on_host() if on_host else self._source
-        return Flow(source, operators.divided(self._operators, index, count))
-
     def _then(self, step: Operator) -> Flow:
         return Flow(self._source, (*self._operators, step))
 
     def _run(self, consumer: str, progress: bool, on_report: OnReport | None) -> Running:
         return Running(self._source, self._operators, consumer, progress, on_report)
+
+
+def parts_of(flow: Flow) -> tuple[Source, tuple[Operator, ...]]:
+    """A flow's source and operators, for an adapter that runs them in its own way."""
+    return flow._source, flow._operators  # noqa: SLF001

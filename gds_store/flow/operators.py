@@ -15,13 +15,13 @@ from gds_store.workers import check_cancelled
 
 
 class Shard(Operator):
-    """With `anyhow` the source may choose which items are whose."""
+    """Every `count`-th item. With `any_order` the source may choose which items are whose."""
 
     keeps_count = False
 
-    def __init__(self, index: int, count: int, even: bool = False, anyhow: bool = False) -> None:
+    def __init__(self, index: int, count: int, even: bool = False, any_order: bool = False) -> None:
         self.name = f"shard({index}, {count}{', even=True' * even})"
-        self.index, self.count, self.even, self.anyhow = index, count, even, anyhow
+        self.index, self.count, self.even, self.any_order = index, count, even, any_order
 
     def run(self, items: Iterator[Item], run: Run) -> Generator[Item, None, None]:
         if not self.even:
@@ -58,7 +58,21 @@ def skipping(steps: tuple[Operator, ...], items: int) -> tuple[Operator, ...]:
 def divided(steps: tuple[Operator, ...], index: int, count: int) -> tuple[Operator, ...]:
     """For one of several consumers that are to get each item once between them."""
     at = max((i + 1 for i, step in enumerate(steps) if isinstance(step, Shard | Skip)), default=0)
-    return (*steps[:at], Shard(index, count, anyhow=True), *steps[at:]) if count > 1 else steps
+    return (*steps[:at], Shard(index, count, any_order=True), *steps[at:]) if count > 1 else steps
+
+
+def counted(steps: tuple[Operator, ...], items: int) -> int | None:
+    """How many items the steps make of so many, unless their functions decide that."""
+    for step in steps:
+        if isinstance(step, Shard):
+            items = items // step.count if step.even else len(range(step.index, items, step.count))
+        elif isinstance(step, Skip):
+            items = max(items - step.items, 0)
+        elif isinstance(step, Batch):
+            items = -(-items // step.size)
+        elif not step.keeps_count:
+            return None
+    return items
 
 
 class Map(Operator):

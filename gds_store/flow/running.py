@@ -119,7 +119,7 @@ class Running:
 
 def _share_of(feed: Feed, steps: tuple[Operator, ...]) -> tuple[slice, tuple[Operator, ...]]:
     """Leading shards and skips as one slice, so that the source need read no more; and the rest."""
-    if steps and isinstance(first := steps[0], Shard) and first.anyhow:
+    if steps and isinstance(first := steps[0], Shard) and first.any_order:
         steps = Shard(*feed.divide(first.index, first.count)), *steps[1:]
     numbers = range(1 << 62 if feed.count is None else feed.count)
     while steps and isinstance(step := steps[0], Shard | Skip):

@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+import bz2
+import gzip
 import io
 import lzma
 import os
+import re
 import tarfile
-import warnings
 import zlib
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from gds_store.errors import FormatError, StoreError
+from gds_store.errors import FormatError, StoreError, Unsupported
 from gds_store.formats.headers import truncated
 from gds_store.memory import host
 
 KEY = "__key__"
+HEADER_BYTES = tarfile.BLOCKSIZE
 _STEP_BYTES = 1 << 20
-_WATCHED_KEYS = 4096  # If members are in no order, the first keys will show it.
+_DECOMPRESSORS: dict[bytes, Any] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"BZh\d1AY&SY": bz2.open,
+    rb"\xfd7zXZ|\x5d\x00\x00": lzma.open,
+}
+_ZSTD = b"\x28\xb5\x2f\xfd"
+_is_note = re.compile(r"__[^/]*__($|/)").match
 
 
 def samples(source: Any, *, is_streamed: bool) -> Iterator[tuple[dict[str, Any], int]]:
@@ -29,61 +39,96 @@ def samples(source: Any, *, is_streamed: bool) -> Iterator[tuple[dict[str, Any],
     and a size.
     """
     try:
-        yield from _samples(source, is_streamed)
-    except StoreError:
-        raise
+        for sample, nbytes in _grouped(_members(source, is_streamed)):
+            if not _is_marked_bad(sample):
+                yield sample, nbytes
     except (tarfile.TarError, EOFError, OSError, ValueError, zlib.error, lzma.LZMAError) as error:
-        words = str(error).rpartition("method tar: ")[2][:200]
-        raise FormatError(f"it is no tar archive, or a damaged one ({words})") from error
+        if isinstance(error, StoreError) or (is_streamed and error is source.failure):
+            raise
+        raise FormatError(f"it is no tar archive, or a damaged one ({str(error)[:200]})") from error
 
 
-def _samples(source: Any, is_streamed: bool) -> Iterator[tuple[dict[str, Any], int]]:
+def _is_marked_bad(sample: dict[str, Any]) -> bool:
+    """webdataset leaves out a sample that has anything under this suffix."""
+    mark = sample.get("__bad__", ())
+    return bool(mark[1] if mark.__class__ is tuple and mark else len(mark))
+
+
+def _grouped(members: Iterator[tuple[str, str, Any, int]]) -> Iterator[tuple[dict[str, Any], int]]:
     sample, nbytes = dict[str, Any](), 0
-    seen: set[str] | None = set()
-    with tarfile.open(fileobj=source) as archive:
-        file: Any = archive.fileobj
+    earlier: dict[int, frozenset[str]] = {}
+    shared = lru_cache(maxsize=256)(frozenset)
+
+    def checked() -> tuple[dict[str, Any], int]:
+        """A key may come again with the same members, as another sample, but not with the rest."""
+        suffixes = shared(tuple(sample)[1:])
+        if earlier.setdefault(hash(sample[KEY]), suffixes).isdisjoint(suffixes):
+            cause = f"the members of {sample[KEY]!r} lie apart, so that its samples are incomplete"
+            raise FormatError(cause, fix="Pack it with tar --sort=name.")
+        return sample, nbytes
+
+    for key, suffix, value, size in members:
+        if key != sample.get(KEY):
+            if sample:
+                yield checked()
+            sample, nbytes = {KEY: key}, 0
+        if suffix in sample:
+            raise FormatError(f"the sample {key!r} has two members for {suffix!r}")
+        sample[suffix] = value
+        nbytes += size
+    if sample:
+        yield checked()
+
+
+def _members(source: Any, is_streamed: bool) -> Iterator[tuple[str, str, Any, int]]:
+    """The key, the suffix, the value and the size of each that belongs to a sample."""
+    file, passed_over, has_samples = _decompressed(source), None, False
+    with tarfile.open(fileobj=file, mode="r:") as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
             folder, slash, name = member.name.rpartition("/")
             stem, dot, suffix = name.partition(".")
-            if member.isdir() or name.startswith("._"):  # macOS adds such a twin of each.
+            # macOS adds a hidden twin of each file.
+            if member.isdir() or _is_note(member.name) or not stem:
                 continue
-            if not (stem and dot):
-                warnings.warn(f"{member.name!r} is no KEY.SUFFIX, and is passed over", stacklevel=2)
+            if not dot:
+                passed_over = member.name
                 continue
             if not member.isreg() or member.issparse():
-                fix = "Pack it with tar --dereference --hard-dereference."
+                fix = "Pack it with tar --dereference --hard-dereference, and without --sparse."
                 raise FormatError(f"its member {member.name!r} is a link or no plain file", fix=fix)
-            if (key := folder + slash + stem) != sample.get(KEY):
-                if sample:
-                    yield sample, nbytes
-                sample, nbytes = {KEY: key}, 0
-                if seen is not None and key in seen:
-                    words = f"the members of {key!r} lie apart, and so make several samples"
-                    warnings.warn(f"{words}; pack them with tar --sort=name", stacklevel=2)
-                    seen = None
-                elif seen is not None and len(seen) < _WATCHED_KEYS:
-                    seen.add(key)
-            if (suffix := suffix.lower()) in sample:
-                raise FormatError(f"the sample {key!r} has two members for {suffix!r}")
-            start, size = member.offset_data, member.size
+            start, size, has_samples = member.offset_data, member.size, True
             if file is source and not 0 <= size <= source.size - start:
                 raise truncated(f"its member {member.name!r}", start + size, source.size)
             is_later = file is source and not is_streamed
-            sample[suffix] = (start, size) if is_later else _read(file, start, size, file is source)
-            nbytes += size
-        # `tarfile` takes a damaged header, or none at all, for the end.
-        rest = file.tell() - archive.offset
-        while piece := file.read(_STEP_BYTES):
-            if piece.strip(b"\0"):
-                raise FormatError(
-                    f"the header at offset {archive.offset} is damaged, or more follows the end"
-                )
-            rest += len(piece)
-        if rest < 2 * tarfile.BLOCKSIZE:
-            raise FormatError("the file is truncated: it has no end mark", fix="Copy it again.")
-    if sample:
-        yield sample, nbytes
+            value = (start, size) if is_later else _read(file, start, size, file is source)
+            yield folder + slash + stem, suffix.lower(), value, size
+        _check_end(file, archive.offset)
+    if passed_over and not has_samples:
+        raise FormatError(f"it has no sample: members such as {passed_over!r} are no KEY.SUFFIX")
+    # The next shard's windows follow this one's, and a decompressor ignores what trails its data.
+    while source.read(_STEP_BYTES):
+        pass
+
+
+def _decompressed(source: Any) -> Any:
+    """`tarfile` would try each compression in turn, and take the storage's errors for misses."""
+    head = source.read(10)
+    source.seek(0)
+    if head.startswith(_ZSTD):
+        raise Unsupported("zstd is not read", fix="Compress shards by gzip, bzip2 or xz, or not.")
+    return next((f(source) for mark, f in _DECOMPRESSORS.items() if re.match(mark, head)), source)
+
+
+def _check_end(file: Any, offset: int) -> None:
+    """`tarfile` takes a damaged header, or none at all, for the end."""
+    rest = file.tell() - offset
+    while piece := file.read(_STEP_BYTES):
+        if piece.strip(b"\0"):
+            raise FormatError(f"the header at offset {offset} is damaged, or more follows the end")
+        rest += len(piece)
+    if rest < 2 * tarfile.BLOCKSIZE:
+        raise FormatError("the file is truncated: it has no end mark", fix="Copy it again.")
 
 
 def _read(file: Any, offset: int, nbytes: int, is_checked: bool) -> host.Bytes:
@@ -100,7 +145,13 @@ def _read(file: Any, offset: int, nbytes: int, is_checked: bool) -> host.Bytes:
 
 
 class Streamed(io.RawIOBase):
-    """A file of `size` bytes that come in windows. It can seek back only within the latest."""
+    """A file of `size` bytes that come in windows. It can seek back only within the latest.
+
+    Attributes:
+        failure: What the windows raised, which is no fault of the archive.
+    """
+
+    failure: Exception | None = None
 
     def __init__(self, windows: Iterator[host.Bytes], size: int) -> None:
         self.size, self._windows = size, windows
@@ -145,10 +196,12 @@ class Streamed(io.RawIOBase):
             if (at := self._position - self._start) < 0:
                 raise ValueError("a header leads backward")
             if at >= len(self._window):
-                self._start, self._window = (
-                    self._start + len(self._window),
-                    next(self._windows).data,
-                )
+                try:
+                    window = next(self._windows).data
+                except Exception as error:
+                    self.failure = error
+                    raise
+                self._start, self._window = self._start + len(self._window), window
                 continue
             part = self._window[at : at + len(rest)]
             rest[: len(part)] = part

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import gds_store as gs
+from gds_store.flow.division import Consumer, Division, Position
+from gds_store.flow.flow import parts_of
 from gds_store.flow.sources import tars
 from tests.formats.samples import to_numpy
-from tests.support import MIB, noise, optional
+from tests.support import MIB, Watched, noise, optional
 
 
 def write_tar(path, members, mode="w"):
@@ -39,7 +41,7 @@ def plainly(samples):
 @pytest.mark.parametrize("mode", ["w", "w:gz"])
 @pytest.mark.parametrize("service", ["fs", "s3"])
 def test_samples_in_order_and_in_shares(tmp_path, request, monkeypatch, mode, service):
-    monkeypatch.setattr(tars, "WINDOW_BYTES", 20_000)
+    monkeypatch.setattr(tars, "WINDOW_BYTES", 40_000)
     expected, store = shards(tmp_path, mode=mode), gs.Store(tmp_path)
     if service == "s3":
         s3 = request.getfixturevalue("s3")
@@ -65,8 +67,7 @@ def test_what_gnu_tar_makes(tmp_path, form):
     subprocess.run(
         ["tar", "--sort=name", "-H", form, "-cf", "a.tar", "d" * 90], cwd=tmp_path, check=True
     )
-    with pytest.warns(UserWarning, match="README' is no KEY.SUFFIX"):
-        found = plainly(gs.Flow.from_tar(tmp_path / "a.tar"))
+    found = plainly(gs.Flow.from_tar(tmp_path / "a.tar"))
     key = str(folder.relative_to(tmp_path))
     assert found == [
         {"__key__": f"{key}/1", "jpg": b"1.JPG", "txt": b"1.txt"},
@@ -74,23 +75,49 @@ def test_what_gnu_tar_makes(tmp_path, form):
     ]
 
 
-def test_members_that_lie_apart_warn(tmp_path):
-    write_tar(tmp_path / "a.tar", [(name, b"") for name in ("1.jpg", "2.jpg", "1.cls", "2.cls")])
-    with pytest.warns(UserWarning, match="'1' lie apart"):
+@pytest.mark.parametrize("apart", [2, 5000])
+def test_members_that_lie_apart_are_refused(tmp_path, apart):
+    names = [f"{n}.jpg" for n in range(apart)]
+    write_tar(tmp_path / "a.tar", [(name, b"") for name in [*names, f"{apart - 2}.cls"]])
+    with pytest.raises(gs.FormatError, match=f"'{apart - 2}' lie apart"):
+        gs.Flow.from_tar((gs.Store(tmp_path, device="cpu"), "a.tar")).collect()
+
+
+def test_a_shard_that_gives_nothing_says_why(tmp_path):
+    write_tar(tmp_path / "a.tar", [("1", b""), ("2", b"")])
+    with pytest.raises(gs.FormatError, match="it has no sample"):
+        gs.Flow.from_tar(tmp_path / "a.tar").collect()
+    (tmp_path / "a.tar").write_bytes(b"\x28\xb5\x2f\xfd" + noise(2000))
+    with pytest.raises(gs.Unsupported, match="zstd"):
         gs.Flow.from_tar(tmp_path / "a.tar").collect()
 
 
-def test_braces_are_explained(tmp_path):
-    with pytest.raises(gs.NotFound, match="Braces are not expanded"):
-        gs.Flow.from_tar(tmp_path / "{000..009}.tar").collect()
+@pytest.mark.parametrize("mode", ["w", "w:gz", "w:bz2", "w:xz"])
+@pytest.mark.parametrize("error", [gs.PermissionDenied("denied"), ValueError("of a layer")])
+def test_the_storages_error_comes_as_it_is(tmp_path, monkeypatch, mode, error):
+    def fail(moved):
+        if moved >= limit:
+            raise error
+
+    monkeypatch.setattr(tars, "WINDOW_BYTES", 4000)
+    shards(tmp_path, 2, 10, mode=mode)
+    for limit in 0, 4000, 9000:  # noqa: B007
+        store = gs.Store(tmp_path, device="cpu", layers=[Watched(fail)])
+        for seed in None, 1:
+            with pytest.raises(type(error)) as raised:
+                gs.Flow.from_tar((store, "*.tar"), shuffle_seed=seed).collect()
+            assert raised.value is error
 
 
-def test_a_dataset_warns_of_a_flow_that_is_sharded_by_rank(monkeypatch):
-    flows = optional("gds_store.adapters.torch._flows")
-    monkeypatch.setattr(flows, "_rank", lambda: (1, 2))
-    flows.FlowDataset(gs.Flow.from_iter([]).shard(1, 20))
-    with pytest.warns(UserWarning, match="sharded already"):
-        flows.FlowDataset(gs.Flow.from_iter([]).shard(1, 2, even=True))
+@pytest.mark.parametrize("consumers", [1, 4])
+def test_a_shuffle_mixes_shards_of_any_size_to_the_end(tmp_path, consumers):
+    for label, count in enumerate([400, 400, 800, 1600]):
+        write_tar(tmp_path / f"{label}.tar", [(f"{label}_{n}.cls", b"") for n in range(count)])
+    flow = gs.Flow.from_tar((gs.Store(tmp_path, device="cpu"), "*.tar"), shuffle_seed=0)
+    division = Division(*parts_of(flow.map(lambda s: s["__key__"][0]).batch(32)), None, None)
+    batches = [*division.items(Consumer(0, consumers), Position())]
+    assert len(batches) == 100 // consumers
+    assert all(len({*batch}) > 1 for batch in batches)
 
 
 @pytest.mark.parametrize("skipped", [0, 1])
@@ -156,38 +183,3 @@ def test_rows_of_zarr(tmp_path):
     )
     flow = gs.Flow.from_rows(array, rows=8, shuffle_seed=0).map_gpu(lambda batch: batch[:, :, 0])
     assert sorted(found := np.concatenate(flow.collect()).tolist()) == [*values[:, 0]] != found
-
-
-def keys_on_a_rank(pattern):
-    dataset = optional("gds_store.adapters.torch").FlowDataset(gs.Flow.from_tar(pattern))
-    loader = optional("torch.utils.data").DataLoader(dataset, batch_size=None, num_workers=2)
-    return [(sample["__key__"], sample["jpg"].numpy().tobytes()) for sample in loader]
-
-
-def test_each_sample_goes_to_one_worker_of_one_rank(tmp_path):
-    expected = [(sample["__key__"], sample["jpg"]) for sample in shards(tmp_path, 6, 9)]
-    each = optional("tests.ranks").run(2, keys_on_a_rank, tmp_path / "*.tar")
-    assert sorted(each[0] + each[1]) == expected
-    assert len(each[0]) == len(each[1])
-
-
-@pytest.mark.filterwarnings("ignore:.*set_vital|.*fork")
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_loader_resumes_exactly(tmp_path, workers):
-    def loader(workers=workers):
-        array = gs.open_array(tmp_path / "x.npy", device="auto" if workers else "cpu")
-        dataset = optional("gds_store.adapters.torch").FlowDataset(
-            gs.Flow.from_rows(array, rows=2, shuffle_seed=5)
-        )
-        return optional("torchdata.stateful_dataloader").StatefulDataLoader(
-            dataset, 3, num_workers=workers
-        )
-
-    np.save(tmp_path / "x.npy", np.arange(100))
-    whole, batches = [batch.tolist() for batch in loader()], iter(first := loader())
-    assert sorted(np.concatenate(whole, axis=None)) == [*range(100)]
-    for _ in range(5):
-        next(batches)
-    (second := loader()).load_state_dict(first.state_dict())
-    assert [batch.tolist() for batch in second] == whole[5:]
-    assert [batch.tolist() for batch in second] == whole

@@ -59,6 +59,9 @@ class _ChunkFeed(StoredFeed):
             raise FormatError(cause, operation="from_chunks", path=name)
         self.count = -(-left // chunk_bytes)
 
+    def identity(self) -> object:
+        return self._file.path, self._file.size, self._offset, self._chunk_bytes
+
     def nbytes(self, number: int) -> int:
         return self._span(number).nbytes
 

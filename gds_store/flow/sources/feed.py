@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import NamedTuple
 
 from gds_store.flow.contract import Item, StageReport
+from gds_store.flow.sources.patterns import Patterns
 from gds_store.formats.lazy import LazyArray
 from gds_store.memory.caller import Caller
 from gds_store.store import Store
@@ -35,6 +37,13 @@ class Feed(ABC):
         """How many items to expect, for a progress bar."""
         return None if self.count is None else len(range(self.count)[share])
 
+    def identity(self) -> object:
+        """Plain values that tell its items and their order from others'.
+
+        Unlike `version`, they are the same for a copy of the data in another place.
+        """
+        return self.version
+
     def divide(self, index: int, count: int) -> tuple[int, int]:
         """Keep a share that is quicker to read than a shard. Returns the shard to take of it."""
         return index, count
@@ -55,10 +64,30 @@ class Feed(ABC):
 
 
 class Source(NamedTuple):
-    """`open` is called on the thread that runs the flow, and pickles."""
+    """How to open a feed.
+
+    Attributes:
+        open: Called on the thread that runs the flow, and pickles. If the source is shuffled,
+            this is a partial with the keyword `seed`.
+        is_counted: Its feeds know their `total`.
+        order: The version of its order of items. It rises when a release changes that order.
+    """
 
     name: str
     open: Callable[[], Feed]
+    is_counted: bool = True
+    order: int = 1
+
+    @property
+    def seed(self) -> int | None:
+        return self.open.keywords.get("seed") if isinstance(self.open, partial) else None
+
+    def in_epoch(self, epoch: int) -> Source:
+        """Shuffled anew, if it is shuffled at all. Epoch 0 has the seed's own order."""
+        if self.seed is None or not epoch:
+            return self
+        salt = hashlib.blake2b(f"{self.seed} {epoch}".encode(), digest_size=8)
+        return self._replace(open=partial(self.open, seed=int.from_bytes(salt.digest())))  # type: ignore[call-arg]
 
     def on_host(self) -> Source:
         """The same items in host memory."""
@@ -66,8 +95,10 @@ class Source(NamedTuple):
         def moved(value: object) -> object:
             if isinstance(value, LazyArray):
                 return value._on("cpu", value._framework)
+            if isinstance(value, Patterns):
+                return value.on_host()
             return value.variant(device="cpu") if isinstance(value, Store) else value
 
-        if not isinstance(self.open, partial):
+        if not isinstance(opener := self.open, partial):
             return self
-        return self._replace(open=partial(self.open.func, *map(moved, self.open.args)))
+        return self._replace(open=partial(opener.func, *map(moved, opener.args), **opener.keywords))

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import ast
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from gds_store.errors import Changed
-from gds_store.flow.contract import Item
-from gds_store.flow.sources.stored import StoredFeed, StoredPart, matching, shuffled, travels
+from gds_store.flow.contract import Item, StageReport
+from gds_store.flow.sources.feed import Feed
+from gds_store.flow.sources.patterns import Home, Patterns
+from gds_store.flow.sources.stored import StoredFeed, StoredPart, shuffled, travels
 from gds_store.formats.loading import load
 from gds_store.formats.opening import open_array
 from gds_store.memory.allocators import Array
@@ -29,16 +32,25 @@ _BYTE = np.dtype(np.uint8)
 _TENSOR_SUFFIXES = (".npy", ".npz", ".safetensors")
 
 
-def open_files(store: Store, pattern: str, prefix: str, seed: int | None) -> FileFeed:
-    entries = matching(store, pattern, prefix, "from_files")
-    return FileFeed(store, prefix, [entries[number] for number in shuffled(len(entries), seed)])
+def open_files(patterns: Patterns, *, seed: int | None) -> FileFeed:
+    found = patterns.find("from_files")
+    found = [found[number] for number in shuffled(len(found), seed)]
+    others = {n: patterns.homes[match.home] for n, match in enumerate(found) if match.home}
+    return FileFeed(*patterns.homes[0], [match.entry for match in found], others)
 
 
 class FileFeed(StoredFeed):
-    def __init__(self, store: Store, prefix: str, entries: list[Entry]) -> None:
+    """Whole files. `others` has, by their numbers, the homes of those that lie in another store."""
+
+    def __init__(
+        self, store: Store, prefix: str, entries: list[Entry], others: dict[int, Home] | None = None
+    ) -> None:
         super().__init__(store)
         self.count = len(entries)
-        self._prefix = prefix
+        self._homes = [Home(self.store, prefix)] * len(entries)
+        recorded = cache(lambda home: Home(self.also(home.store), home.prefix))
+        for number, home in (others or {}).items():
+            self._homes[number] = recorded(home)
         self._paths = [entry.path for entry in entries]
         self._sizes = [entry.metadata.size for entry in entries]
         self._versions = [entry.metadata.etag or entry.metadata.modified for entry in entries]
@@ -47,31 +59,40 @@ class FileFeed(StoredFeed):
     def version(self) -> object:  # type: ignore[override]
         return hashlib.sha256(ascii(self._paths).encode()).digest()
 
+    def identity(self) -> object:
+        return self._paths, self._sizes
+
     def nbytes(self, number: int) -> int:
         return self._sizes[number]
 
     def label(self, number: int) -> str:
-        return repr(self._prefix + self._paths[number])
+        return repr(self._homes[number].prefix + self._paths[number])
 
     def read(self, number: int) -> Any:
+        store, path = self._homes[number].store, self._paths[number]
         if self._ends_with(number, _TENSOR_SUFFIXES):
-            return load((self.store, self._paths[number]), device=self.device)
-        return self.store.read_as(self.allocator, self._paths[number])
+            return load((store, path), device=self.device)
+        return store.read_as(self.allocator, path)
 
     def read_group(self, numbers: list[int]) -> Iterator[Any]:
-        plain = [number for number in numbers if not self._ends_with(number, _TENSOR_SUFFIXES)]
-        arrays = self.store.read_short(self.allocator, [self._paths[n] for n in plain])
-        short = dict(zip(plain, arrays, strict=True))
+        plain: dict[Store, list[int]] = {}
+        for number in numbers:
+            if not self._ends_with(number, _TENSOR_SUFFIXES):
+                plain.setdefault(self._homes[number].store, []).append(number)
+        short: dict[int, Any] = {}
+        for store, some in plain.items():
+            arrays = store.read_short(self.allocator, [self._paths[n] for n in some])
+            short.update(zip(some, arrays, strict=True))
         return (self.read(n) if short.get(n) is None else short[n] for n in numbers)
 
     def parts(self, numbers: range, caller: Caller) -> Iterator[Item]:
-        part = partial(self._part, travels(self.store))
+        part = partial(self._part, all(travels(home.store) for home in set(self._homes)))
         if any(self._ends_with(number, _TENSOR_SUFFIXES) for number in numbers):
             return self._read_ahead(partial(map, part), numbers, caller)  # for their headers
         return ((part(number), number) for number in numbers)
 
     def _part(self, portable: bool, number: int) -> Any:
-        store, path = self.store, self._paths[number]
+        store, path = self._homes[number].store, self._paths[number]
         fill: Callable[[Array], None]
         if self._ends_with(number, (".npy",)):
             array = open_array((store, path), device="cpu")
@@ -86,7 +107,34 @@ class FileFeed(StoredFeed):
         return StoredPart(layout, self.label(number), portable and versioned, fill)
 
     def _ends_with(self, number: int, suffixes: tuple[str, ...]) -> bool:
-        return (self._paths[number] or self._prefix).lower().endswith(suffixes)
+        return (self._paths[number] or self._homes[number].prefix).lower().endswith(suffixes)
+
+
+class WithPaths(Feed):
+    """The items of a feed of files, each in a pair after its path."""
+
+    def __init__(self, opener: Callable[..., Feed], *arguments: object, **options: object) -> None:
+        self._files = files = opener(*arguments, **options)
+        self.version, self.count = files.version, files.count
+        self.device, self.framework = files.device, files.framework
+
+    def items(self, share: slice, as_parts: bool, caller: Caller) -> Generator[Item, None, None]:
+        with closing(self._files.items(share, False, caller)) as items:
+            for value, number in items:
+                # A file's label is its path in quotes.
+                yield (ast.literal_eval(self.label(number)), value), number
+
+    def identity(self) -> object:
+        return self._files.identity()
+
+    def label(self, number: int) -> str:
+        return self._files.label(number)
+
+    def report(self, name: str, items: int, awaited_seconds: float) -> StageReport:
+        return self._files.report(name, items, awaited_seconds)
+
+    def close(self) -> None:
+        self._files.close()
 
 
 class _ListedFile:

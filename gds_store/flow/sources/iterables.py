@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Generator, Iterable
+import os
+from collections.abc import Collection, Generator, Iterable
+from typing import Any
+
+import numpy as np
 
 from gds_store.errors import FlowError
 from gds_store.flow.contract import Item, StageReport
@@ -25,10 +29,13 @@ class Opener:
     def is_iterator(self) -> bool:
         return hasattr(self._iterable, "__next__") and iter(self._iterable) is self._iterable
 
+    @property
+    def is_counted(self) -> bool:
+        """The length of what can only be iterated, such as a DataLoader, may be a guess."""
+        return isinstance(self._iterable, Collection)
+
     def __getstate__(self) -> dict[str, object]:
-        # A set has another order in another process, where its shards would overlap with ours.
-        is_set = isinstance(self._iterable, set | frozenset)
-        return vars(self) | ({"_iterable": tuple(self._iterable)} if is_set else {})
+        return vars(self) | {"_iterable": _in_order(self._iterable)}
 
     def __call__(self) -> Feed:
         if self.is_iterator:
@@ -40,7 +47,31 @@ class Opener:
                     "and an earlier run has drawn from it",
                     fix="Give it something that can be iterated again, or make a new flow.",
                 ) from None
-        return _IterableFeed(self._iterable)
+        return _IterableFeed(_in_order(self._iterable))
+
+
+def _in_order(iterable: Iterable[Any]) -> Iterable[Any]:
+    """A set has another order in another process, where its shards would overlap with ours."""
+    if not isinstance(iterable, set | frozenset):
+        return iterable
+    try:
+        return sorted(iterable)
+    except TypeError:
+        return sorted(iterable, key=repr)
+
+
+def _described(value: object, depth: int = 3) -> object:
+    """What is the same of it in every process."""
+    if isinstance(value, str | bytes | int | float | range | np.generic):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.ndarray) and value.ndim and not value.dtype.hasobject:
+        return value.shape, value.dtype.str, value.flat[:: value.size // 256 + 1].tobytes()
+    if depth and isinstance(value, list | tuple | dict):
+        members = value.items() if isinstance(value, dict) else value
+        return [_described(member, depth - 1) for member in members]
+    return type(value).__name__
 
 
 class _IterableFeed(Feed):
@@ -63,6 +94,9 @@ class _IterableFeed(Feed):
             return len(range(len(self._iterable))[share])  # type: ignore[arg-type]
         except (TypeError, OverflowError):  # Having a `__len__` is no promise that it works.
             return None
+
+    def identity(self) -> object:
+        return self.total(slice(None)), _described(self._iterable)
 
     def label(self, number: int) -> str:
         return f"item {number} of from_iter"

@@ -27,7 +27,7 @@ def opener(array: Any, rows: int, seed: int | None) -> Callable[[], Feed]:
         raise TypeError(f"from_rows takes what open_array returns, or Zarr's array, not {kind}")
     if not array.shape:
         raise ValueError("an array without axes has no rows")
-    return partial(_ZarrFeed if is_zarr else _LazyFeed, array, rows, seed)
+    return partial(_ZarrFeed if is_zarr else _LazyFeed, array, rows, seed=seed)
 
 
 class _RowFeed(StoredFeed):
@@ -35,6 +35,9 @@ class _RowFeed(StoredFeed):
         self._array, self._name, self._rows, self._seed = array, name, rows, seed
         self.count = -(-array.shape[0] // rows)
         self._order = None if seed is None else shuffled(array.shape[0], seed)
+
+    def identity(self) -> object:
+        return self._name, [*map(int, self._array.shape)], str(self._array.dtype), self._rows
 
     def nbytes(self, number: int) -> int:
         return self._layout(number).nbytes

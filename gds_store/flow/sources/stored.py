@@ -14,16 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from gds_store.errors import NotFound
 from gds_store.flow.ahead import Ahead
 from gds_store.flow.contract import QUEUE_BYTES, Item, Part, StageReport
 from gds_store.flow.sources.feed import Feed
 from gds_store.memory.allocators import Allocator, Array
 from gds_store.memory.arrays import Layout
 from gds_store.memory.caller import Caller
-from gds_store.services.contract import Entry
 from gds_store.services.memory import MemoryService
-from gds_store.store import Store, globs
+from gds_store.store import Store
 from gds_store.store.engine import Transfer
 from gds_store.workers import check_cancelled, io_depth
 
@@ -51,6 +49,12 @@ class Recorded(Feed):
         is_recording = isinstance(store.settings.on_transfer, _Routes)
         self.store = store if is_recording else recording(store)
         self.reading_seconds = 0.0
+
+    def also(self, store: Store) -> Store:
+        """A further store's variant for this run, whose routes are in the same report."""
+        routes = self.store.settings.on_transfer
+        assert isinstance(routes, _Routes)
+        return store.variant(on_transfer=routes.shared(store.settings.on_transfer))
 
     def report(self, name: str, items: int, awaited_seconds: float) -> StageReport:
         note, seconds = str(self.store.settings.on_transfer), self.reading_seconds
@@ -159,6 +163,12 @@ class _Routes:
         if self._forward:
             self._forward(transfer)
 
+    def shared(self, forward: Callable[[Transfer], object] | None) -> _Routes:
+        """One that adds to the same sums."""
+        other = _Routes(forward)
+        vars(other).update(_lock=self._lock, _nbytes=self._nbytes)
+        return other
+
     def __reduce__(self) -> tuple[type[_Routes], tuple[object]]:
         return _Routes, (self._forward,)
 
@@ -170,16 +180,6 @@ class _Routes:
 def recording(store: Store) -> Store:
     """The same store for one run, whose report names the routes that its reads took."""
     return store.variant(on_transfer=_Routes(store.settings.on_transfer))
-
-
-def matching(store: Store, pattern: str, prefix: str, verb: str) -> list[Entry]:
-    if entries := globs.find(store, pattern):
-        return entries
-    fix = 'A directory is no match: write "directory/*" for its files.'
-    fix_it = fix if store.exists(pattern) else None
-    if "{" in pattern:
-        fix_it = 'Braces are not expanded: write "shard-*.tar" or "shard-00[0-4]?.tar".'
-    raise NotFound("no file matches", fix=fix_it, operation=verb, path=prefix + pattern)
 
 
 def checked_seed(seed: int | None) -> int | None:

@@ -34,8 +34,12 @@ class TableFeed(Recorded):
         with Operation("from_table", None):
             self._scan = Scan(self.store, pattern, prefix, columns, filter, self.device != "cpu")
         self._name, self._rows, self._coders = prefix + pattern, rows, coders_for(self._scan)
+        self._filter = str(filter)
         self.count = -(-self._scan.rows // rows) if filter is None else None
         self.version = hashlib.sha256(ascii(self._scan.version).encode()).digest()
+
+    def identity(self) -> object:
+        return self.version, self._rows, self._filter
 
     def label(self, number: int) -> str:
         return f"rows from {number * self._rows} of {self._name!r}"

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import heapq
 import math
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -16,7 +17,8 @@ from gds_store.errors import Changed, GdsUnavailable, Operation
 from gds_store.flow.ahead import Ahead
 from gds_store.flow.contract import QUEUE_BYTES, Item
 from gds_store.flow.recycler import Recycler
-from gds_store.flow.sources.stored import Recorded, matching, shuffled
+from gds_store.flow.sources.patterns import Patterns
+from gds_store.flow.sources.stored import Recorded, shuffled
 from gds_store.formats import tar
 from gds_store.formats.cursor import Cursor
 from gds_store.memory import host
@@ -30,14 +32,31 @@ from gds_store.workers import check_cancelled
 WINDOW_BYTES = 8 << 20
 # Samples are handled in blocks of so many and so large. A seed shuffles each block.
 _BLOCK, _SHUFFLED_BLOCK = (64, 4 << 20), (1024, 64 << 20)
+# A shuffle draws from at most so many shards at once, and a consumer is left at least so many.
+_MOST_MIXED, _FEWEST_MIXED = 8, 4
+
+
+class _Shard(NamedTuple):
+    store: Store
+    path: str
+    size: int
+    name: str
+
+
+class _Sample(NamedTuple):
+    """Its members are views of a window, or else offsets and sizes in `file`."""
+
+    members: dict[str, Any]
+    nbytes: int
+    file: OpenVersion | None
 
 
 class _Block(NamedTuple):
-    """Numbered samples, and the bytes of all their members, perhaps as views of a window."""
+    """Numbered samples, and the bytes of all their members, of which some are views of windows."""
 
     samples: list[tuple[int, dict[str, Any]]]
     values: list[host.Bytes]
-    is_own: bool
+    are_own: bool
 
 
 def _memory(arrays: list[host.Bytes]) -> Memory:
@@ -51,21 +70,29 @@ class TarFeed(Recorded):
     are read, and those samples.
     """
 
-    def __init__(self, store: Store, pattern: str, prefix: str, seed: int | None) -> None:
-        super().__init__(store)
-        if self.allocator.gpu and store.settings.gds == "require":
+    def __init__(self, patterns: Patterns, *, seed: int | None) -> None:
+        super().__init__(patterns.homes[0].store)
+        stores = [self.store, *(self.also(home.store) for home in patterns.homes[1:])]
+        if self.allocator.gpu and any(store.settings.gds == "require" for store in stores):
             raise GdsUnavailable("tar is taken apart on the host", fix='Use gds="auto".')
-        entries = matching(store, pattern, prefix, "from_tar")
-        self._shards = [entries[number] for number in shuffled(len(entries), seed)]
-        self._name, self._seed = prefix + pattern, seed
-        self.version = hashlib.sha256(ascii([s.path for s in self._shards]).encode()).digest()
+        shards = [
+            _Shard(stores[home], path, metadata.size, patterns.homes[home].prefix + path)
+            for home, (path, metadata) in patterns.find("from_tar")
+        ]
+        self._shards = [shards[number] for number in shuffled(len(shards), seed)]
+        self._name, self._seed = patterns.name, seed
+        listed = [(shard.path, shard.size) for shard in self._shards]
+        self.version = hashlib.sha256(ascii(listed).encode()).digest()
 
     def label(self, number: int) -> str:
-        return f"sample {number} of {self._name!r}"
+        return f"sample {number} of {self._name}"
 
     def divide(self, index: int, count: int) -> tuple[int, int]:
-        """Whole shards, as far as each consumer gets equally many."""
-        groups = math.gcd(len(self._shards), count)
+        """Whole shards, as far as each consumer gets equally many, and enough of them to mix."""
+        groups = common = math.gcd(len(self._shards), count)
+        if self._seed is not None:
+            most = max(len(self._shards) // _FEWEST_MIXED, 1)
+            groups = max(n for n in range(1, min(common, most) + 1) if common % n == 0)
         self._shards = self._shards[index % groups :: groups]
         return index // groups, count // groups
 
@@ -79,54 +106,90 @@ class TarFeed(Recorded):
                     yield items.pop()
 
     def _wanted(self, share: slice, caller: Caller) -> Generator[_Block, None, None]:
-        numbers, number, windows = range(1 << 62)[share], 0, None
+        numbers, number = range(1 << 62)[share], 0
+
+        def wants_all() -> bool:
+            return number >= numbers.start and numbers.step == 1
+
+        count = len(self._shards)
+        count = 1 if self._seed is None else -(-count // -(-count // _MOST_MIXED))
+        rows = [self._shards[first::count] for first in range(count)]
         with ExitStack() as stack:
-            for position, shard in enumerate(self._shards):
-                wants_all = number >= numbers.start and numbers.step == 1
-                if windows is None and (wants_all or self.store.remote):
-                    windows = stack.enter_context(closing(self._windows(position, caller)))
-                with Operation("from_tar", shard.path), self._source(shard, windows) as source:
-                    for block in self._blocks(source):
-                        wanted = [(n, s) for n, s in enumerate(block, number) if n in numbers]
-                        number += len(block)
-                        yield self._fetched(source, wanted)
+            lanes = [self._lane(row, count, wants_all, caller) for row in rows]
+            lanes = [stack.enter_context(closing(lane)) for lane in lanes]
+            sizes = [sum(shard.size for shard in row) for row in rows]
+            for block in self._blocks(_interleaved(lanes, sizes) if count > 1 else lanes[0]):
+                wanted = [(n, s) for n, s in enumerate(block, number) if n in numbers]
+                number += len(block)
+                yield self._fetched(wanted)
 
-    def _source(self, shard: Any, windows: Iterator[host.Bytes] | None) -> Any:
-        if windows is not None:
-            return tar.Streamed(windows, shard.metadata.size)
-        file = OpenVersion(self.store, shard.path, lasting=False, head_bytes=0)
-        return _Local(file, ahead_bytes=1024)
+    def _lane(
+        self, shards: list[_Shard], lanes: int, wants_all: Callable[[], bool], caller: Caller
+    ) -> Generator[_Sample, None, None]:
+        """The samples of these shards in order, as one of so many lanes that are read at once."""
+        windows = None
+        with ExitStack() as stack:
+            for position, shard in enumerate(shards):
+                if windows is None and (wants_all() or shard.store.remote):
+                    rest = self._windows(shards[position:], lanes, caller)
+                    windows = stack.enter_context(closing(rest))
+                with Operation("from_tar", shard.name):
+                    if windows is not None:
+                        found = tar.samples(tar.Streamed(windows, shard.size), is_streamed=True)
+                        yield from (_Sample(members, nbytes, None) for members, nbytes in found)
+                        continue
+                    file = _open(shard, lasting=True)
+                    try:
+                        found = tar.samples(Cursor(file, ahead_bytes=1024), is_streamed=False)
+                        yield from (_Sample(members, nbytes, file) for members, nbytes in found)
+                    finally:
+                        file.rest()  # Its last samples have yet to be fetched.
 
-    def _blocks(self, source: Any) -> Iterator[list[dict[str, Any]]]:
+    def _blocks(self, samples: Iterator[_Sample]) -> Iterator[list[_Sample]]:
         most, most_bytes = _BLOCK if self._seed is None else _SHUFFLED_BLOCK
-        block, total = list[dict[str, Any]](), 0
-        for sample, nbytes in tar.samples(source, is_streamed=not isinstance(source, Cursor)):
-            if len(block) == most or total >= most_bytes:
-                yield self._in_order(block)
-                block, total = [], 0
-            block.append(sample)
-            total += nbytes
+        block, total = list[_Sample](), 0
+        try:
+            for sample in samples:
+                block.append(sample)
+                total += sample.nbytes
+                if len(block) == most or total >= most_bytes:
+                    full, block, total = block, [], 0
+                    yield self._in_order(full)
+        except Exception:
+            # Part of a block would be shuffled into another order than the whole, which a later
+            # run that skips these samples would not repeat.
+            if self._seed is None:
+                yield block
+            raise
         yield self._in_order(block)
 
-    def _in_order(self, block: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _in_order(self, block: list[_Sample]) -> list[_Sample]:
         check_cancelled()
         if self._seed is None or not block:
             return block
-        salt = hashlib.blake2b(ascii((self._seed, block[0][tar.KEY])).encode(), digest_size=8)
+        key = block[0].members[tar.KEY]
+        salt = hashlib.blake2b(ascii((self._seed, key)).encode(), digest_size=8)
         return [block[n] for n in shuffled(len(block), int.from_bytes(salt.digest()))]
 
-    def _fetched(self, source: Any, samples: list[tuple[int, dict[str, Any]]]) -> _Block:
-        values = [value for _, sample in samples for key, value in sample.items() if key != tar.KEY]
-        if not (values and isinstance(values[0], tuple)):
-            return _Block(samples, values, is_own=False)
-        offsets, sizes = zip(*values, strict=True)
-        values = [host.empty(size) for size in sizes]
-        source.file.read_ranges(offsets, sizes, _memory(values), self._detour)
-        return _Block(samples, values, is_own=True)
+    def _fetched(self, samples: list[tuple[int, _Sample]]) -> _Block:
+        values: list[host.Bytes] = []
+        reads: dict[Any, list[tuple[int, int, host.Bytes]]] = {}
+        for _, (members, _, file) in samples:
+            for key, value in members.items():
+                if isinstance(value, tuple):
+                    values.append(host.empty(value[1]))
+                    reads.setdefault(file, []).append((value[0], value[1], values[-1]))
+                elif key != tar.KEY:
+                    values.append(value)
+        for file, ranges in reads.items():
+            offsets, sizes, arrays = zip(*ranges, strict=True)
+            file.read_ranges(offsets, sizes, _memory(list(arrays)), self._detour)
+        are_own = sum(map(len, reads.values())) == len(values)
+        return _Block([(number, sample.members) for number, sample in samples], values, are_own)
 
     def _finished(self, block: _Block) -> list[Item]:
-        samples, values, is_own = block
-        if not (is_own or self.allocator.gpu):
+        samples, values, are_own = block
+        if not (are_own or self.allocator.gpu):
             views, values = values, [np.empty(len(view), np.uint8) for view in values]
             copy(_memory(views), _memory(values))
         staging_bytes = self.store.settings.tuning.staging_bytes
@@ -145,14 +208,11 @@ class TarFeed(Recorded):
     def _detour(self) -> str | None:
         return "tar is taken apart on the host" if self.allocator.gpu else None
 
-    def _windows(self, first: int, caller: Caller) -> Generator[host.Bytes, None, None]:
-        """All the bytes of the shards from this one on."""
-
-        def open_shard(shard: Any) -> OpenVersion:
-            file = OpenVersion(self.store, shard.path, lasting=False, head_bytes=0)
-            if file.size != shard.metadata.size:
-                raise Changed("its size changed after it was listed", path=shard.path)
-            return file
+    def _windows(
+        self, shards: list[_Shard], lanes: int, caller: Caller
+    ) -> Generator[host.Bytes, None, None]:
+        """All the bytes of the shards."""
+        step = WINDOW_BYTES // min(lanes, 4)
 
         def read(window: tuple[Any, int, int]) -> host.Bytes:
             opened, offset, nbytes = window
@@ -161,25 +221,39 @@ class TarFeed(Recorded):
             return data
 
         def spans() -> Iterator[tuple[Any, int, int]]:
-            for shard in self._shards[first:]:
-                opened, size = _once(partial(open_shard, shard)), shard.metadata.size
-                for offset in range(0, size, WINDOW_BYTES):
-                    yield opened, offset, min(WINDOW_BYTES, size - offset)
+            for shard in shards:
+                opened = _once(partial(_open, shard, lasting=False))
+                for offset in range(0, shard.size, step):
+                    yield opened, offset, min(step, shard.size - offset)
 
-        recycler, threads = Recycler(2), 8 if self.store.remote else 2
-        ahead = Ahead(
-            read, lambda w: w[2], caller, threads=threads, least=2, limit_bytes=QUEUE_BYTES // 2
-        )
+        recycler, limit = Recycler(2), QUEUE_BYTES // 2 // lanes
+        threads = max((8 if shards[-1].store.remote else 2) // lanes, 2)
+        ahead = Ahead(read, lambda w: w[2], caller, threads=threads, least=2, limit_bytes=limit)
         try:
             yield from ahead.results(spans())
         finally:
             self.reading_seconds += ahead.seconds
 
 
-class _Local(Cursor):
-    def close(self) -> None:
-        self.file.close()
-        super().close()
+def _open(shard: _Shard, *, lasting: bool) -> OpenVersion:
+    file = OpenVersion(shard.store, shard.path, lasting=lasting, head_bytes=0)
+    if file.size != shard.size:
+        file.close()
+        raise Changed("its size changed after it was listed", path=shard.name)
+    return file
+
+
+def _interleaved(
+    lanes: list[Generator[_Sample, None, None]], sizes: list[int]
+) -> Iterator[_Sample]:
+    """Draws from the lane that is least far through its bytes, so that all end together."""
+    behind = [(0.0, number) for number in range(len(lanes))]
+    while behind:
+        done, number = heapq.heappop(behind)
+        if (sample := next(lanes[number], None)) is not None:
+            yield sample
+            nbytes = sample.nbytes + tar.HEADER_BYTES * len(sample.members)
+            heapq.heappush(behind, (done + nbytes / sizes[number], number))
 
 
 def _once(make: Any) -> Any:

@@ -57,10 +57,10 @@ class IpcFile:
                 ranges.append(found.args)
         self._held = finder.held
         heads = Fetched(self.file, fetch(self.file, [(at, min(n, guess)) for at, n in ranges]))
-        self._batches = [_Batch(at, n, _header(heads, at, n)) for at, n in ranges]
-        share, groups = len(names) / max(len(self.schema), 1), []
-        for number, (_, nbytes, header) in enumerate(self._batches):
-            message = pa.ipc.read_message(_hollow(header, nbytes))
+        self._batches, share, groups = [], len(names) / max(len(self.schema), 1), []
+        for number, (offset, asked) in enumerate(ranges):
+            message, nbytes = _message(self.file, offset, header := _header(heads, offset, asked))
+            self._batches.append(_Batch(offset, nbytes, header))
             rows = pa.ipc.read_record_batch(message, _NO_COLUMNS).num_rows
             if not 0 <= rows <= 8 * MAX_EXPANSION * nbytes:
                 raise FormatError(f"a batch of {nbytes} bytes claims {rows} rows")
@@ -166,6 +166,14 @@ def _header(source: Fetched, offset: int, nbytes: int) -> host.Bytes:
     return source.read(min(max(8 + second if first == -1 else 4 + first, 0), nbytes)).copy()  # type: ignore[no-any-return]
 
 
+def _message(file: OpenVersion, offset: int, header: host.Bytes) -> tuple[Any, int]:
+    """With a body of zeros, and its whole size. Before 24, pyarrow asks for a body separately."""
+    (source := _Hollow(file, [(offset, header)])).is_hollow = True
+    source.seek(offset)
+    message = pa.ipc.read_message(source)
+    return message, source.tell() - offset
+
+
 def _hollow(header: host.Bytes, nbytes: int) -> host.Bytes:
     message = np.frombuffer(mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE), np.uint8)
     message[: len(header)] = header
@@ -182,12 +190,15 @@ class _Finder(Fetched):
     def __init__(self, file: OpenVersion, held: Held, guess: int) -> None:
         super().__init__(file, held)
         self._guess, self.is_searching, self.has_dictionaries = guess, False, False
+        self._dictionary = range(0)  # the bytes of the latest
 
     def read_buffer(self, nbytes: int) -> Any:
         offset = self.tell()
-        if self.is_searching and self.has_dictionaries:
+        is_header = nbytes and offset not in self._dictionary[1:]
+        if self.is_searching and self.has_dictionaries and is_header:
             head = Fetched(self.file, fetch(self.file, [(offset, min(nbytes, self._guess))]))
-            message = pa.ipc.read_message(_hollow(_header(head, offset, nbytes), nbytes))
+            message, size = _message(self.file, offset, _header(head, offset, nbytes))
+            self._dictionary = range(offset, offset + size)
             self.has_dictionaries = message.type == "dictionary"
         if self.is_searching and not self.has_dictionaries:
             raise _Found(offset, nbytes)
