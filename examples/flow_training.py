@@ -24,7 +24,7 @@ with tempfile.TemporaryDirectory() as folder:
     samples = gs.open_array(path, device=device, framework="torch")
 
     for epoch in range(3):
-        # With several ranks, each adds .shard(rank, world_size) and reads only its own batches.
+        # With several ranks, FlowDataset gives each its own batches, and all equally many.
         batches = gs.Flow.from_rows(samples, rows=256, shuffle_seed=epoch)
         pairs = batches.map(lambda batch: (batch[:, :-1], batch[:, -1:]))
         losses = []

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from gds_store.formats.tensors import open_tensors
     from gds_store.tensor_cache import TensorCache
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 
 __all__ = [
     "AcceleratorPool",

@@ -3,6 +3,10 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+from gds_store.extras import need as _need
+
+_need("torch", "gds_store.adapters.torch", "torch")
+
 from ._dataset import ArrayDataset
 from ._flows import FlowDataset
 from ._model import load_model

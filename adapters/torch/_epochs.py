@@ -6,6 +6,7 @@ import fcntl
 import multiprocessing
 import os
 import pickle
+import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,14 +45,17 @@ class Epochs:
     """Gives each loop over a dataset the next epoch, and all workers of one loop the same.
 
     A worker has a copy of the dataset, which is dropped after one loop or never brought up to date.
-    So the count lies in a file in memory, which they inherit. Ranks may inherit it too, and each
+    So the count lies in a nameless file, which they inherit. Ranks may inherit it too, and each
     has a count of its own there.
     """
 
     def __init__(self, epoch: int = 0, setting: int = 0, descriptor: int | None = None) -> None:
         self._setting, self._epoch = setting, epoch  # as of the time when this copy was made
         self._is_persistent = False
-        self._file = os.memfd_create("gds-store-epochs") if descriptor is None else descriptor
+        if descriptor is None:
+            with tempfile.TemporaryFile() as file:
+                descriptor = os.dup(file.fileno())
+        self._file = descriptor
         weakref.finalize(self, os.close, self._file).atexit = False
 
     def __reduce__(self) -> tuple[type[Epochs], tuple[int]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import asdict
@@ -78,7 +79,7 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         self._find_rank()  # A spawned worker cannot ask.
-        return vars(self)
+        return dict(vars(self))
 
     def __bool__(self) -> bool:
         return True
@@ -188,7 +189,7 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
 
     def _consumer(self) -> Consumer:
         self._find_rank()
-        if self._is_accelerated:
+        if self._is_accelerated or (self._rank[1] > 1 and _is_called_by_accelerate()):
             raise ValueError(
                 "accelerate, which transformers' Trainer uses, divides a dataset among the ranks, "
                 "and so does FlowDataset: most items would be left out. Give ranks=None to leave "
@@ -214,6 +215,12 @@ def _rank_in(group: Any) -> tuple[int, int]:
     return dist.get_rank(group), dist.get_world_size(group)
 
 
+def _is_called_by_accelerate() -> bool:
+    """Whether a loader that it has prepared is asking. A forked worker inherits those frames."""
+    frames = traceback.walk_stack(None)
+    return any(frame.f_globals.get("__name__") == "accelerate.data_loader" for frame, _ in frames)
+
+
 def _batching_of_caller() -> tuple[int, int, bool]:
     """The workers, the batch size and `drop_last` of the DataLoader that asks for our length.
 
@@ -222,7 +229,7 @@ def _batching_of_caller() -> tuple[int, int, bool]:
     """
     frame, processes = sys._getframe(1), 1  # noqa: SLF001
     while (caller := frame.f_back) and caller.f_code.co_name == "__len__":
-        frame, asker = caller, caller.f_locals.get("self")
+        frame, asker = caller, caller.f_locals.get("self", ())
         if is_instance(asker, "accelerate.data_loader", "IterableDatasetShard"):
             processes = asker.num_processes
         if isinstance(asker, DataLoader) and asker.num_workers > 1:

@@ -1,5 +1,10 @@
 """Models of Hugging Face's transformers, from any store."""
 
+from gds_store.extras import need as _need
+
+_need("torch", "gds_store.adapters.transformers", "torch")
+_need("transformers", "gds_store.adapters.transformers", "transformers")
+
 from ._pretrained import from_pretrained
 
 __all__ = ["from_pretrained"]

@@ -1,9 +1,39 @@
 """vLLM's `--load-format gds_store`. vLLM finds it by its entry point."""
 
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from gds_store.extras import check_release
+
 
 def register() -> None:
-    from vllm.model_executor.model_loader import register_model_loader
+    """Never raises, as vLLM calls every installed plug-in, and would not start."""
+    try:
+        from vllm.model_executor.model_loader import register_model_loader
 
-    from ._loader import GdsStoreLoader
+        register_model_loader("gds_store")(_loader_class())
+    except Exception as error:
+        logging.getLogger(__name__).warning("vLLM cannot use gds_store: %s", error)
 
-    register_model_loader("gds_store")(GdsStoreLoader)
+
+def _loader_class() -> Any:
+    """Ours, or else one that tells whoever chooses it why ours does not work."""
+    import vllm
+
+    try:
+        check_release(vllm, "--load-format gds_store")
+        from ._loader import GdsStoreLoader
+    except Exception as error:
+        from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+        cause = error
+
+        class Unusable(DefaultModelLoader):  # type: ignore[misc]
+            def __init__(self, load_config: Any) -> None:
+                words = f"gds_store cannot load for vLLM {vllm.__version__}: {cause}"
+                raise ImportError(words) from cause
+
+        return Unusable
+    return GdsStoreLoader

@@ -18,7 +18,7 @@ from gds_store.flow.offload.sizing import Batching
 from gds_store.flow.running import OnReport, Running
 from gds_store.flow.sources import chunks, files, iterables, live, tars
 from gds_store.flow.sources import rows as row_source
-from gds_store.flow.sources.feed import Feed, Source
+from gds_store.flow.sources.feed import Source
 from gds_store.flow.sources.patterns import Locations, Patterns
 from gds_store.flow.sources.stored import checked_seed
 from gds_store.flow.stage import name_of
@@ -73,7 +73,7 @@ class Flow:
         where, seed = Patterns.of(pattern), checked_seed(shuffle_seed)
         if follow and seed is not None:
             raise ValueError("files that have yet to come cannot be shuffled")
-        opener: partial[Feed] = (
+        opener: partial[Any] = (
             partial(live.FolderFeed, *where.only())
             if follow
             else partial(files.open_files, where, seed=seed)

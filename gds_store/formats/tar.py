@@ -57,7 +57,7 @@ def _is_marked_bad(sample: dict[str, Any]) -> bool:
 def _grouped(members: Iterator[tuple[str, str, Any, int]]) -> Iterator[tuple[dict[str, Any], int]]:
     sample, nbytes = dict[str, Any](), 0
     earlier: dict[int, frozenset[str]] = {}
-    shared = lru_cache(maxsize=256)(frozenset)
+    shared: Any = lru_cache(maxsize=256)(frozenset)
 
     def checked() -> tuple[dict[str, Any], int]:
         """A key may come again with the same members, as another sample, but not with the rest."""

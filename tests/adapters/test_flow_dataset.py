@@ -195,11 +195,16 @@ def under_accelerate():
     early, rank = FlowDataset(flow), str(dist.get_rank())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     accelerator = optional("accelerate").Accelerator(cpu=True)
-    for use in lambda: FlowDataset(flow), lambda: list(accelerator.prepare(DataLoader(early))):
+    by_group = FlowDataset(flow, ranks=dist.group.WORLD)
+    for use in (
+        lambda: FlowDataset(flow),
+        lambda: list(accelerator.prepare(DataLoader(early))),
+        lambda: next(iter(accelerator.prepare(DataLoader(by_group)))),
+    ):
         with pytest.raises(ValueError, match=r"accelerate.*ranks=None.*group\.WORLD"):
             use()
     left = accelerator.prepare(DataLoader(FlowDataset(flow, ranks=None), 2))
-    return torch.cat(list(left)).tolist(), list(FlowDataset(flow, ranks=dist.group.WORLD))
+    return torch.cat(list(left)).tolist(), list(by_group)
 
 
 def test_accelerate_is_refused_and_both_ways_out_work():

@@ -4,8 +4,6 @@ import json
 from collections import Counter
 from importlib.util import find_spec
 
-import pytest
-
 from tests.flow.test_training_input import write_tar
 from tests.support import lacking, python
 
@@ -46,9 +44,15 @@ def epochs_of(folder):
     return [[n for _, (e, some) in sorted(steps.items()) if e == i for n in some] for i in (0, 1)]
 
 
-@pytest.mark.parametrize("trainer", NEEDS)
-def test_each_sample_comes_once_in_each_epoch(tmp_path, trainer, long, tally):
-    for module in "torch", *NEEDS[trainer]:
+def pytest_generate_tests(metafunc):
+    long = metafunc.config.getoption("long")
+    cases = [{"by": by} | more for by in MORE for more in [{}, *(MORE[by] if long else [])]]
+    names = ["-".join(f"{key}={value}" for key, value in case.items()) for case in cases]
+    metafunc.parametrize("job", [FIRST | case for case in cases], ids=names)
+
+
+def test_each_sample_comes_once_in_each_epoch(tmp_path, job, tally):
+    for module in "torch", *NEEDS[job["by"]]:
         if not find_spec(module):
             lacking(f"{module}, which is not installed")
     for number in range(SAMPLES):
@@ -56,13 +60,11 @@ def test_each_sample_comes_once_in_each_epoch(tmp_path, trainer, long, tally):
     for shard in range(4):
         members = [(f"{n}.cls", bytes([n])) for n in range(shard, SAMPLES, 4)]
         write_tar(tmp_path / f"{shard}.tar", members)
-    jobs = [FIRST | {"by": trainer} | more for more in [{}, *(MORE[trainer] if long else [])]]
-    for number, job in enumerate(jobs):
-        folder = tmp_path / str(number)
-        python("from tests.campaign import trainers; trainers.main()", folder, json.dumps(job))
-        first, second = epochs_of(folder)
-        for samples in first, second:
-            assert sorted({*samples}) == [*range(SAMPLES)], job
-            assert len(samples) == SAMPLES + job.get("repeats", 0), job
-        assert first != second, job
-        tally(f"training: jobs under {trainer}")
+    folder = tmp_path / "job"
+    python("from tests.campaign import trainers; trainers.main()", folder, json.dumps(job))
+    first, second = epochs_of(folder)
+    for samples in first, second:
+        assert sorted({*samples}) == [*range(SAMPLES)]
+        assert len(samples) == SAMPLES + job.get("repeats", 0)
+    assert first != second
+    tally(f"training: jobs under {job['by']}")

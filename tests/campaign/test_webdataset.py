@@ -54,7 +54,7 @@ def members(chance):
 
 def packed(drawn, chance):
     form = chance.choice([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
-    notes = chance.choice([None, {"comment": "a.b"}])
+    notes = chance.choice([None, {"comment": "a.b"}]) if drawn else None
     with tarfile.open(None, "w", file := io.BytesIO(), format=form, pax_headers=notes) as archive:
         for name, kind in drawn:
             member = tarfile.TarInfo(name)

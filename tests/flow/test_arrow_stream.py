@@ -38,8 +38,8 @@ def test_later_items_are_not_forced_into_the_first_type(values):
 
 def test_the_interpreter_exits_while_an_engine_still_draws():
     code = """
-        import itertools, time, gds_store as gs, pyarrow.dataset as ds
+        import itertools, time, gds_store as gs, pyarrow as pa, pyarrow.dataset as ds
         flow = gs.Flow.from_iter(itertools.count()).map(lambda n: time.sleep(0.002) or {"n": [n]})
-        print(len(ds.Scanner.from_batches(flow).head(1)))
+        print(len(ds.Scanner.from_batches(pa.RecordBatchReader.from_stream(flow)).head(1)))
     """
     assert python(code).split() == ["1"]

@@ -296,7 +296,7 @@ def test_times_of_spark_do_not_wrap_round(tmp_path):
     pq.write_table(pa.table({"t": times}), path, flavor="spark")
     np.testing.assert_array_equal(gs.read_table(path, device="cpu")["t"], times)
     pq.write_table(pa.table({"t": np.array([1001], "M8[ns]")}), path, flavor="spark")
-    with pytest.warns(UserWarning, match="lose their nanoseconds"):
+    with pytest.raises(gs.Unsupported, match="have nanoseconds"):
         gs.read_table(path)
 
 
@@ -335,10 +335,10 @@ def test_a_filter_on_a_struct_of_polars(tmp_path):
     assert values_of(gs.read_table(path, columns=["n"], filter=field("s", "a") == 2), "n") == [6]
 
 
-def test_a_stream_that_was_cut_between_batches_warns(tmp_path):
+def test_a_stream_that_was_cut_between_batches_is_refused(tmp_path):
     WRITERS["stream"](pa.table(frame()), path := tmp_path / "t", 2)
     path.write_bytes(path.read_bytes()[:-8])
-    with pytest.warns(UserWarning, match="no end mark"):
+    with pytest.raises(gs.FormatError, match="no end mark"):
         gs.read_table(path)
 
 

@@ -170,7 +170,7 @@ def _expanded(text: str) -> list[str]:
     """What its braces stand for, as in a shell; nothing if they stand for themselves."""
     if "{" not in text:
         return []
-    from braceexpand import UnbalancedBracesError, braceexpand
+    from braceexpand import braceexpand
 
     count = 1
     for first, last in re.findall(r"\{(-?\d+)\.\.(-?\d+)\}", text):
@@ -179,6 +179,6 @@ def _expanded(text: str) -> list[str]:
         raise InvalidPath(f"braces may stand for {MOST_EXPANSIONS:,} names, and not {count:,}")
     try:
         texts = list(braceexpand(text, escape=False))
-    except UnbalancedBracesError:
+    except ValueError:  # They are unbalanced.
         return []
     return [] if texts == [text] else texts

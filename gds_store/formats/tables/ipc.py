@@ -7,7 +7,6 @@ body of untouched zeros, and the addresses of the arrays that it makes are their
 from __future__ import annotations
 
 import mmap
-import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -132,7 +131,8 @@ class IpcStream:
         self.file = file
         self.schema = pa.ipc.open_stream(Fetched(file, [])).schema
         if tail[0][1][-len(_END) :].tobytes() != _END:
-            warnings.warn(f"{file.path!r} has no end mark, and may be truncated", stacklevel=2)
+            cause = "the Arrow stream has no end mark, so its last batches may be missing"
+            raise FormatError(cause, fix="Copy it again, or have its writer close the stream.")
 
     def groups(self, names: list[str], filter: Any, schema: Any) -> list[tuple[int, int, int]]:
         batches = pa.ipc.open_stream(Fetched(self.file, []))

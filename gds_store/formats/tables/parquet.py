@@ -7,7 +7,6 @@ import itertools
 import math
 import mmap
 import operator
-import warnings
 from typing import Any
 
 import pyarrow as pa
@@ -16,6 +15,7 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
 from gds_store import system
+from gds_store.errors import Unsupported
 from gds_store.formats.tables.columns import is_text
 from gds_store.formats.tables.fetched import Fetched, Held, fetch
 from gds_store.store.versions import OpenVersion
@@ -81,7 +81,8 @@ class ParquetFile:
             is_time = pa.types.is_timestamp(self.schema.field(name).type)
             is_int96 = is_time and self._physical_types(name) == {"INT96"}
             if is_int96 and any(map(_is_finer, decode(name, "ns"), arrays)):
-                warnings.warn(f"the INT96 times of {name!r} lose their nanoseconds", stacklevel=2)
+                cause = f"the INT96 times of {name!r} have nanoseconds, which would be lost"
+                raise Unsupported(cause, fix="Leave it out of columns, or store it as INT64.")
 
         for_each(fill, names, min(len(names), system.cores()))
         return found
