@@ -56,7 +56,7 @@ class Catalog:
         self._stored_names: dict[str, str] | None = None
         kind = format_of(file.head)
         archive = Archive(file) if kind == "zip" else None
-        self.is_pickle = pytorch.holds_pickle(archive) if archive else _is_legacy(file)
+        self.is_pickle = pytorch.holds_pickle(archive) if archive else pytorch.is_legacy(file)
         if archive and not self.is_pickle:
             self._arrays = npz.Arrays(archive)
             self.names = self._arrays.names
@@ -158,16 +158,12 @@ class Catalog:
             file.close()
 
 
-def _is_legacy(file: OpenVersion) -> bool:
-    return file.head.startswith(pytorch.LEGACY_SIGNATURE)
-
-
 def _header_of(file: OpenVersion) -> Header:
     if (kind := format_of(file.head)) == "safetensors":
         return safetensors.read_header(file.read, file.size)
     if kind == "zip" and pytorch.holds_pickle(archive := Archive(file)):
         return pytorch.read_header(archive)
-    if _is_legacy(file):
+    if pytorch.is_legacy(file):
         return pytorch.read_legacy_header(file)
     if kind:
         raise FormatError(f"it is .{kind.replace('zip', 'npz')}, not safetensors")

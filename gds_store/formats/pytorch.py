@@ -26,9 +26,7 @@ from gds_store.formats.zips import Archive
 from gds_store.memory.dtypes import numpy_dtype
 from gds_store.store.versions import OpenVersion
 
-# How a file begins that is in the format of PyTorch before 1.6.
-LEGACY_SIGNATURE = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
-
+_LEGACY = re.compile(rb"\x80[\x02\x03]\x8a\x0a\x6c\xfc\x9c\x46").match
 _PICKLE = re.compile(r"(?!__MACOSX/)[^/]*/data\.pkl").fullmatch
 _REBUILDERS = re.compile(rb"\n_rebuild_(\w+)\n").findall
 _PLAIN = {b"tensor_v2", b"tensor_v3", b"parameter", b"parameter_with_state", b"from_type_v2"}
@@ -36,6 +34,11 @@ _PLAIN = {b"tensor_v2", b"tensor_v3", b"parameter", b"parameter_with_state", b"f
 
 def holds_pickle(archive: Archive) -> bool:
     return any(_PICKLE(info.filename) for info in archive.infos)
+
+
+def is_legacy(file: OpenVersion) -> bool:
+    """Whether it is in the format of PyTorch before 1.6."""
+    return bool(_LEGACY(file.head))
 
 
 def read_header(archive: Archive) -> Header:
@@ -56,7 +59,7 @@ def read_header(archive: Archive) -> Header:
 
 
 def read_legacy_header(file: OpenVersion) -> Header:
-    """Of a file that begins with `LEGACY_SIGNATURE`, which says nowhere where tensors lie."""
+    """That format says nowhere where tensors lie."""
     return _loaded(file, 0, file.size, min(file.size, MAX_HEADER_BYTES))
 
 

@@ -81,6 +81,79 @@ def test_nested_names_are_joined_and_the_rest_is_metadata(tmp_path):
     assert load(path).tolist() == [1, 1]
 
 
+def test_a_file_without_checksums(tmp_path):
+    with optional("torch.utils.serialization.config").patch("save.compute_crc32", False):
+        torch.save(saved := views(), tmp_path / "m.pt")
+    assert_equal(load(tmp_path / "m.pt"), saved)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("library", ["numpy", "torch", "cupy", "jax"])
+def test_tied_tensors_share_their_memory(request, tmp_path, library, sharded):
+    base = torch.arange(24.0).reshape(4, 6)
+    saved = {"a": base, "b": base, "turned": base.T, "row": base[2], "wide": base[2].expand(9, 6)}
+    torch.save(saved | {"own": base.clone()}, path := tmp_path / "m.pt")
+    if sharded:
+        (path := tmp_path / "index").write_bytes(
+            index_bytes(dict.fromkeys([*saved, "own"], "m.pt"))
+        )
+    request.getfixturevalue("cupy") if library == "cupy" else optional(library)
+    framework = library if library in ("torch", "jax") else None
+    found = gs.load(path, device="cuda" if library == "cupy" else "cpu", framework=framework)
+    assert {n: found[n].tolist() for n in saved} == {n: t.tolist() for n, t in saved.items()}
+    if library == "jax":
+        assert found["a"] is found["b"]
+        return
+    found["a"][2, 1] = base[2, 1] = -1
+    assert {n: found[n].tolist() for n in saved} == {n: t.tolist() for n, t in saved.items()}
+    assert found["own"][2, 1] == 13
+
+
+def test_a_small_file_takes_little_memory(tmp_path):
+    base = torch.ones(1 << 16)
+    saved = {"mask": base[:1].expand(1 << 20, 1 << 20), "ends": [base[n:] for n in range(1, 500)]}
+    torch.save(saved, path := tmp_path / "m.pt")
+    with gs.open_tensors(path, device="cpu", framework="torch") as tensors:
+        assert next(tensors.iterate())[1].untyped_storage().nbytes() < MIB
+    storages = {tensor.untyped_storage() for tensor in load(path).values()}
+    assert sum(storage.nbytes() for storage in storages) < MIB
+    optional("jax")
+    with pytest.raises(gs.FormatError, match="JAX has no views"):
+        gs.load(path, device="cpu", framework="jax")
+
+
+def test_lists_that_share_their_members_are_not_spelt_out(tmp_path):
+    def doubled(value):
+        for _ in range(80):
+            value = [value, value]
+        return value
+
+    (ring := []).append(ring)
+    torch.save({"w": torch.ones(1), "settings": doubled(0), "ring": ring}, tmp_path / "m.pt")
+    with gs.open_tensors(tmp_path / "m.pt") as tensors:
+        assert (list(tensors), list(tensors.metadata)) == (["w"], ["settings", "ring"])
+    torch.save(doubled(torch.ones(1)), tmp_path / "m.pt")
+    with pytest.raises(gs.FormatError, match="past the limit"):
+        load(tmp_path / "m.pt")
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_torch_load_reads_other_forms_and_is_not_blamed_for_the_storage(tmp_path, zipped):
+    class Failing(gs.layers.Layer):
+        def around(self, call, proceed):
+            if call.operation == "read" and call.nbytes >= MIB:
+                raise PermissionError(13, "denied")
+            return proceed()
+
+    saved, reasons = {"x": torch.randn(MIB // 4, dtype=torch.cfloat).conj()}, []
+    torch.save(saved, tmp_path / "m.pt", _use_new_zipfile_serialization=zipped)
+    store = gs.Store(tmp_path, on_transfer=lambda t: reasons.append((t.nbytes, t.reason)))
+    assert torch.equal(load((store, "m.pt"))["x"], saved["x"])
+    assert "torch.load" in max(reasons)[1]
+    with pytest.raises(gs.PermissionDenied):
+        load((gs.Store(tmp_path, layers=[Failing()]), "m.pt"))
+
+
 class Mkdir:
     def __init__(self, path):
         self.path = str(path)
