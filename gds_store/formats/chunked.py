@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -85,7 +85,7 @@ class Chunked(Pieces):
         self.chunk, self.offsets = grid.chunk, grid.offsets
         self._chunk = Stored(0, stored.dtype, grid.chunk)
         self._counts = [-(-n // c) for n, c in zip(stored.shape, grid.chunk, strict=True)]
-        self._edges = [np.arange(n) * c for n, c in zip(self._counts, grid.chunk, strict=True)]
+        self._edges: Any = [_Edges(length) for length in grid.chunk]
         self.weights = np.array(strides_of(self._counts, 1))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -229,6 +229,19 @@ class Chunked(Pieces):
                 selection = within.selection(Stored(0, items.dtype, box.shape), low)
                 found = _items(items.reshape(-1).view(np.uint8), selection)
                 out[index] = box.reshape(-1)[found, ...] if box.dtype.hasobject else found
+
+
+class _Edges:
+    """Where the chunks of an axis begin, as an array that takes no memory however long it is."""
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+
+    def searchsorted(self, coordinates: Any, side: Literal["right"]) -> Any:
+        return np.asarray(coordinates) // self._length + 1
+
+    def __getitem__(self, span: slice) -> Int64s:
+        return np.arange(span.start, span.stop) * self._length
 
 
 def _narrowed(picks: Picks, task: Any) -> tuple[tuple[Any, ...], Picks]:

@@ -54,8 +54,8 @@ _FORMATS = {"safetensors": "safetensors", "npy": "a .npy file", "zip": "a zip ar
 _USER_BLOCK_BYTES = 64 << 10
 
 
-def require_raw(read: Callable[[int, int], bytes], *, fix: str) -> None:
-    """Raises `FormatError` if a file has a known header, which would be taken for items.
+def require_raw(read: Callable[[int, int], bytes], *, may_be_text: bool, fix: str) -> None:
+    """Raises `FormatError` if a file is in a known format, and so is not raw items.
 
     `read` takes an offset and a count, and stops at the end of the file.
     """
@@ -65,6 +65,8 @@ def require_raw(read: Callable[[int, int], bytes], *, fix: str) -> None:
         found = [_FORMATS[kind]]
     elif any(head.startswith(HDF5_SIGNATURE, start) for start in hdf5_starts(len(head))):
         found = ["an HDF5 file"]
+    elif not (found or may_be_text) and b"\n" in head and re.fullmatch(rb"[\s -~]*", head):
+        found = ["text"]
     if found:
         raise FormatError(f"it is {found[0]}, and not raw items", fix=fix)
 

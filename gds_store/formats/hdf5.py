@@ -16,13 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from gds_store.errors import FormatError, Operation, StoreError, Unsupported
+from gds_store.errors import FormatError, Operation, Unsupported
 from gds_store.formats import cf, netcdf
 from gds_store.formats import hdf5_links as links
 from gds_store.formats.catalog import Entry
 from gds_store.formats.chunked import Chunked, Codec, Grid
 from gds_store.formats.detection import HDF5_SIGNATURE, HEAD_BYTES, hdf5_starts
-from gds_store.formats.hdf5_reader import H5PY_ERRORS, H5pyReader, Source, import_h5py, translating
+from gds_store.formats.hdf5_reader import H5PY_ERRORS, H5pyReader, Source, import_h5py, root_of
 from gds_store.formats.headers import Stored, checked_shape, listed
 from gds_store.formats.pieces import Pieces
 from gds_store.formats.selection import strides_of
@@ -46,10 +46,7 @@ def open_dataset(
     file: OpenVersion, start: int, name: str | None, mask_and_scale: bool, depth: int = 0
 ) -> Entry | Pieces:
     """`depth` counts the external links that have led to this file."""
-    with (
-        translating("the HDF5 file is truncated or damaged", file.path),
-        import_h5py().File(Source(file, start)) as root,
-    ):
+    with root_of(Source(file, start), "the HDF5 file is truncated or damaged") as root:
         names = links.names(root) if name is None else [name]
         found = links.find(root, names[0]) if len(names) == 1 else None
         if isinstance(found, links.Found):
@@ -132,8 +129,6 @@ def _source(file: OpenVersion, start: int, root: Any, found: links.Found) -> Ent
             grid, skips = _grid(dataset, stored, chunk, start, file.size)
             if not (why := why or _obstacle(stored, grid, filters, skips)):
                 codec = _codec(dataset, stored, grid, [code for code, *_ in filters])
-        except StoreError:
-            raise
         except H5PY_ERRORS:  # Whether that is damage shows when h5py reads the data.
             why = "its chunks cannot be listed"
     padding = netcdf.padding_of(dataset) if is_short else None

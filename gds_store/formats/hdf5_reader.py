@@ -27,14 +27,19 @@ def import_h5py() -> Any:
 
 
 @contextmanager
-def translating(cause: str, path: str) -> Iterator[None]:
-    """Turns h5py's errors into `FormatError`. Those of the storage pass through h5py unchanged."""
+def root_of(source: Source, cause: str) -> Iterator[Any]:
+    """The file, open in h5py, whose errors become a `FormatError` with this cause."""
     try:
-        yield
+        with import_h5py().File(source) as root:
+            yield root
     except StoreError:
         raise
     except H5PY_ERRORS as error:
-        raise FormatError(f"{cause} ({str(error)[:200]})", path=path) from error
+        raise FormatError(f"{cause} ({str(error)[:200]})", path=source.file.path) from error
+    finally:
+        # HDF5 and h5py take some failed reads for a "no", and go on.
+        if source.failure:
+            raise source.failure
 
 
 class Source(Cursor):
@@ -46,6 +51,9 @@ class Source(Cursor):
     Args:
         chunks: Bytes that have been fetched already, by their offsets in the whole file.
         metadata: Keeps all else that is read, for the next `Source` of this file.
+
+    Attributes:
+        failure: The first error of a read.
     """
 
     def __init__(
@@ -58,10 +66,18 @@ class Source(Cursor):
         super().__init__(file, start)
         self._chunks = chunks or {}
         self._chunk_offsets = sorted(self._chunks)
+        self.failure: BaseException | None = None
         self._keeps = metadata is not None
         self._metadata = {} if metadata is None else metadata
 
     def read(self, nbytes: int | None = -1, /) -> bytes:
+        try:
+            return self._read(nbytes)
+        except BaseException as error:
+            self.failure = self.failure or error
+            raise
+
+    def _read(self, nbytes: int | None) -> bytes:
         offset = self.tell()
         if nbytes and len(data := self._at_hand(offset, nbytes)) == nbytes:
             self.seek(offset + nbytes)
@@ -123,7 +139,7 @@ class H5pyReader:
             with suppress(ModuleNotFoundError):  # A worker process has not imported it yet.
                 importlib.import_module("hdf5plugin")
         try:
-            with translating("h5py cannot read the data", file.path), h5py.File(source) as root:
+            with root_of(source, "h5py cannot read the data") as root:
                 yield partial(self._read, root[self._path])
         except FormatError as error:
             if absent := [code for code in self._filters if not h5py.h5z.filter_avail(code)]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from gds_store.formats.hdf5_reader import import_h5py
+from gds_store.formats.hdf5_reader import H5PY_ERRORS, import_h5py
 
 # The prefix of a variable that has the name of a dimension, and is not its coordinate.
 RENAMED = "_nc4_non_coord_"
@@ -70,11 +71,15 @@ def padding_of(dataset: Any) -> Any:
 
 def _dimensions(root: Any, dataset: Any) -> list[Any]:
     """For each axis, what tells its dimension from others. It is None in plain HDF5."""
-    if len(numbers := np.ravel(dataset.attrs.get("_Netcdf4Coordinates", []))) == dataset.ndim:
+    # A variable keeps this attribute when it is copied to plain HDF5, where it means nothing.
+    numbers = np.ravel(dataset.attrs.get("_Netcdf4Coordinates", []))
+    if len(numbers) == dataset.ndim and (dataset.is_scale or "_NCProperties" in root.attrs):
         return [*numbers.tolist()]
-    scales = [axis[0] if len(axis) else None for axis in dataset.dims]
-    if dataset.is_scale:
-        scales[0] = dataset
+    scales = [dataset if dataset.is_scale else None, *[None] * (dataset.ndim - 1)]
+    for number, axis in enumerate(dataset.dims):
+        with suppress(*H5PY_ERRORS):  # The scale may have been deleted, or not copied along.
+            if len(axis):
+                scales[number] = axis[0]
     return [None if scale is None else _dimension(root, scale) for scale in scales]
 
 

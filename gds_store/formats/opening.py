@@ -112,7 +112,8 @@ def _raw(store: Store, path: str, dtype: Any, shape: Any, start: int | None) -> 
     with closing(OpenVersion(store, path, lasting=True, head_bytes=0)) as file:
         if start is None:
             fix = "Leave out dtype, or give the offset at which the items begin, even if it is 0."
-            require_raw(file.read, fix=fix)
+            may_be_text = dtype.base.itemsize == 1 or dtype.base.kind in "SV"
+            require_raw(file.read, may_be_text=may_be_text, fix=fix)
     if offset > file.size:
         raise truncated("its offset", offset, file.size)
     if -1 in lengths:

@@ -104,9 +104,11 @@ def any_plugin(random, dtype, chunk):
 
 def add_filters(random, plist, dtype, chunk):
     usual = [[], [], [], ["gzip"], ["gzip"], ["shuffle", "gzip"], ["shuffle", "gzip"], ["shuffle"]]
-    names = ["gzip", "shuffle", "fletcher32", "lzf", "szip", "nbit"]
+    names = ["gzip", "shuffle", "fletcher32", "lzf", "szip"]
     rare = [random.sample(names, random.randint(1, 3)) for _ in range(2)]
-    rare += [["scaleoffset"], ["plugin"], ["plugin"], ["plugin", "fletcher32"], ["unknown"]]
+    # After a filter that compresses, these two read memory that nobody has set.
+    rare += [[random.choice(["scaleoffset", "nbit"]), *random.sample(names[:4], 1)], ["nbit"]]
+    rare += [["plugin"], ["plugin"], ["plugin", "fletcher32"], ["unknown"]]
     for name in random.choice(usual + rare):
         if name == "gzip":
             plist.set_deflate(random.choice([0, 1, 9]))

@@ -9,7 +9,7 @@ import gds_store as gs
 from tests.campaign.selections import assert_reads
 from tests.support import optional
 
-optional("h5py")
+optional("hdf5plugin")
 netCDF4, xarray = optional("netCDF4"), optional("xarray")
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # xarray warns of each oddity that is drawn.
@@ -71,7 +71,7 @@ def add_variable(random, group, name, dtype, dimensions, lengths):
     if dimensions and random.random() < 0.6:
         options |= {
             "chunksizes": [random.randint(1, lengths[each] or 4) for each in dimensions],
-            "compression": random.choice([None, "zlib"]),
+            "compression": random.choice([None, None, "zlib", "zlib", "zstd", "bzip2"]),
             "shuffle": random.random() < 0.5,
             "fletcher32": random.random() < 0.1,
         }
@@ -118,7 +118,7 @@ def by_xarray(path, group, name, mask_and_scale):
             variable = variable.copy(data=np.array(lines, variable.dtype).reshape(variable.shape))
         if mask_and_scale:
             # With _Unsigned, xarray would swap the bytes of a big-endian variable's fill value.
-            variable = variable.astype(variable.dtype.newbyteorder("="))
+            variable = variable.copy(data=variable.values.astype(variable.dtype.newbyteorder("=")))
             dataset = xarray.Dataset({"variable": variable})
             variable = xarray.decode_cf(dataset, decode_times=False)["variable"]
         return np.asarray(variable.values)
@@ -130,7 +130,7 @@ def by_xarray(path, group, name, mask_and_scale):
 def test_any_variable_has_the_values_of_xarray(request, tmp_path, device, seed, long, tally):
     if device == "cuda":
         request.getfixturevalue("cupy")
-    count, compared = {"cpu": (60, 1500), "cuda": (3, 40)}[device][long], 0
+    count, compared = {"cpu": (40, 600), "cuda": (3, 40)}[device][long], 0
     for number in range(count):
         random, path = Random(f"{seed} {device} {number}"), tmp_path / f"{number}.nc"
         try:

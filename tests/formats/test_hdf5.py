@@ -1,6 +1,7 @@
 """HDF5, raw and joined arrays, beside h5py and NumPy."""
 
 import gzip
+import itertools
 import pickle
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from hypothesis.extra import numpy as hnp
 
 import gds_store as gs
 from gds_store.formats import chunked
+from gds_store.store.versions import OpenVersion
 from tests.formats.samples import assert_same, numbers, replace, to_numpy
 from tests.support import MIB, optional
 
@@ -330,3 +332,44 @@ def test_strings_of_varying_length_are_only_for_numpy(tmp_path):
         gs.open_array([path, path], device="cpu")
     with pytest.raises(TypeError, match='device="cpu" and no framework'):
         gs.open_array(path, device="cpu", framework="torch")
+
+
+def test_text_is_not_taken_for_raw_numbers(tmp_path):
+    np.savetxt(path := tmp_path / "a.csv", numbers(4, 4), delimiter=",")
+    with pytest.raises(gs.FormatError, match="it is text"):
+        gs.open_array(path, dtype="f4")
+    assert gs.open_array(path, dtype="u1", device="cpu")[:].tobytes() == path.read_bytes()
+
+
+@pytest.mark.parametrize("chunks", [None, (4,)])
+def test_a_vast_dataset_that_is_mostly_unwritten(tmp_path, chunks):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("t", (1 << 55,), "u1", chunks=chunks, fillvalue=7)
+        if chunks:
+            dataset[-2] = 1
+        expected = dataset[-6:]
+    assert_same(gs.open_array(path)[-6:], expected)
+
+
+@pytest.mark.parametrize("compression", ["gzip", "lzf"])
+def test_a_failure_of_the_storage_is_raised_as_it_is(tmp_path, monkeypatch, compression):
+    values = np.random.default_rng(0).integers(0, 1 << 30, (2, 60_000), "i4")
+    with h5py.File(path := tmp_path / "a.h5", "w", libver="latest") as file:
+        layout = {"chunks": (2, 20_000), "maxshape": (4, None), "compression": compression}
+        dataset = file.create_dataset("t", data=values, **layout)
+        file.create_dataset("x", data=values[0], maxshape=(None,)).make_scale()
+        dataset.dims[1].attach_scale(file["x"])
+    transfer = OpenVersion._transfer
+
+    def failing(*arguments):
+        if next(countdown) == 0:
+            raise gs.PermissionDenied("the keys have ended")
+        transfer(*arguments)
+
+    monkeypatch.setattr(OpenVersion, "_transfer", failing)
+    countdown = itertools.count(1)
+    assert_same(gs.open_array(path, name="t")[...], values)
+    for number in range(next(countdown) - 1):
+        countdown = itertools.count(number, -1)
+        with pytest.raises(gs.PermissionDenied, match="the keys have ended"):
+            gs.open_array(path, name="t")[...]

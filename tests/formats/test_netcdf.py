@@ -99,3 +99,14 @@ def test_a_scale_that_is_not_one_number_is_refused(tmp_path, factor):
     with pytest.raises(gs.Unsupported, match=r"not one number.*mask_and_scale=False"):
         gs.open_array(path)
     assert_same(gs.open_array(path, mask_and_scale=False)[:], numbers(2))
+
+
+def test_variables_copied_to_plain_hdf5_keep_their_lengths(tmp_path):
+    with h5py.File(path := tmp_path / "copies.h5", "w") as copies:
+        for length in (2, 3):
+            with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+                file.createDimension("time")
+                file.createVariable("t", "f4", ("time",))[:] = numbers(length)
+            with h5py.File(tmp_path / "a.nc") as file:
+                file.copy("t", copies, f"t{length}")
+    assert_same(gs.open_array(path, name="t2")[:], numbers(2))
