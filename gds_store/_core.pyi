@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+RELAXED_CAPTURE: int
 SLOT_BYTES: int
 
 class Cause(enum.Enum):
@@ -22,6 +23,7 @@ class Cause(enum.Enum):
     MODIFIED = ...
     CUDA = ...
     PINNING = ...
+    CAPTURED = ...
     CURL = ...
     CUFILE = ...
     NAMELESS = ...
@@ -96,7 +98,7 @@ def move(
 
     An extent is a place (a file to read, a descriptor to write, or views on the host), its parts,
     its access, and whether a failure only spoils the file. Returns the errno with which O_DIRECT
-    was refused, or 0.
+    was refused, or 0. Long runs of pinned memory are copied with no slot between.
     """
 
 def move_by_cufile(
@@ -124,8 +126,16 @@ def taken() -> int:
 def exchange_context(context: int, /) -> int:
     """Make it the thread's, and return the one that was."""
 
+def exchange_capture_mode(mode: int, /) -> int:
+    """Set how the thread's calls bear on graph captures, and return how they did."""
+
 def wait_for_stream(context: int, stream: int, /) -> None: ...
-def wait_for_device(context: int, /) -> None: ...
+
+class Pinned:
+    """New host memory that every GPU can copy by itself. A forked child does not have it."""
+
+    address: int
+    def __init__(self, context: int, nbytes: int, numa_node: int, /) -> None: ...
 
 class Mark:
     """The work that a stream holds now. Any thread may wait for it later."""
@@ -135,13 +145,17 @@ class Mark:
     def wait(self) -> None: ...
 
 class Ring:
-    """The pinned slots and the streams of one GPU. Keep it for good."""
+    """The pinned slots, the streams and the workers of one GPU. Keep it until it is closed."""
 
     pinned_bytes: int
     taken: int
-    def __init__(self, context: int, numa_node: int, /) -> None: ...
-    def copy(self, to: list[Any], source: list[Any], parts: NDArray[np.int64], /) -> None:
-        """With no slot between. Either side may be on the host or any GPU."""
+    def __init__(self, context: int, settings: object, numa_node: int, cpus: list[int], /) -> None:
+        """`settings` is a `memory.rings.Settings`. A node of -1, or no CPUs, means any."""
+    def close(self) -> None: ...
+    def copy(
+        self, to: list[Any], source: list[Any], parts: NDArray[np.int64], source_context: int, /
+    ) -> None:
+        """From any GPU to this one."""
     def lend(
         self,
         views: list[Any],

@@ -7,16 +7,19 @@ import os
 
 from gds_store import errors
 from gds_store._core import (
+    RELAXED_CAPTURE,
     SLOT_BYTES,
     Access,
     Cause,
     File,
     Mark,
+    Pinned,
     Registration,
     Response,
     ReusedMemory,
     Ring,
     aio_workers,
+    exchange_capture_mode,
     exchange_context,
     fill,
     install_hooks,
@@ -26,22 +29,24 @@ from gds_store._core import (
     open_or_read,
     read_files,
     taken,
-    wait_for_device,
     wait_for_stream,
 )
 from gds_store.workers import Cancelled, check_cancelled
 
 __all__ = [
+    "RELAXED_CAPTURE",
     "SLOT_BYTES",
     "Access",
     "CurlError",
     "File",
     "Mark",
+    "Pinned",
     "Registration",
     "Response",
     "ReusedMemory",
     "Ring",
     "aio_workers",
+    "exchange_capture_mode",
     "exchange_context",
     "fill",
     "move",
@@ -50,7 +55,6 @@ __all__ = [
     "open_or_read",
     "read_files",
     "taken",
-    "wait_for_device",
     "wait_for_stream",
 ]
 
@@ -97,6 +101,12 @@ def _translate(cause: Cause, code: int, name: str) -> BaseException:
         case Cause.PINNING:
             fix = "Try a smaller staging_bytes."
             return errors.DeviceError(f"CUDA cannot pin host memory ({name})", fix=fix)
+        case Cause.CAPTURED:
+            return errors.DeviceError(
+                "the stream to wait for is being captured into a CUDA graph, or is ordered with "
+                "one that is",
+                fix="Make the call outside the capture, and capture on a non-blocking stream.",
+            )
         case Cause.CURL:
             return CurlError(code, name)
         case Cause.CUFILE:

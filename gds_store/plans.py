@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 from gds_store import core
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import DeviceRegion, Region
+from gds_store.memory.rings import STAGING_BYTES
 from gds_store.ranges import Ranges
 
 # Makes a call that moves so many bytes, and may watch it or repeat it.
@@ -25,7 +26,7 @@ class Tuning(NamedTuple):
 
     page_cache: str = "auto"
     threads: int | None = None
-    staging_bytes: int = 128 << 20
+    staging_bytes: int = STAGING_BYTES
     request_bytes: int | None = None
 
 

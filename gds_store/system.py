@@ -84,6 +84,12 @@ def numa_node(bus_id: str) -> int | None:
     return int(words[0]) if words and words[0].isdigit() else None
 
 
+def cpus_of_node(node: int) -> list[int]:
+    """The CPUs of a NUMA node on which this process may run."""
+    folder = ROOT / f"sys/devices/system/node/node{node}"
+    return [cpu for cpu in sorted(os.sched_getaffinity(0)) if (folder / f"cpu{cpu}").exists()]
+
+
 def random_fraction() -> float:
     """From 0 up to 1. It leaves the program's seeded generator alone, and differs after a fork."""
     return int.from_bytes(os.urandom(4)) / 2**32

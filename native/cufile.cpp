@@ -110,11 +110,7 @@ ReusedMemory::~ReusedMemory() {
   // A forked child's table is empty.
   if (!reused->by_end.erase(address_ + nbytes_) || !registered_in_)
     return;
-  Context previous = nullptr;
-  driver().get_context(&previous);
-  driver().set_context(registered_in_);
-  cufile().drop_memory(address_);
-  driver().set_context(previous);
+  undo_in(registered_in_, [&] { return cufile().drop_memory(address_).code; });
 }
 
 std::byte *ReusedMemory::base_of(std::byte *address) {

@@ -15,6 +15,7 @@ enum class Cause : std::uint8_t {
   modified,
   cuda,     // `code` is a CUresult
   pinning,  // likewise
+  captured, // the stream to wait for is being captured into a graph
   curl,     // `code` is a CURLcode
   cufile,   // `code` is an errno or a CUfileOpError, and `name` what cuFile could not do
   nameless, // cuFile needs the name of a file that has lost it

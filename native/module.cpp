@@ -143,8 +143,8 @@ void lend_slot(Ring &ring, nb::handle views, bool write, std::size_t staging_byt
   if (whole.nbytes > kSlotBytes)
     throw nb::value_error("the views are larger than a slot");
   PythonCaller caller;
-  Lanes slot(caller, ring, write ? Direction::write : Direction::read, kSlotBytes, staging_bytes,
-             true);
+  Direction direction = write ? Direction::write : Direction::read;
+  Lanes slot(caller, ring, {direction, kSlotBytes, whole.nbytes, staging_bytes, true});
   std::byte *staged = slot.wait(0);
   auto copy = [&] {
     caller.let_go();
@@ -156,6 +156,16 @@ void lend_slot(Ring &ring, nb::handle views, bool write, std::size_t staging_byt
   caller.call_with(work, {staged, whole.nbytes});
   if (!write)
     copy();
+}
+
+RingSettings settings_of(nb::handle settings) {
+  auto get = [&](const char *name) { return nb::cast<std::size_t>(settings.attr(name)); };
+  return {.piece_bytes = get("piece_bytes"),
+          .lanes = get("lanes"),
+          .streams = get("streams"),
+          .workers = get("workers"),
+          .sleeps = nb::cast<std::string>(settings.attr("wait")) == "sleep",
+          .batching = {get("batch_from"), get("batch_copies")}};
 }
 
 void bind_files(nb::module_ &module) {
@@ -198,9 +208,16 @@ void bind_gpus(nb::module_ &module) {
   module.def("wait_for_stream", [](std::uintptr_t context, std::uintptr_t stream) {
     wait_for_stream(PythonCaller().self(), handle<Context>(context), handle<Stream>(stream));
   });
-  module.def("wait_for_device", [](std::uintptr_t context) {
-    wait_for_device(PythonCaller().self(), handle<Context>(context));
-  });
+  module.def("exchange_capture_mode", exchange_capture_mode);
+  module.attr("RELAXED_CAPTURE") = Driver::kCaptureRelaxed;
+  nb::class_<Pinned>(module, "Pinned")
+      .def("__init__",
+           [](Pinned *self, std::uintptr_t context, std::size_t nbytes, int numa_node) {
+             PythonCaller caller;
+             caller.let_go();
+             new (self) Pinned(handle<Context>(context), nbytes, numa_node);
+           })
+      .def_prop_ro("address", [](const Pinned &memory) { return number(memory.address()); });
   nb::class_<Mark>(module, "Mark")
       .def("__init__",
            [](Mark *self, std::uintptr_t context, std::uintptr_t stream) {
@@ -209,14 +226,22 @@ void bind_gpus(nb::module_ &module) {
       .def("has_passed", &Mark::has_passed)
       .def("wait", [](const Mark &mark) { mark.wait(PythonCaller().self()); });
   nb::class_<Ring>(module, "Ring")
-      .def("__init__", [](Ring *self, std::uintptr_t context,
-                          int numa_node) { new (self) Ring(handle<Context>(context), numa_node); })
+      .def("__init__",
+           [](Ring *self, std::uintptr_t context, nb::handle settings, int numa_node,
+              std::vector<int> cpus) {
+             new (self)
+                 Ring(handle<Context>(context), settings_of(settings), numa_node, std::move(cpus));
+           })
+      .def("close", &Ring::close)
       .def_prop_ro("pinned_bytes", &Ring::pinned_bytes)
       .def_prop_ro("taken", &Ring::taken)
       .def("lend", lend_slot)
-      .def("copy", [](Ring &ring, nb::handle to, nb::handle from, nb::handle array) {
+      .def("copy", [](Ring &ring, nb::handle to, nb::handle from, nb::handle array,
+                      std::uintptr_t context) {
         Views target = views_of(to, true), source = views_of(from, false);
-        ring.copy(PythonCaller().self(), target, source, parts_of(array));
+        auto peer = handle<Context>(context);
+        ring.copy(PythonCaller().self(), target, source, parts_of(array), Direction::read,
+                  peer == ring.context() ? nullptr : peer);
       });
 }
 
@@ -276,6 +301,7 @@ NB_MODULE(_core, module) {
       .value("MODIFIED", Cause::modified)
       .value("CUDA", Cause::cuda)
       .value("PINNING", Cause::pinning)
+      .value("CAPTURED", Cause::captured)
       .value("CURL", Cause::curl)
       .value("CUFILE", Cause::cufile)
       .value("NAMELESS", Cause::nameless)

@@ -55,7 +55,7 @@ void upload(Caller &caller, const Transfer &transfer, Pieces &pieces, Lanes &lan
 void download(Caller &caller, const Transfer &transfer, Pieces &pieces, Lanes &lanes) {
   std::deque<Piece> copying;
   for (std::size_t turn = 0;; turn++) {
-    while (copying.size() < std::min<std::size_t>(2, lanes.count())) {
+    while (copying.size() < lanes.count()) {
       std::size_t ahead = turn + copying.size();
       Piece piece;
       if ((ahead && lanes.in_demand()) || !pieces.next(piece))
@@ -73,34 +73,67 @@ void download(Caller &caller, const Transfer &transfer, Pieces &pieces, Lanes &l
 
 void bounce(Caller &caller, const Transfer &transfer, Pieces &pieces) {
   while (caller.check(), !pieces.exhausted()) {
-    Lanes lanes(caller, *transfer.ring, transfer.direction, pieces.piece_bytes(),
-                transfer.staging_bytes);
+    Lanes lanes(
+        caller, *transfer.ring,
+        {transfer.direction, pieces.piece_bytes(), pieces.total_bytes(), transfer.staging_bytes});
     (transfer.direction == Direction::read ? upload : download)(caller, transfer, pieces, lanes);
   }
+}
+
+// Moves an extent with no slot between if it is pinned, and its runs are too long to gain by being
+// packed. Returns whether it did.
+bool move_pinned(Caller &caller, const Transfer &transfer, const Extent &extent) {
+  constexpr std::uint64_t kLongRunBytes = 64 << 10;
+  std::uint64_t nbytes = 0;
+  for (const Part &part : extent.parts)
+    nbytes += part.nbytes;
+  if (!extent.memory || nbytes < kLongRunBytes * extent.parts.size())
+    return false;
+  Current current(transfer.ring->context());
+  if (!std::ranges::all_of(extent.parts, [&](const Part &part) {
+        return is_pinned(*extent.memory, part.offset, part.nbytes);
+      }))
+    return false;
+  if (transfer.direction == Direction::read) {
+    transfer.ring->copy(caller, transfer.memory, *extent.memory, extent.parts, Direction::read);
+    return true;
+  }
+  std::vector<Part> parts(extent.parts.begin(), extent.parts.end());
+  for (Part &part : parts)
+    std::swap(part.position, part.offset);
+  transfer.ring->copy(caller, *extent.memory, transfer.memory, parts, Direction::write);
+  return true;
 }
 
 } // namespace
 
 int move(Caller &caller, const Transfer &transfer) {
   std::deque<Channel> channels;
-  bool staged = transfer.ring;
+  std::size_t most_bytes = page_ceil(std::max<std::size_t>(1, transfer.piece_bytes));
+  std::size_t workers = std::max<std::size_t>(1, transfer.workers);
+  Ring *ring = transfer.ring;
   for (const Extent &extent : transfer.extents) {
     if (!extent.memory || extent.parts.size() > kBriefParts)
       caller.let_go();
-    staged |= extent.access != Access::buffered;
-    channels.emplace_back(extent, transfer.direction, transfer.staging_bytes);
+    if (extent.access != Access::buffered)
+      most_bytes = std::min(most_bytes, kSlotBytes);
+    if (!ring || !move_pinned(caller, transfer, extent))
+      channels.emplace_back(extent, transfer.direction, transfer.staging_bytes);
   }
-  std::size_t most_bytes = page_ceil(std::max<std::size_t>(1, transfer.piece_bytes));
-  std::size_t workers = std::max<std::size_t>(1, transfer.workers);
-  if (transfer.ring) // More would only take turns at the slots.
-    workers = std::min(workers, std::max<std::size_t>(2, transfer.staging_bytes / kSlotBytes));
-  Pieces pieces(channels, staged ? std::min(most_bytes, kSlotBytes) : most_bytes, workers);
+  if (ring) {
+    workers = std::min(workers, ring->most_workers(transfer.staging_bytes));
+    most_bytes = std::min(most_bytes, ring->most_piece_bytes(transfer.staging_bytes));
+  }
+  Pieces pieces(channels, most_bytes, workers);
   if (pieces.total_bytes() > kBriefBytes)
     caller.let_go();
 
-  together(caller, pieces.workers(), [&](Caller &worker) {
-    (transfer.ring ? bounce : move_in_place)(worker, transfer, pieces);
-  });
+  if (ring)
+    ring->threads().together(caller, pieces.workers(),
+                             [&](Caller &worker) { bounce(worker, transfer, pieces); });
+  else
+    together(caller, pieces.workers(),
+             [&](Caller &worker) { move_in_place(worker, transfer, pieces); });
   for (const Channel &channel : channels)
     if (channel.refusal())
       return channel.refusal();

@@ -9,7 +9,7 @@ namespace gds {
 
 // Offsets, sizes and addresses at multiples of this suit O_DIRECT on any disk.
 inline const std::size_t kPageBytes = getpagesize();
-// The size of a slot of a ring, and so the largest piece that can be staged.
+// The largest piece that can be staged for O_DIRECT, and the least size of a ring's slots.
 constexpr std::size_t kSlotBytes = 4 << 20;
 
 inline std::uint64_t within_page(std::uint64_t at) { return at & (kPageBytes - 1); }

@@ -30,11 +30,16 @@ public:
   using Lease = std::unique_ptr<T, GiveBack>;
 
   // A free item; else a new one if there are fewer than `limit`; else the next one that is free.
-  template <class Make> Lease take(Caller &caller, std::size_t limit, Make make) {
+  // Unless it is `patient`, it is none in the last case.
+  template <class Make>
+  Lease take(Caller &caller, std::size_t limit, Make make, bool patient = true) {
     std::unique_lock lock(mutex_);
     auto at_hand = [&] { return !free_.empty() || made_ < limit; };
-    if (!line_.empty() || !at_hand())
+    if (!line_.empty() || !at_hand()) {
+      if (!patient)
+        return {};
       wait_in_line(caller, lock, at_hand);
+    }
     if (!free_.empty()) {
       T *item = free_.back();
       free_.pop_back();
@@ -52,6 +57,13 @@ public:
       wake_first();
       throw;
     }
+  }
+
+  // Deletes the free items.
+  void clear() {
+    std::scoped_lock lock(mutex_);
+    for (; !free_.empty(); free_.pop_back(), made_--)
+      delete free_.back();
   }
 
   bool in_demand() const { return waiting_ > 0; }

@@ -5,59 +5,108 @@
 namespace gds {
 namespace {
 
-// While an error is on its way. If this fails too the context is broken, and copies no more.
-void settle(Caller &caller, Stream stream) {
-  caller.let_go();
-  driver().await_stream(stream);
+// Together they take the place of one other slot.
+constexpr std::size_t kSmallSlots = kSlotBytes / kSmallTransferBytes;
+constexpr std::size_t kFewestSlots = 2;
+
+// Without that attribute, as under WSL, a batch on registered memory ends the context.
+bool takes_batches() {
+  int device = 0, usable = 0;
+  require(driver().get_device(&device));
+  require(driver().device_attribute(&usable, Driver::kTakesHostPointers, device));
+  return usable && driver().copy_batch;
 }
 
 } // namespace
 
-Ring::Ring(Context context, int numa_node) : context_(context), numa_node_(numa_node) {
+Ring::Ring(Context context, const RingSettings &settings, int numa_node, std::vector<int> cpus)
+    : context_(context), settings_(settings), numa_node_(numa_node),
+      slot_bytes_(std::max(kSlotBytes, settings.piece_bytes)), threads_(nullptr),
+      streams_(2 * settings.streams + 1) {
+  if (!settings.piece_bytes || !settings.streams || !settings.workers || !settings.lanes ||
+      settings.lanes > kMostLanes || within_page(settings.piece_bytes))
+    throw std::invalid_argument(
+        "a ring needs 1 to 8 lanes, pieces of whole pages, streams and workers");
   Current current(context);
-  for (auto &pair : streams_)
-    for (Stream &stream : pair)
-      require(driver().new_stream(&stream, Driver::kStreamNonBlocking));
-  require(driver().new_stream(&direct_, Driver::kStreamNonBlocking));
+  if (!takes_batches())
+    settings_.batching.most = 0;
+  for (Stream &stream : streams_)
+    require(driver().new_stream(&stream, Driver::kStreamNonBlocking));
+  threads_ = new Threads(settings.workers - 1, std::move(cpus), "gds-gpu");
 }
 
-std::size_t Ring::pinned_bytes() const { return slots_.made() * kSlotBytes; }
-
-Ring::Slot *Ring::new_slot() {
-  auto slot = std::make_unique<Slot>();
-  slot->memory = map_pages(kSlotBytes, numa_node_);
-  try {
-    for (Event &event : slot->copied)
-      require(driver().new_event(&event, Driver::kEventWithoutTiming));
-    require(driver().pin(slot->memory, kSlotBytes, 0), Cause::pinning);
-  } catch (...) {
-    for (Event event : slot->copied)
-      if (event)
-        driver().destroy_event(event);
-    unmap_pages(slot->memory, kSlotBytes);
-    throw;
-  }
-  slot->number = numbered_++;
-  return slot.release();
-}
-
-void Ring::copy(Caller &caller, const Views &to, const Views &from, std::span<const Part> parts) {
-  // The driver stages pageable memory during the call, so steps keep the checks coming.
-  constexpr std::uint64_t kStepBytes = 64 << 20;
-  caller.let_go();
+void Ring::close() {
   Current current(context_);
-  Copies copies;
-  std::uint64_t queued = 0;
+  threads_->close();
+  slots_.clear(), small_slots_.clear();
+  for (Stream stream : streams_)
+    driver().destroy_stream(stream);
+}
+
+std::size_t Ring::most_workers(std::size_t staging_bytes) const {
+  std::size_t fitting = staging_bytes / (settings_.lanes * settings_.piece_bytes);
+  return std::min(settings_.workers, std::max(kFewestSlots, fitting));
+}
+
+std::size_t Ring::most_piece_bytes(std::size_t staging_bytes) const {
+  std::size_t share = std::max(slot_bytes_, staging_bytes / kFewestSlots);
+  return std::min(settings_.piece_bytes, page_floor(share / settings_.lanes));
+}
+
+std::size_t Ring::pinned_bytes() const {
+  return slots_.made() * slot_bytes_ + small_slots_.made() * kSmallTransferBytes;
+}
+
+Stream Ring::stream(Direction direction, bool small) {
+  std::size_t first = direction == Direction::read ? 0 : settings_.streams;
+  return small ? streams_.back() : streams_[first + turn_++ % settings_.streams];
+}
+
+Ring::Copied::~Copied() {
+  if (event_)
+    driver().destroy_event(event_);
+}
+
+void Ring::Copied::record(const Ring &ring, Stream stream) {
+  unsigned flags = Driver::kEventWithoutTiming | (ring.settings_.sleeps ? Driver::kEventSleeps : 0);
+  if (!event_)
+    require(driver().new_event(&event_, flags));
+  require(driver().record(event_, stream));
+}
+
+void Ring::copy(Caller &caller, const Views &to, const Views &from, std::span<const Part> parts,
+                Direction direction, Context peer) {
+  // Two steps are in flight at most, so Ctrl-C and other transfers get their turn.
+  constexpr std::uint64_t kStepBytes = 32 << 20;
+  std::uint64_t total = 0, queued = 0, steps = 0;
+  for (const Part &part : parts)
+    total += part.nbytes;
+  if (total > kBriefBytes)
+    caller.let_go();
+  Current current(context_);
+  bool small = total <= kSmallTransferBytes;
+  Stream on = stream(direction, small);
+  Copies copies(settings_.batching);
+  std::array<Copied, 2> copied;
+  auto end_step = [&] {
+    copies.submit(on);
+    copied[steps % 2].record(*this, on);
+    if (steps++)
+      copied[steps % 2].wait(caller);
+    queued = 0;
+    caller.check();
+  };
   auto add = [&](std::byte *target, std::byte *source, std::uint64_t nbytes) {
     for (std::uint64_t done = 0; done < nbytes; done += kStepBytes) {
       std::uint64_t step = std::min(nbytes - done, kStepBytes);
-      copies.add(target + done, source + done, step);
+      if (queued + step > kStepBytes)
+        end_step();
+      // The plain call fails for memory that is mapped, as PyTorch's expandable segments are.
+      if (peer)
+        require(driver().copy_peer(target + done, context_, source + done, peer, step, on));
+      else
+        copies.add(target + done, source + done, step);
       queued += step;
-      if (queued >= kStepBytes) {
-        copies.submit(direct_);
-        queued = 0;
-        caller.check();
-      }
     }
   };
   try {
@@ -69,38 +118,71 @@ void Ring::copy(Caller &caller, const Views &to, const Views &from, std::span<co
         });
         at += n;
       });
-    copies.submit(direct_);
-    require(driver().await_stream(direct_));
+    if (small) {
+      copies.submit(on);
+      return wait_for_copies(caller, on);
+    }
+    end_step();
+    copied[(steps - 1) % 2].wait(caller);
   } catch (...) {
-    settle(caller, direct_);
+    settle(caller, on);
     throw;
   }
 }
 
-Lanes::Lanes(Caller &caller, Ring &ring, Direction direction, std::size_t lane_bytes,
-             std::size_t staging_bytes, bool lent)
-    : caller_(caller), ring_(ring), current_(ring.context_), direction_(direction),
-      lane_bytes_(lane_bytes), count_(std::min(Ring::kLanes, kSlotBytes / lane_bytes)) {
-  std::size_t limit = std::max<std::size_t>(2, staging_bytes / kSlotBytes);
-  if (lent)
-    permit_ = ring.permits_.take(caller, limit * 3 / 4, [] { return new Ring::Permit; });
-  limit = std::max(limit, ring.permits_.made() + 1); // Another store may have a larger limit.
-  slot_ = ring.slots_.take(caller, limit, [&] { return ring.new_slot(); });
-  stream_ = ring.streams_[direction == Direction::write][slot_->number % 2];
+Lanes::Lanes(Caller &caller, Ring &ring, const Use &use)
+    : caller_(caller), ring_(ring), current_(ring.context_), direction_(use.direction),
+      small_(use.transfer_bytes <= kSmallTransferBytes), stream_(ring.stream(direction_, small_)),
+      copies_(ring.settings_.batching) {
+  take_slots(use);
+}
+
+void Lanes::take_slots(const Use &use) {
+  std::size_t fitting = use.staging_bytes / ring_.slot_bytes_;
+  bool has_small_slots = fitting > kFewestSlots;
+  std::size_t limit = has_small_slots ? fitting - 1 : kFewestSlots;
+  if (use.lent)
+    permit_ = ring_.permits_.take(caller_, limit * 3 / 4, [] { return new Ring::Permit; });
+  limit = std::max(limit, ring_.permits_.made() + 1); // Another store may have a larger limit.
+
+  auto take_any = [&](bool patient) { return take(ring_.slots_, limit, use.lane_bytes, patient); };
+  if (small_ && has_small_slots && !use.lent) {
+    auto take_small = [&](bool patient) {
+      return take(ring_.small_slots_, kSmallSlots, use.lane_bytes, patient);
+    };
+    std::ignore = take_small(false) || take_any(false) || take_small(true);
+    return;
+  }
+  take_any(true);
+  // To wait for a second slot while holding one could deadlock, so it does with fewer lanes.
+  while (count_ < ring_.settings_.lanes && count_ * use.lane_bytes < use.transfer_bytes &&
+         take_any(false)) {
+  }
+}
+
+// Adds the lanes of one more slot, if there is one.
+bool Lanes::take(Pool<Ring::Slot> &pool, std::size_t limit, std::size_t lane_bytes, bool patient) {
+  std::size_t nbytes = &pool == &ring_.slots_ ? ring_.slot_bytes_ : kSmallTransferBytes;
+  auto make = [&] { return new Ring::Slot{{ring_.context_, nbytes, ring_.numa_node_}}; };
+  auto &slot = slots_[count_] = pool.take(caller_, limit, make, patient);
+  for (std::size_t i = 0; slot && i < nbytes / lane_bytes && count_ < ring_.settings_.lanes; i++)
+    lanes_[count_++] = {slot->memory.address() + i * lane_bytes, &slot->copied[i]};
+  return bool(slot);
 }
 
 Lanes::~Lanes() {
-  if (std::ranges::count(in_flight_, true))
+  if (std::ranges::any_of(lanes_, &Lane::in_flight))
     settle(caller_, stream_);
 }
 
+// The stream of small transfers holds little, so they wait for all of it, and need no event.
 std::byte *Lanes::wait(std::size_t turn) {
-  std::size_t lane = turn % count_;
-  if (in_flight_[lane]) {
-    wait_for_copies(caller_, slot_->copied[lane]);
-    in_flight_[lane] = false;
+  Lane &lane = lanes_[turn % count_];
+  if (lane.in_flight) {
+    small_ ? wait_for_copies(caller_, stream_) : lane.copied->wait(caller_);
+    lane.in_flight = false;
   }
-  return slot_->memory + lane * lane_bytes_;
+  return lane.memory;
 }
 
 void Lanes::wait_for_all() {
@@ -122,9 +204,11 @@ void Lanes::copy(std::size_t turn, std::byte *staged, std::span<const Part> part
       staged += share;
     });
   }
-  in_flight_[turn % count_] = true;
+  Lane &lane = lanes_[turn % count_];
+  lane.in_flight = true;
   copies_.submit(stream_);
-  require(driver().record(slot_->copied[turn % count_], stream_));
+  if (!small_)
+    lane.copied->record(ring_, stream_);
 }
 
 } // namespace gds

@@ -5,16 +5,10 @@
 
 #include <algorithm>
 #include <atomic>
-#include <condition_variable>
 #include <csignal>
-#include <deque>
-#include <mutex>
+#include <sched.h>
 
 namespace gds {
-namespace {
-
-// Most wait for a disk. A transfer that asks for more gets them.
-constexpr std::size_t kMostThreads = 64;
 
 struct Team {
   const std::function<void(Caller &)> &work;
@@ -33,6 +27,8 @@ struct Team {
     }
   }
 };
+
+namespace {
 
 class Worker final : public Caller {
 public:
@@ -55,81 +51,102 @@ private:
   Caller *leader_;
 };
 
-class Threads {
-public:
-  void lend(Team &team, std::size_t helpers) {
-    std::unique_lock lock(mutex_);
-    requests_.insert(requests_.end(), helpers, &team);
-    auto wanted = std::min(busy_ + requests_.size(), std::max(helpers, kMostThreads));
-    while (count_ < wanted && start())
-      count_++;
-    lock.unlock();
-    while (helpers--)
-      requested_.notify_one();
-  }
-
-  void dismiss(Team &team, Caller &caller) {
-    std::unique_lock lock(mutex_);
-    std::erase(requests_, &team);
-    while (!team.left.wait_for(lock, kNap, [&] { return !team.helpers; })) {
-      lock.unlock();
-      team.attempt([&] { caller.check(); });
-      lock.lock();
-    }
-  }
-
-private:
-  // At the limit of processes the caller does the work. Signals are for Python's threads.
-  bool start() {
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    pthread_t thread{};
-    auto serve = [](void *self) -> void * { static_cast<Threads *>(self)->serve(); };
-    bool started = pthread_create(&thread, nullptr, serve, this) == 0;
-    pthread_sigmask(SIG_SETMASK, &before, nullptr);
-    if (started)
-      pthread_detach(thread);
-    return started;
-  }
-
-  [[noreturn]] void serve() {
-    pthread_setname_np(pthread_self(), "gds-core");
-    std::unique_lock lock(mutex_);
-    for (;;) {
-      requested_.wait(lock, [&] { return !requests_.empty(); });
-      Team &team = *requests_.front();
-      requests_.pop_front();
-      team.helpers++, busy_++;
-      lock.unlock();
-      Worker(team, nullptr).run();
-      lock.lock();
-      busy_--;
-      if (!--team.helpers)
-        team.left.notify_one();
-    }
-  }
-
-  std::mutex mutex_;
-  std::condition_variable requested_;
-  std::deque<Team *> requests_;
-  std::size_t count_ = 0, busy_ = 0;
-};
-
 const PerProcess<Threads> threads;
+
+// It is advice: the set may have changed since, or a sandbox may refuse.
+void stay_on(const std::vector<int> &cpus) {
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  for (int cpu : cpus)
+    CPU_SET(cpu, &set);
+  if (!cpus.empty())
+    sched_setaffinity(0, sizeof set, &set);
+}
 
 } // namespace
 
-void together(Caller &caller, std::size_t workers, const std::function<void(Caller &)> &work) {
+Threads::Threads(std::size_t most, std::vector<int> cpus, const char *name)
+    : most_(most), cpus_(std::move(cpus)), name_(name) {}
+
+void Threads::together(Caller &caller, std::size_t workers,
+                       const std::function<void(Caller &)> &work) {
   if (workers <= 1)
     return work(caller);
   caller.let_go();
   Team team{work};
-  team.attempt([&] { threads->lend(team, workers - 1); });
+  team.attempt([&] { lend(team, workers - 1); });
   Worker(team, &caller).run();
-  threads->dismiss(team, caller);
+  dismiss(team, caller);
   if (team.failure)
     std::rethrow_exception(team.failure);
+}
+
+void Threads::close() {
+  std::scoped_lock lock(mutex_);
+  closed_ = true;
+  requested_.notify_all();
+}
+
+void Threads::lend(Team &team, std::size_t helpers) {
+  std::unique_lock lock(mutex_);
+  requests_.insert(requests_.end(), helpers, &team);
+  auto wanted = std::min(busy_ + requests_.size(), std::max(helpers, most_));
+  while (count_ < wanted && start())
+    count_++;
+  lock.unlock();
+  while (helpers--)
+    requested_.notify_one();
+}
+
+void Threads::dismiss(Team &team, Caller &caller) {
+  std::unique_lock lock(mutex_);
+  std::erase(requests_, &team);
+  while (!team.left.wait_for(lock, kNap, [&] { return !team.helpers; })) {
+    lock.unlock();
+    team.attempt([&] { caller.check(); });
+    lock.lock();
+  }
+}
+
+// At the limit of processes the caller does the work. Signals are for Python's threads.
+bool Threads::start() {
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  pthread_t thread{};
+  auto serve = [](void *self) -> void * {
+    static_cast<Threads *>(self)->serve();
+    return nullptr;
+  };
+  bool started = pthread_create(&thread, nullptr, serve, this) == 0;
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  if (started)
+    pthread_detach(thread);
+  return started;
+}
+
+void Threads::serve() {
+  stay_on(cpus_);
+  pthread_setname_np(pthread_self(), name_);
+  std::unique_lock lock(mutex_);
+  for (;;) {
+    requested_.wait(lock, [&] { return !requests_.empty() || closed_; });
+    if (requests_.empty())
+      return;
+    Team &team = *requests_.front();
+    requests_.pop_front();
+    team.helpers++, busy_++;
+    lock.unlock();
+    Worker(team, nullptr).run();
+    lock.lock();
+    busy_--;
+    if (!--team.helpers)
+      team.left.notify_one();
+  }
+}
+
+void together(Caller &caller, std::size_t workers, const std::function<void(Caller &)> &work) {
+  threads->together(caller, workers, work);
 }
 
 } // namespace gds

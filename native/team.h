@@ -1,15 +1,52 @@
-// The process's worker threads.
+// Sets of worker threads: the process's, and one for each GPU.
 #pragma once
 
 #include "caller.h"
 
+#include <condition_variable>
+#include <deque>
 #include <functional>
+#include <mutex>
+#include <vector>
 
 namespace gds {
 
-// Runs `work` on up to `workers` threads, of which the caller is one, and returns once all have
-// left it. A helper may come late or never, so each worker draws its tasks until none is left.
-// The first failure makes the others' `check` throw, and is thrown here.
+struct Team;
+
+// Threads that start on demand. They use this object until they end, so it is never destroyed.
+class Threads : Immovable {
+public:
+  // Most wait for a disk. A transfer that asks for more than `most` gets them.
+  static constexpr std::size_t kMost = 64;
+
+  // They run on the `cpus`, if there are any.
+  explicit Threads(std::size_t most = kMost, std::vector<int> cpus = {},
+                   const char *name = "gds-core");
+
+  // Runs `work` on up to `workers` threads, of which the caller is one, and returns once all have
+  // left it. A helper may come late or never, so each worker draws its tasks until none is left.
+  // The first failure makes the others' `check` throw, and is thrown here.
+  void together(Caller &caller, std::size_t workers, const std::function<void(Caller &)> &work);
+  // Has them end once they are idle.
+  void close();
+
+private:
+  void lend(Team &team, std::size_t helpers);
+  void dismiss(Team &team, Caller &caller);
+  bool start();
+  void serve();
+
+  std::size_t most_;
+  std::vector<int> cpus_;
+  const char *name_;
+  std::mutex mutex_;
+  std::condition_variable requested_;
+  std::deque<Team *> requests_;
+  std::size_t count_ = 0, busy_ = 0;
+  bool closed_ = false;
+};
+
+// The same on the process's threads.
 void together(Caller &caller, std::size_t workers, const std::function<void(Caller &)> &work);
 
 } // namespace gds

@@ -34,6 +34,7 @@ public:
     }
   }
 
+  std::size_t count() const { return ends_.size(); }
   std::uint64_t nbytes() const { return ends_.empty() ? 0 : ends_.back(); }
 
   // Calls `visit(address, nbytes)` for each stretch that holds a share of these bytes, in order.

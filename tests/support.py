@@ -39,12 +39,12 @@ def open_descriptors():
     return len(os.listdir("/proc/self/fd"))
 
 
-def core_threads():
+def core_threads(name="gds-core"):
     names = []
     for path in Path("/proc/self/task").glob("*/comm"):
         with suppress(OSError):  # It has ended.
             names.append(path.read_text())
-    return names.count("gds-core\n")
+    return names.count(f"{name}\n")
 
 
 def python_command(code, *arguments):

@@ -68,3 +68,8 @@ def test_threads_follow_the_affinity(cores):
         print(store.read("f").size >> 20, len(os.listdir("/proc/self/task")) - len(before))
     """
     assert python(code, cores) == f"32 {cores - 1}"
+
+
+def test_the_cpus_of_a_node_are_those_that_the_process_may_use(machine):
+    machine({f"sys/devices/system/node/node1/cpu{cpu}/online": "1" for cpu in (2, 99, 100)})
+    assert (system.cpus_of_node(1), system.cpus_of_node(0)) == ([2, 99], [])

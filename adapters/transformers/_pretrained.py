@@ -57,7 +57,8 @@ def from_pretrained(model_class: Any, url: Location, *, device: Any = None, **op
     if device is not None:
         if options.get("device_map") is not None:
             raise ValueError("give either device or device_map")
-        gpu = devices.resolve(device) if device != "auto" or torch.cuda.is_available() else None
+        has_gpus = device != "auto" or torch.cuda.is_available()
+        gpu = devices.resolve(device, "torch") if has_gpus else None
         device = torch.device(f"cuda:{gpu.index}" if gpu else "cpu")
     elif all(options.get(name) is None for name in ("device_map", *_DISTRIBUTING)):
         device = torch.get_default_device()

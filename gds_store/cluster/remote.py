@@ -22,11 +22,11 @@ from gds_store.cluster import shipping
 from gds_store.cluster.roster import Lost, Node, Roster
 from gds_store.errors import DeviceError
 from gds_store.flow.kernel import Kernel, name_of
-from gds_store.flow.offload.batch import Batch, brought, each, members, plain
+from gds_store.flow.offload.batch import Batch, each, members, plain
 from gds_store.flow.offload.keyed import keys_of
 from gds_store.flow.offload.processor import Outcome, Processor, ProcessorLost, Timings
 from gds_store.memory import allocators, host
-from gds_store.memory.allocators import NUMPY, Allocator, Array
+from gds_store.memory.allocators import NUMPY, Allocator, Array, brought
 from gds_store.memory.arrays import device_of, framework_of, layout_of
 
 # One on its way there, one waiting, one computed and one on its way back.

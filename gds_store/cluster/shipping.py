@@ -16,10 +16,10 @@ import cloudpickle
 import numpy as np
 
 from gds_store.flow.contract import Part
-from gds_store.flow.offload.batch import STORAGE, Batch, Column, brought, empty
+from gds_store.flow.offload.batch import STORAGE, Batch, Column, empty
 from gds_store.flow.offload.keyed import keyed, keys_of
 from gds_store.memory import host
-from gds_store.memory.allocators import NUMPY, Array
+from gds_store.memory.allocators import NUMPY, Array, brought
 from gds_store.memory.borrow import is_instance
 from gds_store.services.contract import Service
 

@@ -15,12 +15,12 @@ import numpy as np
 import pyarrow as pa
 
 from gds_store.flow.contract import Operator
-from gds_store.flow.offload.batch import brought, plain
+from gds_store.flow.offload.batch import plain
 from gds_store.flow.operators import Filter, Shard, Skip
 from gds_store.flow.running import Running
 from gds_store.flow.sources.feed import Source
 from gds_store.formats.tables.table import Table, as_table
-from gds_store.memory.allocators import NUMPY
+from gds_store.memory.allocators import NUMPY, brought
 from gds_store.workers import Scope
 
 _QUIET_SECONDS, _EXIT_SECONDS = 0.2, 5.0

@@ -17,7 +17,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from gds_store.errors import Changed
 from gds_store.memory import cuda, devices
-from gds_store.memory.allocators import Array
+from gds_store.memory.allocators import NUMPY, Array, allocator, brought
+from gds_store.memory.arrays import contiguous
 from gds_store.memory.borrow import is_instance
 
 T = TypeVar("T")
@@ -76,8 +77,7 @@ class _Source:
 
 
 def _on_gpu_if_any(array: Array) -> Array:
-    gpu = devices.resolve("auto")
-    return as_chunk(gpu.cuda.cupy.asarray(array)) if gpu else array
+    return as_chunk(_uploaded(array)) if devices.resolve("auto") else array
 
 
 def as_chunk(value: Any) -> Any:
@@ -102,7 +102,9 @@ def _uploaded(value: Any) -> Any:
     cupy = cuda.load().cupy
     if isinstance(value, cupy.ndarray):
         return value.view(type=cupy.ndarray)
-    return cupy.asarray(value) if type(value) is np.ndarray else value
+    if type(value) is not np.ndarray:
+        return value
+    return brought(allocator("cuda", None), contiguous(value))
 
 
 def _check_targets(function: Any, arguments: Any, options: dict[str, Any]) -> None:
@@ -140,7 +142,7 @@ def _chunk_type() -> type:
             return as_chunk(found)
 
         def __reduce__(self) -> Any:
-            return _on_gpu_if_any, (self.get(),)
+            return _on_gpu_if_any, (brought(NUMPY, contiguous(_uploaded(self))),)
 
     def keeping_type(method: Any) -> Any:
         return lambda *arguments, **options: _with_cupy(method, *arguments, **options)

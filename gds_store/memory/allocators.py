@@ -11,8 +11,9 @@ import numpy as np
 
 from gds_store import core
 from gds_store.errors import DeviceError, DeviceFull
-from gds_store.memory import devices, host
-from gds_store.memory.copies import spread
+from gds_store.memory import devices, host, pytorch
+from gds_store.memory.borrow import borrow
+from gds_store.memory.copies import copy, spread
 from gds_store.memory.cuda import Fence, Gpu
 from gds_store.memory.dtypes import numpy_dtype
 from gds_store.memory.regions import DeviceRegion, DeviceView, Memory, host_memory
@@ -31,6 +32,8 @@ _FRAMEWORKS = {
 }
 _BYTE = np.dtype(np.uint8)
 _JAX_ALIGNMENT_BYTES = 64  # It copies a host array that is aligned any less.
+# Before it, XLA lets go of another library's buffer once its last use is queued, and not done.
+_JAXLIB_THAT_HOLDS_BUFFERS = (0, 11, 1)
 
 # For when a GPU is full. Each frees about so many bytes there, and says whether it had any.
 reclaimers: list[Callable[[Gpu, int], bool]] = []
@@ -152,7 +155,9 @@ class _Torch(Allocator):
                 return torch.from_numpy(array), memory
             return torch.empty(0, dtype=torch.uint8, device="cpu"), memory
         try:
-            with self.gpu.current(), torch.cuda.stream(self._stream):
+            # PyTorch may only now select its current GPU, and that must not be undone.
+            selects = torch.cuda.current_device() != self.gpu.index
+            with self.gpu.current(selects), pytorch.on_stream(self._stream):
                 tensor = torch.empty(nbytes, dtype=torch.uint8, device=f"cuda:{self.gpu.index}")
         except torch.cuda.OutOfMemoryError as error:
             raise DeviceFull(f"PyTorch cannot allocate {nbytes} bytes on the GPU") from error
@@ -185,6 +190,8 @@ class _Jax(Allocator):
     def __init__(self, gpu: Gpu | None) -> None:
         self.gpu = gpu
         self._jax = importlib.import_module("jax")
+        version = importlib.import_module("jaxlib.version").__version_info__
+        self._holds_buffers = version >= _JAXLIB_THAT_HOLDS_BUFFERS
         self._cupy = _cupy(gpu) if gpu else None
         self.fences = self._cupy.fences if self._cupy else ()
 
@@ -212,10 +219,17 @@ class _Jax(Allocator):
         if self.gpu:
             # CuPy's DLPack has no codes for these, so they cross as integers.
             exotic = dtype is not None and dtype.type.__module__ == "ml_dtypes"
+            exotic = exotic and dtype.name != "bfloat16"
             array = super().finish(array, f"u{dtype.itemsize}" if exotic else dtype, shape)
             with self.gpu.current():
                 handed = self._jax.dlpack.from_dlpack(array)
-                return handed.view(dtype) if exotic else handed
+                if self._holds_buffers:
+                    return handed.view(dtype) if exotic else handed
+                # Either makes a buffer of JAX's own, and CuPy's block is kept until that is full.
+                own = (
+                    handed.view(dtype) if exotic else self._jax.device_put(handed, may_alias=False)
+                )
+                return own.block_until_ready()
         array = super().finish(array, dtype, shape)
         return self._jax.device_put(
             array, self._jax.local_devices(backend="cpu")[0], may_alias=True
@@ -235,6 +249,22 @@ NUMPY = Allocator()
 BYTES = _Bytes()
 
 
+def brought(allocator: Allocator, array: Array) -> Array:
+    """A contiguous NumPy or CuPy array as one of this allocator's.
+
+    Only from NumPy to NumPy is it no copy. Even on the same GPU it is one: once dropped, a block of
+    the producer's stream would be used again while the consumer's stream may still be reading it.
+    """
+    if isinstance(array, np.ndarray):
+        if allocator is NUMPY:
+            return array
+        array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    dtype = allocator.dtype(array.dtype)
+    result, memory = allocator.empty(array.nbytes)
+    copy(borrow(array, writable=False), memory)
+    return allocator.finish(result, dtype, array.shape)
+
+
 def spelt(device: Any, framework: Any) -> tuple[str, str | None]:
     """These two options in our own words. They take those of safetensors and PyTorch too."""
     device = devices.name_of(device)
@@ -249,7 +279,7 @@ def spelt(device: Any, framework: Any) -> tuple[str, str | None]:
 
 def allocator(device: str, framework: str | None) -> Allocator:
     """Bind the calling thread's current GPU and stream for the arrays that are to come."""
-    gpu = None if device == "cpu" else devices.resolve(device)
+    gpu = None if device == "cpu" else devices.resolve(device, framework)
     if framework is None:
         return _cupy(gpu) if gpu else NUMPY
     if gpu and not _sees_gpus(framework):

@@ -75,12 +75,21 @@ def borrow(arrays: object, *, writable: bool, stream: object = None) -> Memory:
 def _fences(loans: list[_Loan], stream: object) -> list[Fence]:
     if stream is not None:
         # Pinned host memory, too, can have copies queued on it.
-        gpus = {loan.gpu for loan in loans if loan.gpu} or {cuda.load().gpu()}
+        gpus = {loan.gpu for loan in loans if loan.gpu} or {cuda.load().gpu(_index_of(stream))}
         return [gpu.fence(stream) for gpu in gpus]
     if _thread.settled:
         return []
     streams = {(loan.gpu, id(loan.stream)): loan.stream for loan in loans if loan.gpu}
-    return [gpu.fence(named) for (gpu, _), named in streams.items()]
+    return [
+        fence
+        for (gpu, _), named in streams.items()
+        for fence in (gpu.current_fences() if named is None else [gpu.fence(named)])
+    ]
+
+
+def _index_of(stream: Any) -> int | None:
+    """The GPU of a stream of PyTorch's, which need not be the runtime's current one."""
+    return stream.device.index if hasattr(stream, "cuda_stream") else None
 
 
 def _lend(array: Any) -> _Loan:

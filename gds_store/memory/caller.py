@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from gds_store.memory import cuda
+from gds_store.memory import cuda, pytorch
 
 
 class Caller:
@@ -24,9 +24,7 @@ class Caller:
             streams = self._gpu.cuda.cupy.cuda
             self._stream = streams.get_current_stream()
             self._per_thread = self._stream.ptr == streams.Stream.ptds.ptr
-        torch = sys.modules.get("torch")
-        in_use = torch and torch.cuda.is_initialized()
-        self._torch_stream = torch.cuda.current_stream() if torch and in_use else None
+        self._torch_stream = pytorch.current_stream()
         if hand_over:
             self.hand_over()
 
@@ -45,9 +43,7 @@ class Caller:
                 stack.callback(current.__exit__, None, None, None)
                 stack.enter_context(self._stream)
             if self._torch_stream is not None:
-                torch = sys.modules["torch"]
-                torch.cuda.set_device(self._torch_stream.device)
-                stack.enter_context(torch.cuda.stream(self._torch_stream))
+                stack.enter_context(pytorch.adopted(self._torch_stream, select=not self._gpu))
             thread = threading.get_ident()
             try:
                 yield

@@ -1,17 +1,21 @@
-"""Copies between the host's and the GPUs' memory."""
+"""The one way to copy between the host's and the GPUs' memory: by the core, and never pageable."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from gds_store import core, system
+from gds_store.memory import rings
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import DeviceRegion, Memory, Region
 from gds_store.ranges import Int64s, Ranges
 
-_PIECE_BYTES = 4 << 20
-_LANE_BYTES = 1 << 20
+_HOST_PIECE_BYTES = 4 << 20
+# A ring cuts pieces of its own size.
+RING_PIECE_BYTES = 1 << 30
+
+_Way: TypeAlias = tuple[Gpu | None, Gpu | None]  # from, and to
 
 
 def copy(source: Memory, target: Memory) -> None:
@@ -23,35 +27,50 @@ def copy(source: Memory, target: Memory) -> None:
         raise ValueError(f"out has {target.nbytes} bytes, but the data has {source.nbytes}")
     source.wait()
     target.wait()
-    queued: dict[Gpu | None, tuple[list[Any], list[Any]]] = {}
-    for gpu, origins, goals in _pairs(source, target):
-        all_origins, all_goals = queued.setdefault(gpu, ([], []))
+    queued: dict[_Way, tuple[list[Any], list[Any]]] = {}
+    for way, origins, goals in _pairs(source, target):
+        all_origins, all_goals = queued.setdefault(way, ([], []))
         all_origins += origins
         all_goals += goals
-    for gpu, (origins, goals) in queued.items():
+    for (origin, goal), (origins, goals) in queued.items():
         parts = Ranges.one(0, sum(map(len, goals))).parts
-        if gpu:
-            gpu.ring.copy(goals, origins, parts)
+        if origin and goal:
+            goal.ring.copy(goals, origins, parts, origin.live_context)
+        elif origin:
+            _move(goals, parts, origins, origin, rings.staging_bytes(), download=True)
         else:
-            _move(origins, parts, goals, None, 0)
+            _move(origins, parts, goals, goal, rings.staging_bytes())
 
 
 def spread(source: list[Any], parts: Int64s, region: Region, staging_bytes: int) -> None:
-    """Fill parts of a region, which nothing else is using, from the host and through the ring."""
-    ring = region.gpu.ring if isinstance(region, DeviceRegion) else None
-    _move(source, parts, region.views, ring, staging_bytes)
+    """Fill parts of a region, which nothing else is using, from the host."""
+    _move(source, parts, region.views, region.gpu, staging_bytes)
+
+
+def collect(source: DeviceRegion, parts: Int64s, region: Region, staging_bytes: int) -> None:
+    """As `spread`, from a GPU."""
+    if region.gpu:
+        region.gpu.ring.copy(region.views, source.views, parts, source.gpu.live_context)
+    else:
+        swapped = parts[:, [1, 0, 2]].copy()
+        _move(region.views, swapped, source.views, source.gpu, staging_bytes, download=True)
 
 
 def _move(
-    source: list[Any], parts: Int64s, views: list[Any], ring: core.Ring | None, staging_bytes: int
+    on_host: list[Any],
+    parts: Int64s,
+    views: list[Any],
+    gpu: Gpu | None,
+    staging_bytes: int,
+    download: bool = False,
 ) -> None:
-    extent = source, parts, core.Access.BUFFERED, False
-    piece_bytes = _LANE_BYTES if ring else _PIECE_BYTES
-    core.move([extent], views, ring, False, system.cores(), piece_bytes, staging_bytes)
+    extent = on_host, parts, core.Access.BUFFERED, False
+    ring, piece_bytes = (gpu.ring, RING_PIECE_BYTES) if gpu else (None, _HOST_PIECE_BYTES)
+    core.move([extent], views, ring, download, system.cores(), piece_bytes, staging_bytes)
 
 
-def _pairs(source: Memory, target: Memory) -> Iterator[tuple[Gpu | None, list[Any], list[Any]]]:
-    """Views of the same bytes on the two sides, and the GPU that either is on."""
+def _pairs(source: Memory, target: Memory) -> Iterator[tuple[_Way, list[Any], list[Any]]]:
+    """Views of the same bytes on the two sides, and where the sides are."""
     origins = iter(source.regions)
     origin, used = next(origins), 0
     for goal in target.regions:
@@ -60,5 +79,6 @@ def _pairs(source: Memory, target: Memory) -> Iterator[tuple[Gpu | None, list[An
             while used == origin.nbytes:
                 origin, used = next(origins), 0
             nbytes = min(origin.nbytes - used, goal.nbytes - filled)
-            yield goal.gpu or origin.gpu, origin.window(used, nbytes), goal.window(filled, nbytes)
+            way = origin.gpu, goal.gpu
+            yield way, origin.window(used, nbytes), goal.window(filled, nbytes)
             used, filled = used + nbytes, filled + nbytes

@@ -7,11 +7,12 @@ import functools
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from gds_store import core, system
 from gds_store.errors import DeviceError, DeviceFull, StoreError
-from gds_store.memory import driver
+from gds_store.memory import driver, pytorch, rings
 
 _PER_THREAD_STREAM = 2
 _OUT_OF_MEMORY = 2
@@ -72,7 +73,7 @@ class Gpu:
         self.cuda = cuda
         self.runtime = cuda.runtime
         self.index = index
-        self._rings: list[core.Ring] = []
+        self._spare_streams: list[int] = []
 
     @functools.cached_property
     def context(self) -> int:
@@ -85,18 +86,26 @@ class Gpu:
             raise driver.after_fork()
         return self.context
 
+    @functools.cached_property
+    def numa_node(self) -> int | None:
+        return system.numa_node(self.cuda.call(self.runtime.deviceGetPCIBusId, self.index))
+
     @property
     def ring(self) -> core.Ring:
         context = self.live_context
-        if not self._rings:
-            node = system.numa_node(self.cuda.call(self.runtime.deviceGetPCIBusId, self.index))
-            # Of two racing threads one makes a ring in vain, which has pinned nothing yet.
-            self._rings.append(core.Ring(context, -1 if node is None else node))
-        return self._rings[0]
+        return rings.made.get(self.index) or rings.make(
+            self.index, context, self.numa_node, self.cuda.driver.gpu_count
+        )
 
-    def current(self) -> _Current:
-        """A block in which this GPU is the thread's, and CUDA's failures are `DeviceError`s."""
-        return _Current(self)
+    def current(self, selects: bool = True) -> _Current:
+        """A block in which this GPU is the thread's, and CUDA's failures are `DeviceError`s.
+
+        Its waits and allocations spoil no graph that another thread is capturing.
+
+        Args:
+            selects: If false, the block selects the GPU by itself, and that stays so.
+        """
+        return _Current(self, selects)
 
     @functools.cached_property
     def handover_stream(self) -> int:
@@ -104,32 +113,53 @@ class Gpu:
 
         It waits for no other. As a bare handle, no forked child tries to free it.
         """
+        return self.take_stream()
+
+    def take_stream(self) -> int:
+        """The handle of a stream that waits for no other, and that nobody else has.
+
+        It is never destroyed, as PyTorch's allocator remembers each stream that it has seen.
+        """
+        with suppress(IndexError):
+            return self._spare_streams.pop()
         with self.current():
             return int(self.runtime.streamCreateWithFlags(self.runtime.streamNonBlocking))
 
+    def give_back_stream(self, handle: int) -> None:
+        self._spare_streams.append(handle)
+
     def fence(self, stream: object) -> Fence:
-        """For a stream: CuPy's, PyTorch's, or a handle. None means all of them."""
-        fence = Fence(self, None if stream is None else _handle(stream), stream)
+        """For a stream: CuPy's, PyTorch's, or a handle."""
+        fence = Fence(self, _handle(stream), stream)
         # On another thread this handle would mean another stream.
         return fence.marked() if fence.work == _PER_THREAD_STREAM else fence
+
+    def current_fences(self) -> list[Fence]:
+        """For work whose stream nobody names: the default stream, CuPy's and PyTorch's.
+
+        To wait for the whole GPU would spoil any graph that another thread is capturing.
+        """
+        streams = 0, self.cuda.cupy.cuda.get_current_stream(self.index)
+        found = [*streams, pytorch.current_stream(self.index) or 0]
+        return [*map(self.fence, {_handle(stream): stream for stream in found}.values())]
 
 
 class Fence(NamedTuple):
     """Earlier work on some memory, which any thread may wait for.
 
     Attributes:
-        work: A stream's handle, a point in a stream, or None for the whole GPU.
-        owner: What keeps the stream alive.
+        work: A stream's handle, or a point in a stream.
+        owner: The stream as it was named, which keeps it alive.
     """
 
     gpu: Gpu
-    work: int | core.Mark | None
-    owner: object = None
+    work: int | core.Mark
+    owner: object
 
     @property
-    def stream(self) -> tuple[Gpu, int | None]:
+    def stream(self) -> tuple[Gpu, int]:
         """Which one it is of."""
-        return self.gpu, None if self.owner is None else _handle(self.owner)
+        return self.gpu, _handle(self.owner)
 
     def marked(self) -> Fence:
         """Only what the stream holds now, and not what it gets before the wait."""
@@ -145,23 +175,24 @@ class Fence(NamedTuple):
         context = self.gpu.live_context
         if isinstance(self.work, int):
             core.wait_for_stream(context, self.work)
-        elif self.work is None:
-            core.wait_for_device(context)
         else:
             self.work.wait()
 
 
 class _Current:
     # CuPy's own `with Device(1)` ends by setting device 0, which creates a context there.
-    __slots__ = ("_gpu", "_previous")
+    __slots__ = ("_capture_mode", "_gpu", "_previous", "_selects")
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
+    def __init__(self, gpu: Gpu, selects: bool) -> None:
+        self._gpu, self._selects = gpu, selects
 
     def __enter__(self) -> None:
-        self._previous = core.exchange_context(self._gpu.live_context)
+        context = self._gpu.live_context
+        self._previous = core.exchange_context(context) if self._selects else context
+        self._capture_mode = core.exchange_capture_mode(core.RELAXED_CAPTURE)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        core.exchange_capture_mode(self._capture_mode)
         # A thread without a context is on GPU 0. CuPy gives it one once, and trusts that it stays.
         if self._previous != self._gpu.context and (self._previous or self._gpu.index):
             core.exchange_context(self._previous)

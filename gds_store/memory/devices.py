@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from gds_store.errors import DeviceError
-from gds_store.memory import cuda
+from gds_store.memory import cuda, pytorch
 from gds_store.memory.driver import NoGpu
 
 _warned: set[str] = set()
@@ -41,8 +41,8 @@ def check(device: str) -> None:
         cuda.load().check_index(index or 0)
 
 
-def resolve(device: str) -> cuda.Gpu | None:
-    """The GPU that a device means for the calling thread, or None for the host."""
+def resolve(device: str, framework: str | None = None) -> cuda.Gpu | None:
+    """The GPU that a device means for the calling thread and a framework, or None for the host."""
     kind, index = parse(device)
     if kind == "cpu":
         return None
@@ -50,6 +50,8 @@ def resolve(device: str) -> cuda.Gpu | None:
         if not isinstance(problem, NoGpu):
             warn_of_host(problem)
         return None
+    if index is None and framework == "torch":
+        index = pytorch.current_index()
     return cuda.load().gpu(index)
 
 

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 
 from gds_store import core
+from gds_store.memory.copies import RING_PIECE_BYTES, collect
 from gds_store.memory.regions import DeviceRegion, HostRegion, Region
-from gds_store.plans import Extent, InFile, Plan, ToFile
+from gds_store.plans import PIECE_BYTES, Extent, InFile, Plan, ToFile
 from gds_store.ranges import Ranges
 from gds_store.workers import check_cancelled
 
-# On its way to the GPU a piece should stay in the CPU's caches. A disk wants longer requests.
-_LANE_BYTES, _DIRECT_LANE_BYTES = 1 << 20, 2 << 20
 _WINDOW_PIECES_PER_WORKER = 4
 
 
@@ -76,14 +75,14 @@ def _move(
             rows.append((place.views, parts, core.Access.BUFFERED, False))
         else:
             assert isinstance(place, DeviceRegion)
-            gpu = region.gpu if isinstance(region, DeviceRegion) else place.gpu
-            gpu.ring.copy(region.views, place.views, parts)
+            collect(place, parts, region, staging_bytes)
     if not rows:
         return 0
     ring, piece_bytes = None, plan.piece_bytes
     if isinstance(region, DeviceRegion):
         ring = region.gpu.ring
-        piece_bytes = min(piece_bytes, _DIRECT_LANE_BYTES if extents[0].is_direct else _LANE_BYTES)
+        if piece_bytes >= PIECE_BYTES:  # The storage has no wish for small ones.
+            piece_bytes = RING_PIECE_BYTES
     return core.move(rows, region.views, ring, write, plan.workers, piece_bytes, staging_bytes)
 
 

@@ -11,6 +11,7 @@ from functools import partial
 from gds_store import movers
 from gds_store.errors import Changed, GdsUnavailable
 from gds_store.machine import platform
+from gds_store.memory import rings
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import DeviceRegion, HostRegion, Memory, Region
 from gds_store.movers import local
@@ -42,6 +43,7 @@ class Router:
         self._gds = gds
         self._tuning = tuning
         self._warned: set[str] = set()
+        rings.allow(tuning.staging_bytes)
 
     def read(
         self, reader: Reader, ranges: Ranges, memory: Memory, *, new: bool = False

@@ -215,7 +215,7 @@ def test_a_file_whose_write_failed_is_not_published(op, cupy, simgpu):
     op.write("f", b"old")
     file, array = op.open("f", "wb"), cupy.zeros(MIB, np.uint8)
     file.write(b"new")
-    simgpu.fail("cuMemcpyAsync", 700)
+    simgpu.fail("cuMemcpyBatchAsync", 700)
     with pytest.raises(gs.DeviceError):
         file.write(array)
     with pytest.raises(OSError, match="earlier write"):

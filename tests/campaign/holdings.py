@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 
 from gds_store import core
-from gds_store.memory import cuda
+from gds_store.memory import cuda, rings
 from gds_store.services.fs import drafts
 
 try:
@@ -33,8 +33,7 @@ def taken():
 
 
 def _rings():
-    gpus = cuda._state._gpus.values() if isinstance(cuda._state, cuda.Cuda) else ()
-    return [ring for gpu in gpus for ring in gpu._rings]
+    return list(rings.made.values()) if isinstance(cuda._state, cuda.Cuda) else []
 
 
 def ring_bytes():

@@ -127,13 +127,15 @@ class Soak:
         status = dict(
             line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines()
         )
+        ours = core_threads() + core_threads("gds-gpu")
         return {
             "descriptors": len(found) - sockets,
             "sockets": sockets,
             **{kind: names[name] for name, kind in POOLS.items()},
             "other Python threads": sum(n for name, n in names.items() if name not in POOLS),
             "core threads": core_threads(),
-            "native threads": int(status["Threads"]) - names.total() - core_threads(),
+            "threads of GPUs": core_threads("gds-gpu"),
+            "native threads": int(status["Threads"]) - names.total() - ours,
             "mappings": holdings.mappings(self.world.folder),
             "slots taken": holdings.taken(),
             "drafts": len(holdings.drafts_in(self.world.folder)),

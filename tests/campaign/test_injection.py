@@ -79,7 +79,7 @@ def test_an_error_at_any_call_gives_the_right_result_or_a_clear_error(beat, name
     calls = beat(name, first_use=False)
     # The work went the way that the scenario is there for, and the core's calls are seen.
     assert any(call.startswith("cuFile") for call in calls) or "-cufile" not in name
-    assert "cuMemcpyAsync" in calls or "-bounce" not in name
+    assert "cuMemcpyBatchAsync" in calls or "-bounce" not in name
     assert "io_submit" in calls or not (name.startswith("read_ranges") and "bypass" in name)
 
 

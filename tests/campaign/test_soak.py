@@ -9,7 +9,7 @@ from statistics import median
 
 from gds_store import system
 from gds_store.machine import platform
-from gds_store.memory import cuda
+from gds_store.memory import cuda, rings
 from gds_store.plans import Tuning
 from gds_store.workers import MAX_THREADS
 from tests import support
@@ -23,6 +23,7 @@ BOUNDS = {
     "pool threads": max(MAX_THREADS, system.cores()),
     "background threads": MAX_THREADS,
     "core threads": max(MAX_THREADS, system.cores()),
+    "threads of GPUs": rings.DEFAULTS.workers,
     "threads of Zarr's executor": 32,
     "ring bytes": Tuning().staging_bytes,
 }

@@ -175,7 +175,10 @@ def test_closing_frees_the_nodes_memory_and_leaves_the_cluster(simgpu, make_pool
     def live():
         import simgpu
 
-        return simgpu.live_bytes() + simgpu.live_bytes(pinned=True)
+        from gds_store.memory import rings
+
+        kept = sum(ring.pinned_bytes for ring in rings.made.values())
+        return simgpu.live_bytes() + simgpu.live_bytes(pinned=True) - kept
 
     with make_pool() as first:
         first.submit(lambda x: x, np.ones((1, MIB))).result()  # The ring is made once, and stays.

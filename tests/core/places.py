@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 from gds_store import core
-from gds_store.memory import driver
+from gds_store.memory import driver, rings
 from tests.support import MIB
 
 
@@ -46,8 +46,11 @@ class Allocation:
 class Gpu(Host):
     def __init__(self):
         self.context = driver.Driver().primary_context(0)
-        self.ring = core.Ring(self.context, -1)
+        self.ring = self.new_ring()
         self.library = ctypes.CDLL("libcuda.so.1")
+
+    def new_ring(self, **settings):
+        return core.Ring(self.context, rings.DEFAULTS._replace(**settings), -1, [])
 
     def call(self, name, *arguments):
         previous = core.exchange_context(self.context)

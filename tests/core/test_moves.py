@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import gds_store as gs
 from gds_store import core
 from gds_store.core import Access
-from tests.core.places import Host, packed_parts, parts_of
+from tests.core.places import packed_parts, parts_of
 from tests.support import MIB, drop_from_cache, noise, open_descriptors
 
 PAYLOAD = noise(5 * MIB + 77)
@@ -116,10 +116,9 @@ def test_a_part_outside_its_memory_is_refused(memory, part):
 
 def test_copies_join_views_that_are_cut_differently(gpu):
     sources = [gpu.of(PAYLOAD[:1000]), gpu.of(PAYLOAD[1000:])]
-    for memory in (gpu, Host()):
-        views = [memory.empty(n) for n in (1, 998, 2, 3, len(PAYLOAD) - 1004)]
-        gpu.ring.copy(views, sources, parts_of(WHOLE))
-        assert memory.to_bytes(views) == PAYLOAD
+    views = [gpu.empty(n) for n in (1, 998, 2, 3, len(PAYLOAD) - 1004)]
+    gpu.ring.copy(views, sources, parts_of(WHOLE), gpu.context)
+    assert gpu.to_bytes(views) == PAYLOAD
 
 
 def test_a_lent_slot_works_both_ways_and_comes_back_after_an_error(gpu):
@@ -131,7 +130,7 @@ def test_a_lent_slot_works_both_ways_and_comes_back_after_an_error(gpu):
     assert seen == [gpu.to_bytes(views)] == [PAYLOAD[:1000]]
 
 
-@pytest.mark.parametrize("function", ["cuMemcpyAsync", "cuEventRecord", "cuEventSynchronize"])
+@pytest.mark.parametrize("function", ["cuMemcpyBatchAsync", "cuEventRecord", "cuEventQuery"])
 def test_after_a_cuda_failure_the_ring_still_works(gpu, simgpu, file, function):
     views = [gpu.empty(len(PAYLOAD))]
     simgpu.fail(function, 700, skip=1)

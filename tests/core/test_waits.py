@@ -53,7 +53,7 @@ def endless(request):
             yield lambda: core.wait_for_stream(gpu.context, stream)
     elif request.param == "slot":
         gpu = request.getfixturevalue("gpu")
-        with stalled_borrowers(gpu, ring := core.Ring(gpu.context, -1), 1):
+        with stalled_borrowers(gpu, ring := gpu.new_ring(), 1):
             yield lambda: ring.lend([gpu.empty(1)], False, 1, len)
         assert not ring.taken
     else:
@@ -95,7 +95,7 @@ def test_a_mark_ignores_later_work(gpu):
 
 
 def test_stalled_requests_leave_slots_for_other_transfers(gpu):
-    ring, views = core.Ring(gpu.context, -1), [gpu.empty(len(PAYLOAD))]
+    ring, views = gpu.new_ring(), [gpu.empty(len(PAYLOAD))]
     memory = Host()
     memory.ring = ring
     with stalled_borrowers(gpu, ring, 4) as gate:
@@ -118,7 +118,7 @@ def test_a_forked_child_has_workers_of_its_own():
 
 
 def test_a_signal_handler_may_want_what_its_thread_is_waiting_for(gpu):
-    ring, calls = core.Ring(gpu.context, -1), []
+    ring, calls = gpu.new_ring(), []
 
     def borrow(name):
         ring.lend([gpu.empty(1)], False, 1, lambda _: calls.append(name))

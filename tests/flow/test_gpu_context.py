@@ -80,3 +80,13 @@ def test_a_thread_whose_first_use_of_cuda_was_a_read_can_launch_kernels(cupy, tm
     (thread := threading.Thread(target=compute)).start()
     thread.join()
     assert results == [[7, 7]]
+
+
+def test_a_kernel_sees_what_the_callers_stream_is_still_making(cupy, simgpu):
+    offset = cupy.zeros(1, "u1")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        previous = simgpu.delay(300_000)
+        offset.data.memset_async(7, 1, stream)
+        simgpu.delay(previous)
+        flow = gs.Flow.from_iter([np.uint8(0)]).map_gpu(lambda _: offset.copy(), devices=["cuda"])
+        assert flow.collect() == [7]

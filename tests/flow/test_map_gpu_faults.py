@@ -17,6 +17,7 @@ from gds_store.flow.batching import Fixed, Single, Timed
 from gds_store.flow.offload.processor import ProcessorLost
 from gds_store.flow.schedule import Feedback, Predictive, Static, WorkStealing
 from tests import support
+from tests.campaign import holdings
 from tests.flow.offloading import Pool, double, flow_threads, mapped, reported
 
 
@@ -175,8 +176,7 @@ def test_an_item_too_large_for_the_gpu_goes_to_the_cpu_or_is_an_error(cupy):
 
 
 def test_a_cuda_fault_ends_the_flow(cupy, simgpu):
-    simgpu.fail("cuMemcpyHtoDAsync", 700, times=-1)
-    simgpu.fail("cuMemcpyAsync", 700, times=-1)
+    simgpu.fail("cuMemcpyBatchAsync", 700, times=-1)
     with pytest.raises(gs.FlowError, match="CUDA failed"):
         mapped(range(9), devices=["cuda"]).collect()
 
@@ -185,7 +185,7 @@ def test_a_cuda_fault_ends_the_flow(cupy, simgpu):
 def test_no_buffer_is_left(cupy, simgpu, end):
     def in_use():
         cupy.get_default_pinned_memory_pool().free_all_blocks()
-        return simgpu.live_bytes(), simgpu.live_bytes(pinned=True)
+        return simgpu.live_bytes(), simgpu.live_bytes(pinned=True) - holdings.ring_bytes()
 
     def items():
         for n in range(60):

@@ -26,8 +26,9 @@ def test_a_device_hit_is_a_copy_on_the_device(origin, cupy, monkeypatch):
     layers = [origin, origin.cache("device"), metrics]
     store = gs.Store(origin.root, layers=layers, device="cuda", gds="never")
     assert read(store, cupy, payload).route == "bounce"
-    monkeypatch.delattr("gds_store.core.move")
-    assert read(store, cupy, payload).route == "device"
+    with monkeypatch.context() as patch:
+        patch.delattr("gds_store.core.move")
+        assert read(store, cupy, payload).route == "device"
     assert metrics.snapshot()["read"].nbytes == 2 * len(payload)
     assert store.read("f", device="cpu").tobytes() == payload
     assert origin.read_bytes == len(payload)

@@ -53,6 +53,8 @@ def test_read_array_takes_the_frameworks_dtypes(options):
 @pytest.mark.parametrize("size", [64, MIB])
 def test_the_framework_gets_the_very_memory_that_was_filled(options, size):
     target = allocators.allocator(options["device"], options["framework"])
+    if target.gpu and not getattr(target, "_holds_buffers", True):
+        pytest.skip("this jaxlib is safe only with a copy")
     array, memory = target.empty(size)
     [view], result = memory.regions[0].views, target.finish(array)
     address = host.address_of(view) if options["device"] == "cpu" else view.address
@@ -72,23 +74,6 @@ def test_jax_is_asked_only_for_the_devices_of_this_process(monkeypatch):
     assert store.read("blob").tolist() == list(b"ab")
     monkeypatch.setattr("jax.local_devices", lambda backend: [backend])
     assert allocators._sees_gpus("jax")
-
-
-@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
-def test_8_bit_floats_cross_from_a_gpu_to_jax_as_integers(cupy, monkeypatch, dtype):
-    """A JAX without CUDA will do, if the hand-over is a copy to the host."""
-    jax, handed = optional("jax"), []
-
-    def from_dlpack(array):
-        handed.append(array.dtype)
-        return jax.numpy.asarray(array.get())
-
-    values = np.array([1, -2], getattr(jax.numpy, dtype))
-    monkeypatch.setattr(allocators, "_sees_gpus", lambda framework: True)
-    monkeypatch.setattr("jax.dlpack.from_dlpack", from_dlpack)
-    with store_with(values.tobytes(), framework="jax", device="cuda").open("blob") as file:
-        array = file.read_array(dtype=dtype)
-    assert (handed, array.dtype, array.tolist()) == ([np.uint8], values.dtype, [1, -2])
 
 
 def test_a_framework_without_cuda_is_named(cupy, monkeypatch):

@@ -67,14 +67,16 @@ def race(cupy, fill_late, way, store, verb):
             call("blob", array)
         elif way == "dlpack":
             call("blob", Capsule(array))
+        elif way == "no-stream":
+            call("blob", Interface(array, stream=None))
         elif way in ("aio", "per-thread"):
             later = getattr(store.aio, verb)("blob", array)
     if way in ("aio", "per-thread"):
         asyncio.run(later)
     elif way in ("argument", "handle"):
         call("blob", array, stream=stream if way == "argument" else stream.ptr)
-    elif way in ("interface", "no-stream"):
-        call("blob", Interface(array, stream=stream.ptr if way == "interface" else None))
+    elif way == "interface":
+        call("blob", Interface(array, stream=stream.ptr))
     stream.synchronize()
     return array
 

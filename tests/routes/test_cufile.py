@@ -279,9 +279,9 @@ def test_a_fault_of_cuda_on_a_new_thread_is_ours_and_leaves_no_file_open(simgpu,
 
 def test_long_runs_go_by_cufile_and_the_short_ones_between_them_do_not(simgpu, blob, cupy):
     sizes = [100, 4 * MIB, 4096, 7, 3 * MIB, 50_000]
-    outs, before = [cupy.empty(size, "u1") for size in sizes], simgpu.count("cuMemcpyAsync")
+    outs, before = [cupy.empty(size, "u1") for size in sizes], simgpu.link_bytes()
     transfer = gs.Store(blob.parent, page_cache="bypass").read_into("blob", outs)
-    assert simgpu.count("cuMemcpyAsync") - before <= 4
+    assert simgpu.link_bytes() - before == sum(sizes) - 7 * MIB
     assert b"".join(out.tobytes() for out in outs) == PAYLOAD[: sum(sizes)]
     assert transfer.route == "cufile"
     assert f"{sum(sizes) - 7 * MIB} bytes by bounce" in transfer.reason

@@ -317,3 +317,19 @@ platform.gds_obstacle(1)
 print(*{"cupy", "kvikio", "cuda"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", program]).strip() == b""
+
+
+@pytest.mark.parametrize(
+    ("variables", "count"),
+    [
+        ("", 1),
+        ("LOCAL_WORLD_SIZE=8 WORLD_SIZE=64", 8),
+        ("LOCAL_WORLD_SIZE=1 SLURM_STEP_TASKS_PER_NODE=4", 1),
+        ("SLURM_STEP_TASKS_PER_NODE=4(x2),3 SLURM_STEP_NUM_TASKS=11", 4),
+        ("OMPI_COMM_WORLD_LOCAL_SIZE=16", 16),
+        ("LOCAL_WORLD_SIZE=0", 1),
+    ],
+)
+def test_the_ranks_of_this_machine(monkeypatch, variables, count):
+    monkeypatch.setattr(os, "environ", dict(pair.split("=") for pair in variables.split()))
+    assert ranks.local_count(8) == count

@@ -7,19 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gds_store import workers
+from gds_store import core, workers
 from gds_store.flow.contract import Part
 from gds_store.flow.offload.keyed import Keys, keyed, keys_of
-from gds_store.memory import host
-from gds_store.memory.allocators import NUMPY, Allocator, Array
+from gds_store.memory import host, rings
+from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout, contiguous, device_of, layout_of
 from gds_store.memory.borrow import borrow, is_instance
 from gds_store.memory.copies import copy
-from gds_store.memory.regions import DeviceRegion
+from gds_store.memory.regions import DeviceRegion, Memory
 
 # Besides "cpu" and "cuda:N", the places where data can be.
 STORAGE = "storage"
 REMOTE = "remote"
+# From here an item is worth a copy of its own to the GPU.
+_LARGE_ITEM_BYTES = 1 << 20
 
 
 class Column(NamedTuple):
@@ -50,13 +52,29 @@ class Column(NamedTuple):
         elif self.memory != "cpu":
             copy(borrow(values, writable=False), borrow(out, writable=True))
         elif not isinstance(out, np.ndarray):
-            arrays = values if isinstance(values, list) else [values]
-            native = [np.asarray(array, out.dtype, order="C") for array in arrays]
-            copy(borrow(native, writable=False), borrow(out, writable=True))
+            self._upload(borrow(out, writable=True), out.dtype)
         elif isinstance(values, list) and self.layout.shape:
             np.concatenate(values, out=out.reshape(len(out) * out.shape[1], *out.shape[2:]))
         else:
             out[...] = values
+
+    def _upload(self, memory: Memory, dtype: np.dtype[Any]) -> None:
+        values, item_bytes, region = self.values, self.layout.nbytes, memory.regions[0]
+        if not (isinstance(values, list) and 0 < item_bytes < _LARGE_ITEM_BYTES):
+            arrays = values if isinstance(values, list) else [values]
+            native = [np.asarray(array, dtype, order="C") for array in arrays]
+            return copy(borrow(native, writable=False), memory)
+        # Small items are stacked in the ring's own slots.
+        assert isinstance(region, DeviceRegion)
+        memory.wait()
+        for first in range(0, len(values), count := core.SLOT_BYTES // item_bytes):
+            some = self._replace(values=values[first : first + count])
+            views = region.window(first * item_bytes, some.stacked.nbytes)
+            region.gpu.ring.lend(views, False, rings.staging_bytes(), some.stack_in_slot)
+        return None
+
+    def stack_in_slot(self, slot: memoryview) -> None:
+        self.stack_into(shaped(np.frombuffer(slot, np.uint8), self.stacked))
 
 
 class Batch:
@@ -144,20 +162,6 @@ def plain(array: Any) -> Array:
     cupy, view = region.gpu.cuda.cupy, region.views[0]
     unowned = cupy.cuda.UnownedMemory(view.address, view.nbytes, view, region.gpu.index)
     return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(unowned, 0))
-
-
-def brought(allocator: Allocator, array: Array) -> Array:
-    """A NumPy or CuPy array as one of this allocator's. Only from NumPy to NumPy is it no copy."""
-    if isinstance(array, np.ndarray):
-        if allocator is NUMPY:
-            return array
-        array = array.astype(array.dtype.newbyteorder("="), copy=False)
-    # Even on the same GPU: once dropped, a block of the processor's stream would be used again
-    # while the consumer's stream may still be reading it.
-    dtype = allocator.dtype(array.dtype)
-    result, memory = allocator.empty(array.nbytes)
-    copy(borrow(array, writable=False), memory)
-    return allocator.finish(result, dtype, array.shape)
 
 
 def each(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from gds_store.flow.contract import Part
-from gds_store.flow.offload.batch import STORAGE, Batch, Column, brought, each, plain
+from gds_store.flow.offload.batch import STORAGE, Batch, Column, each, plain
 from gds_store.flow.offload.keyed import flattened, keys_of
 from gds_store.memory import allocators
-from gds_store.memory.allocators import Array
+from gds_store.memory.allocators import Array, brought
 from gds_store.memory.arrays import Layout, device_of, framework_of, layout_of
 
 _ARRAY = np.ndarray  # A look-up in NumPy's module is slow, as that has a `__getattr__`.

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,22 +15,17 @@ import numpy as np
 from gds_store import system, workers
 from gds_store.errors import DeviceError, DeviceFull
 from gds_store.flow.kernel import Function, Kernel, name_of
-from gds_store.flow.offload.batch import Batch, Column, each, empty, plain, shaped
+from gds_store.flow.offload.batch import Batch, Column, each, plain, shaped
 from gds_store.flow.offload.keyed import Keys, call
 from gds_store.flow.offload.processor import Outcome, Processor, Timings
 from gds_store.flow.recycler import Recycler
 from gds_store.flow.threads import Threads
-from gds_store.memory import devices, host
-from gds_store.memory.allocators import Array
-from gds_store.memory.arrays import Layout, contiguous, device_of, layout_of
+from gds_store.memory import devices, pytorch
+from gds_store.memory.allocators import NUMPY, Array, brought
+from gds_store.memory.arrays import contiguous, device_of, layout_of
 from gds_store.memory.borrow import is_instance
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.pools import Pool
-
-# Above this, pinning costs more memory than its quicker copies are worth.
-_MAX_PINNED_BYTES = 64 << 20
-# From here an item is worth a copy of its own to the GPU.
-_LARGE_ITEM_BYTES = 1 << 20
 
 
 def local_processor(kernel: Kernel, device: str = "auto") -> Processor:
@@ -106,48 +102,29 @@ def _settle(future: Future[Any], scope: workers.Scope, work: Callable[[], object
 
 
 class _Lane:
-    """A stream, and pinned memory for its copies. Use it with its GPU current."""
+    """A stream, and a pool for the arguments of its batches. Use it with its GPU current."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._cupy = cupy = gpu.cuda.cupy
         self._gpu, self._pool = gpu, Pool(gpu.cuda)
-        self.stream = cupy.cuda.Stream(non_blocking=True)
-        self._pinned = host.empty(0)
+        handle = gpu.take_stream()
+        protocol = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
+        self.stream = cupy.cuda.Stream.from_external(protocol)
+
+    def wait(self) -> None:
+        self._gpu.fence(self.stream).wait()
 
     def load(self, column: Column) -> Array:
         # The pool hands out the last batch's buffer.
         dtype, shape = column.stacked
         out = self._cupy.ndarray(shape, dtype, self._pool.malloc(self._gpu, column.stacked.nbytes))
-        if column.memory == "cpu" and column.layout.nbytes < _LARGE_ITEM_BYTES:
-            column.stack_into(staged := self._staging(column.stacked))
-            out.set(staged, self.stream)
-            self.stream.synchronize()
-        else:
-            column.stack_into(out)
+        column.stack_into(out)
         return out
 
-    def download(self, result: Array) -> Array:
-        layout = layout_of(result)
-        staged = result.get(self.stream, out=self._staging(layout))
-        if not np.may_share_memory(staged, self._pinned):
-            return staged
-        np.copyto(owned := empty(layout), staged)
-        return owned
-
-    def _staging(self, layout: Layout) -> Array:
-        if layout.nbytes > _MAX_PINNED_BYTES:
-            return empty(layout)
-        if layout.nbytes > len(self._pinned):
-            # Not from CuPy's pinned pool, which would keep it for good.
-            nbytes = 1 << (layout.nbytes - 1).bit_length()
-            memory = self._cupy.cuda.PinnedMemory(nbytes)
-            self._pinned = np.asarray(host.view_at(memory.ptr, nbytes, memory))
-        return shaped(self._pinned, layout)
-
     def close(self) -> None:
-        self._pinned = host.empty(0)
         self._pool.blocks.trim()
         self._cupy.get_default_memory_pool().free_all_blocks(self.stream)
+        self._gpu.give_back_stream(self.stream.ptr)
 
 
 class GpuProcessor(Processor):
@@ -160,27 +137,41 @@ class GpuProcessor(Processor):
         self._function = function
         self._gpu = gpu
         self._spare: list[_Lane] = []
+        # Whatever the function closes over may still be in the making there.
+        self._fences = gpu.current_fences()
 
     def run(self, batch: Batch) -> Outcome:
         with self._gpu.current():
             try:
                 lane = self._spare.pop()
             except IndexError:
+                for fence in self._fences:
+                    fence.wait()
                 lane = _Lane(self._gpu)
-                # Whatever the function closes over may still be in the making on another stream.
-                self._gpu.runtime.deviceSynchronize()
             try:
                 with lane.stream:
-                    return self._run(batch, lane)
+                    return self._run_with_pytorch(batch, lane)
             except Exception as error:
                 if isinstance(error, getattr(sys.modules.get("torch"), "OutOfMemoryError", ())):
                     raise DeviceFull(f"PyTorch is out of memory ({error})") from error
                 raise
             finally:
                 try:
-                    lane.stream.synchronize()
+                    lane.wait()
                 finally:
                     self._spare.append(lane)
+
+    def _run_with_pytorch(self, batch: Batch, lane: _Lane) -> Outcome:
+        """The lane's stream is PyTorch's too, or its operations would race with CuPy's and ours."""
+        shared = partial(pytorch.on_handle, lane.stream.ptr, self._gpu.index)
+        if (block := shared()) is None:
+            outcome = self._run(batch, lane)
+            if (block := shared()) is None:
+                return outcome
+            # The function has imported PyTorch, and used the default stream. So it runs again.
+            self._gpu.fence(0).wait()
+        with block:
+            return self._run(batch, lane)
 
     def _run(self, batch: Batch, lane: _Lane) -> Outcome:
         began = perf_counter()
@@ -188,10 +179,10 @@ class GpuProcessor(Processor):
         loaded = perf_counter()
         workers.check_cancelled()
         results = _checked(call(self._function, batch.keys, arguments), len(batch), self._adopt)
-        lane.stream.synchronize()
+        lane.wait()
         computed = perf_counter()
         if batch.home == "cpu":
-            results = each(results, lambda r: r if isinstance(r, np.ndarray) else lane.download(r))
+            results = each(results, partial(brought, NUMPY))
         timings = _timings(batch, loaded - began, computed - loaded, perf_counter() - computed)
         return Outcome(results, timings)
 

@@ -117,6 +117,7 @@ CUresult cuCtxGetDevice_v2(CUdevice *device, CUcontext context) {
 CUresult cuCtxSynchronize_v2(CUcontext context) {
   ENTER();
   REQUIRE(context || (context = current_context()), CUDA_ERROR_INVALID_CONTEXT);
+  TRY(outside_capture(context));
   drain(context);
   return context->fault.exchange(CUDA_SUCCESS);
 }

@@ -1,6 +1,7 @@
 // Call counts, injected faults and the streams' delay.
 #include "driver.h"
 
+#include <condition_variable>
 #include <map>
 
 namespace {
@@ -13,6 +14,10 @@ struct CallSite {
 auto &sites = *new std::map<std::string, CallSite>;
 const long initial_delay = getenv("SIMGPU_DELAY_US") ? atol(getenv("SIMGPU_DELAY_US")) : 0;
 std::atomic<long> delay{initial_delay};
+std::atomic<bool> host_pointers{true};
+size_t held_from; // 0 if no copy is held
+std::atomic<long> held;
+auto &released = *new std::condition_variable;
 
 CallSite &call_site(const std::string &name, Lock &) {
   return sites[name.substr(0, name.find("_v"))];
@@ -44,8 +49,34 @@ void simFail(const char *name, int code, long skip, long times) {
 long delay_us() { return delay; }
 long simSetDelayUs(long microseconds) { return delay.exchange(microseconds); }
 
+bool has_host_pointers() { return host_pointers; }
+long simSetHostPointers(long usable) { return host_pointers.exchange(usable); }
+
+std::atomic<long> spinning_waits;
+long simSpinningWaits() { return spinning_waits; }
+
+void wait_while_held(size_t size) {
+  Lock lock(mutex);
+  held++;
+  released.wait(lock, [=] { return !held_from || size < held_from; });
+  held--;
+}
+
+void simHoldCopies(size_t from_size) {
+  Lock lock(mutex);
+  held_from = from_size;
+  released.notify_all();
+}
+
+long simHeldCopies() {
+  Lock lock(mutex);
+  return held;
+}
+
 void simResetDriver() {
   delay = initial_delay;
+  host_pointers = true;
+  simHoldCopies(0);
   Lock lock(mutex);
   for (auto &[name, site] : sites)
     site = {site.count};

@@ -95,6 +95,9 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
   case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
     *value = 1;
     break;
+  case CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM:
+    *value = has_host_pointers();
+    break;
   case CU_DEVICE_ATTRIBUTE_WARP_SIZE:
     *value = SIM_WARP_SIZE;
     break;

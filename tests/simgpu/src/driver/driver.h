@@ -40,9 +40,24 @@ struct CUctx_st {
 inline std::mutex mutex;
 using Lock = std::unique_lock<std::mutex>;
 
+// ---- capture.cpp ----
+
+// Each of these three invalidates the captures that forbid the call, and then returns an error.
+// For what cuda.h calls "potentially unsafe", which depends on the thread's mode.
+CUresult unsafe_call();
+// For a wait for a whole context, and for a use of a resolved stream that no graph can hold.
+CUresult outside_capture(CUcontext context);
+CUresult outside_capture(CUstream stream);
+// Whether the stream is being captured. If so, the operation has joined its graph.
+bool captured(CUstream stream, const std::function<void()> &operation);
+
 // ---- controls.cpp ----
 
 long delay_us();
+bool has_host_pointers();
+// Blocks for as long as copies of this size are held.
+void wait_while_held(size_t size);
+extern std::atomic<long> spinning_waits;
 
 // ---- devices.cpp ----
 
@@ -64,6 +79,7 @@ struct Mark {
 
 CUstream new_stream(CUcontext context, unsigned flags);
 CUcontext context_of(CUstream stream);
+bool is_blocking(CUstream stream);
 // Checks a handle, and replaces that of a default stream with the stream it stands for.
 CUresult resolve(CUstream &stream);
 CUresult enqueue(CUstream stream, std::function<void()> operation);

@@ -11,7 +11,7 @@ using Clock = std::chrono::steady_clock;
 
 struct Event {
   CUcontext context;
-  bool timed;
+  bool timed, sleeps;
   Mark mark;
   std::shared_ptr<Clock::time_point> time; // the stream may outlive the event
 };
@@ -33,7 +33,8 @@ CUresult cuEventCreate(CUevent *handle, unsigned flags) {
   ENTER_WITH_CONTEXT();
   Lock lock(mutex);
   *handle = reinterpret_cast<CUevent>(SIM_BASE_ADDRESS / 2 + (last += 8));
-  events[*handle] = {current_context(), !(flags & CU_EVENT_DISABLE_TIMING)};
+  events[*handle] = {current_context(), !(flags & CU_EVENT_DISABLE_TIMING),
+                     bool(flags & CU_EVENT_BLOCKING_SYNC)};
   return CUDA_SUCCESS;
 }
 
@@ -49,6 +50,7 @@ CUresult cuEventRecord(CUevent handle, CUstream stream) {
   TRY(find_event(handle, event));
   TRY(resolve(stream));
   REQUIRE(context_of(stream) == event.context, CUDA_ERROR_INVALID_HANDLE);
+  TRY(outside_capture(stream)); // A graph here holds no events.
   if (event.timed) {
     event.time = std::make_shared<Clock::time_point>();
     event.mark = mark_end(stream, [time = event.time] { *time = Clock::now(); });
@@ -64,6 +66,7 @@ CUresult cuEventQuery(CUevent handle) {
   ENTER();
   Event event;
   TRY(find_event(handle, event));
+  TRY(unsafe_call());
   return query(event.mark);
 }
 
@@ -71,6 +74,8 @@ CUresult cuEventSynchronize(CUevent handle) {
   ENTER();
   Event event;
   TRY(find_event(handle, event));
+  TRY(unsafe_call());
+  spinning_waits += !event.sleeps && !reached(event.mark);
   return synchronize(event.mark);
 }
 

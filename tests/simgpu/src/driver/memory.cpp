@@ -80,6 +80,7 @@ static size_t live_bytes(SimMemoryKind kind, CUcontext context) {
 
 static CUresult allocate(CUdeviceptr *address, size_t size, SimMemoryKind kind) {
   static std::atomic<size_t> used;
+  TRY(unsafe_call());
   REQUIRE(size <= kDeviceCapacity, CUDA_ERROR_OUT_OF_MEMORY);
   size_t offset = used.fetch_add(round_up(size) + kGranule); // leaves a guard gap
   REQUIRE(offset + size <= kArenaSize, CUDA_ERROR_OUT_OF_MEMORY);
@@ -97,6 +98,7 @@ static CUresult allocate(CUdeviceptr *address, size_t size, SimMemoryKind kind) 
 }
 
 static CUresult release(CUdeviceptr address) {
+  TRY(unsafe_call());
   drain(nullptr);
   Lock lock(mutex);
   auto entry = allocations.extract(address);
@@ -169,6 +171,7 @@ CUresult cuMemFreeHost(void *pointer) {
 
 CUresult cuMemHostRegister(void *pointer, size_t size, unsigned) {
   ENTER_WITH_CONTEXT();
+  TRY(unsafe_call());
   CUdeviceptr address = address_of(pointer);
   REQUIRE(size && is_mapped(address, size) && !in_device_arena(address), CUDA_ERROR_INVALID_VALUE);
   Lock lock(mutex);
@@ -184,6 +187,7 @@ CUresult cuMemHostRegister(void *pointer, size_t size, unsigned) {
 // It does not wait for the streams: CUDA does not promise that it will.
 CUresult cuMemHostUnregister(void *pointer) {
   ENTER();
+  TRY(unsafe_call());
   CUdeviceptr address = address_of(pointer);
   REQUIRE(!in_device_arena(address) && !in_pinned_arena(address), CUDA_ERROR_INVALID_VALUE);
   Lock lock(mutex);

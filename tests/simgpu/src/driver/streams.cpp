@@ -98,6 +98,7 @@ CUstream new_stream(CUcontext context, unsigned flags) {
 }
 
 CUcontext context_of(CUstream stream) { return stream->context; }
+bool is_blocking(CUstream stream) { return !(stream->flags & CU_STREAM_NON_BLOCKING); }
 
 CUresult resolve(CUstream &stream) {
   if (!stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD) {
@@ -115,6 +116,9 @@ CUresult resolve(CUstream &stream) {
 
 CUresult enqueue(CUstream stream, std::function<void()> operation) {
   TRY(resolve(stream));
+  if (captured(stream, operation))
+    return CUDA_SUCCESS;
+  TRY(outside_capture(stream));
   auto delayed = [operation = std::move(operation), delay = delay_us()] {
     std::this_thread::sleep_for(std::chrono::microseconds(delay));
     operation();
@@ -154,7 +158,11 @@ CUresult synchronize(Mark mark) {
 
 CUresult synchronize(CUstream stream) {
   TRY(resolve(stream));
-  return synchronize(mark_end(stream));
+  TRY(outside_capture(stream));
+  TRY(unsafe_call());
+  Mark end = mark_end(stream);
+  spinning_waits += !reached(end);
+  return synchronize(end);
 }
 
 void drain(CUcontext context) {
@@ -195,6 +203,8 @@ CUresult cuStreamSynchronize(CUstream stream) {
 CUresult cuStreamQuery(CUstream stream) {
   ENTER();
   TRY(resolve(stream));
+  TRY(outside_capture(stream));
+  TRY(unsafe_call());
   return query(mark_end(stream));
 }
 
