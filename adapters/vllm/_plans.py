@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from gds_store.errors import DeviceError
 from gds_store.formats import filling
 from gds_store.formats.places import Maker
 from gds_store.formats.tensors import Tensors
@@ -30,6 +31,8 @@ def load_by_plan(model: Any, tensors: Tensors, names: list[str]) -> set[str] | N
             try:
                 shaped = target.view([stop - start for start, stop in box])
                 reads.append(filling.read_into(tensors.entry(name), index, shaped, cast=True))
+            except DeviceError:
+                raise
             except (RuntimeError, TypeError, ValueError):  # It has another order, or an odd dtype.
                 target.copy_(tensors[name][index].reshape(target.shape))
         loaded.update(f"{w.module}.{w.tensor}".lstrip(".") for w in plan.entries[name].writes)
@@ -57,6 +60,8 @@ def _plan(model: Any, tensors: Tensors, names: list[str]) -> Any:
             direct.record_checkpoint_layout(model)
             direct.begin_direct_reload(model)
             return plan_loads(model, metas)
+    except DeviceError:
+        raise
     except (ImportError, RuntimeError) as error:
         raise NotImplementedError(str(error)) from error
 
