@@ -17,8 +17,8 @@ from gds_store.memory.arrays import is_contiguous
 from gds_store.memory.borrow import borrow, is_instance
 from gds_store.memory.copies import copy
 from gds_store.memory.dtypes import DType
-from gds_store.memory.regions import DeviceRegion, HostRegion, Memory
-from gds_store.memory.strided import hull
+from gds_store.memory.regions import DeviceRegion, HostRegion, Memory, host_memory
+from gds_store.memory.strided import Items, copy_items, hull
 from gds_store.system import PAGE_BYTES
 
 _ALIGNMENT_BYTES = 64  # as PyTorch's and JAX's own arrays have
@@ -43,25 +43,36 @@ class Place(NamedTuple):
         if values.dtype != self.dtype:
             values = _converted(values, self.dtype, is_instance(self.flat, "torch", "Tensor"))
         memory = borrow(self.flat, writable=True)
+        if isinstance(region := memory.regions[0], DeviceRegion):
+            packed = np.ascontiguousarray(values, self.dtype)
+            return self._put_on_gpu(borrow(packed, writable=False), values.shape, memory)
         memory.wait()
-        region, item_bytes = memory.regions[0], self.dtype.itemsize
-        dense = strides_of(values.shape, item_bytes)
+        strides = self.strides or strides_of(values.shape, self.dtype.itemsize)
+        np.ndarray(values.shape, self.dtype, region.views[0], self.start, strides)[...] = values
+        return None
+
+    def put_packed(self, source: Memory, dtype: DType, shape: tuple[int, ...]) -> None:
+        """As `put`, for values in C order that are one view, on the host or a GPU."""
+        if isinstance(region := source.regions[0], HostRegion):
+            return self.put(np.ndarray(shape, dtype, region.views[0]))
+        if dtype == self.dtype and (memory := borrow(self.flat, writable=True)).gpu:
+            return self._put_on_gpu(source, shape, memory)
+        copy(source, host_memory((block := host.empty(source.nbytes)).data))
+        return self.put(np.ndarray(shape, dtype, block))
+
+    def _put_on_gpu(self, source: Memory, shape: tuple[int, ...], memory: Memory) -> None:
+        item_bytes, gpu = self.dtype.itemsize, memory.gpu
+        dense = strides_of(shape, item_bytes)
         strides = self.strides or dense
-        if isinstance(region, HostRegion):
-            np.ndarray(values.shape, self.dtype, region.views[0], self.start, strides)[...] = values
-            return
-        packed, gpu = np.ascontiguousarray(values, self.dtype), region.gpu
-        if all(n == 1 or a == b for n, a, b in zip(values.shape, strides, dense, strict=True)):
-            part = DeviceRegion(region.window(self.start, packed.nbytes), gpu)
-            copy(borrow(packed, writable=False), Memory([part], []))
-            return
-        # As bytes, because CuPy has no kernels for some dtypes.
-        cupy, shape = gpu.cuda.cupy, (*values.shape, item_bytes)
-        with gpu.current():
-            pointer = cupy.asarray(region.views[0]).data + self.start
-            target = cupy.ndarray(shape, np.uint8, pointer, (*strides, 1))
-            target[...] = cupy.asarray(packed.reshape(-1).view(np.uint8).reshape(shape))
-            cupy.cuda.get_current_stream().synchronize()
+        if all(n == 1 or a == b for n, a, b in zip(shape, strides, dense, strict=True)):
+            return copy(source, memory.stretches([self.start], source.nbytes))
+        if gpu and source.gpu is not gpu:
+            _, nearer = allocator(f"cuda:{gpu.index}", None).empty(source.nbytes)
+            copy(source, nearer)
+            source = nearer
+        return copy_items(
+            Items(source, 0, dense), Items(memory, self.start, strides), shape, item_bytes
+        )
 
 
 def may_cast(source: DType, target: DType) -> bool:

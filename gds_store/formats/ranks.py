@@ -2,9 +2,11 @@
 
 A tensor of which each rank wants its own stretch is read by each. The others are cut into windows.
 Each window is read by one rank, which sends the others just the items that they want of it.
+Under NCCL a window is read into the GPU, and is cut up, sent and put in place there.
 
 Ranks agree before each exchange, and once at the end. One that fails goes straight to its next
-agreement, so that all raise there and none is left waiting.
+agreement, so that all raise there and none is left waiting. All that an exchange needs is allocated
+before its agreement.
 """
 
 from __future__ import annotations
@@ -16,23 +18,28 @@ import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from contextlib import contextmanager
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
-from gds_store.errors import Changed
+from gds_store.errors import Changed, DeviceError
 from gds_store.formats.gathering import Read, carry_out, halves, spelt_out
 from gds_store.formats.places import Place
-from gds_store.formats.selection import Selection
-from gds_store.memory import host
+from gds_store.formats.selection import Selection, strides_of
+from gds_store.memory import cuda
+from gds_store.memory.allocators import Array, allocator
 from gds_store.memory.arrays import device_of
-from gds_store.memory.regions import host_memory
+from gds_store.memory.regions import Memory
+from gds_store.memory.strided import Items, copy_items
 from gds_store.store.versions import OpenVersion
 
 # A rank holds four: one that it reads, one that it cuts up, one going out and one coming in.
 ROUND_BYTES = 24 << 20
 WINDOW_BYTES = 4 << 20
+# Where, as shares of its size, and how much of a local file the ranks compare.
+_SAMPLES, _SAMPLE_BYTES = (0.19, 0.43, 0.71, 0.97), 1024
 
 _Want = tuple[str, Selection, Place]  # The path. Only a rank's own places have memory.
 
@@ -44,6 +51,19 @@ class _Window(NamedTuple):
     start: int
     end: int
     wants: list[list[int]]
+
+
+_Piece = tuple[int, Selection, Place]  # It begins so far into the block of its reader.
+_Buffer = tuple[Array, Memory]  # a tensor of bytes
+
+
+class _Step(NamedTuple):
+    """What a rank sends to one rank while it receives from another."""
+
+    to: int
+    going: list[_Piece]
+    of: int
+    coming: list[_Piece]
 
 
 class Ranks:
@@ -100,11 +120,14 @@ class Ranks:
             raise
 
     def _share(self, reads: list[Read]) -> None:
-        offered = [read for read in reads if _can_share(read)]
+        # Without CuPy nothing reaches the GPU's memory, which is all that NCCL sends.
+        is_able = self._device == "cpu" or not isinstance(cuda.probe(), DeviceError)
+        offered = [read for read in reads if is_able and _can_share(read)]
         files = {read.entry.file.path: read.entry.file for read in offered}
         mine: list[_Want] = [(read.entry.file.path, *spelt_out(read)) for read in offered]
         told = [(path, part, place._replace(flat=None)) for path, part, place in mine]
-        keys = [(read.entry.file.path, read.entry.stored.offset) for read in offered]
+        # Copies on two machines may differ where nobody has looked, so each serves its own ranks.
+        keys = [(file.path, repr(file.stamp), stored.offset) for (file, stored, _), _, _ in offered]
         said = self._agree((told, keys, dict(m for f in files.values() for m in _marks(f))))
         stamps: dict[Any, Any] = {}
         for (path, _), stamp in (item for *_, seen in said for item in seen.items()):
@@ -115,52 +138,77 @@ class Ranks:
         windows = _windows(wants, [keys for _, keys, _ in said])
         shared = {id(offered[n]) for window in windows for n in window.wants[self._rank]}
         carry_out([read for read in reads if id(read) not in shared])
-        rounds = _rounds(windows, self._count)
+        if windows:
+            self._run(_rounds(windows, self._count), files, wants)
+
+    def _run(
+        self,
+        rounds: list[list[list[_Window]]],
+        files: dict[str, OpenVersion],
+        wants: list[list[_Want]],
+    ) -> None:
+        """The next round's block is read while this one's is exchanged."""
+        # A rank that has offered nothing only takes part in the agreements.
+        buffers = allocator(self._device if files else "cpu", "torch")
         with concurrent.futures.ThreadPoolExecutor(1, "gds-ranks") as reader:
-            pending = [reader.submit(_fetch, files, r[self._rank]) for r in rounds[:1]]
-            for number, turns in enumerate(rounds):
-                block = pending.pop().result()
-                pending = [
-                    reader.submit(_fetch, files, r[self._rank]) for r in rounds[number + 1 :][:1]
-                ]
+
+            def fetch(turns: list[list[_Window]]) -> concurrent.futures.Future[Memory]:
+                mine = turns[self._rank]
+                _, block = buffers.empty(sum(window.end - window.start for window in mine))
+                return reader.submit(_fetch, files, mine, block.marked())
+
+            pending = fetch(rounds[0])
+            for number, turns in enumerate(rounds, 1):
+                block = pending.result()
+                if number < len(rounds):
+                    pending = fetch(rounds[number])
+                steps = [self._step(n, turns, wants) for n in range(self._count)]
+                outbox = buffers.empty(max(_size(step.going) for step in steps))
+                inbox = buffers.empty(max(_size(step.coming) for step in steps))
                 self._agree(None)
-                self._exchange(turns, block, wants)
+                self._exchange(steps, block, outbox, inbox)
 
-    def _exchange(self, turns: list[list[_Window]], block: Any, wants: list[list[_Want]]) -> None:
-        """It goes through all its steps even if a place fails, as the others count on them."""
-        failure = None
-        for step in range(self._count):
-            to, of = (self._rank + step) % self._count, (self._rank - step) % self._count
-            coming = [(p, place) for _, p, place in _pieces(turns[of], self._rank, wants)]
-            data = self._swap(_packed(block, turns[self._rank], to, wants), to, coming, of)
-            position = 0
-            for piece, place in coming:
-                lengths = [axis.length for axis in piece.axes]
-                try:
-                    place.put(np.ndarray(lengths, piece.dtype, data, position))
-                except Exception as error:
-                    failure = failure or error
-                position += piece.nbytes
-        if failure:
-            raise failure
+    def _step(self, distance: int, turns: list[list[_Window]], wants: list[list[_Want]]) -> _Step:
+        to, of = (self._rank + distance) % self._count, (self._rank - distance) % self._count
+        going, coming = _pieces(turns[self._rank], to, wants), _pieces(turns[of], self._rank, wants)
+        return _Step(to, list(going), of, list(coming))
 
-    def _swap(self, going: Any, to: int, coming: list[tuple[Selection, Place]], of: int) -> Any:
-        if to == self._rank:
-            return going
-        torch, dist = sys.modules["torch"], self._dist
-        nbytes = sum(piece.nbytes for piece, _ in coming)
-        inbox = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
-        steps = [
-            dist.P2POp(verb, tensor, dist.get_global_rank(self._group, peer), self._group)
-            for verb, tensor, peer in [
-                (dist.isend, torch.from_numpy(going).to(self._device), to),
-                (dist.irecv, inbox, of),
+    def _exchange(self, steps: list[_Step], block: Memory, outbox: _Buffer, inbox: _Buffer) -> None:
+        """It goes through all its steps even if a copy fails, as the others count on them."""
+        failures: list[Exception] = []
+        for step in steps:
+            with _noting(failures):
+                _pack(block, step.going, outbox[1])
+            if step.to != self._rank:
+                self._swap(step, outbox[0], inbox[0])
+            with _noting(failures):
+                _unpack((outbox if step.to == self._rank else inbox)[1], step.coming)
+        if failures:
+            raise failures[0]
+
+    def _swap(self, step: _Step, outbox: Array, inbox: Array) -> None:
+        """On a GPU it is only queued, on the stream that the buffers' memory waits for."""
+        dist = self._dist
+        calls = [
+            dist.P2POp(
+                verb, box[: _size(pieces)], dist.get_global_rank(self._group, peer), self._group
+            )
+            for verb, box, pieces, peer in [
+                (dist.isend, outbox, step.going, step.to),
+                (dist.irecv, inbox, step.coming, step.of),
             ]
-            if len(tensor)
+            if pieces
         ]
-        for work in dist.batch_isend_irecv(steps) if steps else ():
+        for work in dist.batch_isend_irecv(calls) if calls else ():
             work.wait()
-        return inbox.cpu().numpy()
+
+
+@contextmanager
+def _noting(failures: list[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        failures.append(error)
 
 
 def _portable(error: Exception) -> Exception:
@@ -173,7 +221,9 @@ def _portable(error: Exception) -> Exception:
 def _marks(file: OpenVersion) -> Iterator[tuple[tuple[str, str | None], object]]:
     """What ranks must agree on. Each machine may have a copy of its own, with another time."""
     yield (file.path, "" if file.store.remote else socket.gethostname()), file.stamp
-    yield (file.path, None), (file.size, zlib.crc32(file.head))
+    shares = () if file.store.remote else _SAMPLES
+    samples = [file.read(int(share * file.size), _SAMPLE_BYTES) for share in shares]
+    yield (file.path, None), (file.size, zlib.crc32(b"".join([file.head, *samples])))
 
 
 def _can_share(read: Read) -> bool:
@@ -191,14 +241,14 @@ def _bounds(selection: Selection) -> tuple[int, int]:
     return low, high + selection.dtype.itemsize
 
 
-def _windows(wants: list[list[_Want]], keys: list[list[tuple[str, int]]]) -> list[_Window]:
+def _windows(wants: list[list[_Want]], keys: list[list[tuple[str, str, int]]]) -> list[_Window]:
     """Of the tensors in which the stretches of several wants overlap, in the files' order."""
     spans = defaultdict(list)
     for rank, its in enumerate(wants):
         for number, (key, (_, selection, _)) in enumerate(zip(keys[rank], its, strict=True)):
             spans[key].append((*_bounds(selection), rank, number))
     windows = []
-    for (path, _), found in sorted(spans.items()):
+    for (path, *_), found in sorted(spans.items()):
         found.sort()
         if all(a[1] <= b[0] for a, b in pairwise(found)):
             continue
@@ -232,18 +282,16 @@ def _rounds(windows: list[_Window], count: int) -> list[list[list[_Window]]]:
     return rounds
 
 
-def _fetch(files: dict[str, OpenVersion], windows: list[_Window]) -> host.Bytes:
-    rest = block = host.empty(sum(window.end - window.start for window in windows))
-    for path in dict.fromkeys(window.path for window in windows):
-        offsets, sizes = np.array([(w.start, w.end - w.start) for w in windows if w.path == path]).T
-        files[path].read_ranges(offsets, sizes, host_memory(rest[: sizes.sum()].data))
-        rest = rest[sizes.sum() :]
+def _fetch(files: dict[str, OpenVersion], windows: list[_Window], block: Memory) -> Memory:
+    position = 0
+    for path, some in groupby(windows, lambda window: window.path):
+        offsets, sizes = np.array([(w.start, w.end - w.start) for w in some]).T
+        files[path].read_ranges(offsets, sizes, block.stretches([position], int(sizes.sum())))
+        position += int(sizes.sum())
     return block
 
 
-def _pieces(
-    windows: list[_Window], rank: int, wants: list[list[_Want]]
-) -> Iterator[tuple[int, Selection, Place]]:
+def _pieces(windows: list[_Window], rank: int, wants: list[list[_Want]]) -> Iterator[_Piece]:
     """What a rank wants of the windows, and where each piece begins in a block of them all."""
     position = 0
     for _, start, end, reaching in windows:
@@ -257,13 +305,23 @@ def _pieces(
         position += end - start
 
 
-def _packed(block: Any, windows: list[_Window], rank: int, wants: list[list[_Want]]) -> host.Bytes:
-    pieces = list(_pieces(windows, rank, wants))
-    rest = packed = host.empty(sum(piece.nbytes for _, piece, _ in pieces))
-    for start, (_, axes, dtype, _), _ in pieces:
-        lengths, steps = [axis.length for axis in axes], [axis.step for axis in axes]
-        (out := np.ndarray(lengths, dtype, rest))[...] = np.ndarray(
-            lengths, dtype, block, start, steps
-        )
-        rest = rest[out.nbytes :]
-    return packed
+def _size(pieces: list[_Piece]) -> int:
+    return sum(piece.nbytes for _, piece, _ in pieces)
+
+
+def _pack(block: Memory, pieces: list[_Piece], outbox: Memory) -> None:
+    position = 0
+    for start, piece, _ in pieces:
+        lengths, item_bytes = [axis.length for axis in piece.axes], piece.dtype.itemsize
+        source = Items(block, start, [axis.step for axis in piece.axes])
+        target = Items(outbox, position, strides_of(lengths, item_bytes))
+        copy_items(source, target, lengths, item_bytes)
+        position += piece.nbytes
+
+
+def _unpack(box: Memory, pieces: list[_Piece]) -> None:
+    position = 0
+    for _, piece, place in pieces:
+        lengths = tuple(axis.length for axis in piece.axes)
+        place.put_packed(box.stretches([position], piece.nbytes), piece.dtype, lengths)
+        position += piece.nbytes

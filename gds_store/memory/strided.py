@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,6 +40,42 @@ def hull(array: Any, item_bytes: int) -> tuple[Any, tuple[int, ...], int]:
         flat = host.view_at(array.ctypes.data - start, nbytes, array)
         flat = flat if array.flags.writeable else flat.toreadonly()
     return flat, strides, start
+
+
+class Items(NamedTuple):
+    """Where the items of an array lie in memory that is one view. Both numbers count bytes."""
+
+    memory: Memory
+    start: int
+    strides: Sequence[int]
+
+
+def copy_items(source: Items, target: Items, shape: Sequence[int], item_bytes: int) -> None:
+    """Copy within the host or within one GPU. On return any stream may use the target."""
+    source.memory.wait()
+    target.memory.wait()
+    if not (gpu := target.memory.gpu):
+        to, of = (
+            np.ndarray(shape, f"V{item_bytes}", _view(memory), start, strides)
+            for memory, start, strides in (target, source)
+        )
+        to[...] = of
+        return
+    cupy = gpu.cuda.cupy
+    with gpu.current():
+        # As bytes, because CuPy has no kernels for some dtypes.
+        to, of = (
+            cupy.ndarray(
+                (*shape, item_bytes), "u1", cupy.asarray(_view(memory)).data + start, (*strides, 1)
+            )
+            for memory, start, strides in (target, source)
+        )
+        to[...] = of
+        gpu.fence(cupy.cuda.get_current_stream()).wait()
+
+
+def _view(memory: Memory) -> Any:
+    return memory.regions[0].views[0]
 
 
 def borrow_items(arrays: Sequence[Any]) -> Memory:

@@ -1,5 +1,8 @@
 """Loads by several ranks. The functions without "test" run on each."""
 
+import ctypes
+import itertools
+import os
 import socket
 
 import numpy as np
@@ -7,6 +10,7 @@ import pytest
 
 import gds_store as gs
 from gds_store.formats import ranks as sharing
+from gds_store.memory import host
 from tests import ranks
 from tests.formats.samples import numbers, safetensors_bytes
 from tests.support import optional
@@ -106,6 +110,87 @@ def test_ranks_neither_mix_files_of_two_machines_nor_fall_out_of_step(tmp_path):
         (tmp_path / str(rank)).mkdir()
         (tmp_path / f"{rank}/m").write_bytes(safetensors_bytes({"a": numbers(9, dtype=dtype)}))
     assert all(ranks.run(2, load_what_differs, tmp_path))
+
+
+def load_own_copy(folder):
+    socket.gethostname = lambda: f"node{dist.get_rank()}"
+    try:
+        found = gs.load(f"{folder}/{dist.get_rank()}/m", device="cpu", group=dist.group.WORLD)
+    except gs.Changed:
+        return None
+    return found["a"].tobytes()
+
+
+@pytest.mark.parametrize("changed", [np.s_[1000:], np.s_[[1000, -1]]])
+def test_no_tensor_is_made_of_two_machines_copies(tmp_path, changed):
+    arrays = [np.zeros(3 << 20, "f4") for _ in range(2)]
+    arrays[1][changed] = 1
+    for rank, array in enumerate(arrays):
+        (tmp_path / str(rank)).mkdir()
+        (tmp_path / f"{rank}/m").write_bytes(safetensors_bytes({"a": array}))
+        os.utime(tmp_path / f"{rank}/m", (rank, rank))
+    own = [None] * 2 if isinstance(changed, slice) else [array.tobytes() for array in arrays]
+    assert ranks.run(2, load_own_copy, tmp_path) == own
+
+
+def run_out_of_memory(path):
+    def empty(*arguments, **options):
+        if rank == 1 and next(allocations) == failing:
+            raise MemoryError
+        return allocate(*arguments, **options)
+
+    sharing.ROUND_BYTES, sharing.WINDOW_BYTES = 400_000, 200_000
+    rank, allocate, outcomes = dist.get_rank(), host.empty, []
+    into = {"columns": np.empty_like(TENSORS["columns"])}
+    host.empty = empty
+    for failing in (*range(8), None):  # noqa: B007
+        allocations = itertools.count()
+        try:
+            outcomes.append(len(gs.load(path, into=into, select="columns", group=dist.group.WORLD)))
+        except MemoryError:
+            outcomes.append("full")
+    return outcomes
+
+
+def test_a_failed_allocation_leaves_no_rank_waiting(tmp_path):
+    (tmp_path / "m").write_bytes(safetensors_bytes(TENSORS))
+    assert ranks.run(2, run_out_of_memory, tmp_path / "m") == [["full"] * 8 + [1]] * 2
+
+
+def load_as_by_nccl(path):
+    """NCCL does not run on the simulated GPU, so gloo carries the bytes from device to device."""
+    import simgpu
+
+    def on_host(box):
+        address = simgpu._control("simHostView", box.data.ptr, box.nbytes)
+        return torch.frombuffer(
+            (ctypes.c_char * box.nbytes).from_address(address), dtype=torch.uint8
+        )
+
+    operation, allocator, parts = dist.P2POp, sharing.allocator, parts_of(dist.get_rank())
+    dist.get_backend_config = lambda group: "cuda:nccl"
+    dist.P2POp = lambda verb, box, *rest: operation(verb, on_host(box), *rest)
+    sharing.allocator = lambda device, framework: allocator(device, None)
+    sharing.ROUND_BYTES, sharing.WINDOW_BYTES = 2_000_000, 999_999
+    parts["rows"] = ...
+    found = gs.load(path, select=parts, group=dist.group.WORLD)
+    moved, pageable = simgpu.link_bytes(), simgpu.pageable_bytes()
+    import cupy
+
+    into = {"backward": cupy.empty((50, 40), "i2").T, "everyones": cupy.empty(50_000, "f4")}
+    into["rows"] = np.empty_like(TENSORS["rows"])
+    gs.load(path, select={n: parts[n] for n in into}, into=into, cast=True, group=dist.group.WORLD)
+    for name, array in (*found.items(), *into.items()):
+        np.testing.assert_array_equal(
+            cupy.asnumpy(array), TENSORS[name][parts[name]].astype(array.dtype)
+        )
+    return moved, pageable
+
+
+def test_under_nccl_each_byte_goes_up_once_and_is_exchanged_on_the_gpus(simgpu, tmp_path):
+    (tmp_path / "m").write_bytes(payload := safetensors_bytes(TENSORS))
+    moved, pageable = zip(*ranks.run(2, load_as_by_nccl, tmp_path / "m"), strict=True)
+    assert (0.9 < sum(moved) / len(payload) < 1.01, pageable) == (True, (0, 0))
 
 
 def fill_dtensors(path):
