@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -92,10 +93,38 @@ def for_each(task: Callable[[T], object], items: Iterable[T], workers: int) -> N
     _Loop(task, items).lead(workers - 1)
 
 
-class _Loop:
-    """One call of `for_each`, which threads of the pool may join."""
+def for_each_made(task: Callable[[T], object], items: Iterable[T], workers: int) -> None:
+    """As `for_each`, but the caller draws all the items first, while the others begin on them."""
+    made: SimpleQueue[T | None] = SimpleQueue()
 
-    def __init__(self, task: Callable[[Any], object], items: Iterable[Any]) -> None:
+    def make() -> None:
+        for item in items:
+            made.put(item)
+            check_cancelled()
+
+    _Loop(task, iter(made.get, None), make, partial(made.put, None)).lead(workers - 1)
+
+
+def _nothing() -> None:
+    pass
+
+
+class _Loop:
+    """One call of `for_each`, which threads of the pool may join.
+
+    Args:
+        make: What the caller does before it works on the items.
+        end: Ends the items, where drawing one may wait for `make`. It must bear repeating.
+    """
+
+    def __init__(
+        self,
+        task: Callable[[Any], object],
+        items: Iterable[Any],
+        make: Callable[[], object] = _nothing,
+        end: Callable[[], object] = _nothing,
+    ) -> None:
+        self._make, self._end = make, end
         self._steps: Iterator[tuple[Callable[[Any], object], Any]] = ((task, i) for i in items)
         self._errors: list[BaseException] = []
         self._scope = Scope()
@@ -107,7 +136,7 @@ class _Loop:
     def lead(self, helpers: int) -> None:
         """Do the caller's part, wait until every helper has left, and raise the first error."""
         try:
-            and_finally(lambda: self._work(helpers), self._join)
+            and_finally(partial(self._work, partial(self._begin, helpers)), self._join)
         except BaseException as error:
             self._fail(error)
         if self._errors:
@@ -119,18 +148,22 @@ class _Loop:
             if not self._open:
                 return
             self._helpers += 1
-        self._work(0)
+        self._work(self._drain)
         with self._lock:
             self._helpers -= 1
         self._left.put(None)
 
-    def _work(self, helpers: int) -> None:
+    def _work(self, work: Callable[[], None]) -> None:
         try:
-            if helpers:
-                _pool.lend(self, helpers)
-            self._scope.run(self._drain)
+            self._scope.run(work)
         except BaseException as error:
             self._fail(error)
+
+    def _begin(self, helpers: int) -> None:
+        _pool.lend(self, helpers)
+        self._make()
+        self._end()
+        self._drain()
 
     def _drain(self) -> None:
         while True:
@@ -148,9 +181,11 @@ class _Loop:
         self._scope.cancelled = True
 
     def _join(self) -> None:
+        self._end()
         with self._lock:
             self._open = False
-            self._steps = iter(())  # The loop may stay queued for a busy pool.
+            # The loop may stay queued for a busy pool, and must keep nothing alive meanwhile.
+            self._steps, self._make, self._end = iter(()), _nothing, _nothing
         while self._helpers:
             try:
                 self._left.get()

@@ -27,7 +27,7 @@ from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import Memory, host_memory, joined
 from gds_store.ranges import Int64s
 from gds_store.store.versions import OpenVersion
-from gds_store.workers import check_cancelled, for_each, io_depth
+from gds_store.workers import check_cancelled, for_each, for_each_made, io_depth
 
 BLOCK_BYTES = 8 << 20
 MAX_RANGES = 1 << 18  # in one transfer
@@ -70,41 +70,72 @@ class _Direct(NamedTuple):
     place: Place
 
 
+_Transfer: TypeAlias = tuple[OpenVersion, list[_Direct], Memory]
+
+
 def carry_out(reads: Iterable[Read]) -> None:
     """Call it on the thread whose streams are meant."""
-    direct: dict[OpenVersion, list[_Direct]] = {}
-    staged, checked = [], []
-    for read in reads:
-        if not (read.selection or read.entry.stored).nbytes:
-            continue
-        if runs := _direct(read):
-            direct.setdefault(read.entry.file, []).append(runs)
-            stored = read.entry.stored
-            if stored.checksum and runs.run_bytes == stored.nbytes:
-                checked.append(read)
-        elif _needs_gds(read):
-            raise GdsUnavailable(
-                f"{_detour(read)}, so cuFile cannot read it", fix='Use gds="auto".'
-            )
-        else:
-            staged.append(read)
-    transfers = [
-        (file, group, _memory_of([runs.place for runs in group]))
-        for file, all_runs in direct.items()
-        for group in _groups(all_runs)
-    ]
-    if transfers:
-        # A large transfer keeps the storage busy by itself, and may use all the staging memory.
-        staging_bytes = transfers[0][0].store.settings.tuning.staging_bytes
-        fitting = staging_bytes // max(
-            memory.nbytes + _PLAN_BYTES * sum(runs.runs for runs in group)
-            for _, group, memory in transfers
-        )
-        workers = min(len(transfers), io_depth(), max(fitting, 2))
-        for_each(lambda transfer: _transfer(*transfer), transfers, workers)
-    if staged:
-        _stage(staged)
-    for_each(_verify, checked, min(len(checked), system.cores()))
+    later = _Later()
+    transfers = later.transfers(reads)
+    for_each(_transfer, transfers, min(len(transfers), _at_once(transfers)))
+    later.carry_out()
+
+
+def carry_out_in_turn(files: Iterator[list[Read]]) -> None:
+    """As `carry_out`. The reads of each file are drawn while those before them are under way."""
+    later = _Later()
+    first = later.transfers(next(files))
+    rest = (transfer for reads in files for transfer in later.transfers(reads))
+    for_each_made(_transfer, chain(first, rest), _at_once(first))
+    later.carry_out()
+
+
+class _Later:
+    """What is left to do once the transfers are over."""
+
+    def __init__(self) -> None:
+        self._staged: list[Read] = []
+        self._checked: list[Read] = []
+
+    def transfers(self, reads: Iterable[Read]) -> list[_Transfer]:
+        """Those of the reads that go straight into place. It keeps the others."""
+        direct: dict[OpenVersion, list[_Direct]] = {}
+        for read in reads:
+            if not (read.selection or read.entry.stored).nbytes:
+                continue
+            if runs := _direct(read):
+                direct.setdefault(read.entry.file, []).append(runs)
+                stored = read.entry.stored
+                if stored.checksum and runs.run_bytes == stored.nbytes:
+                    self._checked.append(read)
+            elif _needs_gds(read):
+                raise GdsUnavailable(
+                    f"{_detour(read)}, so cuFile cannot read it", fix='Use gds="auto".'
+                )
+            else:
+                self._staged.append(read)
+        return [
+            (file, group, _memory_of([runs.place for runs in group]))
+            for file, all_runs in direct.items()
+            for group in _groups(all_runs)
+        ]
+
+    def carry_out(self) -> None:
+        if self._staged:
+            _stage(self._staged)
+        for_each(_verify, self._checked, min(len(self._checked), system.cores()))
+
+
+def _at_once(transfers: list[_Transfer]) -> int:
+    """A large transfer keeps the storage busy by itself, and may use all the staging memory."""
+    if not transfers:
+        return 2
+    staging_bytes = transfers[0][0].store.settings.tuning.staging_bytes
+    fitting = staging_bytes // max(
+        memory.nbytes + _PLAN_BYTES * sum(runs.runs for runs in group)
+        for _, group, memory in transfers
+    )
+    return min(io_depth(), max(fitting, 2))
 
 
 def is_direct(read: Read) -> bool:
@@ -174,7 +205,8 @@ def _groups(all_runs: list[_Direct]) -> list[list[_Direct]]:
     return groups
 
 
-def _transfer(file: OpenVersion, group: list[_Direct], memory: Memory) -> None:
+def _transfer(transfer: _Transfer) -> None:
+    file, group, memory = transfer
     counts = [runs.runs for runs in group]
     offsets, position = np.repeat([runs.offset for runs in group], counts), 0
     for runs in group:

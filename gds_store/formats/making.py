@@ -10,14 +10,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gds_store.formats.catalog import Entry
-from gds_store.formats.gathering import Read, carry_out
+from gds_store.formats.gathering import Read, carry_out, carry_out_in_turn
 from gds_store.formats.headers import Stored
-from gds_store.formats.places import Maker, Place
-from gds_store.formats.selection import select
+from gds_store.formats.places import Kind, Maker, Place
+from gds_store.formats.selection import Selection, select
 from gds_store.memory.allocators import Array
 from gds_store.store.versions import OpenVersion
 
 CarryOut: TypeAlias = Callable[[Iterable[Read]], None]
+_Wanted: TypeAlias = tuple[str, Entry, Selection | None, Kind]
 
 # Up to here a further copy costs less than the steps that would put a tensor straight into place.
 TINY_BYTES = 32 << 10
@@ -29,7 +30,7 @@ def make(
 ) -> dict[str, Array]:
     """For each name, that index of its entry. All are checked before any is allocated."""
     tiny: dict[OpenVersion, list[tuple[int, int, str, Stored]]] = defaultdict(list)
-    others, sizes = [], dict[Any, int]()
+    others, sizes = list[_Wanted](), dict[Any, int]()
     for (name, index), entry in zip(indices.items(), entries, strict=True):
         file, stored, compressed = entry
         try:
@@ -46,19 +47,27 @@ def make(
             raise type(error)(f"{name!r}: {error}" if name else str(error)) from None
 
     arrays: dict[str, Array] = dict.fromkeys(indices)
-    reads = [
-        Read(
-            entry, part, maker.empty(kind, part.shape) if part else maker.empty_for(entry[1], kind)
-        )
-        for _, entry, part, kind in others
-    ]
+    places: dict[str, Place] = {}
+
+    def allocated(some: list[_Wanted]) -> list[Read]:
+        for name, (_, stored, _), part, kind in some:
+            places[name] = maker.empty(kind, part.shape) if part else maker.empty_for(stored, kind)
+        return [Read(entry, part, places[name]) for name, entry, part, _ in some]
+
+    by_file: dict[OpenVersion, list[_Wanted]] = defaultdict(list)
+    for wanted in others if maker.on_gpu and carry is carry_out else ():
+        by_file[wanted[1].file].append(wanted)
     runs = [run for file, tensors in tiny.items() for run in _runs(file, tensors)]
-    carry([*reads, *(read for read, _ in runs)])
-    for (name, (_, stored, _), part, kind), read in zip(others, reads, strict=True):
+    if len(by_file) > 1:  # On a GPU each allocation may be a slow call of the driver.
+        carry_out_in_turn(map(allocated, by_file.values()))
+    else:
+        carry([*allocated(others), *(read for read, _ in runs)])
+    for name, (_, stored, _), part, kind in others:
+        place = places.pop(name)
         if stored.fortran and not part:
-            arrays[name] = maker.transposed(maker.finish(read.place, kind, stored.shape[::-1]))
+            arrays[name] = maker.transposed(maker.finish(place, kind, stored.shape[::-1]))
         else:
-            arrays[name] = maker.finish(read.place, kind, (part or stored).shape)
+            arrays[name] = maker.finish(place, kind, (part or stored).shape)
     while runs:  # Each block is freed as its copies are made.
         ((_, (start, *_), _), _, (block, *_)), tensors = runs.pop()
         for offset, _, name, stored in tensors:

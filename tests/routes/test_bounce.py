@@ -1,9 +1,12 @@
 import os
+import threading
 
 import numpy as np
 import pytest
 
 import gds_store as gs
+from gds_store.memory import rings
+from tests.campaign import holdings
 from tests.shim import READS, WRITES, intercepted
 from tests.support import MIB, noise, packed, python
 
@@ -34,15 +37,17 @@ def watch_the_copies(folder):
     store.read_into("blob", cupy.empty_like(out))
     cupy.cuda.runtime.deviceSynchronize()
     simgpu.delay(300_000)
-    seen, before = [], simgpu.count("cuMemcpyAsync")
+    seen, before = [], simgpu.count("cuMemcpyBatchAsync")
 
     def look(fd):
-        seen.append((simgpu.count("cuMemcpyAsync") - before, any(simgpu.peek(out.data.ptr, 100))))
+        seen.append(
+            (simgpu.count("cuMemcpyBatchAsync") - before, any(simgpu.peek(out.data.ptr, 100)))
+        )
 
     with intercepted(READS, look):
         store.read_into("blob", out)
     assert seen == [(0, False), (1, False)]
-    seen, before = [], simgpu.count("cuMemcpyAsync")
+    seen, before = [], simgpu.count("cuMemcpyBatchAsync")
     with intercepted(WRITES, look):
         store.write("copy", out)
     assert [queued for queued, _ in seen] == [2, 2]
@@ -54,9 +59,10 @@ def test_storage_io_overlaps_the_copies_even_on_one_thread(simgpu, folder, shimm
 
 def test_many_small_ranges_cost_a_few_copies(simgpu, folder):
     offsets = np.random.default_rng(0).integers(0, 13 * MIB, 20_000)
-    before = simgpu.count("cuMemcpyAsync")
+    before, _ = simgpu.count("cuMemcpyBatchAsync"), simgpu.largest_batch()
     array = gs.Store(folder, threads=4).read_ranges("blob", offsets, 1)
-    assert simgpu.count("cuMemcpyAsync") - before <= 10
+    assert simgpu.count("cuMemcpyBatchAsync") - before <= 10
+    assert simgpu.largest_batch() == 1
     assert array.tobytes() == packed(PAYLOAD, offsets, 1)
 
 
@@ -71,7 +77,7 @@ def test_the_ring_is_bounded_and_shared_by_stores(simgpu, folder):
     assert int(python(code, folder)) == 8 * MIB
 
 
-@pytest.mark.parametrize("function", ["cuMemcpyAsync", "cuEventRecord", "cuEventSynchronize"])
+@pytest.mark.parametrize("function", ["cuMemcpyBatchAsync", "cuEventRecord", "cuEventSynchronize"])
 @pytest.mark.parametrize("verb", ["read", "write"])
 def test_a_cuda_failure_is_clear_and_leaves_nothing_in_flight(simgpu, folder, cupy, function, verb):
     store = gs.Store(folder, gds="never", threads=2)
@@ -138,3 +144,53 @@ def test_slots_lie_on_the_node_of_their_gpu(cupy, folder, shimmed):
     if not os.path.exists("/proc/self/numa_maps"):
         pytest.skip("needs a kernel with NUMA")
     shimmed(read_on_node_zero, folder)
+
+
+@pytest.mark.parametrize(("local_ranks", "helpers"), [(1, 15), (4, 7), (16, 3)])
+def test_the_ranks_of_a_machine_divide_the_workers(cupy, folder, local_ranks, helpers):
+    code = """
+        import sys, time, gds_store as gs
+        from tests.support import core_threads
+        gs.Store(sys.argv[1], gds="never", page_cache="bypass", threads=64).read_many(["blob"] * 3)
+        time.sleep(0.2)  # A thread names itself once it runs.
+        print(core_threads("gds-gpu"), core_threads())
+    """
+    assert python(code, folder, LOCAL_WORLD_SIZE=str(local_ranks)) == f"{helpers} 0"
+
+
+@pytest.mark.parametrize(("near", "bound"), [(16, True), (3, False)])
+def test_workers_stay_on_the_gpus_node_unless_it_has_too_few_cores(monkeypatch, near, bound):
+    monkeypatch.setattr(rings, "made", {})
+    monkeypatch.setattr(rings.core, "Ring", lambda context, settings, node, cpus: (node, cpus))
+    monkeypatch.setattr(rings.system, "cores", lambda: 32)
+    monkeypatch.setattr(rings.system, "cpus_of_node", lambda node: list(range(near)))
+    assert rings.make(0, 0, 1, 1) == (1, list(range(near * bound)))
+
+
+def test_a_models_next_file_is_allocated_while_one_is_read(cupy, tmp_path):
+    def allocate(nbytes):
+        # The first file's read is over before the last allocation is.
+        threads.append(threading.current_thread())
+        assert len(threads) < 3 or has_read.wait(30)
+        return cupy.get_default_memory_pool().malloc(nbytes)
+
+    threads, has_read = [], threading.Event()
+    tensors = {name: np.frombuffer(noise(MIB, n), "u1") for n, name in enumerate("abc")}
+    gs.save(tmp_path / "m.safetensors", tensors, shard_bytes=MIB)
+    store = gs.Store(tmp_path, on_transfer=lambda done: done.route == "host" or has_read.set())
+    with cupy.cuda.using_allocator(allocate):
+        found = gs.load((store, "m.safetensors"))
+    assert threads == [threading.current_thread()] * 3
+    assert all(found[name].tobytes() == tensors[name].tobytes() for name in tensors)
+
+
+def test_a_gpu_that_fills_up_in_the_midst_of_a_model_leaves_nothing_in_flight(
+    simgpu, cupy, tmp_path
+):
+    gs.save(tmp_path / "m.safetensors", dict.fromkeys("abc", np.ones(MIB)), shard_bytes=MIB)
+    cupy.get_default_memory_pool().free_all_blocks()
+    simgpu.delay(50_000)
+    simgpu.fail("cuMemAlloc", 2, skip=2, times=-1)
+    with cupy.cuda.using_allocator(cupy.cuda.MemoryPool().malloc), pytest.raises(MemoryError):
+        gs.load(tmp_path / "m.safetensors")
+    assert not holdings.taken()
