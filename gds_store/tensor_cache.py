@@ -255,7 +255,8 @@ class TensorCache:
         """Room in the tier that is nearer to this GPU or to the host, or else in the other."""
         device, on_host = self._tiers.device, self._tiers.host
         if gpu:
-            return device.reserve(nbytes, gpu, insist=True) or on_host.reserve(nbytes, insist=True)
+            block = device.reserve(nbytes, gpu, insist=True)
+            return block or on_host.reserve(nbytes, gpu, insist=True)
         block = on_host.reserve(nbytes, insist=True)
         if not block and device.budget_bytes and (gpu := devices.resolve("auto")):
             return device.reserve(nbytes, gpu, insist=True)
@@ -330,7 +331,8 @@ def _tier_of(tiers: Tiers, block: Block) -> MemoryTier:
 
 def _move(tiers: Tiers, key: Key, block: Block, gpu: Gpu | None, copies: Copies) -> None:
     """Move an entry to a GPU or to the host, unless there is no room or it has been replaced."""
-    if not (moved := (tiers.device if gpu else tiers.host).reserve(len(block.view), gpu)):
+    tier = tiers.device if gpu else tiers.host
+    if not (moved := tier.reserve(len(block.view), gpu or block.gpu)):
         return
 
     def replace() -> None:

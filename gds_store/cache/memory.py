@@ -12,9 +12,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
+from gds_store.cache import pinned
 from gds_store.cache.pages import BLOCK_BYTES, Pages
 from gds_store.cache.policy import PROTECTED_SHARE, Arrivals, earns_protection, slots
-from gds_store.errors import DeviceFull
+from gds_store.errors import DeviceError, DeviceFull
 from gds_store.memory.allocators import reclaimers
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.pools import Pool
@@ -26,7 +27,8 @@ T = TypeVar("T")
 
 # What Python needs to keep one entry. Beside a whole block it is not worth counting.
 _BOOKKEEPING_BYTES = 2048
-_POOL_UNIT_BYTES = 512
+# Less than this gains nothing by being pinned.
+_PINNED_FROM_BYTES = 64 << 10
 
 # Keys with the same first item can be discarded together.
 Key: TypeAlias = tuple[object, ...]
@@ -47,12 +49,13 @@ class _Charge:
 class Block:
     """Memory of a tier. It never changes once it is in there."""
 
-    __slots__ = ("charge", "gpu", "tag", "used", "view")
+    __slots__ = ("charge", "gpu", "pinned", "tag", "used", "view")
 
-    def __init__(self, view: Any, gpu: Gpu | None, charge: _Charge) -> None:
+    def __init__(self, view: Any, gpu: Gpu | None, charge: _Charge, pinned: bool = False) -> None:
         self.view = view  # a memoryview on the host, a DeviceView on a GPU
         self.gpu = gpu
         self.charge = charge
+        self.pinned = pinned
         self.tag: Any = None
         self.used = 0
 
@@ -81,11 +84,13 @@ def _recounting(
 
 
 class MemoryTier:
-    """Blocks in host memory, within a budget that counts those being filled or read too.
+    """Blocks of memory, within a budget that counts those being filled or read too.
 
     Attributes:
         spill: Called, without the lock, with an entry that is about to be evicted.
     """
+
+    _unit_bytes = 1
 
     def __init__(self, budget_bytes: int) -> None:
         self.budget_bytes = budget_bytes
@@ -101,7 +106,6 @@ class MemoryTier:
         self._protected: OrderedDict[Key, Block] = OrderedDict()
         self._clock = 0  # It counts arrivals.
         self._history: dict[int, tuple[int, int, int]] = {}
-        self._pages = Pages(self.budget_bytes)
         self._groups: dict[object, set[Key]] = {}
 
     def recount(self) -> None:
@@ -190,20 +194,19 @@ class MemoryTier:
             for key in (*self._probation, *self._protected):
                 self.discard(key)
             self._history.clear()
-            self._pages = Pages(self.budget_bytes)
 
     @_recounting
     def reserve(self, nbytes: int, gpu: Gpu | None = None, *, insist: bool = False) -> Block | None:
         """New memory to fill and `insert`, or None if there is no room.
 
+        `gpu` is the one that it lies on, or in the host's tier the one that it travels to or from.
         Room that other new blocks have taken is made up for from the protected only on `insist`.
         """
-        cost = nbytes + -nbytes % _POOL_UNIT_BYTES if gpu else nbytes
+        cost = nbytes + -nbytes % self._unit_bytes
         cost += _BOOKKEEPING_BYTES if nbytes < BLOCK_BYTES else 0
         while cost <= self.budget_bytes:
             with lock:
-                while self._freed:
-                    self._charged_bytes -= self._charges.pop(self._freed.popleft(), 0)
+                self._count_freed()
                 if self._charged_bytes + cost <= self.budget_bytes:
                     charge = _Charge(cost)
                     self._charges[weakref.ref(charge, self._freed.append)] = cost
@@ -218,9 +221,14 @@ class MemoryTier:
         else:
             return None
         try:
-            return Block(self._allocate(nbytes, gpu, charge), gpu, charge)
+            return self._allocate(nbytes, gpu, charge)
         except MemoryError:
             return None
+
+    def _count_freed(self) -> None:
+        with lock:
+            while self._freed:
+                self._charged_bytes -= self._charges.pop(self._freed.popleft(), 0)
 
     def _evict(self) -> None:
         with lock:
@@ -230,18 +238,71 @@ class MemoryTier:
                 self.spill(*oldest)
             self.discard(*oldest)
 
-    def _allocate(self, nbytes: int, gpu: Gpu | None, charge: _Charge) -> Any:
-        return self._pages.take(nbytes)
+    def _allocate(self, nbytes: int, gpu: Gpu | None, charge: _Charge) -> Block:
+        raise NotImplementedError
+
+
+class HostTier(MemoryTier):
+    """Blocks on the host. In a large tier those for a GPU are pinned, and so need no staging."""
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._pages, self._slabs = Pages(self.budget_bytes), pinned.Slabs()
+        self._pins = self.budget_bytes >= 2 * pinned.SLAB_BYTES
+        self._has_pinned = False
+
+    def clear(self) -> None:
+        with lock:
+            super().clear()
+            self._pages, self._slabs = Pages(self.budget_bytes), pinned.Slabs()
+
+    def _allocate(self, nbytes: int, gpu: Gpu | None, charge: _Charge) -> Block:
+        pins = gpu and self._pins and nbytes >= _PINNED_FROM_BYTES
+        while self._has_pinned:
+            with lock:
+                if pins and (view := self._slabs.take(nbytes)):
+                    return Block(view, None, charge, pinned=True)
+                # The gaps in the slabs count against the budget, but for one slab's worth.
+                room = self.budget_bytes + pinned.SLAB_BYTES - self._charged_bytes
+                if self._slabs.idle_bytes > room:
+                    self._slabs.trim()
+                if self._slabs.idle_bytes <= room or not self.held_bytes:
+                    break
+            self._evict()
+            self._count_freed()
+        if gpu and pins and (view := self._in_new_slab(nbytes, gpu)):
+            return Block(view, None, charge, pinned=True)
+        return Block(self._pages.take(nbytes), None, charge)
+
+    def _in_new_slab(self, nbytes: int, gpu: Gpu) -> memoryview | None:
+        try:
+            slab = pinned.new_slab(gpu.live_context, gpu.numa_node, nbytes)
+        except DeviceError:  # The driver pins no more. The ring serves the other blocks.
+            self._pins = False
+            return None
+        with lock:
+            self._has_pinned = True
+            _tiers_with_cuda.add(self)
+            return self._slabs.lend(slab, nbytes)
+
+    def abandon(self) -> None:
+        """In a forked child, which does not have its parent's pinned memory."""
+        for key, block in (*self._probation.items(), *self._protected.items()):
+            if block.pinned:
+                self.discard(key)
+        self._slabs, self._pins = pinned.Slabs(), False
 
 
 class DeviceTier(MemoryTier):
     """Blocks on whichever GPUs asked for them, from a pool that can hand all back to the driver."""
 
+    _unit_bytes = 512  # of CuPy's pool
+
     def _reset(self) -> None:
         super()._reset()
         self._pool: Pool | None = None
         with lock:
-            _device_tiers.add(self)
+            _tiers_with_cuda.add(self)
 
     def clear(self) -> None:
         super().clear()
@@ -266,7 +327,7 @@ class DeviceTier(MemoryTier):
         if self._pool:
             self._pool.blocks.trim()
 
-    def _allocate(self, nbytes: int, gpu: Gpu | None, charge: _Charge) -> DeviceView:
+    def _allocate(self, nbytes: int, gpu: Gpu | None, charge: _Charge) -> Block:
         assert gpu
         # The pool may hold free blocks of other sizes, or parts of blocks. If not, the GPU is full.
         for share in (0, 0.125, 0.5):
@@ -275,13 +336,13 @@ class DeviceTier(MemoryTier):
             self.shrink(int(share * self.held_bytes))
         return self._take(nbytes, gpu, charge)
 
-    def _take(self, nbytes: int, gpu: Gpu, charge: _Charge) -> DeviceView:
+    def _take(self, nbytes: int, gpu: Gpu, charge: _Charge) -> Block:
         with lock:
             pool = self._pool = self._pool or Pool(gpu.cuda, self.budget_bytes)
         # A pool keeps the blocks of each stream apart, and no work is ever left queued on ours.
         with gpu.current(), gpu.cuda.cupy.cuda.Stream.null:
             pointer = pool.malloc(gpu, nbytes)
-        return DeviceView(pointer.ptr, nbytes, (pointer, charge))
+        return Block(DeviceView(pointer.ptr, nbytes, (pointer, charge)), gpu, charge)
 
     def abandon(self) -> None:
         """In a forked child, which can neither use nor free its parent's device memory."""
@@ -291,18 +352,18 @@ class DeviceTier(MemoryTier):
             self._reset()
 
 
-_device_tiers: weakref.WeakSet[DeviceTier] = weakref.WeakSet()
+_tiers_with_cuda: weakref.WeakSet[DeviceTier | HostTier] = weakref.WeakSet()
 
 
 def _give_way(gpu: Gpu, nbytes: int) -> bool:
     with lock:
-        tiers = tuple(_device_tiers)
+        tiers = [tier for tier in _tiers_with_cuda if isinstance(tier, DeviceTier)]
     return sum(tier.give_way(gpu, nbytes) for tier in tiers) > 0
 
 
 def _enter_child() -> None:
     lock.release()
-    for tier in tuple(_device_tiers):
+    for tier in tuple(_tiers_with_cuda):
         tier.abandon()
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gds_store import checks
 from gds_store.cache.folder import Folder
-from gds_store.cache.memory import DeviceTier, MemoryTier, lock
+from gds_store.cache.memory import DeviceTier, HostTier, lock
 from gds_store.errors import InvalidPath, Operation
 from gds_store.paths import StrPath
 from gds_store.services import urls
@@ -65,7 +65,7 @@ class Tiers:
         path = None if disk is None else absolute(disk)
         self._arguments = device_bytes, host_bytes, path, disk_bytes
         self.device = DeviceTier(device_bytes)
-        self.host = MemoryTier(host_bytes)
+        self.host = HostTier(host_bytes)
         self.disk = None if path is None else _open_disk(path, disk_bytes)
         self._counts: Counter[str] = Counter()
         self._bytes: Counter[str] = Counter()

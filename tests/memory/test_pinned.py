@@ -1,0 +1,126 @@
+"""No large copy uses pageable memory, and what is pinned stays within its bounds."""
+
+import gc
+import os
+
+import numpy as np
+import pytest
+
+import gds_store as gs
+from gds_store.cache import pinned
+from gds_store.memory import rings
+from tests.campaign import holdings
+from tests.memory.jobs import JOBS, VALUES, check
+from tests.support import MIB, noise, python
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_nothing_is_copied_from_or_to_pageable_memory(simgpu, cupy, tmp_path, name):
+    work = JOBS[name](gs.Store(tmp_path, gds="never"), cupy.asarray(VALUES))
+    pageable, moved = simgpu.pageable_bytes(), simgpu.link_bytes()
+    arrays = work()
+    assert simgpu.pageable_bytes() == pageable
+    assert simgpu.link_bytes() >= moved + VALUES.nbytes
+    check(arrays)
+
+
+def test_copies_that_no_file_takes_part_in_stay_within_staging_bytes(simgpu, tmp_path):
+    code = """
+        import sys, simgpu, gds_store as gs
+        from tests.memory.jobs import JOBS, VALUES
+        gs.system.cores = lambda: 16
+        store = gs.Store(sys.argv[1], gds="never", staging_bytes=12 << 20)
+        on_gpu = store.write("raw", VALUES) and store.read("raw").view("f4").reshape(VALUES.shape)
+        for name in sys.argv[2:]:
+            JOBS[name](store, on_gpu)()
+        print(simgpu.live_bytes(pinned=True))
+    """
+    names = "save_in_the_background", "cast", "parquet", "map_gpu_of_small_items"
+    assert 0 < int(python(code, tmp_path, *names)) <= 12 * MIB
+
+
+@pytest.mark.parametrize("nbytes", [100, 40 * MIB])
+def test_a_cache_serves_another_gpu(two_gpus, cupy, nbytes):
+    with gs.TensorCache(device_bytes=64 * MIB) as cache:
+        cache.put("a", cupy.asarray(np.frombuffer(payload := noise(nbytes), "u1")))
+        found = cache.get("a", device="cuda:1")
+        assert (found.device.id, found.tobytes()) == (1, payload)
+
+
+def slab_bytes(simgpu):
+    return simgpu.live_bytes(pinned=True) - holdings.ring_bytes()
+
+
+def test_a_large_host_tier_needs_no_ring_and_few_registrations(simgpu, cupy):
+    rows = cupy.asarray(VALUES).reshape(48, -1)
+    out, keys = cupy.empty_like(rows), list(map(str, range(48)))
+    with rings.using(rings.DEFAULTS), gs.TensorCache(host_bytes=64 * MIB) as cache:
+        before, calls = slab_bytes(simgpu), simgpu.count("cuMemHostRegister")
+        for _ in range(8):
+            cache.put_many(dict(zip(keys, rows, strict=True)))
+        cache.get_many(keys, out=out)
+        assert (simgpu.count("cuMemHostRegister") - calls, holdings.ring_bytes()) == (1, 0)
+        cache.close()
+        assert slab_bytes(simgpu) == before
+    check([out])
+
+
+def test_a_tier_that_no_gpu_uses_pins_nothing(simgpu, cupy):
+    cache, before = gs.TensorCache(host_bytes=64 * MIB), simgpu.count("cuMemHostRegister")
+    cache.put("a", VALUES)
+    check([cache.get("a")])
+    assert simgpu.count("cuMemHostRegister") == before
+
+
+def pageable_bytes(tier):
+    return sum(len(b.view) for b in (tier._probation | tier._protected).values() if not b.pinned)
+
+
+def test_gaps_in_the_slabs_count_against_the_budget(simgpu, cupy):
+    gc.collect()
+    rng, source = np.random.default_rng(0), np.frombuffer(noise(50 * MIB), "u1")
+    on_gpu, before, spans = cupy.asarray(source), slab_bytes(simgpu), {}
+    with gs.TensorCache(host_bytes=96 * MIB) as cache:
+        for n in range(200):
+            nbytes = int(rng.choice([70_000, MIB + 1, 5 * MIB, 40 * MIB], p=[0.4, 0.3, 0.25, 0.05]))
+            spans[str(n)] = span = slice(n, n + nbytes)
+            cache.put(str(n), (on_gpu if n < 150 else source)[span])
+            check_one = str(rng.integers(max(n - 20, 0), n + 1))
+            if (found := cache.get(check_one, device="cpu")) is not None:
+                assert np.array_equal(found, source[spans[check_one]])
+            held = slab_bytes(simgpu) - before + pageable_bytes(cache._tiers.host)
+            assert held <= 96 * MIB + 2 * pinned.SLAB_BYTES
+            assert cache.get(str(n), device="cpu") is not None
+    assert (slab_bytes(simgpu), simgpu.stale_copies()) == (before, 0)
+
+
+def test_a_tier_that_cannot_pin_goes_on_through_the_ring(simgpu, cupy):
+    on_gpu, cache = cupy.asarray(VALUES), gs.TensorCache(host_bytes=64 * MIB)
+    simgpu.fail("cuMemHostRegister", 2)
+    cache.put("a", on_gpu)
+    check([cache.get("a")])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_forked_child_misses_what_is_pinned_and_keeps_the_rest(cupy):
+    cache = gs.TensorCache(host_bytes=64 * MIB)
+    cache.put_many({"pinned": cupy.asarray(VALUES), "plain": VALUES})
+    if not (child := os.fork()):
+        try:
+            assert cache.get("pinned", device="cpu") is None
+            cache.put("new", VALUES)
+            check(cache.get_many(["plain", "new"]))
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    check([cache.get("pinned")])
+
+
+def test_a_large_device_tier_cuts_its_blocks_from_slabs(simgpu, cupy):
+    rows, keys = cupy.asarray(VALUES).reshape(48, -1), list(map(str, range(48)))
+    out, before, held = cupy.empty_like(rows), simgpu.count("cuMemAlloc"), simgpu.live_bytes()
+    with gs.TensorCache(device_bytes=1 << 30) as cache:
+        cache.put_many(dict(zip(keys, rows, strict=True)))
+        check([cache.get_many(keys, out=out) and out])
+    assert (simgpu.count("cuMemAlloc") - before, simgpu.live_bytes() <= held) == (1, True)
