@@ -120,9 +120,9 @@ gpu-wheels:
 
 # It runs on PYTHON as that is, and not in VENV, since a rented machine has a PyTorch of its own.
 gpu-report:
-	@$(if $(SIMULATOR),$(PYTHON) $(SIMULATOR)) $(PYTHON) -m bench.report $(STAGES) \
-		--folder "$(REPORT)" --wheels "$(WHEELS)" --scratch "$(SCRATCH)" --disk "$(DISK)" \
-		--seconds $(STAGE_SECONDS) --jobs $(JOBS) --shrink $(SHRINK)
+	@PYTHONDONTWRITEBYTECODE=1 $(if $(SIMULATOR),$(PYTHON) $(SIMULATOR)) $(PYTHON) -m bench.report \
+		$(STAGES) --folder "$(REPORT)" --wheels "$(WHEELS)" --scratch "$(SCRATCH)" \
+		--disk "$(DISK)" --seconds $(STAGE_SECONDS) --jobs $(JOBS) --shrink $(SHRINK)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
