@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from gds_store.checks import natural, positive
 from gds_store.flow.division import Consumer, Division, Even, Position
 from gds_store.flow.flow import Flow, parts_of
-from gds_store.flow.offload.batch import brought, plain
+from gds_store.flow.offload.batch import plain
 from gds_store.formats.tables.table import Table
-from gds_store.memory.allocators import allocator
+from gds_store.memory.allocators import allocator, brought
 from gds_store.memory.borrow import is_instance
 
 from ._epochs import Epochs
