@@ -1,4 +1,4 @@
-"""A cache of format 1, built from docs/cache-format.md alone, must open in every release."""
+"""A cache of format 1 must open, as docs/cache-format.md describes it and as 0.2 wrote it."""
 
 import hashlib
 import json
@@ -6,15 +6,18 @@ import os
 import re
 import sqlite3
 import struct
+import tarfile
 import time
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 import xxhash
 
 import gds_store as gs
 from tests.layers.caching import rot
+from tests.layers.release_0_2 import make
 from tests.support import MIB, REPOSITORY
 
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -86,3 +89,17 @@ def test_the_described_seal_is_trusted(origin):
     build(origin.disk, [tensor("k", b"\0", "'|u1'", [1], None, "cpu", "")], indexed=True)
     rot(origin.files()[0])
     assert gs.TensorCache(disk=origin.disk, disk_bytes=MIB).get("k").tolist() == [1]
+
+
+def test_a_folder_that_release_0_2_wrote_opens_whole(tmp_path):
+    with tarfile.open(Path(make.__file__).with_name("cache.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    assert make.identities() == json.loads((tmp_path / "identities.json").read_text())
+    for ttl_seconds in (None, 60):
+        cache = gs.layers.Cache(disk=tmp_path / "cache", ttl_seconds=ttl_seconds, **make.BUDGET)
+        store = gs.Store(make.Shelf(), layers=[cache], device="cpu")
+        assert {key: store.read(key).tobytes() for key in make.OBJECTS} == make.OBJECTS
+        assert cache.stats().fetched_bytes == 0
+    tensors = gs.TensorCache(disk=tmp_path / "cache", **make.BUDGET)
+    for key, array in make.ARRAYS.items():
+        np.testing.assert_array_equal(tensors.get(key), array, strict=True)

@@ -244,6 +244,7 @@ def test_exit_and_fork_with_open_files(tmp_path, draft_kind):
     assert python(code, tmp_path, draft_kind) == "0"
     assert {e.path: (tmp_path / e.path).read_bytes() for e in gs.Store(tmp_path).list()} == {
         "kept": b"once",
+        "left": b"once",
         "log": b"once",
     }
 
