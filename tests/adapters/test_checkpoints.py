@@ -41,7 +41,10 @@ def mixed(fill):
 @pytest.mark.parametrize("collectives", [True, False])
 def test_either_side_reads_what_the_other_wrote(tmp_path, writer, reader, collectives):
     saved, loaded = mixed(torch.randn), mixed(torch.zeros)
-    dcp.save(saved, storage_writer=writer(tmp_path), use_collectives=collectives)
+    if not collectives and torch.__version__ < "2.9":
+        pytest.skip("PyTorch saves without collectives from 2.9 on")
+    options = {} if collectives else {"use_collectives": False}
+    dcp.save(saved, storage_writer=writer(tmp_path), **options)
     dcp.load(loaded, storage_reader=reader(tmp_path))
     torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
 
