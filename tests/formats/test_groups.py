@@ -162,7 +162,9 @@ def load_as_by_nccl(path):
     import simgpu
 
     def on_host(box):
-        address = simgpu._control("simHostView", box.data.ptr, box.nbytes)
+        address = simgpu._control(
+            "simHostView", box.data_ptr() if real else box.data.ptr, box.nbytes
+        )
         return torch.frombuffer(
             (ctypes.c_char * box.nbytes).from_address(address), dtype=torch.uint8
         )
@@ -170,7 +172,8 @@ def load_as_by_nccl(path):
     operation, allocator, parts = dist.P2POp, sharing.allocator, parts_of(dist.get_rank())
     dist.get_backend_config = lambda group: "cuda:nccl"
     dist.P2POp = lambda verb, box, *rest: operation(verb, on_host(box), *rest)
-    sharing.allocator = lambda device, framework: allocator(device, None)
+    if not (real := torch.cuda.is_available()):
+        sharing.allocator = lambda device, framework: allocator(device, None)
     sharing.ROUND_BYTES, sharing.WINDOW_BYTES = 2_000_000, 999_999
     parts["rows"] = ...
     found = gs.load(path, select=parts, group=dist.group.WORLD)
