@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import traceback
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import asdict
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from gds_store.checks import natural, positive
 from gds_store.flow.division import Consumer, Division, Even, Position
@@ -23,6 +22,7 @@ from gds_store.formats.tables.table import Table
 from gds_store.memory.allocators import allocator, brought
 from gds_store.memory.borrow import is_instance
 
+from . import _callers
 from ._epochs import Epochs
 
 _STATEFUL = "a DataLoader's workers each have a place of their own: use the state of torchdata's "
@@ -69,7 +69,7 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
         self._is_auto = isinstance(ranks, str) and ranks == "auto"
         self._rank = (0, 1) if self._is_auto or ranks is None else _rank_in(ranks)
         self._is_accelerated = False
-        self._epochs = Epochs()
+        self._epochs, self._is_epoch_set = Epochs(), False
         self._total: tuple[int, int | None] | None = None  # an epoch, and its source's items
         self._loop: tuple[int, Consumer, Position] | None = None
         self._resumed: tuple[dict[str, Any], int] | None = None  # and the process that loaded it
@@ -86,23 +86,26 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
 
     def __len__(self) -> int:
         """This rank's items in an epoch. Raises `TypeError` if they cannot be counted ahead."""
-        epoch = self._epochs.upcoming() if callable(self._flow) else 0
-        division = self._division(epoch, consumer := self._consumer())
+        if not self._is_epoch_set and (first := _callers.epoch_of_lightning()) is not None:
+            self.set_epoch(first)  # Lightning asks for a length before it begins a loop.
+        division = self._division(epoch := self._epochs.upcoming(), consumer := self._consumer())
         if self._steps is None and (self._total is None or self._total[0] != epoch):
             self._total = epoch, division.total()
         total = self._total[1] if self._total else None
-        workers, batch, drops = _batching_of_caller()
-        length = 0
-        for worker in range(workers):
+        # A DataLoader divides this by its batch size, and trainers stop at the quotient. They
+        # would leave out the short batches with which its workers end.
+        batching, length = _callers.batching_of_loader(), 0
+        for worker in range(workers := batching.workers):
             items = division.length(consumer._replace(worker=worker, workers=workers), total)
             if items is None:
                 raise TypeError("the items of this flow cannot be counted ahead; give steps=")
-            length += items - items % batch if drops else items + -items % batch
+            length += batching.rounded(items)
         return length
 
     def set_epoch(self, epoch: int) -> None:
         """The next loop is this epoch, and those after it count on."""
         self._epochs.set(epoch := natural("epoch", epoch))
+        self._is_epoch_set = True
         if self._resumed and self._resumed[0].get("epoch", epoch) < epoch:
             self._resumed = None
 
@@ -118,7 +121,7 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
             position = Position()
         division = self._division(epoch, consumer)
         self._loop = epoch, consumer, position
-        return self._items(division, epoch, consumer, position)
+        return self._items(division.items(consumer, position), epoch, _callers.batch_of_loader())
 
     def state_dict(self) -> dict[str, Any]:
         """The place in the latest loop. Unless `even` is None, one rank's serves for all."""
@@ -168,11 +171,11 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
         return epoch, Position(int(state["items"]))
 
     def _items(
-        self, division: Division, epoch: int, consumer: Consumer, position: Position
+        self, items: Generator[Any, None, None], epoch: int, batch: int
     ) -> Generator[Any, None, None]:
-        with closing(division.items(consumer, position)) as items:
+        with closing(items):
             for number, item in enumerate(items):
-                if number == 1:  # A look at the first item, which one rank may take, is no epoch.
+                if number == batch:  # A look at the first batch, as one rank may take, is no epoch.
                     self._epochs.passed(epoch)
                 yield _as_tensors(item)
         self._epochs.passed(epoch)
@@ -189,7 +192,7 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
 
     def _consumer(self) -> Consumer:
         self._find_rank()
-        if self._is_accelerated or (self._rank[1] > 1 and _is_called_by_accelerate()):
+        if self._is_accelerated or (self._rank[1] > 1 and _callers.is_prepared_by_accelerate()):
             raise ValueError(
                 "accelerate, which transformers' Trainer uses, divides a dataset among the ranks, "
                 "and so does FlowDataset: most items would be left out. Give ranks=None to leave "
@@ -213,28 +216,6 @@ def _rank_in(group: Any) -> tuple[int, int]:
         words = 'ranks must be "auto", None, or a process group that this rank is in'
         raise TypeError(f"{words}, not {group!r}")
     return dist.get_rank(group), dist.get_world_size(group)
-
-
-def _is_called_by_accelerate() -> bool:
-    """Whether a loader that it has prepared is asking. A forked worker inherits those frames."""
-    frames = traceback.walk_stack(None)
-    return any(frame.f_globals.get("__name__") == "accelerate.data_loader" for frame, _ in frames)
-
-
-def _batching_of_caller() -> tuple[int, int, bool]:
-    """The workers, the batch size and `drop_last` of the DataLoader that asks for our length.
-
-    It divides that length by its batch size, although each of its workers ends with a short batch
-    of its own. Trainers stop at the quotient, and would leave the last batches out.
-    """
-    frame, processes = sys._getframe(1), 1  # noqa: SLF001
-    while (caller := frame.f_back) and caller.f_code.co_name == "__len__":
-        frame, asker = caller, caller.f_locals.get("self", ())
-        if is_instance(asker, "accelerate.data_loader", "IterableDatasetShard"):
-            processes = asker.num_processes
-        if isinstance(asker, DataLoader) and asker.num_workers > 1:
-            return asker.num_workers, (asker.batch_size or 1) * processes, asker.drop_last
-    return 1, 1, False
 
 
 def _as_tensors(value: Any) -> Any:

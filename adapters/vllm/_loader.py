@@ -47,7 +47,10 @@ class GdsStoreLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
         if getattr(model, "allow_patterns_overrides", None):
-            _log.warning("this model chooses its own files, so vLLM's loader reads them from MODEL")
+            if self._url(model_config):
+                words = "this model chooses its own files, which vLLM reads from MODEL"
+                raise ValueError(f"{words}, so url would be ignored. Give the weights as MODEL.")
+            _log.info("this model chooses its own files, so vLLM's loader reads them from MODEL")
             yield from super().get_all_weights(model_config, model)
             return
         with self._open(model_config) as tensors:
@@ -69,9 +72,12 @@ class GdsStoreLoader(DefaultModelLoader):  # type: ignore[misc]
             self.track_weights_loading(model, loaded)
         return None
 
+    def _url(self, model_config: Any) -> Any:
+        return None if _is_separate_draft(model_config) else self._settings.get("url")
+
     def _open(self, model_config: Any) -> Tensors:
         settings, layers = self._settings, []
-        url = None if _is_separate_draft(model_config) else settings.get("url")
+        url = self._url(model_config)
         if not url and not os.path.exists(url := model_config.model):
             url = f"hf://{url}@{quote(model_config.revision or 'main', safe='')}"
         if folder := settings.get("cache"):

@@ -73,7 +73,7 @@ class Division(NamedTuple):
         """How many items the source has. This opens it."""
         if not self.is_counted:
             return None
-        with closing(self.source.on_host().open()) as feed:
+        with closing(self.source.on_host().with_seed(None).open()) as feed:
             return feed.total(slice(None))
 
     def length(self, consumer: Consumer, total: int | None) -> int | None:

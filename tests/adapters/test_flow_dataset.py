@@ -147,9 +147,9 @@ def test_each_loop_is_the_next_epoch(tmp_path, options):
     assert list(dataset) == orders[3]
 
 
-def test_a_look_at_one_item_is_no_epoch(tmp_path):
+def test_a_look_at_one_batch_is_no_epoch(tmp_path):
     dataset = FlowDataset(flow := numbers(tmp_path))
-    next(iter(dataset))
+    next(iter(dataset)), next(iter(DataLoader(dataset, 8)))
     assert list(dataset) == flow.collect()
 
 
@@ -279,6 +279,22 @@ def test_a_state_is_refused_by_other_data_and_taken_by_a_copy(tmp_path):
             (dataset := FlowDataset(other)).load_state_dict(state)
             with pytest.raises(ValueError, match="other data"):
                 list(dataset)
+
+
+def test_a_state_is_refused_by_a_list_with_one_other_member():
+    names = [{"path": f"{number}.jpg", "label": 0} for number in range(100)]
+    next(iter(saved := FlowDataset(gs.Flow.from_iter(names))))
+    names[77] = {"path": "other.jpg", "label": 0}
+    saved.load_state_dict(saved.state_dict())
+    with pytest.raises(ValueError, match="other data"):
+        list(saved)
+
+
+def test_the_length_follows_a_folder_that_grows(tmp_path):
+    dataset = FlowDataset(gs.Flow.from_files((gs.Store(tmp_path, device="cpu"), "*")))
+    for count in 1, 2:
+        (tmp_path / str(count)).write_text("x")
+        assert len(dataset) == sum(1 for _ in dataset) == count
 
 
 def test_a_state_is_refused_by_other_ranks():

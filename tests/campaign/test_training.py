@@ -24,7 +24,8 @@ MORE = {
     "lightning": [
         {"workers": 0, "kill_at": 3},
         {"persistent": True, "kill_at": 3},
-        {"save_every": None, "kill_at": 8},
+        {"save_every": None, "kill_at": 8, "bare": True},
+        {"reload": 1, "kill_at": 3, "bare": True},
         {"save_every": None, "workers": 0, "kill_at": 7},
         {"save_every": None, "persistent": True, "kill_at": 6},
         {"save_every": 6, "kill_at": 7},

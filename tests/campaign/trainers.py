@@ -97,6 +97,14 @@ def with_lightning():
                 super().__init__()
                 self.layer = torch.nn.Linear(1, 1)
 
+            def train_dataloader(self):
+                return (StatefulDataLoader if job.get("bare") else Loader)(
+                    dataset_of(folder, job),
+                    batch_size=BATCH,
+                    num_workers=job["workers"],
+                    persistent_workers=job.get("persistent", False),
+                )
+
             def on_train_batch_start(self, batch, number):
                 if not resumes:
                     kill_after(job, self.global_step)
@@ -115,17 +123,12 @@ def with_lightning():
             strategy="ddp",
             max_epochs=EPOCHS,
             callbacks=[saver],
+            reload_dataloaders_every_n_epochs=job.get("reload", 0),
             logger=False,
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        loader = (StatefulDataLoader if job.get("bare") else Loader)(
-            dataset_of(folder, job),
-            batch_size=BATCH,
-            num_workers=job["workers"],
-            persistent_workers=job.get("persistent", False),
-        )
-        trainer.fit(Model(), loader, ckpt_path=folder / "latest.ckpt" if resumes else None)
+        trainer.fit(Model(), ckpt_path=folder / "latest.ckpt" if resumes else None)
 
     return train
 

@@ -87,7 +87,12 @@ class Source(NamedTuple):
         if self.seed is None or not epoch:
             return self
         salt = hashlib.blake2b(f"{self.seed} {epoch}".encode(), digest_size=8)
-        return self._replace(open=partial(self.open, seed=int.from_bytes(salt.digest())))  # type: ignore[call-arg]
+        return self.with_seed(int.from_bytes(salt.digest()))
+
+    def with_seed(self, seed: int | None) -> Source:
+        """Another order for a shuffled source. Any other stays as it is."""
+        opener: Callable[..., Feed] = self.open
+        return self if self.seed is None else self._replace(open=partial(opener, seed=seed))
 
     def on_host(self) -> Source:
         """The same items in host memory."""

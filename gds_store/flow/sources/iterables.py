@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import os
-from collections.abc import Collection, Generator, Iterable
+from collections.abc import Collection, Generator, Iterable, Sized
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,8 @@ class Opener:
     @property
     def is_counted(self) -> bool:
         """The length of what can only be iterated, such as a DataLoader, may be a guess."""
-        return isinstance(self._iterable, Collection)
+        is_indexed = isinstance(self._iterable, Sized) and hasattr(self._iterable, "__getitem__")
+        return is_indexed or isinstance(self._iterable, Collection)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_iterable": _in_order(self._iterable)}
@@ -70,7 +72,7 @@ def _described(value: object, depth: int = 3) -> object:
         return value.shape, value.dtype.str, value.flat[:: value.size // 256 + 1].tobytes()
     if depth and isinstance(value, list | tuple | dict):
         members = value.items() if isinstance(value, dict) else value
-        return [_described(member, depth - 1) for member in members]
+        return len(value), [_described(one, depth - 1) for one in itertools.islice(members, 16)]
     return type(value).__name__
 
 
@@ -96,7 +98,10 @@ class _IterableFeed(Feed):
             return None
 
     def identity(self) -> object:
-        return self.total(slice(None)), _described(self._iterable)
+        is_plain, digest = isinstance(self._iterable, list | tuple | dict), hashlib.sha256()
+        for value in self._iterable if is_plain else [self._iterable]:
+            digest.update(ascii(_described(value)).encode())
+        return self.total(slice(None)), digest.digest()
 
     def label(self, number: int) -> str:
         return f"item {number} of from_iter"

@@ -1,0 +1,63 @@
+"""What a dataset must know of the loaders and trainers above it, and they do not tell it.
+
+It is read from the call stack, which a forked worker inherits. tests/campaign/test_training.py
+holds each of these to the real library.
+"""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
+
+
+class Batching(NamedTuple):
+    """How a DataLoader makes batches. Each worker ends with a short batch of its own."""
+
+    workers: int = 1
+    size: int = 1
+    drops_last: bool = False
+
+    def rounded(self, items: int) -> int:
+        """One worker's items, as whole batches."""
+        return items - items % self.size if self.drops_last else items + -items % self.size
+
+
+def batching_of_loader() -> Batching:
+    """That of the DataLoader with several workers that is asking for a length, if one is."""
+    processes = 1
+    for caller in _callers(("torch.utils.data.dataloader", "accelerate.data_loader"), "__len__"):
+        if type(caller).__name__ == "IterableDatasetShard":
+            processes = caller.num_processes
+        elif isinstance(caller, DataLoader) and caller.num_workers > 1:
+            size = (caller.batch_size or 1) * processes
+            return Batching(caller.num_workers, size, caller.drop_last)
+    return Batching()
+
+
+def batch_of_loader() -> int:
+    """The batch size of the DataLoader that is beginning a loop, or else 1."""
+    modules = "torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader"
+    loaders = (caller for caller in _callers(modules) if isinstance(caller, DataLoader))
+    return next((loader.batch_size or 1 for loader in loaders), 1)
+
+
+def is_prepared_by_accelerate() -> bool:
+    return any(True for _ in _callers(("accelerate.data_loader",)))
+
+
+def epoch_of_lightning() -> int | None:
+    """The epoch for which Lightning is setting up its loader. It tells only samplers."""
+    modules = "lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop"
+    loops = _callers(modules, "setup_data")
+    return next((loop.epoch_progress.current.processed for loop in loops), None)
+
+
+def _callers(modules: tuple[str, ...], method: str | None = None) -> Iterator[Any]:
+    """The objects of these modules whose methods are running, the innermost first."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__") in modules and method in (None, frame.f_code.co_name):
+            yield frame.f_locals.get("self")
