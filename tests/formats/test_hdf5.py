@@ -115,7 +115,8 @@ def test_other_kinds_of_dataset(tmp_path):
         for name in (names := list(file)):
             assert file[name][...].size
         expected = {name: file[name][...] for name in names}
-        file["nothing"], file["group/refs"] = h5py.Empty("f4"), [file["one"].ref]
+        file["nothing"] = h5py.Empty("f4")
+        file.create_dataset("group/refs", (1,), h5py.ref_dtype)[0] = file["one"].ref
         file["loop"] = h5py.SoftLink("/loop")
     for name, values in expected.items():
         assert_same(gs.open_array(path, name=name, device="cpu")[...], values)
