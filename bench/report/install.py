@@ -22,13 +22,10 @@ NEEDED = (
     *("cloudpickle", "fsspec", "ml_dtypes", "numpy", "opendal", "pycurl", "rich", "typer"),
     *("xxhash", "cupy", "kvikio", "safetensors", "hypothesis", "pytest", "pytest_timeout", "xdist"),
 )
-# The checkout would shadow a plain install, so it is an editable one. Python reads no .pth file on
-# PYTHONPATH, and would not import the finder again if it had one of another editable install.
-# The simulator's hook must stay ahead of that finder.
+# The checkout would shadow a plain install, so it is an editable one. Its finder comes from a .pth
+# file, and Python reads none on PYTHONPATH. The simulator's hook must stay ahead of that finder.
 _SITECUSTOMIZE = """\
 import site, sys
-for name in {finders!r}:
-    sys.modules.pop(name, None)
 site.addsitedir({site!r})
 sys.meta_path.sort(key=lambda finder: not finder.__module__.startswith("simgpu"))
 """
@@ -67,10 +64,8 @@ def install(folder: Path, site: Path) -> None:
             f"Neither {sys.executable} nor {folder} has {', '.join(missing)}. {gather}, "
             "add any wheel that is still missing, and bring that folder."
         )
-    before = set(site.glob("*.py"))
     _pip(site, "--editable", REPOSITORY, failure="The core does not build.")
-    finders = [path.stem for path in set(site.glob("*.py")) - before]
-    (site / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(finders=finders, site=str(site)))
+    (site / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(site=str(site)))
     stamp.write_text(fingerprint)
     return None
 

@@ -36,6 +36,7 @@ def stages(data: Path, jobs: int, shrink: int) -> dict[str, list[Step]]:
         options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-p", "tests.gpu.recorder"]
         return Step(name, share, ["-m", "pytest", *options, *arguments])
 
+    # Even one worker of xdist's is worth having: if it crashes, that test fails and the rest go on.
     side_by_side = f"-n{jobs}", "--continue-on-collection-errors", "--timeout=90"
     # A rehearsal spares itself the demo's half gigabyte.
     demo = ["examples/round_trip.py", *(["README.md"] if shrink > 1 else [])]
@@ -54,7 +55,7 @@ def stages(data: Path, jobs: int, shrink: int) -> dict[str, list[Step]]:
         ],
         "tests": [
             machine,
-            *(tests(name, 0.2, f"tests/gpu/test_{name}.py") for name in GPU_TESTS),
+            *(tests(name, 0.2, "-n1", f"tests/gpu/test_{name}.py") for name in GPU_TESTS),
             tests("device", 0.4, *side_by_side, *DEVICE_TESTS),
             tests("rest", 1.0, *side_by_side, *(f"--ignore={p}" for p in DEVICE_TESTS + _LEFT_OUT)),
         ],

@@ -74,7 +74,7 @@ def test_a_checkpoint(tmp_path, torch, device, weights, writer, reader):
     if "background" in writer:
         dcp.async_save(state, storage_writer=storage).result()
     else:
-        dcp.save(state, storage_writer=storage)
+        dcp.save(weights if writer == "stock" else state, storage_writer=storage)
     loaded = {name: torch.zeros_like(value).to(device) for name, value in weights.items()}
     storage = (dcp.FileSystemReader if reader == "stock" else CheckpointReader)(tmp_path)
     dcp.load(loaded, storage_reader=storage)

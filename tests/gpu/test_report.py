@@ -4,6 +4,7 @@ import math
 import os
 import subprocess
 import sys
+import sysconfig
 import time
 import tomllib
 import zipfile
@@ -16,6 +17,7 @@ from bench import records
 from bench.descent import descend
 from bench.report import install, processes, stages, summary, wheels
 from bench.report.__main__ import Report
+from gds_store import _core
 from tests.support import REPOSITORY, optional, python, python_command
 
 
@@ -199,8 +201,16 @@ def test_a_short_rehearsal(tmp_path, simgpu):
     chosen = "races tests.jax models sweep"
     variables = folders | {"DISK": tmp_path, "STAGES": chosen, "SHRINK": 1024}
     variables |= {"PYTHON": sys.executable, "SIMULATOR": ""}
-    # The core is not compiled again: the one under test serves.
-    environment = os.environ | {"SKBUILD_WHEEL_CMAKE": "false", "PYTEST_ADDOPTS": "-k int8"}
+    # To spare the compiler, the build takes the core that is under test.
+    core = f"_core{sysconfig.get_config_var('EXT_SUFFIX')}"
+    (tmp_path / "wheels/CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.20)\nproject(core NONE)\n"
+        f'install(FILES "{Path(_core.__file__).resolve()}" DESTINATION gds_store RENAME {core})\n'
+    )
+    environment = os.environ | {
+        "SKBUILD_CMAKE_SOURCE_DIR": str(tmp_path / "wheels"),
+        "PYTEST_ADDOPTS": "-k int8",
+    }
     command = ["make", "gpu-report", *(f"{name}={value}" for name, value in variables.items())]
     result = subprocess.run(
         command, cwd=REPOSITORY, env=environment, capture_output=True, text=True
@@ -218,6 +228,7 @@ def test_a_short_rehearsal(tmp_path, simgpu):
     assert "The best are `piece_bytes=" in text
     assert "Not swept" not in text
     assert "The copy is identical." in logs["races.log"]
+    assert f"The core is {folders['SCRATCH']}/site/gds_store/{core}" in logs["races.log"]
     assert "is current" in logs["sweep.log"]
     assert (folders["SCRATCH"] / "site/sample.py").exists()
     assert sorted(os.listdir(tmp_path)) == ["report", "scratch", "wheels"]
