@@ -2,6 +2,7 @@
 
 An array lies in one of the two memory tiers at most, and sinks from the GPU to the host. With a
 disk, every array is written there at once, and its copy in memory holds only while its file does.
+One that does not fit the disk gets a small file to stand in for it.
 """
 
 from __future__ import annotations
@@ -245,7 +246,9 @@ class TensorCache:
         for put, source, entry in zip(puts, sources, entries, strict=True):
             if copies.nbytes + source.nbytes > self._pending_bytes:
                 copies.finish()
-            if block := self._reserve(source.nbytes, source.gpu):
+            # Without a file, no other process could tell this one of a deletion.
+            block = self._reserve(source.nbytes, source.gpu) if entry or not disk else None
+            if block:
                 copies.add(source, block.memory())
                 block.tag = put.description, entry
             copies.then(partial(self._place, put.key, block))
@@ -274,7 +277,7 @@ class TensorCache:
         tiers = self._tiers
         with lock:
             block = tiers.host.use(key) or tiers.device.use(key)
-        if block and tiers.disk and not _is_current(tiers.disk, key, block):
+        if block and tiers.disk and not _is_current(tiers.disk, block):
             _tier_of(tiers, block).discard(key, block)
             block = None
         if not block:
@@ -299,7 +302,8 @@ class TensorCache:
             return None
         with closing(file):
             if not (description := tensors.read_description(file)):
-                disk.drop(entry)
+                if not tensors.is_stand_in(file):
+                    disk.drop(entry)
                 return None
             target = Target(description, out, device)
             span = Ranges.one(0, target.memory.nbytes)
@@ -360,17 +364,19 @@ def _write(disk: DiskTier, puts: Sequence[_Put], sources: Sequence[Memory]) -> l
             copy(source, host_memory(view := host.empty(source.nbytes).data))
         items.append((tensors.disk_name(put.key), 0, [view, put.description.trailer()]))
     entries = disk.store(items)
+    if unfit := [index for index, entry in enumerate(entries) if not entry]:
+        stand_ins = disk.store([(items[index][0], 0, [tensors.stand_in()]) for index in unfit])
+        for index, entry in zip(unfit, stand_ins, strict=True):
+            entries[index] = entry
     if outdated := [item[0] for item, entry in zip(items, entries, strict=True) if not entry]:
         with Operation("put", disk.folder.path):
             disk.remove(outdated)
     return entries
 
 
-def _is_current(disk: DiskTier, key: Key, block: Block) -> bool:
+def _is_current(disk: DiskTier, block: Block) -> bool:
     """Whether the disk still agrees with a copy in memory. If so, it learns of the use."""
     description, entry = block.tag
-    if entry is None:
-        return not disk.find(tensors.disk_name(key))
     if not disk.has(entry):
         return False
     if disk.note_use([entry]):

@@ -322,12 +322,33 @@ def test_another_process_replaces_and_deletes_what_memory_holds(tmp_path):
     assert (cache.stats().host.hits, cache.stats().disk.hits) == (1, 1)
 
 
+@pytest.mark.parametrize("change", ["delete", "put"])
+def test_an_array_too_large_for_the_disk_is_still_changed_by_others(tmp_path, change):
+    ours, theirs = (on_disk(tmp_path, host_bytes=16 * MIB, disk_bytes=MIB) for _ in range(2))
+    ours.put("k", filled(1, 2 * MIB))
+    assert theirs.get("k") is None
+    assert (ours.get("k") == 1).all()
+    theirs.delete("k") if change == "delete" else theirs.put("k", filled(2, 2 * MIB))
+    assert ours.get("k") is None
+
+
+def test_few_descriptors_lose_no_array(tmp_path):
+    code = """
+        import resource, sys, numpy as np, gds_store as gs
+        cache = gs.TensorCache(disk=sys.argv[1], disk_bytes=1 << 26)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (24, 24))
+        cache.put_many(arrays := {str(i): np.array(i) for i in range(100)})
+        print(sum(cache.get_many(arrays)))
+    """
+    assert python(code, tmp_path) == str(sum(range(100)))
+
+
 def put_on_a_full_disk(folder):
     cache = on_disk(Path(folder), host_bytes=8 * MIB)
     cache.put("k", filled(1))
     with intercepted(WRITES, lambda fd: errno.ENOSPC):
         cache.put("k", filled(2))
-    assert (cache.get("k") == 2).all()
+    assert cache.get("k") is None
 
 
 def test_a_full_disk_leaves_no_old_value(tmp_path, shimmed):

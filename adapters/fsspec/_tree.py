@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -136,5 +137,10 @@ class Tree(ChainedFileSystem):  # type: ignore[misc]
     def _type(self, path: Any, **options: Any) -> str | None:
         try:
             return str(self.info(path, **options)["type"])
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        except OSError as error:
+            if (
+                isinstance(error, FileNotFoundError | NotADirectoryError)
+                or error.errno == errno.ELOOP
+            ):
+                return None
+            raise

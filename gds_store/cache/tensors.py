@@ -16,6 +16,7 @@ from gds_store.memory.borrow import is_instance
 
 _LENGTH_BYTES = 4
 _LONGEST_KEY = 64
+_NONCE_BYTES = 16
 
 # The index of a GPU means nothing to another process.
 _PROCESS = os.urandom(8).hex()
@@ -57,6 +58,15 @@ def read_description(file: core.File) -> Description | None:
     if device != "cpu" and process != _process():
         device = "auto"
     return Description(layout, framework, device) if layout.nbytes == start else None
+
+
+def stand_in() -> memoryview:
+    """The file of an array that only its writer's memory holds. No two are alike."""
+    return memoryview(os.urandom(_NONCE_BYTES) + bytes(_LENGTH_BYTES))
+
+
+def is_stand_in(file: core.File) -> bool:
+    return file.size == _NONCE_BYTES + _LENGTH_BYTES  # Any description is longer.
 
 
 def memory_key(key: str) -> Key:

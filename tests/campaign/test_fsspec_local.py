@@ -20,11 +20,14 @@ class Reference(LocalFileSystem):
     """`LocalFileSystem` with the differences that the manual lists."""
 
     def _open(self, path, mode="rb", **options):
-        if "w" in mode and self.islink(path) and options.get("autocommit", True):
+        replaces_link, at_once = "w" in mode and self.islink(path), options.get("autocommit", True)
+        if replaces_link and at_once:
             self.rm_file(path)
-        elif self.isdir(path):  # A transaction would move its temporary file in there.
+        elif self.isdir(path) and not replaces_link:  # A transaction would move its file in there.
             raise IsADirectoryError(path)
         file = super()._open(path, mode, **options)
+        if replaces_link and not at_once:
+            file.commit = lambda commit=file.commit: (self.rm_file(path), commit())
         file.seek(0, os.SEEK_END * ("a" in mode))
         return file
 
@@ -188,7 +191,7 @@ class Calls:
             steps += [("tell",)]
             if "a" not in mode:
                 steps += [("seek", self.pick([0, 5, 20])), ("seek", 0, 2), ("truncate", 7)]
-            if "+" in mode:
+            if "+" in mode and "b" in mode:  # Python's own text file reads past unflushed writes.
                 steps += [("read", 4), ("readline",)]
         return [self.path(), mode, self.draw.choices(steps, k=5)], options
 
