@@ -71,7 +71,7 @@ private:
   RingSettings settings_;
   int numa_node_;
   std::size_t slot_bytes_;
-  Threads *threads_;
+  Threads *threads_ = nullptr;
   // Those to the GPU, those from it, and the one for small transfers.
   std::vector<Stream> streams_;
   std::atomic<std::size_t> turn_ = 0;

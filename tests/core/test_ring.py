@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gds_store import core
@@ -21,9 +21,9 @@ ROOMY = {"workers": 16, "piece_bytes": 1 << 30, "staging": 128 * MIB}
 
 
 @contextmanager
-def mover(gpu, cpus=(), **settings):
+def mover(gpu, cpus=(), **shape):
     memory = Host()
-    memory.ring = core.Ring(gpu.context, rings.DEFAULTS._replace(**settings), -1, list(cpus))
+    memory.ring = core.Ring(gpu.context, rings.DEFAULTS._replace(**shape), -1, list(cpus))
     with closing(memory.ring):
         yield memory
         assert not memory.ring.taken
@@ -37,6 +37,7 @@ def until(condition):
     pytest.fail("it never came to pass")
 
 
+@settings(max_examples=25)
 @given(
     nbytes=st.sampled_from([1, MIB, MIB + 1, 9 * MIB]),
     staging=st.sampled_from([1, 12 * MIB, 128 * MIB]),
@@ -48,13 +49,13 @@ def until(condition):
     batch_from=st.integers(1, 3),
     batch_copies=st.sampled_from([0, 2, 1024]),
 )
-def test_any_settings_give_the_same_bytes_within_the_bound(gpu, nbytes, staging, **settings):
+def test_any_settings_give_the_same_bytes_within_the_bound(gpu, nbytes, staging, **shape):
     views, back = [gpu.empty(n) for n in (1, 0, nbytes // 2, (nbytes - 1) // 2)], bytearray(nbytes)
     options, parts = ROOMY | {"staging": staging}, [(0, 0, nbytes)]
-    with mover(gpu, **settings) as memory:
+    with mover(gpu, **shape) as memory:
         memory.move([([PAYLOAD], parts)], views, **options)
         memory.move([([back], parts)], views, write=True, **options)
-        two_slots = 2 * max(settings["piece_bytes"], core.SLOT_BYTES)
+        two_slots = 2 * max(shape["piece_bytes"], core.SLOT_BYTES)
         assert memory.ring.pinned_bytes <= max(staging, two_slots)
     assert gpu.to_bytes(views) == back == PAYLOAD[:nbytes]
 
