@@ -21,8 +21,7 @@ bool takes_batches() {
 
 Ring::Ring(Context context, const RingSettings &settings, int numa_node, std::vector<int> cpus)
     : context_(context), settings_(settings), numa_node_(numa_node),
-      slot_bytes_(std::max(kSlotBytes, settings.piece_bytes)), threads_(nullptr),
-      streams_(2 * settings.streams + 1) {
+      slot_bytes_(std::max(kSlotBytes, settings.piece_bytes)), streams_(2 * settings.streams + 1) {
   if (!settings.piece_bytes || !settings.streams || !settings.workers || !settings.lanes ||
       settings.lanes > kMostLanes || within_page(settings.piece_bytes))
     throw std::invalid_argument(
