@@ -8,7 +8,6 @@ one by one.
 from __future__ import annotations
 
 import math
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
@@ -17,7 +16,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from gds_store import system
-from gds_store.errors import FormatError, GdsUnavailable
+from gds_store.errors import GdsUnavailable
+from gds_store.formats import checksums
 from gds_store.formats.catalog import Entry
 from gds_store.formats.places import Place
 from gds_store.formats.selection import Axis, Selection, offsets_of, select, strides_of
@@ -95,7 +95,7 @@ class _Later:
 
     def __init__(self) -> None:
         self._staged: list[Read] = []
-        self._checked: list[Read] = []
+        self._checked: list[tuple[Entry, Memory | None]] = []
 
     def transfers(self, reads: Iterable[Read]) -> list[_Transfer]:
         """Those of the reads that go straight into place. It keeps the others."""
@@ -105,15 +105,17 @@ class _Later:
                 continue
             if runs := _direct(read):
                 direct.setdefault(read.entry.file, []).append(runs)
-                stored = read.entry.stored
-                if stored.checksum and runs.run_bytes == stored.nbytes:
-                    self._checked.append(read)
             elif _needs_gds(read):
                 raise GdsUnavailable(
                     f"{_detour(read)}, so cuFile cannot read it", fix='Use gds="auto".'
                 )
             else:
                 self._staged.append(read)
+            stored = read.entry.stored
+            if stored.checksum and (read.selection or stored).nbytes >= stored.nbytes:
+                is_as_stored = runs and runs.run_bytes == stored.nbytes
+                memory = borrow(read.place.flat, writable=False) if is_as_stored else None
+                self._checked.append((read.entry, memory))
         return [
             (file, group, _memory_of([runs.place for runs in group]))
             for file, all_runs in direct.items()
@@ -123,7 +125,8 @@ class _Later:
     def carry_out(self) -> None:
         if self._staged:
             _stage(self._staged)
-        for_each(_verify, self._checked, min(len(self._checked), system.cores()))
+        workers = min(len(self._checked), system.cores())
+        for_each(lambda checked: checksums.verify(*checked), self._checked, workers)
 
 
 def _at_once(transfers: list[_Transfer]) -> int:
@@ -148,16 +151,6 @@ def _memory_of(places: list[Place]) -> Memory:
     if any(isinstance(flat, Memory) for flat in flats):
         return joined([borrow(flat, writable=True) for flat in flats])
     return borrow(flats, writable=True)
-
-
-def _verify(read: Read) -> None:
-    """On a GPU it would take a copy back, so there it is left out."""
-    (file, stored, _), _, place = read
-    if stored.checksum and device_of(place.flat) == "cpu":
-        view: Any = borrow(place.flat, writable=False).regions[0].views[0]
-        if zlib.crc32(view, stored.checksum[0]) != stored.checksum[1]:
-            cause = "a member's bytes do not match its CRC"
-            raise FormatError(cause, fix="Download or copy it again.", path=file.path)
 
 
 def _needs_gds(read: Read) -> bool:

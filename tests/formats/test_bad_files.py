@@ -104,6 +104,8 @@ BAD = [
 @pytest.mark.parametrize(("cause", "payload"), BAD, ids=[cause for cause, _ in BAD])
 def test_the_cause_is_named_and_nothing_large_is_allocated(cause, payload):
     location, load = in_memory(payload), gs.load  # Importing it would count.
+    if "loader" in cause:
+        support.optional("torch")  # Its import would count.
     tracemalloc.start()
     try:
         with pytest.raises(gs.FormatError, match=cause) as raised:
