@@ -2,6 +2,7 @@
 # make test        set up, then check format, lint and types, and run every test
 # make sanitize    the core's tests under ASan with UBSan, and under TSan; a part of make test
 # make test-vllm   load models by the real vLLM, in an environment of its own
+# make test-torch-cuda  run PyTorch's CUDA build on the simulated GPU
 # make test-oldest run the tests of other libraries on their oldest releases; a part of make test
 # make gpu-wheels  gather what a machine with PyTorch and a GPU, but no network, lacks
 # make gpu-report  race and test on a GPU, in STAGES, into a folder; see docs/gpu-report.md
@@ -49,8 +50,8 @@ SIMULATOR := $(if $(GPU),,tests/simgpu/run --gds)
 SHRINK ?= $(if $(GPU),1,256)
 CORE := $(VENV)/.core$(GPU)
 
-.PHONY: demo test test-oldest test-vllm check sanitize seaweedfs gpu-wheels gpu-report bench \
-	campaign wheel installs docs
+.PHONY: demo test test-oldest test-torch-cuda test-vllm check sanitize seaweedfs gpu-wheels \
+	gpu-report bench campaign wheel installs docs
 
 demo: $(VENV)/.demo$(GPU)
 	$(BIN)/python examples/round_trip.py
@@ -64,6 +65,11 @@ test: check docs sanitize seaweedfs
 
 test-oldest:
 	$(IN_VENV) tests/oldest/run
+
+test-torch-cuda: $(CORE)
+	$(IN_VENV) tests/simgpu/run-with-torch python -m pytest -q -n $(JOBS) -k 'not cpu' \
+		--ignore tests/gpu/test_report.py tests/gpu tests/memory/test_pytorch_on_a_gpu.py \
+		tests/memory/test_allocators.py tests/formats/test_groups.py
 
 test-vllm: BIN := $(abspath $(VENV))/vllm/bin
 test-vllm:

@@ -2,9 +2,11 @@
 
 import ctypes
 import json
+import os
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.support import optional, python
 
@@ -28,6 +30,11 @@ def assert_same(found, expected, device):
     else:
         assert (found.device.type, found.dtype) == (device, expected.dtype)
         assert optional("torch").equal(found.cpu(), expected)
+
+
+def needs_a_card(device, what):
+    if device == "cuda" and "SIMGPU_TORCH" in os.environ:
+        pytest.skip(f"the simulated GPU has no {what}")
 
 
 def hold_up(device, seconds=0.2):

@@ -3,7 +3,7 @@
 import pytest
 
 import gds_store as gs
-from tests.gpu.tensors import assert_same, random
+from tests.gpu.tensors import assert_same, needs_a_card, random
 from tests.support import optional
 
 pytestmark = pytest.mark.gpu
@@ -43,6 +43,8 @@ def test_load_takes_slices_of_a_sharded_model(tmp_path, device):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_from_pretrained(tmp_path, torch, device, dtype):
+    if dtype != "float32":
+        needs_a_card(device, "kernels of PyTorch's, to cast with")
     transformers = optional("transformers")
     from gds_store.adapters.transformers import from_pretrained
 
@@ -53,7 +55,8 @@ def test_from_pretrained(tmp_path, torch, device, dtype):
     torch.manual_seed(0)
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path, max_shard_size="150KB")
     model_class = transformers.AutoModelForCausalLM
-    ours = from_pretrained(model_class, tmp_path, dtype=dtype, device=device)
+    # On a GPU, transformers would otherwise fetch kernels from the Hub.
+    ours = from_pretrained(model_class, tmp_path, dtype=dtype, device=device, use_kernels=False)
     theirs = model_class.from_pretrained(tmp_path, dtype=dtype)
     assert_same(ours.state_dict(), theirs.state_dict(), device)
     assert ours.lm_head.weight is ours.model.embed_tokens.weight

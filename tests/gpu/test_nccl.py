@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import gds_store as gs
-from tests.gpu.tensors import assert_same, in_new_process, random
+from tests.gpu.tensors import assert_same, in_new_process, needs_a_card, random
 from tests.support import optional
 
 pytestmark = pytest.mark.gpu
@@ -51,5 +51,6 @@ def load_as_a_group(folder, device):
 
 
 def test_loads_and_checkpoints_in_a_group(tmp_path, device):
+    needs_a_card(device, "NCCL")
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     in_new_process(load_as_a_group, tmp_path, device, **loopback)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from tests.gpu.tensors import assert_same, floats, in_new_process, random
+from tests.gpu.tensors import assert_same, floats, in_new_process, needs_a_card, random
 from tests.support import MIB, noise, optional
 
 pytestmark = pytest.mark.gpu
@@ -93,5 +93,6 @@ def use_expandable_segments(folder, device):
 
 
 def test_expandable_segments(tmp_path, device):
+    needs_a_card(device, "mapped memory")
     setting = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     in_new_process(use_expandable_segments, tmp_path, device, **setting)

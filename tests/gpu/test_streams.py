@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from tests.gpu.tensors import assert_same, floats, hold_up, random
+from tests.gpu.tensors import assert_same, floats, hold_up, needs_a_card, random
 
 pytestmark = pytest.mark.gpu
 
@@ -76,6 +76,8 @@ def test_a_new_tensor_waits_for_the_last_user_of_its_block(
 
 @pytest.mark.parametrize("operation", ["copy_", "add_"])
 def test_a_kernel_may_work_in_place_with_pytorch(torch, device, streams, operation):
+    if operation == "add_":
+        needs_a_card(device, "kernels of PyTorch's")
     sevens = torch.full((4, 1000), 7.0).to(device)
     streams.synchronize()
 
