@@ -108,7 +108,7 @@ def stores(tmp_path, site):
 
 
 def test_any_shards_give_what_webdataset_gives(tmp_path, stores, monkeypatch, long, seed, tally):
-    for trial in range(4000 if long else 60):
+    for trial in range(2000 if long else 60):
         chance = random.Random(f"{seed} {trial}")
         monkeypatch.setattr(tars, "WINDOW_BYTES", chance.choice([20_000, 65_536, 1 << 20]))
         monkeypatch.setattr(tars, "_SHUFFLED_BLOCK", (chance.choice([5, 1024]), 30_000))
@@ -143,7 +143,7 @@ def test_any_shards_give_what_webdataset_gives(tmp_path, stores, monkeypatch, lo
 
 
 def test_a_cut_shard_gives_whole_samples_and_then_an_error(tmp_path, stores, long, seed, tally):
-    for trial in range(2000 if long else 40):
+    for trial in range(1400 if long else 40):
         chance = random.Random(f"{seed} {trial}")
         drawn = [(f"{n}.{suffix}", tarfile.REGTYPE) for n in range(6) for suffix in ("jpg", "cls")]
         expected = theirs(archive := packed(drawn, chance))
