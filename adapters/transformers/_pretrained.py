@@ -5,7 +5,6 @@ from __future__ import annotations
 import posixpath
 import re
 import tempfile
-import warnings
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
@@ -101,8 +100,10 @@ def _meant(store: Store, found: str, config: Any) -> str | None:
     for extra in ("adapter_config.json", *getattr(type(config), "extra_files", ())):
         with suppress(PermissionDenied):
             if store.exists(posixpath.join(folder, extra)):
-                message = f"{extra} is not applied; to say so, name the file of weights in the URL"
-                warnings.warn(message, stacklevel=3)
+                raise Unsupported(
+                    f"the folder has {extra}, which would not be applied",
+                    fix="For the model without it, name the file of weights in the URL.",
+                )
     if stated := getattr(config, "transformers_weights", None):
         return posixpath.join(folder, to_key(stated))
     if name in _WEIGHTS:

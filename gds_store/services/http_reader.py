@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import tempfile
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import TypeAlias
 from urllib.parse import urljoin, urlsplit
 
-from gds_store.errors import Changed, NotFound, StorageFailure, StoreError
+from gds_store.errors import Changed, NotFound, StorageFailure, StoreError, Unsupported
 from gds_store.plans import Plans, Remote, Request
 from gds_store.services import curl
 from gds_store.services.contract import Reader, by_requests
@@ -66,7 +65,7 @@ def open_link(link: Link) -> HttpReader | Downloaded:
     """A presigned URL refuses HEAD, so this asks for the first byte."""
     with curl.translating(link.host):
         with link.get(0, 1) as probe:
-            _warn_if_compressed(link, (probe.version.encoding or "").lower())
+            _refuse_compressed(link, (probe.version.encoding or "").lower())
             if probe.version.size is None and not probe.ranged:
                 return Downloaded(probe)
             if probe.end == 1 and not probe.position:
@@ -82,10 +81,12 @@ def open_link(link: Link) -> HttpReader | Downloaded:
             return HttpReader(link, whole.version, probe.ranged and bool(probe.end))
 
 
-def _warn_if_compressed(link: Link, encoding: str) -> None:
+def _refuse_compressed(link: Link, encoding: str) -> None:
     if encoding in _COMPRESSIONS and not link.path.lower().endswith(_COMPRESSED_SUFFIXES):
-        text = f"{link.host} sends Content-Encoding: {encoding}, and the bytes are not decoded"
-        warnings.warn(text, RuntimeWarning, stacklevel=2)
+        raise Unsupported(
+            f"{link.host} sends Content-Encoding: {encoding}, so its bytes are not the file's",
+            fix="Have the server send the file as it is, or download it with curl --compressed.",
+        )
 
 
 class HttpReader(Reader):

@@ -194,8 +194,10 @@ def test_code_adapters_and_damaged_settings_are_told_of(tmp_path):
     with pytest.raises(gs.Unsupported, match="code of its own"):
         from_pretrained(auto, tmp_path, trust_remote_code=True)
     (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.warns(UserWarning, match=r"adapter_config\.json is not applied"):
+    with pytest.raises(gs.Unsupported, match=r"adapter_config\.json, which would not be applied"):
         from_pretrained(auto, tmp_path)
+    assert from_pretrained(auto, next(tmp_path.glob("model.safetensors*"))).config.auto_map
+    (tmp_path / "adapter_config.json").unlink()
     (path := tmp_path / "generation_config.json").write_text("{")
     with pytest.raises(gs.FormatError, match=str(path)):
         from_pretrained(auto, tmp_path)

@@ -69,7 +69,7 @@ def test_compression_that_the_name_hides_is_told(store, site, tmp_path):
     (tmp_path / "a.gz").write_bytes(b"abc")
     altered(site, lambda r: with_headers(r, {"Content-Encoding": "gzip"}))
     assert store.read("a.gz").tobytes() == b"abc"
-    with pytest.warns(RuntimeWarning, match="not decoded"):
+    with pytest.raises(gs.Unsupported, match="Content-Encoding: gzip"):
         store.read("blob")
 
 

@@ -56,8 +56,8 @@ class FileReader(Reader):
         now = os.fstat(self.file.fd)
         if (now.st_ctime_ns, now.st_size) != (stamp, self.size):
             return None
-        # Nothing is ever written back there, so a mapping's writes never change the times again.
-        if leases.is_in_memory(self.file.fd) and leases.has_writer(self.file.fd):
+        # Nothing is ever written back there, so a mapping's writes need not change the times.
+        if leases.is_in_memory(self.file.fd):
             return None
         self._unsynced = True
         return f"{now.st_ino}-{now.st_mtime_ns}-{stamp}"
