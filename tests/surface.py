@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import re
+from pathlib import Path
 
 import typer
 
@@ -108,7 +109,21 @@ def commands(command, name="gds-store"):
 
 
 def lines():
-    """One for each name, with its signature or its public bases."""
+    """One for each name that the manual shows, with its signature or its public bases."""
+    return filter(is_shown, all_lines())
+
+
+def is_shown(line):
+    """The reference shows all but the stand-ins, of which their own pages name some members."""
+    name = re.match(r"[\w.-]+", line)[0]
+    if not (module := next(filter(name.startswith, STAND_INS), None)):
+        return True
+    page = Path(__file__).parents[1] / "docs" / f"{module.rpartition('.')[2]}.md"
+    words = {"GdsFileSystem", *re.findall(r"\w+", page.read_text())}
+    return words.issuperset(name.removeprefix(f"{module}.").split("."))
+
+
+def all_lines():
     things = [thing for module in MODULES + STAND_INS for thing in exports(module)]
     for name, value in [*things, *results()]:
         if isinstance(value, type) and issubclass(value, Exception):
