@@ -97,8 +97,8 @@ def _entry(catalog: Catalog, name: str | None) -> Entry:
     (entry,) = catalog.entries(names)
     if entry.compressed:
         raise Unsupported(
-            f"member {names[0]!r} is compressed, so it cannot be read in parts",
-            fix="Use load, or save it with numpy.savez.",
+            f"member {names[0]!r} is compressed or needs torch.load, so it cannot be read in parts",
+            fix="Use load, or save it with numpy.savez or as safetensors.",
         )
     return entry
 

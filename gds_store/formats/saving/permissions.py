@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gds_store.layers.layer import Layered
 from gds_store.services.contract import Service
 from gds_store.services.fs.service import FsService
-from gds_store.services.fs.writer import _inherit
+from gds_store.services.fs.writer import inherit
 from gds_store.store import Store
 
 _OWNERS_ACCESS = 0o600  # or the next save could not replace the file
@@ -23,7 +23,7 @@ class Permissions(NamedTuple):
     status: os.stat_result
 
     def give(self, fd: int) -> None:
-        _inherit(fd, self.path, self.status)
+        inherit(fd, self.path, self.status)
 
 
 def strictest(store: Store, keys: Iterable[str]) -> Permissions | None:

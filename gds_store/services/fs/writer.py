@@ -32,7 +32,7 @@ class FileWriter(Writer):
         self._draft = Draft(directories.nearest(os.path.dirname(path)))
         try:
             if old:
-                _inherit(self._draft.fd, path, old)
+                inherit(self._draft.fd, path, old)
         except BaseException:
             self.close()
             raise
@@ -43,7 +43,7 @@ class FileWriter(Writer):
     def resemble(self, path: str, source: os.stat_result, *, wholly: bool) -> None:
         """A moved file keeps its mode and owner. A new copy is no more open than its source."""
         if wholly:
-            _inherit(self._draft.fd, path, source)
+            inherit(self._draft.fd, path, source)
         elif not self._old:
             _change_mode(
                 self._draft.fd, os.fstat(self._draft.fd).st_mode & (source.st_mode | 0o700)
@@ -148,7 +148,7 @@ def _replaceable(path: str, if_not_exists: bool) -> os.stat_result | None:
     return old
 
 
-def _inherit(fd: int, path: str, old: os.stat_result) -> None:
+def inherit(fd: int, path: str, old: os.stat_result) -> None:
     """Give a draft what writing in place would have kept, as far as this user may."""
     new = os.fstat(fd)
     if (new.st_uid, new.st_gid) != (old.st_uid, old.st_gid):
