@@ -93,3 +93,15 @@ def test_a_vllm_that_does_not_fit_starts_and_says_why_if_we_are_chosen(
                 print(error)
     """
     assert words in python(code, tmp_path)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_an_old_pytorch_or_jax_is_named_and_the_file_is_not_blamed(tmp_path, monkeypatch, zipped):
+    torch, jax = optional("torch"), optional("jax")
+    torch.save({"a": torch.ones(1)}, tmp_path / "m.pt", _use_new_zipfile_serialization=zipped)
+    monkeypatch.setattr(torch, "__version__", "2.7.1")
+    monkeypatch.setattr(jax, "__version__", "0.5.3")
+    with pytest.raises(ImportError, match=r"torch 2\.8 or later, and this is torch 2\.7\.1"):
+        gs.load(tmp_path / "m.pt", device="cpu")
+    with pytest.raises(ImportError, match=r"jax 0\.6 or later"):
+        gs.Store(tmp_path, device="cpu", framework="jax").read("m.pt")

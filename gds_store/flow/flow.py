@@ -88,19 +88,21 @@ class Flow:
         *,
         chunk_bytes: int = 16 << 20,
         record_bytes: int = 1,
-        offset: int = 0,
+        offset: int | None = None,
         follow: bool = False,
     ) -> Flow:
         """One version of a file from byte `offset` on, as arrays of bytes on the store's device.
 
         Each has as many whole records as fit in `chunk_bytes`, and at least one. A run raises
-        `FormatError` at once if the file ends in part of a record.
+        `FormatError` at once if the file ends in part of a record, or if it has a known header,
+        as .npy has, and no `offset` says where records of several bytes begin.
 
         With `follow` it waits for the rest of that record and for more, as `tail -f` does, and
         raises `Changed` if the file is cut or replaced.
         """
         sizes = positive("chunk_bytes", chunk_bytes), positive("record_bytes", record_bytes)
-        opener = chunks.opener(url, *sizes, natural("offset", offset), follow)
+        start = None if offset is None else natural("offset", offset)
+        opener = chunks.opener(url, *sizes, start, follow)
         return Flow(Source("from_chunks", opener, is_counted=not follow))
 
     @staticmethod
@@ -242,6 +244,9 @@ class Flow:
 
         It holds the items' bytes in C order, with no header. An item is an array, bytes, or a list
         or tuple of them.
+
+        Raises:
+            FormatError: The suffix names a format, and the bytes do not begin as that format.
         """
         return self._run("write", progress, on_report).drain(partial(sinks.write, *locate(url)))
 

@@ -43,6 +43,7 @@ def is_legacy(file: OpenVersion) -> bool:
 
 def read_header(archive: Archive) -> Header:
     """Nested names are joined by dots. What is no tensor becomes the metadata."""
+    torch_load.check_release()
     infos = {info.filename: info for info in archive.infos}
     root = next(filter(_PICKLE, infos)).removesuffix("data.pkl")
     if f"{root}constants.pkl" in infos:
@@ -60,6 +61,7 @@ def read_header(archive: Archive) -> Header:
 
 def read_legacy_header(file: OpenVersion) -> Header:
     """That format says nowhere where tensors lie."""
+    torch_load.check_release()
     return _loaded(file, 0, file.size, min(file.size, MAX_HEADER_BYTES))
 
 

@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, Self
 
+from gds_store import extras
 from gds_store.errors import FormatError, StoreError
 from gds_store.formats.cursor import Cursor
 from gds_store.formats.headers import quoted
 from gds_store.ranges import Int64s
+from gds_store.routes.choice import OnHost
 
 _REASON = re.compile(r"(?:.*WeightsUnpickler error:)?\s*(.*?)(\. |\n|$)", re.DOTALL).match
 
@@ -25,10 +27,14 @@ def pytorch() -> Any:
         raise FormatError("it is a PyTorch file", fix="Install PyTorch to read it.") from error
 
 
+def check_release() -> None:
+    extras.check_release(pytorch(), "reading a PyTorch file")
+
+
 def load(cursor: Cursor) -> Any:
     """The saved object, on the host."""
     torch, file = pytorch(), _File(cursor)
-    cursor.report_as("torch.load reads the file on the host")
+    cursor.report_as(OnHost("torch.load reads the file on the host"))
     try:
         return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
     except Exception as error:  # A damaged pickle fails in any way.

@@ -11,6 +11,7 @@ import numpy as np
 
 from gds_store import core
 from gds_store.errors import DeviceError, DeviceFull
+from gds_store.extras import check_release
 from gds_store.memory import devices, host, pytorch
 from gds_store.memory.borrow import borrow
 from gds_store.memory.copies import copy, spread
@@ -190,6 +191,7 @@ class _Jax(Allocator):
     def __init__(self, gpu: Gpu | None) -> None:
         self.gpu = gpu
         self._jax = importlib.import_module("jax")
+        check_release(self._jax, 'framework="jax"')
         version = importlib.import_module("jaxlib.version").__version_info__
         self._holds_buffers = version >= _JAXLIB_THAT_HOLDS_BUFFERS
         self._cupy = _cupy(gpu) if gpu else None

@@ -18,7 +18,7 @@ from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import Memory, host_memory
 from gds_store.paths import StrPath, to_readable_key
 from gds_store.ranges import Ranges, ranges_within
-from gds_store.routes.choice import HOST, Choice
+from gds_store.routes.choice import HOST, Choice, OnHost
 from gds_store.services.fs.reader import GROWING
 from gds_store.store.base import StoreBase
 from gds_store.store.read_ahead import ReadAhead
@@ -72,7 +72,8 @@ class RawFile(io.RawIOBase):
             self._leave()
         self.went_by_cufile |= choice.route == "cufile"
         if detour:
-            choice = Choice("bounce", detour + choice.reason.removeprefix(HOST.reason))
+            route = "host" if isinstance(detour, OnHost) else "bounce"
+            choice = Choice(route, detour + choice.reason.removeprefix(HOST.reason))
         self._engine.report(nbytes, started, choice)
         return array
 

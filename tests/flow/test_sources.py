@@ -247,3 +247,13 @@ def test_small_files_are_read_in_groups(tmp_path, monkeypatch):
     store = gs.Store(tmp_path, device="cpu")
     assert b"".join(gs.Flow.from_files((store, "*"))) == bytes(range(128))
     assert list(map(len, groups)) == [32] * 4
+
+
+def test_a_header_is_not_read_as_records(tmp_path):
+    np.save(tmp_path / "a.npy", values := np.arange(9, dtype="f4"))
+    where = gs.Store(tmp_path, device="cpu"), "a.npy"
+    with pytest.raises(gs.FormatError, match=r"a\.npy.*not raw items"):
+        gs.Flow.from_chunks(where, record_bytes=4).collect()
+    (records,) = gs.Flow.from_chunks(where, record_bytes=4, offset=128).collect()
+    (whole,) = gs.Flow.from_chunks(where).collect()
+    assert records.tobytes() == whole[128:].tobytes() == values.tobytes()

@@ -147,9 +147,10 @@ def test_torch_load_reads_other_forms_and_is_not_blamed_for_the_storage(tmp_path
 
     saved, reasons = {"x": torch.randn(MIB // 4, dtype=torch.cfloat).conj()}, []
     torch.save(saved, tmp_path / "m.pt", _use_new_zipfile_serialization=zipped)
-    store = gs.Store(tmp_path, on_transfer=lambda t: reasons.append((t.nbytes, t.reason)))
+    store = gs.Store(tmp_path, on_transfer=lambda t: reasons.append((t.nbytes, t.reason, t.route)))
     assert torch.equal(load((store, "m.pt"))["x"], saved["x"])
     assert "torch.load" in max(reasons)[1]
+    assert max(reasons)[2] == "host"
     with pytest.raises(gs.PermissionDenied):
         load((gs.Store(tmp_path, layers=[Failing()]), "m.pt"))
 

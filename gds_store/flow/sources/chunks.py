@@ -8,12 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from gds_store.errors import FormatError, OutOfRange
+from gds_store.errors import FormatError, Operation, OutOfRange
 from gds_store.flow.contract import Item
 from gds_store.flow.recycler import Recycler
 from gds_store.flow.sources.feed import Feed
 from gds_store.flow.sources.live import LogFeed
 from gds_store.flow.sources.stored import StoredFeed, StoredPart, travels
+from gds_store.formats.detection import require_raw
 from gds_store.memory.allocators import NUMPY, Array
 from gds_store.memory.arrays import Layout
 from gds_store.memory.borrow import borrow
@@ -29,34 +30,47 @@ _CHUNKS_IN_USE = 8  # beyond those in the source's queue
 
 
 def opener(
-    url: Location, chunk_bytes: int, record_bytes: int, offset: int, follow: bool
+    url: Location, chunk_bytes: int, record_bytes: int, offset: int | None, follow: bool
 ) -> Callable[[], Feed]:
     store, path = locate(url)
     name = path if isinstance(url, tuple) else redact(os.fspath(url))
     chunk_bytes = max(chunk_bytes - chunk_bytes % record_bytes, record_bytes)
-    kind = LogFeed if follow else _ChunkFeed
-    return partial(kind, store, path, name, chunk_bytes, record_bytes, offset)
+    if follow:
+        return partial(LogFeed, store, path, name, chunk_bytes, record_bytes, offset or 0)
+    return partial(_ChunkFeed, store, path, name, chunk_bytes, record_bytes, offset)
 
 
 class _ChunkFeed(StoredFeed):
     def __init__(
-        self, store: Store, path: str, name: str, chunk_bytes: int, record_bytes: int, offset: int
+        self,
+        store: Store,
+        path: str,
+        name: str,
+        chunk_bytes: int,
+        record_bytes: int,
+        offset: int | None,
     ) -> None:
         super().__init__(store)
         self._file = OpenVersion(self.store, path, lasting=True, head_bytes=0)
         self._name, self.version = name, self._file.stamp
-        self._chunk_bytes, self._offset = chunk_bytes, offset
+        self._chunk_bytes, self._offset = chunk_bytes, offset or 0
         self._recycler = Recycler(_CHUNKS_IN_USE)
         if self.allocator is NUMPY:
             self.allocator = self._recycler
-        if (left := self._file.size - offset) < 0:
+        try:
+            with Operation("from_chunks", name):
+                if offset is None and record_bytes > 1:
+                    fix = "Use open_array, or give the offset at which the records begin."
+                    require_raw(self._file.read, may_be_text=True, fix=fix)
+                if (left := self._file.size - self._offset) < 0:
+                    raise OutOfRange(f"the offset {offset} is past its {self._file.size} bytes")
+                if odd := left % record_bytes:
+                    raise FormatError(
+                        f"it ends with {odd} bytes that are no whole record of {record_bytes}"
+                    )
+        except BaseException:
             self.close()
-            cause = f"the offset {offset} is past its {self._file.size} bytes"
-            raise OutOfRange(cause, operation="from_chunks", path=name)
-        if odd := left % record_bytes:
-            self.close()
-            cause = f"it ends with {odd} bytes that are no whole record of {record_bytes}"
-            raise FormatError(cause, operation="from_chunks", path=name)
+            raise
         self.count = -(-left // chunk_bytes)
 
     def identity(self) -> object:
