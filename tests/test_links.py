@@ -6,7 +6,11 @@ import pytest
 
 from tests.support import REPOSITORY
 
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+PAGES = [
+    REPOSITORY / "README.md",
+    REPOSITORY / "CHANGELOG.md",
+    *sorted(REPOSITORY.glob("docs/*.md")),
+]
 
 
 def prose(page):
