@@ -152,7 +152,7 @@ def save(folder: Path) -> None:
 
 
 def tensor_cache(folder: Path) -> None:
-    """Blocks of 2 MiB, between the GPU and the host tier."""
+    """Blocks of 2 MiB, between the GPU and the host tier, and then the device tier."""
     array = uploaded(data := noise(shrunk(GIB)))
     count = max(data.nbytes // (2 * MIB), 4)
     blocks = {f"block {n}": row for n, row in enumerate(array.reshape(count, -1))}
@@ -186,6 +186,18 @@ def tensor_cache(folder: Path) -> None:
         }
         check = partial(holds, expected=data)
         harness.race(f"{title}, got", getters, check, rate, target="cache get")
+        harness.race(f"{title}, put into new memory", putters, was_put, rate, prepare=cache.close)
+
+    with gs.TensorCache(device_bytes=2 * data.nbytes) as cache:
+        cache.put_many(blocks)
+        getters = {f"{OURS}, TensorCache": get, "a copy on the GPU": partial(copied, array)}
+        harness.race(f"{title}, got from the device tier", getters, check, rate)
+
+
+def copied(array: Any) -> Any:
+    result = array.copy()
+    cupy.cuda.get_current_stream().synchronize()
+    return result
 
 
 def busy(folder: Path) -> None:

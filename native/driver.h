@@ -24,7 +24,8 @@ struct Driver {
   struct BatchAttributes {
     int access_order = 1; // The sources are read in the stream's order.
     int hints[4] = {};
-    unsigned flags = 1; // Leave the multiprocessors to the user's kernels.
+    // PREFER_OVERLAP_WITH_COMPUTE is reported to slow large copies within a GPU twentyfold.
+    unsigned flags = 0;
   };
 
   Library library{"libcuda.so.1"};

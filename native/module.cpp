@@ -158,6 +158,26 @@ void lend_slot(Ring &ring, nb::handle views, bool write, std::size_t staging_byt
     copy();
 }
 
+// The driver may take long to pin memory, and may wait for the GPU to unpin it.
+class PinnedWithoutGil : Immovable {
+public:
+  PinnedWithoutGil(std::uintptr_t context, std::size_t nbytes, int numa_node) {
+    PythonCaller caller;
+    caller.let_go();
+    memory_ = std::make_unique<Pinned>(handle<Context>(context), nbytes, numa_node);
+  }
+  ~PinnedWithoutGil() {
+    PythonCaller caller;
+    caller.let_go();
+    memory_.reset();
+  }
+
+  std::uintptr_t address() const { return number(memory_->address()); }
+
+private:
+  std::unique_ptr<Pinned> memory_;
+};
+
 RingSettings settings_of(nb::handle settings) {
   auto get = [&](const char *name) { return nb::cast<std::size_t>(settings.attr(name)); };
   return {.piece_bytes = get("piece_bytes"),
@@ -210,14 +230,9 @@ void bind_gpus(nb::module_ &module) {
   });
   module.def("exchange_capture_mode", exchange_capture_mode);
   module.attr("RELAXED_CAPTURE") = Driver::kCaptureRelaxed;
-  nb::class_<Pinned>(module, "Pinned")
-      .def("__init__",
-           [](Pinned *self, std::uintptr_t context, std::size_t nbytes, int numa_node) {
-             PythonCaller caller;
-             caller.let_go();
-             new (self) Pinned(handle<Context>(context), nbytes, numa_node);
-           })
-      .def_prop_ro("address", [](const Pinned &memory) { return number(memory.address()); });
+  nb::class_<PinnedWithoutGil>(module, "Pinned")
+      .def(nb::init<std::uintptr_t, std::size_t, int>())
+      .def_prop_ro("address", &PinnedWithoutGil::address);
   nb::class_<Mark>(module, "Mark")
       .def("__init__",
            [](Mark *self, std::uintptr_t context, std::uintptr_t stream) {

@@ -7,16 +7,19 @@ import functools
 import os
 import threading
 import weakref
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
+from gds_store import core
 from gds_store.cache import pinned
 from gds_store.cache.pages import BLOCK_BYTES, Pages
+from gds_store.cache.pinned import SLAB_BYTES
 from gds_store.cache.policy import PROTECTED_SHARE, Arrivals, earns_protection, slots
 from gds_store.errors import DeviceError, DeviceFull
 from gds_store.memory.allocators import reclaimers
+from gds_store.memory.copies import PINNED_FROM_BYTES
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.pools import Pool
 from gds_store.memory.regions import DeviceRegion, DeviceView, HostRegion, Memory, Region
@@ -27,8 +30,6 @@ T = TypeVar("T")
 
 # What Python needs to keep one entry. Beside a whole block it is not worth counting.
 _BOOKKEEPING_BYTES = 2048
-# Less than this gains nothing by being pinned.
-_PINNED_FROM_BYTES = 64 << 10
 
 # Keys with the same first item can be discarded together.
 Key: TypeAlias = tuple[object, ...]
@@ -49,13 +50,13 @@ class _Charge:
 class Block:
     """Memory of a tier. It never changes once it is in there."""
 
-    __slots__ = ("charge", "gpu", "pinned", "tag", "used", "view")
+    __slots__ = ("charge", "gpu", "slab", "tag", "used", "view")
 
-    def __init__(self, view: Any, gpu: Gpu | None, charge: _Charge, pinned: bool = False) -> None:
+    def __init__(self, view: Any, gpu: Gpu | None, charge: _Charge, slab: object = None) -> None:
         self.view = view  # a memoryview on the host, a DeviceView on a GPU
         self.gpu = gpu
         self.charge = charge
-        self.pinned = pinned
+        self.slab = slab  # of pinned memory, if it lies in one
         self.tag: Any = None
         self.used = 0
 
@@ -248,33 +249,46 @@ class HostTier(MemoryTier):
     def _reset(self) -> None:
         super()._reset()
         self._pages, self._slabs = Pages(self.budget_bytes), pinned.Slabs()
-        self._pins = self.budget_bytes >= 2 * pinned.SLAB_BYTES
+        self._pins = self.budget_bytes >= 2 * SLAB_BYTES
         self._has_pinned = False
 
     def clear(self) -> None:
+        slabs = self._slabs  # They are freed once the lock is.
         with lock:
             super().clear()
             self._pages, self._slabs = Pages(self.budget_bytes), pinned.Slabs()
+        del slabs
 
     def _allocate(self, nbytes: int, gpu: Gpu | None, charge: _Charge) -> Block:
-        pins = gpu and self._pins and nbytes >= _PINNED_FROM_BYTES
+        pins = gpu and self._pins and nbytes >= PINNED_FROM_BYTES
         while self._has_pinned:
             with lock:
-                if pins and (view := self._slabs.take(nbytes)):
-                    return Block(view, None, charge, pinned=True)
+                if pins and (taken := self._slabs.take(nbytes)):
+                    return Block(taken[0], None, charge, taken[1])
+                self._count_freed()
                 # The gaps in the slabs count against the budget, but for one slab's worth.
-                room = self.budget_bytes + pinned.SLAB_BYTES - self._charged_bytes
-                if self._slabs.idle_bytes > room:
-                    self._slabs.trim()
-                if self._slabs.idle_bytes <= room or not self.held_bytes:
+                if self._charged_bytes + self._slabs.idle_bytes <= self.budget_bytes + SLAB_BYTES:
                     break
-            self._evict()
-            self._count_freed()
-        if gpu and pins and (view := self._in_new_slab(nbytes, gpu)):
-            return Block(view, None, charge, pinned=True)
+                if not ((freed := self._slabs.trim()) or self._empty_a_slab()):
+                    break
+            del freed
+        if gpu and pins and (taken := self._in_new_slab(nbytes, gpu)):
+            return Block(taken[0], None, charge, taken[1])
         return Block(self._pages.take(nbytes), None, charge)
 
-    def _in_new_slab(self, nbytes: int, gpu: Gpu) -> memoryview | None:
+    def _empty_a_slab(self) -> bool:
+        """Evict the entries of the slab that holds least. The oldest may lie all over the slabs."""
+        keys: dict[object, list[Key]] = defaultdict(list)
+        held = Counter[object]()
+        for key, block in (*self._probation.items(), *self._protected.items()):
+            if block.slab:
+                keys[block.slab].append(key)
+                held[block.slab] += block.charge.nbytes
+        for key in keys[min(held, key=held.__getitem__)] if held else ():
+            self.discard(key)
+        return bool(held)
+
+    def _in_new_slab(self, nbytes: int, gpu: Gpu) -> tuple[memoryview, core.Pinned] | None:
         try:
             slab = pinned.new_slab(gpu.live_context, gpu.numa_node, nbytes)
         except DeviceError:  # The driver pins no more. The ring serves the other blocks.
@@ -288,7 +302,7 @@ class HostTier(MemoryTier):
     def abandon(self) -> None:
         """In a forked child, which does not have its parent's pinned memory."""
         for key, block in (*self._probation.items(), *self._protected.items()):
-            if block.pinned:
+            if block.slab:
                 self.discard(key)
         self._slabs, self._pins = pinned.Slabs(), False
 

@@ -48,7 +48,7 @@ class Slabs:
         self._take_back()
         return sum(extent.nbytes for extent in self._free)
 
-    def take(self, nbytes: int) -> memoryview | None:
+    def take(self, nbytes: int) -> tuple[memoryview, core.Pinned] | None:
         """None if no extent is long enough."""
         self._take_back()
         for index, extent in enumerate(self._free):
@@ -56,19 +56,21 @@ class Slabs:
                 return self.lend(self._free.pop(index), nbytes)
         return None
 
-    def lend(self, extent: Extent, nbytes: int) -> memoryview:
-        """The start of an extent that is in no list. The rest of it becomes free."""
+    def lend(self, extent: Extent, nbytes: int) -> tuple[memoryview, core.Pinned]:
+        """The start of an extent that is in no list, and its slab. The rest of it becomes free."""
         used = nbytes + -nbytes % PAGE_BYTES
         if rest := extent.nbytes - used:
             self._add(extent._replace(address=extent.address + used, nbytes=rest))
         loan = _Loan(extent._replace(nbytes=used))
         self._lent[weakref.ref(loan, self._returned.append)] = loan.extent
-        return host.view_at(extent.address, nbytes, loan)
+        return host.view_at(extent.address, nbytes, loan), extent.slab
 
-    def trim(self) -> None:
-        """Let go of the slabs of which no part is in use."""
+    def trim(self) -> list[Extent]:
+        """Take out the slabs of which no part is in use. Drop them without the lock: it is slow."""
         self._take_back()
+        empty = [extent for extent in self._free if extent.nbytes == extent.slab_bytes]
         self._free = [extent for extent in self._free if extent.nbytes < extent.slab_bytes]
+        return empty
 
     def _take_back(self) -> None:
         while self._returned:

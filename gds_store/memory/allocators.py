@@ -33,8 +33,6 @@ _FRAMEWORKS = {
 }
 _BYTE = np.dtype(np.uint8)
 _JAX_ALIGNMENT_BYTES = 64  # It copies a host array that is aligned any less.
-# Before it, XLA lets go of another library's buffer once its last use is queued, and not done.
-_JAXLIB_THAT_HOLDS_BUFFERS = (0, 11, 1)
 
 # For when a GPU is full. Each frees about so many bytes there, and says whether it had any.
 reclaimers: list[Callable[[Gpu, int], bool]] = []
@@ -192,8 +190,6 @@ class _Jax(Allocator):
         self.gpu = gpu
         self._jax = importlib.import_module("jax")
         check_release(self._jax, 'framework="jax"')
-        version = importlib.import_module("jaxlib.version").__version_info__
-        self._holds_buffers = version >= _JAXLIB_THAT_HOLDS_BUFFERS
         self._cupy = _cupy(gpu) if gpu else None
         self.fences = self._cupy.fences if self._cupy else ()
 
@@ -225,9 +221,8 @@ class _Jax(Allocator):
             array = super().finish(array, f"u{dtype.itemsize}" if exotic else dtype, shape)
             with self.gpu.current():
                 handed = self._jax.dlpack.from_dlpack(array)
-                if self._holds_buffers:
-                    return handed.view(dtype) if exotic else handed
-                # Either makes a buffer of JAX's own, and CuPy's block is kept until that is full.
+                # XLA may let go of another library's buffer once its last use is queued. Either of
+                # these makes one of JAX's own, and CuPy's block is kept until that is full.
                 own = (
                     handed.view(dtype) if exotic else self._jax.device_put(handed, may_alias=False)
                 )

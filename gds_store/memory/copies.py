@@ -14,6 +14,8 @@ from gds_store.ranges import Int64s, Ranges
 _HOST_PIECE_BYTES = 4 << 20
 # A ring cuts pieces of its own size.
 RING_PIECE_BYTES = 1 << 30
+# Less than this gains nothing by being pinned.
+PINNED_FROM_BYTES = 64 << 10
 
 _Way: TypeAlias = tuple[Gpu | None, Gpu | None]  # from, and to
 
@@ -27,12 +29,14 @@ def copy(source: Memory, target: Memory) -> None:
         raise ValueError(f"out has {target.nbytes} bytes, but the data has {source.nbytes}")
     source.wait()
     target.wait()
-    queued: dict[_Way, tuple[list[Any], list[Any]]] = {}
+    queued: dict[tuple[_Way, bool], tuple[list[Any], list[Any]]] = {}
     for way, origins, goals in _pairs(source, target):
-        all_origins, all_goals = queued.setdefault(way, ([], []))
+        # Small blocks are seldom pinned, and one that is not takes all of a call through the ring.
+        is_small = sum(map(len, goals)) < PINNED_FROM_BYTES
+        all_origins, all_goals = queued.setdefault((way, is_small), ([], []))
         all_origins += origins
         all_goals += goals
-    for (origin, goal), (origins, goals) in queued.items():
+    for ((origin, goal), _), (origins, goals) in queued.items():
         parts = Ranges.one(0, sum(map(len, goals))).parts
         if origin and goal:
             goal.ring.copy(goals, origins, parts, origin.live_context)

@@ -10,14 +10,6 @@ from gds_store import core
 from gds_store.errors import DeviceError, DeviceFull
 from gds_store.memory.cuda import Cuda, Gpu
 
-# Each allocation is a slow call of the driver, so a large pool cuts its small blocks from slabs.
-_SLAB_BYTES = 32 << 20
-_SMALL_BYTES, _LARGE_POOL_BYTES = _SLAB_BYTES // 8, 32 * _SLAB_BYTES
-
-
-class _NeedsSlab(Exception):
-    """No free block fits a small request."""
-
 
 class _Lease:
     """It lives as long as a buffer is in use."""
@@ -61,11 +53,7 @@ class _Blocks:
         if self._limit_bytes is not None and gpu not in self.gpus:
             self._pool.set_limit(size=0)  # Ours takes the place of CUPY_GPU_MEMORY_LIMIT.
         self.gpus.add(gpu)
-        while True:
-            try:
-                return self._pool.malloc(nbytes)
-            except _NeedsSlab:
-                self._pool.malloc(_SLAB_BYTES)  # It is dropped, and so becomes free.
+        return self._pool.malloc(nbytes)
 
     def total_bytes(self) -> int:
         total = 0
@@ -88,8 +76,6 @@ class _Blocks:
         cuda, limit = self._cuda, self._limit_bytes
         if limit is None:
             memory = cuda.cupy.cuda.Memory(nbytes)
-        elif nbytes <= _SMALL_BYTES and limit >= _LARGE_POOL_BYTES:
-            raise _NeedsSlab
         elif self.total_bytes() <= limit:  # It counts this request already, and other threads'.
             memory = cuda.call(cuda.cupy.cuda.Memory, nbytes)
         else:

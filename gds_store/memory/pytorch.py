@@ -6,6 +6,7 @@ one as they end, which makes a context there. So nothing here enters a block tha
 
 from __future__ import annotations
 
+import importlib
 import sys
 import threading
 from collections.abc import Iterator
@@ -20,9 +21,14 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
+def _imported() -> Any:
+    """PyTorch if the program has it. Another thread may be in the midst of importing it."""
+    return importlib.import_module("torch") if sys.modules.get("torch") else None
+
+
 def current_index() -> int | None:
     """The GPU that PyTorch means by "cuda", or None if it has not used CUDA."""
-    torch = sys.modules.get("torch")
+    torch = _imported()
     if not (torch and torch.cuda.is_initialized()):
         return None
     return int(torch.cuda.current_device()) if _thread.index is None else _thread.index
@@ -44,7 +50,7 @@ def on_stream(stream: Any) -> AbstractContextManager[Any]:
 
 def on_handle(handle: int, index: int) -> AbstractContextManager[Any] | None:
     """As `on_stream`, for a stream that lives for good. None without a PyTorch that has CUDA."""
-    torch = sys.modules.get("torch")
+    torch = _imported()
     if not (torch and torch.cuda.is_available()):
         return None
     return on_stream(torch.cuda.ExternalStream(handle, device=index))

@@ -7,7 +7,7 @@ import pytest
 
 import gds_store as gs
 from gds_store.flow.contract import Operator
-from tests.support import MIB, noise, python
+from tests.support import MIB, noise, optional, python
 
 
 class DrawsOnAThread(Operator):
@@ -90,3 +90,18 @@ def test_a_kernel_sees_what_the_callers_stream_is_still_making(cupy, simgpu):
         simgpu.delay(previous)
         flow = gs.Flow.from_iter([np.uint8(0)]).map_gpu(lambda _: offset.copy(), devices=["cuda"])
         assert flow.collect() == [7]
+
+
+def test_a_kernel_may_import_pytorch_while_other_batches_run(cupy):
+    optional("torch")
+    code = """
+        import gds_store as gs
+
+        def kernel(batch):
+            import torch
+            return batch
+
+        flow = gs.Flow.from_iter(range(12))
+        print(sum(flow.map_gpu(kernel, devices=["cuda"], batching=gs.batching.Single())))
+    """
+    assert python(code) == "66"

@@ -84,3 +84,9 @@ def test_a_dropped_array_is_not_overwritten_while_jax_reads_it(tmp_path, jax, de
     results = [late(gs.load(path, device=device, framework="jax")) for path in paths]
     for seed, result in enumerate(results):
         assert_same(result, values("f4", seed), place)
+
+
+def test_a_loaded_array_can_be_donated(tmp_path, jax, device, place):
+    np.save(path := tmp_path / "a.npy", values("f4"))
+    double = jax.jit(lambda array: array + array, donate_argnums=0)
+    assert_same(double(gs.load(path, device=device, framework="jax")), 2 * values("f4"), place)

@@ -53,8 +53,8 @@ def test_read_array_takes_the_frameworks_dtypes(options):
 @pytest.mark.parametrize("size", [64, MIB])
 def test_the_framework_gets_the_very_memory_that_was_filled(options, size):
     target = allocators.allocator(options["device"], options["framework"])
-    if target.gpu and not getattr(target, "_holds_buffers", True):
-        pytest.skip("this jaxlib is safe only with a copy")
+    if target.gpu and options["framework"] == "jax":
+        pytest.skip("on a GPU, JAX is safe only with a copy")
     array, memory = target.empty(size)
     [view], result = memory.regions[0].views, target.finish(array)
     address = host.address_of(view) if options["device"] == "cpu" else view.address

@@ -39,7 +39,6 @@ def xla(simgpu, cupy, monkeypatch):
     monkeypatch.setattr(allocators, "_sees_gpus", lambda framework: True)
     monkeypatch.setattr("jax.dlpack.from_dlpack", from_dlpack)
     monkeypatch.setattr("jax.device_put", device_put)
-    monkeypatch.setattr("jaxlib.version.__version_info__", (0, 11, 0))
     yield handed
     consumer.finish()
 
@@ -59,13 +58,6 @@ def test_the_next_read_does_not_overwrite_what_jax_has_yet_to_use(xla, dtype, cr
     results = [read(payload, dtype).view("u1") for payload in payloads]
     assert [result.block_until_ready().buffer.tobytes() for result in results] == payloads
     assert xla == [crosses_as] * 3
-
-
-def test_a_jax_that_holds_its_buffers_gets_no_copy(xla, simgpu, monkeypatch):
-    monkeypatch.setattr("jaxlib.version.__version_info__", (0, 11, 1))
-    before = simgpu.count("cuMemcpyAsync")
-    assert read(b"1234", "uint8").buffer.nbytes == 4
-    assert simgpu.count("cuMemcpyAsync") == before
 
 
 def test_the_real_jax_copies_when_it_is_asked_as_we_ask():

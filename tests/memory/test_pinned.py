@@ -73,7 +73,7 @@ def test_a_tier_that_no_gpu_uses_pins_nothing(simgpu, cupy):
 
 
 def pageable_bytes(tier):
-    return sum(len(b.view) for b in (tier._probation | tier._protected).values() if not b.pinned)
+    return sum(len(b.view) for b in (tier._probation | tier._protected).values() if not b.slab)
 
 
 def test_gaps_in_the_slabs_count_against_the_budget(simgpu, cupy):
@@ -117,10 +117,20 @@ def test_a_forked_child_misses_what_is_pinned_and_keeps_the_rest(cupy):
     check([cache.get("pinned")])
 
 
-def test_a_large_device_tier_cuts_its_blocks_from_slabs(simgpu, cupy):
-    rows, keys = cupy.asarray(VALUES).reshape(48, -1), list(map(str, range(48)))
-    out, before, held = cupy.empty_like(rows), simgpu.count("cuMemAlloc"), simgpu.live_bytes()
-    with gs.TensorCache(device_bytes=1 << 30) as cache:
-        cache.put_many(dict(zip(keys, rows, strict=True)))
-        check([cache.get_many(keys, out=out) and out])
-    assert (simgpu.count("cuMemAlloc") - before, simgpu.live_bytes() <= held) == (1, True)
+@pytest.mark.parametrize("tier", ["host_bytes", "device_bytes"])
+def test_a_put_of_another_size_evicts_little_more_than_it_needs(cupy, tier):
+    block, keys = cupy.empty(MIB, "u1"), list(map(str, range(256)))
+    with gs.TensorCache(**{tier: 256 * MIB}) as cache:
+        cache.put_many(dict.fromkeys(keys, block))
+        for key in np.random.default_rng(0).permutation(keys).tolist():
+            cache.get(key, out=block)
+        cache.put("large", cupy.empty(40 * MIB, "u1"))
+        assert cache.get("large") is not None
+        assert sum(cache.get(key, out=block) is not None for key in keys) >= 256 - 40 - 32
+
+
+def test_a_small_entry_does_not_send_the_pinned_ones_through_the_ring(cupy):
+    with rings.using(rings.DEFAULTS), gs.TensorCache(host_bytes=1 << 30) as cache:
+        cache.put_many({"large": cupy.asarray(VALUES), "small": cupy.asarray(VALUES[0])})
+        check(cache.get_many(["large", "small"])[:1])
+        assert holdings.ring_bytes() <= MIB

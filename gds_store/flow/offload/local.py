@@ -166,9 +166,10 @@ class GpuProcessor(Processor):
         shared = partial(pytorch.on_handle, lane.stream.ptr, self._gpu.index)
         if (block := shared()) is None:
             outcome = self._run(batch, lane)
-            if (block := shared()) is None:
+            if pytorch.current_index() is None or (block := shared()) is None:
                 return outcome
-            # The function has imported PyTorch, and used the default stream. So it runs again.
+            # PyTorch was imported meanwhile, and has used the GPU. If the function did that, its
+            # operations were in no order with CuPy's, so it runs again.
             self._gpu.fence(0).wait()
         with block:
             return self._run(batch, lane)
