@@ -84,7 +84,7 @@ def _machines(steps: Steps) -> Iterator[str]:
     for machine, names in stages.items():
         yield f"For {', '.join(names)}: {machine}"
     if not stages:
-        yield "**No GPU has answered.**"
+        yield "**No stage has come as far as naming its GPU.**"
 
 
 def _why_no_verdict(steps: Steps, step: str) -> str | None:

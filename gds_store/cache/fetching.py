@@ -99,7 +99,7 @@ class Fetcher:
             spread([stage], ranges.parts, out, 0)
         for number in numbers if self.to_host else ():
             offset, nbytes = self._cached.span(number)
-            if block := self._tiers.host.reserve(nbytes, self._request.gpu):
+            if block := self._tiers.host.reserve(nbytes):
                 host.copy(block.view, stage[offset - span.offset :][:nbytes])
                 self.keep_on_host(number, block)
         if self._tiers.disk and self._cached.fits_on_disk:

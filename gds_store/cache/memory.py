@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 import weakref
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
@@ -18,6 +18,7 @@ from gds_store.cache.pages import BLOCK_BYTES, Pages
 from gds_store.cache.pinned import SLAB_BYTES
 from gds_store.cache.policy import PROTECTED_SHARE, Arrivals, earns_protection, slots
 from gds_store.errors import DeviceError, DeviceFull
+from gds_store.memory import host
 from gds_store.memory.allocators import reclaimers
 from gds_store.memory.copies import PINNED_FROM_BYTES
 from gds_store.memory.cuda import Gpu
@@ -48,7 +49,7 @@ class _Charge:
 
 
 class Block:
-    """Memory of a tier. It never changes once it is in there."""
+    """Memory of a tier. Its bytes never change once it is in there."""
 
     __slots__ = ("charge", "gpu", "slab", "tag", "used", "view")
 
@@ -252,6 +253,11 @@ class HostTier(MemoryTier):
         self._pins = self.budget_bytes >= 2 * SLAB_BYTES
         self._has_pinned = False
 
+    def recount(self) -> None:
+        with lock:
+            super().recount()
+            self._slabs.recount()
+
     def clear(self) -> None:
         slabs = self._slabs  # They are freed once the lock is.
         with lock:
@@ -277,16 +283,16 @@ class HostTier(MemoryTier):
         return Block(self._pages.take(nbytes), None, charge)
 
     def _empty_a_slab(self) -> bool:
-        """Evict the entries of the slab that holds least. The oldest may lie all over the slabs."""
-        keys: dict[object, list[Key]] = defaultdict(list)
-        held = Counter[object]()
-        for key, block in (*self._probation.items(), *self._protected.items()):
-            if block.slab:
-                keys[block.slab].append(key)
-                held[block.slab] += block.charge.nbytes
-        for key in keys[min(held, key=held.__getitem__)] if held else ():
-            self.discard(key)
-        return bool(held)
+        """Move the entries of the slab with the most gaps to pageable memory, if it has any."""
+        blocks, gaps = (*self._probation.values(), *self._protected.values()), self._slabs.gaps()
+        sparse = [block.slab for block in blocks if gaps[block.slab]]
+        emptiest = max(sparse, key=gaps.__getitem__, default=None)
+        for block in blocks if sparse else ():
+            if block.slab is emptiest:
+                host.copy(view := self._pages.take(len(block.view)), block.view)
+                block.view = view
+                block.slab = None
+        return bool(sparse)
 
     def _in_new_slab(self, nbytes: int, gpu: Gpu) -> tuple[memoryview, core.Pinned] | None:
         try:
@@ -297,7 +303,7 @@ class HostTier(MemoryTier):
         with lock:
             self._has_pinned = True
             _tiers_with_cuda.add(self)
-            return self._slabs.lend(slab, nbytes)
+            return self._slabs.take_from(slab, nbytes)
 
     def abandon(self) -> None:
         """In a forked child, which does not have its parent's pinned memory."""

@@ -126,7 +126,35 @@ def test_a_put_of_another_size_evicts_little_more_than_it_needs(cupy, tier):
             cache.get(key, out=block)
         cache.put("large", cupy.empty(40 * MIB, "u1"))
         assert cache.get("large") is not None
-        assert sum(cache.get(key, out=block) is not None for key in keys) >= 256 - 40 - 32
+        assert sum(cache.get(key, out=block) is not None for key in keys) >= 256 - 41
+
+
+def test_a_few_hot_entries_do_not_keep_their_slabs_from_larger_ones(cupy):
+    small, large = cupy.asarray(VALUES[:256]), cupy.asarray(VALUES)
+    with gs.TensorCache(host_bytes=256 * MIB) as cache:
+        cache.put_many({f"s{n}": small for n in range(250)})
+        cache.get_many(hot := [f"s{n}" for n in range(0, 250, 8)])
+        cache.put_many(larges := {f"l{n}": large for n in range(12)})
+        check(cache.get_many(larges))
+        assert {found.tobytes() for found in cache.get_many(hot)} == {VALUES[:256].tobytes()}
+
+
+def test_ctrl_c_loses_no_part_of_a_slab(simgpu, cupy, monkeypatch):
+    def interrupted(*arguments):
+        raise KeyboardInterrupt
+
+    on_gpu, before = cupy.asarray(VALUES), slab_bytes(simgpu)
+    with gs.TensorCache(host_bytes=64 * MIB) as cache:
+        for _ in range(10):
+            cache.put("a", on_gpu)
+            cache.put("b", on_gpu)
+            cache.delete("a")
+            with monkeypatch.context() as patch:
+                patch.setattr(pinned.Slabs, "_add", interrupted)
+                with pytest.raises(KeyboardInterrupt):
+                    cache.put("a", on_gpu)
+        check([cache.get("b")])
+        assert slab_bytes(simgpu) - before <= 2 * pinned.SLAB_BYTES
 
 
 def test_a_small_entry_does_not_send_the_pinned_ones_through_the_ring(cupy):
