@@ -62,8 +62,12 @@ class Epochs:
         return Epochs, (self.upcoming(),)
 
     def upcoming(self) -> int:
+        return self.latest()[1]
+
+    def latest(self) -> tuple[int, int]:
+        """How often `set` has been called, and the next loop's epoch."""
         with self._count() as count:
-            return count.upcoming[max(count.upcoming)]
+            return max(count.upcoming.items())
 
     def set(self, epoch: int) -> None:
         with self._count() as count:

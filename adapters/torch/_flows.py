@@ -22,7 +22,7 @@ from gds_store.formats.tables.table import Table
 from gds_store.memory.allocators import allocator, brought
 from gds_store.memory.borrow import is_instance
 
-from . import _callers
+from . import _callers, _drift
 from ._epochs import Epochs
 
 _STATEFUL = "a DataLoader's workers each have a place of their own: use the state of torchdata's "
@@ -34,8 +34,9 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
 
     The flow is divided at its source, so each runs the operators on its own share. In a worker the
     source gives host memory. Each loop over the dataset is an epoch, in which a source with a
-    `shuffle_seed` has a new order; so all ranks must run the same loops, or call `set_epoch`.
-    torchdata's `StatefulDataLoader` resumes it exactly, on as many ranks and workers as before.
+    `shuffle_seed` has a new order. So all ranks must run the same loops, or call `set_epoch`;
+    otherwise the optimizer's step raises `RuntimeError`. torchdata's `StatefulDataLoader` resumes
+    it exactly, on as many ranks and workers as before.
 
     Args:
         flow: A flow, or a function that makes one from the epoch's number.
@@ -76,10 +77,17 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
         consumer = self._consumer()
         if isinstance(flow, Flow):
             self._division(0, consumer)
+        if ranks is not None:
+            self._watch(None if self._is_auto else ranks)
 
     def __getstate__(self) -> dict[str, Any]:
         self._find_rank()  # A spawned worker cannot ask.
         return dict(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._is_auto:
+            self._watch(None)
 
     def __bool__(self) -> bool:
         return True
@@ -201,6 +209,12 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
             )
         worker = get_worker_info()
         return Consumer(*self._rank, *((worker.id, worker.num_workers) if worker else ()))
+
+    def _watch(self, group: Any) -> None:
+        """Ranks with unequal counts begin their epochs at different steps, and are let be."""
+        has_epochs = callable(self._flow) or parts_of(self._flow)[0].seed is not None
+        if has_epochs and (self._even or self._steps):
+            _drift.watch(self._epochs, group)
 
     def _find_rank(self) -> None:
         """The default group may be made after the dataset."""

@@ -188,6 +188,55 @@ def test_real_groups(tmp_path):
     assert own == ([0, 2], [1, 3], [0, 1, 2, 3])
 
 
+def with_a_loop_of_one_rank(folder):
+    (folder := Path(folder, str(dist.get_rank()))).mkdir()
+    flow, optimizer = numbers(folder), torch.optim.SGD([torch.zeros(1)])
+
+    def train(workers, extra_before, sets_epoch=False, group="auto"):
+        dataset = FlowDataset(flow, ranks=group)
+        loader = DataLoader(dataset, 4, num_workers=workers, persistent_workers=workers > 1)
+        seen = []
+        for epoch in range(2):
+            if epoch == extra_before and dist.get_rank() == 0:
+                list(loader)
+            if sets_epoch:
+                dataset.set_epoch(epoch)
+            for batch in loader:
+                seen += batch.tolist()
+                failures = torch.zeros(1)
+                try:
+                    optimizer.step()
+                except RuntimeError as error:
+                    failures += "set_epoch" in str(error)
+                dist.all_reduce(failures)
+                if failures:
+                    return f"refused in epoch {epoch}"
+        return seen
+
+    refused = [train(0, 0), train(1, 1), train(2, 0, group=dist.new_group([0, 1]))]
+    return refused, [train(0, None), train(2, None), train(0, 1, True), train(1, 0, True)]
+
+
+def test_a_rank_that_gets_an_epoch_ahead_stops_the_training(tmp_path):
+    (refused, ours), (_, theirs) = ranks.run(2, with_a_loop_of_one_rank, tmp_path)
+    assert refused == [f"refused in epoch {epoch}" for epoch in (0, 1, 0)]
+    for one, other in zip(ours, theirs, strict=True):
+        assert sorted(one[:20] + other[:20]) == sorted(one[20:] + other[20:]) == [*range(40)]
+
+
+def test_a_dry_run_is_not_compared():
+    optional("torch.testing._internal.distributed.fake_pg")
+    dataset = FlowDataset(lambda epoch: gs.Flow.from_iter(range(8)))
+    dist.init_process_group("fake", rank=0, world_size=2, store=dist.HashStore())
+    store = dist.distributed_c10d._get_default_store()
+    try:
+        optimizer = torch.optim.SGD([torch.zeros(1)])
+        assert [optimizer.step() or item for item in dataset] == [0, 2, 4, 6]
+        assert not store.check(["gds_store/epochs/0"])
+    finally:
+        dist.destroy_process_group()
+
+
 def under_accelerate():
     import os
 
