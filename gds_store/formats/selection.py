@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gds_store.formats.headers import Stored
+from gds_store.memory.allocators import NUMPY, brought
+from gds_store.memory.arrays import contiguous
 from gds_store.memory.borrow import is_instance
 from gds_store.memory.dtypes import DType
 from gds_store.ranges import Int64s
@@ -121,7 +123,7 @@ def _term(term: Any) -> Any:
     if term is None or term is ... or isinstance(term, slice) or type(term) is int:
         return term
     if is_instance(term, "cupy", "ndarray"):
-        term = term.get()
+        term = brought(NUMPY, contiguous(term))
     elif is_instance(term, "torch", "Tensor"):
         term = term.cpu().numpy()
     array = np.asarray(term)

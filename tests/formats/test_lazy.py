@@ -122,6 +122,16 @@ def test_a_twin_on_the_gpu_and_reads_into_given_arrays(cupy):
             array._read_into(ROWS[1:], out)
 
 
+def test_an_index_on_the_gpu_comes_through_pinned_memory(cupy, simgpu):
+    array, rows = gs.open_array(in_memory(npy_bytes(TABLE)), device="cpu"), cupy.asarray(ROWS)
+    indices = [(rows, ROWS), (rows[::-2], ROWS[::-2]), (rows[1], ROWS[1]), (rows[:0], [])]
+    indices.append((cupy.asarray(mask := np.arange(len(TABLE)) % 3 == 0), mask))
+    before = simgpu.pageable_bytes()
+    for index, on_host in indices:
+        assert_same(array[index], TABLE[on_host])
+    assert simgpu.pageable_bytes() == before
+
+
 def test_it_holds_no_descriptor_and_misses_a_deleted_file(path):
     before = support.open_descriptors()
     array = gs.open_array(path, device="cpu")
