@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from gds_store.errors import FormatError, Operation, Unsupported
+from gds_store.errors import FormatError, Operation, StoreError, Unsupported
 from gds_store.formats import cf, netcdf
 from gds_store.formats import hdf5_links as links
 from gds_store.formats.catalog import Entry
@@ -129,6 +129,8 @@ def _source(file: OpenVersion, start: int, root: Any, found: links.Found) -> Ent
             grid, skips = _grid(dataset, stored, chunk, start, file.size)
             if not (why := why or _obstacle(stored, grid, filters, skips)):
                 codec = _codec(dataset, stored, grid, [code for code, *_ in filters])
+        except StoreError:
+            raise
         except H5PY_ERRORS:  # Whether that is damage shows when h5py reads the data.
             why = "its chunks cannot be listed"
     padding = netcdf.padding_of(dataset) if is_short else None
@@ -186,6 +188,7 @@ def _grid(
     dataset.id.chunk_iter(lambda c: facts.extend((c.byte_offset, c.size, c.filter_mask, *c[0])))
     table = np.array(facts).reshape(-1, 3 + axes)
     table[:, 3:] = _origins(dataset, table[:, 3:])
+    _check_chunks(dataset, table[:, 3:], table[:, 1])
     table = table[(table[:, 3:] < dataset.shape).all(axis=1)]  # It may have been shrunk.
     counts = [-(-n // c) for n, c in zip(stored.shape, chunk, strict=True)]
     numbers = table[:, 3:] // chunk[:axes] @ strides_of(counts, 1)[:axes]
@@ -193,6 +196,20 @@ def _grid(
     if (offsets > file_bytes - start - sizes).any() or not np.diff(numbers[order]).all():
         raise ValueError("the chunks lie outside the file, or one is listed twice")
     return Grid(chunk, numbers[order], start + offsets, sizes), bool(skipped.any())
+
+
+def _check_chunks(dataset: Any, origins: Int64s, sizes: Int64s) -> None:
+    """Raises for damage that h5py would read as fill values, or as memory that nobody has set."""
+    most = [np.inf if length is None else length for length in dataset.maxshape]
+    if (origins < 0).any() or (origins >= most).any():
+        raise FormatError("the index of the dataset's chunks is damaged: one lies outside it")
+    # Only an index that keeps a later, unlimited axis outermost has another order.
+    is_sorted = (np.lexsort(origins.T[::-1]) == np.arange(len(origins))).all()
+    if not is_sorted and None not in dataset.maxshape[1:]:
+        raise FormatError("the index of the dataset's chunks is damaged: it is out of order")
+    nbytes = math.prod(dataset.chunks) * dataset.id.get_type().get_size()
+    if not dataset.id.get_create_plist().get_nfilters() and (sizes < nbytes).any():
+        raise FormatError("the dataset is damaged: it has no filter, and a chunk is too short")
 
 
 def _origins(dataset: Any, told: Int64s) -> Int64s:

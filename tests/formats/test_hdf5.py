@@ -144,6 +144,21 @@ def test_damage_is_a_format_error(tmp_path):
         gs.open_array(path)[0]
 
 
+@pytest.mark.parametrize(
+    ("field", "value", "words"),
+    [(2, 1 << 15, "lies outside"), (2, 24, "out of order"), (0, 12, "too short")],
+)
+def test_a_damaged_index_is_not_read_as_fill_values(tmp_path, field, value, words):
+    with h5py.File(path := tmp_path / "a.h5", "w", libver="earliest") as file:
+        file.create_dataset("t", (40,), "i4", chunks=(4,))[:20] = 1
+    data = bytearray(path.read_bytes())
+    # After the node's header, each chunk has a size, a mask, two coordinates and an address.
+    np.frombuffer(data, "<u4", 40, data.index(b"TREE\1") + 24).reshape(5, 8)[2, field] = value
+    path.write_bytes(data)
+    with pytest.raises(gs.FormatError, match=words):
+        gs.open_array(path)
+
+
 def test_raw_files(tmp_path):
     (values := numbers(25, dtype="u2")).tofile(path := tmp_path / "train.bin")
     assert_same(gs.open_array(path, dtype="uint16")[5:], values[5:])
