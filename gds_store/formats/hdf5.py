@@ -22,6 +22,7 @@ from gds_store.formats import hdf5_links as links
 from gds_store.formats.catalog import Entry
 from gds_store.formats.chunked import Chunked, Codec, Grid
 from gds_store.formats.detection import HDF5_SIGNATURE, HEAD_BYTES, hdf5_starts
+from gds_store.formats.hdf5_outside import ByName
 from gds_store.formats.hdf5_reader import H5PY_ERRORS, H5pyReader, Source, import_h5py, root_of
 from gds_store.formats.headers import Stored, checked_shape, listed
 from gds_store.formats.pieces import Pieces
@@ -99,12 +100,9 @@ def _attributes(dataset: Any) -> dict[str, Any]:
 def _source(file: OpenVersion, start: int, root: Any, found: links.Found) -> Entry | Pieces:
     h5py, dataset = import_h5py(), found.dataset
     if not links.stays_inside(root, dataset):
-        cause = f"the data of {dataset.name!r} lies in other files"
-        raise Unsupported(cause, fix="Open those, as a list if they follow one another.")
+        return _outside(file, found.path)
     items, shape = _dtype(dataset), netcdf.shape_of(root, dataset)
-    # This drops h5py's notes on the dtype, such as an enum's names.
-    dtype = items.base if items.base.names or items.hasobject else np.dtype(items.base.str)
-    stored = Stored(0, dtype, checked_shape(shape + items.shape, dtype.itemsize))
+    stored = _stored(items, shape)
     plist = dataset.id.get_create_plist()
     filters = [plist.get_filter(i) for i in range(plist.get_nfilters())]
     is_short = shape != dataset.shape
@@ -137,6 +135,20 @@ def _source(file: OpenVersion, start: int, root: Any, found: links.Found) -> Ent
     reader = H5pyReader(start, found.path, [code for code, *_ in filters], padding)
     why = f"h5py reads it on the host, as {why or 'a chunk is not as expected'}"
     return Chunked(file, stored, grid, codec, reader, why)
+
+
+def _outside(file: OpenVersion, path: bytes) -> Pieces:
+    with (reader := ByName(file, path)).dataset(file) as dataset:
+        stored = _stored(_dtype(dataset), dataset.shape)
+    grid = Grid(_box(stored), *np.empty((3, 0), np.int64))
+    why = "h5py reads it on the host, as its data lies in other files"
+    return Chunked(file, stored, grid, None, reader, why)
+
+
+def _stored(items: np.dtype[Any], shape: tuple[int, ...]) -> Stored:
+    # This drops h5py's notes on the dtype, such as an enum's names.
+    dtype = items.base if items.base.names or items.hasobject else np.dtype(items.base.str)
+    return Stored(0, dtype, checked_shape(shape + items.shape, dtype.itemsize))
 
 
 def _dtype(dataset: Any) -> np.dtype[Any]:

@@ -68,17 +68,23 @@ def stays_inside(root: Any, dataset: Any, depth: int = 0) -> bool:
     """Whether all its data lies in this file."""
     if not dataset.is_virtual:
         return not dataset.external
-    plist = dataset.id.get_create_plist()
-    mappings = range(plist.get_virtual_count())
-    if depth == MAX_LINKS or any(plist.get_virtual_filename(i) != "." for i in mappings):
+    sources = sources_of(dataset)
+    if depth == MAX_LINKS or any(file != "." for file, _ in sources):
         return False
-    for name in {plist.get_virtual_dsetname(i) for i in mappings}:
+    for _, name in sources:
         source = find(root, name)
         if "%" in name or isinstance(source, Elsewhere):  # With "%" it is a pattern of names.
             return False
         if source and not stays_inside(root, source.dataset, depth + 1):
             return False
     return True
+
+
+def sources_of(dataset: Any) -> set[tuple[str, str]]:
+    """The file and the name of each dataset that a virtual one maps. A dot is its own file."""
+    plist = dataset.id.get_create_plist()
+    mappings = range(plist.get_virtual_count() if dataset.is_virtual else 0)
+    return {(plist.get_virtual_filename(i), plist.get_virtual_dsetname(i)) for i in mappings}
 
 
 def _is_array(item: Any) -> bool:

@@ -27,10 +27,13 @@ def import_h5py() -> Any:
 
 
 @contextmanager
-def root_of(source: Source, cause: str) -> Iterator[Any]:
-    """The file, open in h5py, whose errors become a `FormatError` with this cause."""
+def root_of(source: Source, cause: str, name: str | None = None) -> Iterator[Any]:
+    """The file, open in h5py, whose errors become a `FormatError` with this cause.
+
+    With a `name`, h5py opens that local file itself.
+    """
     try:
-        with import_h5py().File(source) as root:
+        with import_h5py().File(name or source) as root:
             yield root
     except StoreError:
         raise
@@ -131,16 +134,21 @@ class H5pyReader:
         self, file: OpenVersion, chunks: Mapping[int, Any], detour: str | None
     ) -> Iterator[Callable[[tuple[slice, ...]], Any]]:
         """A function that reads a box. `chunks` are as for `Source`."""
-        h5py = import_h5py()
         # Only if h5py gets all its data from `chunks` is the rest sure to be small.
         source = Source(file, self._start, chunks, self._metadata if chunks else None)
         source.report_as(detour)
+        with self._with_filters(file), root_of(source, "h5py cannot read the data") as root:
+            yield partial(self._read, root[self._path])
+
+    @contextmanager
+    def _with_filters(self, file: OpenVersion) -> Iterator[None]:
+        """Loads the plug-ins, and blames a failure on one that is missing."""
+        h5py = import_h5py()
         if not all(map(h5py.h5z.filter_avail, self._filters)):
             with suppress(ModuleNotFoundError):  # A worker process has not imported it yet.
                 importlib.import_module("hdf5plugin")
         try:
-            with root_of(source, "h5py cannot read the data") as root:
-                yield partial(self._read, root[self._path])
+            yield
         except FormatError as error:
             if absent := [code for code in self._filters if not h5py.h5z.filter_avail(code)]:
                 cause = f"the dataset needs the HDF5 filter {absent[0]}"

@@ -50,7 +50,8 @@ def open_array(
         KeyError: There is no array of that name.
         FormatError: The file is damaged, or a raw one has a header or does not fit the shape.
         Unsupported: The array cannot be read in parts, as a compressed member of .npz cannot,
-            or it is an HDF5 dataset whose data lies in other files.
+            or it is an HDF5 dataset whose data lies in other files that are remote or outside
+            the store.
     """
     if dtype is None and (shape is not None or offset):
         raise TypeError("shape and offset are for a raw file, which needs a dtype too")

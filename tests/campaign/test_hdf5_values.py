@@ -63,12 +63,9 @@ def compare(random, folder, device, written):
         with pytest.raises(gs.StoreError):
             gs.open_array((store, "main.h5"), name=name, device="cpu")[...]
         return "refused, as by h5py"
-    if is_elsewhere:
-        with pytest.raises(gs.Unsupported, match="other files"):
-            gs.open_array((store, "main.h5"), name=name, device="cpu")
-        return "refused, as their data lies in other files"
     if expected.dtype.kind not in "biufc" or expected.dtype.char == "g":
         device = "cpu"
     assert_reads(random, gs.open_array((store, "main.h5"), name=name, device=device), expected)
     by_h5py = any("h5py" in transfer.reason for transfer in transfers)
-    return f"equal to h5py's, read by {'h5py' if by_h5py else 'the fast path'}"
+    where = ", from other files" * is_elsewhere
+    return f"equal to h5py's, read by {'h5py' if by_h5py else 'the fast path'}{where}"

@@ -329,6 +329,68 @@ def test_external_links_stay_within_the_store(tmp_path):
             gs.open_array((gs.Store(tmp_path / "in"), "a.h5"), name=name)
 
 
+def virtual(path, sources):
+    layout = h5py.VirtualLayout((len(sources), 4), "i4")
+    for row, (file, name) in enumerate(sources):
+        layout[row] = h5py.VirtualSource(file, name, (4,))
+    with h5py.File(path, "a") as file:
+        file.create_virtual_dataset("v", layout, fillvalue=-1)
+
+
+@pytest.mark.parametrize("device", ["cpu", "auto"])
+def test_data_in_other_local_files(tmp_path, monkeypatch, device):
+    (folder := tmp_path / "run/parts").mkdir(parents=True)
+    values, main = numbers(5, 4, dtype="i4"), tmp_path / "run/a.h5"
+    values[4].tofile(raw := folder / "4.raw")
+    for row in range(5):
+        with h5py.File(folder.parent / "0.h5" if row == 0 else folder / f"{row}.h5", "w") as file:
+            how = {"data": values[row], "compression": "lzf"}
+            file.create_dataset("t", (4,), "i4", **(how if row < 4 else {"external": raw}))
+    with h5py.File(main, "w") as file:
+        file["link"] = h5py.ExternalLink("parts/3.h5", "t")
+        file.create_dataset("raw", (4,), "i4", external="parts/4.raw")
+    names = [str(tmp_path / "moved/0.h5"), str(folder / "1.h5"), "parts/2.h5", ".", "parts/4.h5"]
+    virtual(main, [(name, "link" if name == "." else "t") for name in names])
+    monkeypatch.chdir(tmp_path)
+    assert_same(gs.open_array(main, name="raw", device=device)[:], values[4])
+    store = gs.Store(main.parent, device=device, on_transfer=(transfers := []).append)
+    lazy = gs.open_array((store, "a.h5"), name="v")
+    transfers.clear()
+    assert_same(lazy[::-1], values[::-1])
+    assert any("other files" in transfer.reason for transfer in transfers)
+    lazy = pickle.loads(pickle.dumps(gs.open_array(main, name="v", device=device)))
+    assert_same(lazy[[4, 1], 1:], values[[4, 1], 1:])
+    (folder / "2.h5").unlink()
+    with pytest.raises(gs.Changed, match=r"2\.h5"):
+        lazy[:]
+
+
+def test_data_in_other_files_is_never_read_as_fill_values(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    for path in tmp_path / "out.h5", folder / "b.h5":
+        with h5py.File(path, "w") as file:
+            file["t"] = numbers(4, dtype="i4")
+            file.create_dataset("raw", (4,), "i4", external="b.raw")
+    (folder / "cut.h5").write_bytes((folder / "b.h5").read_bytes()[:-9])
+    for source, error, words in [
+        (("../out.h5", "t"), gs.Unsupported, "outside the store"),
+        ((str(tmp_path / "out.h5"), "t"), gs.Unsupported, "outside the store"),
+        (("gone.h5", "t"), gs.NotFound, r"gone\.h5"),
+        (("b.h5", "typo"), gs.FormatError, "is missing"),
+        (("b.h5", "raw"), gs.Unsupported, "no sure place"),
+        (("cut.h5", "t"), gs.FormatError, "truncated"),
+        (("a.h5", "v"), gs.FormatError, "more than 16 links"),
+        (("b%%.h5", "t"), gs.Unsupported, "pattern"),
+    ]:
+        (folder / "a.h5").unlink(missing_ok=True)
+        virtual(folder / "a.h5", [source])
+        with pytest.raises(error, match=words):
+            gs.open_array(folder / "a.h5")
+    (remote := gs.Store("memory://")).write("a.h5", (folder / "a.h5").read_bytes())
+    with pytest.raises(gs.Unsupported, match="not local"):
+        gs.open_array((remote, "a.h5"))
+
+
 def test_a_record_that_h5py_would_overrun_is_refused(tmp_path):
     (short := h5py.h5t.IEEE_F32LE.copy()).set_fields(15, 7, 8, 0, 7)
     short.set_precision(16), short.set_size(2)
