@@ -1,4 +1,4 @@
-"""What the vLLM loader does with a plan. `make test-vllm` has vLLM make real ones."""
+"""What the vLLM loader does with a plan or a URL. `make test-vllm` has the real vLLM."""
 
 import importlib
 from types import SimpleNamespace
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from tests.support import optional
+from tests.support import optional, python
 
 torch = optional("torch")
 plans = importlib.import_module("gds_store.adapters.vllm._plans")
@@ -40,3 +40,32 @@ def test_a_target_that_cannot_be_filled_in_place_gets_a_copy(load):
 def test_a_missing_cupy_is_not_hidden_behind_the_slow_way(load):
     with pytest.raises(gs.DeviceError, match="CuPy is not installed"):
         load(gs.DeviceError("there is a GPU, but CuPy is not installed"))
+
+
+def test_a_url_that_the_model_would_ignore_is_refused(tmp_path):
+    (loaders := tmp_path / "vllm/model_executor/model_loader").mkdir(parents=True)
+    (tmp_path / "vllm/config.py").write_text("def get_current_vllm_config_or_none(): ...")
+    (tmp_path / "vllm/logger.py").write_text("from logging import getLogger as init_logger")
+    (loaders / "default_loader.py").write_text(
+        "class DefaultModelLoader:\n"
+        "    def __init__(self, config): ...\n"
+        "    def get_all_weights(self, config, model): yield 'from', config.model\n"
+        "    def load_weights(self, model, config): print(*self.get_all_weights(config, model))"
+    )
+    code = """
+        import dataclasses, sys, types
+        sys.path.insert(0, sys.argv[1])
+        from gds_store.adapters.vllm._loader import GdsStoreLoader
+
+        Config = dataclasses.make_dataclass("Config", ["load_format", "model_loader_extra_config"])
+        model = types.SimpleNamespace(allow_patterns_overrides=["own.safetensors"])
+        for settings in {}, {"url": sys.argv[1]}:
+            loader = GdsStoreLoader(Config("gds_store", settings))
+            try:
+                loader.load_weights(model, types.SimpleNamespace(model="MODEL"))
+            except ValueError as error:
+                print(error)
+    """
+    without_url, with_url = python(code, tmp_path).splitlines()
+    assert without_url == "('from', 'MODEL')"
+    assert "url would be ignored" in with_url
