@@ -81,11 +81,11 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
             self._watch(None if self._is_auto else ranks)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._find_rank()  # A spawned worker cannot ask.
+        self._consumer()  # A spawned worker can neither ask for the rank, nor see accelerate.
         return dict(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         if self._is_auto:
             self._watch(None)
 

@@ -1,6 +1,8 @@
 """`FlowDataset`: each item once in each epoch, in a new order, however it is divided or resumed."""
 
 import copy
+import csv
+import gzip
 import json
 import pickle
 from itertools import islice
@@ -245,10 +247,12 @@ def under_accelerate():
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     accelerator = optional("accelerate").Accelerator(cpu=True)
     by_group = FlowDataset(flow, ranks=dist.group.WORLD)
+    spawned = {"num_workers": 1, "multiprocessing_context": "spawn"}
     for use in (
         lambda: FlowDataset(flow),
         lambda: list(accelerator.prepare(DataLoader(early))),
         lambda: next(iter(accelerator.prepare(DataLoader(by_group)))),
+        lambda: next(iter(accelerator.prepare(DataLoader(by_group, **spawned)))),
     ):
         with pytest.raises(ValueError, match=r"accelerate.*ranks=None.*group\.WORLD"):
             use()
@@ -366,6 +370,30 @@ def test_a_state_of_release_0_2(tmp_path, case):
             list(dataset)
     else:
         assert list(dataset) == STORED[case]["rest"]
+
+
+def lines_of(path):
+    with open(path) as file:
+        yield from file
+
+
+@pytest.mark.parametrize(
+    "wrap", [iter, csv.DictReader, lambda f: map(int, f), lambda f: (int(line) for line in f)]
+)
+@pytest.mark.parametrize("opener", [open, gzip.open])
+def test_workers_refuse_to_share_an_open_file(tmp_path, wrap, opener):
+    with opener(tmp_path / "lines", "wt") as file:
+        file.write("1\n2\n")
+    with opener(tmp_path / "lines", "rt") as file:
+        loader = DataLoader(FlowDataset(gs.Flow.from_iter(wrap(file))), None, num_workers=1)
+        with pytest.raises(Exception, match="opened before a fork"):
+            list(loader)
+
+
+def test_workers_may_each_open_a_file(tmp_path):
+    (path := tmp_path / "lines").write_text("".join(lines := [f"{n}\n" for n in range(9)]))
+    for flow in gs.Flow.from_iter(lines_of(path)), lambda epoch: gs.Flow.from_iter(lines_of(path)):
+        assert list(DataLoader(FlowDataset(flow), None, num_workers=2)) == lines
 
 
 def test_a_loaders_state_of_release_0_2(tmp_path):

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
+import io
 import itertools
 import os
 from collections.abc import Collection, Generator, Iterable, Sized
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,8 @@ from gds_store.flow.sources.feed import Feed
 from gds_store.memory.borrow import is_instance
 from gds_store.memory.caller import Caller
 
+_NEAREST = 1000
+
 
 class Opener:
     """Opens an iterable for each run, and an iterator for the first alone."""
@@ -24,7 +29,7 @@ class Opener:
         if not (isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__")):
             raise TypeError(f"from_iter takes an iterable, not {type(iterable).__name__}")
         self._iterable = iterable
-        self._first_run = [True]
+        self._first_run, self._process = [True], os.getpid()
 
     @property
     def is_iterator(self) -> bool:
@@ -41,6 +46,12 @@ class Opener:
 
     def __call__(self) -> Feed:
         if self.is_iterator:
+            if os.getpid() != self._process and _holds_open_file(self._iterable):
+                raise FlowError(
+                    "from_iter reads a file that was opened before a fork. The processes share "
+                    "its position, so each would miss what the others read",
+                    fix="Open it in each process: FlowDataset(lambda epoch: Flow.from_iter(...)).",
+                )
             try:
                 self._first_run.pop()
             except IndexError:
@@ -50,6 +61,18 @@ class Opener:
                     fix="Give it something that can be iterated again, or make a new flow.",
                 ) from None
         return _IterableFeed(_in_order(self._iterable))
+
+
+def _holds_open_file(iterator: object) -> bool:
+    """Looks at the objects nearest to it, as a generator, a `map` or a CSV reader wraps a file."""
+    found, seen = [iterator], set[int]()
+    for value in itertools.islice(found, _NEAREST):
+        if isinstance(value, io.FileIO) and not value.closed and value.readable():
+            return True
+        if id(value) not in seen and not (callable(value) or isinstance(value, ModuleType)):
+            seen.add(id(value))
+            found += gc.get_referents(value)[:_NEAREST]
+    return False
 
 
 def _in_order(iterable: Iterable[Any]) -> Iterable[Any]:
