@@ -334,6 +334,27 @@ def test_a_state_is_refused_by_other_data_and_taken_by_a_copy(tmp_path):
                 list(dataset)
 
 
+def test_a_state_is_refused_by_other_rows_of_the_same_shape(tmp_path):
+    zarr, rows = optional("zarr"), np.arange(6)
+    for name in "abc":
+        np.save(tmp_path / f"{name}.npy", rows)
+        zarr.save_array(tmp_path / f"{name}.zarr", rows)
+    np.savez(tmp_path / "both.npz", a=rows, b=rows)
+    for make, ours, theirs in [
+        (lambda ns: gs.open_array([tmp_path / f"{n}.npy" for n in ns], device="cpu"), "abc", "acb"),
+        (lambda name: gs.open_array(tmp_path / "both.npz", name=name, device="cpu"), "a", "b"),
+        (lambda name: zarr.open_array(tmp_path / f"{name}.zarr"), "a", "b"),
+    ]:
+        saved, same, other = (
+            FlowDataset(gs.Flow.from_rows(make(n), rows=1).map(first)) for n in (ours, ours, theirs)
+        )
+        next(items := iter(saved))
+        same.load_state_dict(saved.state_dict()), other.load_state_dict(saved.state_dict())
+        assert list(same) == list(items)
+        with pytest.raises(ValueError, match="other data"):
+            list(other)
+
+
 def test_a_state_is_refused_by_a_list_with_one_other_member():
     names = [{"path": f"{number}.jpg", "label": 0} for number in range(100)]
     next(iter(saved := FlowDataset(gs.Flow.from_iter(names))))

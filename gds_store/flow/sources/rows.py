@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,13 @@ from gds_store.flow.contract import Item
 from gds_store.flow.sources.feed import Feed
 from gds_store.flow.sources.stored import StoredFeed, StoredPart, shuffled, travels
 from gds_store.formats.lazy import LazyArray
+from gds_store.formats.pieces import refiled
 from gds_store.memory.allocators import Array, allocator
 from gds_store.memory.arrays import Layout, device_of
 from gds_store.memory.borrow import is_instance
 from gds_store.memory.caller import Caller
 from gds_store.store import Store
+from gds_store.store.versions import OpenVersion
 
 
 def opener(array: Any, rows: int, seed: int | None) -> Callable[[], Feed]:
@@ -66,6 +69,15 @@ class _LazyFeed(_RowFeed):
         array = array._through(lambda store: store.variant(on_transfer=routes))
         self._divide(array._on(self.device, self.framework), array._path, rows, seed)
 
+    def identity(self) -> object:
+        files = []
+
+        def note(file: OpenVersion) -> OpenVersion:
+            files.append((file.path, file.size))
+            return file
+
+        return super().identity(), refiled(self._array._entry, note).stored.offset, files
+
     def read(self, number: int) -> Array:
         return self._array[self._index(number)]
 
@@ -83,6 +95,12 @@ class _ZarrFeed(_RowFeed):
     def __init__(self, array: Any, rows: int, seed: int | None) -> None:
         super().__init__(Store("memory://", device=device_of(array[:0])))
         self._divide(array, array.name, rows, seed)
+
+    def identity(self) -> object:
+        """An array that is the root of its store has no name but that of its folder."""
+        store = self._array.store
+        folder = getattr(store, "root", None) or getattr(store, "path", "")
+        return super().identity(), PurePosixPath(str(folder)).name
 
     def read(self, number: int) -> Array:
         return self._array.oindex[self._index(number)]
