@@ -33,7 +33,9 @@ class Moment:
                 error = error.__context__
 
     def later(self, error: BaseException | None) -> BaseException | None:
-        """The error, if it began after this moment."""
+        """The error, if it began after this moment. The end of an iterator is none."""
+        if isinstance(error, StopIteration | StopAsyncIteration):
+            return None
         is_old = error is None or vars(error).get(_SEEN, self._ns + 1) <= self._ns
         return None if is_old else error
 

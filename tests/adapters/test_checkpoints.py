@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 
+import numpy as np
 import pytest
 
 import gds_store as gs
@@ -100,6 +101,16 @@ def test_a_value_passes_the_weights_only_loader_before_anything_is_filled(tmp_pa
     with torch.serialization.safe_globals([datetime.date]):
         dcp.load(state, storage_reader=ours.CheckpointReader(tmp_path))
     assert state["day"] == saved["day"]
+
+
+def test_numpys_numbers_need_no_allowing(tmp_path):
+    saved = {"lr": np.float64(0.1), "best": np.float32(2), "step": np.int64(3), "done": np.True_}
+    dcp.save(saved, storage_writer=ours.CheckpointWriter(tmp_path))
+    with torch.serialization.safe_globals([np.dtype]):
+        before = set(torch.serialization.get_safe_globals())
+        dcp.load(state := dict.fromkeys(saved), storage_reader=ours.CheckpointReader(tmp_path))
+        assert set(torch.serialization.get_safe_globals()) == before
+    assert repr(state) == repr(saved)
 
 
 def test_a_planners_own_form_of_values_is_read_unless_it_is_a_pickle_that_imports(tmp_path):

@@ -94,6 +94,18 @@ def test_an_earlier_exception_casts_no_doubt_and_a_later_one_does(store, seed, b
 
 
 @on_host
+def test_the_end_of_an_iterator_is_no_failure(store, backend):
+    backend.put("f", b"old")
+    file, pieces = store.open("f", "wb"), iter([b"n", b"ew"])
+    try:
+        while True:
+            file.write(next(pieces))
+    except StopIteration:
+        file.close()
+    assert backend.contents() == {"f": b"new"}
+
+
+@on_host
 def test_asyncio_tells_the_same_exceptions_apart(store, backend):
     async def main():
         early = await store.aio.open("early", "wb")
