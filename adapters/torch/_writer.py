@@ -9,7 +9,8 @@ import pickle
 import threading
 import uuid
 from collections.abc import Iterator
-from typing import Any, cast
+from contextlib import contextmanager
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.distributed.checkpoint import StorageWriter, filesystem
@@ -29,6 +30,16 @@ from ._folder import Folder
 # A planner may make each tensor as it is asked for, and those of one file are held together.
 _FILE_BYTES = 1 << 30
 _FORMAT_VERSION = "1.0.0"
+# How long an `async_save` waits for the thread of the one before, which may have failed to start.
+_START_SECONDS = 10.0
+
+
+class _Staged(NamedTuple):
+    """The place of an `async_save` in the order of saves, until its own thread takes it."""
+
+    replacement: Replacement
+    caller: int
+    taken: threading.Event
 
 
 class CheckpointWriter(StorageWriter, BlockingAsyncStager):  # type: ignore[misc]
@@ -45,17 +56,21 @@ class CheckpointWriter(StorageWriter, BlockingAsyncStager):  # type: ignore[misc
     def __init__(self, url: Location) -> None:
         BlockingAsyncStager.__init__(self)
         self._folder = Folder(url)
-        self._own_rank: int | None = None
-        # By the thread that called `async_save`, and by the one that coordinates the save.
-        self._staged: dict[int, Replacement] = {}
-        self._begun: dict[int, Replacement] = {}
+        self._staged: _Staged | None = None
+        # PyTorch makes all calls of one save on one thread.
+        self._here = threading.local()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_staged": {}, "_begun": {}}
+        if staged := self._staged:  # Another process will make that save.
+            staged.taken.set()
+        return vars(self) | {"_staged": None, "_here": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _here=threading.local())
 
     def reset(self, checkpoint_id: Any = None) -> None:
         if checkpoint_id:
-            self._folder = Folder(checkpoint_id)
+            self._folder = self._here.given = Folder(checkpoint_id)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
@@ -63,77 +78,84 @@ class CheckpointWriter(StorageWriter, BlockingAsyncStager):  # type: ignore[misc
 
     def stage(self, state_dict: Any, **options: Any) -> Any:
         """The save takes its place in the order now, however late its thread starts."""
-        self._staged = {threading.get_ident(): Replacement(self._folder)}
-        return super().stage(state_dict, **options)
+        if earlier := self._staged:  # A thread could not tell which of two places is its own.
+            earlier.taken.wait(_START_SECONDS)
+        copied = super().stage(state_dict, **options)
+        self._staged = _Staged(Replacement(self._folder), threading.get_ident(), threading.Event())
+        return copied
 
     def storage_meta(self) -> Any:
-        return StorageMeta(checkpoint_id=self._folder.label, save_id=str(uuid.uuid4()))
+        return _storage_meta(getattr(self._here, "given", self._folder))
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        self._own_rank = None if kwargs.get("use_collectives", True) else kwargs["rank"]
+        here, staged = self._here, self._staged
+        if staged and (staged.caller == threading.get_ident() or staged.taken.is_set()):
+            staged = None
+        usual = cast(Folder, staged.replacement.files) if staged else self._folder
+        here.folder = folder = vars(here).pop("given", usual)
+        here.own_rank = None if kwargs.get("use_collectives", True) else kwargs["rank"]
+        here.replacement = (
+            staged.replacement if staged and usual.label == folder.label else Replacement(folder)
+        )
+        if staged:
+            staged.taken.set()
 
     def prepare_local_plan(self, plan: Any) -> Any:
-        if self._own_rank is not None:
+        if self._here.own_rank is not None:
             self._require_new_folder()
         return plan
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
-        if self._own_rank is None:
-            self._begin()
+        if (own_rank := self._here.own_rank) is None:
+            with self._ending_on_failure():
+                self._here.replacement.begin()
         return [
-            dataclasses.replace(plan, storage_data=self._own_rank or rank)
+            dataclasses.replace(plan, storage_data=own_rank or rank)
             for rank, plan in enumerate(plans)
         ]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        try:
+        with self._ending_on_failure():
             results = self._write_files(plan, planner)
-        except BaseException:
-            if replacement := self._begun.pop(threading.get_ident(), None):
-                replacement.end()  # `finish` will not be called.
-            raise
         (done := torch.futures.Future()).set_result(results)
         return done
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
+        folder, replacement = self._here.folder, self._here.replacement
         metadata.storage_data = {r.index: r.storage_data for some in results for r in some}
-        metadata.storage_meta = self.storage_meta()
+        metadata.storage_meta = _storage_meta(folder)
         metadata.version = _FORMAT_VERSION
-        if self._own_rank is not None:
+        if self._here.own_rank is not None:
             self._require_new_folder()
-            return self._publish(self._folder, metadata)
-        begun = self._begun.pop(threading.get_ident(), None) or self._begun.popitem()[1]
-        folder = cast(Folder, begun.files)
-        begun.written = {folder.path(w.relative_path) for w in metadata.storage_data.values()}
+            return self._publish(folder, metadata)
+        replacement.written = {folder.path(w.relative_path) for w in metadata.storage_data.values()}
 
         def commit() -> None:
             if not metadata.storage_data:
                 raise ValueError("the state dict is empty, so there is nothing to save")
-            begun.commit(lambda: self._publish(folder, metadata))
+            replacement.commit(lambda: self._publish(folder, metadata))
 
-        return and_finally(commit, begun.end)
+        return and_finally(commit, replacement.end)
 
-    def _begin(self) -> None:
-        here, label = threading.get_ident(), self._folder.label
-        staged = self._staged.popitem()[1] if self._staged.keys() - {here} else None
-        is_mine = staged and cast(Folder, staged.files).label == label
-        self._begun[here] = begun = staged if staged and is_mine else Replacement(self._folder)
+    @contextmanager
+    def _ending_on_failure(self) -> Iterator[None]:
+        replacement = self._here.replacement
         try:
-            begun.begin()
+            yield
         except BaseException:
-            self._begun.pop(here).end()
+            replacement.end()  # `finish` will not be called.
             raise
 
     def _require_new_folder(self) -> None:
-        folder = self._folder
-        for path in folder.metadata_path(None), folder.metadata_path(self._own_rank):
+        folder = self._here.folder
+        for path in folder.metadata_path(None), folder.metadata_path(self._here.own_rank):
             if folder.stat(path):
                 cause = "without collectives the ranks cannot replace a checkpoint all at once"
                 raise AlreadyExists(cause, fix="Save to a new folder.", path=path)
 
     def _write_files(self, plan: Any, planner: Any) -> list[Any]:
         # The token is no part of the plan, which a planner may keep for the next save.
-        folder, results, token = self._folder, [], uuid.uuid4().hex[:12]
+        folder, results, token = self._here.folder, [], uuid.uuid4().hex[:12]
         permissions = _permissions(folder, plan.storage_data)
         for number, chunks in enumerate(_files(plan.items, planner)):
             name, offset = f"__{plan.storage_data}_{number}.{token}.distcp", 0
@@ -151,9 +173,13 @@ class CheckpointWriter(StorageWriter, BlockingAsyncStager):  # type: ignore[misc
         if lost := names - set(folder.names()):
             cause = f"{min(lost)} is gone, or its rank sees another folder under this name"
             raise Changed(cause, fix="Give all ranks one shared folder.", path=folder.label)
-        path = folder.metadata_path(self._own_rank)
+        path = folder.metadata_path(self._here.own_rank)
         permissions = None if folder.stat(path) else _permissions(folder, 0)
         write(folder.store, path, [part_of(pickle.dumps(metadata))], permissions)
+
+
+def _storage_meta(folder: Folder) -> Any:
+    return StorageMeta(checkpoint_id=folder.label, save_id=str(uuid.uuid4()))
 
 
 def _permissions(folder: Folder, rank: int) -> Permissions | None:

@@ -96,6 +96,26 @@ def test_an_async_save_has_the_place_of_its_call_however_late_it_starts(tmp_path
     assert (step_in(tmp_path), len(os.listdir(tmp_path))) == (2, 2)
 
 
+@pytest.mark.parametrize("same_folder", [True, False])
+def test_async_saves_of_one_writer_keep_their_order_and_folders(tmp_path, same_folder):
+    class Late(dcp.DefaultSavePlanner):
+        def create_local_plan(self):
+            assert go.wait(20)
+            return super().create_local_plan()
+
+    go, one = threading.Event(), ours.CheckpointWriter(tmp_path)
+    a, b = tmp_path / "a", tmp_path / ("a" if same_folder else "b")
+    first = dcp.async_save(state(1), storage_writer=one, checkpoint_id=a, planner=Late())
+    dcp.async_save(state(2), storage_writer=one, checkpoint_id=b).result()
+    go.set()
+    if same_folder:
+        assert isinstance(cause_of(first.exception()), gs.Changed)
+    else:
+        first.result()
+        assert step_in(a) == 1
+    assert step_in(b) == 2
+
+
 def test_one_writer_serves_many_saves_and_folders_and_pickles(tmp_path):
     one = ours.CheckpointWriter(tmp_path)
     for step in range(0, 6, 2):
