@@ -136,7 +136,7 @@ class CachedObject:
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             pass
         else:
-            if (reader.version_tag(), reader.size) == (self.version.tag, self.size):
+            if (reader.cache_tag(), reader.size) == (self.version.tag, self.size):
                 return reader
             reader.close()
         self.shared.versions.invalidate(self._identity)

@@ -54,7 +54,7 @@ class CachedService(Layered):
         changes, checked = versions.changes, time.time()
         origin = self.inner.reader(key)
         try:
-            tag = origin.version_tag()
+            tag = origin.cache_tag()
             if tag is None and not versions.ttl_seconds:
                 return _UncachedReader(origin)
             version = Version(tag or os.urandom(16).hex(), origin.size, bool(tag), checked)
@@ -147,6 +147,12 @@ class _UncachedReader(Reader):
 
     def plans(self, request: Request) -> Plans:
         return _remarked(self._origin.plans(request))
+
+    def version_tag(self) -> str | None:
+        return self._origin.version_tag()
+
+    def cache_tag(self) -> None:
+        return None
 
     def verify(self) -> None:
         self._origin.verify()

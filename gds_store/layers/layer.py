@@ -128,6 +128,9 @@ class _Reader(Reader):
     def version_tag(self) -> str | None:
         return self._inner.version_tag()
 
+    def cache_tag(self) -> str | None:
+        return self._inner.cache_tag()
+
     def catch_up(self) -> None:
         self._inner.catch_up()
         self.size = self._inner.size

@@ -70,6 +70,10 @@ class Reader:
         """For a cache: a text that no other content of this object ever has, if there is one."""
         return None
 
+    def cache_tag(self) -> str | None:
+        """Internal. `version_tag`, for a caller that will keep what it reads under that tag."""
+        return self.version_tag()
+
     def catch_up(self) -> None:
         """Internal. Of a `growing` service: have `size` count what has been appended, if it can."""
 

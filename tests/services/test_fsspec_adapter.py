@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import tempfile
 
 import fsspec
 import numpy as np
@@ -17,14 +18,26 @@ def fs(tmp_path, monkeypatch):
     return fsspec.filesystem("gds")
 
 
-def test_a_pickled_file_does_not_go_on_in_another_version(fs):
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize("parent", [None, "/dev/shm"])
+def test_a_pickled_file_does_not_go_on_in_another_version(tmp_path, parent, cached):
+    fs = fsspec.filesystem("gds", layers=[gs.layers.Cache(host_bytes=1 << 23)] * cached)
+    with tempfile.TemporaryDirectory(dir=parent or tmp_path) as folder:
+        fs.pipe(path := f"{folder}/a", b"aaaa")
+        with fs.open(path) as file:
+            file.read(2)
+            pickled = pickle.dumps(file)
+        fs.pipe(path, b"bbbb")
+        with pytest.raises(gs.Changed):
+            pickle.loads(pickled)
+
+
+def test_a_read_without_a_cache_syncs_nothing(fs, monkeypatch):
     fs.pipe("a", b"aaaa")
-    with fs.open("a") as file:
-        file.read(2)
-        pickled = pickle.dumps(file)
-    fs.pipe("a", b"bbbb")
-    with pytest.raises(gs.Changed):
-        pickle.loads(pickled)
+    monkeypatch.setattr(os, "fdatasync", (synced := []).append)
+    with fs.open("a") as file, pickle.loads(pickle.dumps(file)) as again:
+        assert file.read() == again.read() == b"aaaa"
+    assert not synced
 
 
 @pytest.mark.parametrize("url", ["s3://b/k", "s3:/b/k", "gds::s3://b/k"])

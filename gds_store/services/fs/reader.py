@@ -56,11 +56,14 @@ class FileReader(Reader):
         now = os.fstat(self.file.fd)
         if (now.st_ctime_ns, now.st_size) != (stamp, self.size):
             return None
+        return f"{now.st_ino}-{now.st_mtime_ns}-{stamp}"
+
+    def cache_tag(self) -> str | None:
         # Nothing is ever written back there, so a mapping's writes need not change the times.
         if leases.is_in_memory(self.file.fd):
             return None
-        self._unsynced = True
-        return f"{now.st_ino}-{now.st_mtime_ns}-{stamp}"
+        self._unsynced = (tag := self.version_tag()) is not None
+        return tag
 
     def close(self) -> None:
         self.file.close()
@@ -91,6 +94,8 @@ class GrowingReader(FileReader):
 
     def version_tag(self) -> str:
         return f"{GROWING}{self.file.inode}"
+
+    cache_tag = version_tag
 
 
 def locate(file: core.File, ranges: Ranges, tuning: Tuning) -> Plan:
