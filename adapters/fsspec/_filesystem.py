@@ -27,7 +27,7 @@ from gds_store.services.secrets import without_secrets
 from gds_store.workers import for_each, io_depth
 
 from ._files import CompressingFile, ReadingFile, WritingFile, WritingText
-from ._targets import Local, Target, Wrapped, require_existing, spell_local
+from ._targets import Local, Target, Wrapped, keep_private, require_existing, spell_local
 from ._tree import Tree, is_local_url
 
 _SETTINGS = inspect.signature(Store).parameters.keys() - {"url", "options"}
@@ -291,6 +291,8 @@ class GdsFileSystem(Tree, metaclass=_Checked):
             self.open(rpath, "rb", **options) as source,
             Local({"device": "cpu"}).call(Store.open, lpath, "wb") as target,
         ):
+            if self._target.is_local:
+                keep_private(target, lpath, self._spell(rpath))
             self._pour(source, target, source.size, callback)
 
     def put_file(
@@ -311,6 +313,8 @@ class GdsFileSystem(Tree, metaclass=_Checked):
             open(lpath, "rb") as source,
             self.open(rpath, "xb" if mode == "create" else "wb", **options) as target,
         ):
+            if self._target.is_local:
+                keep_private(target, self._spell(rpath), lpath)
             self._pour(source, target, os.fstat(source.fileno()).st_size, callback)
 
     def _pour(self, source: Any, target: Any, nbytes: int, callback: Any) -> None:

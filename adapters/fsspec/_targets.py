@@ -12,7 +12,9 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import stringify_path
 
 from gds_store import NotFound, Store, StoreError, Unsupported
+from gds_store.files import WriteFile
 from gds_store.services.fs.drafts import RESERVED
+from gds_store.services.fs.writer import restrict
 from gds_store.services.fsspec import FsspecService
 from gds_store.services.secrets import redact
 from gds_store.services.urls import local_path
@@ -98,6 +100,13 @@ def require_existing(path: str) -> None:
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
             raise NotFound(os.strerror(errno.ENOENT), path=path) from error
+
+
+def keep_private(file: object, path: str, source: str) -> None:
+    """Make a new local copy, which is being written, no more open than its source."""
+    fd = file.descriptor() if isinstance(file, WriteFile) else None
+    if fd is not None and not os.path.exists(path):
+        restrict(fd, os.stat(source))
 
 
 def spell_local(path: Any) -> str:

@@ -8,7 +8,9 @@ from typing import Any
 
 _SECRET_NAME = re.compile("key|secret|token|pass|credential|connection_string|external_id")
 _SECRET_SETTING = re.compile(rf"[?&][^?&=]*(?:{_SECRET_NAME.pattern}|sig)[^?&=]*=", re.IGNORECASE)
-_SECRET_OPTION = re.compile(rf"{_SECRET_NAME.pattern}|auth|cookie|headers|pwd", re.IGNORECASE)
+_SECRET_OPTION = re.compile(
+    rf"{_SECRET_NAME.pattern}|auth|cookie|headers|params|pwd", re.IGNORECASE
+)
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s)\"]*")
 

@@ -55,8 +55,16 @@ def test_a_url_is_no_local_path(fs, url):
     assert os.listdir() == ["a"]
 
 
+@pytest.mark.parametrize("verb", ["cp", "get", "put"])
+def test_a_copy_of_a_private_file_is_private(fs, tmp_path, verb):
+    (tmp_path / "a").touch(0o600)
+    getattr(fs, verb)("a", "b")
+    assert os.stat("b").st_mode & 0o777 == 0o600
+
+
 def test_json_shows_secrets_only_when_asked():
     inner = {"headers": {"X-Login": "hush"}, "client_kwargs": {"auth": "hush"}, "block_size": 7}
+    inner["params"] = {"sig": "hush"}
     for options in (
         {"target_protocol": "http", "target_options": inner},
         {"fs": fsspec.filesystem("http", **inner)},
@@ -64,7 +72,7 @@ def test_json_shows_secrets_only_when_asked():
         fs = fsspec.filesystem("gds", **options)
         assert "hush" not in f"{fs.to_json()} {fs.to_dict()} {fs!r}"
         assert fsspec.AbstractFileSystem.from_json(fs.to_json())._target.filesystem.block_size == 7
-        assert fs.to_json(include_password=True).count("hush") == 2
+        assert fs.to_json(include_password=True).count("hush") == 3
 
 
 def test_json_hides_a_secret_that_was_given_by_position():

@@ -27,11 +27,15 @@ class FileWriter(Writer):
         self._diverted = False
         self._durable = durable
         self._registration = Registration()
-        self._old = old = _replaceable(path, if_not_exists)
+        old = _replaceable(path, if_not_exists)
+        self._is_new = not old or stat.S_ISLNK(old.st_mode)
         # Missing parents are made at the commit, so that a failed write leaves none.
         self._draft = Draft(directories.nearest(os.path.dirname(path)))
         try:
-            if old:
+            if old and stat.S_ISLNK(old.st_mode):
+                with suppress(OSError):  # It may lead nowhere.
+                    restrict(self._draft.fd, os.stat(path))
+            elif old:
                 inherit(self._draft.fd, path, old)
         except BaseException:
             self.close()
@@ -44,10 +48,8 @@ class FileWriter(Writer):
         """A moved file keeps its mode and owner. A new copy is no more open than its source."""
         if wholly:
             inherit(self._draft.fd, path, source)
-        elif not self._old:
-            _change_mode(
-                self._draft.fd, os.fstat(self._draft.fd).st_mode & (source.st_mode | 0o700)
-            )
+        elif self._is_new:
+            restrict(self._draft.fd, source)
 
     def divert(self, key: str) -> bool:
         self._path = os.path.join(os.path.dirname(self._path), key.rpartition("/")[2])
@@ -133,7 +135,7 @@ def _require_regular(status: os.stat_result) -> None:
 
 
 def _replaceable(path: str, if_not_exists: bool) -> os.stat_result | None:
-    """The regular file that a write would replace. Raises now what would fail it later."""
+    """The file or link that a write would replace. Raises now what would fail it later."""
     try:
         old = os.lstat(path)
     except FileNotFoundError:
@@ -141,7 +143,7 @@ def _replaceable(path: str, if_not_exists: bool) -> os.stat_result | None:
     if if_not_exists and not stat.S_ISDIR(old.st_mode):
         raise AlreadyExists("it exists already")
     if stat.S_ISLNK(old.st_mode):
-        return None
+        return old
     _require_regular(old)
     if not os.access(path, os.W_OK, effective_ids=True) and os.path.exists(path):
         raise PermissionDenied("the file is read-only")
@@ -162,6 +164,11 @@ def inherit(fd: int, path: str, old: os.stat_result) -> None:
                 with suppress(OSError):
                     os.setxattr(fd, name, os.getxattr(path, name))
     _change_mode(fd, old.st_mode)
+
+
+def restrict(fd: int, like: os.stat_result) -> None:
+    """Allow the group and others no more than another file does."""
+    _change_mode(fd, os.fstat(fd).st_mode & (like.st_mode | 0o700))
 
 
 def _change_mode(fd: int, mode: int) -> None:

@@ -61,6 +61,16 @@ def test_a_replaced_file_keeps_its_attributes(store, tmp_path):
     assert os.getxattr(path, "user.origin") == b"lab"
 
 
+def test_the_file_that_replaces_a_link_is_as_private_as_what_that_led_to(store, tmp_path):
+    (tmp_path / "step").touch(0o600)
+    for name, target in ("latest", "step"), ("lost", "gone"):
+        (tmp_path / name).symlink_to(target)
+        store.write(name, b"new")
+    store.write("usual", b"new")
+    assert stat.S_IMODE((tmp_path / "latest").lstat().st_mode) == 0o600
+    assert (tmp_path / "lost").lstat().st_mode == (tmp_path / "usual").stat().st_mode
+
+
 def test_links_are_read_through_but_replaced_and_deleted_themselves(store, tmp_path):
     (tmp_path / "blobs").mkdir()
     (blob := tmp_path / "blobs/1").write_bytes(b"weights")
