@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from contextlib import closing, suppress
 from typing import IO
 
@@ -14,6 +15,7 @@ from gds_store.services.contract import Writer
 from gds_store.store.engine import Engine
 
 _SPOOL_MEMORY_BYTES = 8 << 20
+_NAME_BYTES = 255
 
 log = logging.getLogger("gds_store")
 
@@ -79,7 +81,7 @@ class NewVersion:
                 if not self._is_taken(key):
                     return key if self._create(key) else None
             number += 1
-            key = f"{self._key}.partial" if number == 1 else f"{self._key}.{number}.partial"
+            key = _suffixed(self._key, ".partial" if number == 1 else f".{number}.partial")
 
     def _create(self, key: str) -> bool:
         if self.writer.divert(key):
@@ -116,6 +118,14 @@ class NewVersion:
         if spool:
             with suppress(OSError):
                 spool.file.close()
+
+
+def _suffixed(key: str, suffix: str) -> str:
+    """The end of a name that would grow too long for a file system gives way to the suffix."""
+    folder, slash, name = key.rpartition("/")
+    while len(os.fsencode(name + suffix)) > _NAME_BYTES:
+        name = name[:-1]
+    return folder + slash + name + suffix
 
 
 class _Spool(Writer):

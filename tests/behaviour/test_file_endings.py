@@ -135,6 +135,15 @@ def test_the_bytes_beside_a_private_file_are_private(tmp_path):
     assert (tmp_path / "f.partial").stat().st_mode & 0o777 == 0o600
 
 
+def test_the_bytes_beside_a_file_with_the_longest_name_are_kept(tmp_path):
+    (tmp_path / (name := "é" * 127)).write_bytes(b"old")
+    with pytest.raises(KeyError), contextlib.closing(gs.Store(tmp_path).open(name, "wb")) as file:
+        file.write(b"new")
+        raise KeyError
+    found = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    assert found == {name: b"old", "é" * 123 + ".partial": b"new"}
+
+
 @pytest.mark.parametrize(("ending", "suffix"), [("pass", ""), ("raise KeyError", ".partial")])
 def test_files_left_open_at_the_end_of_a_program(tmp_path, ending, suffix):
     code = f"""
