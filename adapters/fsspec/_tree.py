@@ -31,7 +31,7 @@ def is_local_url(path: Any) -> bool:
     """Whether it is "gds://" with a path, and no chain."""
     if not (isinstance(path, str) and path.startswith("gds://")):
         return False
-    rest = path.removeprefix("gds://")
+    rest = path.removeprefix("gds://").removeprefix("file://").removeprefix("local://")
     return bool(rest) and not rest.startswith("::") and "://" not in rest
 
 

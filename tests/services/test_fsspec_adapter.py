@@ -90,7 +90,7 @@ def test_appended_text_has_no_second_byte_order_mark(fs, encoding):
     assert fs.cat("a") == "onetwo".encode(encoding)
 
 
-@pytest.mark.parametrize("path", ["d", "./d", "d/", "~/d"])
+@pytest.mark.parametrize("path", ["d", "./d", "d/", "~/d", "file://d"])
 def test_a_relative_url_is_spelt_as_the_listings_are(fs, tmp_path, monkeypatch, path):
     monkeypatch.setenv("HOME", str(tmp_path))
     fs.pipe("d/f", b"x")
