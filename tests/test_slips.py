@@ -55,6 +55,14 @@ def test_a_flow_writes_no_bare_items_under_a_formats_name(tmp_path, name, count)
     assert (tmp_path / name).read_bytes() == b"old"
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.fits", "a.nii", "a.orc", "a.xlsx"])
+def test_numbers_without_a_zero_byte_are_no_text_nor_any_other_format(tmp_path, name):
+    numbers = np.random.default_rng(0).normal(size=100)
+    numbers.view("u1")[numbers.view("u1") == 0] = 255
+    with pytest.raises(gs.FormatError, match="bare bytes"):
+        gs.Flow.from_iter([numbers]).write(tmp_path / name)
+
+
 def test_a_flow_writes_a_formats_own_bytes(tmp_path):
     np.save(saved := io.BytesIO(), np.arange(500))
     for name, data in {
