@@ -137,7 +137,8 @@ def test_the_bytes_beside_a_private_file_are_private(tmp_path):
 
 def test_the_bytes_beside_a_file_with_the_longest_name_are_kept(tmp_path):
     (tmp_path / (name := "é" * 127)).write_bytes(b"old")
-    with pytest.raises(KeyError), contextlib.closing(gs.Store(tmp_path).open(name, "wb")) as file:
+    store = gs.Store(tmp_path)
+    with contextlib.suppress(KeyError), contextlib.closing(store.open(name, "wb")) as file:
         file.write(b"new")
         raise KeyError
     found = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
