@@ -66,7 +66,7 @@ class CheckpointWriter(StorageWriter, BlockingAsyncStager):  # type: ignore[misc
         return vars(self) | {"_staged": None, "_here": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _here=threading.local())
+        self.__dict__.update(state, _here=threading.local())
 
     def reset(self, checkpoint_id: Any = None) -> None:
         if checkpoint_id:
