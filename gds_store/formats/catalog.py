@@ -192,8 +192,7 @@ def with_catalog(
             with Operation(verb, path), ExitStack() as closing:
                 closing.callback((file := find(store, path, lasting=lasting)).close)
                 with Operation(verb, file.path):
-                    is_other = not (format_of(file.head) or is_json(file.head))
-                    if is_other and (other := otherwise(file)) is not None:
+                    if not format_of(file.head) and (other := otherwise(file)) is not None:
                         return other
                     closing.callback((catalog := Catalog(file, lasting)).close)
                     result = work(catalog)

@@ -451,3 +451,11 @@ def test_a_failure_of_the_storage_is_raised_as_it_is(tmp_path, monkeypatch, comp
         countdown = itertools.count(number, -1)
         with pytest.raises(gs.PermissionDenied, match="the keys have ended"):
             gs.open_array(path, name="t")[...]
+
+
+def test_a_user_block_of_json_is_no_index(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w", userblock_size=2048) as file:
+        file["x"] = np.arange(3)
+    with path.open("r+b") as file:
+        file.write(b'{"notes": "' + b"a" * 1500 + b'"}')
+    assert gs.open_array(path, name="x", device="cpu")[:].tolist() == [0, 1, 2]
