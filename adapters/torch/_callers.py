@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
+_FIT_LOOPS = "lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop"
+
 
 class Batching(NamedTuple):
     """How a DataLoader makes batches. Each worker ends with a short batch of its own."""
@@ -51,9 +53,31 @@ def is_prepared_by_accelerate() -> bool:
 
 def epoch_of_lightning() -> int | None:
     """The epoch for which Lightning is setting up its loader. It tells only samplers."""
-    modules = "lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop"
-    loops = _callers(modules, "setup_data")
+    loops = _callers(_FIT_LOOPS, "setup_data")
     return next((loop.epoch_progress.current.processed for loop in loops), None)
+
+
+def is_lightning_within_epoch() -> bool:
+    """Whether Lightning is setting up a loader that has a state, to resume within an epoch."""
+    loaders = _callers(("torch.utils.data.dataloader",), "__len__")
+    if not any(hasattr(loader, "load_state_dict") for loader in loaders):
+        return False
+    for loop in _callers(_FIT_LOOPS, "setup_data"):
+        batches, limit = loop.epoch_loop.batch_progress, loop.trainer.limit_train_batches
+        is_over = batches.is_last_batch or (type(limit) is int and batches.current.ready >= limit)
+        return bool(loop.restarting and batches.current.ready and not is_over)
+    return False
+
+
+def epoch_of_trainer(dataset: object) -> int | None:
+    """The epoch of the latest step of transformers' Trainer, if that trains on this dataset."""
+    modules = ("transformers.trainer",)
+    if any(True for _ in _callers(modules, "evaluation_loop")):
+        return None
+    for trainer in _callers(modules, "train"):
+        if trainer.train_dataset is dataset and not trainer.args.ignore_data_skip:
+            return int(trainer.state.epoch or 0)
+    return None
 
 
 def _callers(modules: tuple[str, ...], method: str | None = None) -> Iterator[Any]:

@@ -27,6 +27,16 @@ from ._epochs import Epochs
 
 _STATEFUL = "a DataLoader's workers each have a place of their own: use the state of torchdata's "
 _STATEFUL += "StatefulDataLoader, and not the dataset's"
+_READ_AHEAD = (
+    "Lightning reads a batch ahead in a dataset that has no length, so this checkpoint from within "
+    "an epoch would lose that batch. Resume from one of an epoch's end. A job that has steps= from "
+    "its start resumes anywhere."
+)
+_NO_EPOCH = (
+    "Trainer finds a checkpoint's epoch by the dataset's length, and this flow has none, so it "
+    "would train on earlier epochs again. Give FlowDataset steps=, the number of all samples; or "
+    "give Trainer ignore_data_skip=True to begin the data anew."
+)
 
 
 class FlowDataset(IterableDataset):  # type: ignore[misc]
@@ -106,13 +116,19 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
         for worker in range(workers := batching.workers):
             items = division.length(consumer._replace(worker=worker, workers=workers), total)
             if items is None:
+                if _callers.is_lightning_within_epoch():
+                    raise ValueError(_READ_AHEAD)
                 raise TypeError("the items of this flow cannot be counted ahead; give steps=")
             length += batching.rounded(items)
         return length
 
     def set_epoch(self, epoch: int) -> None:
         """The next loop is this epoch, and those after it count on."""
-        self._epochs.set(epoch := natural("epoch", epoch))
+        epoch = natural("epoch", epoch)
+        is_behind = self._steps is None and (_callers.epoch_of_trainer(self) or 0) > epoch
+        if is_behind and not self._division(epoch, self._consumer()).is_counted:
+            raise ValueError(_NO_EPOCH)
+        self._epochs.set(epoch)
         self._is_epoch_set = True
         if self._resumed and self._resumed[0].get("epoch", epoch) < epoch:
             self._resumed = None

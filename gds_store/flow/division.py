@@ -14,6 +14,8 @@ from gds_store.flow.running import Running
 from gds_store.flow.sources.feed import Feed, Source
 
 Even = Literal["repeat", "drop"] | None
+# The part of its quota that a share of whole shards may lack. Other shares are cut by as much.
+_MOST_LACKING = 0.05
 
 
 class Consumer(NamedTuple):
@@ -94,6 +96,8 @@ class Division(NamedTuple):
         (index, count), lap, lap_start, empty_laps = consumer.share, 0, 0, 0
         while True:
             with closing(self.source.open()) as feed:
+                if self._expect_quotas(feed) and count > 1:
+                    self._refuse_old(position)
                 self._recognize(feed, position)
                 total = feed.total(slice(None)) if self.is_counted else None
                 is_bound = self.steps is not None or (self.even and consumer.ranks > 1)
@@ -115,6 +119,8 @@ class Division(NamedTuple):
             length = position.items - lap_start
             if length == skipped > 0:  # It resumed at the end of this lap, or beyond.
                 length = self._lap_length(share, total)
+            if feed.is_divided_roughly and counted(self.operators, 0) is not None and not lap:
+                self._check_lack(consumer, length, wanted)
             empty_laps = 0 if length else empty_laps + 1
             if self.even != "repeat" or empty_laps > count:
                 raise ValueError(
@@ -125,11 +131,31 @@ class Division(NamedTuple):
                 )
             lap, lap_start = lap + 1, lap_start + length
 
+    def _expect_quotas(self, feed: Feed) -> bool:
+        return self.steps is not None and feed.expect_quotas()
+
+    def _refuse_old(self, position: Position) -> None:
+        if position.items and position.fingerprint is None:
+            raise ValueError(
+                f"this state is of release 0.2, and steps= divides {self.source.name} in another "
+                "way. Finish the epoch with even=None and no steps, or begin one without the state."
+            )
+
+    def _check_lack(self, consumer: Consumer, length: int, wanted: int) -> None:
+        if wanted - length > 1 + _MOST_LACKING * wanted:
+            raise ValueError(
+                f"the shards of worker {consumer.worker} of rank {consumer.rank} have {length} "
+                f"items, and steps={self.steps} asks it for {wanted}, while other workers' items "
+                "may be left out. Give fewer steps, or pack equally many samples into each shard."
+            )
+
     def _lap_length(self, share: tuple[Operator, ...], total: int | None) -> int:
         if total is not None:
             return counted(share, total) or 0
-        run = Running(self.source, share, "the loop", False, None)
-        return run.drain(lambda items, _: sum(1 for _ in items))
+        with closing(self.source.open()) as feed:
+            self._expect_quotas(feed)
+            run = Running(_opened(self.source, feed), share, "the loop", False, None)
+            return run.drain(lambda items, _: sum(1 for _ in items))
 
     def _before_division(self, total: int | None) -> int | None:
         """How many items there are at the point where the flow is divided."""
@@ -144,13 +170,16 @@ class Division(NamedTuple):
             for step in self.operators
             if not step.keeps_count
         ]
+        if self.steps is not None and not self.is_counted:
+            steps.append("quota")  # It changes the shares, and how far trainers read ahead.
         source = self.source.name, self.source.order, self.source.seed, feed.identity()
         fingerprint = hashlib.sha256(ascii((source, steps)).encode()).hexdigest()[:32]
         if position.fingerprint not in (None, fingerprint):
             raise ValueError(
                 f"this place in the epoch is one of other data: the files of {self.source.name}, "
-                "its seed, or the steps that count its items have changed, so items would be lost "
-                "and repeated. Go on with the same data, or begin an epoch without the state."
+                "its seed, the steps that count its items, or the use of steps= have changed, so "
+                "items would be lost and repeated. Go on with the same data, or begin an epoch "
+                "without the state."
             )
         position.fingerprint = fingerprint
 

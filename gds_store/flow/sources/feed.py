@@ -21,6 +21,7 @@ class Feed(ABC):
     Attributes:
         version: Runs that have the same give each number to the same item. It pickles small.
         count: How many items it has, if that is known for sure.
+        is_divided_roughly: `divide` kept a share that may be more than one item off the others.
     """
 
     version: object = None
@@ -28,6 +29,7 @@ class Feed(ABC):
     device: str | None = None
     framework: str | None = None
     stays_on_thread = False
+    is_divided_roughly = False
 
     @abstractmethod
     def items(self, share: slice, as_parts: bool, caller: Caller) -> Generator[Item, None, None]:
@@ -47,6 +49,10 @@ class Feed(ABC):
     def divide(self, index: int, count: int) -> tuple[int, int]:
         """Keep a share that is quicker to read than a shard. Returns the shard to take of it."""
         return index, count
+
+    def expect_quotas(self) -> bool:
+        """Shares will be cut to one length. Returns whether `divide` then makes other shares."""
+        return False
 
     def sample(self) -> object:
         """An empty item, which shows what items are like even if there are none."""

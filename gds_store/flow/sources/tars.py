@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import heapq
-import math
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
@@ -34,6 +33,10 @@ WINDOW_BYTES = 8 << 20
 _BLOCK, _SHUFFLED_BLOCK = (64, 4 << 20), (1024, 64 << 20)
 # A shuffle draws from at most so many shards at once, and a consumer is left at least so many.
 _MOST_MIXED, _FEWEST_MIXED = 8, 4
+# So many bytes, or so many remote shards, are too much for every consumer to go through.
+_LARGE_BYTES, _MANY_REMOTE = 8 << 30, 256
+# The part of all bytes that may lie beyond equal shares.
+_MOST_CUT = 0.01
 
 
 class _Shard(NamedTuple):
@@ -81,20 +84,47 @@ class TarFeed(Recorded):
         ]
         self._shards = [shards[number] for number in shuffled(len(shards), seed)]
         self._name, self._seed = patterns.name, seed
+        self._has_quotas = False
         listed = [(shard.path, shard.size) for shard in self._shards]
         self.version = hashlib.sha256(ascii(listed).encode()).digest()
 
     def label(self, number: int) -> str:
         return f"sample {number} of {self._name}"
 
+    def expect_quotas(self) -> bool:
+        self._has_quotas = True
+        return True
+
     def divide(self, index: int, count: int) -> tuple[int, int]:
-        """Whole shards, as far as each consumer gets equally many, and enough of them to mix."""
-        groups = common = math.gcd(len(self._shards), count)
-        if self._seed is not None:
-            most = max(len(self._shards) // _FEWEST_MIXED, 1)
-            groups = max(n for n in range(1, min(common, most) + 1) if common % n == 0)
-        self._shards = self._shards[index % groups :: groups]
+        """Groups of consumers get whole shards, enough of them to mix, and divide their samples."""
+        most = count if self._seed is None else max(len(self._shards) // _FEWEST_MIXED, 1)
+        choices = [n for n in range(1, min(count, most) + 1) if count % n == 0]
+        if self._has_quotas:
+            groups = self._groups_for_quotas(choices)
+        else:
+            groups = max(n for n in choices if len(self._shards) % n == 0)
+        self._shards, self.is_divided_roughly = self._shards[index % groups :: groups], groups > 1
         return index // groups, count // groups
+
+    def _groups_for_quotas(self, choices: list[int]) -> int:
+        """One, which loses no sample, unless the data is large. Then bytes stand for samples."""
+        sizes = [shard.size for shard in self._shards]
+        total, remote = sum(sizes), sum(shard.store.remote for shard in self._shards)
+        if total < _LARGE_BYTES and remote < _MANY_REMOTE:
+            return 1
+        if self._seed is None:
+            if not remote:
+                return 1
+            raise ValueError(
+                f"{self._name} is too large for every worker to read, and whole shards that are "
+                "cut to steps= would lose the same samples in every epoch. Give a shuffle_seed; "
+                "or give even=None and no steps."
+            )
+
+        def cut(groups: int) -> float:
+            return sum(max(sum(sizes[n::groups]) - total / groups, 0) for n in range(groups))
+
+        return next(n for n in reversed(choices) if cut(n) <= _MOST_CUT * total)
 
     def items(self, share: slice, as_parts: bool, caller: Caller) -> Generator[Item, None, None]:
         # Parsing holds the GIL, and copying does not.
