@@ -173,7 +173,8 @@ def test_the_device_tier_keeps_its_budget_and_gives_way(cupy, simgpu):
     cupy.get_default_memory_pool().free_all_blocks()
     simgpu.fail("cuMemAlloc", 2, times=-1)
     cache.put("late", array)
-    with pytest.raises(MemoryError):
+    # In the default pool, an earlier test's array may leave the rest of a large block free.
+    with cupy.cuda.using_allocator(cupy.cuda.MemoryPool().malloc), pytest.raises(MemoryError):
         cache.get("late")
     assert (held > 0, cache.stats().device.held_bytes) == (True, 0)
     simgpu.reset()

@@ -13,21 +13,21 @@ from gds_store.memory.copies import copy
 from gds_store.memory.regions import Memory, host_memory
 from gds_store.workers import check_cancelled
 
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 8 << 20
 
 
-def verify(entry: Entry, memory: Memory | None) -> None:
-    """`memory` holds the bytes as the file does. Without one they are read again."""
+def verify(entry: Entry, memory: Memory | None, detour: str | None) -> None:
+    """`memory` holds the bytes as the file does. Without one they are read again, by `detour`."""
     assert entry.stored.checksum
     found, expected = entry.stored.checksum
-    for block in _blocks(entry, memory):
+    for block in _blocks(entry, memory, detour):
         found = zlib.crc32(block, found)
     if found != expected:
         cause = "a member's bytes do not match its CRC"
         raise FormatError(cause, fix="Download or copy it again.", path=entry.file.path)
 
 
-def _blocks(entry: Entry, memory: Memory | None) -> Iterator[Any]:
+def _blocks(entry: Entry, memory: Memory | None, detour: str | None) -> Iterator[Any]:
     file, stored, _ = entry
     if memory is not None and not memory.gpu:
         yield memory.regions[0].views[0]
@@ -37,7 +37,7 @@ def _blocks(entry: Entry, memory: Memory | None) -> Iterator[Any]:
         check_cancelled()
         block = buffer[: stored.nbytes - start]
         if memory is None:
-            file.read_ranges([stored.offset + start], len(block), host_memory(block))
+            file.read_ranges([stored.offset + start], len(block), host_memory(block), detour)
         else:
             copy(memory.stretches([start], len(block)), host_memory(block))
         yield block

@@ -95,7 +95,7 @@ class _Later:
 
     def __init__(self) -> None:
         self._staged: list[Read] = []
-        self._checked: list[tuple[Entry, Memory | None]] = []
+        self._checked: list[tuple[Entry, Memory | None, str | None]] = []
 
     def transfers(self, reads: Iterable[Read]) -> list[_Transfer]:
         """Those of the reads that go straight into place. It keeps the others."""
@@ -115,7 +115,7 @@ class _Later:
             if stored.checksum and (read.selection or stored).nbytes >= stored.nbytes:
                 is_as_stored = runs and runs.run_bytes == stored.nbytes
                 memory = borrow(read.place.flat, writable=False) if is_as_stored else None
-                self._checked.append((read.entry, memory))
+                self._checked.append((read.entry, memory, _detour(read)))
         return [
             (file, group, _memory_of([runs.place for runs in group]))
             for file, all_runs in direct.items()

@@ -103,13 +103,13 @@ def test_a_batch_is_checked(driver, zeros):
     assert batch(*ends) == 700
 
 
-def test_between_gpus_only_the_peer_call_copies(zeros, contents):
+def test_between_gpus_only_the_peer_call_copies(driver, zeros, contents):
     runtime, out = cupy.cuda.runtime, zeros(1)
     with cupy.cuda.Device(1):
         source = cupy.asarray(np.ones(1, "u1"))
         runtime.deviceSynchronize()
     to, of = out.data.ptr, source.data.ptr
-    assert status_of(lambda: runtime.memcpyAsync(to, of, 1, runtime.memcpyDefault, 0)) == 1
+    assert driver.cuMemcpyAsync(*map(ctypes.c_size_t, (to, of, 1, 0))) == 1
     runtime.memcpyPeerAsync(to, 0, of, 1, 1, 0)
     runtime.deviceSynchronize()
     assert contents(out) == b"\1"
