@@ -195,7 +195,8 @@ def tensor_cache(folder: Path) -> None:
 
 
 def copied(array: Any) -> Any:
-    result = array.copy()
+    result = cupy.empty_like(array)
+    result.data.copy_from_device_async(array.data, array.nbytes)
     cupy.cuda.get_current_stream().synchronize()
     return result
 
