@@ -13,7 +13,7 @@ from gds_store.memory.copies import copy
 from gds_store.memory.regions import Memory, host_memory
 from gds_store.workers import check_cancelled
 
-_BLOCK_BYTES = 8 << 20
+_BLOCK_BYTES = 1 << 20
 
 
 def verify(entry: Entry, memory: Memory | None, detour: str | None) -> None:
