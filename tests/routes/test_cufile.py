@@ -281,7 +281,8 @@ def test_long_runs_go_by_cufile_and_the_short_ones_between_them_do_not(simgpu, b
     sizes = [100, 4 * MIB, 4096, 7, 3 * MIB, 50_000]
     outs, before = [cupy.empty(size, "u1") for size in sizes], simgpu.link_bytes()
     transfer = gs.Store(blob.parent, page_cache="bypass").read_into("blob", outs)
-    assert simgpu.link_bytes() - before == sum(sizes) - 7 * MIB
+    # NVIDIA's cuFile has no DMA here, so its own copies count too.
+    assert simgpu.link_bytes() - before == sum(sizes) - (0 if simgpu.real_cufile() else 7 * MIB)
     assert b"".join(out.tobytes() for out in outs) == PAYLOAD[: sum(sizes)]
     assert transfer.route == "cufile"
     assert f"{sum(sizes) - 7 * MIB} bytes by bounce" in transfer.reason
