@@ -25,16 +25,16 @@ from gds_store.store import Store
 from gds_store.store.engine import Transfer
 
 if TYPE_CHECKING:
+    from gds_store.cache.arrays.tensor_cache import TensorCache
     from gds_store.cluster.pool import AcceleratorPool
     from gds_store.flow import batching, schedule
     from gds_store.flow.flow import Flow
     from gds_store.flow.kernel import Kernel
-    from gds_store.formats.loading import load
-    from gds_store.formats.opening import open_array
-    from gds_store.formats.saving import save
-    from gds_store.formats.tables.reading import read_table
+    from gds_store.formats.arrays.open import open_array
+    from gds_store.formats.save import save
+    from gds_store.formats.tables.read import read_table
     from gds_store.formats.tensors import open_tensors
-    from gds_store.tensor_cache import TensorCache
+    from gds_store.formats.tensors.load import load
 
 __version__ = "0.3.0.dev0"
 
@@ -77,13 +77,13 @@ _LATE = {
     "AcceleratorPool": "cluster.pool",
     "Flow": "flow.flow",
     "Kernel": "flow.kernel",
-    "TensorCache": "tensor_cache",
+    "TensorCache": "cache.arrays.tensor_cache",
     "batching": "flow.batching",
-    "load": "formats.loading",
-    "open_array": "formats.opening",
+    "load": "formats.tensors.load",
+    "open_array": "formats.arrays.open",
     "open_tensors": "formats.tensors",
-    "read_table": "formats.tables.reading",
-    "save": "formats.saving",
+    "read_table": "formats.tables.read",
+    "save": "formats.save",
     "schedule": "flow.schedule",
 }
 
@@ -93,7 +93,7 @@ if not TYPE_CHECKING:  # A type checker would take every misspelt name for one o
         if name not in _LATE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         module = _import_module(f"{__name__}.{_LATE[name]}")
-        globals()[name] = module if _LATE[name].endswith(f".{name}") else getattr(module, name)
+        globals()[name] = getattr(module, name, module)
         return globals()[name]
 
     def __dir__() -> list[str]:

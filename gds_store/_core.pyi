@@ -63,8 +63,8 @@ class File:
     def refresh(self) -> None:
         """Take the file as it is now for the version."""
     def verify(self) -> None:
-        """Raise `Changed` if it has been modified in place, or is spoilt."""
-    def spoil(self) -> None: ...
+        """Raise `Changed` if it has been modified in place, or was invalidated."""
+    def invalidate(self) -> None: ...
     def holds(self, offset: int, /) -> bool:
         """Whether the page cache has the byte."""
     def holds_all(self, parts: NDArray[np.int64], /) -> bool:
@@ -97,8 +97,8 @@ def move(
     """Move bytes between the views, which are on the ring's GPU or the host, and the extents.
 
     An extent is a place (a file to read, a descriptor to write, or views on the host), its parts,
-    its access, and whether a failure only spoils the file. Returns the errno with which O_DIRECT
-    was refused, or 0. Long runs of pinned memory are copied with no slot between.
+    its access, and whether a failure only invalidates the file. Returns the errno with which
+    O_DIRECT was refused, or 0. Long runs of pinned memory are copied with no slot between.
     """
 
 def move_by_cufile(

@@ -31,7 +31,7 @@ from gds_store._core import (
     taken,
     wait_for_stream,
 )
-from gds_store.workers import Cancelled, check_cancelled
+from gds_store.runtime.workers import Cancelled, check_cancelled
 
 __all__ = [
     "RELAXED_CAPTURE",

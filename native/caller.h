@@ -21,7 +21,7 @@ public:
   virtual ~Caller() = default;
 
   // Call it before anything that may take long.
-  virtual void let_go() = 0;
+  virtual void release_gil() = 0;
   virtual bool has_let_go() const = 0;
   // Throws if the work is no longer wanted. It is cheap.
   virtual void check() = 0;

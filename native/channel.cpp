@@ -82,7 +82,7 @@ void Channel::move(Caller &caller, std::span<const Chunk> chunks) {
   } catch (const Failure &failure) {
     if (!extent_.expendable || failure.cause == Cause::stopped)
       throw;
-    extent_.file->spoil();
+    extent_.file->invalidate();
   }
 }
 

@@ -20,7 +20,7 @@ struct Extent {
   File *file = nullptr;                 // to read
   Registration *registration = nullptr; // to go by cuFile
   Access access = Access::buffered;
-  // A failure to read it spoils the file, and lets the transfer go on.
+  // A failure to read it invalidates the file, and lets the transfer go on.
   bool expendable = false;
 };
 

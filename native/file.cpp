@@ -58,7 +58,7 @@ void File::verify() {
   struct stat now = status_of(fd());
   if (!now.st_nlink) // Closing it may free its blocks.
     prompt_ = false;
-  if (spoiled_ || now.st_size != status_.st_size || now.st_mtim.tv_sec != status_.st_mtim.tv_sec ||
+  if (invalid_ || now.st_size != status_.st_size || now.st_mtim.tv_sec != status_.st_mtim.tv_sec ||
       now.st_mtim.tv_nsec != status_.st_mtim.tv_nsec)
     throw Failure(Cause::modified);
 }

@@ -31,9 +31,9 @@ public:
 
   // Takes the file as it is now for the version.
   void refresh();
-  // Throws if it has been modified in place, or `spoil` was called.
+  // Throws if it has been modified in place, or `invalidate` was called.
   void verify();
-  void spoil() { spoiled_ = true; }
+  void invalidate() { invalid_ = true; }
 
   // Whether calls that move no bytes return without waiting for a server or a disk.
   bool prompt() const { return prompt_; }
@@ -51,7 +51,7 @@ private:
   Descriptor fd_;
   Registration registration_;
   struct stat status_{};
-  std::atomic<bool> prompt_, spoiled_ = false;
+  std::atomic<bool> prompt_, invalid_ = false;
   std::once_flag mapped_;
   std::byte *mapping_ = nullptr;
   std::size_t mapped_bytes_ = 0;

@@ -74,7 +74,7 @@ const PerProcess<IdleConnections> connections;
 Response::Response(Caller &caller, const Request &request)
     : process_(getpid()), timeout_(request.timeout_seconds) {
   curl(request.library.c_str());
-  caller.let_go();
+  caller.release_gil();
   try {
     start(request);
     receive(caller, [&] { return !early_.empty(); });
@@ -154,7 +154,7 @@ void Response::close() {
 
 template <class Done> void Response::receive(Caller &caller, Done done) {
   for (auto progressed = Clock::now(); !ended_ && !done();) {
-    caller.let_go();
+    caller.release_gil();
     caller.check();
     int running = 0, code = 0;
     std::size_t before = arrivals_;

@@ -51,32 +51,32 @@ nb::object owned(PyObject *made) {
 
 } // namespace
 
-void PythonCaller::let_go() {
+void PythonCaller::release_gil() {
   if (!thread_) {
     thread_ = PyEval_SaveThread();
     checked_ = Clock::now();
   }
 }
 
-void PythonCaller::take_back() {
+void PythonCaller::acquire_gil() {
   if (thread_)
     or_hang([&] { PyEval_RestoreThread(std::exchange(thread_, nullptr)); });
 }
 
 void PythonCaller::check() {
   if (!raised_ && thread_ && Clock::now() - checked_ > kBetweenChecks) {
-    take_back();
+    acquire_gil();
     or_hang([&] {
       raised_ = PyErr_CheckSignals() || !nb::steal(PyObject_CallNoArgs(cancellation_hook.ptr()));
     });
-    let_go();
+    release_gil();
   }
   if (raised_)
     throw Failure(Cause::stopped);
 }
 
 void PythonCaller::call_with(nb::handle function, std::span<std::byte> bytes) {
-  take_back();
+  acquire_gil();
   nb::object view = owned(PyMemoryView_FromMemory(reinterpret_cast<char *>(bytes.data()),
                                                   Py_ssize_t(bytes.size()), PyBUF_WRITE));
   or_hang([&] { raised_ = !nb::steal(PyObject_CallOneArg(function.ptr(), view.ptr())); });

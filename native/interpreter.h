@@ -14,13 +14,13 @@ namespace nb = nanobind;
 // Has the GIL again by the time that it is gone. Make it after whatever needs the GIL to end.
 class PythonCaller final : public Caller {
 public:
-  ~PythonCaller() override { take_back(); }
+  ~PythonCaller() override { acquire_gil(); }
 
-  void let_go() override;
+  void release_gil() override;
   bool has_let_go() const override { return thread_; }
   // Runs signal handlers and the hook for cancellation, now and then. Their error stays set.
   void check() override;
-  void take_back();
+  void acquire_gil();
   // Calls Python with a writable memoryview. Its error stays set.
   void call_with(nb::handle function, std::span<std::byte> bytes);
   // For a temporary, which lasts for one call.

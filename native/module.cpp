@@ -29,7 +29,7 @@ std::int64_t nanoseconds(const timespec &time) {
 template <class Call> auto on_file(File &file, Call call) {
   PythonCaller caller;
   if (!file.prompt())
-    caller.let_go();
+    caller.release_gil();
   return std::invoke(call, file);
 }
 
@@ -41,10 +41,10 @@ nb::object open_or_read(nb::handle text, std::uint64_t offset, std::optional<std
   Contents contents = read_small(caller, *file, offset, size, most_bytes);
   if (contents.bytes) {
     if (!file->prompt())
-      caller.let_go();
+      caller.release_gil();
     file->close();
   }
-  caller.take_back();
+  caller.acquire_gil();
   return contents.bytes ? array_of(std::move(contents)) : nb::cast(std::move(file));
 }
 
@@ -62,7 +62,7 @@ nb::list open_files(nb::handle texts) {
   std::vector<int> codes(paths.size());
   PythonCaller caller;
   if (paths.size() > kBriefFiles)
-    caller.let_go();
+    caller.release_gil();
   for (std::size_t i = 0; i < paths.size(); i++) {
     try {
       files[i] = open_file(caller, paths[i]);
@@ -70,7 +70,7 @@ nb::list open_files(nb::handle texts) {
       codes[i] = failure.cause == Cause::system ? failure.code : EINVAL;
     }
   }
-  caller.take_back();
+  caller.acquire_gil();
   nb::list found;
   for (std::size_t i = 0; i < paths.size(); i++)
     found.append(files[i] ? nb::cast(std::move(files[i])) : nb::int_(codes[i]));
@@ -147,7 +147,7 @@ void lend_slot(Ring &ring, nb::handle views, bool write, std::size_t staging_byt
   Lanes slot(caller, ring, {direction, kSlotBytes, whole.nbytes, staging_bytes, true});
   std::byte *staged = slot.wait(0);
   auto copy = [&] {
-    caller.let_go();
+    caller.release_gil();
     slot.copy(0, staged, {&whole, 1}, memory);
     slot.wait(0);
   };
@@ -163,12 +163,12 @@ class PinnedWithoutGil : Immovable {
 public:
   PinnedWithoutGil(std::uintptr_t context, std::size_t nbytes, int numa_node) {
     PythonCaller caller;
-    caller.let_go();
+    caller.release_gil();
     memory_ = std::make_unique<Pinned>(handle<Context>(context), nbytes, numa_node);
   }
   ~PinnedWithoutGil() {
     PythonCaller caller;
-    caller.let_go();
+    caller.release_gil();
     memory_.reset();
   }
 
@@ -202,7 +202,7 @@ void bind_files(nb::module_ &module) {
       .def("refresh", [](File &file) { on_file(file, &File::refresh); })
       .def("verify", [](File &file) { on_file(file, &File::verify); })
       .def("close", [](File &file) { on_file(file, &File::close); })
-      .def("spoil", &File::spoil)
+      .def("invalidate", &File::invalidate)
       .def("can_look", [](File &file) { return on_file(file, &File::can_look); })
       .def("holds",
            [](File &file, std::uint64_t offset) {

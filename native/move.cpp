@@ -114,7 +114,7 @@ int move(Caller &caller, const Transfer &transfer) {
   Ring *ring = transfer.ring;
   for (const Extent &extent : transfer.extents) {
     if (!extent.memory || extent.parts.size() > kBriefParts)
-      caller.let_go();
+      caller.release_gil();
     if (extent.access != Access::buffered)
       most_bytes = std::min(most_bytes, kSlotBytes);
     if (!ring || !move_pinned(caller, transfer, extent))
@@ -126,14 +126,14 @@ int move(Caller &caller, const Transfer &transfer) {
   }
   Pieces pieces(channels, most_bytes, workers);
   if (pieces.total_bytes() > kBriefBytes)
-    caller.let_go();
+    caller.release_gil();
 
   if (ring)
-    ring->threads().together(caller, pieces.workers(),
-                             [&](Caller &worker) { bounce(worker, transfer, pieces); });
+    ring->threads().parallel_for(caller, pieces.workers(),
+                                 [&](Caller &worker) { bounce(worker, transfer, pieces); });
   else
-    together(caller, pieces.workers(),
-             [&](Caller &worker) { move_in_place(worker, transfer, pieces); });
+    parallel_for(caller, pieces.workers(),
+                 [&](Caller &worker) { move_in_place(worker, transfer, pieces); });
   for (const Channel &channel : channels)
     if (channel.refusal())
       return channel.refusal();
@@ -141,14 +141,14 @@ int move(Caller &caller, const Transfer &transfer) {
 }
 
 void move_by_cufile(Caller &caller, const Transfer &transfer, Context context) {
-  caller.let_go();
+  caller.release_gil();
   Current current(context);
   std::deque<Channel> channels;
   for (const Extent &extent : transfer.extents)
     channels.emplace_back(extent, transfer.direction, 0);
   // Each call waits for the storage, so even short parts are shared out one by one.
   Pieces pieces(channels, page_ceil(transfer.piece_bytes), transfer.workers, 1);
-  together(caller, pieces.workers(), [&](Caller &worker) {
+  parallel_for(caller, pieces.workers(), [&](Caller &worker) {
     Current its(context);
     move_in_place(worker, transfer, pieces);
   });

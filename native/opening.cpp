@@ -38,7 +38,7 @@ std::unique_ptr<File> open_file(Caller &caller, const std::string &path) {
   std::atomic<std::size_t> &known = local_folders[folder % local_folders.size()];
   if (int fd = known == folder ? open_if_cached(path.c_str()) : -1; fd >= 0)
     return std::make_unique<File>(fd, true);
-  caller.let_go();
+  caller.release_gil();
   int fd = open_to_read(AT_FDCWD, path.c_str());
   auto file = std::make_unique<File>(fd, is_local(fd));
   known = file->prompt() ? folder : 0;

@@ -49,7 +49,7 @@ public:
     made_++;
     lock.unlock();
     try {
-      caller.let_go();
+      caller.release_gil();
       return Lease(make(), {this});
     } catch (...) {
       lock.lock();
@@ -85,7 +85,7 @@ private:
       waiting_--;
       wake_first();
     };
-    caller.let_go();
+    caller.release_gil();
     while (!place->turn.wait_for(lock, kNap, [&] { return &*place == first() && at_hand(); })) {
       place->away = true;
       wake_first();

@@ -81,7 +81,7 @@ void Ring::copy(Caller &caller, const Views &to, const Views &from, std::span<co
   for (const Part &part : parts)
     total += part.nbytes;
   if (total > kBriefBytes)
-    caller.let_go();
+    caller.release_gil();
   Current current(context_);
   bool small = total <= kSmallTransferBytes;
   Stream on = stream(direction, small);

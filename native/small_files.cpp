@@ -40,7 +40,7 @@ Contents read_small(Caller &caller, File &file, std::uint64_t offset,
   Contents contents = allocate(nbytes);
   Chunk whole{offset, contents.bytes.get(), nbytes};
   if (caller.has_let_go() || nbytes > kBriefBytes || !read_if_cached(file.fd(), whole)) {
-    caller.let_go();
+    caller.release_gil();
     read_chunks(file.fd(), {&whole, 1}, file.size());
   }
   file.verify();
@@ -50,11 +50,11 @@ Contents read_small(Caller &caller, File &file, std::uint64_t offset,
 std::vector<Contents> read_small_files(Caller &caller, const std::string &directory,
                                        std::span<const std::string> names, std::size_t most_bytes,
                                        std::size_t workers) {
-  caller.let_go();
+  caller.release_gil();
   std::vector<Contents> found(names.size());
   Descriptor root(open(directory.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
   std::atomic<std::size_t> drawn = 0;
-  together(caller, std::min(workers, names.size()), [&](Caller &worker) {
+  parallel_for(caller, std::min(workers, names.size()), [&](Caller &worker) {
     for (std::size_t i = 0; worker.check(), (i = drawn++) < names.size();) {
       try {
         File file(open_to_read(root.get(), names[i].c_str()), false);

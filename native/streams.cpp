@@ -27,7 +27,7 @@ template <class Handle>
 void wait_for(Caller &caller, Handle handle, int (*query)(Handle), int (*await)(Handle)) {
   if (poll(caller.has_let_go() ? kPolling : kPollingWithGil, [&] { return query(handle); }))
     return;
-  caller.let_go();
+  caller.release_gil();
   require(await(handle));
 }
 
@@ -92,7 +92,7 @@ void Mark::wait(Caller &caller) const {
   if (poll(kPolling, query))
     return;
   for (auto start = Clock::now(); !is_ready(query());) {
-    caller.let_go();
+    caller.release_gil();
     caller.check();
     // Sleeping adds a sixteenth to the wait at most.
     std::this_thread::sleep_for(std::min<Clock::duration>((Clock::now() - start) / 16, 1ms));
@@ -115,7 +115,7 @@ void wait_for_copies(Caller &caller, Stream stream) {
 }
 
 void settle(Caller &caller, Stream stream) {
-  caller.let_go();
+  caller.release_gil();
   driver().await_stream(stream);
 }
 

@@ -37,7 +37,7 @@ public:
   void run() {
     team_.attempt([&] { team_.work(*this); });
   }
-  void let_go() override {}
+  void release_gil() override {}
   bool has_let_go() const override { return true; }
   void check() override {
     if (team_.stopped)
@@ -68,11 +68,11 @@ void stay_on(const std::vector<int> &cpus) {
 Threads::Threads(std::size_t most, std::vector<int> cpus, const char *name)
     : most_(most), cpus_(std::move(cpus)), name_(name) {}
 
-void Threads::together(Caller &caller, std::size_t workers,
-                       const std::function<void(Caller &)> &work) {
+void Threads::parallel_for(Caller &caller, std::size_t workers,
+                           const std::function<void(Caller &)> &work) {
   if (workers <= 1)
     return work(caller);
-  caller.let_go();
+  caller.release_gil();
   Team team{work};
   team.attempt([&] { lend(team, workers - 1); });
   Worker(team, &caller).run();
@@ -145,8 +145,8 @@ void Threads::serve() {
   }
 }
 
-void together(Caller &caller, std::size_t workers, const std::function<void(Caller &)> &work) {
-  threads->together(caller, workers, work);
+void parallel_for(Caller &caller, std::size_t workers, const std::function<void(Caller &)> &work) {
+  threads->parallel_for(caller, workers, work);
 }
 
 } // namespace gds

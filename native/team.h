@@ -26,7 +26,7 @@ public:
   // Runs `work` on up to `workers` threads, of which the caller is one, and returns once all have
   // left it. A helper may come late or never, so each worker draws its tasks until none is left.
   // The first failure makes the others' `check` throw, and is thrown here.
-  void together(Caller &caller, std::size_t workers, const std::function<void(Caller &)> &work);
+  void parallel_for(Caller &caller, std::size_t workers, const std::function<void(Caller &)> &work);
   // Has them end once they are idle.
   void close();
 
@@ -47,6 +47,6 @@ private:
 };
 
 // The same on the process's threads.
-void together(Caller &caller, std::size_t workers, const std::function<void(Caller &)> &work);
+void parallel_for(Caller &caller, std::size_t workers, const std::function<void(Caller &)> &work);
 
 } // namespace gds

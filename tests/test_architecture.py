@@ -15,15 +15,15 @@ PARTS = [
         "extras",
         "histogram",
         "system",
-        "workers",
+        "runtime",
         "_core",
         "core",
         "paths",
         "ranges",
     ),
-    *("machine", "memory", "plans", "movers", "services", "cache", "layers", "routes", "store"),
+    *("machine", "memory", "transfer", "services", "cache", "layers", "routes", "store"),
     *("files", "aio"),
-    *("formats", "tensor_cache", "flow", "cluster", "__init__", "cli"),
+    *("formats", "flow", "cluster", "__init__", "cli"),
 ]
 DOORS = {"cupy": "memory/cuda.py", "kvikio": "routes/cufile.py"}
 PACKAGE = REPOSITORY / "gds_store"

@@ -35,7 +35,7 @@ def test_safetensors_names(path):
     arrays = everywhere(path, device=torch.device("cpu", 0), framework="pt")
     assert {type(array) for array in arrays} == {torch.Tensor}
     assert {type(array) for array in everywhere(path, framework="np")} == {np.ndarray}
-    spelt = [allocators.spelt("auto", name) for name in ("pytorch", "flax", "numpy")]
+    spelt = [allocators.normalize("auto", name) for name in ("pytorch", "flax", "numpy")]
     assert spelt == [("auto", "torch"), ("auto", "jax"), ("cpu", None)]
 
 

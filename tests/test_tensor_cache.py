@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.cache import copies
-from gds_store.cache.pages import Pages
+from gds_store.cache.arrays import copies
+from gds_store.cache.tiers.pages import Pages
 from tests.layers.caching import empty_pool
 from tests.shim import WRITES, intercepted
 from tests.support import MIB, example, optional, python

@@ -23,8 +23,8 @@ from fsspec.utils import isfilelike
 from gds_store import Changed, InvalidPath, Store, Unsupported
 from gds_store.memory import host
 from gds_store.memory.allocators import Array
+from gds_store.runtime.workers import for_each, io_depth
 from gds_store.services.secrets import without_secrets
-from gds_store.workers import for_each, io_depth
 
 from ._files import CompressingFile, ReadingFile, WritingFile, WritingText
 from ._targets import Local, Target, Wrapped, keep_private, require_existing, spell_local

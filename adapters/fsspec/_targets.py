@@ -15,7 +15,7 @@ from gds_store import NotFound, Store, StoreError, Unsupported
 from gds_store.files import WriteFile
 from gds_store.services.fs.drafts import RESERVED
 from gds_store.services.fs.writer import restrict
-from gds_store.services.fsspec import FsspecService
+from gds_store.services.fsspec.service import FsspecService
 from gds_store.services.secrets import redact
 from gds_store.services.urls import local_path
 

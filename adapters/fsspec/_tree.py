@@ -13,7 +13,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import stringify_path
 
 from gds_store.errors import Operation
-from gds_store.services.fsspec_failures import translating
+from gds_store.services.fsspec.failures import translating
 from gds_store.services.secrets import redact
 
 from ._targets import Target

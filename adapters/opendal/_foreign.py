@@ -13,12 +13,12 @@ import opendal
 from gds_store.files import WriteFile
 from gds_store.memory.regions import Memory
 from gds_store.paths import StrPath
+from gds_store.runtime.workers import check_cancelled
 from gds_store.services.contract import Service
 from gds_store.services.opendal import forks
 from gds_store.services.opendal.service import OpendalService
 from gds_store.store import Store
 from gds_store.store.endings import Moment
-from gds_store.workers import check_cancelled
 
 from ._backend import Backend
 from ._errors import translating

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import DeviceRegion, HostRegion, Memory
+from gds_store.runtime.workers import check_cancelled
 from gds_store.store import Store
-from gds_store.workers import check_cancelled
 
 PIECE_BYTES = 8 << 20
 

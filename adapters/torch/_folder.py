@@ -14,7 +14,7 @@ import torch
 from torch.distributed.checkpoint import metadata, planner
 
 from gds_store.errors import FormatError, InvalidPath, NotFound
-from gds_store.formats.saving.replacement import FileSet
+from gds_store.formats.save.replacement import FileSet
 from gds_store.paths import to_key
 from gds_store.services import urls
 from gds_store.store.locations import Location, locate

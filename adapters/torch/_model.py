@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from gds_store.formats import filling, nested, sharing
-from gds_store.formats.catalog import Catalog, Rename, with_catalog
-from gds_store.formats.dtensors import is_dtensor, local_part
-from gds_store.formats.headers import Stored, listed
-from gds_store.formats.making import CarryOut
-from gds_store.formats.places import Maker
-from gds_store.formats.ranks import Ranks
-from gds_store.formats.tied import make_tied
+from gds_store.formats.arrays.catalog import Catalog, Rename, with_catalog
+from gds_store.formats.arrays.destinations import Maker
+from gds_store.formats.arrays.read import CarryOut
+from gds_store.formats.headers import Stored, listed, nested
+from gds_store.formats.tensors import tied_weights
+from gds_store.formats.tensors.dtensors import is_dtensor, local_part
+from gds_store.formats.tensors.into import fill_named
+from gds_store.formats.tensors.ranks import Ranks
+from gds_store.formats.tensors.shared_storage import make_tied
 from gds_store.store.locations import Location, locate, naming
 
 
@@ -81,7 +82,7 @@ def _fill(
     catalog.rename(rename)
     into = {name: memory.targets[id(t)] for name, t in state.items() if id(t) in memory.targets}
     local = {name: local_part(tensor) for name, tensor in into.items()}
-    covered = {*catalog.names, *sharing.stand_ins(local, catalog.names)}
+    covered = {*catalog.names, *tied_weights.stand_ins(local, catalog.names)}
     objects = {n: v for n, v in catalog.metadata.items() if catalog.is_pickle and n in state}
     inside = tuple(f"{name}." for name in objects)
     missing = [name for name in state if name not in covered and name not in objects]
@@ -99,7 +100,7 @@ def _fill(
             f"{listed(empty)} are meta tensors for which the file has no values; create them on a "
             "real device, or for a model of transformers use adapters.transformers.from_pretrained"
         )
-    filling.fill_named(catalog, indices, into, True, carry)
+    fill_named(catalog, indices, into, True, carry)
 
     names = [n for n in catalog.names if n not in into and (n in state or n.startswith(inside))]
     read = make_tied(Maker("cpu", "torch"), dict.fromkeys(names, ...), catalog.entries(names))

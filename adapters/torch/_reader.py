@@ -15,13 +15,13 @@ from torch.distributed.checkpoint.metadata import StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType
 
 from gds_store.errors import Changed, FormatError, NotFound, Operation, Unsupported
-from gds_store.formats import filling, pytorch, zips
-from gds_store.formats.catalog import Entry
-from gds_store.formats.cursor import heads
-from gds_store.formats.headers import NAMELESS, truncated
+from gds_store.formats.arrays import into
+from gds_store.formats.arrays.catalog import Entry
+from gds_store.formats.headers import NAMELESS, pytorch, truncated, zips
+from gds_store.formats.headers.cursor import heads
+from gds_store.runtime.workers import for_each, io_depth
 from gds_store.store.locations import Location
 from gds_store.store.versions import OpenVersion, distrust_caches
-from gds_store.workers import for_each, io_depth
 
 from ._folder import Folder
 from ._values import vetted
@@ -186,10 +186,10 @@ def _fill(found: list[Any], planner: Any) -> None:
             index = tuple(slice(start, start + length) for start, length in spans)
             is_whole = tuple(item.lengths) == entry.stored.shape and not any(item.storage_offsets)
             try:
-                reads.append(filling.read_into(entry, ... if is_whole else index, target, True))
+                reads.append(into.read_into(entry, ... if is_whole else index, target, True))
             except (ValueError, IndexError) as error:
                 raise ValueError(f"{item.dest_index.fqn!r}: {error}") from None
-        filling.fill(reads)
+        into.fill(reads)
         for (item, _), target in zip(batch, targets, strict=True):
             planner.commit_tensor(item, target)
     for item, value in values:

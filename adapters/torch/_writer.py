@@ -19,11 +19,11 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
 
 from gds_store.errors import AlreadyExists, Changed, Unsupported
-from gds_store.formats.saving.parts import Part, part_of, size_of, write
-from gds_store.formats.saving.permissions import Permissions, strictest
-from gds_store.formats.saving.replacement import Replacement
+from gds_store.formats.save.parts import Part, part_of, size_of, write
+from gds_store.formats.save.permissions import Permissions, strictest
+from gds_store.formats.save.replacement import Replacement
+from gds_store.runtime.workers import and_finally
 from gds_store.store.locations import Location
-from gds_store.workers import and_finally
 
 from ._folder import Folder
 

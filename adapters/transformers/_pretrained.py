@@ -14,7 +14,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 
 from gds_store.errors import NotFound, Operation, PermissionDenied, Unsupported
 from gds_store.formats.headers import parse_json
-from gds_store.formats.safetensors import INDEX_SUFFIX
+from gds_store.formats.headers.safetensors import INDEX_SUFFIX
 from gds_store.formats.tensors import Tensors, open_tensors
 from gds_store.memory import devices
 from gds_store.paths import to_key

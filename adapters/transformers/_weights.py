@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from gds_store.formats import filling
+from gds_store.formats.arrays import into
+from gds_store.formats.arrays.destinations import Maker, may_cast
 from gds_store.formats.headers import Stored
-from gds_store.formats.making import make
-from gds_store.formats.places import Maker, may_cast
 from gds_store.formats.tensors import Tensors
+from gds_store.formats.tensors.allocate import make
 from gds_store.memory.dtypes import numpy_dtype
 
 # transformers asks for few weights at a time, in the order of their names. To keep the storage
@@ -120,7 +120,7 @@ class _Weight:
             tensor = self._weights.take(self._name, landing)
         elif stored.nbytes > _BATCH_BYTES:
             tensor = self._weights.empty(stored.shape, dtype, landing)
-            filling.fill([filling.read_into(self._entry, ..., tensor, cast=True)])
+            into.fill([into.read_into(self._entry, ..., tensor, cast=True)])
         else:
             tensor = self._weights.empty(stored.shape, dtype, landing)
             tensor.copy_(self._weights.take(self._name, landing))

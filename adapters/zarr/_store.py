@@ -16,10 +16,10 @@ from zarr.core.common import concurrent_map
 from gds_store.errors import AlreadyExists, IsADirectory, NotFound, Unsupported
 from gds_store.memory.allocators import Allocator, Array
 from gds_store.paths import StrPath, to_key
+from gds_store.runtime.workers import io_depth
 from gds_store.services.contract import Entry
 from gds_store.store import Store
 from gds_store.store.aio import offload
-from gds_store.workers import io_depth
 
 from ._reading import NO_SUCH_KEY, Dispatcher, allocator_for, read, read_ranges
 

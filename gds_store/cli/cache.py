@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 import typer
 
 from gds_store import NotFound, Store, StoreError
-from gds_store.cache.folder import FORMAT, Entry, Folder
-from gds_store.cache.ledger import Ledger
 from gds_store.cache.tiers import absolute
+from gds_store.cache.tiers.folder import FORMAT, Entry, Folder
+from gds_store.cache.tiers.ledger import Ledger
 from gds_store.cli import locations
 from gds_store.cli.options import Options, merged
 from gds_store.cli.sizes import parse_size
 from gds_store.cli.terminal import Failures, put_lines
 from gds_store.layers import Cache
+from gds_store.runtime.workers import for_each, io_depth
 from gds_store.services import urls
-from gds_store.workers import for_each, io_depth
 
 if TYPE_CHECKING:
-    from gds_store.cache.disk import DiskTier
+    from gds_store.cache.tiers.disk import DiskTier
 
 app = typer.Typer(help="Look after the folder of a disk cache.")
 
@@ -145,7 +145,7 @@ def _prefetch(cache: Cache, argument: str, options: dict[str, str]) -> int:
 
 
 def _open(path: str) -> DiskTier:
-    from gds_store.cache.disk import DiskTier  # It loads SQLite.
+    from gds_store.cache.tiers.disk import DiskTier  # It loads SQLite.
 
     folder = Folder(absolute(path))
     if not folder.check():

@@ -27,7 +27,7 @@ from gds_store.cli.terminal import Failures, progress_bar
 from gds_store.errors import Operation
 from gds_store.files import WriteFile
 from gds_store.memory import host
-from gds_store.workers import for_each
+from gds_store.runtime.workers import for_each
 
 _PIECE_BYTES = 64 * MIB
 # Files up to this size mostly wait for their syncs, so several are copied at once.

@@ -17,9 +17,9 @@ from gds_store import Store, StoreError, Transfer
 from gds_store.cli.locations import Location, locate
 from gds_store.cli.options import Options, merged
 from gds_store.cli.terminal import printable, progress_bar, put_lines
-from gds_store.formats import loading
-from gds_store.formats.catalog import Catalog, with_catalog
+from gds_store.formats.arrays.catalog import Catalog, with_catalog
 from gds_store.formats.headers import Stored
+from gds_store.formats.tensors.load import load as load_tensors
 from gds_store.layers import Call, Layer
 from gds_store.memory import devices
 from gds_store.services import urls
@@ -76,7 +76,7 @@ def load(
                 on_transfer=transfers.append,
             )
             started = time.perf_counter()
-            loading.load((store, location.path), select=wanted if patterns else None)
+            load_tensors((store, location.path), select=wanted if patterns else None)
             seconds = time.perf_counter() - started
     count = f"{len(tensors)} tensor{'' if len(tensors) == 1 else 's'}"
     speed = f"{seconds:.3f} s, {nbytes / seconds / 1e9:.2f} GB/s"

@@ -12,9 +12,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from gds_store.cache import tensors
-from gds_store.cache.targets import Out, Target, check_target
-from gds_store.cache.tensors import Description
+from gds_store.cache.arrays import descriptions
+from gds_store.cache.arrays.descriptions import Description
+from gds_store.cache.arrays.targets import Out, Target, check_target
 from gds_store.cache.tiers import Stats, Tiers, TierStats
 from gds_store.cluster.placement import SLOTS, Placement
 from gds_store.cluster.roster import Node, Roster
@@ -130,7 +130,7 @@ class PoolCache:
         return found
 
     def _put(self, items: Iterable[tuple[str, object]]) -> None:
-        puts = [(_slot_key(key), tensors.describe(array), array) for key, array in items]
+        puts = [(_slot_key(key), descriptions.describe(array), array) for key, array in items]
         writes: list[tuple[SlotKey, Value | None]] = []
         nbytes = 0
         for key, description, array in puts:
@@ -168,7 +168,7 @@ class PoolCache:
 
 
 def _slot_key(key: str) -> SlotKey:
-    (short,) = tensors.memory_key(key)
+    (short,) = descriptions.memory_key(key)
     return zlib.crc32(key.encode(errors="surrogatepass")) % SLOTS, short
 
 

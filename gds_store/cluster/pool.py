@@ -125,7 +125,7 @@ class AcceleratorPool:
                 'workers cannot open this store: it is "memory://", or a layer or callback of it '
                 "does not pickle. Save the array where they can read it."
             )
-        from gds_store.formats.dask_arrays import as_dask
+        from gds_store.formats.arrays.dask_arrays import as_dask
 
         return as_dask(array._on("cpu" if array._device == "cpu" else "auto", None), chunks)
 

@@ -19,8 +19,8 @@ from distributed import Client
 
 from gds_store.cluster import node as remote
 from gds_store.errors import DeviceError
+from gds_store.runtime.workers import check_cancelled
 from gds_store.services.secrets import redact
-from gds_store.workers import check_cancelled
 
 T = TypeVar("T")
 

@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gds_store.cache.memory import lock
+from gds_store.cache.arrays.tensor_cache import TensorCache
 from gds_store.cache.tiers import MISS
+from gds_store.cache.tiers.memory import lock
 from gds_store.cluster import shipping
 from gds_store.memory import devices, host
 from gds_store.memory.borrow import borrow
 from gds_store.memory.copies import copy
 from gds_store.memory.regions import HostRegion, Memory
-from gds_store.tensor_cache import TensorCache
 
 # A slot, which is the unit in which keys move between nodes, and the key within it.
 SlotKey: TypeAlias = tuple[int, object]

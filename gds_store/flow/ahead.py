@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 
 from gds_store.flow.threads import Threads
 from gds_store.memory.caller import Caller
-from gds_store.workers import Scope, and_finally
+from gds_store.runtime.workers import Scope, and_finally
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -21,7 +21,7 @@ from gds_store.flow.running import Running
 from gds_store.flow.sources.feed import Source
 from gds_store.formats.tables.table import Table, as_table
 from gds_store.memory.allocators import NUMPY, brought
-from gds_store.workers import Scope
+from gds_store.runtime.workers import Scope
 
 _QUIET_SECONDS, _EXIT_SECONDS = 0.2, 5.0
 

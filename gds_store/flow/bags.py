@@ -18,7 +18,7 @@ from gds_store.flow.operators import Shard, Skip, divided
 from gds_store.flow.running import Running
 from gds_store.flow.sources.feed import Source
 from gds_store.flow.sources.iterables import Opener
-from gds_store.formats.dask_arrays import Sealed, as_chunk
+from gds_store.formats.arrays.dask_arrays import Sealed, as_chunk
 
 _Flow = Sealed[tuple[Source, tuple[Operator, ...]]]
 

@@ -22,7 +22,7 @@ from gds_store.flow.sources.feed import Source
 from gds_store.flow.sources.patterns import Locations, Patterns
 from gds_store.flow.sources.stored import checked_seed
 from gds_store.flow.stage import name_of
-from gds_store.formats.tables.reading import checked_columns
+from gds_store.formats.tables.read import checked_columns
 from gds_store.store import globs
 from gds_store.store.locations import Location, locate
 

@@ -11,7 +11,7 @@ from gds_store.flow.ahead import Ahead
 from gds_store.flow.contract import PATIENCE_SECONDS, Item, Operator, Run, StageReport
 from gds_store.flow.stage import blame, name_of
 from gds_store.formats.tables.table import derived
-from gds_store.workers import check_cancelled
+from gds_store.runtime.workers import check_cancelled
 
 
 class Shard(Operator):

@@ -17,7 +17,7 @@ from gds_store.flow.sinks import Labels
 from gds_store.flow.sources.feed import Feed, Source
 from gds_store.flow.stage import Meter, Stage
 from gds_store.memory.caller import Caller
-from gds_store.workers import and_finally
+from gds_store.runtime.workers import and_finally
 
 T = TypeVar("T")
 Items = Generator[Item, None, None]

@@ -1,1 +1,1 @@
-"""Arrays in files: safetensors, .npy and .npz."""
+"""Arrays, models and tables in files."""

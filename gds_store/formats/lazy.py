@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from gds_store.extras import need
-from gds_store.formats.catalog import Entry
-from gds_store.formats.chunked import Chunked
-from gds_store.formats.filling import fill, read_into
-from gds_store.formats.gathering import Read, carry_out
-from gds_store.formats.picks import Picks
-from gds_store.formats.pieces import Pieces, refiled
-from gds_store.formats.places import Maker, Place, place_of
-from gds_store.formats.selection import Selection, select
+from gds_store.formats.arrays.catalog import Entry
+from gds_store.formats.arrays.chunked import Chunked
+from gds_store.formats.arrays.destinations import Maker, Place, place_of
+from gds_store.formats.arrays.index import Picks
+from gds_store.formats.arrays.into import fill, read_into
+from gds_store.formats.arrays.pieces import Pieces, refiled
+from gds_store.formats.arrays.read import Read, carry_out
+from gds_store.formats.arrays.selection import Selection, select
 from gds_store.memory import devices
-from gds_store.memory.allocators import Array, spelt
+from gds_store.memory.allocators import Array, normalize
 from gds_store.memory.dtypes import DType
 from gds_store.store import Store
 from gds_store.store.versions import OpenVersion
@@ -33,7 +33,7 @@ class LazyArray:
 
     def __init__(self, entry: Entry | Pieces, device: str, framework: str | None) -> None:
         self._entry = entry
-        self._device, self._framework = spelt(device, framework)
+        self._device, self._framework = normalize(device, framework)
         devices.check(device)
         # For "auto" the host stands in: CUDA must not start here, as the caller may yet fork.
         Maker("cpu", framework).kind(entry.stored)
@@ -99,7 +99,7 @@ class LazyArray:
         the framework. `chunks` is as for `dask.array.from_array`.
         """
         need("dask.array", "to_dask", "dask")
-        from gds_store.formats.dask_arrays import as_dask
+        from gds_store.formats.arrays.dask_arrays import as_dask
 
         device = self._device
         if device == "auto":

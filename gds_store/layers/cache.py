@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, Self
 
-from gds_store.cache.objects import Shared
+from gds_store.cache.objects.cached_object import Shared
 from gds_store.cache.tiers import Stats, Tiers
 from gds_store.layers.cached_service import CachedService, caches_of
 from gds_store.paths import StrPath

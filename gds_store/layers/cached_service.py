@@ -9,13 +9,13 @@ from contextlib import closing
 from functools import partial
 from typing import TypeVar
 
-from gds_store.cache.objects import CachedObject, Shared
-from gds_store.cache.reading import CachedRead
-from gds_store.cache.versions import Version
+from gds_store.cache.objects.cached_object import CachedObject, Shared
+from gds_store.cache.objects.read import CachedRead
+from gds_store.cache.objects.versions import Version
 from gds_store.layers.layer import Call, Layer, Layered
-from gds_store.plans import Plan, Plans, Request
+from gds_store.runtime.workers import and_finally
 from gds_store.services.contract import Reader, Service, Writer
-from gds_store.workers import and_finally
+from gds_store.transfer.plans import Plan, Plans, Request
 
 T = TypeVar("T")
 

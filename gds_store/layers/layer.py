@@ -7,8 +7,8 @@ from contextlib import closing
 from itertools import chain, islice
 from typing import NamedTuple, TypeVar
 
-from gds_store.plans import Plan, Plans, Request, Tuning
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
+from gds_store.transfer.plans import Plan, Plans, Request, Tuning
 
 T = TypeVar("T")
 

@@ -262,7 +262,7 @@ def brought(allocator: Allocator, array: Array) -> Array:
     return allocator.finish(result, dtype, array.shape)
 
 
-def spelt(device: Any, framework: Any) -> tuple[str, str | None]:
+def normalize(device: Any, framework: Any) -> tuple[str, str | None]:
     """These two options in our own words. They take those of safetensors and PyTorch too."""
     device = devices.name_of(device)
     if framework in ("np", "numpy"):

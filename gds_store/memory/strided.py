@@ -17,7 +17,7 @@ from gds_store.memory.regions import Memory, joined
 MAX_RUNS = 1 << 16
 
 
-def hull(array: Any, item_bytes: int) -> tuple[Any, tuple[int, ...], int]:
+def bounding_buffer(array: Any, item_bytes: int) -> tuple[Any, tuple[int, ...], int]:
     """A contiguous array around its items, their strides in bytes, and where the first lies.
 
     Raises:
@@ -93,7 +93,7 @@ def _items(array: Any) -> Memory:
     if is_contiguous(array):
         return borrow(array, writable=True)
     run_bytes = array.itemsize
-    flat, strides, start = hull(array, run_bytes)
+    flat, strides, start = bounding_buffer(array, run_bytes)
     axes = [(n, step) for n, step in zip(array.shape, strides, strict=True) if n > 1]
     while axes and axes[-1][1] == run_bytes:
         run_bytes *= axes.pop()[0]

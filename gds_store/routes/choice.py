@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from gds_store.errors import GdsUnavailable
 from gds_store.machine.platform import Obstacle
-from gds_store.plans import Extent
+from gds_store.transfer.plans import Extent
 
 T = TypeVar("T")
 

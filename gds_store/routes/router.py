@@ -8,14 +8,11 @@ import warnings
 from collections.abc import Iterator
 from functools import partial
 
-from gds_store import movers
 from gds_store.errors import Changed, GdsUnavailable
 from gds_store.machine import platform
 from gds_store.memory import rings
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import DeviceRegion, HostRegion, Memory, Region
-from gds_store.movers import local
-from gds_store.plans import Extent, InFile, Plan, Plans, Request, ToFile, Tuning
 from gds_store.ranges import Ranges
 from gds_store.routes import cufile
 from gds_store.routes.choice import (
@@ -30,8 +27,11 @@ from gds_store.routes.choice import (
     Tally,
     choose,
 )
+from gds_store.runtime.workers import io_depth
 from gds_store.services.contract import Reader, Writer
-from gds_store.workers import io_depth
+from gds_store.transfer import movers
+from gds_store.transfer.movers import local
+from gds_store.transfer.plans import Extent, InFile, Plan, Plans, Request, ToFile, Tuning
 
 _Routed = list[tuple[Choice, Extent]]
 
@@ -181,7 +181,7 @@ class Router:
             if not lost or not all(place.expendable for place in lost):
                 raise
             for place in lost:
-                place.file.spoil()
+                place.file.invalidate()
             if rest := [extent for extent in extents if extent.place not in lost]:
                 return self._by_cufile(rest, plan, region)
         return None

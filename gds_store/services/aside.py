@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from gds_store.workers import Scope, and_finally
+from gds_store.runtime.workers import Scope, and_finally
 
 T = TypeVar("T")
 

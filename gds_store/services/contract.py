@@ -15,9 +15,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gds_store.errors import Changed, Unsupported
-from gds_store.movers.requests import LONG_BYTES
-from gds_store.plans import PIECE_BYTES, Extent, Plan, Plans, Remote, Request, Stream, Tuning
 from gds_store.ranges import Ranges
+from gds_store.transfer.movers.requests import LONG_BYTES
+from gds_store.transfer.plans import (
+    PIECE_BYTES,
+    Extent,
+    Plan,
+    Plans,
+    Remote,
+    Request,
+    Stream,
+    Tuning,
+)
 
 # Long ranges wait for bandwidth, and short ones for latency.
 _LONG_IN_FLIGHT, _SHORT_IN_FLIGHT = 16, 64

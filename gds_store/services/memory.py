@@ -16,9 +16,9 @@ from gds_store import system
 from gds_store.errors import InvalidPath, IsADirectory
 from gds_store.memory import host
 from gds_store.memory.regions import HostRegion
-from gds_store.plans import Extent, Plan, Plans, Request, Tuning
 from gds_store.ranges import Ranges
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
+from gds_store.transfer.plans import Extent, Plan, Plans, Request, Tuning
 
 _NOTE = "copied in memory"
 

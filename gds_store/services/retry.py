@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from gds_store import system
-from gds_store.workers import check_cancelled
+from gds_store.runtime.workers import check_cancelled
 
 T = TypeVar("T")
 

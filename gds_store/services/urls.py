@@ -131,12 +131,12 @@ def open_service(url: Any, options: Mapping[str, object]) -> Service:
             warnings.warn(text, UserWarning, stacklevel=3)
         return MemoryService()
     if scheme in _WEB:
-        from gds_store.services import http
+        from gds_store.services.http.service import OPTIONS, HttpService
 
-        _check_options(scheme, options, *http.OPTIONS)
-        return http.HttpService(f"{scheme}://{rest}", _as_text(options))
+        _check_options(scheme, options, *OPTIONS)
+        return HttpService(f"{scheme}://{rest}", _as_text(options))
 
-    from gds_store.services import hub
+    from gds_store.services.http import hub
     from gds_store.services.opendal import settings
     from gds_store.services.opendal.service import OpendalService
 
@@ -148,7 +148,7 @@ def open_service(url: Any, options: Mapping[str, object]) -> Service:
 
 
 def _of_filesystem(filesystem: Any, root: str) -> Service:
-    from gds_store.services.fsspec import FsspecService
+    from gds_store.services.fsspec.service import FsspecService
 
     if type(filesystem).__name__ == "LocalFileSystem":
         return FsService(root or "/")

@@ -28,6 +28,7 @@ from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import Memory
 from gds_store.paths import StrPath
 from gds_store.routes.choice import Choice
+from gds_store.runtime.workers import Cancelled, Scope
 from gds_store.services.contract import Entry, Metadata
 from gds_store.store import background
 from gds_store.store.base import StoreBase
@@ -36,7 +37,6 @@ from gds_store.store.engine import Transfer
 from gds_store.store.files import open_file
 from gds_store.store.read_file import ReadFile
 from gds_store.store.write_file import WriteFile
-from gds_store.workers import Cancelled, Scope
 
 T = TypeVar("T")
 Later: TypeAlias = Coroutine[Any, Any, T]

@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 
 from gds_store.errors import Unsupported
 from gds_store.memory.cuda import Fence
-from gds_store.workers import MAX_THREADS
+from gds_store.runtime.workers import MAX_THREADS
 
 T = TypeVar("T")
 

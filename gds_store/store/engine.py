@@ -29,15 +29,15 @@ from gds_store.paths import (
     to_readable_key,
     to_readable_keys,
 )
-from gds_store.plans import Tuning
 from gds_store.ranges import Ranges, Span, clamped_span, ranges_within, span_within
 from gds_store.routes.choice import HOST, Choice, Facts, choose
 from gds_store.routes.router import Router
+from gds_store.runtime.workers import check_cancelled, for_each, io_depth
 from gds_store.services import urls
 from gds_store.services.contract import Entry, Metadata, Outdated, Reader, Service
 from gds_store.services.fs.reader import SMALL_BYTES, SMALL_HOW
 from gds_store.store.pending import PendingWrites
-from gds_store.workers import check_cancelled, for_each, io_depth
+from gds_store.transfer.plans import Tuning
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

@@ -11,11 +11,11 @@ from glob import escape
 
 from gds_store.errors import NotADirectory, NotFound
 from gds_store.paths import to_readable_key
+from gds_store.runtime.workers import for_each, io_depth
 from gds_store.services import urls
 from gds_store.services.contract import Entry
 from gds_store.store import Store
 from gds_store.store.locations import Location, locate
-from gds_store.workers import for_each, io_depth
 
 _has_wildcard = re.compile(r"[*?[]").search
 _ESCAPED = re.compile(r"\[([*?[])]")

@@ -9,10 +9,10 @@ from typing import IO
 
 from gds_store.errors import PermissionDenied, Unsupported
 from gds_store.memory.regions import Memory, host_memory
-from gds_store.plans import PIECE_BYTES
 from gds_store.routes.choice import Choice
 from gds_store.services.contract import Writer
 from gds_store.store.engine import Engine
+from gds_store.transfer.plans import PIECE_BYTES
 
 _SPOOL_MEMORY_BYTES = 8 << 20
 _NAME_BYTES = 255

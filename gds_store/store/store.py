@@ -13,11 +13,10 @@ from numpy.typing import ArrayLike
 from gds_store import checks
 from gds_store.layers import Retry
 from gds_store.memory import devices
-from gds_store.memory.allocators import Allocator, Array, spelt
+from gds_store.memory.allocators import Allocator, Array, normalize
 from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import Memory
 from gds_store.paths import StrPath
-from gds_store.plans import Tuning
 from gds_store.routes.choice import Choice
 from gds_store.services.contract import Entry, Metadata, Service
 from gds_store.services.urls import open_service
@@ -26,6 +25,7 @@ from gds_store.store.engine import Engine, Settings, Transfer
 from gds_store.store.files import open_file
 from gds_store.store.read_file import ReadFile
 from gds_store.store.write_file import WriteFile
+from gds_store.transfer.plans import Tuning
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -77,7 +77,7 @@ class Store(StoreBase):
         staging_bytes: int | None = None,
         on_transfer: Callable[[Transfer], object] | None = None,
     ) -> None:
-        device, library = spelt(device, framework)
+        device, library = normalize(device, framework)
         _check_choice("gds", gds, ("auto", "never", "require"))
         _check_choice("page_cache", page_cache, ("auto", "use", "bypass"))
         if on_transfer is not None and not callable(on_transfer):

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gds_store as gs
-from gds_store.formats.saving import claims, replacement
+from gds_store.formats.save import claims, replacement
 from tests.formats.test_checkpoint_races import Meddler
 from tests.support import REPOSITORY, optional, python_command
 

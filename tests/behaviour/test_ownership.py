@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gds_store as gs
-from gds_store import workers
+from gds_store.runtime import workers
 from tests.support import MIB, Gate, core_threads, open_descriptors, watched
 
 gated = pytest.mark.on("fs-host", "direct-host", "direct-bounce", "memory-host", "s3-bounce")

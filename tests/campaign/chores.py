@@ -15,7 +15,7 @@ from gds_store.adapters import opendal
 from gds_store.adapters.zarr import GdsStore
 
 import gds_store as gs
-from gds_store.services.fsspec import FsspecService
+from gds_store.services.fsspec.service import FsspecService
 from gds_store.services.memory import MemoryService
 from tests.campaign.rig import ROUTES, flat, memory_of
 from tests.support import MIB, drop_from_cache, noise, packed

@@ -12,7 +12,7 @@ import fsspec
 from gds_store.adapters import opendal
 
 import gds_store as gs
-from gds_store.services.fsspec import FsspecService
+from gds_store.services.fsspec.service import FsspecService
 from tests import s3, support
 from tests.campaign import faces
 

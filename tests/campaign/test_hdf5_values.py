@@ -8,7 +8,8 @@ from random import Random
 import pytest
 
 import gds_store as gs
-from gds_store.formats import chunked, hdf5
+from gds_store.formats.arrays import chunked
+from gds_store.formats.arrays.hdf5 import dataset
 from tests.campaign.hdf5_files import written_and_read
 from tests.campaign.selections import assert_reads
 
@@ -41,7 +42,7 @@ def test_any_dataset_has_the_values_of_h5py(
     for number in range(count):
         random = Random(f"{seed} {device} {number}")
         monkeypatch.setattr(chunked, "SLAB_BYTES", random.choice([256, 1 << 20]))
-        monkeypatch.setattr(hdf5, "_BOX_BYTES", random.choice([100, 1 << 20]))
+        monkeypatch.setattr(dataset, "_BOX_BYTES", random.choice([100, 1 << 20]))
         (folder := tmp_path / str(number)).mkdir()
         try:
             outcome = compare(random, folder, device, write(random.random(), folder))

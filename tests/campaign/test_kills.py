@@ -24,8 +24,8 @@ KILLS = {
 }
 PROGRAM = """
     import json, sys
-    import gds_store.formats.loading, gds_store.formats.saving, gds_store.tensor_cache
-    import gds_store.cache.disk
+    import gds_store.formats.tensors.load, gds_store.formats.save
+    import gds_store.cache.arrays.tensor_cache, gds_store.cache.tiers.disk
     from tests.campaign import killer
     killer.main(*json.loads(sys.argv[1]))
 """

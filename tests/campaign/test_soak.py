@@ -10,8 +10,8 @@ from statistics import median
 from gds_store import system
 from gds_store.machine import platform
 from gds_store.memory import cuda, rings
-from gds_store.plans import Tuning
-from gds_store.workers import MAX_THREADS
+from gds_store.runtime.workers import MAX_THREADS
+from gds_store.transfer.plans import Tuning
 from tests import support
 from tests.support import MIB
 

@@ -193,11 +193,11 @@ def main():
         "kvikio",
         "zarr",
         "gds_store.adapters.fsspec",
-        "gds_store.services.http",
+        "gds_store.services.http.service",
     ):
         with suppress(ImportError):
             importlib.import_module(module)
-    importlib.import_module("gds_store.services.http")
+    importlib.import_module("gds_store.services.http.service")
     gs.load, gs.save, gs.layers.Cache  # noqa: B018
     gc.disable()
     gc.freeze()

@@ -50,7 +50,7 @@ def test_a_worker_that_cannot_load_a_task_logs_no_secret(pool, site, tmp_path, m
     store = gs.Store(site.url, options={"token": (secret := "hunter2-in-a-graph")})
     array = pool.array(gs.open_array((store, "x.npy")))
     frames = protocol.dumps({"run_spec": protocol.ToPickle({**array.dask})})  # as a scheduler does
-    monkeypatch.delattr("gds_store.formats.dask_arrays._Source")
+    monkeypatch.delattr("gds_store.formats.arrays.dask_arrays._Source")
     monkeypatch.setattr(logging.getLogger("distributed"), "propagate", True)
     with caplog.at_level("INFO", "distributed"), pytest.raises(AttributeError):
         protocol.loads(frames)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.formats.detection import HEAD_BYTES
+from gds_store.formats.headers.detection import HEAD_BYTES
 from tests.support import MIB, noise
 
 CHUNK = 1 << 16

@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 from gds_store import core
-from gds_store.services import curl
+from gds_store.services.http import curl
 from tests.servers import Response, Server
 from tests.support import MIB, noise
 

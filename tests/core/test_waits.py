@@ -10,7 +10,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from gds_store import core, workers
+from gds_store import core
+from gds_store.runtime import workers
 from tests import servers
 from tests.core.places import Host
 from tests.support import MIB, Gate, noise
@@ -57,7 +58,7 @@ def endless(request):
             yield lambda: ring.lend([gpu.empty(1)], False, 1, len)
         assert not ring.taken
     else:
-        from gds_store.services import curl
+        from gds_store.services.http import curl
 
         with servers.Server(lambda _: servers.Response(200, {"Content-Length": 9}, b"1")) as site:
             if request.param == "headers":

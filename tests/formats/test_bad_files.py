@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.formats import safetensors, zips
-from gds_store.formats.detection import format_of
+from gds_store.formats.headers import safetensors, zips
+from gds_store.formats.headers.detection import format_of
 from tests import support
 from tests.formats import samples
 from tests.formats.samples import assert_same, framed, in_memory, npy_bytes, numbers, one_tensor

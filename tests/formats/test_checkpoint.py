@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.formats.saving import claims, replacement
+from gds_store.formats.save import claims, replacement
 from tests.support import REPOSITORY, optional, python_command
 
 NAME = "model.safetensors"

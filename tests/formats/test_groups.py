@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.formats import ranks as sharing
+from gds_store.formats.tensors import ranks as exchange
 from gds_store.memory import host
 from tests import ranks
 from tests.formats.samples import numbers, safetensors_bytes
@@ -41,7 +41,7 @@ def parts_of(rank):
 
 
 def load_parts(url, options):
-    sharing.ROUND_BYTES, sharing.WINDOW_BYTES = 400_000, 99_999
+    exchange.ROUND_BYTES, exchange.WINDOW_BYTES = 400_000, 99_999
     sizes, parts = [], parts_of(dist.get_rank())
     store = gs.Store(url, device="cpu", options=options, on_transfer=lambda t: sizes.append(t[0]))
     found = gs.load((store, "m"), select=parts, group=dist.group.WORLD)
@@ -66,7 +66,7 @@ def fail_in_each_way(folder):
         if rank == 1 and transfer.nbytes > 100_000:
             raise OSError("the disk is gone")
 
-    sharing.ROUND_BYTES, sharing.WINDOW_BYTES = 400_000, 200_000
+    exchange.ROUND_BYTES, exchange.WINDOW_BYTES = 400_000, 200_000
     rank, outcomes = dist.get_rank(), []
     for url, options in [
         (f"{folder}/{'absent' if rank else 'm'}", {}),
@@ -99,7 +99,7 @@ def load_what_differs(folder):
     with pytest.raises(gs.Changed, match="different files"):
         gs.load(f"{folder}/{rank}/m", device="cpu", group=group)
     # One rank alone finds a reason to begin again.
-    with pytest.raises(gs.Changed, match="after the ranks"), sharing.Ranks(group) as together:  # noqa: PT012
+    with pytest.raises(gs.Changed, match="after the ranks"), exchange.Ranks(group) as together:  # noqa: PT012
         for _ in range(1 + rank):
             together.carry_out([])
     return True
@@ -139,7 +139,7 @@ def run_out_of_memory(path):
             raise MemoryError
         return allocate(*arguments, **options)
 
-    sharing.ROUND_BYTES, sharing.WINDOW_BYTES = 400_000, 200_000
+    exchange.ROUND_BYTES, exchange.WINDOW_BYTES = 400_000, 200_000
     rank, allocate, outcomes = dist.get_rank(), host.empty, []
     into = {"columns": np.empty_like(TENSORS["columns"])}
     host.empty = empty
@@ -169,12 +169,12 @@ def load_as_by_nccl(path):
             (ctypes.c_char * box.nbytes).from_address(address), dtype=torch.uint8
         )
 
-    operation, allocator, parts = dist.P2POp, sharing.allocator, parts_of(dist.get_rank())
+    operation, allocator, parts = dist.P2POp, exchange.allocator, parts_of(dist.get_rank())
     dist.get_backend_config = lambda group: "cuda:nccl"
     dist.P2POp = lambda verb, box, *rest: operation(verb, on_host(box), *rest)
     if not (real := torch.cuda.is_available()):
-        sharing.allocator = lambda device, framework: allocator(device, None)
-    sharing.ROUND_BYTES, sharing.WINDOW_BYTES = 2_000_000, 999_999
+        exchange.allocator = lambda device, framework: allocator(device, None)
+    exchange.ROUND_BYTES, exchange.WINDOW_BYTES = 2_000_000, 999_999
     parts["rows"] = ...
     found = gs.load(path, select=parts, group=dist.group.WORLD)
     moved, pageable = simgpu.link_bytes(), simgpu.pageable_bytes()

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import gds_store as gs
-from gds_store.formats import chunked
+from gds_store.formats.arrays import chunked
 from gds_store.store.versions import OpenVersion
 from tests.formats.samples import assert_same, numbers, replace, to_numpy
 from tests.support import MIB, optional

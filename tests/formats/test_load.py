@@ -291,7 +291,7 @@ def test_pytorch_can_save_what_was_loaded():
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_staging_does_not_grow_with_the_array(monkeypatch, save):
-    monkeypatch.setattr("gds_store.formats.gathering.BLOCK_BYTES", 256 << 10)
+    monkeypatch.setattr("gds_store.formats.arrays.read.BLOCK_BYTES", 256 << 10)
     array = numbers(2048, 1, dtype=">i4").repeat(1024, axis=1).astype(">i4")
     location, out = in_memory(samples.npz_bytes({"x": array}, save)), np.empty((1024, 2048), "i4").T
     tracemalloc.start()

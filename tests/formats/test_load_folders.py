@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.formats import catalog
+from gds_store.formats.arrays import catalog
 from tests import servers, support
 from tests.formats.samples import assert_same, index_bytes, numbers, safetensors_bytes, write_shards
 

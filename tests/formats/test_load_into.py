@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.formats import gathering
 from tests import support
 from tests.formats import samples
 from tests.formats.samples import assert_same, in_memory, numbers
@@ -40,7 +39,7 @@ def test_the_callers_arrays_come_back_filled(location, xp):
 def test_strided_arrays_are_filled_and_their_gaps_kept(
     location, xp, view, block_bytes, monkeypatch
 ):
-    monkeypatch.setattr(gathering, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr("gds_store.formats.arrays.read.BLOCK_BYTES", block_bytes)
     expected = np.full((16, 16), -1, "f4")
     whole = xp.asarray(expected.copy())
     view(expected)[...] = TENSORS["a"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.formats import making
+from gds_store.formats.tensors import allocate
 from tests.formats.samples import assert_same, numbers, replace, safetensors_bytes, write_shards
 from tests.support import MIB, open_descriptors, optional
 
@@ -55,7 +55,7 @@ def test_it_holds_one_version_until_it_is_closed(path):
 @pytest.mark.parametrize("framework", [None, "torch"])
 def test_tiny_tensors_take_few_reads_and_own_their_memory(tmp_path, framework, monkeypatch):
     optional("torch")
-    monkeypatch.setattr(making, "_RUN_BYTES", 1 << 16)
+    monkeypatch.setattr(allocate, "_RUN_BYTES", 1 << 16)
     values = {f"t{n:04}": numbers(8, 8, start=n) for n in range(3000)}
     replace(path := tmp_path / "m.safetensors", safetensors_bytes(values))
     location, sizes = counted(path, device="cpu", framework=framework)
@@ -94,7 +94,7 @@ def test_rename_applies_before_select_and_into(path):
 @pytest.mark.parametrize("target", ["float32", "float16", "bfloat16"])
 def test_a_cast_rounds_as_pytorch_does(tmp_path, source, target, monkeypatch):
     torch = optional("torch")
-    monkeypatch.setattr("gds_store.formats.gathering.BLOCK_BYTES", 1000)
+    monkeypatch.setattr("gds_store.formats.arrays.read.BLOCK_BYTES", 1000)
     saved = (torch.randn(50, 60, dtype=torch.float64) * 100).clamp(-400, 400)
     saved = saved.to(getattr(torch, source))
     gs.save(path := tmp_path / "m.safetensors", {"a": saved, "b": saved})

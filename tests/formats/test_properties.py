@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import gds_store as gs
-from gds_store.formats import gathering
+from gds_store.formats.arrays import read
 from tests import support
 from tests.formats import samples
 from tests.formats.samples import assert_same, in_memory, numbers
@@ -94,10 +94,10 @@ def random_cases(count):
 @pytest.fixture(params=["as it is", "sieving", "tiny blocks", "sieving tiny blocks"])
 def limits(request, monkeypatch):
     if "sieving" in request.param:
-        monkeypatch.setattr(gathering, "FEW_RUNS", 1)
+        monkeypatch.setattr(read, "FEW_RUNS", 1)
     if "tiny" in request.param:
-        monkeypatch.setattr(gathering, "BLOCK_BYTES", 96)
-        monkeypatch.setattr(gathering, "MAX_RANGES", 7)
+        monkeypatch.setattr(read, "BLOCK_BYTES", 96)
+        monkeypatch.setattr(read, "MAX_RANGES", 7)
 
 
 @pytest.mark.parametrize(("device", "count"), [("cpu", 600), ("cuda", 60)])

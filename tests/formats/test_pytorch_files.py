@@ -122,7 +122,7 @@ def test_a_small_file_takes_little_memory(tmp_path):
         gs.load(path, device="cpu", framework="jax")
 
 
-def test_lists_that_share_their_members_are_not_spelt_out(tmp_path):
+def test_lists_that_share_their_members_are_not_selection_and_place(tmp_path):
     def doubled(value):
         for _ in range(80):
             value = [value, value]

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import gds_store as gs
-from gds_store.formats import safetensors as our_format
-from gds_store.formats.saving import parts
+from gds_store.formats.headers import safetensors as our_format
+from gds_store.formats.save import parts
 from tests.support import MIB, Tree, optional
 
 safetensors = optional("safetensors")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.formats.saving import parts
+from gds_store.formats.save import parts
 from tests.support import example, optional
 
 

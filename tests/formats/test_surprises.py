@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.formats import zips
+from gds_store.formats.headers import zips
 from tests.support import MIB, optional, watched
 
 W = np.arange(24, dtype="f4").reshape(4, 6)

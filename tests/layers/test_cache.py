@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.cache import claims
+from gds_store.cache.tiers import claims
 from tests.layers.caching import used_bytes
 from tests.support import MIB, Gate, example, noise, packed, python
 

@@ -8,7 +8,7 @@ import pytest
 import typer
 
 import gds_store as gs
-from gds_store.cache import index
+from gds_store.cache.tiers import index
 from gds_store.cli.cache import app
 from tests.layers.caching import rot, used_bytes
 from tests.support import MIB

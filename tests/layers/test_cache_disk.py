@@ -15,8 +15,8 @@ from types import SimpleNamespace
 import pytest
 
 import gds_store as gs
-from gds_store.cache import disk, index
-from gds_store.cache.folder import Folder
+from gds_store.cache.tiers import disk, index
+from gds_store.cache.tiers.folder import Folder
 from tests.layers.caching import Origin, rot, used_bytes
 from tests.shim import READS, intercepted
 from tests.support import MIB, REPOSITORY, noise, python, python_command

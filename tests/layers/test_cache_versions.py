@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.cache.path_map import PathMap
+from gds_store.cache.objects.path_map import PathMap
 from gds_store.services.fs import reader
-from gds_store.services.fsspec import FsspecService
+from gds_store.services.fsspec.service import FsspecService
 from gds_store.services.urls import open_service
 from tests import servers
 from tests.support import MIB, noise

@@ -105,7 +105,7 @@ JOBS["map_gpu_of_large_items"] = partial(mapped, items=4)
 @job
 def dask_chunk(store, on_gpu):
     optional("dask.array")
-    from gds_store.formats.dask_arrays import as_chunk
+    from gds_store.formats.arrays.dask_arrays import as_chunk
 
     return lambda: [pickle.loads(pickle.dumps(as_chunk(on_gpu)))]
 

@@ -9,7 +9,7 @@ import fsspec
 import pytest
 
 import gds_store as gs
-from gds_store.services.fsspec import FsspecService
+from gds_store.services.fsspec.service import FsspecService
 from tests import s3 as s3_tools
 from tests import servers
 from tests.support import MIB, noise, optional, watched

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.services import hub as hub_service
+from gds_store.services.http import hub as hub_service
 from tests import models, servers
 from tests.servers import Response
 from tests.support import MIB, lacking, noise, optional

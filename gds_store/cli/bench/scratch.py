@@ -18,7 +18,7 @@ from gds_store.cli.bench.cases import Work
 from gds_store.cli.sizes import KIB, MIB
 from gds_store.memory import host
 from gds_store.memory.host import Bytes
-from gds_store.workers import for_each
+from gds_store.runtime.workers import for_each
 
 _FIRST_BYTES = 256 * KIB
 _PIECE_BYTES = 4 * MIB

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gds_store import core, workers
+from gds_store import core
 from gds_store.flow.contract import Part
 from gds_store.flow.offload.keyed import Keys, keyed, keys_of
 from gds_store.memory import host, rings
@@ -16,6 +16,7 @@ from gds_store.memory.arrays import Layout, contiguous, device_of, layout_of
 from gds_store.memory.borrow import borrow, is_instance
 from gds_store.memory.copies import copy
 from gds_store.memory.regions import DeviceRegion, Memory
+from gds_store.runtime import workers
 
 # Besides "cpu" and "cuda:N", the places where data can be.
 STORAGE = "storage"

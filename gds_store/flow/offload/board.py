@@ -7,12 +7,12 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from gds_store import workers
 from gds_store.flow.offload import placing, sizing
 from gds_store.flow.offload.batch import REMOTE, Batch
 from gds_store.flow.offload.processor import Processor, Timings
 from gds_store.flow.offload.stations import Job, Station, Ticket
 from gds_store.flow.schedule import Static
+from gds_store.runtime import workers
 
 # How many jobs may wait, so that a slow processor can be given one that is not needed soon.
 _LOOKAHEAD = 32

@@ -5,12 +5,12 @@ from __future__ import annotations
 import traceback
 from typing import NoReturn, TypeVar
 
-from gds_store import workers
 from gds_store.errors import DeviceError, FlowError, StoreError
 from gds_store.flow.contract import Run
 from gds_store.flow.offload.processor import Processor, ProcessorLost
 from gds_store.flow.offload.stations import Job
 from gds_store.flow.stage import blame
+from gds_store.runtime import workers
 
 E = TypeVar("E", bound=BaseException)
 

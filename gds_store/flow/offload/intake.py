@@ -13,7 +13,7 @@ from gds_store.flow.offload.forms import Form, key_of
 from gds_store.flow.offload.sizing import Sizer
 from gds_store.flow.offload.stations import Ticket
 from gds_store.flow.stage import blame
-from gds_store.workers import Cancelled
+from gds_store.runtime.workers import Cancelled
 
 
 class Intake:

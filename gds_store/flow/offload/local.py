@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gds_store import system, workers
+from gds_store import system
 from gds_store.errors import DeviceError, DeviceFull
 from gds_store.flow.kernel import Function, Kernel, name_of
 from gds_store.flow.offload.batch import Batch, Column, each, plain, shaped
@@ -26,6 +26,7 @@ from gds_store.memory.arrays import contiguous, device_of, layout_of
 from gds_store.memory.borrow import is_instance
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.pools import Pool
+from gds_store.runtime import workers
 
 
 def local_processor(kernel: Kernel, device: str = "auto") -> Processor:

@@ -20,7 +20,7 @@ from gds_store.flow.offload.processor import ProcessorLost, Timings
 from gds_store.flow.offload.stations import Job, Station, Ticket
 from gds_store.flow.offload.tally import Tally
 from gds_store.flow.threads import Threads
-from gds_store.workers import Scope, and_finally
+from gds_store.runtime.workers import Scope, and_finally
 
 
 class Pipeline:

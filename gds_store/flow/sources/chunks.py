@@ -14,7 +14,7 @@ from gds_store.flow.recycler import Recycler
 from gds_store.flow.sources.feed import Feed
 from gds_store.flow.sources.live import LogFeed
 from gds_store.flow.sources.stored import StoredFeed, StoredPart, travels
-from gds_store.formats.detection import require_raw
+from gds_store.formats.headers.detection import require_raw
 from gds_store.memory.allocators import NUMPY, Array
 from gds_store.memory.arrays import Layout
 from gds_store.memory.borrow import borrow

@@ -16,8 +16,8 @@ from gds_store.flow.contract import Item, StageReport
 from gds_store.flow.sources.feed import Feed
 from gds_store.flow.sources.patterns import Home, Patterns
 from gds_store.flow.sources.stored import StoredFeed, StoredPart, shuffled, travels
-from gds_store.formats.loading import load
-from gds_store.formats.opening import open_array
+from gds_store.formats.arrays.open import open_array
+from gds_store.formats.tensors.load import load
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout
 from gds_store.memory.borrow import borrow

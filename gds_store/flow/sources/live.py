@@ -14,10 +14,10 @@ from gds_store.flow.sources.stored import Recorded
 from gds_store.memory.allocators import BYTES
 from gds_store.memory.caller import Caller
 from gds_store.ranges import Ranges
+from gds_store.runtime.workers import check_cancelled
 from gds_store.services.contract import Entry
 from gds_store.store import Store, globs
 from gds_store.store.read_file import RawFile
-from gds_store.workers import check_cancelled
 
 _POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.05, 1.0
 # A local file that has not changed for so long is taken to be complete, unless it has a writer.

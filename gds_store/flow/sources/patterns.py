@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from gds_store.errors import InvalidPath, NotFound, StoreError
 from gds_store.paths import StrPath
+from gds_store.runtime.workers import for_each, io_depth
 from gds_store.services.contract import Entry
 from gds_store.store import Store, globs
 from gds_store.store.locations import Location
-from gds_store.workers import for_each, io_depth
 
 Locations: TypeAlias = Location | Sequence[Location] | tuple[Store, Sequence[StrPath]]
 

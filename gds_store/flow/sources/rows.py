@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from gds_store.flow.contract import Item
 from gds_store.flow.sources.feed import Feed
 from gds_store.flow.sources.stored import StoredFeed, StoredPart, shuffled, travels
+from gds_store.formats.arrays.pieces import refiled
 from gds_store.formats.lazy import LazyArray
-from gds_store.formats.pieces import refiled
 from gds_store.memory.allocators import Array, allocator
 from gds_store.memory.arrays import Layout, device_of
 from gds_store.memory.borrow import is_instance

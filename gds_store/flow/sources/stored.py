@@ -20,10 +20,10 @@ from gds_store.flow.sources.feed import Feed
 from gds_store.memory.allocators import Allocator, Array
 from gds_store.memory.arrays import Layout
 from gds_store.memory.caller import Caller
+from gds_store.runtime.workers import check_cancelled, io_depth
 from gds_store.services.memory import MemoryService
 from gds_store.store import Store
 from gds_store.store.engine import Transfer
-from gds_store.workers import check_cancelled, io_depth
 
 # Handing a small local read to a thread costs more than the read, so they go in groups.
 _GROUP_BYTES = 1 << 20

@@ -12,14 +12,14 @@ from gds_store.errors import Operation
 from gds_store.flow.ahead import Ahead
 from gds_store.flow.contract import QUEUE_BYTES, Item, StageReport
 from gds_store.flow.sources.stored import Recorded
-from gds_store.formats.places import Maker
-from gds_store.formats.tables.building import Builder, coders_for
+from gds_store.formats.arrays.destinations import Maker
+from gds_store.formats.tables.builder import Builder, coders_for
 from gds_store.formats.tables.parquet import ParquetFile
 from gds_store.formats.tables.scan import Piece, Scan, Unit
 from gds_store.formats.tables.table import Table
 from gds_store.memory.caller import Caller
+from gds_store.runtime.workers import check_cancelled, io_depth
 from gds_store.store import Store
-from gds_store.workers import check_cancelled, io_depth
 
 _Draft = tuple[int, list[Piece]]  # an item's number, and its rows on the host or in their files
 

@@ -18,15 +18,15 @@ from gds_store.flow.contract import QUEUE_BYTES, Item
 from gds_store.flow.recycler import Recycler
 from gds_store.flow.sources.patterns import Patterns
 from gds_store.flow.sources.stored import Recorded, shuffled
-from gds_store.formats import tar
-from gds_store.formats.cursor import Cursor
+from gds_store.formats.headers import tar
+from gds_store.formats.headers.cursor import Cursor
 from gds_store.memory import host
 from gds_store.memory.caller import Caller
 from gds_store.memory.copies import copy
 from gds_store.memory.regions import HostRegion, Memory, host_memory
+from gds_store.runtime.workers import check_cancelled
 from gds_store.store import Store
 from gds_store.store.versions import OpenVersion
-from gds_store.workers import check_cancelled
 
 WINDOW_BYTES = 8 << 20
 # Samples are handled in blocks of so many and so large. A seed shuffles each block.

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gds_store.formats.catalog import Entry
+from gds_store.formats.arrays.catalog import Entry
 from gds_store.formats.tables.table import Categories
 
 CODE = np.dtype(np.int32)

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from gds_store.errors import FormatError, StoreError
-from gds_store.formats.cursor import Cursor
 from gds_store.formats.headers import truncated
+from gds_store.formats.headers.cursor import Cursor
 from gds_store.memory import host
 from gds_store.memory.regions import host_memory
 from gds_store.store.versions import OpenVersion

@@ -14,7 +14,7 @@ import pyarrow.dataset as ds
 import pyarrow.fs
 
 from gds_store.errors import FormatError, IsADirectory, NotFound, Operation, Unsupported
-from gds_store.formats.detection import HEAD_BYTES, impostor
+from gds_store.formats.headers.detection import HEAD_BYTES, impostor
 from gds_store.formats.tables.fetched import fetch, translating
 from gds_store.formats.tables.ipc import IpcFile, IpcStream
 from gds_store.formats.tables.parquet import ParquetFile

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from gds_store.errors import FormatError
-from gds_store.formats.catalog import Entry
+from gds_store.formats.arrays.catalog import Entry
 from gds_store.formats.headers import Stored
 from gds_store.formats.tables.columns import Column, Form, leaves
 from gds_store.formats.tables.fetched import Fetched, Held, fetch

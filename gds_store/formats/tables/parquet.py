@@ -18,8 +18,8 @@ from gds_store import system
 from gds_store.errors import Unsupported
 from gds_store.formats.tables.columns import is_text
 from gds_store.formats.tables.fetched import Fetched, Held, fetch
+from gds_store.runtime.workers import for_each
 from gds_store.store.versions import OpenVersion
-from gds_store.workers import for_each
 
 # Spark's and Hive's times reach the year 9999, which wraps round in pyarrow's nanoseconds.
 _INT96_UNIT = "us"

@@ -14,8 +14,8 @@ from gds_store.formats.headers import listed
 from gds_store.formats.tables import files
 from gds_store.formats.tables.columns import Column, Form, column_of, form_of, is_text
 from gds_store.formats.tables.fetched import translating
+from gds_store.runtime.workers import for_each, io_depth
 from gds_store.store import Store
-from gds_store.workers import for_each, io_depth
 
 _UNIT_BYTES = 4 << 20  # Smaller groups of a file are fetched together.
 

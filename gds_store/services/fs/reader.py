@@ -9,11 +9,11 @@ from contextlib import suppress
 from gds_store import core, system
 from gds_store.core import Access
 from gds_store.errors import Changed
-from gds_store.plans import Extent, InFile, Plan, Plans, Request, Tuning
 from gds_store.ranges import Ranges
+from gds_store.runtime.workers import io_depth
 from gds_store.services.contract import Reader
 from gds_store.services.fs import leases, page_cache
-from gds_store.workers import io_depth
+from gds_store.transfer.plans import Extent, InFile, Plan, Plans, Request, Tuning
 
 # Up to here, asking the kernel what is cached costs more than a wrong guess.
 SMALL_BYTES = 1 << 20

@@ -13,12 +13,12 @@ from datetime import UTC, datetime
 from gds_store import core
 from gds_store.errors import AlreadyExists, Changed, InvalidPath, IsADirectory
 from gds_store.memory.host import Bytes
-from gds_store.plans import PIECE_BYTES
+from gds_store.runtime.workers import check_cancelled
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 from gds_store.services.fs import directories, drafts, leases, syscalls
 from gds_store.services.fs.reader import FileReader, GrowingReader
 from gds_store.services.fs.writer import FileAppender, FileWriter
-from gds_store.workers import check_cancelled
+from gds_store.transfer.plans import PIECE_BYTES
 
 _COPY_STEP_BYTES = 64 << 20
 _DEAD_ENDS = (errno.ELOOP, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EACCES)

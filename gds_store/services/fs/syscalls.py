@@ -10,8 +10,8 @@ from contextlib import suppress
 
 from gds_store import core, system
 from gds_store.errors import Unsupported
-from gds_store.plans import PIECE_BYTES, Tuning
 from gds_store.ranges import Ranges
+from gds_store.transfer.plans import PIECE_BYTES, Tuning
 
 # How file systems, above all FUSE's, say that they lack a call.
 MISSING_CALL = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)

@@ -9,12 +9,12 @@ from contextlib import suppress
 
 from gds_store.core import Access, Registration
 from gds_store.errors import AlreadyExists, IsADirectory, PermissionDenied, Unsupported
-from gds_store.plans import Extent, Plan, ToFile, Tuning
 from gds_store.ranges import Ranges
+from gds_store.runtime.workers import check_cancelled, io_depth
 from gds_store.services.contract import Writer
 from gds_store.services.fs import directories, syscalls
 from gds_store.services.fs.drafts import Draft
-from gds_store.workers import check_cancelled, io_depth
+from gds_store.transfer.plans import Extent, Plan, ToFile, Tuning
 
 _RESERVED_FROM_BYTES = 1 << 20
 _LARGE_BYTES = 4 << 20

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import opendal
 
+from gds_store.runtime.workers import Cancelled, check_cancelled
 from gds_store.services.aside import aside
-from gds_store.workers import Cancelled, check_cancelled
 
 T = TypeVar("T")
 

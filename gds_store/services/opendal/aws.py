@@ -19,7 +19,7 @@ from typing import Any
 from gds_store.errors import PermissionDenied, StorageFailure, TimedOut, Unreachable, Unsupported
 from gds_store.services.aside import aside
 from gds_store.services.contract import Metadata
-from gds_store.services.http_responses import Contradiction, refusal
+from gds_store.services.http.responses import Contradiction, refusal
 from gds_store.services.secrets import scrub
 
 _KEYS = ("access_key_id", "secret_access_key", "session_token")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from gds_store import errors
-from gds_store.services.http_responses import unreachable
+from gds_store.services.http.responses import unreachable
 from gds_store.services.secrets import scrub
 
 # As in "NotFound (permanent) at read => message". Files put a context before the arrow.

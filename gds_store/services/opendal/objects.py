@@ -15,11 +15,11 @@ from gds_store.errors import (
     Unreachable,
 )
 from gds_store.memory import host
+from gds_store.runtime.workers import check_cancelled
 from gds_store.services.contract import Metadata, Reader, Writer
-from gds_store.services.http_responses import Contradiction
+from gds_store.services.http.responses import Contradiction
+from gds_store.services.http.signed import SignedReads
 from gds_store.services.identities import strong
-from gds_store.services.signed import SignedReads
-from gds_store.workers import check_cancelled
 
 _SIGNED_FROM_BYTES = 16 << 20
 _PART_BYTES = 8 << 20

@@ -26,11 +26,11 @@ from gds_store.errors import (
 )
 from gds_store.services import identities
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
+from gds_store.services.http.signed import VALID_SECONDS, SignedReads
 from gds_store.services.opendal import aws, failures, forks, objects
 from gds_store.services.opendal.asynchronous import Lister, wait
 from gds_store.services.retry import repeat
 from gds_store.services.secrets import redact
-from gds_store.services.signed import VALID_SECONDS, SignedReads
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""`TensorCache`: arrays by key, on the tiers."""

@@ -1,0 +1,1 @@
+"""The inside of `layers.Cache`: blocks of objects, on the tiers."""

@@ -1,0 +1,131 @@
+"""The names under which objects are cached, and the versions that a time to live vouches for."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import time
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+from gds_store.cache.objects.path_map import PathMap
+from gds_store.cache.tiers import Tiers
+from gds_store.cache.tiers.memory import lock
+from gds_store.errors import FormatError
+
+_NAMED_FOLDERS = 12
+# Without a disk, this many versions are remembered, or one for so many bytes of the budgets.
+_FEWEST_REMEMBERED = 4096
+_BYTES_PER_REMEMBERED = 16 << 10
+
+
+class Version(NamedTuple):
+    """One version of the object that has an identity.
+
+    Attributes:
+        tag: What the reader said. If that was nothing, a random text, and `tagged` is false.
+        checked: When the origin was asked, in seconds since the epoch.
+    """
+
+    tag: str
+    size: int
+    tagged: bool
+    checked: float
+
+
+def group_name(identity: str) -> str:
+    """How the names of all versions of an object begin."""
+    return "b" + _digest(identity, 16)
+
+
+def block_name(identity: str, version: Version) -> str:
+    return group_name(identity) + _digest(f"{identity}\0{version.tag}\0{version.size}", 32)
+
+
+def _record_name(identity: str, asker: str = "") -> str:
+    """Without an asker, it is also how the names of all the object's records begin."""
+    return _folder_name(identity) + _digest(identity, 32) + (asker and _digest(asker, 32))
+
+
+def _record_path(identity: str, asker: str) -> str:
+    return f"{identity}/\0{_digest(asker, 32)}"
+
+
+def _folder_name(identity: str) -> str:
+    """How the names of the records of a path, and of all below it, begin."""
+    return "v" + "".join(_digest(name, 4) for name in identity.split("/")[:_NAMED_FOLDERS])
+
+
+def _digest(text: str, digits: int) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:digits]
+
+
+class Versions:
+    """They are recorded on the disk if they can be, so that other processes need not ask either."""
+
+    def __init__(self, tiers: Tiers, ttl_seconds: float | None) -> None:
+        self.ttl_seconds = ttl_seconds
+        self.changes = 0
+        self._tiers = tiers
+        memory_bytes = tiers.host.budget_bytes + tiers.device.budget_bytes
+        most = max(_FEWEST_REMEMBERED, memory_bytes // _BYTES_PER_REMEMBERED)
+        self._remembered: PathMap[Version] = PathMap(most)
+        self._void_before = 0.0
+
+    def recall(self, identity: str, asker: str) -> Version | None:
+        """The version last seen with the asker's credentials, while it has time to live."""
+        if self.ttl_seconds and (
+            version := self._read(_record_name(identity, asker))
+            or self._remembered.get(_record_path(identity, asker))
+        ):
+            age = time.time() - version.checked
+            if 0 <= age < self.ttl_seconds and version.checked > self._void_before:
+                return version
+        return None
+
+    def remember(self, identity: str, asker: str, version: Version, changes: int) -> None:
+        """`changes` is as it was before the origin was asked."""
+        if not self.ttl_seconds or changes != self.changes:
+            return
+        record = _record_name(identity, asker), 0, [memoryview(json.dumps(version).encode())]
+        stored = self._tiers.disk and self._tiers.disk.store([record])[0]
+        with lock:
+            if stored:
+                self._remembered.drop(_record_path(identity, asker))
+            else:
+                self._remembered.put(_record_path(identity, asker), version)
+        if changes != self.changes:  # A write came between, which may have been to this object.
+            self.doubt(identity)
+
+    def doubt(self, identity: str) -> None:
+        """End the time to live of an object's version. Its blocks stay, in case it still holds."""
+        if self.ttl_seconds:
+            self._forget(identity, [_record_name(identity)])
+
+    def invalidate(self, identity: str, *, below: bool = False) -> None:
+        """Drop an object's blocks and its version; with `below`, the versions below it too."""
+        group = group_name(identity)
+        with lock:
+            self.changes += 1
+            self._tiers.device.discard_group(group)
+            self._tiers.host.discard_group(group)
+        self._forget(identity, [group, (_folder_name if below else _record_name)(identity)])
+
+    def _forget(self, identity: str, prefixes: list[str]) -> None:
+        with lock:
+            self._remembered.drop(identity)
+        if disk := self._tiers.disk:
+            try:
+                disk.remove(prefixes)
+            except (OSError, FormatError):
+                self._void_before = time.time()
+
+    def _read(self, name: str) -> Version | None:
+        if disk := self._tiers.disk:
+            for entry in disk.find(name):
+                if file := disk.open(entry):
+                    disk.note_use([entry])
+                    with closing(file), suppress(OSError, TypeError, ValueError):
+                        return Version(*json.loads(os.pread(file.fd, file.size, 0)))
+        return None

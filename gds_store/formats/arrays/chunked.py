@@ -1,0 +1,301 @@
+"""An array that is stored as a grid of chunks, each perhaps encoded or missing."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Literal, NamedTuple, Protocol, Self
+
+import numpy as np
+
+from gds_store import system
+from gds_store.formats.arrays.catalog import Entry
+from gds_store.formats.arrays.destinations import Place
+from gds_store.formats.arrays.index import Picks, part_of
+from gds_store.formats.arrays.pieces import Pieces, Refile, detour, explaining
+from gds_store.formats.arrays.read import FEW_RUNS, Read
+from gds_store.formats.arrays.selection import Selection, strides_of
+from gds_store.formats.headers import Stored
+from gds_store.memory import host
+from gds_store.memory.arrays import device_of
+from gds_store.memory.borrow import borrow
+from gds_store.memory.regions import Memory, host_memory
+from gds_store.ranges import Int64s
+from gds_store.runtime.workers import check_cancelled, for_each
+from gds_store.store.versions import OpenVersion
+
+# How much is fetched at a time, and put together on the host for a GPU.
+SLAB_BYTES = 32 << 20
+# A range costs about as much as reading so many bytes more.
+_RANGE_BYTES = 2048
+_MISSING = -1
+
+_Groups = list[tuple[int, Any]]
+
+
+class Grid(NamedTuple):
+    """The chunks that are known to exist, sorted by their numbers in C order."""
+
+    chunk: tuple[int, ...]
+    numbers: Int64s
+    offsets: Int64s
+    sizes: Int64s
+
+
+class Owner(Protocol):
+    """The library that owns the format."""
+
+    def opened(
+        self, file: OpenVersion, chunks: Mapping[int, Any], detour: str | None
+    ) -> AbstractContextManager[Callable[[tuple[slice, ...]], Any]]:
+        """A function that reads a box of the array. `chunks` has bytes by their offsets."""
+
+
+class Codec(NamedTuple):
+    """How the fast path makes items of chunks.
+
+    Attributes:
+        fill: The value of the items of a missing chunk.
+        decode: Gives a chunk's items as bytes, or None to leave that chunk to the owner.
+            It is None itself if the chunks are not encoded.
+    """
+
+    fill: Any
+    decode: Callable[[Any], Any] | None
+
+
+class Chunked(Pieces):
+    """An array in chunks. Without a codec its owner reads them all, for the reason `why`."""
+
+    def __init__(
+        self,
+        file: OpenVersion,
+        stored: Stored,
+        grid: Grid,
+        codec: Codec | None,
+        owner: Owner,
+        why: str,
+    ) -> None:
+        self.file, self.stored, self._grid = file, stored, grid
+        self._codec, self._owner, self._why = codec, owner, why
+        self.chunk, self.offsets = grid.chunk, grid.offsets
+        self._chunk = Stored(0, stored.dtype, grid.chunk)
+        self._counts = [-(-n // c) for n, c in zip(stored.shape, grid.chunk, strict=True)]
+        self._edges: Any = [_Edges(length) for length in grid.chunk]
+        self.weights = np.array(strides_of(self._counts, 1))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_explaining"}
+
+    @functools.cached_property
+    def _explaining(self) -> OpenVersion:
+        return explaining(self.file, self._why)
+
+    def refiled(self, change: Refile) -> Self:
+        twin = copy.copy(self)
+        twin.file = change(self.file)
+        return twin
+
+    def reads(self, picks: Picks, place: Place) -> list[Read]:
+        base, keys = self._keys(picks)
+        is_plain = self._codec and not self._codec.decode
+        if is_plain and self._is_worth_ranges(picks, place, base, keys):
+            unchunked: Any = _Unchunked(self)
+            return [Read(Entry(unchunked, self.stored), picks.selection(self.stored), place)]
+        why = "the chunks are decoded or put together on the host" if self._codec else self._why
+        staged = detour(self.file, place, why)
+        memory, lengths = borrow(place.flat, writable=True), picks.lengths
+        if device_of(place.flat) == "cpu":
+            memory.wait()
+            view: Any = memory.regions[0].views[0]
+            self.assemble(picks, np.ndarray(lengths, place.dtype, view, place.start, place.strides))
+            return []
+        for first, count in self._slabs(picks, keys):
+            some = picks.only(0, range(first, first + count)) if lengths else picks
+            out = np.ndarray(
+                some.lengths,
+                place.dtype,
+                host.empty(math.prod(some.lengths) * place.dtype.itemsize),
+            )
+            self.assemble(some, out, staged)
+            (part_of(place, lengths, 0, first, count) if lengths else place).put(out)
+        return []
+
+    def find(self, numbers: Int64s) -> Int64s:
+        """Their rows in the grid, or `_MISSING`."""
+        known = self._grid.numbers
+        if not len(known):
+            return np.full(len(numbers), _MISSING)
+        rows = np.minimum(known.searchsorted(numbers), len(known) - 1)
+        return np.where(known[rows] == numbers, rows, _MISSING)
+
+    def _keys(self, picks: Picks) -> tuple[int, list[_Groups]]:
+        """An item's chunk is the first number plus the key of its group on each axis."""
+        still = ~np.any([np.zeros(len(picks.first), bool), *(m.moved for m in picks.moves)], axis=0)
+        (base,) = picks.keys(picks.first[None], still, self._edges, self.weights)
+        return base, [picks.groups(i, self._edges, self.weights) for i in range(len(picks.moves))]
+
+    def _is_worth_ranges(self, picks: Picks, place: Place, base: int, keys: list[_Groups]) -> bool:
+        """Whether to read just the selected bytes, straight into place, and not whole chunks."""
+        numbers = np.array([base])
+        for groups in keys:
+            numbers = np.add.outer(numbers, [key for key, _ in groups]).reshape(-1)
+        if (self.find(numbers) == _MISSING).any():
+            return False
+        selection, run_bytes = picks.selection(self.stored), self.stored.dtype.itemsize
+        for axis in reversed([axis for axis in selection.axes if axis.length > 1]):
+            if axis.step != run_bytes:
+                break
+            run_bytes *= axis.length
+        runs = selection.nbytes // min(run_bytes, self.granule()[1])
+        must = self.file.store.settings.gds == "require" and device_of(place.flat) != "cpu"
+        return must or runs <= max(FEW_RUNS, len(numbers) * self._chunk.nbytes // _RANGE_BYTES)
+
+    def granule(self) -> tuple[int, int]:
+        """The last axis that chunks cut, and the bytes that they keep together from there on."""
+        chunk, shape = self.chunk, self.stored.shape
+        axis = max((i for i, n in enumerate(shape) if chunk[i] != n), default=0)
+        return axis, math.prod(chunk[axis:]) * self.stored.dtype.itemsize
+
+    def _slabs(self, picks: Picks, keys: list[_Groups]) -> Iterator[tuple[int, int]]:
+        """Stretches of the first axis that share no chunk, as far as its order allows."""
+        if not keys or picks.moves[0].table is not None:
+            yield 0, picks.lengths[0] if keys else 0
+            return
+        row_bytes, first = math.prod(picks.lengths[1:]) * self.stored.dtype.itemsize, 0
+        for end in (places.stop for _, places in keys[0]):
+            if (end - first) * row_bytes >= SLAB_BYTES or end == picks.lengths[0]:
+                yield first, end - first
+                first = end
+
+    def assemble(self, picks: Picks, out: np.ndarray[Any, Any], staged: str | None = None) -> None:
+        """Fill an array on the host. `staged` says why, if its items are meant for a GPU."""
+        (base, keys), grid = self._keys(picks), self._grid
+        file = self.file if staged or self._codec else self._explaining
+        tasks = itertools.product(*keys)
+        while some := list(itertools.islice(tasks, max(SLAB_BYTES // self._chunk.nbytes, 1))):
+            numbers = np.array([base + sum(key for key, _ in task) for task in some])
+            rows = self.find(numbers)
+            offsets, sizes = (column[rows[rows != _MISSING]] for column in grid[2:])
+            block = host.empty(int(sizes.sum()))
+            file.read_ranges(offsets, sizes, host_memory(block.data), staged)
+            datas = np.split(block, sizes.cumsum()[:-1])
+            if not self._codec:
+                chunks = dict(zip(offsets.tolist(), datas, strict=False))
+                self._ask_owner(picks, out, some, chunks, staged)
+                continue
+            each = iter(datas)
+            jobs = [
+                (task, number, None if row == _MISSING else next(each))
+                for task, number, row in zip(some, numbers, rows, strict=True)
+            ]
+            if undecoded := self._decode(self._codec, picks, out, jobs):
+                self._ask_owner(picks, out, undecoded, {}, staged)
+
+    def _decode(self, codec: Codec, picks: Picks, out: Any, jobs: list[Any]) -> list[Any]:
+        """Returns the tasks whose chunks the codec has left."""
+        undecoded = []
+
+        def place(task: Any, number: int, data: Any) -> None:
+            index, within = _narrowed(picks, task)
+            if data is None:
+                out[index] = codec.fill
+            elif codec.decode and (data := codec.decode(data)) is None:
+                undecoded.append(task)
+            else:
+                origin = np.array(np.unravel_index(number, self._counts)) * self.chunk
+                out[index] = _items(data, within.selection(self._chunk, origin))
+
+        workers = min(len(jobs), system.cores()) if codec.decode else 1
+        for_each(lambda job: place(*job), jobs, workers)
+        return undecoded
+
+    def _ask_owner(
+        self, picks: Picks, out: Any, tasks: list[Any], chunks: dict[int, Any], staged: str | None
+    ) -> None:
+        file, why = (self.file, self._why) if staged else (self._explaining, None)
+        with self._owner.opened(file, chunks, why) as read:
+            for task in tasks:
+                check_cancelled()
+                index, within = _narrowed(picks, task)
+                low, high = within.bounds()
+                box = read(tuple(map(slice, low.tolist(), (high + 1).tolist())))
+                # Objects cannot be viewed as bytes, so their numbers are picked instead.
+                items = np.arange(box.size) if box.dtype.hasobject else np.ascontiguousarray(box)
+                selection = within.selection(Stored(0, items.dtype, box.shape), low)
+                found = _items(items.reshape(-1).view(np.uint8), selection)
+                out[index] = box.reshape(-1)[found, ...] if box.dtype.hasobject else found
+
+
+class _Edges:
+    """Where the chunks of an axis begin, as an array that takes no memory however long it is."""
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+
+    def searchsorted(self, coordinates: Any, side: Literal["right"]) -> Any:
+        return np.asarray(coordinates) // self._length + 1
+
+    def __getitem__(self, span: slice) -> Int64s:
+        return np.arange(span.start, span.stop) * self._length
+
+
+def _narrowed(picks: Picks, task: Any) -> tuple[tuple[Any, ...], Picks]:
+    """Where the items of one chunk go in the result, and which they are."""
+    index: list[Any] = []
+    for axis, (_, places) in enumerate(task):
+        is_slice = picks.moves[axis].table is None
+        index.append(slice(places[0], places[-1] + 1) if is_slice else places)
+        picks = picks.only(axis, places)
+    return (*index, ...), picks
+
+
+def _items(data: Any, selection: Selection) -> np.ndarray[Any, Any]:
+    start, axes, dtype, _ = selection
+    shape, strides = [axis.length for axis in axes], [axis.step for axis in axes]
+    picked: list[Any] = []
+    for i, axis in enumerate(axes):
+        if axis.table is not None:
+            low, high = axis.bounds()
+            shape[i], strides[i] = (high - low) // dtype.itemsize + 1, dtype.itemsize
+            start, picked = start + low, [*[slice(None)] * i, (axis.table - low) // dtype.itemsize]
+    return np.ndarray(shape, dtype, data, start, strides)[*picked, ...]
+
+
+class _Unchunked:
+    """The plain chunks of an array, as if they were a file that holds it in C order."""
+
+    def __init__(self, array: Chunked) -> None:
+        self._array, self.store, self.path = array, array.file.store, array.file.path
+
+    def read_ranges(self, offsets: Any, sizes: Any, out: Memory, why: str | None = None) -> None:
+        array, (axis, granule_bytes) = self._array, self._array.granule()
+        shape, chunk = array.stored.shape, array.chunk
+        step_bytes = granule_bytes // chunk[axis]
+        line_bytes = shape[axis] * step_bytes
+        # The array is lines, which each chunk crosses in one granule. Ranges are cut at those.
+        starts, per_line = np.asarray(offsets), -(-shape[axis] // chunk[axis])
+        ends = starts + sizes
+        first, last = (
+            at // line_bytes * per_line + at % line_bytes // granule_bytes
+            for at in (starts, ends - 1)
+        )
+        owners = np.repeat(np.arange(len(starts)), counts := last - first + 1)
+        granules = np.arange(len(owners)) + (first - counts.cumsum() + counts)[owners]
+        lines, across = np.divmod(granules, per_line)
+        low = lines * line_bytes + across * granule_bytes
+        high = np.minimum(low + granule_bytes, (lines + 1) * line_bytes)
+        begin, end = np.maximum(low, starts[owners]), np.minimum(high, ends[owners])
+        numbers, within = across * array.weights[axis], begin - low
+        strides = strides_of(chunk, array.stored.dtype.itemsize)
+        for outer in reversed(range(axis)):
+            lines, coordinate = np.divmod(lines, shape[outer])
+            numbers += coordinate // chunk[outer] * array.weights[outer]
+            within += coordinate % chunk[outer] * strides[outer]
+        # Gaps that are read along may reach chunks that do not exist. Any bytes will do there.
+        found = array.offsets[np.maximum(array.find(numbers), 0)]
+        array.file.read_ranges(found + within, end - begin, out, why)

@@ -1,0 +1,1 @@
+"""Datasets of HDF5 and NetCDF-4 files."""

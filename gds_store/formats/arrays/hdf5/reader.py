@@ -1,0 +1,167 @@
+"""h5py on a file object of ours, which reads whatever is not on the fast path."""
+
+from __future__ import annotations
+
+import importlib
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gds_store.errors import FormatError, StoreError, Unsupported
+from gds_store.extras import need
+from gds_store.formats.headers.cursor import Cursor, heads
+from gds_store.store.versions import OpenVersion
+
+# What h5py turns the errors of HDF5 into.
+H5PY_ERRORS = OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError
+
+_CHILDREN = 64  # for which a node of the tree has room, unless its writer chose otherwise
+
+
+def import_h5py() -> Any:
+    return need("h5py", "reading HDF5", "hdf5")
+
+
+@contextmanager
+def root_of(source: Source, cause: str, name: str | None = None) -> Iterator[Any]:
+    """The file, open in h5py, whose errors become a `FormatError` with this cause.
+
+    With a `name`, h5py opens that local file itself.
+    """
+    try:
+        with import_h5py().File(name or source) as root:
+            yield root
+    except StoreError:
+        raise
+    except H5PY_ERRORS as error:
+        raise FormatError(f"{cause} ({str(error)[:200]})", path=source.file.path) from error
+    finally:
+        # HDF5 and h5py take some failed reads for a "no", and go on.
+        if source.failure:
+            raise source.failure
+
+
+class Source(Cursor):
+    """The file that h5py reads, from where its HDF5 data begins.
+
+    h5py walks the tree of a dataset's chunks node by node, which would be a request for each.
+    So when it reads a branch, what look like that one's children are fetched in one batch.
+
+    Args:
+        chunks: Bytes that have been fetched already, by their offsets in the whole file.
+        metadata: Keeps all else that is read, for the next `Source` of this file.
+
+    Attributes:
+        failure: The first error of a read.
+    """
+
+    def __init__(
+        self,
+        file: OpenVersion,
+        start: int,
+        chunks: Mapping[int, Any] | None = None,
+        metadata: dict[int, bytes] | None = None,
+    ) -> None:
+        super().__init__(file, start)
+        self._chunks = chunks or {}
+        self._chunk_offsets = sorted(self._chunks)
+        self.failure: BaseException | None = None
+        self._keeps = metadata is not None
+        self._metadata = {} if metadata is None else metadata
+
+    def read(self, nbytes: int | None = -1, /) -> bytes:
+        try:
+            return self._read(nbytes)
+        except BaseException as error:
+            self.failure = self.failure or error
+            raise
+
+    def _read(self, nbytes: int | None) -> bytes:
+        offset = self.tell()
+        if nbytes and len(data := self._at_hand(offset, nbytes)) == nbytes:
+            self.seek(offset + nbytes)
+        else:
+            data = super().read(nbytes)
+            if self._keeps:
+                self._metadata[offset] = data
+        self._fetch_children(data)
+        return data
+
+    def _at_hand(self, offset: int, nbytes: int) -> bytes:
+        if at := bisect_right(self._chunk_offsets, self.start + offset):
+            chunk = self._chunks[first := self._chunk_offsets[at - 1]]
+            if len(part := chunk[self.start + offset - first :][:nbytes]):
+                return bytes(part)
+        known = self._metadata.get(offset) if self._keeps else self._metadata.pop(offset, None)
+        return (known or b"")[:nbytes]
+
+    def _fetch_children(self, node: bytes) -> None:
+        # A signature, the kind of tree, the level, a count, two siblings; then keys and children.
+        if not (node.startswith(b"TREE\1") and len(node) > 24 and node[5]):
+            return
+        words = np.frombuffer(node, "<i8", len(node) // 8)[3:]
+        step = (len(words) + 1) // (_CHILDREN + 1) or 1
+        listed = words[step - 1 :: step][: min(int.from_bytes(node[6:8], "little"), _CHILDREN)]
+        last = self.size - len(node)
+        if children := [n for n in listed.tolist() if 0 <= n <= last and n not in self._metadata]:
+            sizes = np.full(len(children), len(node))
+            found = heads(self.file, self.start + np.array(children), sizes)
+            self._metadata.update(zip(children, found, strict=True))
+
+
+class H5pyReader:
+    """Reads boxes of one dataset with h5py. It holds nothing open between calls.
+
+    Args:
+        path: Of the dataset, by hard links alone.
+        filters: The codes of its filters.
+        padding: The value of items past the dataset's end, for a short variable of NetCDF.
+    """
+
+    def __init__(self, start: int, path: bytes, filters: list[int], padding: Any) -> None:
+        self._start, self._path, self._filters, self._padding = start, path, filters, padding
+        self._metadata: dict[int, bytes] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_metadata": {}}
+
+    @contextmanager
+    def opened(
+        self, file: OpenVersion, chunks: Mapping[int, Any], detour: str | None
+    ) -> Iterator[Callable[[tuple[slice, ...]], Any]]:
+        """A function that reads a box. `chunks` are as for `Source`."""
+        # Only if h5py gets all its data from `chunks` is the rest sure to be small.
+        source = Source(file, self._start, chunks, self._metadata if chunks else None)
+        source.report_as(detour)
+        with self._with_filters(file), root_of(source, "h5py cannot read the data") as root:
+            yield partial(self._read, root[self._path])
+
+    @contextmanager
+    def _with_filters(self, file: OpenVersion) -> Iterator[None]:
+        """Loads the plug-ins, and blames a failure on one that is missing."""
+        h5py = import_h5py()
+        if not all(map(h5py.h5z.filter_avail, self._filters)):
+            with suppress(ModuleNotFoundError):  # A worker process has not imported it yet.
+                importlib.import_module("hdf5plugin")
+        try:
+            yield
+        except FormatError as error:
+            if absent := [code for code in self._filters if not h5py.h5z.filter_avail(code)]:
+                cause = f"the dataset needs the HDF5 filter {absent[0]}"
+                fix = "Install hdf5plugin, or import the package that has this filter."
+                raise Unsupported(cause, fix=fix, path=file.path) from error
+            raise
+
+    def _read(self, dataset: Any, box: tuple[slice, ...]) -> Any:
+        # Axes past the dataset's own are those of its items, if these are arrays.
+        values = dataset[*box[: dataset.ndim], ...][..., *box[dataset.ndim :]]
+        if values.shape == (shape := tuple(span.stop - span.start for span in box)):
+            return values
+        padded = np.empty(shape, values.dtype)
+        padded.fill(self._padding)
+        padded[*map(slice, values.shape)] = values
+        return padded

@@ -1,0 +1,53 @@
+"""Reads into an array of the caller's, once its shape and dtype are checked."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from gds_store.formats.arrays.catalog import Entry
+from gds_store.formats.arrays.destinations import may_cast, place_of
+from gds_store.formats.arrays.read import CarryOut, Read, carry_out
+from gds_store.formats.arrays.selection import select
+from gds_store.formats.headers.safetensors import TORCH_F4
+from gds_store.formats.headers.torch_load import Special
+from gds_store.memory.allocators import Array
+from gds_store.memory.arrays import Layout, layout_of
+from gds_store.memory.borrow import is_instance
+
+
+def fill(reads: list[Read], carry: CarryOut = carry_out) -> None:
+    """Autograd learns of the change, and so refuses a gradient that needs the old values."""
+    for read in reads:
+        if is_instance(tensor := read.place.flat, "torch", "Tensor") and not tensor.is_inference():
+            sys.modules["torch"].autograd.graph.increment_version(tensor)
+    carry(reads)
+
+
+def read_into(entry: Entry, index: Any, array: Array, cast: bool = False) -> Read:
+    """The read that fills an array, if that has the shape and dtype of what the index selects."""
+    if isinstance(entry.compressed, Special):
+        entry.compressed.opened()
+    stored = entry.stored
+    dtype, shape = stored_layout(array)
+    place = place_of(array, dtype)
+    whole = index is ... and not (stored.fortran or stored.strides or place.strides)
+    selection = None if whole else select(stored, index)
+    if shape != (needed := (selection or stored).shape):
+        raise ValueError(f"its shape is {shape}, and the file gives {needed}")
+    if stored.dtype != dtype and not np.can_cast(stored.dtype, dtype, "equiv"):
+        possible = may_cast(stored.dtype, dtype) and not stored.packed
+        if not (cast and possible):
+            hint = "; see cast" if possible else ", which cannot be cast to it" if cast else ""
+            raise ValueError(f"its dtype is {dtype}, and the file gives {stored.dtype}{hint}")
+    if selection and place.strides and len(selection.axes) != len(shape):
+        raise ValueError("it must be contiguous to be filled by an index array of several axes")
+    return Read(entry, selection, place)
+
+
+def stored_layout(array: Array) -> Layout:
+    if is_instance(array, "torch", "Tensor") and str(array.dtype).endswith(TORCH_F4):
+        return Layout(np.dtype(np.uint8), tuple(array.shape))
+    return layout_of(array)

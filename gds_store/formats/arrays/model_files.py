@@ -1,0 +1,130 @@
+"""Finds the file that a path means: itself, the index in its place, or the model in a folder."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Callable
+from contextlib import suppress
+
+from gds_store.errors import (
+    Changed,
+    FormatError,
+    InvalidPath,
+    IsADirectory,
+    NotADirectory,
+    NotFound,
+    PermissionDenied,
+    StoreError,
+    Unsupported,
+)
+from gds_store.formats.headers import quoted
+from gds_store.formats.headers.detection import HEAD_BYTES, format_of, is_json
+from gds_store.formats.headers.safetensors import INDEX_SUFFIX
+from gds_store.paths import to_key
+from gds_store.store import Store
+from gds_store.store.versions import OpenVersion
+
+_MODEL, _PYTORCH_MODEL = "model.safetensors", "pytorch_model.bin"
+_SHARD = re.compile(r"-\d+-of-\d+\b").search
+_REVISION = re.compile(rb"\w[\w.-]*").fullmatch
+
+
+def find(store: Store, path: str, *, lasting: bool) -> OpenVersion:
+    """Open the file of arrays, or the index, that the path stands for."""
+    finder = _Finder(
+        store, lambda key: OpenVersion(store, key, lasting=lasting, head_bytes=HEAD_BYTES)
+    )
+    key = to_key(path)
+    try:
+        file = finder.open(path)
+    except IsADirectory:
+        if found := finder.in_folder(key):
+            return found
+        store.stat(path)  # A repository of the Hub is taken for a folder unasked.
+        raise NotFound(
+            "the folder holds no safetensors model, and no pytorch_model.bin", path=path
+        ) from None
+    except (NotFound, PermissionDenied) as error:
+        # Not every service has folders that can be seen. Without the right to list, a bucket
+        # answers "denied" for what is missing.
+        if isinstance(error, NotFound) or store.remote:
+            with suppress(PermissionDenied):
+                if found := finder.first(key + INDEX_SUFFIX) or finder.in_folder(key):
+                    return found
+                finder.require_absent(key)
+        raise
+    if store.remote and not (format_of(file.head) or is_json(file.head) or b"\0" in file.head):
+        with suppress(StoreError):  # A web server answers for a folder with a page.
+            if found := finder.in_folder(key):
+                file.close()
+                return found
+    return file
+
+
+class _Finder:
+    def __init__(self, store: Store, open_file: Callable[[str], OpenVersion]) -> None:
+        self._store = store
+        self.open = open_file
+
+    def first(self, *keys: str) -> OpenVersion | None:
+        denied = [PermissionDenied] if self._store.remote else []
+        for key in keys:
+            with suppress(NotFound, NotADirectory, IsADirectory, InvalidPath, *denied):
+                return self.open(key)
+        return None
+
+    def require_absent(self, key: str) -> None:
+        """Savers may swap a file for an index and back between our looks. A listing sees one."""
+        folder, _, name = key.rpartition("/")
+        if name.endswith(".safetensors"):
+            with suppress(NotFound, NotADirectory, Unsupported):
+                for found in {name, name + INDEX_SUFFIX} & {*self._store.names(folder, name)}:
+                    # A link that leads nowhere is listed too.
+                    if self._store.exists(posixpath.join(folder, found)):
+                        raise Changed("it was replaced while it was looked for")
+
+    def model(self, key: str) -> OpenVersion | None:
+        return self.first(key, key + INDEX_SUFFIX)
+
+    def in_folder(self, folder: str) -> OpenVersion | None:
+        if found := self.model(posixpath.join(folder, _MODEL)):
+            return found
+        names = self._names(folder)
+        if "snapshots" in names and (snapshot := self._snapshot(folder)):
+            return self.in_folder(snapshot)
+        files = {name.removesuffix(INDEX_SUFFIX) for name in names}
+        # A variant's index is named as in "model.safetensors.index.fp16.json".
+        files = {f for f in files if re.search(r"\.safetensors(\.index\.\w+\.json)?$", f)}
+        models = sorted(name for name in files if not _SHARD(name))
+        if len(models) > 1:
+            cause = f"the folder holds several models: {quoted(models)}"
+            raise IsADirectory(cause, fix="Name one of them.", path=folder)
+        if files and not models:
+            raise NotFound("the folder holds shards, but not their index", path=folder)
+        if models and not (found := self.model(key := posixpath.join(folder, models[0]))):
+            self.require_absent(key)
+            return self.open(key)  # It was listed, so the cause is worth telling.
+        return found or self.model(posixpath.join(folder, _PYTORCH_MODEL))
+
+    def _snapshot(self, folder: str) -> str | None:
+        """In a repository's folder of the Hugging Face cache, the current revision's."""
+        snapshots = posixpath.join(folder, "snapshots")
+        if reference := self.first(posixpath.join(folder, "refs/main")):
+            reference.close()
+            if not _REVISION(revision := reference.head.strip()):
+                raise FormatError("it names no revision", path=reference.path)
+            return posixpath.join(snapshots, revision.decode())
+        revisions = self._names(snapshots) if "blobs" in self._names(folder) else []
+        if len(revisions) > 1:
+            cause = f"there is no refs/main to choose among {quoted(sorted(revisions))}"
+            raise IsADirectory(cause, fix="Name one of these folders.", path=snapshots)
+        return posixpath.join(snapshots, revisions[0]) if revisions else None
+
+    def _names(self, folder: str) -> list[str]:
+        """Systems and tools leave hidden files about, such as macOS's "._" twin of each."""
+        try:
+            names = [posixpath.basename(entry.path) for entry in self._store.list(folder)]
+        except (NotFound, NotADirectory, Unsupported):
+            return []
+        return [name for name in names if not name.startswith((".", "@eaDir"))]

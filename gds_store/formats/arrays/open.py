@@ -1,0 +1,128 @@
+"""Opens an array in a file of any format, or in several."""
+
+from __future__ import annotations
+
+import copy
+import math
+from contextlib import closing
+from typing import Any, Literal
+
+from gds_store import checks
+from gds_store.errors import FormatError, Operation, Unsupported
+from gds_store.formats.arrays.catalog import Catalog, Entry, with_catalog
+from gds_store.formats.arrays.hdf5 import dataset
+from gds_store.formats.arrays.pieces import Joined, Pieces
+from gds_store.formats.headers import Stored, checked_shape, listed, truncated
+from gds_store.formats.headers.detection import require_raw
+from gds_store.formats.lazy import LazyArray
+from gds_store.memory.allocators import NUMPY
+from gds_store.runtime.workers import for_each, io_depth
+from gds_store.store import Store
+from gds_store.store.locations import Location, locate, naming
+from gds_store.store.versions import OpenVersion
+
+
+def open_array(
+    url: Location | list[Location],
+    *,
+    name: str | None = None,
+    dtype: Any = None,
+    shape: int | tuple[int, ...] | None = None,
+    offset: int | None = None,
+    mask_and_scale: bool = True,
+    device: str | None = None,
+    framework: Literal["torch", "jax"] | None = None,
+) -> LazyArray:
+    """Open an array of a .npy, HDF5, NetCDF-4 or raw file, or a tensor of what `load` reads.
+
+    Args:
+        url: As for `load`; or a list of such, whose arrays are joined on the first axis.
+        name: Which array. It may be left out where there is only one.
+        dtype: Take the file as raw items of this dtype, in C order.
+        shape: Of a raw file; by default flat. One length may be -1, for as many as there are.
+        offset: Where a raw file's items begin, in bytes. Without it, a file that has a known
+            header is refused.
+        mask_and_scale: Give xarray's values for a dataset that has CF's `scale_factor`,
+            `add_offset`, `_FillValue`, `missing_value` or `_Unsigned`. `False` gives those stored.
+        device, framework: As for `load`.
+
+    Raises:
+        KeyError: There is no array of that name.
+        FormatError: The file is damaged, or a raw one has a header or does not fit the shape.
+        Unsupported: The array cannot be read in parts, as a compressed member of .npz cannot,
+            or it is an HDF5 dataset whose data lies in other files that are remote or outside
+            the store.
+    """
+    if dtype is None and (shape is not None or offset):
+        raise TypeError("shape and offset are for a raw file, which needs a dtype too")
+    if dtype is not None and name is not None:
+        raise TypeError("a raw file holds one array, which has no name")
+    if not (urls := url if isinstance(url, list) else [url]):
+        raise ValueError("there are no files to join")
+    parts: list[Any] = [None] * len(urls)
+
+    def open_part(number: int) -> None:
+        store, path = locate(urls[number])
+        store = copy.copy(store)  # Like an open file, the array outlives the store's `close`.
+        with naming(urls[number]), Operation("open_array", path):
+            if dtype is None:
+                parts[number] = _named(store, path, name, mask_and_scale)
+            else:
+                parts[number] = _raw(store, path, dtype, shape, offset)
+
+    for_each(open_part, range(len(urls)), min(len(urls), io_depth()))
+    source = Joined(parts) if isinstance(url, list) else parts[0]
+    settings = source.file.store.settings
+    device = settings.device if device is None else device
+    return LazyArray(source, device, framework or settings.framework)
+
+
+def _named(store: Store, path: str, name: str | None, mask_and_scale: bool) -> Entry | Pieces:
+    def otherwise(file: OpenVersion) -> Entry | Pieces | None:
+        start = dataset.start_of(file)
+        return None if start is None else dataset.open_dataset(file, start, name, mask_and_scale)
+
+    def work(catalog: Catalog) -> Entry | Pieces:
+        return _entry(catalog, name)
+
+    return with_catalog("open_array", store, path, work, lasting=True, otherwise=otherwise)
+
+
+def _entry(catalog: Catalog, name: str | None) -> Entry:
+    if catalog.is_array and name is not None:
+        raise KeyError(f"a .npy file holds one array, which has no name such as {name!r}")
+    names = list(catalog.names) if name is None else [name]
+    if len(names) != 1:
+        raise ValueError(f"name must say which array to open; the file has {listed(names)}")
+    catalog.require(names)
+    (entry,) = catalog.entries(names)
+    if entry.compressed:
+        raise Unsupported(
+            f"member {names[0]!r} is compressed or needs torch.load, so it cannot be read in parts",
+            fix="Use load, or save it with numpy.savez or as safetensors.",
+        )
+    return entry
+
+
+def _raw(store: Store, path: str, dtype: Any, shape: Any, start: int | None) -> Entry:
+    dtype, offset = NUMPY.dtype(dtype), 0 if start is None else checks.natural("offset", start)
+    given = [-1] if shape is None else shape if isinstance(shape, tuple | list) else [shape]
+    lengths = [checks.integer("shape", length) for length in given]
+    if lengths.count(-1) > 1 or min(lengths, default=0) < -1 or {-1, 0} <= set(lengths):
+        raise ValueError(f"shape must be lengths, of which one may be -1, and not {shape}")
+    with closing(OpenVersion(store, path, lasting=True, head_bytes=0)) as file:
+        if start is None:
+            fix = "Leave out dtype, or give the offset at which the items begin, even if it is 0."
+            may_be_text = dtype.base.itemsize == 1 or dtype.base.kind in "SV"
+            require_raw(file.read, may_be_text=may_be_text, fix=fix)
+    if offset > file.size:
+        raise truncated("its offset", offset, file.size)
+    if -1 in lengths:
+        row_bytes = -math.prod(lengths) * dtype.itemsize
+        lengths[lengths.index(-1)], odd = divmod(file.size - offset, row_bytes)
+        if odd:
+            raise FormatError(f"it ends with {odd} bytes that are no whole row of {row_bytes}")
+    shape = checked_shape([*lengths, *dtype.shape], dtype.base.itemsize)
+    if (end := offset + (stored := Stored(offset, dtype.base, shape)).nbytes) > file.size:
+        raise truncated("its shape", end, file.size)
+    return Entry(file, stored)

@@ -1,0 +1,145 @@
+"""Arrays that are not one stretch of one file, and the one kind that joins other arrays."""
+
+from __future__ import annotations
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from gds_store.errors import GdsUnavailable
+from gds_store.formats.arrays.catalog import Entry
+from gds_store.formats.arrays.destinations import Place
+from gds_store.formats.arrays.index import Picks, part_of
+from gds_store.formats.arrays.read import Read, carry_out, is_direct
+from gds_store.formats.headers import Stored
+from gds_store.memory import host
+from gds_store.memory.arrays import device_of
+from gds_store.memory.borrow import borrow
+from gds_store.store.versions import OpenVersion
+
+Refile: TypeAlias = Callable[[OpenVersion], OpenVersion]
+
+
+class Pieces(ABC):
+    """An array whose items do not lie as they are in one stretch of a file. It pickles.
+
+    Attributes:
+        file: The first of its files.
+        stored: Its dtype and shape.
+    """
+
+    file: OpenVersion
+    stored: Stored
+
+    @abstractmethod
+    def reads(self, picks: Picks, place: Place) -> list[Read]:
+        """Fill what it must itself, and return the reads for the rest. `picks` is not empty."""
+
+    @abstractmethod
+    def refiled(self, change: Refile) -> Self:
+        """The same, with each file changed."""
+
+
+def refiled(source: Entry | Pieces, change: Refile) -> Entry | Pieces:
+    if isinstance(source, Entry):
+        return source._replace(file=change(source.file))
+    return source.refiled(change)
+
+
+def reads_of(source: Entry | Pieces, picks: Picks, place: Place) -> list[Read]:
+    if isinstance(source, Entry):
+        return [Read(source, picks.selection(source.stored), place)]
+    return source.reads(picks, place)
+
+
+def detour(file: OpenVersion, place: Place, why: str) -> str | None:
+    """For bytes that must pass through the host. Raises if the store does not allow that."""
+    if device_of(place.flat) == "cpu":
+        return None
+    if file.store.settings.gds == "require":
+        raise GdsUnavailable(f"{why}, so cuFile cannot read it", fix='Use gds="auto".')
+    return why
+
+
+def explaining(file: OpenVersion, why: str) -> OpenVersion:
+    """The same version, whose transfers to host memory give this reason as well."""
+    if not (listener := file.store.settings.on_transfer):
+        return file
+    twin = copy.copy(file)
+    twin.store = file.store.variant(on_transfer=partial(_explain, listener, why))
+    return twin
+
+
+def _explain(listener: Callable[[Any], object], why: str, transfer: Any) -> None:
+    listener(transfer._replace(reason=f"{transfer.reason}; {why}"))
+
+
+class Joined(Pieces):
+    """Arrays one after the other on the first axis."""
+
+    def __init__(self, parts: Sequence[Entry | Pieces]) -> None:
+        self._parts, self.file, first = parts, parts[0].file, parts[0].stored
+        for part in parts:
+            dtype, shape = part.stored.dtype, part.stored.shape
+            if not shape:
+                raise ValueError(f"{part.file.path!r} has no axis to be joined on")
+            if dtype.hasobject:
+                raise TypeError(f"{part.file.path!r} has items of varying length; open it alone")
+            if shape[1:] != first.shape[1:] or not np.can_cast(dtype, first.dtype, "equiv"):
+                raise ValueError(
+                    f"{part.file.path!r} is {dtype}{list(shape)}, which cannot be joined with "
+                    f"{self.file.path!r}, {first.dtype}{list(first.shape)}"
+                )
+        self._starts = np.cumsum([0, *(part.stored.shape[0] for part in parts)])
+        shape = int(self._starts[-1]), *first.shape[1:]
+        self.stored = Stored(0, first.dtype, shape, packed=first.packed)
+
+    def refiled(self, change: Refile) -> Self:
+        return type(self)([refiled(part, change) for part in self._parts])
+
+    def reads(self, picks: Picks, place: Place) -> list[Read]:
+        axis = next((i for i, move in enumerate(picks.moves) if move.moved[0]), None)
+        if axis is None:
+            return self._of(
+                int(self._starts.searchsorted(picks.first[0], "right")) - 1, picks, place
+            )
+        # The other axes are not cut.
+        edges = [self._starts, *[np.zeros(1, np.int64)] * (len(picks.first) - 1)]
+        reads, lengths = [], picks.lengths
+        for number, places in picks.groups(axis, edges, np.ones(len(edges), np.int64)):
+            some = picks.only(axis, places)
+            if places[-1] - places[0] < len(places):
+                reads += self._of(
+                    number, some, part_of(place, lengths, axis, places[0], len(places))
+                )
+            elif read := self._scattering(number, some, place, axis, np.array(places)):
+                reads.append(read)
+            else:
+                detour(self.file, place, "the items are rearranged on the host")
+                block = host.empty(math.prod(some.shape) * place.dtype.itemsize)
+                carry_out(self._of(number, some, Place(block, place.dtype)))
+                values = np.ndarray(some.shape, place.dtype, block)
+                for i, at in enumerate(places):
+                    part_of(place, lengths, axis, at, 1).put(values.take([i], axis))
+        return reads
+
+    def _of(self, number: int, picks: Picks, place: Place) -> list[Read]:
+        first = picks.first.copy()
+        first[0] -= self._starts[number]
+        return reads_of(self._parts[number], picks._replace(first=first), place)
+
+    def _scattering(
+        self, number: int, picks: Picks, place: Place, axis: int, places: np.ndarray
+    ) -> Read | None:
+        """Shuffled rows, as one read into all their places."""
+        if axis or place.strides or not isinstance(self._parts[number], Entry):
+            return None
+        row_bytes = math.prod(picks.shape[1:]) * place.dtype.itemsize
+        rows = borrow(place.flat, writable=True).stretches((places * row_bytes).tolist(), row_bytes)
+        (read,) = self._of(number, picks, Place(rows, place.dtype))
+        return read if is_direct(read) else None

@@ -1,0 +1,317 @@
+"""Carries out the reads of one call: as few and as large as can be, and straight into place.
+
+What the routes cannot deliver as it lies in the file passes through a block on the host: other
+dtypes and byte orders, strided targets, compressed members, and items too close together to read
+one by one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gds_store import system
+from gds_store.errors import GdsUnavailable
+from gds_store.formats.arrays import checksums
+from gds_store.formats.arrays.catalog import Entry
+from gds_store.formats.arrays.destinations import Place
+from gds_store.formats.arrays.selection import Axis, Selection, offsets_of, select, strides_of
+from gds_store.memory import host
+from gds_store.memory.arrays import device_of
+from gds_store.memory.borrow import borrow
+from gds_store.memory.regions import Memory, host_memory, joined
+from gds_store.ranges import Int64s
+from gds_store.runtime.workers import check_cancelled, for_each, for_each_made, io_depth
+from gds_store.store.versions import OpenVersion
+
+BLOCK_BYTES = 8 << 20
+MAX_RANGES = 1 << 18  # in one transfer
+_PLAN_BYTES = 100  # for each range
+# Past this many runs, each shorter than this, it is quicker to read across the small gaps.
+FEW_RUNS = 1024
+_SHORT_RUN_BYTES = 256
+_GAP_BYTES = 4096
+_STAGING_THREADS = 4
+
+# Packs ranges of one size in host memory.
+_Fetch: TypeAlias = Callable[[Int64s, int, memoryview], None]
+
+
+class Read(NamedTuple):
+    """Without a selection, all of the array's items in the order in which they are stored."""
+
+    entry: Entry
+    selection: Selection | None
+    place: Place
+
+
+class _Cover(NamedTuple):
+    """Ranges of `nbytes` that each hold all places of the `inner` axes, `lead` bytes in."""
+
+    inner: list[int]
+    outer: list[int]
+    nbytes: int
+    lead: int
+    ranges: int
+
+
+class _Direct(NamedTuple):
+    """Runs of bytes in a file that fill a place in their order."""
+
+    offset: int
+    run_bytes: int
+    outer: Sequence[Axis]
+    runs: int
+    place: Place
+
+
+_Transfer: TypeAlias = tuple[OpenVersion, list[_Direct], Memory]
+
+
+CarryOut: TypeAlias = Callable[[Iterable[Read]], None]
+
+
+def carry_out(reads: Iterable[Read]) -> None:
+    """Call it on the thread whose streams are meant."""
+    later = _Later()
+    transfers = later.transfers(reads)
+    for_each(_transfer, transfers, min(len(transfers), _at_once(transfers)))
+    later.carry_out()
+
+
+def carry_out_in_turn(files: Iterator[list[Read]]) -> None:
+    """As `carry_out`. The reads of each file are drawn while those before them are under way."""
+    later = _Later()
+    first = later.transfers(next(files))
+    rest = (transfer for reads in files for transfer in later.transfers(reads))
+    for_each_made(_transfer, chain(first, rest), _at_once(first))
+    later.carry_out()
+
+
+class _Later:
+    """What is left to do once the transfers are over."""
+
+    def __init__(self) -> None:
+        self._staged: list[Read] = []
+        self._checked: list[tuple[Entry, Memory | None, str | None]] = []
+
+    def transfers(self, reads: Iterable[Read]) -> list[_Transfer]:
+        """Those of the reads that go straight into place. It keeps the others."""
+        direct: dict[OpenVersion, list[_Direct]] = {}
+        for read in reads:
+            if not (read.selection or read.entry.stored).nbytes:
+                continue
+            if runs := _direct(read):
+                direct.setdefault(read.entry.file, []).append(runs)
+            elif _needs_gds(read):
+                raise GdsUnavailable(
+                    f"{_detour(read)}, so cuFile cannot read it", fix='Use gds="auto".'
+                )
+            else:
+                self._staged.append(read)
+            stored = read.entry.stored
+            if stored.checksum and (read.selection or stored).nbytes >= stored.nbytes:
+                is_as_stored = runs and runs.run_bytes == stored.nbytes
+                memory = borrow(read.place.flat, writable=False) if is_as_stored else None
+                self._checked.append((read.entry, memory, _detour(read)))
+        return [
+            (file, group, _memory_of([runs.place for runs in group]))
+            for file, all_runs in direct.items()
+            for group in _groups(all_runs)
+        ]
+
+    def carry_out(self) -> None:
+        if self._staged:
+            _stage(self._staged)
+        workers = min(len(self._checked), system.cores())
+        for_each(lambda checked: checksums.verify(*checked), self._checked, workers)
+
+
+def _at_once(transfers: list[_Transfer]) -> int:
+    """A large transfer keeps the storage busy by itself, and may use all the staging memory."""
+    if not transfers:
+        return 2
+    staging_bytes = transfers[0][0].store.settings.tuning.staging_bytes
+    fitting = staging_bytes // max(
+        memory.nbytes + _PLAN_BYTES * sum(runs.runs for runs in group)
+        for _, group, memory in transfers
+    )
+    return min(io_depth(), max(fitting, 2))
+
+
+def is_direct(read: Read) -> bool:
+    """Whether it would go straight into place."""
+    return _direct(read) is not None
+
+
+def _memory_of(places: list[Place]) -> Memory:
+    flats = [place.flat for place in places]
+    if any(isinstance(flat, Memory) for flat in flats):
+        return joined([borrow(flat, writable=True) for flat in flats])
+    return borrow(flats, writable=True)
+
+
+def _needs_gds(read: Read) -> bool:
+    return read.entry.file.store.settings.gds == "require" and bool(_detour(read))
+
+
+def _detour(read: Read) -> str | None:
+    """Of a read that is staged, why it does not go straight to its GPU, if it has one."""
+    if device_of(read.place.flat) == "cpu":
+        return None
+    if read.entry.compressed:
+        return "the member is expanded on the host"
+    if read.place.dtype != read.entry.stored.dtype:
+        is_cast = not np.can_cast(read.entry.stored.dtype, read.place.dtype, "equiv")
+        return f"the {'dtype' if is_cast else 'byte order'} is converted on the host"
+    return "the items are rearranged on the host"
+
+
+def _direct(read: Read) -> _Direct | None:
+    (_, stored, compressed), selection, place = read
+    if compressed or place.strides or place.dtype != stored.dtype:
+        return None
+    if selection is None:
+        return _Direct(stored.offset, stored.nbytes, (), 1, place)
+    outer, run_bytes = [axis for axis in selection.axes if axis.length > 1], stored.dtype.itemsize
+    while outer and outer[-1].step == run_bytes:
+        run_bytes *= outer.pop().length
+    runs = selection.nbytes // run_bytes
+    crowded = run_bytes < _SHORT_RUN_BYTES and _cover(selection).ranges < runs
+    if (crowded or runs > MAX_RANGES) and not _needs_gds(read):
+        return None
+    offset = selection.offset + sum(axis.bounds()[0] for axis in selection.axes if axis.length == 1)
+    return _Direct(offset, run_bytes, outer, runs, place)
+
+
+def _groups(all_runs: list[_Direct]) -> list[list[_Direct]]:
+    """In the file's order, so that neighbours join."""
+    groups: list[list[_Direct]] = []
+    count = 0
+    for runs in sorted(all_runs, key=lambda runs: runs.offset):
+        if (count := count + runs.runs) > MAX_RANGES or not groups:
+            groups.append([])
+            count = runs.runs
+        groups[-1].append(runs)
+    return groups
+
+
+def _transfer(transfer: _Transfer) -> None:
+    file, group, memory = transfer
+    counts = [runs.runs for runs in group]
+    offsets, position = np.repeat([runs.offset for runs in group], counts), 0
+    for runs in group:
+        if runs.outer:
+            offsets[position : position + runs.runs] += offsets_of(0, runs.outer)
+        position += runs.runs
+    file.read_ranges(offsets, np.repeat([runs.run_bytes for runs in group], counts), memory)
+
+
+def _stage(reads: list[Read]) -> None:
+    _memory_of([read.place for read in reads]).wait()
+    blocks: list[Iterator[tuple[_Fetch, Selection, Place]]] = []
+    for read in reads:
+        (file, _, compressed), detour = read.entry, _detour(read)
+        if compressed:
+            with compressed.opened(detour) as expansion:
+                for block in _blocks(expansion.fetch, *selection_and_place(read)):
+                    _gather(*block)
+                expansion.verify()
+        else:
+            blocks.append(_blocks(partial(_fetch, file, detour), *selection_and_place(read)))
+    nbytes = sum((read.selection or read.entry.stored).nbytes for read in reads)
+    workers = _STAGING_THREADS if len(blocks) > 1 or nbytes > BLOCK_BYTES else 1
+    for_each(lambda block: _gather(*block), chain.from_iterable(blocks), workers)
+
+
+def selection_and_place(read: Read) -> tuple[Selection, Place]:
+    """With axes for a whole array too, and a stride in the place for each axis."""
+    (_, stored, _), selection, place = read
+    if selection is None:
+        selection = select(stored._replace(shape=(math.prod(stored.shape),), fortran=False), ...)
+    if not place.strides:
+        lengths = [axis.length for axis in selection.axes]
+        place = place._replace(strides=strides_of(lengths, place.dtype.itemsize))
+    return selection, place
+
+
+def _fetch(
+    file: OpenVersion, detour: str | None, offsets: Int64s, nbytes: int, out: memoryview
+) -> None:
+    file.read_ranges(offsets, nbytes, host_memory(out), detour)
+
+
+def _blocks(
+    fetch: _Fetch, selection: Selection, place: Place
+) -> Iterator[tuple[_Fetch, Selection, Place]]:
+    cover, most_bytes = _cover(selection), max(BLOCK_BYTES, selection.dtype.itemsize)
+    if max(selection.nbytes, cover.ranges * cover.nbytes) > most_bytes or cover.ranges > MAX_RANGES:
+        for half in halves(selection, place):
+            yield from _blocks(fetch, *half)
+    else:
+        yield fetch, selection, place
+
+
+def _gather(fetch: _Fetch, selection: Selection, place: Place) -> None:
+    check_cancelled()
+    axes, cover, item_bytes = selection.axes, _cover(selection), selection.dtype.itemsize
+    outer = [axes[i] for i in cover.outer]
+    block = host.empty(cover.ranges * cover.nbytes)
+    fetch(offsets_of(selection.offset - cover.lead, outer), cover.nbytes, block.data)
+
+    shape, strides = [axis.length for axis in axes], [axis.step for axis in axes]
+    packed = strides_of([axis.length for axis in outer], cover.nbytes)
+    for i, stride in zip(cover.outer, packed, strict=True):
+        strides[i] = stride
+    start = cover.lead
+    picks: list[Any] = []
+    for i in cover.inner:
+        if (table := axes[i].table) is not None:
+            low, high = axes[i].bounds()
+            shape[i], strides[i], start = (high - low) // item_bytes + 1, item_bytes, start + low
+            picks = [*[slice(None)] * i, (table - low) // item_bytes]
+    place.put(np.ndarray(shape, selection.dtype, block, start, strides)[*picks, ...])
+
+
+def _pitch(axis: Axis) -> float:
+    """The mean distance between its places."""
+    low, high = axis.bounds()
+    return (high - low) / max(axis.length - 1, 1)
+
+
+def _cover(selection: Selection) -> _Cover:
+    axes, nbytes, lead = selection.axes, selection.dtype.itemsize, 0
+    outer = sorted(range(len(axes)), key=lambda i: _pitch(axes[i]), reverse=True)
+    inner: list[int] = []
+    ranges, sieving = math.prod(selection.shape), False
+    while outer:
+        axis = axes[outer[-1]]
+        if axis.length > 1 and abs(axis.step) != nbytes:
+            sieving = sieving or (ranges > FEW_RUNS and nbytes < _SHORT_RUN_BYTES)
+            if not sieving or _pitch(axis) > nbytes + _GAP_BYTES:
+                break
+        low, high = axis.bounds()
+        nbytes, lead, ranges = nbytes + high - low, lead - low, ranges // axis.length
+        inner.append(outer.pop())
+    return _Cover(inner, outer, nbytes, lead, ranges)
+
+
+def halves(selection: Selection, place: Place) -> list[tuple[Selection, Place]]:
+    """Cut across the axis that moves furthest in the file."""
+    assert place.strides
+    axes = selection.axes
+    i = max(range(len(axes)), key=lambda i: (axes[i].length > 1, _pitch(axes[i])))
+    length, step, table = axes[i]
+    cuts = []
+    for first, last in ((0, length // 2), (length // 2, length)):
+        axis = Axis(last - first, step, None if table is None else table[first:last])
+        cut = (*axes[:i], axis, *axes[i + 1 :])
+        shape = tuple(axis.length for axis in cut)
+        half = Selection(selection.offset + first * step, cut, selection.dtype, shape)
+        cuts.append((half, place._replace(start=place.start + first * place.strides[i])))
+    return cuts[::-1] if step < 0 else cuts

@@ -1,0 +1,101 @@
+"""`torch.load` on our own file object, and its tensors as the sources of reads."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, Self
+
+from gds_store import extras
+from gds_store.errors import FormatError, StoreError
+from gds_store.formats.headers import quoted
+from gds_store.formats.headers.cursor import Cursor
+from gds_store.ranges import Int64s
+from gds_store.routes.choice import OnHost
+
+_REASON = re.compile(r"(?:.*WeightsUnpickler error:)?\s*(.*?)(\. |\n|$)", re.DOTALL).match
+
+
+def pytorch() -> Any:
+    try:
+        return sys.modules.get("torch") or importlib.import_module("torch")
+    except ImportError as error:
+        raise FormatError("it is a PyTorch file", fix="Install PyTorch to read it.") from error
+
+
+def check_release() -> None:
+    extras.check_release(pytorch(), "reading a PyTorch file")
+
+
+def load(cursor: Cursor) -> Any:
+    """The saved object, on the host."""
+    torch, file = pytorch(), _File(cursor)
+    cursor.report_as(OnHost("torch.load reads the file on the host"))
+    try:
+        return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+    except Exception as error:  # A damaged pickle fails in any way.
+        raise file.failure or refusal(error) from error
+
+
+def refusal(error: Exception, what: str = "its pickle") -> FormatError:
+    reason = (found[1][:200] if (found := _REASON(str(error))) else "") or type(error).__name__
+    return FormatError(
+        f"PyTorch's weights_only loader refuses {what} ({reason})",
+        fix="If you trust the file, allow its classes by torch.serialization.safe_globals.",
+    )
+
+
+class _File(io.RawIOBase):
+    """A cursor that keeps the storage's error, for which PyTorch would blame the file."""
+
+    def __init__(self, cursor: Cursor) -> None:
+        self._cursor = cursor
+        self.failure: StoreError | None = None
+
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        return self._cursor.seek(offset, whence)
+
+    def readinto(self, buffer: Any, /) -> int:
+        try:
+            return 0 if self.failure else self._cursor.readinto(buffer)
+        except StoreError as error:
+            self.failure = error
+            return 0
+
+
+class Loaded:
+    """A storage in host memory, which is read as a compressed member is."""
+
+    def __init__(self, storage: Any) -> None:
+        torch = pytorch()
+        self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+
+    @contextmanager
+    def opened(self, detour: str | None = None) -> Iterator[Self]:
+        yield self
+
+    def fetch(self, offsets: Int64s, nbytes: int, out: memoryview) -> None:
+        """Pack ranges of one size in `out`."""
+        for index, offset in enumerate(offsets.tolist()):
+            out[index * nbytes : (index + 1) * nbytes] = self._bytes[offset : offset + nbytes].data
+
+    def verify(self) -> None:
+        """PyTorch has checked what it checks."""
+
+
+class Special:
+    """A tensor that only PyTorch can hold, such as a sparse or a quantized one."""
+
+    def __init__(self, name: str, tensor: Any) -> None:
+        self._name, self.tensor = name, tensor
+
+    def opened(self, detour: str | None = None) -> NoReturn:
+        raise TypeError(
+            f"{quoted(self._name)} is sparse, quantized, nested, sharded, without data or of a "
+            'dtype of PyTorch\'s own; load it whole with framework="torch", '
+            "or leave it out by select"
+        )

@@ -1,0 +1,301 @@
+"""The protocol by which a save replaces a checkpoint of many files, whole or not at all.
+
+A save writes data files under new names, and then the manifest that names them. From before the
+first until after the last it holds a claim. It writes the manifest under a lock, and only if it
+still has its claim, which a later save takes away. So the last to begin wins, and the other raises.
+Both are files, written before their writer looks for others, so that one of two is always seen.
+docs/formats.md has the layout.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import threading
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+
+from gds_store import system
+from gds_store.errors import (
+    Changed,
+    InvalidPath,
+    NotADirectory,
+    NotFound,
+    PermissionDenied,
+    StoreError,
+    TimedOut,
+    Unsupported,
+)
+from gds_store.formats.save import claims
+from gds_store.formats.save.order import log
+from gds_store.formats.save.permissions import bare_service
+from gds_store.runtime.workers import and_finally, check_cancelled
+from gds_store.services.contract import Metadata
+from gds_store.store import Store
+from gds_store.store.versions import distrust_caches
+
+# How long a save waits for another's lock.
+LOCK_SECONDS = 30.0
+# How long the lock of another machine keeps that save's files from being swept.
+LOCK_LIFETIME = timedelta(minutes=15)
+
+_POLL_SECONDS = 0.05
+_CLAIM, _LOCK = "saving", "committing"
+# A store may well let a user write, and not list or delete.
+_REFUSALS = (Unsupported, PermissionDenied)
+
+_numbers = itertools.count()
+# This process's saves that have not ended, by token.
+_pending: weakref.WeakValueDictionary[str, Replacement] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_pending.clear)
+
+
+class FileSet(ABC):
+    """The files of one checkpoint, which lie in one folder.
+
+    Attributes:
+        folder: Empty, or a key and a final "/".
+        prefix: What the names of its data files and claims begin with.
+        manifests: The paths of the files at which a reader starts.
+    """
+
+    store: Store
+    folder: str
+    prefix: str
+    manifests: Sequence[str]
+
+    @abstractmethod
+    def is_data(self, name: str) -> bool:
+        """Whether a file of this name is of no use unless a manifest names it."""
+
+    @abstractmethod
+    def named(self) -> set[str]:
+        """The paths of the data files that the manifests name now, whatever a cache holds."""
+
+    def names(self) -> list[str]:
+        with suppress(NotFound):
+            return list(self.store.names(self.folder, self.prefix))
+        return []
+
+    def stat(self, path: str) -> Metadata | None:
+        """Where the user may read but not list, a bucket answers "denied" for what is missing."""
+        distrust_caches(self.store, path)
+        try:
+            return self.store.stat(path)
+        except (NotFound, NotADirectory, InvalidPath):
+            pass
+        except PermissionDenied:
+            if not self.store.remote:
+                raise
+        return None
+
+    def marker(self, name: str) -> tuple[str, str] | None:
+        """The token and the kind of a claim or a lock."""
+        found = re.fullmatch(rf"{re.escape(self.prefix)}([0-9a-f]{{16}})\.({_CLAIM}|{_LOCK})", name)
+        return (found[1], found[2]) if found else None
+
+
+class Replacement:
+    """One save: `begin`, new data files, `commit`, and in any case `end`.
+
+    Among the saves of one process, it takes its place in the order when it is made.
+
+    Attributes:
+        written: The paths of its data files, which `end` deletes unless they were committed.
+        target, number: What it replaces, and its place in that order.
+        thread: The one that called `begin`.
+    """
+
+    def __init__(self, files: FileSet) -> None:
+        self.files, self.token, self.written = files, os.urandom(8).hex(), set[str]()
+        service, key = bare_service(files.store), files.folder + files.prefix
+        self.target, self.number = service.identity(key) or (service, key), next(_numbers)
+        self.thread: threading.Thread | None = None
+        self._earlier: list[str] = []
+        self._versions: list[Metadata | None] | None = None
+        self._replaced = set[str]()
+        self._is_overtaken = self._is_locked = self._has_published = self._is_in_doubt = False
+        _pending[self.token] = self
+
+    def run(self, save: Callable[[], None]) -> None:
+        """Call `save`, which writes the data files and commits, between `begin` and `end`."""
+
+        def begun() -> None:
+            self.begin()
+            save()
+
+        and_finally(begun, self.end)
+
+    def begin(self) -> None:
+        """It sweeps first, or a job that is killed in every save would fill the disk."""
+        self.thread = threading.current_thread()
+        names = self._listing()
+        writers = {token: self._writer(token, kind) for token, kind in self._markers(names)}
+        if set(writers.values()) <= {"dead"}:  # Then whoever changes a manifest began later.
+            self._versions = self._current_versions()
+        self._write(_CLAIM, durable=True)  # It may make the folder, which has to be synced.
+        self._earlier = [
+            token
+            for token, _ in self._markers(names, _CLAIM)
+            if _pending.get(token, self).number <= self.number
+        ]
+        # One that is known to be running may go on, so that slow saves do not all stop each other.
+        self._revoke(token for token in self._earlier if writers[token] != "running")
+        with self.tidying():
+            self._sweep(names)
+
+    def commit(self, publish: Callable[[], None]) -> None:
+        """Call `publish` to write the manifest.
+
+        Raises:
+            Changed: A save that began later has taken this one's place.
+            TimedOut: Another save on this machine is stuck in its own commit.
+        """
+        is_alone, since = self._lock(), time.monotonic()
+        has_news = self._versions is not None and self._versions != self._current_versions()
+        if self._is_overtaken or has_news or not self._has_claim():
+            raise self.overtaken()
+        self._revoke(self._earlier)
+        if is_alone:
+            with suppress(StoreError):  # The sweep finds them too, unless they have others' names.
+                self._replaced = self.files.named()
+        self._has_published = True
+        try:
+            publish()
+        except BaseException as error:
+            # If the server may yet take the manifest, its files must stay.
+            is_interrupted = self.files.store.remote and not isinstance(error, Exception)
+            self._is_in_doubt = is_interrupted or isinstance(error, ConnectionError | TimeoutError)
+            raise
+        for other in filter(None, (reference() for reference in _pending.valuerefs())):
+            if other.target == self.target and other is not self:
+                other.note_commit(self.number)
+        if time.monotonic() - since > LOCK_SECONDS and not self._has_claim():
+            cause = "it stalled in its commit, and may have replaced a save that began later"
+            raise Changed(cause, operation="save", path=self.files.manifests[0])
+
+    def note_commit(self, number: int) -> None:
+        """Another save of this process, with this place in the order, has changed the manifest."""
+        self._is_overtaken |= number > self.number
+        self._versions = None
+
+    def overtaken(self) -> Changed:
+        cause = "a save that began later has taken this one's place"
+        fix = "Let one save end before the next begins, and let only one process make it."
+        return Changed(cause, fix=fix, operation="save", path=self.files.manifests[0])
+
+    def sync(self) -> None:
+        """Within `publish`, make a deletion durable, by a write that syncs the folder."""
+        self._write(_LOCK, durable=True)
+
+    def end(self) -> None:
+        """Give up the lock and the claim, and delete what no manifest names. It may be repeated."""
+        _pending.pop(self.token, None)
+        if self._is_in_doubt or self.thread is None:
+            return
+        store, doomed = self.files.store, self.written | self._replaced
+        with self.tidying():
+            if self._is_locked:
+                store.delete(self._path(self.token, _LOCK))
+            store.delete(self._path(self.token, _CLAIM))
+            for path in doomed - self.files.named() if self._has_published else self.written:
+                store.delete(path)
+            self._sweep(self.files.names())
+
+    def _lock(self) -> bool:
+        """Whether it is the only holder. It passes another machine's lock after `LOCK_SECONDS`."""
+        deadline, self._is_locked = time.monotonic() + LOCK_SECONDS, True
+        while True:
+            self._write(_LOCK, durable=False)
+            holders = self._holders()
+            is_late = time.monotonic() >= deadline
+            if set(holders.values()) <= (
+                {"this thread", "unknown"} if is_late else {"this thread"}
+            ):
+                return not holders
+            with suppress(*_REFUSALS):
+                self.files.store.delete(self._path(self.token, _LOCK))
+            if is_late:
+                cause = "another save on this machine does not finish its commit"
+                raise TimedOut(cause, operation="save", path=self._path(min(holders), _LOCK))
+            time.sleep(_POLL_SECONDS * system.random_fraction())
+            check_cancelled()
+
+    def _holders(self) -> dict[str, str]:
+        """The writers of the other locks that count, by token. The rest are deleted."""
+        holders = {}
+        for token, _ in self._markers(self._listing(), _LOCK):
+            path, writer = self._path(token, _LOCK), self._writer(token, _LOCK)
+            if writer == "unknown" and (found := self.files.stat(path)) and found.modified:
+                writer = "dead" if datetime.now(UTC) - found.modified > LOCK_LIFETIME else writer
+            if writer == "dead":
+                with suppress(*_REFUSALS):
+                    self.files.store.delete(path)
+            else:
+                holders[token] = writer
+        return holders
+
+    def _writer(self, token: str, kind: str) -> str:
+        """This thread's own other save has failed, or else a signal handler has interrupted it."""
+        try:
+            writer = claims.writer_of(self.files.store, self._path(token, kind))
+        except PermissionDenied:
+            return "unknown"
+        if writer != "this process":
+            return writer
+        if not (other := _pending.get(token)) or not (other.thread and other.thread.is_alive()):
+            return "dead"
+        return "this thread" if other.thread is threading.current_thread() else "running"
+
+    def _revoke(self, tokens: Iterable[str]) -> None:
+        for token in tokens:
+            with suppress(*_REFUSALS):
+                self.files.store.delete(self._path(token, _CLAIM))
+
+    def _sweep(self, names: list[str]) -> None:
+        """Of these, delete the data files that no manifest names, or ever will."""
+        files = self.files
+        found = {files.folder + name for name in names if files.is_data(name)}
+        if not (self._markers(names, _LOCK) or (found and found - files.named())):
+            return
+        # In this order, as a save has its lock before it can lose its claim and still commit.
+        if not self._markers(files.names(), _CLAIM) and not self._holders():
+            for path in found - files.named():
+                files.store.delete(path)
+
+    def _listing(self) -> list[str]:
+        with suppress(*_REFUSALS):
+            return self.files.names()
+        return []
+
+    def _markers(self, names: list[str], kind: str | None = None) -> list[tuple[str, str]]:
+        """Those of other saves."""
+        found = filter(None, map(self.files.marker, names))
+        return [each for each in found if each[0] != self.token and kind in (None, each[1])]
+
+    def _current_versions(self) -> list[Metadata | None]:
+        return [self.files.stat(path) for path in self.files.manifests]
+
+    def _has_claim(self) -> bool:
+        distrust_caches(self.files.store, path := self._path(self.token, _CLAIM))
+        return self.files.store.exists(path)
+
+    def _write(self, kind: str, *, durable: bool) -> None:
+        self.files.store.write(self._path(self.token, kind), claims.signature(), durable=durable)
+
+    def _path(self, token: str, kind: str) -> str:
+        return f"{self.files.folder}{self.files.prefix}{token}.{kind}"
+
+    @contextmanager
+    def tidying(self) -> Iterator[None]:
+        """Steps whose failure costs only space, and so does not fail the save."""
+        try:
+            yield
+        except StoreError as error:
+            report = log.info if isinstance(error, _REFUSALS) else log.warning
+            report("old files of %r may be left behind: %s", self.files.manifests[0], error)

@@ -1,0 +1,210 @@
+"""A model that stays in its files, as a mapping of lazy arrays."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import copy
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, Literal, Self, cast
+
+from gds_store import checks
+from gds_store.formats.arrays.catalog import Catalog, Entry, with_catalog
+from gds_store.formats.arrays.destinations import Maker
+from gds_store.formats.arrays.selection import select as selection_of
+from gds_store.formats.lazy import LazyArray
+from gds_store.formats.tensors.allocate import is_tiny, make
+from gds_store.formats.tensors.load import Select, choice_of, indices_of, later
+from gds_store.formats.tensors.shared_storage import make_tied
+from gds_store.memory import devices, host
+from gds_store.memory.allocators import Array, normalize
+from gds_store.memory.regions import host_memory
+from gds_store.store.locations import Location, locate, naming
+from gds_store.store.read_ahead import ReadAhead
+from gds_store.store.versions import OpenVersion
+
+_BATCHES = 4  # under way at once, in `iterate`
+
+
+def open_tensors(
+    url: Location, *, device: str | None = None, framework: Literal["torch", "jax"] | None = None
+) -> Tensors:
+    """Open one version of a model, or of any file of named arrays. Only its headers are read.
+
+    The arguments and the errors are those of `load`.
+    """
+    store, path = locate(url)
+    settings = store.settings
+    options = normalize(
+        settings.device if device is None else device, framework or settings.framework
+    )
+    devices.check(options[0])
+    with naming(url):
+        # Like an open file, they outlive the store's `close`.
+        return with_catalog(
+            "open_tensors",
+            copy.copy(store),
+            path,
+            partial(Tensors, *options),
+            lasting=True,
+            keep=True,
+        )
+
+
+class Tensors(Mapping[str, LazyArray]):
+    """Lazy arrays by name, in the order of the file. It is thread-safe.
+
+    Until `close` it holds the files open, up to 32 local ones, and so reads them even if they are
+    replaced. Afterwards its arrays are like those of `open_array`.
+    """
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __init__(self, device: str, framework: str | None, catalog: Catalog) -> None:
+        if catalog.is_array:
+            raise TypeError("the file holds one array, which has no name; use open_array")
+        self._catalog, self._device, self._framework = catalog, device, framework
+        self._entries = dict(zip(catalog.names, catalog.entries(list(catalog.names)), strict=True))
+        self._on_host: Maker | None = None
+        self._ahead: tuple[OpenVersion | None, ReadAhead] = None, ReadAhead()
+        self._is_open = True
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The text in the headers of safetensors, or the entries of a .pt that are no tensors."""
+        return dict(self._catalog.metadata)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __getitem__(self, name: str) -> LazyArray:
+        if name not in self._entries:
+            self._catalog.require([name])
+        return _Tensor(self, self._entries[name])
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} lazy tensors of {self._catalog.file.path!r}>"
+
+    def iterate(
+        self, select: Select | None = None, *, ahead_bytes: int = 128 << 20
+    ) -> Generator[tuple[str, Array], None, None]:
+        """Each name and its array, read ahead of the loop. `select` is as for `load`.
+
+        It holds at most `ahead_bytes` of arrays that it has yet to give, or else a single one.
+        """
+        indices = indices_of(self._catalog, choice_of(select), self._entries)
+        self._catalog.require(indices)
+        return self._ahead_of(indices, checks.positive("ahead_bytes", ahead_bytes))
+
+    def close(self) -> None:
+        self._is_open, self._ahead = False, (None, ReadAhead())
+        self._catalog.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def entry(self, name: str) -> Entry:
+        """Internal."""
+        return self._entries[name]
+
+    @property
+    def file(self) -> OpenVersion:
+        """Internal. The one that the location turned out to mean."""
+        return self._catalog.file
+
+    def batches(
+        self, indices: Mapping[str, Any], most_bytes: int
+    ) -> Iterator[tuple[list[str], int]]:
+        """Internal. Neighbours that fit in so many bytes, or else one alone, with their size."""
+        names, total = list[str](), 0
+        for name, index in indices.items():
+            stored = self._entries[name].stored
+            nbytes = (stored if index is ... else selection_of(stored, index)).nbytes
+            if names and total + nbytes > most_bytes:
+                yield names, total
+                names, total = [], 0
+            names.append(name)
+            total += nbytes
+        if names:
+            yield names, total
+
+    def _ahead_of(
+        self, indices: dict[str, Any], ahead_bytes: int
+    ) -> Generator[tuple[str, Array], None, None]:
+        batches, maker = deque(self.batches(indices, ahead_bytes // _BATCHES)), self._maker()
+        pending: deque[tuple[concurrent.futures.Future[dict[str, Array]], int]] = deque()
+
+        def read(names: Iterable[str]) -> dict[str, Array] | Exception:
+            try:
+                return (make_tied if self._catalog.may_share else make)(
+                    maker, {n: indices[n] for n in names}, [self._entries[n] for n in names]
+                )
+            except Exception as error:  # It is raised in its turn, and so need not be logged.
+                return error
+
+        def top_up(held_bytes: int) -> None:
+            held_bytes += sum(nbytes for _, nbytes in pending)
+            while batches and (not held_bytes or held_bytes + batches[0][1] <= ahead_bytes):
+                names, nbytes = batches.popleft()
+                pending.append((later(partial(read, names), (), False), nbytes))
+                held_bytes += nbytes
+
+        try:
+            top_up(0)
+            while pending:
+                arrays, nbytes = pending[0][0].result(), pending.popleft()[1]
+                if isinstance(arrays, Exception):
+                    raise arrays
+                for name in list(arrays):
+                    top_up(nbytes if len(arrays) > 1 else 0)
+                    yield name, arrays.pop(name)
+        finally:
+            concurrent.futures.wait([future for future, _ in pending if not future.cancel()])
+
+    def _maker(self) -> Maker:
+        """A GPU's is bound to the current stream, so only the host's can be kept."""
+        if not (maker := self._on_host):
+            maker = Maker(self._device, self._framework)
+            self._on_host = maker if maker.can_copy else None
+        return maker
+
+    def _whole(self, entry: Entry) -> Array | None:
+        """A tiny tensor, from a window that grows while they are asked for in the file's order."""
+        if not (self._is_open and (maker := self._maker()).can_copy and is_tiny(entry)):
+            return None
+        (file, stored, _), (held, ahead) = entry, self._ahead
+        if held is not file:
+            self._ahead = file, (ahead := ReadAhead(1, 4 << 20))
+
+        def fetch(offset: int, nbytes: int) -> host.Bytes:
+            file.read_ranges([offset], nbytes, host_memory((data := host.empty(nbytes)).data))
+            return data
+
+        data = ahead.read(stored.offset, stored.nbytes, file.size, fetch)
+        return maker.copied(
+            fetch(stored.offset, stored.nbytes) if data is None else data, 0, stored
+        )
+
+
+class _Tensor(LazyArray):
+    def __init__(self, tensors: Tensors, entry: Entry) -> None:
+        self._tensors, self._entry = tensors, entry
+        self._device, self._framework = tensors._device, tensors._framework
+
+    def __getitem__(self, index: Any) -> Array:
+        is_whole = index is ... or (type(index) is slice and index == slice(None))
+        array = self._tensors._whole(cast(Entry, self._entry)) if is_whole else None
+        return super().__getitem__(index) if array is None else array
+
+    def __reduce__(self) -> Any:
+        return LazyArray, (self._entry, self._device, self._framework)

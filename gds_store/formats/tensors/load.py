@@ -1,0 +1,180 @@
+"""Loads the arrays of a file or of a model."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Literal, TypeAlias
+
+from gds_store.formats.arrays.catalog import Catalog, Rename, with_catalog
+from gds_store.formats.arrays.destinations import Maker
+from gds_store.formats.arrays.read import CarryOut
+from gds_store.formats.headers import NAMELESS, listed
+from gds_store.formats.headers.nested import EXTRA_STATE
+from gds_store.formats.tensors.allocate import make
+from gds_store.formats.tensors.into import fences_of, fill_named
+from gds_store.formats.tensors.ranks import Ranks
+from gds_store.formats.tensors.shared_storage import make_tied
+from gds_store.memory.allocators import Array
+from gds_store.memory.borrow import settled
+from gds_store.memory.caller import Caller
+from gds_store.memory.cuda import Fence
+from gds_store.store import Store, background
+from gds_store.store.locations import Location, locate, naming
+
+Select: TypeAlias = str | Iterable[str] | Callable[[str], object] | Mapping[str, Any]
+# A predicate, or an index for each name.
+_Choice: TypeAlias = Callable[[str], object] | dict[str, Any] | None
+
+
+def load(
+    url: Location,
+    *,
+    device: str | None = None,
+    framework: Literal["torch", "jax"] | None = None,
+    select: Select | None = None,
+    into: Mapping[str, Array] | Array | None = None,
+    rename: Rename | None = None,
+    cast: bool = False,
+    group: Any = None,
+    wait: bool = True,
+) -> Any:
+    """Read one version of .npy as an array, or of safetensors, .pt or .npz as a dict of them.
+
+    Args:
+        url: A file, the index of a sharded checkpoint, or a model's folder; as a path, a URL or
+            a `(store, path)` pair. The format is told from the content.
+        device, framework: As for `Store`, and by default the store's.
+        select: Names; a predicate on names; or a mapping from names to NumPy indices, for parts.
+        into: Arrays by name, such as a `state_dict()`, to fill in place and return; for .npy,
+            one array. Every name, shape and dtype is checked before any is written.
+            A DTensor gets the part that its rank holds.
+        rename: A mapping or function from the file's names to yours, which `select` and `into` use.
+        cast: Convert to the dtypes of `into`, a block at a time.
+        group: A `torch.distributed` group whose ranks all make this call. They read the storage
+            once between them. If one fails, all raise.
+        wait: If false, return a future at once. The load then follows the work that the current
+            streams hold now, and owns `into` until the future is done.
+
+    Raises:
+        FormatError: The file is damaged, is past a limit, or has none of the formats.
+        NotFound: It is missing, or one of its shards is.
+        KeyError: `select` names a tensor that it lacks.
+        ValueError: `into` does not fit it.
+        TypeError: The array library lacks one of its dtypes.
+    """
+    if group is not None and not wait:
+        raise ValueError(
+            "with a group the call must wait, or its collectives would race with yours"
+        )
+    with Ranks(group) as ranks:
+        store, path = locate(url)
+        choice, carry = choice_of(select), ranks.carry_out
+        if into is None:
+            if cast:
+                raise ValueError("cast converts to the dtypes of into, which is not given")
+            settings = store.settings
+            maker = Maker(
+                settings.device if device is None else device, framework or settings.framework
+            )
+            work, fences = partial(_load, choice, maker, carry), maker.fences
+        elif device is not None or framework is not None:
+            raise ValueError("into has a device and a framework of its own; give neither with it")
+        else:
+            into = dict(into) if isinstance(into, Mapping) and not wait else into
+            work, fences = partial(_fill, choice, into, cast, carry), ()
+            if not wait:
+                fences = fences_of(into.values() if isinstance(into, dict) else [into])
+
+        def renamed(catalog: Catalog) -> tuple[Any, list[str]]:
+            catalog.rename(rename)
+            return work(catalog)
+
+        def run(store: Store) -> Any:
+            with naming(url):
+                lasting = group is not None
+                result, messages = with_catalog("load", store, path, renamed, lasting=lasting)
+            for message in messages:
+                warnings.warn(message, stacklevel=3)
+            return result
+
+        if wait:
+            return run(store)
+    # The caller may close its own store while the load is pending.
+    return later(partial(run, store.variant()), fences, into is not None)
+
+
+def later(load: Callable[[], Any], fences: Sequence[Fence], in_place: bool) -> Future[Any]:
+    caller = Caller(hand_over=False)
+
+    def run() -> Any:
+        with caller.adopted(), settled() if in_place else nullcontext():
+            return load()
+
+    return background.start(run, [fence.marked() for fence in fences])
+
+
+def choice_of(select: Select | None) -> _Choice:
+    if select is None or callable(select):
+        return select
+    names = (
+        list(select) if isinstance(select, Iterable) and not isinstance(select, str) else [select]
+    )
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            "select takes names, a predicate on names, or a mapping from names to indices; "
+            "for a part of a .npy array use open_array"
+        )
+    return dict(select) if isinstance(select, Mapping) else dict.fromkeys(map(str, names), ...)
+
+
+def indices_of(catalog: Catalog, choice: _Choice, names: Iterable[str]) -> dict[str, Any]:
+    if catalog.is_array and choice is not None:
+        raise TypeError("a .npy file has no names to select; for a part of it use open_array")
+    if isinstance(choice, dict):
+        return choice
+    return dict.fromkeys(filter(choice, names) if choice else names, ...)
+
+
+def _load(
+    choice: _Choice, maker: Maker, carry: CarryOut, catalog: Catalog
+) -> tuple[Any, list[str]]:
+    indices = indices_of(catalog, choice, catalog.names)
+    catalog.require(indices)
+    entries = catalog.entries(list(indices))
+    arrays = (make_tied if catalog.may_share else make)(maker, indices, entries, carry)
+    messages = []
+    if catalog.is_pickle and catalog.metadata and choice is None:
+        others = listed(list(catalog.metadata))
+        messages.append(f"{others} are no tensors, and stay out; open_tensors has them as metadata")
+    return arrays[NAMELESS] if catalog.is_array else arrays, messages
+
+
+def _fill(
+    choice: _Choice, into: Any, cast: bool, carry: CarryOut, catalog: Catalog
+) -> tuple[Any, list[str]]:
+    """What was filled, and the warnings."""
+    if catalog.is_array == isinstance(into, Mapping):
+        needed = "one array" if catalog.is_array else "a mapping from names to arrays"
+        raise TypeError(f"for this file into must be {needed}, not {type(into).__name__}")
+    wanted = indices_of(catalog, choice, catalog.names)
+    if catalog.is_array:
+        fill_named(catalog, {NAMELESS: ...}, {NAMELESS: into}, cast, carry)
+        return into, []
+    indices = indices_of(catalog, choice, into)
+    if choice is None and (extra := [name for name in indices if name.endswith(EXTRA_STATE)]):
+        raise ValueError(
+            f"a state_dict() holds only copies of {listed(extra)}, so their modules would stay "
+            "unchanged; use gds_store.adapters.torch.load_model, or else pass select=list(into) "
+            "and give the result to load_state_dict"
+        )
+    fill_named(catalog, indices, into, cast, carry)
+    messages = []
+    if unused := [name for name in wanted if name not in into]:
+        messages.append(
+            f"into lacks {listed(unused)}, which stay unread; say so with select=list(into)"
+        )
+    return {name: into[name] for name in indices}, messages

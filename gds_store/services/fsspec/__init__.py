@@ -1,0 +1,1 @@
+"""Every fsspec filesystem, as a service."""

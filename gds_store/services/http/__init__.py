@@ -1,0 +1,1 @@
+"""HTTP servers and the Hugging Face Hub, as services."""

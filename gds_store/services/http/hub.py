@@ -1,0 +1,131 @@
+"""A repository on the Hugging Face Hub, at the URLs and with the token that huggingface_hub gives.
+
+Its files are read as from any web server. OpenDAL would ask the Hub anew for each range, which soon
+passes the rate limit, so it is left with the writing.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import posixpath
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from gds_store.errors import (
+    IsADirectory,
+    NotADirectory,
+    NotFound,
+    PermissionDenied,
+    StoreError,
+    Unreachable,
+    Unsupported,
+)
+from gds_store.services.contract import Entry, Metadata, Service, Writer
+from gds_store.services.http.reader import Downloaded, HttpReader
+from gds_store.services.http.responses import refusal
+from gds_store.services.http.service import HttpService
+from gds_store.services.opendal.service import OpendalService
+
+_DIRECTORY = Metadata(0, True, None, None)
+
+
+def can_read(options: Mapping[str, str]) -> bool:
+    return options["repo_type"] != "bucket" and bool(importlib.util.find_spec("huggingface_hub"))
+
+
+class HubService(HttpService):
+    """`options` have OpenDAL's names."""
+
+    def __init__(self, options: Mapping[str, str]) -> None:
+        import huggingface_hub as hub
+        import huggingface_hub.constants
+
+        if hub.constants.HF_HUB_OFFLINE:
+            fix = "Unset it, or give the model's folder in the Hugging Face cache."
+            raise Unsupported("HF_HUB_OFFLINE forbids requests to the Hub", fix=fix)
+        endpoint = (
+            options.get("endpoint") or os.environ.get("HF_ENDPOINT") or hub.constants.ENDPOINT
+        )
+        self._options = {**options, "endpoint": endpoint.rstrip("/")}
+        self._root = options.get("root", "").strip("/")
+        self._repository: dict[str, Any] = {
+            name: options.get(name) for name in ("repo_id", "repo_type", "revision")
+        }
+        url = hub.hf_hub_url(
+            filename=self._root, endpoint=self._options["endpoint"], **self._repository
+        )
+        saved = None if hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else hub.get_token()
+        self._token = options.get("token") or saved or ""
+        super().__init__(url, {"token": self._token})
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Without the user's saved token."""
+        return HubService, (self._options,), {"_timeout_seconds": self._timeout_seconds}
+
+    def reader(self, key: str) -> HttpReader | Downloaded:
+        if not (key or self._root):
+            raise IsADirectory("it is a directory")
+        try:
+            return super().reader(key)
+        except StoreError as error:
+            self._advise(error)
+            raise
+
+    def _advise(self, error: StoreError) -> None:
+        name, revision = self._repository["repo_id"], self._repository["revision"] or "main"
+        if isinstance(error, NotFound | PermissionDenied):
+            error.fix = f"Check the path, the repository {name!r} and its revision {revision!r}."
+            if isinstance(error, PermissionDenied):
+                error.fix += " A private or gated one needs HF_TOKEN."
+
+    def stat(self, key: str) -> Metadata:
+        try:
+            return super().stat(key)
+        except (NotFound, IsADirectory) as error:
+            with suppress(*[StoreError] if isinstance(error, NotFound) else []):
+                if next(self._tree(key, False), None) or not key:
+                    return _DIRECTORY
+            raise
+
+    def list(self, key: str, recursive: bool) -> Iterator[Entry]:
+        try:
+            yield from self._tree(key, recursive)
+        except NotFound:
+            with suppress(NotFound, IsADirectory):
+                super().stat(key)
+                raise NotADirectory("it is a file") from None
+            raise
+
+    def _tree(self, key: str, recursive: bool) -> Iterator[Entry]:
+        import huggingface_hub as hub
+
+        api = hub.HfApi(self._options["endpoint"], token=self._token or False)
+        folder = posixpath.join(self._root, key).strip("/")
+        try:
+            for item in api.list_repo_tree(
+                path_in_repo=folder or None, recursive=recursive, **self._repository
+            ):
+                size = getattr(item, "size", None)
+                metadata = _DIRECTORY if size is None else Metadata(size, False, None, None)
+                yield Entry(item.path.removeprefix(self._root).lstrip("/"), metadata)
+        except Exception as error:  # Its HTTP client, and so these classes, differ by version.
+            if (response := getattr(error, "response", None)) is None:
+                raise Unreachable(f"the listing at {self.host} failed ({error})") from error
+            headers = {name.lower(): value for name, value in response.headers.items()}
+            self._advise(ours := refusal(response.status_code, headers))
+            raise ours from error
+
+    @cached_property
+    def _writing(self) -> Service:
+        return OpendalService("hf://", self._options)
+
+    def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
+        return self._writing.writer(
+            key, if_not_exists=if_not_exists, durable=durable, nbytes=nbytes
+        )
+
+    def delete(self, key: str, recursive: bool) -> None:
+        self._writing.delete(key, recursive)

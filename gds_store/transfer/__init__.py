@@ -1,0 +1,1 @@
+"""Plans, which say where a transfer's bytes lie, and the movers that carry them out."""

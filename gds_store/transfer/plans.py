@@ -1,0 +1,140 @@
+"""Plans: plain values that say where the bytes of a transfer lie, and how to get at them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from typing import NamedTuple, TypeAlias
+
+from gds_store import core
+from gds_store.memory.cuda import Gpu
+from gds_store.memory.regions import DeviceRegion, Region
+from gds_store.memory.rings import STAGING_BYTES
+from gds_store.ranges import Ranges
+
+# Makes a call that moves so many bytes, and may watch it or repeat it.
+Around: TypeAlias = Callable[[int, Callable[[], None]], None]
+
+PIECE_BYTES = 4 << 20
+
+
+class Tuning(NamedTuple):
+    """The store's options that bear on how bytes are moved.
+
+    Attributes:
+        request_bytes: Fetch a single range for the host in requests this long, and so in few.
+    """
+
+    page_cache: str = "auto"
+    threads: int | None = None
+    staging_bytes: int = STAGING_BYTES
+    request_bytes: int | None = None
+
+
+class Request(NamedTuple):
+    """What a reader is asked for.
+
+    Attributes:
+        gpu: Where the bytes go, if not to the host.
+        files: "wanted" if cuFile might take what lies in local files, "needed" if it must take all.
+        private: Nobody else can write the memory that gets the bytes.
+    """
+
+    ranges: Ranges
+    tuning: Tuning
+    gpu: Gpu | None = None
+    files: str | None = None
+    private: bool = False
+
+
+class InFile(NamedTuple):
+    """A local file to read.
+
+    Attributes:
+        cached: The page cache is known to hold the bytes.
+        expendable: A failure invalidates the file and is not raised. Its owner has another way.
+    """
+
+    file: core.File
+    access: core.Access = core.Access.BUFFERED
+    cached: bool = False
+    expendable: bool = False
+
+
+class ToFile(NamedTuple):
+    """A local file to write. `name` gives it a path, which cuFile needs."""
+
+    fd: int
+    access: core.Access
+    name: Callable[[], str]
+    registration: core.Registration
+
+
+class Remote(NamedTuple):
+    """Storage in which each range is a request. Ranges less than `gap_bytes` apart go as one."""
+
+    read: Callable[[int, memoryview], None]
+    # Fetching a gap this long costs about as much as one more request among many.
+    gap_bytes: int = 128 << 10
+
+
+class Stream(NamedTuple):
+    """Storage that takes its bytes in order."""
+
+    write: Callable[[memoryview], None]
+
+
+Place: TypeAlias = InFile | ToFile | Region | Remote | Stream
+
+
+class Extent(NamedTuple):
+    """Some of a transfer's bytes. The offsets of the ranges are those in the place.
+
+    Attributes:
+        how: How the storage is used, and why, for the reason of the transfer.
+        origin: Whose the place is, if it is not simply the object.
+    """
+
+    place: Place
+    ranges: Ranges
+    how: str = ""
+    origin: str = ""
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the bytes would bypass the page cache."""
+        return isinstance(self.place, InFile | ToFile) and self.place.access != core.Access.BUFFERED
+
+
+class Plan(NamedTuple):
+    """Extents that are moved together.
+
+    Attributes:
+        workers: How many concurrent calls suit them.
+        piece_bytes: The most that one call should move; a multiple of a page.
+        around: The layers, which see each request, and each large window of the rest.
+        into: Memory of a cache's, which is filled instead of the caller's.
+        counted: If not, the bytes have just come by another plan, which layers and reports saw.
+    """
+
+    extents: list[Extent]
+    workers: int = 1
+    piece_bytes: int = PIECE_BYTES
+    around: Around | None = None
+    into: DeviceRegion | None = None
+    counted: bool = True
+
+    def call(self, nbytes: int, call: Callable[[], None]) -> None:
+        """Make a call that moves so many bytes, where the layers see it."""
+        self.around(nbytes, call) if self.around else call()
+
+    def within(self, outer: Around) -> Plan:
+        """The same, with one more layer around its calls."""
+        if not self.counted:
+            return self
+        if (inner := self.around) is None:
+            return self._replace(around=outer)
+        return self._replace(around=lambda n, call: outer(n, lambda: inner(n, call)))
+
+
+# Each is run before the next is drawn, and what it names is leased until then. Close it at the end.
+Plans: TypeAlias = Generator[Plan, None, None]
