@@ -23,7 +23,7 @@ PARTS = [
     ),
     *("machine", "memory", "transfer", "services", "cache", "layers", "routes", "store"),
     *("files", "aio"),
-    *("formats", "flow", "cluster", "__init__", "cli"),
+    *("formats", "cache/arrays", "flow", "cluster", "__init__", "cli"),
 ]
 DOORS = {"cupy": "memory/cuda.py", "kvikio": "routes/cufile.py"}
 PACKAGE = REPOSITORY / "gds_store"
@@ -42,7 +42,8 @@ def imports(path):
 )
 def test_imports_point_down(path):
     relative = path.relative_to(PACKAGE)
-    allowed = PARTS[: PARTS.index(relative.parts[0].removesuffix(".py")) + 1]
+    part = "cache/arrays" if relative.match("cache/arrays/*") else relative.parts[0]
+    allowed = PARTS[: PARTS.index(part.removesuffix(".py")) + 1]
     for top, *rest in imports(path):
         if top == "gds_store":
             assert (rest[0] if rest and rest[0] in PARTS else "__init__") in allowed, rest
