@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import opendal
 
+from gds_store.runtime.threads import run_in_thread
 from gds_store.runtime.workers import Cancelled, check_cancelled
-from gds_store.services.aside import aside
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class _Loop(asyncio.SelectorEventLoop):
 def wait(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Run a coroutine on a loop of its own."""
     running: object = asyncio._get_running_loop()
-    return aside(partial(_run, work), always=bool(running), stops=True)
+    return run_in_thread(partial(_run, work), always=bool(running), stops=True)
 
 
 def _run(work: Callable[[], Coroutine[Any, Any, T]]) -> T:

@@ -17,7 +17,7 @@ from datetime import UTC
 from typing import Any
 
 from gds_store.errors import PermissionDenied, StorageFailure, TimedOut, Unreachable, Unsupported
-from gds_store.services.aside import aside
+from gds_store.runtime.threads import run_in_thread
 from gds_store.services.contract import Metadata
 from gds_store.services.http.responses import Contradiction, refusal
 from gds_store.services.secrets import scrub
@@ -135,7 +135,7 @@ def can_list(options: Mapping[str, str], limits: tuple[int, float]) -> bool:
     known = "access_key_id" in options or _is_on(options, "skip_signature", "allow_anonymous")
     if known and "role_arn" not in options and _is_bucket(options["bucket"]) and _has_botocore():
         with suppress(ValueError):  # It refuses some hosts and regions.
-            return bool(aside(lambda: _client(tuple(options.items()), *limits)))
+            return bool(run_in_thread(lambda: _client(tuple(options.items()), *limits)))
     return False
 
 
@@ -148,7 +148,7 @@ def entries(
     with _translating(options, StorageFailure):
         paginator = _client(tuple(options.items()), *limits).get_paginator("list_objects_v2")
         pages = iter(paginator.paginate(Bucket=options["bucket"], Prefix=prefix, **more))
-        while page := aside(lambda: next(pages, None)):
+        while page := run_in_thread(lambda: next(pages, None)):
             if page.get("IsTruncated") and not page.get("NextContinuationToken"):
                 raise Contradiction("the server cut a listing short, and named no way to go on")
             if not {"IsTruncated", "Name", "Contents", "CommonPrefixes"} & page.keys():

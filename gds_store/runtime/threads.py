@@ -12,7 +12,7 @@ from gds_store.runtime.workers import Scope, and_finally
 T = TypeVar("T")
 
 
-def aside(work: Callable[[], T], *, always: bool = False, stops: bool = False) -> T:
+def run_in_thread(work: Callable[[], T], *, always: bool = False, stops: bool = False) -> T:
     """Run it on another thread, if this is the main one or `always`.
 
     After Ctrl-C it is left to end by itself, unless it `stops` at a cancellation.
