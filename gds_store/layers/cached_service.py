@@ -21,6 +21,10 @@ T = TypeVar("T")
 
 
 class CachedService(Layered):
+    # The origin's short reads would go past the cache.
+    open_or_read = Service.open_or_read
+    read_short = Service.read_short
+
     def __init__(self, inner: Service, shared: Shared) -> None:
         super().__init__(inner, Layer())
         self.shared = shared

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from itertools import chain, islice
 from typing import NamedTuple, TypeVar
 
+from gds_store.memory.host import Bytes
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 from gds_store.transfer.plans import Plan, Plans, Request, Tuning
 
@@ -18,8 +19,9 @@ class Call(NamedTuple):
 
     Attributes:
         operation: "stat", "list", "delete", "create_dir", "copy" or "rename"; for a read, "open",
-            "read" and "verify"; for a write, "create", "write" and "commit". More may come.
-        path: The path, or the first of two.
+            "read" and "verify"; for a write, "create", "write" and "commit"; "read_many" for a
+            batch of small objects. More may come.
+        path: The path, or the first of several.
         nbytes: How many bytes a "read" or a "write" moves. A large transfer makes many calls.
     """
 
@@ -40,6 +42,8 @@ class Layer:
 
 
 class Layered(Service):
+    """A service whose calls go through a layer."""
+
     def __init__(self, inner: Service, layer: Layer) -> None:
         self.remote = inner.remote
         self.inner = inner
@@ -92,6 +96,42 @@ class Layered(Service):
         inner = self._layer.around(Call("open", key), lambda: self.inner.reader(key))
         return _Reader(inner, self._layer, key)
 
+    def open_or_read(
+        self, key: str, offset: int, size: int | None, most_bytes: int
+    ) -> Reader | Bytes:
+        found = self._layer.around(
+            Call("open", key), lambda: self.inner.open_or_read(key, offset, size, most_bytes)
+        )
+        if isinstance(found, Reader):
+            return _Reader(found, self._layer, key)
+        self._show_read(key, len(found))
+        return found
+
+    def read_short(
+        self, keys: Sequence[str], most_bytes: int, workers: int
+    ) -> Sequence[Bytes | None]:
+        """What the layer refuses is left to a read of its own, whose error names the path."""
+        found: Sequence[Bytes | None] = [None] * len(keys)
+        with suppress(OSError):
+            found = self._layer.around(
+                Call("read_many", keys[0]), lambda: self.inner.read_short(keys, most_bytes, workers)
+            )
+        return [self._admit(key, data) for key, data in zip(keys, found, strict=True)]
+
+    def _admit(self, key: str, data: Bytes | None) -> Bytes | None:
+        if data is not None:
+            with suppress(OSError):
+                self._layer.around(Call("open", key), _done)
+                self._show_read(key, len(data))
+                return data
+        return None
+
+    def _show_read(self, key: str, nbytes: int) -> None:
+        """Let the layer count or refuse the bytes that came with the call before."""
+        if nbytes:
+            self._layer.around(Call("read", key, nbytes), _done)
+        self._layer.around(Call("verify", key), _done)
+
     def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
         def create() -> Writer:
             return self.inner.writer(
@@ -103,6 +143,10 @@ class Layered(Service):
     def appender(self, key: str) -> tuple[Writer, int]:
         inner, size = self._layer.around(Call("create", key), lambda: self.inner.appender(key))
         return _Writer(inner, self._layer, key), size
+
+
+def _done() -> None:
+    """The `proceed` of a step that an earlier call has taken already."""
 
 
 class _Reader(Reader):

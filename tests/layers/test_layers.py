@@ -88,6 +88,43 @@ def test_metrics_count_every_byte_on_every_route(make_setup, name):
     assert (call, isinstance(error, FileNotFoundError)) == (("open", "gone", 0), True)
 
 
+@pytest.fixture
+def small_files(tmp_path, monkeypatch):
+    """Files "0" to "2", of as many hundred bytes, which no plan may read."""
+    for number in range(3):
+        (tmp_path / str(number)).write_bytes(noise(100 * number))
+    monkeypatch.delattr("gds_store.core.move")
+    return tmp_path
+
+
+def test_a_layer_sees_short_reads_and_leaves_them_short(small_files):
+    calls = []
+    layers = [Retry(), Metrics(on_call=lambda call, *_: calls.append(call))]
+    store = gs.Store(small_files, layers=layers, device="cpu")
+    assert store.read("2", offset=50).tobytes() == noise(200)[50:]
+    assert calls == [("open", "2", 0), ("read", "2", 150), ("verify", "2", 0)]
+    calls.clear()
+    assert [array.tobytes() for array in store.read_many(["0", "1"])] == [b"", noise(100)]
+    assert calls == [
+        ("read_many", "0", 0),
+        *[("open", "0", 0), ("verify", "0", 0)],
+        *[("open", "1", 0), ("read", "1", 100), ("verify", "1", 0)],
+    ]
+
+
+@pytest.mark.parametrize("operation", ["open", "read", "verify"])
+def test_a_layer_refuses_and_retries_short_reads(small_files, pauses, operation):
+    store = gs.Store(small_files, layers=[Failing(operation, PermissionError, 99)], device="cpu")
+    with pytest.raises(gs.PermissionDenied, match="'1'"):
+        store.read_into("1", out := bytearray(100))
+    assert not any(out)
+    with pytest.raises(gs.PermissionDenied, match="'1'"):
+        store.read_many(["1"])
+    layers = [Failing(operation, ConnectionError, 3), Retry()]
+    (array,) = gs.Store(small_files, layers=layers, device="cpu").read_many(["1"])
+    assert (array.tobytes(), len(pauses)) == (noise(100), 2)
+
+
 def test_latency_percentiles(monkeypatch):
     clock = iter([t for ms in range(1, 201) for t in (0, ms / 1000)])
     monkeypatch.setattr(metrics, "perf_counter", lambda: next(clock))
