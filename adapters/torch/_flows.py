@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 from gds_store.checks import natural, positive
-from gds_store.flow.division import Consumer, Division, Even, Position
+from gds_store.flow.epoch import Consumer, EpochPlan, Even, Position
 from gds_store.flow.flow import Flow, parts_of
 from gds_store.flow.offload.batch import plain
 from gds_store.formats.tables.table import Table
@@ -204,14 +204,14 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
                 yield _as_tensors(item)
         self._epochs.passed(epoch)
 
-    def _division(self, epoch: int, consumer: Consumer) -> Division:
+    def _division(self, epoch: int, consumer: Consumer) -> EpochPlan:
         flow = self._flow(epoch) if callable(self._flow) else self._flow
         if not isinstance(flow, Flow):
             raise TypeError(f"the function must return a gds_store.Flow, not {type(flow).__name__}")
         source, operators = parts_of(flow)
         source = source if callable(self._flow) else source.in_epoch(epoch)
         source = source.on_host() if get_worker_info() else source
-        (division := Division(source, operators, self._even, self._steps)).check(consumer.ranks)
+        (division := EpochPlan(source, operators, self._even, self._steps)).check(consumer.ranks)
         return division
 
     def _consumer(self) -> Consumer:

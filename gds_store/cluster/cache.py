@@ -1,4 +1,4 @@
-"""`TensorCache`'s methods, on the memory of a pool's nodes."""
+"""The distributed cache: `TensorCache`'s methods, on the memory of a pool's nodes."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from gds_store.cache.arrays import descriptions
 from gds_store.cache.arrays.descriptions import Description
 from gds_store.cache.arrays.targets import Out, Target, check_target
 from gds_store.cache.tiers import Stats, Tiers, TierStats
+from gds_store.cluster.membership import Membership, Node
 from gds_store.cluster.placement import SLOTS, Placement
-from gds_store.cluster.roster import Node, Roster
 from gds_store.cluster.shard import SlotKey, Value, as_sent
 from gds_store.errors import DeviceError
 from gds_store.flow.offload.batch import plain
@@ -40,18 +40,18 @@ class PoolCache:
     """
 
     def __init__(
-        self, roster: Roster, name: str | None, device_bytes: int, host_bytes: int
+        self, membership: Membership, name: str | None, device_bytes: int, host_bytes: int
     ) -> None:
         if not isinstance(name, str | None):
             raise TypeError(f"name must be a str, not {type(name).__name__}")
         tiers = Tiers(device_bytes, host_bytes, None, 0)
         budgets = tiers.device.budget_bytes, tiers.host.budget_bytes
         self._settings = f"device_bytes={budgets[0]}, host_bytes={budgets[1]}, {name=}"
-        self._placement = Placement(roster, name, budgets)
+        self._placement = Placement(membership, name, budgets)
         self._leave = self._placement.leave
         weakref.finalize(self, self._leave).atexit = False
-        roster.settle()
-        roster.some()
+        membership.settle()
+        membership.some()
         self._placement.for_reading()
 
     def __repr__(self) -> str:
@@ -95,7 +95,7 @@ class PoolCache:
     def stats(self) -> Stats:
         """Summed over the nodes that answer, and over all clients of a shared cache."""
         view = self._placement.for_reading()
-        each = self._placement.call(view.ticket, "stats", dict.fromkeys(view.nodes, ())).values()
+        each = self._placement.call(view.token, "stats", dict.fromkeys(view.nodes, ())).values()
         device, on_host, disk = (
             TierStats(*(sum(stats[tier][field] for stats in each) for field in range(4)))
             for tier in range(3)
@@ -120,7 +120,7 @@ class PoolCache:
             for index in pending if view.owners else ():
                 groups[view.owners[keys[index][0]]].append(index)
             asked = {n: ([keys[i] for i in groups[n]],) for n in view.nodes if n in groups}
-            answers = self._placement.call(view.ticket, "read", asked)
+            answers = self._placement.call(view.token, "read", asked)
             for node, values in answers.items():
                 for index, value in zip(groups[node], values, strict=True):
                     found[index] = value
@@ -145,13 +145,11 @@ class PoolCache:
         for _ in range(_ATTEMPTS):
             if not writes:
                 return
-            view, groups = (
-                self._placement.for_writing({key[0] for key, _ in writes}),
-                dict[Node, Any](),
-            )
+            view = self._placement.for_writing({key[0] for key, _ in writes})
+            groups: dict[Node, Any] = {}
             for write in writes:
                 groups.setdefault(view.owners[write[0][0]], []).append(write)
-            done = self._placement.call(view.ticket, "write", {n: (w,) for n, w in groups.items()})
+            done = self._placement.call(view.token, "write", {n: (w,) for n, w in groups.items()})
             writes = [write for node in groups.keys() - done.keys() for write in groups[node]]
         if writes:
             raise DeviceError("the cache cannot be written, as its nodes keep changing")

@@ -26,8 +26,11 @@ _LOOPBACK = {
 }
 
 
-class _Uninterrupted(WorkerPlugin):  # type: ignore[misc]
-    """Ctrl-C reaches the whole process group, and Dask does not restart a worker that it ends."""
+class _IgnoreInterrupts(WorkerPlugin):  # type: ignore[misc]
+    """A plugin that has workers ignore Ctrl-C.
+
+    Ctrl-C reaches the whole process group, and Dask does not restart a worker that it ends.
+    """
 
     def setup(self, worker: Any) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -54,7 +57,7 @@ def start(count: int | None, cleanup: ExitStack) -> Any:
         cluster = cleanup.enter_context(SpecCluster(workers, scheduler, silence_logs=logging.ERROR))
     client = Client(cluster, set_as_default=False)
     cleanup.callback(client.close)
-    client.register_plugin(_Uninterrupted())
+    client.register_plugin(_IgnoreInterrupts())
     return client
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from distributed import WorkerPlugin, get_worker
 
-from gds_store.cluster import shipping
+from gds_store.cluster import serialization
 from gds_store.flow.kernel import Kernel
 from gds_store.flow.offload.local import local_processor
 from gds_store.layers.cached_service import caches_of
@@ -28,6 +28,8 @@ _KERNELS = _SERVICES = 16
 
 
 class Plugin(WorkerPlugin):  # type: ignore[misc]
+    """The Dask plugin that holds a worker's GPU, and a session for each pool that uses it."""
+
     name, idempotent = "gds-store", True
 
     def setup(self, worker: Any) -> None:
@@ -64,7 +66,7 @@ class Plugin(WorkerPlugin):  # type: ignore[misc]
                 await asyncio.to_thread(self.forget, pool)
 
 
-class _Loaded:
+class _LoadedKernel:
     """A kernel's processor, which is closed when the session and the last task let go of it."""
 
     def __init__(self, kernel: Kernel) -> None:
@@ -73,21 +75,21 @@ class _Loaded:
 
 
 class _Session:
-    """What one pool has on this worker."""
+    """The kernels and services that one pool has on this worker."""
 
     def __init__(self) -> None:
         self.greeted = time.monotonic()
         self.is_used = False
         self.service_of = functools.lru_cache(_SERVICES)(_service)
-        self._kernels: dict[bytes, _Loaded] = {}  # by digest, with the latest last
+        self._kernels: dict[bytes, _LoadedKernel] = {}  # by digest, with the latest last
         self._lock = threading.Lock()
 
-    def load(self, digest: bytes, pickled: bytes | None) -> _Loaded:
+    def load(self, digest: bytes, pickled: bytes | None) -> _LoadedKernel:
         with self._lock:
             if not (loaded := self._kernels.pop(digest, None)):
                 if pickled is None:
-                    raise shipping.Forgotten
-                loaded = _Loaded(pickle.loads(pickled))
+                    raise serialization.StaleRequest
+                loaded = _LoadedKernel(pickle.loads(pickled))
             self._kernels[digest], self.is_used = loaded, True
             if len(self._kernels) > _KERNELS:
                 del self._kernels[next(iter(self._kernels))]
@@ -97,12 +99,12 @@ class _Session:
         """Free the kernel's buffers."""
         with self._lock:
             if loaded := self._kernels.get(digest):
-                self._kernels[digest] = _Loaded(loaded.kernel)
+                self._kernels[digest] = _LoadedKernel(loaded.kernel)
 
 
 def _service(pickled: bytes) -> Service:
     service: Service = pickle.loads(pickled)
-    # These caches do not see the client's writes, so a time to live would vouch for an old version.
+    # These caches do not see the client's writes, so a time to live would serve an old version.
     for cache in caches_of(service):
         cache.shared.versions.ttl_seconds = None
     return service
@@ -110,7 +112,7 @@ def _service(pickled: bytes) -> Service:
 
 @functools.cache
 def release() -> str | None:
-    """Both ends must have the same, as they exchange pickles of the package's private classes."""
+    """The version of gds-store. Both ends need the same, as they exchange our classes' pickles."""
     try:
         return importlib.metadata.version("gds-store")
     except importlib.metadata.PackageNotFoundError:
@@ -129,7 +131,7 @@ async def greet(pool: str, client_release: str | None, dask_worker: Any) -> str:
 
 
 async def free(pool: str, digest: bytes | None, dask_worker: Any) -> None:
-    """One kernel's buffers, or else all that the pool has here."""
+    """Free one kernel's buffers, or else all that the pool has here."""
     plugin = dask_worker.plugins[Plugin.name]
     if digest is None:
         await asyncio.to_thread(plugin.forget, pool)
@@ -137,13 +139,13 @@ async def free(pool: str, digest: bytes | None, dask_worker: Any) -> None:
         await asyncio.to_thread(session.rest, digest)
 
 
-def run(request: shipping.Frames) -> shipping.Frames:
+def run(request: serialization.Frames) -> serialization.Frames:
     """The task that runs a kernel on a batch."""
-    return shipping.answer(_run, request)
+    return serialization.answer(_run, request)
 
 
 def _run(pool: str, digest: bytes, kernel: bytes | None, batch: Any) -> tuple[Any, ...]:
     began, session = time.perf_counter(), get_worker().plugins[Plugin.name].sessions[pool]
     loaded = session.load(digest, kernel)
-    outcome = loaded.processor.run(shipping.batch_of(batch, session.service_of))
+    outcome = loaded.processor.run(serialization.batch_of(batch, session.service_of))
     return *outcome, time.perf_counter() - began

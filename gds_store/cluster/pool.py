@@ -43,8 +43,8 @@ class AcceleratorPool:
         _check(timeout_seconds)
         from distributed import Client
 
+        from gds_store.cluster.membership import Membership
         from gds_store.cluster.remote import Requests
-        from gds_store.cluster.roster import Roster
 
         if not isinstance(client, Client):
             raise TypeError(f"client must be a distributed.Client, not {type(client).__name__}")
@@ -53,14 +53,14 @@ class AcceleratorPool:
         if (address := client.scheduler.address).startswith("inproc:"):
             raise ValueError("the workers must be processes, each with its own GPU")
         self._client = client
-        self._roster = Roster(address, client.security, timeout_seconds)
-        self._requests = Requests(self._roster)
+        self._membership = Membership(address, client.security, timeout_seconds)
+        self._requests = Requests(self._membership)
         self._started = ExitStack()
         self._open = [True]
         self._caches: weakref.WeakSet[PoolCache] = weakref.WeakSet()
         atexit.register(self.close)
         try:
-            self._roster.settle()
+            self._membership.settle()
         except BaseException:
             self.close()
             raise
@@ -89,8 +89,8 @@ class AcceleratorPool:
     @property
     def nodes(self) -> dict[str, str]:
         """The device of each node that answers, by its worker's name."""
-        self._roster.settle()
-        return {node.name: node.device for node in self._roster.nodes}
+        self._membership.settle()
+        return {node.name: node.device for node in self._membership.nodes}
 
     def submit(self, kernel: Kernel | Function, batch: Any) -> Future[Any]:
         """Run a kernel on an array, or a tuple of them, whose rows are the items.
@@ -110,7 +110,7 @@ class AcceleratorPool:
         """
         from gds_store.cluster.cache import PoolCache
 
-        self._caches.add(cache := PoolCache(self._roster, name, device_bytes, host_bytes))
+        self._caches.add(cache := PoolCache(self._membership, name, device_bytes, host_bytes))
         return cache
 
     def array(self, array: LazyArray, *, chunks: Any = "auto") -> Any:
@@ -134,7 +134,7 @@ class AcceleratorPool:
 
         Requests in flight fail. A client that was passed in stays open.
         """
-        if self._roster.process != os.getpid():
+        if self._membership.process != os.getpid():
             return
         try:
             self._open.pop()
@@ -142,7 +142,7 @@ class AcceleratorPool:
             return
         atexit.unregister(self.close)
         with self._started:
-            self._roster.close([call for cache in self._caches for call in cache._leave()])
+            self._membership.close([call for cache in self._caches for call in cache._leave()])
             self._requests.threads.shutdown(wait=False)
 
     def __enter__(self) -> Self:
@@ -154,17 +154,17 @@ class AcceleratorPool:
     def __repr__(self) -> str:
         if not self._open:
             return "<closed AcceleratorPool>"
-        return f"<AcceleratorPool of {len(self._roster.nodes)} node(s)>"
+        return f"<AcceleratorPool of {len(self._membership.nodes)} node(s)>"
 
     def __reduce__(self) -> Any:
         raise TypeError("a pool cannot be pickled; make one from a client in each process")
 
     def _processors(self, kernel: Kernel) -> Sequence[Processor]:
-        from gds_store.cluster.remote import Crew
+        from gds_store.cluster.remote import RemoteProcessors
 
-        crew = Crew(self._roster, kernel)
-        self._roster.settle()
-        return crew.recruit(crew.program.nodes())
+        group = RemoteProcessors(self._membership, kernel)
+        self._membership.settle()
+        return group.add_nodes(group.program.nodes())
 
 
 def _check(timeout_seconds: float) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from gds_store.cache.arrays.tensor_cache import TensorCache
 from gds_store.cache.tiers import MISS
 from gds_store.cache.tiers.memory import lock
-from gds_store.cluster import shipping
+from gds_store.cluster import serialization
 from gds_store.memory import devices, host
 from gds_store.memory.borrow import borrow
 from gds_store.memory.copies import copy
@@ -20,32 +20,32 @@ from gds_store.memory.regions import HostRegion, Memory
 SlotKey: TypeAlias = tuple[int, object]
 # A description, which only clients read, and the bytes.
 Value: TypeAlias = tuple[bytes, Any]
-# A client's leave to use a shard: its name, and a number that grows. It ends with a later one, or
-# when the members change.
-Ticket: TypeAlias = tuple[str, int]
+# A fencing token: a client's name, and a number that grows. It expires with a later one, or when
+# the members change.
+Token: TypeAlias = tuple[str, int]
 
 
 class Shard:
-    """Holds keys of its own slots only. A slot that it gives up is emptied there and then."""
+    """The keys of one node's slots. A slot that it gives up is emptied at once."""
 
     def __init__(self) -> None:
         self._values = _Values()
         self._budgets: tuple[int, int] | None = None
         self._members: object = None
         self._slots: frozenset[int] = frozenset()
-        self._tickets: dict[str, int] = {}  # of all who have it open; 0 once it has ended
+        self._tokens: dict[str, int] = {}  # of all who have it open; 0 once it has ended
 
     def __del__(self) -> None:
         self._values.close()
 
-    def call(self, *request: host.Bytes) -> shipping.Frames:
-        return shipping.answer(self._call, request)
+    def call(self, *request: host.Bytes) -> serialization.Frames:
+        return serialization.answer(self._call, request)
 
-    def _call(self, verb: str, ticket: Ticket, *arguments: Any) -> object:
+    def _call(self, verb: str, token: Token, *arguments: Any) -> object:
         if verb in ("admit", "dismiss"):
-            return getattr(self, f"_{verb}")(*ticket, *arguments)
-        if self._tickets.get(ticket[0]) != ticket[1]:
-            raise shipping.Forgotten
+            return getattr(self, f"_{verb}")(*token, *arguments)
+        if self._tokens.get(token[0]) != token[1]:
+            raise serialization.StaleRequest
         return getattr(self._values, verb)(*arguments)
 
     def _admit(
@@ -57,28 +57,30 @@ class Shard:
         members: object,
         slots: Collection[int],
     ) -> None:
-        if number < self._tickets.get(holder, 0):
-            raise shipping.Forgotten
+        if number < self._tokens.get(holder, 0):
+            raise serialization.StaleRequest
         device_bytes, host_bytes = self._budgets or budgets
         if self._budgets is None:
             self._values = _Values(device_bytes=device_bytes, host_bytes=most_host_bytes)
         elif self._budgets != budgets:
             raise ValueError(f"a cache of this name is open with {device_bytes=} and {host_bytes=}")
         if members != self._members:
-            self._tickets = dict.fromkeys(self._tickets, 0)
+            self._tokens = dict.fromkeys(self._tokens, 0)
             self._values.discard(self._slots.difference(slots))
         self._budgets, self._members, self._slots = budgets, members, frozenset(slots)
-        self._tickets[holder] = number
+        self._tokens[holder] = number
 
     def _dismiss(self, holder: str, number: int) -> None:
-        if self._tickets.get(holder, 0) <= number:
-            self._tickets.pop(holder, None)
-        if not self._tickets:
+        if self._tokens.get(holder, 0) <= number:
+            self._tokens.pop(holder, None)
+        if not self._tokens:
             self._values.close()
             self._budgets = None
 
 
 class _Values(TensorCache):
+    """A shard's values, in the memory tiers of a `TensorCache`."""
+
     def write(self, items: Sequence[tuple[SlotKey, Value | None]]) -> None:
         """None deletes. The GPU is filled first, and what it evicts sinks to the host."""
         gpu = devices.resolve("auto") if self._tiers.device.budget_bytes else None

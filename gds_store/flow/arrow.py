@@ -15,9 +15,9 @@ import numpy as np
 import pyarrow as pa
 
 from gds_store.flow.contract import Operator
+from gds_store.flow.executor import Executor
 from gds_store.flow.offload.batch import plain
 from gds_store.flow.operators import Filter, Shard, Skip
-from gds_store.flow.running import Running
 from gds_store.flow.sources.feed import Source
 from gds_store.formats.tables.table import Table, as_table
 from gds_store.memory.allocators import NUMPY, brought
@@ -28,7 +28,7 @@ _QUIET_SECONDS, _EXIT_SECONDS = 0.2, 5.0
 
 def reader_of(source: Source, steps: tuple[Operator, ...]) -> Any:
     """The first item is drawn now, for the schema."""
-    items = Running(source, steps, "the Arrow stream", False, None).values()
+    items = Executor(source, steps, "the Arrow stream", False, None).values()
     try:
         first = _batch(next(items))
     except StopIteration:

@@ -1,4 +1,4 @@
-"""How `map_gpu` makes batches of items. An item of another shape always starts a new batch."""
+"""The batching policies of `map_gpu`. An item of another shape always starts a new batch."""
 
 from __future__ import annotations
 

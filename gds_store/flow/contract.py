@@ -1,4 +1,4 @@
-"""What passes between a flow's source, its operators and the run that holds them."""
+"""The interfaces between a flow's source, its operators and the executor."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Item: TypeAlias = tuple[Any, int]
 
 QUEUE_BYTES = 128 << 20
 # Nothing can interrupt a user's iterable, and it may be waiting for an item that never comes.
-PATIENCE_SECONDS = 1.0
+JOIN_TIMEOUT_SECONDS = 1.0
 
 
 class Part(ABC):
@@ -39,7 +39,7 @@ class Part(ABC):
 
 @dataclass(frozen=True)
 class StageReport:
-    """What a source or an operator did in one run. Times are summed over its threads.
+    """The report on a source or an operator, for one run. Times are summed over its threads.
 
     Attributes:
         name: Such as "from_files" or "map_gpu(saxpy)".

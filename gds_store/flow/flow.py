@@ -10,12 +10,12 @@ from gds_store.checks import integer, natural, positive
 from gds_store.extras import need
 from gds_store.flow import operators, sinks
 from gds_store.flow.contract import Operator
+from gds_store.flow.executor import Executor, OnReport
 from gds_store.flow.kernel import Function, Kernel
+from gds_store.flow.offload.batch_sizers import Batching
 from gds_store.flow.offload.operator import MapGpu
-from gds_store.flow.offload.placing import Schedule
-from gds_store.flow.offload.processor import Pool
-from gds_store.flow.offload.sizing import Batching
-from gds_store.flow.running import OnReport, Running
+from gds_store.flow.offload.policies import Schedule
+from gds_store.flow.offload.processor import ProcessorPool
 from gds_store.flow.sources import chunks, files, iterables, live, tars
 from gds_store.flow.sources import rows as row_source
 from gds_store.flow.sources.feed import Source
@@ -150,7 +150,8 @@ class Flow:
 
         A set is sorted, so that its order is the same in every process.
         """
-        opener, order = iterables.Opener(iterable), 1 + isinstance(iterable, set | frozenset)
+        opener = iterables.Opener(iterable)
+        order = 2 if isinstance(iterable, set | frozenset) else 1
         return Flow(Source("from_iter", opener, opener.is_counted, order))
 
     def shard(self, index: int, count: int, *, even: bool = False) -> Flow:
@@ -193,7 +194,7 @@ class Flow:
         batching: Batching | None = None,
         schedule: Schedule | None = None,
         devices: Iterable[str] | str | None = None,
-        pool: Pool | None = None,
+        pool: ProcessorPool | None = None,
     ) -> Flow:
         """A kernel's result for each item. Items are batched, and spread over processors.
 
@@ -256,7 +257,7 @@ class Flow:
         By default there is one for each thread of Dask's default client, or else for each core.
         """
         need("dask.bag", "to_dask", "dask")
-        from gds_store.flow.bags import as_bag
+        from gds_store.flow.dask_bag import as_bag
 
         count = None if partitions is None else positive("partitions", partitions)
         return as_bag(self._source, self._operators, count)
@@ -271,8 +272,8 @@ class Flow:
     def _then(self, step: Operator) -> Flow:
         return Flow(self._source, (*self._operators, step))
 
-    def _run(self, consumer: str, progress: bool, on_report: OnReport | None) -> Running:
-        return Running(self._source, self._operators, consumer, progress, on_report)
+    def _run(self, consumer: str, progress: bool, on_report: OnReport | None) -> Executor:
+        return Executor(self._source, self._operators, consumer, progress, on_report)
 
 
 def parts_of(flow: Flow) -> tuple[Source, tuple[Operator, ...]]:

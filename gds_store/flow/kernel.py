@@ -1,4 +1,4 @@
-"""What `map_gpu` runs: a function from batch to batch for each kind of processor."""
+"""Kernels: the functions from batch to batch that `map_gpu` runs on each kind of processor."""
 
 from __future__ import annotations
 

@@ -8,19 +8,19 @@ from itertools import cycle, islice
 from typing import Any
 
 from gds_store.flow.ahead import Ahead
-from gds_store.flow.contract import PATIENCE_SECONDS, Item, Operator, Run, StageReport
-from gds_store.flow.stage import blame, name_of
+from gds_store.flow.contract import JOIN_TIMEOUT_SECONDS, Item, Operator, Run, StageReport
+from gds_store.flow.stage import item_error, name_of
 from gds_store.formats.tables.table import derived
 from gds_store.runtime.workers import check_cancelled
 
 
 class Shard(Operator):
-    """Every `count`-th item. With `any_order` the source may choose which items are whose."""
+    """The operator that keeps every `count`-th item. With `any_order` the source picks them."""
 
     keeps_count = False
 
     def __init__(self, index: int, count: int, even: bool = False, any_order: bool = False) -> None:
-        self.name = f"shard({index}, {count}{', even=True' * even})"
+        self.name = f"shard({index}, {count}{', even=True' if even else ''})"
         self.index, self.count, self.even, self.any_order = index, count, even, any_order
 
     def run(self, items: Iterator[Item], run: Run) -> Generator[Item, None, None]:
@@ -36,6 +36,8 @@ class Shard(Operator):
 
 
 class Skip(Operator):
+    """The operator that drops the first so many items."""
+
     keeps_count = False
 
     def __init__(self, items: int) -> None:
@@ -48,7 +50,7 @@ class Skip(Operator):
 
 
 def skipping(steps: tuple[Operator, ...], items: int) -> tuple[Operator, ...]:
-    """With the skip as early as it can be, so that the steps after it do no work for nothing."""
+    """The steps with a skip added, as early as it can be, so that no step works for nothing."""
     at = len(steps)
     while at and ((step := steps[at - 1]).keeps_count or isinstance(step, Batch)):
         at, items = at - 1, items * (step.size if isinstance(step, Batch) else 1)
@@ -56,7 +58,7 @@ def skipping(steps: tuple[Operator, ...], items: int) -> tuple[Operator, ...]:
 
 
 def divided(steps: tuple[Operator, ...], index: int, count: int) -> tuple[Operator, ...]:
-    """For one of several consumers that are to get each item once between them."""
+    """The steps for one of `count` consumers, which are to get each item once between them."""
     at = max((i + 1 for i, step in enumerate(steps) if isinstance(step, Shard | Skip)), default=0)
     return (*steps[:at], Shard(index, count, any_order=True), *steps[at:]) if count > 1 else steps
 
@@ -76,6 +78,8 @@ def counted(steps: tuple[Operator, ...], items: int) -> int | None:
 
 
 class Map(Operator):
+    """The operator that applies a function to each item, inline or on threads."""
+
     def __init__(self, function: Callable[[Any], object], workers: int) -> None:
         self.name = name_of("map", function)
         self._function = function
@@ -90,7 +94,7 @@ class Map(Operator):
             try:
                 value = derived(value, function(value))
             except Exception as error:
-                raise blame(self.name, run.source_of(number), error) from error
+                raise item_error(self.name, run.source_of(number), error) from error
             yield value, number
 
     def _on_threads(self, items: Iterator[Item], run: Run) -> Generator[Item, None, None]:
@@ -101,7 +105,7 @@ class Map(Operator):
             try:
                 value = derived(item[0], self._function(item[0]))
             except Exception as error:
-                raise blame(self.name, run.source_of(item[1]), error) from error
+                raise item_error(self.name, run.source_of(item[1]), error) from error
             result_bytes = _weight(value)
             return value, item[1]
 
@@ -118,10 +122,12 @@ class Map(Operator):
         if run.stays_on_thread or not isinstance(items, Generator):
             yield from ahead.results(items)
         else:
-            yield from ahead.prompt_results(items, None if run.device else PATIENCE_SECONDS)
+            yield from ahead.prompt_results(items, None if run.device else JOIN_TIMEOUT_SECONDS)
 
 
 class Filter(Operator):
+    """The operator that keeps the items for which a function is true."""
+
     keeps_count = False
 
     def __init__(self, function: Callable[[Any], object]) -> None:
@@ -133,7 +139,7 @@ class Filter(Operator):
             try:
                 keep = bool(self._function(item[0]))
             except Exception as error:
-                raise blame(self.name, run.source_of(item[1]), error) from error
+                raise item_error(self.name, run.source_of(item[1]), error) from error
             if keep:
                 yield item
             else:
@@ -141,6 +147,8 @@ class Filter(Operator):
 
 
 class FlatMap(Operator):
+    """The operator that gives all that a function yields for each item."""
+
     keeps_count = False
 
     def __init__(self, function: Callable[[Any], Iterable[object]]) -> None:
@@ -153,11 +161,13 @@ class FlatMap(Operator):
                 for result in self._function(value):
                     yield derived(value, result), number
             except Exception as error:
-                raise blame(self.name, run.source_of(number), error) from error
+                raise item_error(self.name, run.source_of(number), error) from error
             check_cancelled()
 
 
 class Batch(Operator):
+    """The operator that groups items into lists."""
+
     keeps_count = False
 
     def __init__(self, items: int) -> None:

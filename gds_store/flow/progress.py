@@ -14,7 +14,7 @@ _REDRAW_SECONDS = 0.1
 
 
 class Bar:
-    """Shows on standard error how many items have passed, until it is closed."""
+    """A progress bar on standard error, which counts the items that pass until it is closed."""
 
     def __init__(self, name: str, total: int | None) -> None:
         # It is drawn as items pass, so it needs no thread, and leaves `sys.stdout` alone.

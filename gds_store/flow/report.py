@@ -1,4 +1,4 @@
-"""What a run did, and what held it up."""
+"""The report on a run: what each stage did, and which was the bottleneck."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _SATURATED = 0.9
 
 @dataclass(frozen=True)
 class Report:
-    """One run of a flow. `str()` gives it as a table.
+    """The report on one run of a flow. `str()` gives it as a table.
 
     Attributes:
         items: How many came out.

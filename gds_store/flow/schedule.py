@@ -1,4 +1,4 @@
-"""How `map_gpu` shares batches among its processors. None of them changes the results' order."""
+"""The schedules by which `map_gpu` shares batches among processors. All keep the results' order."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The ends of a flow: each takes all its items, and gives one result."""
+"""The sinks of a flow: each takes all its items, and gives one result."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from gds_store.errors import StoreError
-from gds_store.flow import suffixes
+from gds_store.flow import magic_bytes
 from gds_store.flow.contract import Item
-from gds_store.flow.stage import blame, name_of
+from gds_store.flow.stage import item_error, name_of
 from gds_store.memory.arrays import contiguous
 from gds_store.memory.borrow import borrow
 from gds_store.memory.copies import copy
@@ -28,28 +28,28 @@ def fold(total: T, function: Callable[[T, Any], T], items: Iterator[Item], sourc
         try:
             total = function(total, value)
         except Exception as error:
-            raise blame(name_of("fold", function), source_of(number), error) from error
+            raise item_error(name_of("fold", function), source_of(number), error) from error
     return total
 
 
 def write(store: Store, path: str, items: Iterator[Item], source_of: Labels) -> int:
-    head = b"" if suffixes.names_format(path) else None  # None once it needs no check
+    head = b"" if magic_bytes.names_format(path) else None  # None once it needs no check
     with store.open(path, "wb") as file:
         for value, number in items:
             try:
                 memory = borrow(list(_arrays(value)), writable=False)
                 if head is not None:
-                    head += _first_bytes(memory, suffixes.HEAD_BYTES - len(head))
-                    if len(head) == suffixes.HEAD_BYTES:
-                        suffixes.check_head(path, head)
+                    head += _first_bytes(memory, magic_bytes.HEAD_BYTES - len(head))
+                    if len(head) == magic_bytes.HEAD_BYTES:
+                        magic_bytes.check_head(path, head)
                         head = None
                 file.write(memory)
             except StoreError:
                 raise
             except (TypeError, ValueError) as error:
-                raise blame("write", source_of(number), error) from error
+                raise item_error("write", source_of(number), error) from error
         if head is not None:
-            suffixes.check_head(path, head)
+            magic_bytes.check_head(path, head)
         return file.tell()
 
 

@@ -33,7 +33,7 @@ class Stage:
 
 
 class Meter:
-    """Counts the items that pass, and how long whoever drew them was kept waiting."""
+    """A count of the items that pass, and of how long their consumer waited for them."""
 
     def __init__(self, seconds: float) -> None:
         self.items = 0
@@ -56,7 +56,7 @@ class Meter:
             self.seconds = seconds + (0 if asked is None else perf_counter() - asked)
 
 
-def blame(name: str, source: str, error: Exception) -> FlowError:
+def item_error(name: str, source: str, error: Exception) -> FlowError:
     """The error for a user's function that raised, to be raised from its own."""
     detail = f": {error}" if str(error) else ""
     return FlowError(f"{name} failed on {source} with {type(error).__name__}{detail}")

@@ -1,4 +1,4 @@
-"""What a machine has of the things that GDS needs, read from system files alone."""
+"""The facts about a machine that bear on GDS, read from system files alone."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _JSON_STRING_OR_COMMENT = r'(?s)("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/'
 
 
 class CufileConfig(NamedTuple):
-    """What cufile.json and cuFile's environment variables say.
+    """cuFile's configuration, from cufile.json and its environment variables.
 
     Attributes:
         path: The file that cuFile reads.
@@ -35,7 +35,10 @@ class CufileConfig(NamedTuple):
 
 
 class Machine(NamedTuple):
-    """The facts. `driver` and `nvidia_fs` are versions: None if not loaded, empty if not told."""
+    """A machine's kernel, GPUs and drivers.
+
+    `driver` and `nvidia_fs` are versions: None if the module is not loaded, and empty if unknown.
+    """
 
     kernel: str
     container: str | None

@@ -1,4 +1,4 @@
-"""Which mount holds a file, and which drives hold that mount, as the kernel tells it."""
+"""Mounts and block devices: which mount holds a file, and which drives hold that mount."""
 
 from __future__ import annotations
 

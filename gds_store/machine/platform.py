@@ -1,4 +1,4 @@
-"""The cheap probe: what keeps a file from true GDS, judged without loading CUDA or cuFile.
+"""The obstacles that keep a file from true GDS, found without loading CUDA or cuFile.
 
 It names only obstacles that the system's files show, so cuFile may still refuse a file that passes.
 """
@@ -136,8 +136,9 @@ def p2pdma_sections(mount: Mount | None, top: BlockDevice | None) -> list[str]:
     if mount and mount.filesystem == "virtiofs":
         return ["fs.virtiofs"]
     devices = top.walk() if top else []
-    drives = {"block.nvme" + "of" * d.over_fabrics for d in devices if not d.members}
-    return sorted(drives or {"block.nvme"}) + ["block.raid"] * any(d.raid_level for d in devices)
+    drives = {"block.nvmeof" if d.over_fabrics else "block.nvme" for d in devices if not d.members}
+    raid = ["block.raid"] if any(device.raid_level for device in devices) else []
+    return sorted(drives or {"block.nvme"}) + raid
 
 
 def _machine_obstacles(machine: Machine) -> Iterator[Obstacle]:

@@ -1,4 +1,4 @@
-"""Whether this process shares its machine's GPUs with the other ranks of a job."""
+"""The ranks of a job that share this machine's GPUs, as its launcher tells of them."""
 
 from __future__ import annotations
 

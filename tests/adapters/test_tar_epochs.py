@@ -7,7 +7,7 @@ from itertools import chain, islice
 import pytest
 
 import gds_store as gs
-from gds_store.flow.division import Consumer, Division, Position
+from gds_store.flow.epoch import Consumer, EpochPlan, Position
 from gds_store.flow.flow import parts_of
 from gds_store.flow.sources import tars
 from tests.support import optional
@@ -36,7 +36,7 @@ def shards(folder, counts, seed=0):
 
 def epoch_of(flow, steps, ranks, workers, epoch=0):
     source, operators = parts_of(flow)
-    division = Division(source.in_epoch(epoch), operators, "repeat", steps)
+    division = EpochPlan(source.in_epoch(epoch), operators, "repeat", steps)
     consumers = [Consumer(r, ranks, w, workers) for r in range(ranks) for w in range(workers)]
     return [[*division.items(consumer, Position())] for consumer in consumers]
 
@@ -85,10 +85,10 @@ def test_large_data_without_a_seed_is_exact_or_refused(tmp_path, large, monkeypa
 
 def test_a_place_from_without_steps_is_refused_with_them(tmp_path):
     parts, place = parts_of(shards(tmp_path, [3, 9], None)), Position()
-    next(Division(*parts, None, None).items(Consumer(0, 2), place))
+    next(EpochPlan(*parts, None, None).items(Consumer(0, 2), place))
     for position in place, Position(1):
         with pytest.raises(ValueError, match="steps="):
-            next(Division(*parts, "repeat", 6).items(Consumer(0, 2), position))
+            next(EpochPlan(*parts, "repeat", 6).items(Consumer(0, 2), position))
 
 
 def test_lightning_without_a_length_resumes_only_from_an_epochs_end(tmp_path):

@@ -12,7 +12,7 @@ from collections import defaultdict
 import pytest
 
 import gds_store as gs
-from gds_store.flow.division import Consumer, Division, Position
+from gds_store.flow.epoch import Consumer, EpochPlan, Position
 from gds_store.flow.flow import parts_of
 from gds_store.flow.sources import tars
 from tests.support import optional
@@ -136,7 +136,7 @@ def test_any_shards_give_what_webdataset_gives(tmp_path, stores, monkeypatch, lo
         skipped, ranks = chance.randint(0, len(ours)), chance.randint(2, 4)
         assert plainly(flow.skip(skipped)) == ours[skipped:], trial
         assert plainly(flow.shard(1, ranks)) == ours[1::ranks], trial
-        division = Division(*parts_of(flow), None, None)
+        division = EpochPlan(*parts_of(flow), None, None)
         shares = [division.items(Consumer(rank, ranks), Position()) for rank in range(ranks)]
         assert in_any_order(plainly(s for share in shares for s in share)) == in_any_order(ours)
         tally("tar: samples equal to webdataset's", len(ours))

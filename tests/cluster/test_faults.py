@@ -209,12 +209,12 @@ def test_a_worker_without_gds_store_can_join_and_is_no_node(pool, cluster, clien
 
 
 def test_giving_up_on_a_result_that_waits_its_turn_spares_later_ones(pool, cluster):
-    roster, calls = pool._roster, []
-    tasks = roster.client.map(abs, range(8), workers=["b"], pure=False)
+    membership, calls = pool._membership, []
+    tasks = membership.client.map(abs, range(8), workers=["b"], pure=False)
     eventually(lambda: all(task.done() for task in tasks))
     with cluster.frozen(cluster.workers["b"]):
         for task in tasks:  # More than Dask fetches at once.
-            calls.append(roster.start(lambda task=task: roster.result(task)))
+            calls.append(membership.start(lambda task=task: membership.result(task)))
             time.sleep(0.03)
         for call in reversed(calls):
             call.cancel()

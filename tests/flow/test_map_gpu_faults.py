@@ -244,7 +244,7 @@ def test_a_break_closes_an_endless_source_and_drops_its_items():
 
 
 def test_a_break_does_not_wait_for_a_source_that_is_stuck(monkeypatch):
-    monkeypatch.setattr("gds_store.flow.offload.pipeline.PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr("gds_store.flow.offload.pipeline.JOIN_TIMEOUT_SECONDS", 0.01)
     (inbox := queue.SimpleQueue()).put(1)
     assert next(iter(mapped(iter(inbox.get, None), devices=["cpu"]))) == 2
     (stuck,) = flow_threads()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.flow.division import Consumer, Division, Position
+from gds_store.flow.epoch import Consumer, EpochPlan, Position
 from gds_store.flow.flow import parts_of
 from gds_store.flow.sources import tars
 from tests.formats.samples import to_numpy
@@ -114,7 +114,7 @@ def test_a_shuffle_mixes_shards_of_any_size_to_the_end(tmp_path, consumers):
     for label, count in enumerate([400, 400, 800, 1600]):
         write_tar(tmp_path / f"{label}.tar", [(f"{label}_{n}.cls", b"") for n in range(count)])
     flow = gs.Flow.from_tar((gs.Store(tmp_path, device="cpu"), "*.tar"), shuffle_seed=0)
-    division = Division(*parts_of(flow.map(lambda s: s["__key__"][0]).batch(32)), None, None)
+    division = EpochPlan(*parts_of(flow.map(lambda s: s["__key__"][0]).batch(32)), None, None)
     batches = [*division.items(Consumer(0, consumers), Position())]
     assert len(batches) == 100 // consumers
     assert all(len({*batch}) > 1 for batch in batches)

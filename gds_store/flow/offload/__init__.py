@@ -1,1 +1,1 @@
-"""The inside of `map_gpu`: items become batches, and batches go to processors."""
+"""The implementation of `map_gpu`: items become batches, and batches go to processors."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from gds_store import core
 from gds_store.flow.contract import Part
-from gds_store.flow.offload.keyed import Keys, keyed, keys_of
+from gds_store.flow.offload.mappings import Keys, keyed, keys_of
 from gds_store.memory import host, rings
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout, contiguous, device_of, layout_of
@@ -26,7 +26,7 @@ _LARGE_ITEM_BYTES = 1 << 20
 
 
 class Column(NamedTuple):
-    """What becomes one argument of a kernel. Nothing ever writes to its values.
+    """The values of one argument of a kernel, for a batch. Nothing ever writes to them.
 
     Attributes:
         values: A list of numbers, of NumPy arrays, of contiguous CuPy arrays or of `Part`s; or one
@@ -131,7 +131,7 @@ class Batch:
             if column.memory != memory
             and not (_is_portable(column) or (local and column.memory == STORAGE))
         )
-        return inward + self.nbytes * (self.home != memory)
+        return inward if self.home == memory else inward + self.nbytes
 
     def take(self, positions: Sequence[int]) -> Batch:
         """Some of the items of a batch of lists."""
@@ -140,6 +140,7 @@ class Batch:
 
 
 def empty(layout: Layout) -> Array:
+    """A new array on the host."""
     return shaped(host.empty(layout.nbytes), layout)
 
 

@@ -1,4 +1,4 @@
-"""Compiles a kernel in CUDA C, holds its arguments to its signature, and launches it."""
+"""Kernels in CUDA C: compilation, the check of their arguments, and the launch."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ from gds_store import system
 from gds_store.errors import DeviceError, DeviceFull
 from gds_store.flow.kernel import Function, Kernel, name_of
 from gds_store.flow.offload.batch import Batch, Column, each, plain, shaped
-from gds_store.flow.offload.keyed import Keys, call
+from gds_store.flow.offload.mappings import Keys, call
 from gds_store.flow.offload.processor import Outcome, Processor, Timings
 from gds_store.flow.recycler import Recycler
 from gds_store.flow.threads import Threads
@@ -52,7 +52,7 @@ def local_processor(kernel: Kernel, device: str = "auto") -> Processor:
 
 
 class CpuProcessor(Processor):
-    """Computes a batch on each core, while further batches are stacked or read."""
+    """The CPU's cores. Each computes a batch, while further batches are stacked or read."""
 
     name = memory = "cpu"
 
@@ -129,7 +129,7 @@ class _Lane:
 
 
 class GpuProcessor(Processor):
-    """Gives each batch in flight a stream, so one is uploaded, one computed and one downloaded."""
+    """One GPU. Each batch in flight has a stream, so uploads, kernels and downloads overlap."""
 
     depth = 3
 

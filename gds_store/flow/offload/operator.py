@@ -1,4 +1,4 @@
-"""`map_gpu`: checks its arguments, and finds the processors for each run."""
+"""The `map_gpu` operator: the check of its arguments, and the choice of processors for each run."""
 
 from __future__ import annotations
 
@@ -8,20 +8,23 @@ from gds_store.errors import DeviceError
 from gds_store.flow.batching import Adaptive
 from gds_store.flow.contract import Item, Operator, Run
 from gds_store.flow.kernel import Function, Kernel, as_kernel, name_of
-from gds_store.flow.offload.board import Board
+from gds_store.flow.offload.batch_sizers import Batching
 from gds_store.flow.offload.local import local_processor
 from gds_store.flow.offload.pipeline import Pipeline
-from gds_store.flow.offload.placing import Schedule
-from gds_store.flow.offload.processor import Pool, Processor
-from gds_store.flow.offload.sizing import Batching
-from gds_store.flow.offload.tally import Tally
+from gds_store.flow.offload.policies import Schedule
+from gds_store.flow.offload.processor import Processor, ProcessorPool
+from gds_store.flow.offload.scheduler import Scheduler
+from gds_store.flow.offload.stats import RunStats
 from gds_store.flow.schedule import Feedback
 from gds_store.memory import cuda
 from gds_store.memory import devices as memory_devices
 
 
 class MapGpu(Operator):
-    """Whatever depends on the machine is left to `run`, since a flow may be sent to another."""
+    """The operator that runs a kernel on batches of items.
+
+    Whatever depends on the machine is left to `run`, since a flow may be sent to another.
+    """
 
     takes_parts = True
 
@@ -31,7 +34,7 @@ class MapGpu(Operator):
         batching: Batching | None = None,
         schedule: Schedule | None = None,
         devices: Iterable[str] | str | None = None,
-        pool: Pool | None = None,
+        pool: ProcessorPool | None = None,
     ) -> None:
         self._kernel = as_kernel(kernel)
         self.name = f"map_gpu({name_of(self._kernel)})"
@@ -54,45 +57,46 @@ class MapGpu(Operator):
             if self._pool is not None:
                 if not (nodes := self._pool._processors(self._kernel)):
                     raise DeviceError(f"the pool of {self.name} has no nodes")
-                for cpu in processors if self._devices is None else ():
-                    cpu.on_trial = cpu.memory == "cpu" and self._kernel.cpu is self._kernel.gpu
+                if self._devices is None and self._kernel.cpu is self._kernel.gpu:
+                    for processor in processors:
+                        processor.is_optional = processor.memory == "cpu"
                 processors += nodes
             names = [processor.name for processor in processors]
             if len(set(names)) < len(names):
                 raise ValueError(f"a processor is named twice in {', '.join(names)}")
             spare = self._pool is not None and self._devices is None
-            board = Board(
+            scheduler = Scheduler(
                 processors, self._batching, self._schedule, run.queue_bytes, spare_locals=spare
             )
         except BaseException:
             for processor in processors:
                 processor.close()
             raise
-        tally = Tally(self.name, names, self._notes())
-        run.reports(tally.report)
-        yield from Pipeline(self.name, run, board, tally).results(items)
+        stats = RunStats(self.name, names, self._notes())
+        run.reports(stats.report)
+        yield from Pipeline(self.name, run, scheduler, stats).results(items)
 
     def _local_processors(self) -> list[Processor]:
         kernel = self._kernel
         if self._devices is not None:
             return [local_processor(kernel, device) for device in self._devices]
-        if self._pool is not None and kernel.cpu is None and _lack_of_gpu():
+        if self._pool is not None and kernel.cpu is None and _why_no_gpu():
             return []
         first = local_processor(kernel)
         if first.memory == "cpu" or kernel.cpu is None:
             return [first]
         cpu = local_processor(kernel, "cpu")
-        cpu.on_trial = kernel.cpu is kernel.gpu
+        cpu.is_optional = kernel.cpu is kernel.gpu
         return [first, cpu]
 
     def _notes(self) -> Sequence[str]:
         wanted = self._devices is None or "auto" in self._devices
-        if wanted and self._pool is None and self._kernel.gpu and (lack := _lack_of_gpu()):
+        if wanted and self._pool is None and self._kernel.gpu and (lack := _why_no_gpu()):
             return [f"the CPU function ran, as {lack}"]
         return []
 
 
-def _lack_of_gpu() -> str | None:
+def _why_no_gpu() -> str | None:
     found = cuda.probe()
     return found.cause if isinstance(found, DeviceError) else None
 

@@ -1,4 +1,4 @@
-"""What the schedulers give batches to: CPU workers, a GPU, or a node of a pool."""
+"""The interface of a processor, which runs batches: the CPU's cores, a GPU, or a node of a pool."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from gds_store.flow.kernel import Kernel
 from gds_store.flow.offload.batch import REMOTE, Batch
 from gds_store.memory.allocators import Array
 
-__all__ = ["REMOTE", "Batch", "Outcome", "Pool", "Processor", "ProcessorLost", "Timings"]
+__all__ = ["REMOTE", "Batch", "Outcome", "Processor", "ProcessorLost", "ProcessorPool", "Timings"]
 
 
 class ProcessorLost(DeviceError):
-    """The processor is gone, through no fault of the batch. The others take over its work."""
+    """The error for a processor that is gone, through no fault of the batch."""
 
 
 class Timings(NamedTuple):
-    """What one batch took. The network counts as copying, and a wait for a turn as nothing."""
+    """The times that one batch took. The network counts as copying, and queueing as nothing."""
 
     reading_seconds: float = 0.0
     copying_seconds: float = 0.0
@@ -27,7 +27,7 @@ class Timings(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What a kernel made of a batch.
+    """A kernel's results for a batch, and their timings.
 
     Attributes:
         results: A contiguous NumPy or CuPy array with a row for each item, or a tuple of them. They
@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
 
 
 class Processor(ABC):
-    """Runs one kernel on batches, for one run of a flow.
+    """A device or node that runs one kernel on batches, for one run of a flow.
 
     A remote one sends its node a portable batch's parts, or else the arrays. The node keeps a
     processor from `local.local_processor(kernel)`, and answers with the outcome of its `run`.
@@ -49,13 +49,13 @@ class Processor(ABC):
             `Part`s for as long as it has the same name.
         memory: Where it holds batches: "cpu", "cuda:N" or `REMOTE`.
         depth: How many batches it wants in flight, so that transfers overlap its work.
-        on_trial: Nobody said that the kernel runs here. If it fails, the others take over.
+        is_optional: Nobody said that the kernel runs here. If it fails, the others take over.
     """
 
     name: str
     memory: str = REMOTE
     depth: int = 3
-    on_trial = False
+    is_optional = False
 
     @abstractmethod
     def run(self, batch: Batch) -> Outcome:
@@ -71,7 +71,7 @@ class Processor(ABC):
                 batch may first be run again, to find the item at fault.
         """
 
-    def recruits(self) -> Sequence[Processor]:
+    def new_peers(self) -> Sequence[Processor]:
         """Others of its kind that have become available. Each is named once, by any of them."""
         return ()
 
@@ -79,8 +79,8 @@ class Processor(ABC):
         """Free what it holds. No `run` is in progress. It may be called again."""
 
 
-class Pool(Protocol):
-    """What `map_gpu` needs of its `pool`."""
+class ProcessorPool(Protocol):
+    """A source of remote processors, such as an `AcceleratorPool`."""
 
     def _processors(self, kernel: Kernel) -> Sequence[Processor]:
         """New processors for one run, which closes them."""

@@ -1,4 +1,4 @@
-"""Making directories, and making changes to them last."""
+"""Directories: creating them, and syncing them so that their entries are durable."""
 
 from __future__ import annotations
 

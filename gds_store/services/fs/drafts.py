@@ -1,4 +1,4 @@
-"""Files that nobody sees until they are whole, and that `kill -9` does not leave lying about.
+"""Drafts: temporary files that appear only when whole, and that `kill -9` does not leave behind.
 
 A draft has no name where the file system allows that, and the kernel frees it with its process.
 When it needs one, it lives in a hidden folder and holds a lock. Each writer that uses the folder

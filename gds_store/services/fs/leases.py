@@ -1,4 +1,4 @@
-"""What the kernel tells of the other programs that write to a file."""
+"""File leases, by which the kernel tells whether another program has a file open for writing."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Whether bytes that are not cached were wanted before, and how they get into the page cache."""
+"""The page cache: marks on the bytes that were read past it, and ways to load bytes into it."""
 
 from __future__ import annotations
 

@@ -25,6 +25,8 @@ _DEAD_ENDS = (errno.ELOOP, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EACCES)
 
 
 class FsService(Service):
+    """The files below one local directory."""
+
     _reader = FileReader
 
     def __init__(self, root: str) -> None:

@@ -1,4 +1,4 @@
-"""The calls on a descriptor that `os` lacks, or gets wrong for us."""
+"""The system calls on a descriptor that `os` lacks, or gets wrong for us."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ class Descriptor:
 
     def __del__(self) -> None:
         with suppress(OSError):  # It is freed even so.
+            # As in `__init__`: no bytecode runs between taking the number and closing it.
             list(map(os.close, map(list.pop, [self._held] * len(self._held))))
 
     close = __del__
@@ -47,7 +48,7 @@ class Descriptor:
 
 def flush(fd: int) -> None:
     """Raise now the write errors that NFS and FUSE keep until a descriptor is closed."""
-    list(map(os.close, map(os.dup, [fd])))
+    list(map(os.close, map(os.dup, [fd])))  # With `map`, Ctrl-C cannot come between the two.
 
 
 def sync(fd: int) -> None:

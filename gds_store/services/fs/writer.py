@@ -1,4 +1,4 @@
-"""Writes to local files: whole, by way of a draft, or appended in place."""
+"""The writers of local files: one that replaces a file whole, and one that appends in place."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _LARGE_BYTES = 4 << 20
 
 
 class FileWriter(Writer):
+    """A writer that fills a draft, and renames it into place at the commit."""
+
     def __init__(self, path: str, *, if_not_exists: bool, durable: bool) -> None:
         self._path = path
         self._replace = not if_not_exists
@@ -98,6 +100,8 @@ class FileWriter(Writer):
 
 
 class FileAppender(Writer):
+    """A writer that appends to a file in place."""
+
     note = "buffered I/O, as it appends"
 
     def __init__(self, path: str) -> None:

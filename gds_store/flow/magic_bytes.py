@@ -1,4 +1,4 @@
-"""What a file's suffix promises of its first bytes."""
+"""The magic bytes with which a file of each suffix begins."""
 
 from __future__ import annotations
 

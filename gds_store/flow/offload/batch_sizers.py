@@ -1,4 +1,4 @@
-"""The batching policies at work: how many items the next batch gets, and how long it waits."""
+"""The batch sizers of `gs.batching`: how many items a batch gets, and how long it waits."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ MAX_ITEMS = 1 << 15
 _BATCHES_PER_QUEUE = 8
 # About what a batch costs outside its processor.
 _DISPATCH_SECONDS = 1e-4
-_KEEP = 0.7
+_DECAY = 0.7
 _AIM = 0.9  # of the latency target
 _AS_GOOD, _AS_GOOD_ON_CPU = 0.97, 0.9
 # A batch that takes less is mostly overhead, so the climb skips a rung.
@@ -24,8 +24,8 @@ _SHORT_SECONDS = 2.5e-3
 _TRIAL_COST, _TRIAL_EVERY, _TRIAL_AT_LAST = 0.01, 32, 256
 
 
-class Sizer:
-    """A size that never changes.
+class BatchSizer:
+    """A batch size that never changes.
 
     Attributes:
         seconds: How long after its first item a batch goes, full or not. None is for ever.
@@ -47,8 +47,8 @@ class Sizer:
         return int(max(1, min(self._items, nbytes // max(item_bytes, 1))))
 
 
-class Tuner(Sizer):
-    """`Adaptive`. Sizes are rungs, powers of two in bytes, up to a ceiling that latency sets.
+class AdaptiveSizer(BatchSizer):
+    """The sizer of `Adaptive`. Its sizes are rungs: powers of two, up to a ceiling set by latency.
 
     With a GPU it climbs to the ceiling once, as that may be the slower on every rung but the last.
     Then it keeps to the rung with the best rate, and now and then tries the one above or below.
@@ -131,14 +131,14 @@ class Tuner(Sizer):
         self._ceiling = min(self._ceiling, self._nbytes)
 
 
-def sizer(batching: Batching, queue_bytes: int) -> Sizer:
+def sizer(batching: Batching, queue_bytes: int) -> BatchSizer:
     if isinstance(batching, Adaptive):
-        return Tuner(batching.latency_seconds, queue_bytes // _BATCHES_PER_QUEUE)
+        return AdaptiveSizer(batching.latency_seconds, queue_bytes // _BATCHES_PER_QUEUE)
     if isinstance(batching, Timed):
-        return Sizer(batching.items, None, batching.seconds)
+        return BatchSizer(batching.items, None, batching.seconds)
     if isinstance(batching, Fixed):
-        return Sizer(batching.items, batching.nbytes, None)
-    return Sizer(1, None, None)
+        return BatchSizer(batching.items, batching.nbytes, None)
+    return BatchSizer(1, None, None)
 
 
 def _rung(nbytes: int) -> int:
@@ -146,4 +146,4 @@ def _rung(nbytes: int) -> int:
 
 
 def _blend(old: float, new: float) -> float:
-    return old * _KEEP + new * (1 - _KEEP)
+    return old * _DECAY + new * (1 - _DECAY)

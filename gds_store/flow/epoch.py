@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from gds_store.flow.contract import Operator
+from gds_store.flow.executor import Executor
 from gds_store.flow.operators import Batch, Shard, Skip, counted, divided, skipping
-from gds_store.flow.running import Running
 from gds_store.flow.sources.feed import Feed, Source
 
 Even = Literal["repeat", "drop"] | None
@@ -33,7 +33,7 @@ class Consumer(NamedTuple):
 
 @dataclass
 class Position:
-    """How far a consumer has come in an epoch.
+    """A consumer's position in an epoch.
 
     Attributes:
         items: How many it has given.
@@ -44,7 +44,7 @@ class Position:
     fingerprint: str | None = None
 
 
-class Division(NamedTuple):
+class EpochPlan(NamedTuple):
     """A flow in the order of one epoch, and the rule by which the ranks get equally many items."""
 
     source: Source
@@ -93,7 +93,8 @@ class Division(NamedTuple):
 
         A share that is too short goes on as if the flow began again after its end.
         """
-        (index, count), lap, lap_start, empty_laps = consumer.share, 0, 0, 0
+        index, count = consumer.share
+        lap = lap_start = empty_laps = 0
         while True:
             with closing(self.source.open()) as feed:
                 if self._expect_quotas(feed) and count > 1:
@@ -106,8 +107,9 @@ class Division(NamedTuple):
                     return
                 shift = lap * (self._before_division(total) or 1)
                 share = divided(self.operators, (index - shift) % count, count)
-                steps = skipping(share, skipped := position.items - lap_start)
-                run = Running(_opened(self.source, feed), steps, "the loop", False, None)
+                skipped = position.items - lap_start
+                steps = skipping(share, skipped)
+                run = Executor(_opened(self.source, feed), steps, "the loop", False, None)
                 with closing(run.values()) as items:
                     for item in items:
                         position.items += 1
@@ -123,11 +125,10 @@ class Division(NamedTuple):
                 self._check_lack(consumer, length, wanted)
             empty_laps = 0 if length else empty_laps + 1
             if self.even != "repeat" or empty_laps > count:
+                fix = "" if self.even == "repeat" else '. Give fewer steps, or even="repeat".'
                 raise ValueError(
                     f"rank {consumer.rank} has too few items for steps={self.steps}: its worker "
-                    f"{consumer.worker} has {position.items} of {wanted}"
-                    + (self.even != "repeat")
-                    * '. Give fewer steps, or even="repeat".'
+                    f"{consumer.worker} has {position.items} of {wanted}{fix}"
                 )
             lap, lap_start = lap + 1, lap_start + length
 
@@ -154,7 +155,7 @@ class Division(NamedTuple):
             return counted(share, total) or 0
         with closing(self.source.open()) as feed:
             self._expect_quotas(feed)
-            run = Running(_opened(self.source, feed), share, "the loop", False, None)
+            run = Executor(_opened(self.source, feed), share, "the loop", False, None)
             return run.drain(lambda items, _: sum(1 for _ in items))
 
     def _before_division(self, total: int | None) -> int | None:

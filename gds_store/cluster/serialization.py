@@ -1,4 +1,4 @@
-"""What passes between a client and a node: values, errors and batches, as arrays of bytes.
+"""The messages between a client and a node: values, errors and batches, as arrays of bytes.
 
 Dask counts, spills and sends such arrays without a copy, and never logs what they hold.
 """
@@ -17,7 +17,7 @@ import numpy as np
 
 from gds_store.flow.contract import Part
 from gds_store.flow.offload.batch import STORAGE, Batch, Column, empty
-from gds_store.flow.offload.keyed import keyed, keys_of
+from gds_store.flow.offload.mappings import keyed, keys_of
 from gds_store.memory import host
 from gds_store.memory.allocators import NUMPY, Array, brought
 from gds_store.memory.borrow import is_instance
@@ -26,12 +26,12 @@ from gds_store.services.contract import Service
 Frames: TypeAlias = tuple[host.Bytes, ...]
 
 
-class Forgotten(Exception):
-    """The node does not know the kernel or the ticket that a request names."""
+class StaleRequest(Exception):
+    """The error for a request that names a kernel or a token which the node does not know."""
 
 
 class Unreadable(Exception):
-    """A node could not read a part for itself, for the reason given."""
+    """The error for a stored array that a node could not read for itself."""
 
 
 class RemoteTraceback(Exception):
@@ -39,13 +39,20 @@ class RemoteTraceback(Exception):
 
 
 def pack(value: object) -> Frames:
-    """Its arrays must be contiguous, and arrive as NumPy's. Large ones are not copied here."""
+    """Serialize a value. Its arrays must be contiguous, and arrive as NumPy's.
+
+    Large ones are not copied here.
+    """
     large: list[Any] = []
 
-    def is_small(buffer: pickle.PickleBuffer) -> bool | None:
-        return buffer.raw().nbytes < host.SMALL_BYTES or large.append(buffer)  # type: ignore[func-returns-value]
+    def stays_inline(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < host.SMALL_BYTES:
+            return True
+        large.append(buffer)
+        return False
 
-    _Packer(head := io.BytesIO(), 5, buffer_callback=is_small).dump(value)
+    head = io.BytesIO()
+    _Packer(head, 5, buffer_callback=stays_inline).dump(value)
     large.insert(0, head.getbuffer())
     return tuple(np.frombuffer(frame, np.uint8) for frame in large)
 
@@ -55,7 +62,10 @@ def unpack(frames: Frames) -> Any:
 
 
 def answer(function: Callable[..., object], request: Frames) -> Frames:
-    """On a node. Dask would log the arguments of a task that raises, or end the worker for it."""
+    """Call a function on a node, and pack its result or its error.
+
+    Dask would log the arguments of a task that raises, or end the worker for it.
+    """
     try:
         return pack((function(*unpack(request)), None))
     except BaseException as error:
@@ -88,12 +98,13 @@ def arrays_of(batch: Batch) -> tuple[Array, ...]:
 
 def references_to(batch: Batch) -> bytes:
     """The paths and ranges from which a node is to read a portable batch."""
-    _PartPickler(pickled := io.BytesIO()).dump([(c.values, c.layout) for c in batch.columns])
+    pickled = io.BytesIO()
+    _PartPickler(pickled).dump([(c.values, c.layout) for c in batch.columns])
     return pickled.getvalue()
 
 
 def batch_of(sent: Sequence[Array] | bytes, service_of: Callable[[bytes], Service]) -> Batch:
-    """On a node. `service_of` unpickles a service, or finds it from an earlier batch."""
+    """The batch that a node was sent. `service_of` unpickles a service, or finds an earlier one."""
     if not isinstance(sent, bytes):
         return Batch(Batch.of(*sent).columns, keys=keys_of(sent))
 
@@ -104,10 +115,12 @@ def batch_of(sent: Sequence[Array] | bytes, service_of: Callable[[bytes], Servic
         columns = Unpickler(io.BytesIO(sent)).load()
     except Exception as error:  # A layer's module, say, may be missing here.
         raise Unreadable(f"{type(error).__name__}: {error}") from error
-    return Batch([Column([*map(_FarPart, parts)], form, STORAGE) for parts, form in columns])
+    return Batch([Column([*map(_RemotePart, parts)], form, STORAGE) for parts, form in columns])
 
 
 class _Packer(pickle.Pickler):
+    """A pickler that hands over the bytes of arrays as buffers."""
+
     def reducer_override(self, value: Any) -> Any:
         if is_instance(value, "cupy", "ndarray"):
             value = brought(NUMPY, value)
@@ -134,7 +147,7 @@ def _stacked(column: Column) -> Array:
 
 
 class _PartPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Sets services apart, so that a node keeps each one's connections and cache."""
+    """A pickler that sets services apart, so that a node keeps each one's connections and cache."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -152,8 +165,8 @@ class _PartPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-class _FarPart(Part):
-    """Tells a failure to read from a failure of the kernel."""
+class _RemotePart(Part):
+    """A stored array on a node. It raises `Unreadable`, which no kernel's error is taken for."""
 
     def __init__(self, part: Part) -> None:
         self.layout, self.label, self.portable = part.layout, part.label, part.portable

@@ -7,42 +7,44 @@ from typing import NoReturn, TypeVar
 
 from gds_store.errors import DeviceError, FlowError, StoreError
 from gds_store.flow.contract import Run
+from gds_store.flow.offload.jobs import Job
 from gds_store.flow.offload.processor import Processor, ProcessorLost
-from gds_store.flow.offload.stations import Job
-from gds_store.flow.stage import blame
+from gds_store.flow.stage import item_error
 from gds_store.runtime import workers
 
 E = TypeVar("E", bound=BaseException)
 
 
-def raise_for(name: str, run: Run, job: Job, processor: Processor, error: Exception) -> NoReturn:
-    """A processor failed on a job. Halves of it are run, to name as few items as can be."""
-    if is_the_sources(job, error):
+def raise_kernel_error(
+    name: str, run: Run, job: Job, processor: Processor, error: Exception
+) -> NoReturn:
+    """Raise the error for a failed job. Its halves are run again, to find the items at fault."""
+    if is_source_error(job, error):
         raise error  # as it would be without this operator
     # After a fault of CUDA's, every later call fails too.
     while len(job.batch) > 1 and not isinstance(error, DeviceError):
-        failing = (half for half in job.halves() if _fails_alike(half, processor, error))
+        failing = (half for half in job.halves() if _fails_the_same_way(half, processor, error))
         if not (half := next(failing, None)):
             break
         job = half
-    raise blame(name, _sources(run, job), error) from error
+    raise item_error(name, _sources(run, job), error) from error
 
 
-def is_the_sources(job: Job, error: Exception) -> bool:
+def is_source_error(job: Job, error: Exception) -> bool:
     return job.batch.in_storage and isinstance(error, StoreError) and error.path is not None
 
 
-def stranded(name: str, run: Run, job: Job, last: Exception) -> FlowError:
-    """For a job that no processor is left to run."""
+def no_processor_error(name: str, run: Run, job: Job, last: Exception) -> FlowError:
+    """The error for a job that no processor is left to run."""
     if isinstance(last, ProcessorLost):
         error = FlowError(f"{name} has no processor left for {_sources(run, job)}: {last}")
     else:
-        error = blame(name, _sources(run, job), last)
+        error = item_error(name, _sources(run, job), last)
     error.__cause__ = last
     return error
 
 
-def unburdened(error: E) -> E:
+def without_locals(error: E) -> E:
     """The error, with its traceback, but no longer holding the batch's buffers alive."""
     link: BaseException | None = error
     seen = set()
@@ -53,7 +55,7 @@ def unburdened(error: E) -> E:
     return error
 
 
-def _fails_alike(job: Job, processor: Processor, error: Exception) -> bool:
+def _fails_the_same_way(job: Job, processor: Processor, error: Exception) -> bool:
     workers.check_cancelled()
     try:
         processor.run(job.batch)
@@ -63,5 +65,5 @@ def _fails_alike(job: Job, processor: Processor, error: Exception) -> bool:
 
 
 def _sources(run: Run, job: Job) -> str:
-    first, last = (run.source_of(job.ticket.numbers[job.positions[end]]) for end in (0, -1))
+    first, last = (run.source_of(job.pending.numbers[job.positions[end]]) for end in (0, -1))
     return first if first == last else f"a batch of {len(job.batch)}, from {first} to {last},"

@@ -14,8 +14,8 @@ import dask.bag
 from gds_store import system
 from gds_store.errors import Changed
 from gds_store.flow.contract import Operator
+from gds_store.flow.executor import Executor
 from gds_store.flow.operators import Shard, Skip, divided
-from gds_store.flow.running import Running
 from gds_store.flow.sources.feed import Source
 from gds_store.flow.sources.iterables import Opener
 from gds_store.formats.arrays.dask_arrays import Sealed, as_chunk
@@ -53,7 +53,7 @@ def _version(flow: _Flow) -> object:
 
 
 class _Share:
-    """Its items are drawn one by one by the tasks that Dask fuses with it."""
+    """One partition's shard of a flow. The tasks that Dask fuses with it draw its items."""
 
     def __init__(self, index: int, count: int, flow: _Flow, version: object) -> None:
         self._share, self._flow, self._version = (index, count), flow, version
@@ -69,7 +69,7 @@ class _Share:
             raise Changed("partitions found different sources", fix=fix, operation=source.name)
 
         steps = divided(steps, *self._share)
-        run = Running(source._replace(open=open_same), steps, "to_dask", False, None)
+        run = Executor(source._replace(open=open_same), steps, "to_dask", False, None)
         with closing(run.values()) as items:
             for item in items:
                 yield as_chunk(item) if "cupy" in sys.modules else item

@@ -1,4 +1,4 @@
-"""Adds up what `map_gpu` reports, in memory that does not grow with the flow."""
+"""The statistics that `map_gpu` reports, kept in memory that does not grow with the flow."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from gds_store.histogram import Histogram
 _ARRIVALS = (0.0, 0.25, 0.5, 0.75, 1.0)
 
 
-class Tally:
-    """Its `notes` are sentences, each kept once."""
+class RunStats:
+    """The counts, timings and latencies of one run."""
 
     def __init__(self, name: str, processors: Iterable[str], notes: Iterable[str]) -> None:
         self._name = name
@@ -22,15 +22,19 @@ class Tally:
         self._sizes: Counter[int] = Counter()
         self._latencies = Histogram()
         self._timings = Timings()
-        self.notes = dict.fromkeys(notes)
+        self._notes = dict.fromkeys(notes)
+
+    def note(self, sentence: str) -> None:
+        """Add a sentence to the report, unless it is there."""
+        self._notes[sentence] = None
 
     def add(
         self, processor: str, items: int, timings: Timings, longest: float, shortest: float
     ) -> None:
-        """A batch is done, whose first and last items waited for so long."""
+        """Count a finished batch, whose first and last items waited for so long."""
         self._items[processor] += items
         self._sizes[items] += 1
-        self._timings = Timings(*map(float.__add__, self._timings, map(float, timings)))
+        self._timings = Timings(*(a + b for a, b in zip(self._timings, timings, strict=True)))
         for fraction in _ARRIVALS:
             self._latencies.add(longest + fraction * (shortest - longest), items)
 
@@ -44,7 +48,7 @@ class Tally:
             shares={name: count / items for name, count in self._items.items() if items},
             latency_p50_seconds=self._latency(0.5),
             latency_p99_seconds=self._latency(0.99),
-            note="; ".join(self.notes),
+            note="; ".join(self._notes),
         )
 
     def _latency(self, quantile: float) -> float | None:

@@ -9,24 +9,26 @@ from gds_store.flow.offload.processor import Timings
 # Until a copy has been seen: about what PCIe gives from pageable memory.
 _GUESSED_SECONDS_PER_BYTE = 1e-10
 # Batches must differ in size by this fraction to tell a launch's cost from the work's.
-_TELLING_SPREAD = 0.2
+_MIN_SPREAD = 0.2
 
 
 class Load(NamedTuple):
-    """A batch, as one processor would meet it."""
+    """The size of a batch, and how much must be copied for one processor to run it."""
 
     nbytes: int
     moved_bytes: int
 
 
-class Model(Protocol):
+class CostModel(Protocol):
+    """An estimate of a processor's time for a load."""
+
     def seconds(self, load: Load) -> float: ...
 
     def learn(self, load: Load, seconds: float, timings: Timings, keep: float) -> None:
         """Take in a batch that occupied it for `seconds`, and `keep` a fraction of the past."""
 
 
-class Rate:
+class RateModel:
     """A moving average of bytes a second, in which each batch counts by its size."""
 
     def __init__(self) -> None:
@@ -40,8 +42,8 @@ class Rate:
         self._seconds = self._seconds * keep + seconds
 
 
-class Stages:
-    """A launch, work for each byte and a copy for each byte moved, less what overlaps of them."""
+class LinearModel:
+    """A fit of launch time, time per byte and time per byte copied, less their overlap."""
 
     def __init__(self) -> None:
         self.launch_seconds = 0.0
@@ -63,7 +65,7 @@ class Stages:
         means = (total / self._sums[0] for total in self._sums[1:])
         size, work, square, product, moved, copying, seconds, staged = means
 
-        if (variance := square - size * size) > (_TELLING_SPREAD * size) ** 2:
+        if (variance := square - size * size) > (_MIN_SPREAD * size) ** 2:
             self.launch_seconds = work - size * (product - size * work) / variance
         self.launch_seconds = min(max(self.launch_seconds, 0.0), work)
         self.seconds_per_byte = (work - self.launch_seconds) / size

@@ -1,4 +1,4 @@
-"""Which items can share a batch, and how a batch's results become items again."""
+"""The type of a batch's items: which items can be stacked, and how results become items again."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from gds_store.flow.contract import Part
 from gds_store.flow.offload.batch import STORAGE, Batch, Column, each, plain
-from gds_store.flow.offload.keyed import flattened, keys_of
+from gds_store.flow.offload.mappings import flattened, keys_of
 from gds_store.memory import allocators
 from gds_store.memory.allocators import Array, brought
 from gds_store.memory.arrays import Layout, device_of, framework_of, layout_of
@@ -20,7 +20,7 @@ _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.comple
 
 
 def key_of(value: Any) -> object:
-    """It is equal for items that can be stacked. This runs for every item."""
+    """A key that is equal for items that can be stacked. This runs for every item."""
     kind = type(value)
     if kind is _ARRAY:
         return value.shape, value.dtype
@@ -41,7 +41,8 @@ def key_of(value: Any) -> object:
     if isinstance(value, int | float | complex):
         return kind
     if isinstance(value, Mapping):
-        names, masked, categories, _ = (members := flattened(value)).keys  # type: ignore[attr-defined]
+        members = flattened(value)
+        names, masked, categories, _ = members.keys  # type: ignore[attr-defined]
         return names, masked, [*map(id, (categories or {}).values())], key_of(members)
     try:
         return kind, layout_of(value), device_of(value)
@@ -52,8 +53,10 @@ def key_of(value: Any) -> object:
         raise TypeError(cause) from None
 
 
-class Form:
-    """What all the items of a batch are like. Make it on the thread whose streams are meant.
+class ItemSpec:
+    """The structure, dtypes, shapes and device that all the items of a batch have.
+
+    Make it on the thread whose streams are meant.
 
     Args:
         device: Where arrays are to come back, in `framework`. None is wherever the item is.
@@ -97,15 +100,15 @@ class Form:
         ]
         return Batch(columns, self._home, self._keys)
 
-    def bring_home(self, results: Any) -> Any:
+    def to_destination(self, results: Any) -> Any:
         """A processor's results, in the memory and the framework that they are wanted in."""
-        return each(results, self._bring_home)
+        return each(results, self._to_destination)
 
-    def _bring_home(self, result: Array) -> Array:
+    def _to_destination(self, result: Array) -> Array:
         return brought(allocators.NUMPY if self._is_numbers(result) else self._allocator, result)
 
     def items(self, results: Any) -> Iterable[Any]:
-        """One for each row of the results that `bring_home` gave."""
+        """One for each row of the results that `to_destination` gave."""
         if isinstance(results, tuple):
             rows = zip(*map(self.items, results), strict=True)
             return map(keys.mapping, rows) if (keys := keys_of(results)) else rows

@@ -1,4 +1,4 @@
-"""What a scheduler knows of the work and of each processor. The time is always passed in."""
+"""The scheduler's records of batches, jobs and workers. The time is always passed in."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from gds_store.flow.offload.batch import Batch
-from gds_store.flow.offload.costs import Load, Model
+from gds_store.flow.offload.cost_models import CostModel, Load
 from gds_store.flow.offload.processor import Processor, Timings
 
 # The weight of the past in a model, at each batch and after a time without any.
-_KEEP, _KEEP_OF_STALE = 0.75, 0.1
+_DECAY, _STALE_DECAY = 0.75, 0.1
 # A processor that gets no work is tried again at this many times what the trial will take.
 _STALE_AFTER = 50
 _MUCH_LARGER = 4
@@ -22,20 +22,20 @@ _TICK_SECONDS = 1e-9
 _ITEM_OVERHEAD_BYTES = 128
 
 
-class Ticket:
-    """Consecutive items, from when they become a batch until their results are taken.
+class PendingBatch:
+    """A batch of consecutive items, from its making until its results are taken.
 
     Attributes:
         numbers: Those of the source's items.
-        form: Whatever is needed to make items of the results.
+        spec: Whatever is needed to make items of the results.
         pieces: For each job that has ended, the positions of its items, and their results.
         seconds: How long they took, without waiting for a turn.
     """
 
     def __init__(
-        self, batch: Batch, numbers: Sequence[int], form: Any, opened: float, sealed: float
+        self, batch: Batch, numbers: Sequence[int], spec: Any, opened: float, sealed: float
     ) -> None:
-        self.numbers, self.form = numbers, form
+        self.numbers, self.spec = numbers, spec
         self.opened, self.sealed = opened, sealed
         self.nbytes = work_bytes(batch)
         self.held_bytes = batch.nbytes + _ITEM_OVERHEAD_BYTES * len(batch)
@@ -47,29 +47,29 @@ class Ticket:
 
 
 class Job:
-    """Items of a ticket that go to a processor together. Usually it is all of them.
+    """The items of a pending batch that go to a processor together. Usually it is all of them.
 
     Attributes:
-        owner: The station that should have it.
-        barred: Those that must not.
+        owner: The worker that should have it.
+        excluded: Those that must not.
         trial: It was given out to measure its processor.
-        overtaken: It still runs, but only to be timed. Another job has its items.
-        alone_on: The station that it last started on, if that had a single slot.
+        superseded: It still runs, but only to be timed. Another job has its items.
+        alone_on: The worker that it last started on, if that had a single slot.
     """
 
     def __init__(
         self,
-        ticket: Ticket,
+        pending: PendingBatch,
         positions: Sequence[int],
         batch: Batch,
-        owner: Station | None = None,
-        barred: frozenset[Station] = frozenset(),
+        owner: Worker | None = None,
+        excluded: frozenset[Worker] = frozenset(),
     ) -> None:
-        self.ticket, self.positions, self.batch = ticket, positions, batch
-        self.owner, self.barred = owner, barred
-        self.trial = self.overtaken = False
+        self.pending, self.positions, self.batch = pending, positions, batch
+        self.owner, self.excluded = owner, excluded
+        self.trial = self.superseded = False
         self.started = 0.0
-        self.alone_on: Station | None = None
+        self.alone_on: Worker | None = None
         self._loads: dict[str, Load] = {}
 
     def load(self, memory: str) -> Load:
@@ -77,16 +77,16 @@ class Job:
             self._loads[memory] = Load(work_bytes(self.batch), self.batch.moved_bytes(memory))
         return self._loads[memory]
 
-    def part(self, indices: Sequence[int], owner: Station | None) -> Job:
+    def part(self, indices: Sequence[int], owner: Worker | None) -> Job:
         positions = [self.positions[index] for index in indices]
-        return Job(self.ticket, positions, self.batch.take(indices), owner, self.barred)
+        return Job(self.pending, positions, self.batch.take(indices), owner, self.excluded)
 
     def halves(self) -> list[Job]:
         every, middle = range(len(self.batch)), len(self.batch) // 2
         return [self.part(half, self.owner) for half in (every[:middle], every[middle:])]
 
 
-class Station:
+class Worker:
     """A processor, its jobs in flight, and what it has shown of its speed.
 
     The time of jobs that are in flight together is shared among them equally. So the sum is the
@@ -99,7 +99,7 @@ class Station:
         samples: How many jobs it has finished.
     """
 
-    def __init__(self, processor: Processor, model: Model) -> None:
+    def __init__(self, processor: Processor, model: CostModel) -> None:
         self.processor = processor
         self.name, self.memory = processor.name, processor.memory
         self.depth = self.slots = processor.depth
@@ -154,7 +154,7 @@ class Station:
 
     def learn(self, job: Job, seconds: float, timings: Timings) -> None:
         load = job.load(self.memory)
-        keep = 0.0 if self.samples < 2 else _KEEP_OF_STALE if job.trial else _KEEP
+        keep = 0.0 if self.samples < 2 else _STALE_DECAY if job.trial else _DECAY
         self._model.learn(load, seconds, timings, keep)
         if job.trial and self.samples > 1 and load.nbytes >= _MUCH_LARGER * self._last_bytes:
             self._scales = 2 * seconds / self._last_seconds > load.nbytes / self._last_bytes

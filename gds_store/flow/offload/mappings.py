@@ -9,7 +9,7 @@ from gds_store.formats.tables.table import Table, as_table, carried
 
 
 class Keys(NamedTuple):
-    """What a mapping is, apart from its arrays. After those of the `names` come the masks.
+    """The keys of a mapping, and a table's metadata. The masks follow the arrays of the `names`.
 
     Attributes:
         categories: None unless it is a `Table`.
@@ -30,13 +30,16 @@ class Keys(NamedTuple):
 
 
 class Keyed(tuple[Any, ...]):
+    """The arrays of a mapping, as a tuple that remembers their `Keys`."""
+
     keys: Keys
 
 
 def keyed(keys: Keys | None, members: Iterable[Any]) -> tuple[Any, ...]:
     if keys is None:
         return tuple(members)
-    (result := Keyed(members)).keys = keys
+    result = Keyed(members)
+    result.keys = keys
     return result
 
 
@@ -45,14 +48,18 @@ def keys_of(value: object) -> Keys | None:
 
 
 def flattened(value: Mapping[Any, Any]) -> tuple[Any, ...]:
-    if not isinstance(value := as_table(value), Table):
+    value = as_table(value)
+    if not isinstance(value, Table):
         return keyed(Keys(tuple(value)), value.values())
     keys = Keys(tuple(value), tuple(value.valid), value.categories, value.types)
     return keyed(keys, (*value.values(), *value.valid.values()))
 
 
 def call(function: Any, keys: Keys | None, arguments: list[Any]) -> Any:
-    """A column of a table that it returns as it is keeps its mask, its categories and its type."""
+    """Call a kernel's function, with one mapping if there are `keys`.
+
+    A column of a table that it returns as it is keeps its mask, its categories and its type.
+    """
     given = keys and keys.mapping(arguments)
     result = function(*arguments) if given is None else function(given)
     if not isinstance(result, Mapping):

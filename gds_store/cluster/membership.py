@@ -1,4 +1,4 @@
-"""The workers that can serve a pool, and waits for Dask that end when one of them is lost."""
+"""A pool's membership: the workers that can serve it, and waits that end when one is lost."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ from gds_store.services.secrets import redact
 
 T = TypeVar("T")
 
-_BEAT_SECONDS = 0.5
+_REFRESH_SECONDS = 0.5
 _POLL_SECONDS = 0.05
 # How long a node is given to free its memory. One that hangs does so when it wakes.
-_FAREWELL_SECONDS = 5.0
+_CLEANUP_SECONDS = 5.0
 
 
-class Lost(Exception):
-    """A node is gone or silent. Whether it got the request is not known."""
+class NodeLost(Exception):
+    """The error for a node that is gone or silent. Whether it got the request is not known."""
 
 
 @dataclass(eq=False)
@@ -62,8 +62,8 @@ class Node:
         return f"the node {self.name} is lost, as {self.absence or 'it has yet to answer'}"
 
 
-class Roster:
-    """Follows the scheduler's list of workers. It is thread-safe.
+class Membership:
+    """A thread-safe list of a pool's nodes, which follows the scheduler's list of workers.
 
     Attributes:
         client: Its own, which sends arrays straight to the workers whatever the user's does.
@@ -145,7 +145,7 @@ class Roster:
         return asyncio.run_coroutine_threadsafe(run(), self.client.loop.asyncio_loop)
 
     def finish(self, call: Future[T], node: Node) -> T:
-        """Wait for a call to a node. Its own errors come as values, so any other means `Lost`."""
+        """Wait for a call to a node. Its own errors come as values, so any other is a loss."""
         try:
             while True:
                 try:
@@ -156,7 +156,7 @@ class Roster:
                 check_cancelled()
                 self.check()
                 if node.is_lost:
-                    raise Lost(str(node))
+                    raise NodeLost(str(node))
         finally:
             call.cancel()
 
@@ -176,13 +176,13 @@ class Roster:
         run = partial(self.client.run, remote.free, self.identity, digest)
         return [self.start(partial(run, workers=[n.address])) for n in nodes if not n.is_lost]
 
-    def close(self, farewells: list[Future[Any]]) -> None:
+    def close(self, cleanups: list[Future[Any]]) -> None:
         self.is_closed = True
         self._wanted.set()
-        seconds = min(self.timeout_seconds, _FAREWELL_SECONDS)
+        seconds = min(self.timeout_seconds, _CLEANUP_SECONDS)
         with suppress(OSError, RuntimeError):  # The scheduler or the loop has gone first.
-            farewells += self.free(self.nodes, None)
-            concurrent.futures.wait(farewells, 0 if self._failure else seconds)
+            cleanups += self.free(self.nodes, None)
+            concurrent.futures.wait(cleanups, 0 if self._failure else seconds)
             self.client.close(seconds)
 
     def _no_scheduler(self, reason: str) -> DeviceError:
@@ -214,7 +214,7 @@ class Roster:
                 self._failure = str(error) or type(error).__name__
             self._asking = 0.0
             self._announce()
-            self._wanted.wait(_BEAT_SECONDS)
+            self._wanted.wait(_REFRESH_SECONDS)
 
     def _follow(self, workers: dict[str, dict[str, Any]]) -> None:
         now, known, members = monotonic(), {node.address: node for node in self.members}, []
@@ -245,9 +245,8 @@ class Roster:
         async def greet() -> None:
             arguments = remote.greet, self.identity, remote.release()
             try:
-                (node.device,) = (
-                    await self.client.run(*arguments, workers=[node.address])
-                ).values()
+                answers = await self.client.run(*arguments, workers=[node.address])
+                (node.device,) = answers.values()
             except Exception as error:
                 node.absence = node.absence or str(error)
             self._announce()

@@ -1,4 +1,4 @@
-"""One run of a flow: joins its stages, takes them down again, and reports."""
+"""The executor, which chains a flow's stages, runs them, closes them and reports."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -24,8 +24,8 @@ Items = Generator[Item, None, None]
 OnReport = Callable[[Report], object]
 
 
-class Running:
-    """Nothing happens until `drain` is called or `values` is drawn. It is used once."""
+class Executor:
+    """One run of a flow. Nothing happens until `drain` is called or `values` is drawn."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Running:
         self._consumer = consumer
         self._progress = progress
         self._on_report = on_report
-        self._closers: list[Callable[[], object]] = []  # Each bears repeating.
+        self._closers: list[Callable[[], object]] = []  # Each may be called twice.
         self._stages: list[Stage] = []
         self._meters: list[Meter] = []
 
@@ -99,7 +99,7 @@ class Running:
             return  # Nobody asked, or the source did not open.
         seconds = perf_counter() - self._started
         threads = [meter.thread for meter in meters]
-        overlapped = [False, *map(lambda a, b: a != b, threads, threads[1:]), False]
+        overlapped = [False, *(a != b for a, b in pairwise(threads)), False]
         held_up = delays([*(meter.seconds for meter in meters), seconds], overlapped)
 
         stages = [self._feed.report(self._source.name, meters[0].items, meters[0].seconds)]
@@ -128,7 +128,7 @@ def _share_of(feed: Feed, steps: tuple[Operator, ...]) -> tuple[slice, tuple[Ope
         elif step.even and feed.count is None:
             break
         else:
-            end = len(numbers) - len(numbers) % step.count * step.even
+            end = len(numbers) - len(numbers) % step.count if step.even else len(numbers)
             numbers = numbers[step.index : end : step.count]
         steps = steps[1:]
     return slice(numbers.start, None if feed.count is None else numbers.stop, numbers.step), steps
