@@ -35,6 +35,8 @@ RESULTS = {
     "flow.report": ["Report", "StageReport"],
     "cluster.cache": ["PoolCache"],
 }
+# Users' classes inherit from these modules what only code built on `gds_store.raw` calls.
+FOR_IMPLEMENTERS = {"gds_store.services.hooks", "gds_store.store.base"}
 SPECIAL = {"__call__", "__enter__", "__aenter__", "__getitem__", "__iter__", "__len__"}
 
 
@@ -60,7 +62,7 @@ def members(kind):
     """What our own classes define, in the order of the source. "Internal." marks the rest."""
     found = {}
     for base in reversed(kind.__mro__):
-        if base.__module__.startswith("gds_store"):
+        if base.__module__.startswith("gds_store") and base.__module__ not in FOR_IMPLEMENTERS:
             for name, value in vars(base).items():
                 if name in SPECIAL or not name.startswith("_"):
                     found[name] = getattr(kind, name, value)

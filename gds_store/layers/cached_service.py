@@ -14,6 +14,7 @@ from gds_store.cache.objects.read import CachedRead
 from gds_store.cache.objects.versions import Version
 from gds_store.layers.layer import Call, Layer, Layered
 from gds_store.runtime.workers import and_finally
+from gds_store.services import metadata
 from gds_store.services.contract import Reader, Service, Writer
 from gds_store.transfer.plans import Plan, Plans, Request
 
@@ -58,7 +59,8 @@ class CachedService(Layered):
         changes, checked = versions.changes, time.time()
         origin = self.inner.reader(key)
         try:
-            tag = origin.cache_tag()
+            found = origin.version(keep=True)
+            tag = found.tag if found.strong else None
             if tag is None and not versions.ttl_seconds:
                 return _UncachedReader(origin)
             version = Version(tag or os.urandom(16).hex(), origin.size, bool(tag), checked)
@@ -155,8 +157,8 @@ class _UncachedReader(Reader):
     def version_tag(self) -> str | None:
         return self._origin.version_tag()
 
-    def cache_tag(self) -> None:
-        return None
+    def version(self, keep: bool = False) -> metadata.Version:
+        return self._origin.version()._replace(strong=False)
 
     def verify(self) -> None:
         self._origin.verify()

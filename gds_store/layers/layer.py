@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from gds_store.memory.host import Bytes
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
+from gds_store.services.metadata import Version
 from gds_store.transfer.plans import Plan, Plans, Request, Tuning
 
 T = TypeVar("T")
@@ -172,8 +173,8 @@ class _Reader(Reader):
     def version_tag(self) -> str | None:
         return self._inner.version_tag()
 
-    def cache_tag(self) -> str | None:
-        return self._inner.cache_tag()
+    def version(self, keep: bool = False) -> Version:
+        return self._inner.version(keep)
 
     def catch_up(self) -> None:
         self._inner.catch_up()

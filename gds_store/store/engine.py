@@ -34,8 +34,9 @@ from gds_store.routes.choice import HOST, Choice, Facts, choose
 from gds_store.routes.router import Router
 from gds_store.runtime.workers import check_cancelled, for_each, io_depth
 from gds_store.services import urls
-from gds_store.services.contract import Entry, Metadata, Outdated, Reader, Service
+from gds_store.services.contract import Entry, Metadata, Reader, Service
 from gds_store.services.fs.reader import SMALL_BYTES, SMALL_HOW
+from gds_store.services.hooks import Outdated
 from gds_store.store.pending import PendingWrites
 from gds_store.transfer.plans import Tuning
 

@@ -15,6 +15,8 @@ from gds_store.ranges import Ranges
 Around: TypeAlias = Callable[[int, Callable[[], None]], None]
 
 PIECE_BYTES = 4 << 20
+# A range this long is worth a request of its own.
+LONG_BYTES = 512 << 10
 
 
 class Tuning(NamedTuple):

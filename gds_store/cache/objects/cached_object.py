@@ -17,7 +17,8 @@ from gds_store.cache.tiers.memory import Key, lock
 from gds_store.cache.tiers.pages import BLOCK_BYTES
 from gds_store.memory import host
 from gds_store.ranges import Ranges, Span
-from gds_store.services.contract import Outdated, Reader
+from gds_store.services.contract import Reader
+from gds_store.services.hooks import Outdated
 
 _FOLLOWED_OBJECTS = 1024
 # Blocks that lie closer together than this on average are looked up in one query.
@@ -136,7 +137,7 @@ class CachedObject:
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             pass
         else:
-            if (reader.cache_tag(), reader.size) == (self.version.tag, self.size):
+            if reader.version(keep=True) == (self.version.tag, self.size, True):
                 return reader
             reader.close()
         self.shared.versions.invalidate(self._identity)

@@ -13,6 +13,7 @@ from gds_store.ranges import Ranges
 from gds_store.runtime.workers import io_depth
 from gds_store.services.contract import Reader
 from gds_store.services.fs import leases, page_cache
+from gds_store.services.metadata import Version
 from gds_store.transfer.plans import Extent, InFile, Plan, Plans, Request, Tuning
 
 # Up to here, asking the kernel what is cached costs more than a wrong guess.
@@ -58,12 +59,13 @@ class FileReader(Reader):
             return None
         return f"{now.st_ino}-{now.st_mtime_ns}-{stamp}"
 
-    def cache_tag(self) -> str | None:
+    def version(self, keep: bool = False) -> Version:
+        version = super().version()
         # Nothing is ever written back there, so a mapping's writes need not change the times.
-        if leases.is_in_memory(self.file.fd):
-            return None
-        self._unsynced = (tag := self.version_tag()) is not None
-        return tag
+        if keep and leases.is_in_memory(self.file.fd):
+            return version._replace(strong=False)
+        self._unsynced |= keep and version.strong
+        return version
 
     def close(self) -> None:
         self.file.close()
@@ -82,7 +84,7 @@ class FileReader(Reader):
 
 
 class GrowingReader(FileReader):
-    """Takes an append for no new version."""
+    """A reader of a growing file. An append does not count as a change."""
 
     def verify(self) -> None:
         if os.fstat(self.file.fd).st_size < self.size:
@@ -94,8 +96,6 @@ class GrowingReader(FileReader):
 
     def version_tag(self) -> str:
         return f"{GROWING}{self.file.inode}"
-
-    cache_tag = version_tag
 
 
 def locate(file: core.File, ranges: Ranges, tuning: Tuning) -> Plan:

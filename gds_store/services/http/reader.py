@@ -10,7 +10,8 @@ from typing import TypeAlias
 from urllib.parse import urljoin, urlsplit
 
 from gds_store.errors import Changed, NotFound, StorageFailure, StoreError, Unsupported
-from gds_store.services.contract import Reader, by_requests
+from gds_store.services.contract import Reader
+from gds_store.services.hooks import by_requests
 from gds_store.services.http import curl
 from gds_store.services.http.responses import STEP_BYTES, Body, Contradiction, Version, headers_of
 from gds_store.services.identities import strong
@@ -93,7 +94,7 @@ class HttpReader(Reader):
     """Every response must be of the version that the first one was."""
 
     def __init__(self, link: Link, version: Version, ranged: bool) -> None:
-        self.version = version
+        self.seen = version
         self.size = version.metadata().size
         self._link = link
         self._ranged = ranged
@@ -101,7 +102,7 @@ class HttpReader(Reader):
         self._unfinished: dict[int, Body] = {}  # by process
 
     def version_tag(self) -> str | None:
-        return strong(self.version.etag)
+        return strong(self.seen.etag)
 
     def locate(self, request: Request) -> Plans:
         if self._ranged:
@@ -115,7 +116,7 @@ class HttpReader(Reader):
             while out:
                 body = self._body_at(offset, len(out))
                 try:
-                    self.version.require_same(body.version)
+                    self.seen.require_same(body.version)
                     end = self.size if body.end is None else body.end
                     if not body.position <= offset < end <= self.size:
                         raise Contradiction("the server sent another range than the one asked for")
@@ -156,10 +157,10 @@ class Downloaded(Reader):
             self.close()
             raise
         self.size = body.position
-        self.version = body.version._replace(size=self.size)
+        self.seen = body.version._replace(size=self.size)
 
     def version_tag(self) -> str | None:
-        return strong(self.version.etag)
+        return strong(self.seen.etag)
 
     def locate(self, request: Request) -> Plans:
         how = "downloaded whole, as the server tells no size"

@@ -78,7 +78,7 @@ class HttpService(Service):
 
     def stat(self, key: str) -> Metadata:
         with closing(self.reader(key)) as reader:
-            return reader.version.metadata()
+            return reader.seen.metadata()
 
     def reader(self, key: str) -> HttpReader | Downloaded:
         return open_link(Link(self._url(key) + self._query, self._headers, self._timeout_seconds))

@@ -13,12 +13,10 @@ from gds_store.memory.copies import spread
 from gds_store.memory.regions import DeviceRegion, HostRegion, Region
 from gds_store.ranges import Int64s, Ranges
 from gds_store.runtime.workers import check_cancelled, for_each
-from gds_store.transfer.plans import Plan, Remote, Stream
+from gds_store.transfer.plans import LONG_BYTES, Plan, Remote, Stream
 
 # Less than this does not pay for another request. Pieces are multiples of a cache's blocks.
 _LEAST_PIECE_BYTES, _PIECE_UNIT_BYTES = 2 << 20, 1 << 20
-# A range this long is worth a request of its own.
-LONG_BYTES = 512 << 10
 _CLUSTER_BYTES = 2 << 20
 
 

@@ -1,0 +1,51 @@
+"""What a service says of an object: its metadata, and which version of it this is."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import NamedTuple
+
+
+class Metadata(NamedTuple):
+    """What is known of a file or a directory.
+
+    Attributes:
+        size: In bytes; 0 for a directory.
+        is_dir: Whether it is a directory.
+        modified: When it last changed, in UTC, if the service knows.
+        etag: An opaque text that differs between versions of a file, if the service has one.
+    """
+
+    size: int
+    is_dir: bool
+    modified: datetime | None
+    etag: str | None
+
+
+class Entry(NamedTuple):
+    """One item of a listing. Its `path` is relative to the store's root, and has no final "/"."""
+
+    path: str
+    metadata: Metadata
+
+
+class Version(NamedTuple):
+    """Which content of an object is meant. Two are the same version if they are equal.
+
+    Attributes:
+        size: In bytes.
+        tag: A local file's inode and times, an ETag, a commit, or else the time of the last change.
+            None if the service cannot tell versions of one size apart.
+        strong: No other content of the object ever has this tag, so a cache may keep bytes under
+            it. A weak ETag or a time is not strong.
+    """
+
+    size: int
+    tag: str | None
+    strong: bool = False
+
+    @classmethod
+    def of(cls, metadata: Metadata) -> Version:
+        """The version that `stat` or a listing has seen."""
+        size, _, modified, etag = metadata
+        return cls(size, etag or (modified.isoformat() if modified else None))
