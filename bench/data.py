@@ -1,4 +1,4 @@
-"""Tables, HDF5 and tar shards, beside pyarrow, h5py and webdataset. Local, and from a slow S3.
+"""Tables, HDF5 and tar shards, beside pyarrow, h5py and webdataset. Local, and in a bucket.
 
 It reads into a GPU if there is one, the simulated one too, and the peers then upload with CuPy.
 """
@@ -6,6 +6,7 @@ It reads into a GPU if there is one, the simulated one too, and the peers then u
 from __future__ import annotations
 
 import io
+import math
 import subprocess
 import sys
 import tarfile
@@ -26,7 +27,8 @@ import s3fs
 import webdataset
 
 import gds_store as gs
-from bench import delaying, harness
+from bench import harness
+from bench.bucket import Model, serve
 from bench.harness import MIB, OURS, bandwidth, chill, noise, race, thousands
 from gds_store.memory import cuda
 from tests import s3
@@ -50,12 +52,10 @@ def _chill(folder: Path) -> None:
 
 @contextmanager
 def _bucket(folder: Path) -> Iterator[tuple[str, dict[str, str]]]:
-    """The folder's files behind a delay: their prefix, and the settings that reach it."""
-    with s3.serve() as server, delaying.proxy(server.endpoint, DELAY_SECONDS) as endpoint:
-        prefix = s3.Prefix(server)
-        for path in folder.iterdir():
-            server.client.upload_file(path, server.bucket, f"{prefix.prefix}/{path.name}")
-        yield prefix.url.removeprefix("s3://"), server.options | {"endpoint": endpoint}
+    """The folder as a modelled bucket: its name, and the settings that reach it."""
+    model = Model(slowdown=1, wait_seconds=DELAY_SECONDS, connection_rate=math.inf)
+    with serve(folder, model) as bucket:
+        yield bucket.name, bucket.options
 
 
 def _s3fs(options: dict[str, str]) -> Any:
@@ -71,7 +71,7 @@ def _write_tables(folder: Path, rows: int) -> dict[str, Any]:
 
 
 def tables(folder: Path) -> None:
-    """Targets: Arrow 1.5x; Parquet 1x locally, and 1.3x from S3."""
+    """Targets: Arrow 1.5x; Parquet 1x locally, and 1.3x from the modelled bucket."""
     expected = _write_tables(folder, 4 << 20)
     names, rate = list(expected), bandwidth(64 * MIB)
 
@@ -116,7 +116,7 @@ def tables(folder: Path) -> None:
         fs = pa.fs.S3FileSystem(**keys, endpoint_override=options["endpoint"])
         for kind in ("arrow", "parquet"):
             players = contenders(gs.Store(f"s3://{root}", options=options), root, kind, fs)
-            race(f"2 of 20 {kind} columns, from S3, {INTO}", players, check, rate)
+            race(f"2 of 20 {kind} columns, from the modelled bucket, {INTO}", players, check, rate)
 
 
 def hdf5(folder: Path) -> None:
@@ -148,7 +148,7 @@ def hdf5(folder: Path) -> None:
     compare("cold", gs.Store(folder), lambda: folder / "a.h5", 2048)
     with _bucket(folder) as (root, options):
         source = partial(_s3fs(options).open, f"{root}/a.h5", block_size=256 << 10)
-        compare("from S3", gs.Store(f"s3://{root}", options=options), source, 32)
+        compare("from the modelled bucket", gs.Store(f"s3://{root}", options=options), source, 32)
 
 
 def _write_shards(folder: Path, shards: int) -> list[int]:
@@ -184,7 +184,7 @@ def shards(folder: Path) -> None:
     compare("cold", gs.Store(folder), [*map(str, paths)])
     with _bucket(folder) as (root, options):
         signed = [_s3fs(options).sign(f"{root}/{path.name}", 3600) for path in paths]
-        compare("from S3", gs.Store(f"s3://{root}", options=options), signed)
+        compare("from the modelled bucket", gs.Store(f"s3://{root}", options=options), signed)
 
 
 _PEAK = """

@@ -16,9 +16,9 @@ from tests import tls
 
 _CONFIGURATION = """
 daemon off; master_process off; pid nginx.pid; error_log stderr;
-events {{}}
+events {{ worker_connections 4096; }}
 http {{
-    access_log off;
+    access_log off; keepalive_requests 100000;
     client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t;
     uwsgi_temp_path t; scgi_temp_path t;
     server {{
@@ -34,13 +34,14 @@ http {{
 def serve(folder: Path) -> Iterator[str]:
     """Serve a folder, by one process. From then on this one trusts its certificate alone."""
     if not (program := shutil.which("nginx") or shutil.which("/usr/sbin/nginx")):
-        raise SystemExit("this benchmark needs nginx, as from Debian's nginx-light")
+        raise SystemExit("this benchmark needs nginx, as from Debian's nginx-light or conda-forge")
     with tempfile.TemporaryDirectory() as name:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         (state := Path(name)).joinpath("root").symlink_to(folder)
         (state / "nginx.conf").write_text(_CONFIGURATION.format(port=port))
-        os.environ.update(SSL_CERT_FILE=str(tls.make(state).authority), no_proxy="127.0.0.1")
+        authority = str(tls.make(state).authority)
+        os.environ.update(SSL_CERT_FILE=authority, AWS_CA_BUNDLE=authority, no_proxy="127.0.0.1")
         with subprocess.Popen([program, "-p", name, "-c", "nginx.conf", "-e", "stderr"]) as server:
             try:
                 while not (state / "nginx.pid").exists():

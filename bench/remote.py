@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
-import multiprocessing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +15,16 @@ from obstore.store import HTTPStore, S3Store
 
 import gds_store as gs
 from bench import harness, nginx
+from bench.bucket import Model, serve
+from bench.bucket.peers import Obstore
 from bench.harness import MIB, OURS, bandwidth, equal, noise, race
 from tests import s3
 
 SIZE = 512 * MIB
-DELAY_SECONDS = 0.03
 
 
-def clients(server: s3.Server, endpoint: str) -> tuple[gs.Store, opendal.Operator, S3Store]:
-    options = server.options | {"endpoint": endpoint}
+def clients(server: s3.Server) -> tuple[gs.Store, opendal.Operator, S3Store]:
+    options = server.options
     names = ("endpoint", "region", "access_key_id", "secret_access_key")
     config: Any = {name: options[name] for name in names}
     return (
@@ -40,7 +37,7 @@ def clients(server: s3.Server, endpoint: str) -> tuple[gs.Store, opendal.Operato
 def large_object(folder: Path) -> None:
     data = noise(SIZE)
     with s3.serve() as server:
-        store, operator, objects = clients(server, server.endpoint)
+        store, operator, objects = clients(server)
         store.write("large", data)
 
         def in_parts(threads: int) -> list[Any]:
@@ -87,51 +84,51 @@ def over_tls(folder: Path) -> None:
             race("The same, busy", readers, check, rate, runs=3)
 
 
-def _delay(port: int, ready: Connection) -> None:
-    """Relays TCP, and holds back whatever the client sends."""
+def tls_cpu(folder: Path) -> None:
+    """Targets: 200 µs of CPU for an object of 4 KiB, and 0.97 s for a GB. nginx stands for S3."""
+    (files := folder / "test").mkdir()
+    (large := noise(256 * MIB)).tofile(files / "large")
+    small, keys = noise(1000 * 4096).reshape(1000, -1), [f"{n}.bin" for n in range(1000)]
+    for key, row in zip(keys, small, strict=True):
+        row.tofile(files / key)
+    with nginx.serve(folder) as url:
+        options: Any = {"endpoint": url, "region": "us-east-1"}
+        options |= {"access_key_id": "key", "secret_access_key": "secret"}
+        store = gs.Store("s3://test", options=options, device="cpu")
+        objects = S3Store("test", config=options)
 
-    async def pipe(source: asyncio.StreamReader, sink: asyncio.StreamWriter, wait: float) -> None:
-        try:
-            while data := await source.read(MIB):
-                await asyncio.sleep(wait)
-                sink.write(data)
-                await sink.drain()
-        except ConnectionError:
-            pass
-        sink.close()
+        def whole(key: str) -> Any:
+            return obstore.get(objects, key).bytes()
 
-    async def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        answers, requests = await asyncio.open_connection("127.0.0.1", port, limit=MIB)
-        await asyncio.gather(pipe(reader, requests, DELAY_SECONDS), pipe(answers, writer, 0))
+        def show(title: str, readers: harness.Contenders, expected: Any, units: float) -> None:
+            check = partial(equal, expected=expected)
+            costs = {
+                name: harness.measure(work, check, lambda: None, runs=3)[1] / units
+                for name, work in readers.items()
+            }
+            print(f"\nCPU for {title}, from nginx over TLS")
+            for name, seconds in costs.items():
+                ratio = f"   {seconds / costs['obstore']:.2f}x CPU" * (name != "obstore")
+                print(f"  {name:38}{seconds * 1e3:10.3f} ms{ratio}", flush=True)
 
-    async def serve() -> None:
-        server = await asyncio.start_server(relay, "127.0.0.1", 0)
-        ready.send(server.sockets[0].getsockname()[1])
-        await server.serve_forever()
-
-    asyncio.run(serve())
-
-
-@contextmanager
-def delayed(endpoint: str) -> Iterator[str]:
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    port = int(endpoint.rpartition(":")[2])
-    process = context.Process(target=_delay, args=(port, theirs), daemon=True)
-    process.start()
-    try:
-        yield f"http://127.0.0.1:{ours.recv()}"
-    finally:
-        process.kill()
+        readers: dict[str, Callable[[], Any]] = {
+            f"{OURS}, read_many": partial(store.read_many, keys),
+            f"{OURS}, read": lambda: list(map(store.read, keys)),
+            "obstore": lambda: list(map(whole, keys)),
+        }
+        show("an object of 4 KiB", readers, small, len(keys))
+        readers = {OURS: partial(store.read, "large"), "obstore": partial(whole, "large")}
+        show("a GB", readers, large, large.nbytes / 1e9)
 
 
 def ranges(folder: Path) -> None:
     data = noise(SIZE)
     pages = np.random.default_rng(0).choice(SIZE // 4096, 1000, replace=False)
     starts = (pages * 4096).tolist()
-    with s3.serve() as server, delayed(server.endpoint) as endpoint:
-        clients(server, server.endpoint)[0].write("large", data)
-        store, _, objects = clients(server, endpoint)
+    data.tofile(folder / "large")
+    with serve(folder, Model(slowdown=1)) as bucket:
+        store = gs.Store(bucket.url, options=bucket.options, device="cpu")
+        objects = Obstore(bucket).store
 
         def by_obstore(gap: int) -> list[Any]:
             lengths = [4096] * len(starts)
@@ -146,10 +143,10 @@ def ranges(folder: Path) -> None:
                 for gap in (0, 256 << 10, MIB)
             },
         }
-        title = f"1,000 scattered 4 KiB ranges from {server.kind}, 30 ms added to each request"
+        title = "1,000 scattered 4 KiB ranges from the modelled bucket"
         check = partial(equal, expected=data.reshape(-1, 4096)[pages])
         race(title, readers, check, lambda seconds: f"{seconds:.2f} s", runs=3)
 
 
 if __name__ == "__main__":
-    harness.main(over_tls, large_object, ranges)
+    harness.main(over_tls, tls_cpu, large_object, ranges)
