@@ -117,6 +117,26 @@ def fill(
 ) -> None:
     """`move` for one short buffer on the host."""
 
+def encode_strings(
+    offsets: memoryview,
+    data: memoryview,
+    codes: memoryview,
+    slots: memoryview,
+    known_offsets: memoryview,
+    known_data: memoryview,
+    count: int,
+    /,
+) -> int:
+    """Fill the int32 `codes` with each string's place among the `count` known ones.
+
+    New strings are appended, and the new count is returned. Offsets are int64, and must be valid.
+    `slots` is a hash table: a power of two of 8-byte items, at first zeros. It and the known
+    strings must have room even if all strings are new.
+    """
+
+def rehash_strings(old_slots: memoryview, new_slots: memoryview, /) -> None:
+    """Move the hash table of `encode_strings` into a larger one of zeros."""
+
 def aio_workers() -> int:
     """How many workers can have Linux AIO at a time; 0 if the system refuses it."""
 

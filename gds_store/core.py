@@ -19,6 +19,7 @@ from gds_store._core import (
     ReusedMemory,
     Ring,
     aio_workers,
+    encode_strings,
     exchange_capture_mode,
     exchange_context,
     fill,
@@ -28,6 +29,7 @@ from gds_store._core import (
     open_files,
     open_or_read,
     read_files,
+    rehash_strings,
     taken,
     wait_for_stream,
 )
@@ -46,6 +48,7 @@ __all__ = [
     "ReusedMemory",
     "Ring",
     "aio_workers",
+    "encode_strings",
     "exchange_capture_mode",
     "exchange_context",
     "fill",
@@ -54,6 +57,7 @@ __all__ = [
     "open_files",
     "open_or_read",
     "read_files",
+    "rehash_strings",
     "taken",
     "wait_for_stream",
 ]

@@ -72,9 +72,9 @@ def _fetch(file: core.File, offset: int) -> None:
 
 
 def _offset_at(ranges: Ranges, fraction: float) -> int:
-    index, within = divmod(len(ranges.parts) * fraction, 1)
-    _, offset, nbytes = ranges.parts[int(index)].tolist()
-    return int(offset + nbytes * within)
+    # Not the edge of a range, whose page the read of a header beside it may have cached.
+    _, offset, nbytes = ranges.parts[int(len(ranges.parts) * fraction)].tolist()
+    return int(offset + nbytes * fraction)
 
 
 def _blocks_fetched() -> int:

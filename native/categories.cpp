@@ -1,0 +1,102 @@
+#include "categories.h"
+
+#include "interpreter.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string_view>
+
+namespace gds {
+namespace {
+
+template <class Item> std::span<Item> typed_span(nb::handle buffer) {
+  std::span<std::byte> bytes = bytes_of(buffer, !std::is_const_v<Item>);
+  return {static_cast<Item *>(static_cast<void *>(bytes.data())), bytes.size() / sizeof(Item)};
+}
+
+// A place in a hash table with linear probing, whose size is a power of two.
+struct HashSlot {
+  std::uint32_t hash;
+  std::uint32_t number; // the code plus 1, or 0 where it is free
+};
+
+// Arrow's layout of large strings.
+template <class Offset, class Char> struct Strings {
+  std::span<Offset> offsets;
+  std::span<Char> data;
+
+  std::string_view operator[](std::size_t index) const {
+    return {data.data() + offsets[index], data.data() + offsets[index + 1]};
+  }
+};
+
+struct Dictionary {
+  std::span<HashSlot> slots;
+  Strings<std::int64_t, char> known;
+  std::uint32_t count;
+
+  std::int32_t code_of(std::string_view word, std::uint32_t hash) {
+    std::size_t mask = slots.size() - 1;
+    std::size_t at = hash & mask;
+    for (; slots[at].number; at = (at + 1) & mask)
+      if (slots[at].hash == hash && known[slots[at].number - 1] == word)
+        return static_cast<std::int32_t>(slots[at].number - 1);
+    std::ranges::copy(word, known.data.data() + known.offsets[count]);
+    known.offsets[count + 1] = known.offsets[count] + std::ssize(word);
+    slots[at] = {.hash = hash, .number = count + 1};
+    return static_cast<std::int32_t>(count++);
+  }
+};
+
+std::uint32_t encode_strings(nb::handle offsets, nb::handle data, nb::handle out, nb::handle slots,
+                             nb::handle known_offsets, nb::handle known_data, std::uint32_t count) {
+  Strings<const std::int64_t, const char> words{.offsets = typed_span<const std::int64_t>(offsets),
+                                                .data = typed_span<const char>(data)};
+  std::span codes = typed_span<std::int32_t>(out);
+  Dictionary dictionary{.slots = typed_span<HashSlot>(slots),
+                        .known = {.offsets = typed_span<std::int64_t>(known_offsets),
+                                  .data = typed_span<char>(known_data)},
+                        .count = count};
+  PythonCaller caller;
+  caller.release_gil();
+  // The slots of so many strings are fetched from memory at once.
+  std::array<std::uint32_t, 32> hashes{};
+  for (std::size_t first = 0; first < codes.size(); first += hashes.size()) {
+    std::size_t some = std::min(hashes.size(), codes.size() - first);
+    for (std::size_t i = 0; i < some; i++) {
+      hashes[i] = static_cast<std::uint32_t>(std::hash<std::string_view>()(words[first + i]));
+      __builtin_prefetch(&dictionary.slots[hashes[i] & (dictionary.slots.size() - 1)]);
+    }
+    for (std::size_t i = 0; i < some; i++)
+      codes[first + i] = dictionary.code_of(words[first + i], hashes[i]);
+  }
+  return dictionary.count;
+}
+
+void rehash_strings(nb::handle old_slots, nb::handle new_slots) {
+  std::span from = typed_span<const HashSlot>(old_slots);
+  std::span to = typed_span<HashSlot>(new_slots);
+  PythonCaller caller;
+  caller.release_gil();
+  std::size_t mask = to.size() - 1;
+  for (const HashSlot &slot : from) {
+    if (!slot.number)
+      continue;
+    std::size_t at = slot.hash & mask;
+    while (to[at].number)
+      at = (at + 1) & mask;
+    to[at] = slot;
+  }
+}
+
+} // namespace
+
+void bind_categories(nb::module_ &module) {
+  module.def("encode_strings", encode_strings);
+  module.def("rehash_strings", rehash_strings);
+}
+
+} // namespace gds
