@@ -19,12 +19,12 @@ from gds_store.flow.offload.processor import ProcessorPool
 from gds_store.flow.sources import chunks, files, iterables, live, tars
 from gds_store.flow.sources import rows as row_source
 from gds_store.flow.sources.feed import Source
-from gds_store.flow.sources.patterns import Locations, Patterns
 from gds_store.flow.sources.stored import checked_seed
 from gds_store.flow.stage import name_of
 from gds_store.formats.tables.read import checked_columns
 from gds_store.store import globs
 from gds_store.store.locations import Location, locate
+from gds_store.store.patterns import Locations, Patterns
 
 T = TypeVar("T")
 

@@ -9,10 +9,10 @@ from functools import partial
 from typing import NamedTuple
 
 from gds_store.flow.contract import Item, StageReport
-from gds_store.flow.sources.patterns import Patterns
 from gds_store.formats.lazy import LazyArray
 from gds_store.memory.caller import Caller
 from gds_store.store import Store
+from gds_store.store.patterns import Patterns
 
 
 class Feed(ABC):

@@ -14,7 +14,6 @@ import numpy as np
 from gds_store.errors import Changed
 from gds_store.flow.contract import Item, StageReport
 from gds_store.flow.sources.feed import Feed
-from gds_store.flow.sources.patterns import Home, Patterns
 from gds_store.flow.sources.stored import StoredFeed, StoredPart, shuffled, travels
 from gds_store.formats.arrays.open import open_array
 from gds_store.formats.tensors.load import load
@@ -24,6 +23,7 @@ from gds_store.memory.borrow import borrow
 from gds_store.memory.caller import Caller
 from gds_store.services.contract import Entry
 from gds_store.store import Store
+from gds_store.store.patterns import Home, Patterns
 from gds_store.store.versions import OpenVersion
 
 _BYTE = np.dtype(np.uint8)

@@ -16,7 +16,6 @@ from gds_store.errors import Changed, GdsUnavailable, Operation
 from gds_store.flow.ahead import Ahead
 from gds_store.flow.contract import QUEUE_BYTES, Item
 from gds_store.flow.recycler import Recycler
-from gds_store.flow.sources.patterns import Patterns
 from gds_store.flow.sources.stored import Recorded, shuffled
 from gds_store.formats.headers import tar
 from gds_store.formats.headers.cursor import Cursor
@@ -26,6 +25,7 @@ from gds_store.memory.copies import copy
 from gds_store.memory.regions import HostRegion, Memory, host_memory
 from gds_store.runtime.workers import check_cancelled
 from gds_store.store import Store
+from gds_store.store.patterns import Patterns
 from gds_store.store.versions import OpenVersion
 
 WINDOW_BYTES = 8 << 20
