@@ -40,18 +40,17 @@ class ReadingFile(ReadFile):
                 tuning=store.settings.tuning._replace(request_bytes=request_bytes)
             )
         self._remote = store.remote
-        with Operation("open", key):
-            super().__init__(store, key)
-        self.fs, self.path, self.size = fs, path, self._version.size
-        self._version.name = redact(path)
+        super().__init__(store, key)
+        self.fs, self.path, self.size = fs, path, self._handle.size
+        self._handle.path = redact(path)
         if block_bytes:
             most_bytes = io.DEFAULT_BUFFER_SIZE if store.remote else self.size
-            io.BufferedReader.__init__(self, self._version, max(1, min(block_bytes, most_bytes)))
+            io.BufferedReader.__init__(self, self._raw, max(1, min(block_bytes, most_bytes)))
 
-    def _read_ahead(self) -> ReadAhead | None:
+    def _read_ahead(self) -> ReadAhead | int:
         block = self.blocksize
         least = min(block, _AFTER_JUMP_BYTES) if self._adapts else block
-        return ReadAhead(least, block, block) if self._remote else None
+        return ReadAhead(least, block, block) if self._remote else 0
 
     @functools.cached_property
     def details(self) -> dict[str, Any]:
@@ -66,15 +65,15 @@ class ReadingFile(ReadFile):
 
     def __reduce__(self) -> tuple[Any, ...]:
         block_bytes = None if self._adapts else self.blocksize
-        return _reopen, (self.fs, self.path, block_bytes, self._version.stamp(), self.tell())
+        return _reopen, (self.fs, self.path, block_bytes, self._version(), self.tell())
 
     # `io` has one of these that refuses.
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return self.__reduce__()
 
 
-def _reopen(fs: Any, path: str, block_bytes: int | None, stamp: object, position: int) -> ReadFile:
-    return resumed(fs.open(path, "rb", block_size=block_bytes), stamp, position)
+def _reopen(fs: Any, path: str, block_bytes: int | None, version: Any, position: int) -> ReadFile:
+    return resumed(fs.open(path, "rb", block_size=block_bytes), version, position)
 
 
 class WritingFile(WriteFile):

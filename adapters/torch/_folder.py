@@ -18,7 +18,6 @@ from gds_store.formats.save.replacement import FileSet
 from gds_store.paths import to_key
 from gds_store.services import urls
 from gds_store.store.locations import Location, locate
-from gds_store.store.versions import distrust_caches
 
 _ADMITTED = {
     metadata.__name__: {*metadata.__all__, "_MEM_FORMAT_ENCODING"},
@@ -54,7 +53,7 @@ class Folder(FileSet):
 
     def named(self) -> set[str]:
         """Without `.metadata`, the ranks' own may be a checkpoint, and so all files count."""
-        distrust_caches(self.store, self.manifests[0])
+        self.store.revalidate(self.manifests[0])
         try:
             chunks = self.read_metadata(None).storage_data or {}
             names = {chunk.relative_path for chunk in chunks.values()}

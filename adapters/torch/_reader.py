@@ -18,10 +18,9 @@ from gds_store.errors import Changed, FormatError, NotFound, Operation, Unsuppor
 from gds_store.formats.arrays import into
 from gds_store.formats.arrays.catalog import Entry
 from gds_store.formats.headers import NAMELESS, pytorch, truncated, zips
-from gds_store.formats.headers.cursor import heads
 from gds_store.runtime.workers import for_each, io_depth
+from gds_store.store.handle import Handle
 from gds_store.store.locations import Location
-from gds_store.store.versions import OpenVersion, distrust_caches
 
 from ._folder import Folder
 from ._values import vetted
@@ -58,7 +57,7 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         self._rank = kwargs.get("rank")
-        distrust_caches(self._folder.store, self._folder.metadata_path(self._rank))
+        self._folder.store.revalidate(self._folder.metadata_path(self._rank))
         metadata = self._folder.read_metadata(self._rank)
         metadata.storage_meta = getattr(metadata, "storage_meta", None) or StorageMeta()
         metadata.storage_meta.load_id = str(uuid.uuid4())
@@ -113,7 +112,7 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
 
         def open_file(path: str) -> None:
             with Operation("load", path):
-                file = OpenVersion(self._folder.store, path, lasting=False, head_bytes=0)
+                file = Handle(self._folder.store, path)
                 closing.callback(file.close)
                 found[path] = chunks.find(file, wanted[path])
 
@@ -132,13 +131,13 @@ class _Chunks:
         self._known: dict[tuple[int, bytes], Any] = {}
         self._head_sizes: set[int] = set()
 
-    def find(self, file: OpenVersion, wanted: list[Any]) -> list[Any]:
+    def find(self, file: Handle, wanted: list[Any]) -> list[Any]:
         if (end := max(chunk.offset + chunk.length for _, chunk in wanted)) > file.size:
             raise truncated("its data", end, file.size)
         offsets, lengths = np.array([(chunk.offset, chunk.length) for _, chunk in wanted]).T
         is_tensor = [item.type != LoadItemType.BYTE_IO for item, _ in wanted]
         sizes: Any = np.where(is_tensor, np.minimum(lengths, _HEAD_BYTES), lengths)
-        found: list[Any] = heads(file, offsets, sizes)
+        found: list[Any] = [head.tobytes() for head in file.read_list(offsets, sizes)]
 
         def parse(number: int) -> None:
             found[number] = self._entry(file, wanted[number][1], found[number])
@@ -146,7 +145,7 @@ class _Chunks:
         for_each(parse, np.flatnonzero(is_tensor).tolist(), io_depth() if file.store.remote else 1)
         return [(item, source) for (item, _), source in zip(wanted, found, strict=True)]
 
-    def _entry(self, file: OpenVersion, chunk: Any, head: bytes) -> Entry:
+    def _entry(self, file: Handle, chunk: Any, head: bytes) -> Entry:
         for size in tuple(self._head_sizes):
             if stored := self._known.get((chunk.length, head[:size])):
                 return Entry(file, stored._replace(offset=chunk.offset + size))

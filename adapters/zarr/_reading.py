@@ -5,20 +5,19 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import accumulate, pairwise
 from typing import TypeAlias
 
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, SuffixByteRequest
 from zarr.buffer import gpu
 from zarr.core.buffer import BufferPrototype
 
-from gds_store.errors import IsADirectory, NotADirectory, NotFound, Operation
+from gds_store.errors import IsADirectory, NotADirectory, NotFound
 from gds_store.memory.allocators import NUMPY, Allocator, Array, allocator
-from gds_store.ranges import clamped_span, ranges_within
+from gds_store.ranges import clamped_span
 from gds_store.services.fs.service import FsService
 from gds_store.store import Store
 from gds_store.store.engine import Transfer
-from gds_store.store.read_file import RawFile
+from gds_store.store.handle import Handle
 
 # A directory is no key, and nor is anything below a file.
 NO_SUCH_KEY = (NotFound, IsADirectory, NotADirectory)
@@ -97,15 +96,11 @@ def read_ranges(
 ) -> list[Array] | None:
     """As `read`, of one version and in one transfer."""
     try:
-        with Operation("read", path), RawFile(store, path) as file:
+        with Handle(store, path) as file:
             spans = [clamped_span(file.size, *_offset_and_size(request)) for request in requests]
-            sizes = [span.nbytes for span in spans]
-            packed = file.transfer(
-                ranges_within(file.size, [s.offset for s in spans], sizes), target
-            )
+            return file.read_list([s.offset for s in spans], [s.nbytes for s in spans], target)
     except NO_SUCH_KEY:
         return None
-    return [packed[start:end] for start, end in pairwise([0, *accumulate(sizes)])]
 
 
 def _offset_and_size(request: ByteRequest | None) -> tuple[int, int | None]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +20,6 @@ from gds_store.memory import devices
 from gds_store.memory.allocators import Array, normalize
 from gds_store.memory.dtypes import DType
 from gds_store.store import Store
-from gds_store.store.versions import OpenVersion
 
 
 class LazyArray:
@@ -122,12 +120,8 @@ class LazyArray:
 
     def _through(self, change: Callable[[Store], Store]) -> LazyArray:
         """The same version, read through a variant of each store."""
-
-        def refile(file: OpenVersion) -> OpenVersion:
-            (twin := copy.copy(file)).store = change(file.store)
-            return twin
-
-        return LazyArray(refiled(self._entry, refile), self._device, self._framework)
+        entry = refiled(self._entry, lambda file: file.through(change(file.store)))
+        return LazyArray(entry, self._device, self._framework)
 
     def _on(self, device: str, framework: str | None) -> LazyArray:
         """The same version, giving other arrays. Here no framework means NumPy's or CuPy's."""

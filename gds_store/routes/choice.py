@@ -30,10 +30,6 @@ class Choice(NamedTuple):
     reason: str
 
 
-class OnHost(str):
-    """Why bytes are read into host memory before anyone has said where they are to go."""
-
-
 class Facts(NamedTuple):
     """Of an extent that goes to or from a GPU."""
 

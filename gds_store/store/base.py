@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from gds_store.errors import Operation
+from gds_store.layers.cached_service import caches_of
 from gds_store.memory.allocators import BYTES, Allocator, Array
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import Memory
@@ -91,6 +92,15 @@ class StoreBase:
         with Operation("list", folder):
             return self._engine.service.names(to_key(folder), prefix)
 
+    def revalidate(self, path: StrPath) -> None:
+        """Have the next read ask the origin, even if the cached version has time to live."""
+        revalidate(self.service, to_key(path))
+
     def fill_caches(self, paths: Iterable[StrPath], gpu: Gpu | None) -> int:
         """Internal. What `Cache.prefetch` does."""
         return self._engine.prefetch(list(paths), gpu)
+
+
+def revalidate(service: Service, key: str) -> None:
+    for cache in caches_of(service):
+        cache.doubt(key)

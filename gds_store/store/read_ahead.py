@@ -11,6 +11,7 @@ from gds_store.ranges import Span
 
 _GROWTH = 16
 _MOST_WINDOWS = 64
+_NO_WINDOW = 0, host.empty(0)
 
 
 class ReadAhead:
@@ -22,6 +23,9 @@ class ReadAhead:
     Args:
         reach_bytes: A read this far past the last window's start counts as forward, as does one
             within twice that window.
+
+    Attributes:
+        latest: The offset and the bytes of the window that was used last.
     """
 
     def __init__(
@@ -30,6 +34,7 @@ class ReadAhead:
         self._least_bytes, self._most_bytes = least_bytes, most_bytes
         self._reach_bytes = reach_bytes
         self._last: Span | None = None
+        self.latest = _NO_WINDOW
         # Latest first. It is only ever replaced, so another thread or a signal finds it whole.
         self._held: list[tuple[int, host.Bytes]] = []
 
@@ -40,7 +45,7 @@ class ReadAhead:
 
         None leaves the read to the caller: it is empty, passes the end, or lacks a whole window.
         """
-        if not 0 < nbytes <= file_bytes - offset:
+        if not (0 < nbytes <= file_bytes - offset and self._most_bytes):
             return None
         parts = []
         while nbytes:
@@ -49,11 +54,15 @@ class ReadAhead:
                     return None
                 self._make_room(window.nbytes)
                 data = fetch(*window)
-                self._held = [(window.offset, data), *self._held]
+                self.latest = window.offset, data
+                self._held = [self.latest, *self._held]
                 rest = data[offset - window.offset :]
             parts.append(part := rest[:nbytes])
             offset, nbytes = offset + len(part), nbytes - len(part)
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def clear(self) -> None:
+        self._held, self.latest = [], _NO_WINDOW
 
     def _find(self, offset: int) -> host.Bytes | None:
         """What one window holds from `offset` on."""
@@ -61,6 +70,7 @@ class ReadAhead:
         for age, (start, data) in enumerate(held):
             if 0 <= offset - start < len(data):
                 if age:
+                    self.latest = held[age]
                     self._held = [held[age], *held[:age], *held[age + 1 :]]
                 return data[offset - start :]
         return None
@@ -69,7 +79,7 @@ class ReadAhead:
         held = self._held[: _MOST_WINDOWS - 1]
         while nbytes + sum(len(data) for _, data in held) > 2 * self._most_bytes:
             held.pop()
-        self._held = held
+        self._held, self.latest = held, held[0] if held else _NO_WINDOW
 
     def _next_window(self, offset: int, nbytes: int, file_bytes: int) -> Span | None:
         size, last = self._least_bytes, self._last

@@ -17,7 +17,7 @@ from hypothesis.extra import numpy as hnp
 
 import gds_store as gs
 from gds_store.formats.arrays import chunked
-from gds_store.store.versions import OpenVersion
+from gds_store.store.handle import Handle
 from tests.formats.samples import assert_same, numbers, replace, to_numpy
 from tests.support import MIB, optional
 
@@ -437,14 +437,14 @@ def test_a_failure_of_the_storage_is_raised_as_it_is(tmp_path, monkeypatch, comp
         dataset = file.create_dataset("t", data=values, **layout)
         file.create_dataset("x", data=values[0], maxshape=(None,)).make_scale()
         dataset.dims[1].attach_scale(file["x"])
-    transfer = OpenVersion._transfer
+    transfer = Handle._transfer
 
     def failing(*arguments):
         if next(countdown) == 0:
             raise gs.PermissionDenied("the keys have ended")
-        transfer(*arguments)
+        return transfer(*arguments)
 
-    monkeypatch.setattr(OpenVersion, "_transfer", failing)
+    monkeypatch.setattr(Handle, "_transfer", failing)
     countdown = itertools.count(1)
     assert_same(gs.open_array(path, name="t")[...], values)
     for number in range(next(countdown) - 1):

@@ -17,13 +17,12 @@ from gds_store.flow.sources.stored import StoredFeed, StoredPart, travels
 from gds_store.formats.headers.detection import require_raw
 from gds_store.memory.allocators import NUMPY, Array
 from gds_store.memory.arrays import Layout
-from gds_store.memory.borrow import borrow
 from gds_store.memory.caller import Caller
 from gds_store.ranges import Span
 from gds_store.services.secrets import redact
 from gds_store.store import Store
+from gds_store.store.handle import Handle
 from gds_store.store.locations import Location, locate
-from gds_store.store.versions import OpenVersion
 
 _BYTE = np.dtype(np.uint8)
 _CHUNKS_IN_USE = 8  # beyond those in the source's queue
@@ -51,8 +50,8 @@ class _ChunkFeed(StoredFeed):
         offset: int | None,
     ) -> None:
         super().__init__(store)
-        self._file = OpenVersion(self.store, path, lasting=True, head_bytes=0)
-        self._name, self.version = name, self._file.stamp
+        self._file = Handle(self.store, path, lasting=True)
+        self._name, self.version = name, self._file.version
         self._chunk_bytes, self._offset = chunk_bytes, offset or 0
         self._recycler = Recycler(_CHUNKS_IN_USE)
         if self.allocator is NUMPY:
@@ -84,16 +83,13 @@ class _ChunkFeed(StoredFeed):
         return f"bytes {offset} to {offset + nbytes} of {self._name!r}"
 
     def read(self, number: int) -> Array:
-        offset, nbytes = self._span(number)
-        array, memory = self.allocator.empty(nbytes)
-        self._file.read_ranges([offset], nbytes, memory)
-        return self.allocator.finish(array)
+        return self.allocator.finish(self._file.read_as(self.allocator, *self._span(number)))
 
     def parts(self, numbers: range, caller: Caller) -> Iterator[Item]:
-        portable = self._file.is_versioned and travels(self.store)
+        portable = self._file.version.tag is not None and travels(self.store)
         for number in numbers:
             span = self._span(number)
-            fill = partial(_fill, self._file, span)
+            fill = partial(self._file.read_into, offset=span.offset)
             layout = Layout(_BYTE, (span.nbytes,))
             yield StoredPart(layout, self.label(number), portable, fill), number
 
@@ -104,7 +100,3 @@ class _ChunkFeed(StoredFeed):
     def _span(self, number: int) -> Span:
         offset = self._offset + number * self._chunk_bytes
         return Span(offset, min(self._chunk_bytes, self._file.size - offset))
-
-
-def _fill(file: OpenVersion, span: Span, out: Array) -> None:
-    file.read_ranges([span.offset], span.nbytes, borrow(out, writable=True))

@@ -19,12 +19,12 @@ from gds_store.formats.arrays.open import open_array
 from gds_store.formats.tensors.load import load
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout
-from gds_store.memory.borrow import borrow
 from gds_store.memory.caller import Caller
 from gds_store.services.contract import Entry
+from gds_store.services.metadata import Version
 from gds_store.store import Store
 from gds_store.store.patterns import Home, Patterns
-from gds_store.store.versions import OpenVersion
+from gds_store.store.handle import Handle
 
 _BYTE = np.dtype(np.uint8)
 # The name decides. By their first bytes, some of any other files would pass for tensors, and a
@@ -53,7 +53,7 @@ class FileFeed(StoredFeed):
             self._homes[number] = recorded(home)
         self._paths = [entry.path for entry in entries]
         self._sizes = [entry.metadata.size for entry in entries]
-        self._versions = [entry.metadata.etag or entry.metadata.modified for entry in entries]
+        self._listed = [entry.metadata for entry in entries]
 
     @property
     def version(self) -> object:  # type: ignore[override]
@@ -97,13 +97,13 @@ class FileFeed(StoredFeed):
         if self._ends_with(number, (".npy",)):
             array = open_array((store, path), device="cpu")
             layout, fill = Layout(array.dtype, array.shape), partial(array._read_into, ...)
-            versioned = array._entry.file.is_versioned
+            versioned = array._entry.file.version.tag is not None
         elif self._ends_with(number, _TENSOR_SUFFIXES):
             return self.read(number)
         else:
             layout = Layout(_BYTE, (self._sizes[number],))
-            fill = _ListedFile(store, path, layout.nbytes, self._versions[number]).fill
-            versioned = bool(self._versions[number])
+            fill = _ListedFile(store, path, version := Version.of(self._listed[number])).fill
+            versioned = version.tag is not None
         return StoredPart(layout, self.label(number), portable and versioned, fill)
 
     def _ends_with(self, number: int, suffixes: tuple[str, ...]) -> bool:
@@ -143,8 +143,8 @@ class _ListedFile:
     Another machine may have quite another file under that path.
     """
 
-    def __init__(self, store: Store, path: str, nbytes: int, version: object) -> None:
-        self.store, self._path, self._nbytes, self._version = store, path, nbytes, version
+    def __init__(self, store: Store, path: str, listed: Version) -> None:
+        self.store, self._path, self._listed = store, path, listed
         self._travelled = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -152,14 +152,15 @@ class _ListedFile:
 
     def fill(self, out: Array) -> None:
         # Opened only now, as a batch may have more parts than a process has descriptors.
-        with closing(OpenVersion(self.store, self._path, lasting=False, head_bytes=0)) as file:
-            if file.size != self._nbytes:
+        with Handle(self.store, self._path) as file:
+            if file.size != self._listed.size:
                 raise self._changed("its size changed after it was listed")
             if self._travelled:
                 now = self.store.stat(self._path)
-                if self._version not in (now.etag, now.modified):
+                # A listing may give a time where `stat` gives an ETag too.
+                if self._listed not in (Version.of(now), Version.of(now._replace(etag=None))):
                     raise self._changed("it is not the file that was listed")
-            file.read_ranges([0], file.size, borrow(out, writable=True))
+            file.read_into(out)
 
     def _changed(self, cause: str) -> Changed:
         return Changed(cause, operation="read", path=self._path)

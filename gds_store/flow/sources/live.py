@@ -7,17 +7,17 @@ from collections.abc import Generator
 from contextlib import closing, suppress
 from functools import partial
 
-from gds_store.errors import Changed, NotFound, Operation, OutOfRange
+from gds_store.errors import Changed, NotFound, OutOfRange, StoreError
 from gds_store.flow.contract import Item
 from gds_store.flow.sources.files import FileFeed
 from gds_store.flow.sources.stored import Recorded
 from gds_store.memory.allocators import BYTES
 from gds_store.memory.caller import Caller
-from gds_store.ranges import Ranges
 from gds_store.runtime.workers import check_cancelled
 from gds_store.services.contract import Entry
+from gds_store.services.fs.reader import GROWING
 from gds_store.store import Store, globs
-from gds_store.store.read_file import RawFile
+from gds_store.store.handle import Handle
 
 _POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.05, 1.0
 # A local file that has not changed for so long is taken to be complete, unless it has a writer.
@@ -86,7 +86,7 @@ class LogFeed(_Live):
     def _read(self, nbytes: int) -> object:
         end = self._offset + nbytes
         before = self._guards(end)
-        chunk = self._file.transfer(Ranges.one(self._offset, nbytes), self.allocator)
+        chunk = self._file.read_as(self.allocator, self._offset, nbytes)
         self._require(self._seen)
         self._require(before)
         self._seen = before
@@ -101,11 +101,14 @@ class LogFeed(_Live):
             raise self._broken("was rewritten")
 
     def _bytes(self, offset: int, nbytes: int) -> bytes:
-        return self._file.transfer(Ranges.one(offset, nbytes), BYTES)  # type: ignore[no-any-return]
+        return self._file.read_as(BYTES, offset, nbytes)  # type: ignore[no-any-return]
 
-    def _open(self) -> RawFile:
-        with Operation("from_chunks", self._name):
-            return RawFile(self.store, self._path)
+    def _open(self) -> Handle:
+        try:
+            return Handle(self.store, self._path)
+        except StoreError as error:
+            error.operation, error.path, error.filename = "from_chunks", self._name, self._name
+            raise
 
     def _reopen(self) -> None:
         """The old one stays open meanwhile, so that a new file cannot get its inode."""
@@ -113,7 +116,7 @@ class LogFeed(_Live):
             new = self._open()
         except NotFound:
             return self._drain("was deleted or moved")
-        if new.inode != self._file.inode:
+        if _inode(new) != _inode(self._file):
             new.close()
             return self._drain("was replaced")
         old, self._file = self._file, new
@@ -122,7 +125,7 @@ class LogFeed(_Live):
 
     def _drain(self, what: str) -> None:
         """Go on with a file that has lost its name, until its writer has let it be."""
-        if self._file.inode is None:
+        if _inode(self._file) is None:
             raise self._broken(what)
         size = self._file.size
         self._file.catch_up()
@@ -195,6 +198,12 @@ class FolderFeed(_Live):
         with suppress(NotFound):
             if not self.store.remote and self.store.stat(entry.path).size != entry.metadata.size:
                 raise _unfinished("it changed while the flow read it", entry.path)
+
+
+def _inode(file: Handle) -> str | None:
+    """Of a local file in a store that is `growing`."""
+    tag = file.version.tag
+    return tag if tag and tag.startswith(GROWING) else None
 
 
 def _unfinished(cause: str, path: str) -> Changed:

@@ -20,7 +20,7 @@ from gds_store.memory.arrays import Layout, device_of
 from gds_store.memory.borrow import is_instance
 from gds_store.memory.caller import Caller
 from gds_store.store import Store
-from gds_store.store.versions import OpenVersion
+from gds_store.store.handle import Handle
 
 
 def opener(array: Any, rows: int, seed: int | None) -> Callable[[], Feed]:
@@ -72,7 +72,7 @@ class _LazyFeed(_RowFeed):
     def identity(self) -> object:
         files = []
 
-        def note(file: OpenVersion) -> OpenVersion:
+        def note(file: Handle) -> Handle:
             files.append((file.path, file.size))
             return file
 
@@ -82,7 +82,7 @@ class _LazyFeed(_RowFeed):
         return self._array[self._index(number)]
 
     def parts(self, numbers: range, caller: Caller) -> Iterator[Item]:
-        portable = self._array._entry.file.is_versioned and travels(self.store)
+        portable = self._array._entry.file.version.tag is not None and travels(self.store)
         plain = self._array._on("cpu", None)  # which any machine can unpickle
         for number in numbers:
             fill = partial(plain._read_into, self._index(number))

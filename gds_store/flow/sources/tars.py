@@ -12,21 +12,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gds_store.errors import Changed, GdsUnavailable, Operation
+from gds_store.errors import Changed, Operation
 from gds_store.flow.ahead import Ahead
 from gds_store.flow.contract import QUEUE_BYTES, Item
 from gds_store.flow.recycler import Recycler
 from gds_store.flow.sources.stored import Recorded, shuffled
 from gds_store.formats.headers import tar
-from gds_store.formats.headers.cursor import Cursor
 from gds_store.memory import host
 from gds_store.memory.caller import Caller
 from gds_store.memory.copies import copy
-from gds_store.memory.regions import HostRegion, Memory, host_memory
+from gds_store.memory.regions import HostRegion, Memory
 from gds_store.runtime.workers import check_cancelled
 from gds_store.store import Store
 from gds_store.store.patterns import Patterns
-from gds_store.store.versions import OpenVersion
+from gds_store.store.handle import Handle
+from gds_store.store.raw_file import RawFile
 
 WINDOW_BYTES = 8 << 20
 # Samples are handled in blocks of so many and so large. A seed shuffles each block.
@@ -51,7 +51,7 @@ class _Sample(NamedTuple):
 
     members: dict[str, Any]
     nbytes: int
-    file: OpenVersion | None
+    file: Handle | None
 
 
 class _Block(NamedTuple):
@@ -76,8 +76,6 @@ class TarFeed(Recorded):
     def __init__(self, patterns: Patterns, *, seed: int | None) -> None:
         super().__init__(patterns.homes[0].store)
         stores = [self.store, *(self.also(home.store) for home in patterns.homes[1:])]
-        if self.allocator.gpu and any(store.settings.gds == "require" for store in stores):
-            raise GdsUnavailable("tar is taken apart on the host", fix='Use gds="auto".')
         shards = [
             _Shard(stores[home], path, metadata.size, patterns.homes[home].prefix + path)
             for home, (path, metadata) in patterns.find("from_tar")
@@ -165,13 +163,14 @@ class TarFeed(Recorded):
                     windows = stack.enter_context(closing(rest))
                 with Operation("from_tar", shard.name):
                     if windows is not None:
-                        found = tar.samples(tar.Streamed(windows, shard.size), is_streamed=True)
+                        found = tar.samples(_streamed(windows), is_streamed=True)
                         yield from (_Sample(members, nbytes, None) for members, nbytes in found)
                         continue
                     file = _open(shard, lasting=True)
+                    staged = self._staged(file)
                     try:
-                        found = tar.samples(Cursor(file, ahead_bytes=1024), is_streamed=False)
-                        yield from (_Sample(members, nbytes, file) for members, nbytes in found)
+                        found = tar.samples(RawFile(file, ahead=1024), is_streamed=False)
+                        yield from (_Sample(members, nbytes, staged) for members, nbytes in found)
                     finally:
                         file.rest()  # Its last samples have yet to be fetched.
 
@@ -213,7 +212,7 @@ class TarFeed(Recorded):
                     values.append(value)
         for file, ranges in reads.items():
             offsets, sizes, arrays = zip(*ranges, strict=True)
-            file.read_ranges(offsets, sizes, _memory(list(arrays)), self._detour)
+            file.read_ranges(offsets, sizes, _memory(list(arrays)))
         are_own = sum(map(len, reads.values())) == len(values)
         return _Block([(number, sample.members) for number, sample in samples], values, are_own)
 
@@ -234,26 +233,25 @@ class TarFeed(Recorded):
             for number, sample in samples
         ]
 
-    @property
-    def _detour(self) -> str | None:
-        return "tar is taken apart on the host" if self.allocator.gpu else None
+    def _staged(self, file: Handle) -> Handle:
+        return file.via_host("tar is taken apart on the host") if self.allocator.gpu else file
 
     def _windows(
         self, shards: list[_Shard], lanes: int, caller: Caller
-    ) -> Generator[host.Bytes, None, None]:
-        """All the bytes of the shards."""
+    ) -> Generator[tuple[Handle, host.Bytes], None, None]:
+        """All the bytes of the shards, each window after its handle. An empty shard has one too."""
         step = WINDOW_BYTES // min(lanes, 4)
 
-        def read(window: tuple[Any, int, int]) -> host.Bytes:
+        def read(window: tuple[Any, int, int]) -> tuple[Handle, host.Bytes]:
             opened, offset, nbytes = window
             data = recycler.block(nbytes)
-            opened().read_ranges([offset], nbytes, host_memory(data.data), self._detour)
-            return data
+            self._staged(file := opened()).read_into(data, offset)
+            return file, data
 
         def spans() -> Iterator[tuple[Any, int, int]]:
             for shard in shards:
                 opened = _once(partial(_open, shard, lasting=False))
-                for offset in range(0, shard.size, step):
+                for offset in range(0, shard.size or 1, step):
                     yield opened, offset, min(step, shard.size - offset)
 
         recycler, limit = Recycler(2), QUEUE_BYTES // 2 // lanes
@@ -265,12 +263,18 @@ class TarFeed(Recorded):
             self.reading_seconds += ahead.seconds
 
 
-def _open(shard: _Shard, *, lasting: bool) -> OpenVersion:
-    file = OpenVersion(shard.store, shard.path, lasting=lasting, head_bytes=0)
+def _open(shard: _Shard, *, lasting: bool) -> Handle:
+    file = Handle(shard.store, shard.path, lasting=lasting)
     if file.size != shard.size:
         file.close()
         raise Changed("its size changed after it was listed", path=shard.name)
     return file
+
+
+def _streamed(windows: Iterator[tuple[Handle, host.Bytes]]) -> RawFile:
+    """The shard whose windows come next."""
+    file, first = next(windows)
+    return RawFile(file, ahead=tar.Windows(first, (data for _, data in windows)))
 
 
 def _interleaved(

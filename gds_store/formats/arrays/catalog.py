@@ -26,7 +26,7 @@ from gds_store.formats.headers.torch_load import Loaded, Special
 from gds_store.formats.headers.zips import Archive, Compressed
 from gds_store.runtime.workers import for_each, io_depth
 from gds_store.store import Store
-from gds_store.store.versions import OpenVersion, distrust_caches
+from gds_store.store.handle import Handle
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ _HELD_SHARDS = 32
 
 
 class Entry(NamedTuple):
-    file: OpenVersion
+    file: Handle
     stored: Stored
     compressed: Compressed | Loaded | Special | None = None
 
@@ -54,11 +54,11 @@ class Catalog:
 
     names: Collection[str]
 
-    def __init__(self, file: OpenVersion, lasting: bool) -> None:
+    def __init__(self, file: Handle, lasting: bool) -> None:
         self.file = file
         self._lasting = lasting
-        self._opened_shards: list[OpenVersion] = []
-        self._shards: dict[str, tuple[OpenVersion, Header]] = {}
+        self._opened_shards: list[Handle] = []
+        self._shards: dict[str, tuple[Handle, Header]] = {}
         self._header = Header({}, {}, {})
         self._arrays: npz.Arrays | None = None
         self._index: dict[str, str] | None = None
@@ -141,7 +141,7 @@ class Catalog:
         def open_shard(key: str) -> None:
             path = posixpath.join(folder, key)
             try:
-                file = OpenVersion(
+                file = Handle(
                     store, path, lasting=self._lasting or key in resting, head_bytes=HEAD_BYTES
                 )
             except (NotFound, NotADirectory, IsADirectory) as error:
@@ -158,7 +158,7 @@ class Catalog:
         for_each(open_shard, keys, min(len(keys), io_depth()))
         if absent:  # The first in order, whichever thread was quickest.
             path = min(absent)
-            distrust_caches(store, self.file.path)
+            store.revalidate(self.file.path)
             cause = "the index names this shard, which is missing"
             raise NotFound(cause, path=path) from absent[path]
 
@@ -167,7 +167,7 @@ class Catalog:
             file.close()
 
 
-def _header_of(file: OpenVersion) -> Header:
+def _header_of(file: Handle) -> Header:
     if (kind := format_of(file.head)) == "safetensors":
         return safetensors.read_header(file.read, file.size)
     if kind == "zip" and pytorch.holds_pickle(archive := Archive(file)):
@@ -187,7 +187,7 @@ def with_catalog(
     *,
     lasting: bool = False,
     keep: bool = False,
-    otherwise: Callable[[OpenVersion], T | None] = lambda file: None,
+    otherwise: Callable[[Handle], T | None] = lambda file: None,
 ) -> T:
     """Call `work` on the current version, and again on the next if a save takes that one away.
 

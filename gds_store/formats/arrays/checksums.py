@@ -16,18 +16,18 @@ from gds_store.runtime.workers import check_cancelled
 _BLOCK_BYTES = 1 << 20
 
 
-def verify(entry: Entry, memory: Memory | None, detour: str | None) -> None:
-    """`memory` holds the bytes as the file does. Without one they are read again, by `detour`."""
+def verify(entry: Entry, memory: Memory | None) -> None:
+    """`memory` holds the bytes as the file does. Without one they are read again."""
     assert entry.stored.checksum
     found, expected = entry.stored.checksum
-    for block in _blocks(entry, memory, detour):
+    for block in _blocks(entry, memory):
         found = zlib.crc32(block, found)
     if found != expected:
         cause = "a member's bytes do not match its CRC"
         raise FormatError(cause, fix="Download or copy it again.", path=entry.file.path)
 
 
-def _blocks(entry: Entry, memory: Memory | None, detour: str | None) -> Iterator[Any]:
+def _blocks(entry: Entry, memory: Memory | None) -> Iterator[Any]:
     file, stored, _ = entry
     if memory is not None and not memory.gpu:
         yield memory.regions[0].views[0]
@@ -37,7 +37,7 @@ def _blocks(entry: Entry, memory: Memory | None, detour: str | None) -> Iterator
         check_cancelled()
         block = buffer[: stored.nbytes - start]
         if memory is None:
-            file.read_ranges([stored.offset + start], len(block), host_memory(block), detour)
+            file.read_into(block, stored.offset + start)
         else:
             copy(memory.stretches([start], len(block)), host_memory(block))
         yield block

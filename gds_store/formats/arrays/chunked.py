@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -16,23 +15,23 @@ from gds_store import system
 from gds_store.formats.arrays.catalog import Entry
 from gds_store.formats.arrays.destinations import Place
 from gds_store.formats.arrays.index import Picks, part_of
-from gds_store.formats.arrays.pieces import Pieces, Refile, detour, explaining
-from gds_store.formats.arrays.read import FEW_RUNS, Read
+from gds_store.formats.arrays.pieces import Pieces, Refile
+from gds_store.formats.arrays.read import FEW_RUNS, Read, must_go_direct
 from gds_store.formats.arrays.selection import Selection, strides_of
 from gds_store.formats.headers import Stored
 from gds_store.memory import host
 from gds_store.memory.arrays import device_of
 from gds_store.memory.borrow import borrow
-from gds_store.memory.regions import Memory, host_memory
 from gds_store.ranges import Int64s
 from gds_store.runtime.workers import check_cancelled, for_each
-from gds_store.store.versions import OpenVersion
+from gds_store.store.handle import Handle
 
 # How much is fetched at a time, and put together on the host for a GPU.
 SLAB_BYTES = 32 << 20
 # A range costs about as much as reading so many bytes more.
 _RANGE_BYTES = 2048
 _MISSING = -1
+_ON_HOST = "the chunks are decoded or put together on the host"
 
 _Groups = list[tuple[int, Any]]
 
@@ -50,7 +49,7 @@ class Owner(Protocol):
     """The library that owns the format."""
 
     def opened(
-        self, file: OpenVersion, chunks: Mapping[int, Any], detour: str | None
+        self, file: Handle, chunks: Mapping[int, Any]
     ) -> AbstractContextManager[Callable[[tuple[slice, ...]], Any]]:
         """A function that reads a box of the array. `chunks` has bytes by their offsets."""
 
@@ -73,7 +72,7 @@ class Chunked(Pieces):
 
     def __init__(
         self,
-        file: OpenVersion,
+        file: Handle,
         stored: Stored,
         grid: Grid,
         codec: Codec | None,
@@ -88,13 +87,6 @@ class Chunked(Pieces):
         self._edges: Any = [_Edges(length) for length in grid.chunk]
         self.weights = np.array(strides_of(self._counts, 1))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_explaining"}
-
-    @functools.cached_property
-    def _explaining(self) -> OpenVersion:
-        return explaining(self.file, self._why)
-
     def refiled(self, change: Refile) -> Self:
         twin = copy.copy(self)
         twin.file = change(self.file)
@@ -104,10 +96,8 @@ class Chunked(Pieces):
         base, keys = self._keys(picks)
         is_plain = self._codec and not self._codec.decode
         if is_plain and self._is_worth_ranges(picks, place, base, keys):
-            unchunked: Any = _Unchunked(self)
+            unchunked = _Unchunked(self)
             return [Read(Entry(unchunked, self.stored), picks.selection(self.stored), place)]
-        why = "the chunks are decoded or put together on the host" if self._codec else self._why
-        staged = detour(self.file, place, why)
         memory, lengths = borrow(place.flat, writable=True), picks.lengths
         if device_of(place.flat) == "cpu":
             memory.wait()
@@ -121,7 +111,7 @@ class Chunked(Pieces):
                 place.dtype,
                 host.empty(math.prod(some.lengths) * place.dtype.itemsize),
             )
-            self.assemble(some, out, staged)
+            self.assemble(some, out, to_gpu=True)
             (part_of(place, lengths, 0, first, count) if lengths else place).put(out)
         return []
 
@@ -152,7 +142,7 @@ class Chunked(Pieces):
                 break
             run_bytes *= axis.length
         runs = selection.nbytes // min(run_bytes, self.granule()[1])
-        must = self.file.store.settings.gds == "require" and device_of(place.flat) != "cpu"
+        must = must_go_direct(self.file, place)
         return must or runs <= max(FEW_RUNS, len(numbers) * self._chunk.nbytes // _RANGE_BYTES)
 
     def granule(self) -> tuple[int, int]:
@@ -172,21 +162,21 @@ class Chunked(Pieces):
                 yield first, end - first
                 first = end
 
-    def assemble(self, picks: Picks, out: np.ndarray[Any, Any], staged: str | None = None) -> None:
-        """Fill an array on the host. `staged` says why, if its items are meant for a GPU."""
+    def assemble(self, picks: Picks, out: np.ndarray[Any, Any], to_gpu: bool = False) -> None:
+        """Fill an array on the host, whose items may be meant for a GPU."""
         (base, keys), grid = self._keys(picks), self._grid
-        file = self.file if staged or self._codec else self._explaining
+        file = self.file
+        if to_gpu or not self._codec:
+            file = file.via_host(_ON_HOST if self._codec else self._why, to_gpu=to_gpu)
         tasks = itertools.product(*keys)
         while some := list(itertools.islice(tasks, max(SLAB_BYTES // self._chunk.nbytes, 1))):
             numbers = np.array([base + sum(key for key, _ in task) for task in some])
             rows = self.find(numbers)
             offsets, sizes = (column[rows[rows != _MISSING]] for column in grid[2:])
-            block = host.empty(int(sizes.sum()))
-            file.read_ranges(offsets, sizes, host_memory(block.data), staged)
-            datas = np.split(block, sizes.cumsum()[:-1])
+            datas = file.read_list(offsets, sizes)
             if not self._codec:
                 chunks = dict(zip(offsets.tolist(), datas, strict=False))
-                self._ask_owner(picks, out, some, chunks, staged)
+                self._ask_owner(picks, out, some, chunks, file)
                 continue
             each = iter(datas)
             jobs = [
@@ -194,7 +184,7 @@ class Chunked(Pieces):
                 for task, number, row in zip(some, numbers, rows, strict=True)
             ]
             if undecoded := self._decode(self._codec, picks, out, jobs):
-                self._ask_owner(picks, out, undecoded, {}, staged)
+                self._ask_owner(picks, out, undecoded, {}, file.via_host(self._why, to_gpu=to_gpu))
 
     def _decode(self, codec: Codec, picks: Picks, out: Any, jobs: list[Any]) -> list[Any]:
         """Returns the tasks whose chunks the codec has left."""
@@ -215,10 +205,9 @@ class Chunked(Pieces):
         return undecoded
 
     def _ask_owner(
-        self, picks: Picks, out: Any, tasks: list[Any], chunks: dict[int, Any], staged: str | None
+        self, picks: Picks, out: Any, tasks: list[Any], chunks: dict[int, Any], file: Handle
     ) -> None:
-        file, why = (self.file, self._why) if staged else (self._explaining, None)
-        with self._owner.opened(file, chunks, why) as read:
+        with self._owner.opened(file, chunks) as read:
             for task in tasks:
                 check_cancelled()
                 index, within = _narrowed(picks, task)
@@ -266,13 +255,15 @@ def _items(data: Any, selection: Selection) -> np.ndarray[Any, Any]:
     return np.ndarray(shape, dtype, data, start, strides)[*picked, ...]
 
 
-class _Unchunked:
+class _Unchunked(Handle):
     """The plain chunks of an array, as if they were a file that holds it in C order."""
 
-    def __init__(self, array: Chunked) -> None:
-        self._array, self.store, self.path = array, array.file.store, array.file.path
+    _array: Chunked
 
-    def read_ranges(self, offsets: Any, sizes: Any, out: Memory, why: str | None = None) -> None:
+    def __init__(self, array: Chunked) -> None:
+        vars(self).update(vars(array.file), _array=array)
+
+    def read_ranges(self, offsets: Any, sizes: Any, out: object) -> None:
         array, (axis, granule_bytes) = self._array, self._array.granule()
         shape, chunk = array.stored.shape, array.chunk
         step_bytes = granule_bytes // chunk[axis]
@@ -298,4 +289,4 @@ class _Unchunked:
             within += coordinate % chunk[outer] * strides[outer]
         # Gaps that are read along may reach chunks that do not exist. Any bytes will do there.
         found = array.offsets[np.maximum(array.find(numbers), 0)]
-        array.file.read_ranges(found + within, end - begin, out, why)
+        super().read_ranges(found + within, end - begin, out)

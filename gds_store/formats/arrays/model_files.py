@@ -23,18 +23,16 @@ from gds_store.formats.headers.detection import HEAD_BYTES, format_of, is_json
 from gds_store.formats.headers.safetensors import INDEX_SUFFIX
 from gds_store.paths import to_key
 from gds_store.store import Store
-from gds_store.store.versions import OpenVersion
+from gds_store.store.handle import Handle
 
 _MODEL, _PYTORCH_MODEL = "model.safetensors", "pytorch_model.bin"
 _SHARD = re.compile(r"-\d+-of-\d+\b").search
 _REVISION = re.compile(rb"\w[\w.-]*").fullmatch
 
 
-def find(store: Store, path: str, *, lasting: bool) -> OpenVersion:
+def find(store: Store, path: str, *, lasting: bool) -> Handle:
     """Open the file of arrays, or the index, that the path stands for."""
-    finder = _Finder(
-        store, lambda key: OpenVersion(store, key, lasting=lasting, head_bytes=HEAD_BYTES)
-    )
+    finder = _Finder(store, lambda key: Handle(store, key, lasting=lasting, head_bytes=HEAD_BYTES))
     key = to_key(path)
     try:
         file = finder.open(path)
@@ -63,11 +61,11 @@ def find(store: Store, path: str, *, lasting: bool) -> OpenVersion:
 
 
 class _Finder:
-    def __init__(self, store: Store, open_file: Callable[[str], OpenVersion]) -> None:
+    def __init__(self, store: Store, open_file: Callable[[str], Handle]) -> None:
         self._store = store
         self.open = open_file
 
-    def first(self, *keys: str) -> OpenVersion | None:
+    def first(self, *keys: str) -> Handle | None:
         denied = [PermissionDenied] if self._store.remote else []
         for key in keys:
             with suppress(NotFound, NotADirectory, IsADirectory, InvalidPath, *denied):
@@ -84,10 +82,10 @@ class _Finder:
                     if self._store.exists(posixpath.join(folder, found)):
                         raise Changed("it was replaced while it was looked for")
 
-    def model(self, key: str) -> OpenVersion | None:
+    def model(self, key: str) -> Handle | None:
         return self.first(key, key + INDEX_SUFFIX)
 
-    def in_folder(self, folder: str) -> OpenVersion | None:
+    def in_folder(self, folder: str) -> Handle | None:
         if found := self.model(posixpath.join(folder, _MODEL)):
             return found
         names = self._names(folder)

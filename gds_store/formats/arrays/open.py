@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-from contextlib import closing
 from typing import Any, Literal
 
 from gds_store import checks
@@ -18,8 +17,8 @@ from gds_store.formats.lazy import LazyArray
 from gds_store.memory.allocators import NUMPY
 from gds_store.runtime.workers import for_each, io_depth
 from gds_store.store import Store
+from gds_store.store.handle import Handle
 from gds_store.store.locations import Location, locate, naming
-from gds_store.store.versions import OpenVersion
 
 
 def open_array(
@@ -78,7 +77,7 @@ def open_array(
 
 
 def _named(store: Store, path: str, name: str | None, mask_and_scale: bool) -> Entry | Pieces:
-    def otherwise(file: OpenVersion) -> Entry | Pieces | None:
+    def otherwise(file: Handle) -> Entry | Pieces | None:
         start = dataset.start_of(file)
         return None if start is None else dataset.open_dataset(file, start, name, mask_and_scale)
 
@@ -110,7 +109,7 @@ def _raw(store: Store, path: str, dtype: Any, shape: Any, start: int | None) -> 
     lengths = [checks.integer("shape", length) for length in given]
     if lengths.count(-1) > 1 or min(lengths, default=0) < -1 or {-1, 0} <= set(lengths):
         raise ValueError(f"shape must be lengths, of which one may be -1, and not {shape}")
-    with closing(OpenVersion(store, path, lasting=True, head_bytes=0)) as file:
+    with Handle(store, path, lasting=True) as file:
         if start is None:
             fix = "Leave out dtype, or give the offset at which the items begin, even if it is 0."
             may_be_text = dtype.base.itemsize == 1 or dtype.base.kind in "SV"

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Self, TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 
-from gds_store.errors import GdsUnavailable
 from gds_store.formats.arrays.catalog import Entry
 from gds_store.formats.arrays.destinations import Place
 from gds_store.formats.arrays.index import Picks, part_of
-from gds_store.formats.arrays.read import Read, carry_out, is_direct
+from gds_store.formats.arrays.read import Read, carry_out, is_direct, staged
 from gds_store.formats.headers import Stored
 from gds_store.memory import host
-from gds_store.memory.arrays import device_of
 from gds_store.memory.borrow import borrow
-from gds_store.store.versions import OpenVersion
+from gds_store.store.handle import Handle
 
-Refile: TypeAlias = Callable[[OpenVersion], OpenVersion]
+Refile: TypeAlias = Callable[[Handle], Handle]
 
 
 class Pieces(ABC):
@@ -33,7 +30,7 @@ class Pieces(ABC):
         stored: Its dtype and shape.
     """
 
-    file: OpenVersion
+    file: Handle
     stored: Stored
 
     @abstractmethod
@@ -55,28 +52,6 @@ def reads_of(source: Entry | Pieces, picks: Picks, place: Place) -> list[Read]:
     if isinstance(source, Entry):
         return [Read(source, picks.selection(source.stored), place)]
     return source.reads(picks, place)
-
-
-def detour(file: OpenVersion, place: Place, why: str) -> str | None:
-    """For bytes that must pass through the host. Raises if the store does not allow that."""
-    if device_of(place.flat) == "cpu":
-        return None
-    if file.store.settings.gds == "require":
-        raise GdsUnavailable(f"{why}, so cuFile cannot read it", fix='Use gds="auto".')
-    return why
-
-
-def explaining(file: OpenVersion, why: str) -> OpenVersion:
-    """The same version, whose transfers to host memory give this reason as well."""
-    if not (listener := file.store.settings.on_transfer):
-        return file
-    twin = copy.copy(file)
-    twin.store = file.store.variant(on_transfer=partial(_explain, listener, why))
-    return twin
-
-
-def _explain(listener: Callable[[Any], object], why: str, transfer: Any) -> None:
-    listener(transfer._replace(reason=f"{transfer.reason}; {why}"))
 
 
 class Joined(Pieces):
@@ -120,18 +95,21 @@ class Joined(Pieces):
             elif read := self._scattering(number, some, place, axis, np.array(places)):
                 reads.append(read)
             else:
-                detour(self.file, place, "the items are rearranged on the host")
+                via = partial(staged, place=place, reason="the items are rearranged on the host")
                 block = host.empty(math.prod(some.shape) * place.dtype.itemsize)
-                carry_out(self._of(number, some, Place(block, place.dtype)))
+                carry_out(self._of(number, some, Place(block, place.dtype), via))
                 values = np.ndarray(some.shape, place.dtype, block)
                 for i, at in enumerate(places):
                     part_of(place, lengths, axis, at, 1).put(values.take([i], axis))
         return reads
 
-    def _of(self, number: int, picks: Picks, place: Place) -> list[Read]:
+    def _of(
+        self, number: int, picks: Picks, place: Place, change: Refile | None = None
+    ) -> list[Read]:
         first = picks.first.copy()
         first[0] -= self._starts[number]
-        return reads_of(self._parts[number], picks._replace(first=first), place)
+        part = refiled(self._parts[number], change) if change else self._parts[number]
+        return reads_of(part, picks._replace(first=first), place)
 
     def _scattering(
         self, number: int, picks: Picks, place: Place, axis: int, places: np.ndarray

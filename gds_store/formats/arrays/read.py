@@ -9,14 +9,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from gds_store import system
-from gds_store.errors import GdsUnavailable
 from gds_store.formats.arrays import checksums
 from gds_store.formats.arrays.catalog import Entry
 from gds_store.formats.arrays.destinations import Place
@@ -24,10 +22,10 @@ from gds_store.formats.arrays.selection import Axis, Selection, offsets_of, sele
 from gds_store.memory import host
 from gds_store.memory.arrays import device_of
 from gds_store.memory.borrow import borrow
-from gds_store.memory.regions import Memory, host_memory, joined
+from gds_store.memory.regions import Memory, joined
 from gds_store.ranges import Int64s
 from gds_store.runtime.workers import check_cancelled, for_each, for_each_made, io_depth
-from gds_store.store.versions import OpenVersion
+from gds_store.store.handle import Handle
 
 BLOCK_BYTES = 8 << 20
 MAX_RANGES = 1 << 18  # in one transfer
@@ -39,7 +37,7 @@ _GAP_BYTES = 4096
 _STAGING_THREADS = 4
 
 # Packs ranges of one size in host memory.
-_Fetch: TypeAlias = Callable[[Int64s, int, memoryview], None]
+_Fetch: TypeAlias = Callable[[Int64s, int, memoryview], object]
 
 
 class Read(NamedTuple):
@@ -70,7 +68,7 @@ class _Direct(NamedTuple):
     place: Place
 
 
-_Transfer: TypeAlias = tuple[OpenVersion, list[_Direct], Memory]
+_Transfer: TypeAlias = tuple[Handle, list[_Direct], Memory]
 
 
 CarryOut: TypeAlias = Callable[[Iterable[Read]], None]
@@ -98,27 +96,24 @@ class _Later:
 
     def __init__(self) -> None:
         self._staged: list[Read] = []
-        self._checked: list[tuple[Entry, Memory | None, str | None]] = []
+        self._checked: list[tuple[Entry, Memory | None]] = []
 
     def transfers(self, reads: Iterable[Read]) -> list[_Transfer]:
         """Those of the reads that go straight into place. It keeps the others."""
-        direct: dict[OpenVersion, list[_Direct]] = {}
+        direct: dict[Handle, list[_Direct]] = {}
         for read in reads:
             if not (read.selection or read.entry.stored).nbytes:
                 continue
             if runs := _direct(read):
                 direct.setdefault(read.entry.file, []).append(runs)
-            elif _needs_gds(read):
-                raise GdsUnavailable(
-                    f"{_detour(read)}, so cuFile cannot read it", fix='Use gds="auto".'
-                )
             else:
-                self._staged.append(read)
+                self._staged.append(read := _via_host(read))
             stored = read.entry.stored
             if stored.checksum and (read.selection or stored).nbytes >= stored.nbytes:
                 is_as_stored = runs and runs.run_bytes == stored.nbytes
                 memory = borrow(read.place.flat, writable=False) if is_as_stored else None
-                self._checked.append((read.entry, memory, _detour(read)))
+                entry = read.entry if is_as_stored or not runs else _via_host(read).entry
+                self._checked.append((entry, memory))
         return [
             (file, group, _memory_of([runs.place for runs in group]))
             for file, all_runs in direct.items()
@@ -136,7 +131,7 @@ def _at_once(transfers: list[_Transfer]) -> int:
     """A large transfer keeps the storage busy by itself, and may use all the staging memory."""
     if not transfers:
         return 2
-    staging_bytes = transfers[0][0].store.settings.tuning.staging_bytes
+    staging_bytes = transfers[0][0].settings.tuning.staging_bytes
     fitting = staging_bytes // max(
         memory.nbytes + _PLAN_BYTES * sum(runs.runs for runs in group)
         for _, group, memory in transfers
@@ -156,24 +151,31 @@ def _memory_of(places: list[Place]) -> Memory:
     return borrow(flats, writable=True)
 
 
-def _needs_gds(read: Read) -> bool:
-    return read.entry.file.store.settings.gds == "require" and bool(_detour(read))
+def must_go_direct(file: Handle, place: Place) -> bool:
+    """Whether bytes for this place may not pass through the host."""
+    return file.requires_gds and device_of(place.flat) != "cpu"
 
 
-def _detour(read: Read) -> str | None:
-    """Of a read that is staged, why it does not go straight to its GPU, if it has one."""
-    if device_of(read.place.flat) == "cpu":
-        return None
-    if read.entry.compressed:
-        return "the member is expanded on the host"
-    if read.place.dtype != read.entry.stored.dtype:
-        is_cast = not np.can_cast(read.entry.stored.dtype, read.place.dtype, "equiv")
-        return f"the {'dtype' if is_cast else 'byte order'} is converted on the host"
-    return "the items are rearranged on the host"
+def staged(file: Handle, place: Place, reason: str) -> Handle:
+    """The handle for bytes that reach their place by way of host memory."""
+    return file if device_of(place.flat) == "cpu" else file.via_host(reason)
+
+
+def _via_host(read: Read) -> Read:
+    (file, stored, compressed), _, place = read
+    if compressed:
+        reason = "the member is expanded on the host"
+    elif place.dtype == stored.dtype:
+        reason = "the items are rearranged on the host"
+    elif np.can_cast(stored.dtype, place.dtype, "equiv"):
+        reason = "the byte order is converted on the host"
+    else:
+        reason = "the dtype is converted on the host"
+    return read._replace(entry=Entry(staged(file, place, reason), stored, compressed))
 
 
 def _direct(read: Read) -> _Direct | None:
-    (_, stored, compressed), selection, place = read
+    (file, stored, compressed), selection, place = read
     if compressed or place.strides or place.dtype != stored.dtype:
         return None
     if selection is None:
@@ -183,7 +185,7 @@ def _direct(read: Read) -> _Direct | None:
         run_bytes *= outer.pop().length
     runs = selection.nbytes // run_bytes
     crowded = run_bytes < _SHORT_RUN_BYTES and _cover(selection).ranges < runs
-    if (crowded or runs > MAX_RANGES) and not _needs_gds(read):
+    if (crowded or runs > MAX_RANGES) and not must_go_direct(file, place):
         return None
     offset = selection.offset + sum(axis.bounds()[0] for axis in selection.axes if axis.length == 1)
     return _Direct(offset, run_bytes, outer, runs, place)
@@ -216,14 +218,14 @@ def _stage(reads: list[Read]) -> None:
     _memory_of([read.place for read in reads]).wait()
     blocks: list[Iterator[tuple[_Fetch, Selection, Place]]] = []
     for read in reads:
-        (file, _, compressed), detour = read.entry, _detour(read)
+        file, _, compressed = read.entry
         if compressed:
-            with compressed.opened(detour) as expansion:
+            with compressed.opened(file) as expansion:
                 for block in _blocks(expansion.fetch, *selection_and_place(read)):
                     _gather(*block)
                 expansion.verify()
         else:
-            blocks.append(_blocks(partial(_fetch, file, detour), *selection_and_place(read)))
+            blocks.append(_blocks(file.read_ranges, *selection_and_place(read)))
     nbytes = sum((read.selection or read.entry.stored).nbytes for read in reads)
     workers = _STAGING_THREADS if len(blocks) > 1 or nbytes > BLOCK_BYTES else 1
     for_each(lambda block: _gather(*block), chain.from_iterable(blocks), workers)
@@ -238,12 +240,6 @@ def selection_and_place(read: Read) -> tuple[Selection, Place]:
         lengths = [axis.length for axis in selection.axes]
         place = place._replace(strides=strides_of(lengths, place.dtype.itemsize))
     return selection, place
-
-
-def _fetch(
-    file: OpenVersion, detour: str | None, offsets: Int64s, nbytes: int, out: memoryview
-) -> None:
-    file.read_ranges(offsets, nbytes, host_memory(out), detour)
 
 
 def _blocks(

@@ -44,7 +44,7 @@ class Arrays:
     def _stored(self, info: zipfile.ZipInfo, member: Member) -> Stored:
         file, (start, head, compressed) = self._archive.file, member
         if compressed:
-            with compressed.opened() as expansion:
+            with compressed.opened(file) as expansion:
                 stored = npy.read_header(expansion.read, info.file_size)
                 if not stored.nbytes:
                     expansion.verify()

@@ -18,12 +18,11 @@ import numpy as np
 
 from gds_store.errors import FormatError
 from gds_store.formats.headers import Header, Stored, checked_shape, nested, quoted, torch_load
-from gds_store.formats.headers.cursor import Cursor
 from gds_store.formats.headers.safetensors import MAX_HEADER_BYTES, TORCH_F4
 from gds_store.formats.headers.torch_load import Loaded
 from gds_store.formats.headers.zips import Archive
 from gds_store.memory.dtypes import numpy_dtype
-from gds_store.store.versions import OpenVersion
+from gds_store.store.handle import Handle
 
 _LEGACY = re.compile(rb"\x80[\x02\x03]\x8a\x0a\x6c\xfc\x9c\x46").match
 _PICKLE = re.compile(r"(?!__MACOSX/)[^/]*/data\.pkl").fullmatch
@@ -35,7 +34,7 @@ def holds_pickle(archive: Archive) -> bool:
     return any(_PICKLE(info.filename) for info in archive.infos)
 
 
-def is_legacy(file: OpenVersion) -> bool:
+def is_legacy(file: Handle) -> bool:
     """Whether it is in the format of PyTorch before 1.6."""
     return bool(_LEGACY(file.head))
 
@@ -58,7 +57,7 @@ def read_header(archive: Archive) -> Header:
     return _loaded(archive.file, archive.start, archive.size, len(pickled))
 
 
-def read_legacy_header(file: OpenVersion) -> Header:
+def read_legacy_header(file: Handle) -> Header:
     """That format says nowhere where tensors lie."""
     torch_load.check_release()
     return _loaded(file, 0, file.size, min(file.size, MAX_HEADER_BYTES))
@@ -113,8 +112,8 @@ def _without_data(pickled: bytes) -> tuple[Any, dict[Any, str]]:
     return unpickler.load(), {storage: key for key, storage in storages.items()}
 
 
-def _loaded(file: OpenVersion, start: int, size: int, pickle_bytes: int) -> Header:
-    tensors, metadata = nested.flatten(torch_load.load(Cursor(file, start, size)), pickle_bytes)
+def _loaded(file: Handle, start: int, size: int, pickle_bytes: int) -> Header:
+    tensors, metadata = nested.flatten(torch_load.load(file, start, size), pickle_bytes)
     header, storages = Header({}, metadata, {}), dict[Any, Loaded]()
     for name, tensor in tensors.items():
         if _is_dense(tensor) and not tensor.is_meta:

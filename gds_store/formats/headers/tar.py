@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import bz2
 import gzip
-import io
 import lzma
-import os
 import re
 import tarfile
 import zlib
@@ -19,6 +17,7 @@ import numpy as np
 from gds_store.errors import FormatError, StoreError, Unsupported
 from gds_store.formats.headers import truncated
 from gds_store.memory import host
+from gds_store.store.read_ahead import ReadAhead
 
 KEY = "__key__"
 HEADER_BYTES = tarfile.BLOCKSIZE
@@ -43,7 +42,7 @@ def samples(source: Any, *, is_streamed: bool) -> Iterator[tuple[dict[str, Any],
             if not _is_marked_bad(sample):
                 yield sample, nbytes
     except (tarfile.TarError, EOFError, OSError, ValueError, zlib.error, lzma.LZMAError) as error:
-        if isinstance(error, StoreError) or (is_streamed and error is source.failure):
+        if isinstance(error, StoreError) or error is source.failure:
             raise
         raise FormatError(f"it is no tar archive, or a damaged one ({str(error)[:200]})") from error
 
@@ -135,7 +134,7 @@ def _read(file: Any, offset: int, nbytes: int, is_checked: bool) -> host.Bytes:
     """Memory for a size that could not be checked is taken only as the bytes come."""
     file.seek(offset)
     if is_checked:
-        return file.view(nbytes)  # type: ignore[no-any-return]
+        return file.read_buffer(nbytes)  # type: ignore[no-any-return]
     grown = bytearray()
     while len(grown) < nbytes:
         if not (piece := file.read(min(nbytes - len(grown), _STEP_BYTES))):
@@ -144,66 +143,21 @@ def _read(file: Any, offset: int, nbytes: int, is_checked: bool) -> host.Bytes:
     return np.frombuffer(grown, np.uint8)
 
 
-class Streamed(io.RawIOBase):
-    """A file of `size` bytes that come in windows. It can seek back only within the latest.
+class Windows(ReadAhead):
+    """The read-ahead of a shard that is streamed: all its windows in order, fetched by others."""
 
-    Attributes:
-        failure: What the windows raised, which is no fault of the archive.
-    """
+    def __init__(self, first: host.Bytes, rest: Iterator[host.Bytes]) -> None:
+        super().__init__()
+        self.latest, self._rest = (0, first), rest
 
-    failure: Exception | None = None
-
-    def __init__(self, windows: Iterator[host.Bytes], size: int) -> None:
-        self.size, self._windows = size, windows
-        self._position = self._start = 0
-        self._window = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = (0, self._position, self.size)[whence] + offset
-        return self._position
-
-    def read(self, nbytes: int = -1, /) -> bytes:
-        at = self._position - self._start
-        if 0 <= at <= at + nbytes <= len(self._window):
-            self._position += nbytes
-            return bytes(self._window[at : at + nbytes])
-        left = max(self.size - self._position, 0)
-        self.readinto(memoryview(data := bytearray(left if nbytes < 0 else min(nbytes, left))))
-        return bytes(data)
-
-    def view(self, nbytes: int) -> host.Bytes:
-        """The next bytes, with no copy if they lie in one window."""
-        at = self._position - self._start
-        if 0 <= at <= len(self._window) - nbytes:
-            self._position += nbytes
-            return np.frombuffer(self._window, np.uint8, nbytes, at)
-        self.readinto((data := host.empty(nbytes)).data)
+    def read(self, offset: int, nbytes: int, file_bytes: int, fetch: object) -> host.Bytes:
+        data, done = host.empty(nbytes), 0
+        while done < nbytes:
+            start, window = self.latest
+            if offset < start and not done:
+                raise FormatError("it is a damaged tar archive (a header leads backward)")
+            part = window[offset + done - start :][: nbytes - done]
+            data[done : (done := done + len(part))] = part
+            if done < nbytes:
+                self.latest = start + len(window), next(self._rest)
         return data
-
-    def readinto(self, out: Any, /) -> int:
-        rest = memoryview(out)[: max(self.size - self._position, 0)]
-        nbytes = len(rest)
-        while rest:
-            if (at := self._position - self._start) < 0:
-                raise ValueError("a header leads backward")
-            if at >= len(self._window):
-                try:
-                    window = next(self._windows).data
-                except Exception as error:
-                    self.failure = error
-                    raise
-                self._start, self._window = self._start + len(self._window), window
-                continue
-            part = self._window[at : at + len(rest)]
-            rest[: len(part)] = part
-            rest, self._position = rest[len(part) :], self._position + len(part)
-        return nbytes

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import importlib
-import io
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, Self
 
 from gds_store import extras
 from gds_store.errors import FormatError, StoreError
 from gds_store.formats.headers import quoted
-from gds_store.formats.headers.cursor import Cursor
 from gds_store.ranges import Int64s
-from gds_store.routes.choice import OnHost
+from gds_store.store.handle import Handle
+from gds_store.store.raw_file import RawFile
 
 _REASON = re.compile(r"(?:.*WeightsUnpickler error:)?\s*(.*?)(\. |\n|$)", re.DOTALL).match
 
@@ -31,10 +30,10 @@ def check_release() -> None:
     extras.check_release(pytorch(), "reading a PyTorch file")
 
 
-def load(cursor: Cursor) -> Any:
-    """The saved object, on the host."""
-    torch, file = pytorch(), _File(cursor)
-    cursor.report_as(OnHost("torch.load reads the file on the host"))
+def load(handle: Handle, start: int, size: int) -> Any:
+    """The object that is saved in this stretch of a file, on the host."""
+    staged = handle.via_host("torch.load reads the file on the host", to_gpu=False)
+    torch, file = pytorch(), _File(staged, start, size)
     try:
         return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
     except Exception as error:  # A damaged pickle fails in any way.
@@ -49,22 +48,13 @@ def refusal(error: Exception, what: str = "its pickle") -> FormatError:
     )
 
 
-class _File(io.RawIOBase):
-    """A cursor that keeps the storage's error, for which PyTorch would blame the file."""
-
-    def __init__(self, cursor: Cursor) -> None:
-        self._cursor = cursor
-        self.failure: StoreError | None = None
-
-    def seek(self, offset: int, whence: int = 0, /) -> int:
-        return self._cursor.seek(offset, whence)
+class _File(RawFile):
+    """A file that ends at the storage's first error, which PyTorch's C++ would not pass on."""
 
     def readinto(self, buffer: Any, /) -> int:
-        try:
-            return 0 if self.failure else self._cursor.readinto(buffer)
-        except StoreError as error:
-            self.failure = error
-            return 0
+        with suppress(StoreError):
+            return 0 if self.failure else super().readinto(buffer)
+        return 0
 
 
 class Loaded:
@@ -75,7 +65,7 @@ class Loaded:
         self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
 
     @contextmanager
-    def opened(self, detour: str | None = None) -> Iterator[Self]:
+    def opened(self, handle: Handle) -> Iterator[Self]:
         yield self
 
     def fetch(self, offsets: Int64s, nbytes: int, out: memoryview) -> None:
@@ -93,7 +83,7 @@ class Special:
     def __init__(self, name: str, tensor: Any) -> None:
         self._name, self.tensor = name, tensor
 
-    def opened(self, detour: str | None = None) -> NoReturn:
+    def opened(self, handle: Handle) -> NoReturn:
         raise TypeError(
             f"{quoted(self._name)} is sparse, quantized, nested, sharded, without data or of a "
             'dtype of PyTorch\'s own; load it whole with framework="torch", '

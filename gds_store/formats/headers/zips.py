@@ -16,9 +16,9 @@ from typing import IO, NamedTuple, cast
 import numpy as np
 
 from gds_store.errors import FormatError, StoreError
-from gds_store.formats.headers.cursor import Cursor, heads
 from gds_store.ranges import Int64s
-from gds_store.store.versions import OpenVersion
+from gds_store.store.handle import Handle
+from gds_store.store.raw_file import RawFile
 
 MAX_DIRECTORY_BYTES = 100_000_000
 MAX_EXPANSION = 1100  # Deflate cannot pass 1,032.
@@ -38,16 +38,24 @@ class Member(NamedTuple):
     compressed: Compressed | None
 
 
+class _File(RawFile):
+    """A file that refuses a read so long that only a damaged directory could ask for it."""
+
+    def read(self, nbytes: int | None = -1, /) -> bytes:
+        if nbytes is not None and nbytes > MAX_DIRECTORY_BYTES:
+            cause = f"the directory claims {nbytes} bytes, past the limit of {MAX_DIRECTORY_BYTES}"
+            raise FormatError(cause)
+        return super().read(nbytes)
+
+
 class Archive:
     """The whole file, or `size` bytes of it from `start`."""
 
-    def __init__(self, file: OpenVersion, start: int = 0, size: int | None = None) -> None:
+    def __init__(self, file: Handle, start: int = 0, size: int | None = None) -> None:
         self.file = file
         # Beside an archive within a file lie other readers' bytes.
         ahead_bytes = 64 << 10 if size is None else 2 << 10
-        self._cursor = cursor = Cursor(
-            file, start, size, ahead_bytes=ahead_bytes, most_bytes=MAX_DIRECTORY_BYTES
-        )
+        self._cursor = cursor = _File(file, start, size, ahead=ahead_bytes)
         self.start, self.size = start, cursor.size
         with translating("the zip archive is truncated or damaged"):
             self._zip = zipfile.ZipFile(cast(IO[bytes], cursor))
@@ -80,9 +88,8 @@ class Archive:
             some = infos[first : first + _GLANCES_AT_ONCE]
             offsets = np.array([info.header_offset for info in some], np.int64)
             sizes = np.minimum(self._cursor.size - offsets, _GLANCE_BYTES)
-            yield from map(
-                self._member, some, heads(self.file, self._cursor.start + offsets, sizes)
-            )
+            glances = self.file.read_list(self.start + offsets, sizes)
+            yield from map(self._member, some, map(bytes, glances))
 
     def _member(self, info: zipfile.ZipInfo, glance: bytes) -> Member:
         _check(info)
@@ -111,14 +118,14 @@ def _check(member: zipfile.ZipInfo) -> None:
 class Compressed:
     """A deflated member, which can only be read from its start."""
 
-    def __init__(self, cursor: Cursor, open_stream: Callable[[], IO[bytes]]) -> None:
+    def __init__(self, cursor: RawFile, open_stream: Callable[[], IO[bytes]]) -> None:
         self._cursor = cursor
         self._open_stream = open_stream
 
     @contextmanager
-    def opened(self, detour: str | None = None) -> Iterator[Expansion]:
-        """`detour` is as for `RawFile.transfer`."""
-        self._cursor.report_as(detour)
+    def opened(self, handle: Handle) -> Iterator[Expansion]:
+        """Its bytes, which are read through this variant of the archive's handle."""
+        self._cursor.read_through(handle)
         with translating("its compressed data is damaged"):
             stream = self._open_stream()
         with stream, ExitStack() as stack:

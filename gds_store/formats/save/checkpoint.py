@@ -20,7 +20,6 @@ from gds_store.formats.save.permissions import Permissions, strictest
 from gds_store.formats.save.replacement import FileSet, Replacement
 from gds_store.runtime.workers import check_cancelled
 from gds_store.store import Store
-from gds_store.store.versions import distrust_caches
 
 _NUMBERED = r"-\d{5,}-of-\d{5,}\.safetensors"
 # How far a plain save looks for shards and claims where there is no index. If it listed all of a
@@ -136,7 +135,7 @@ class Checkpoint(FileSet):
         return strictest(self.store, [*self.manifests, *(self.folder + name for name in shards)])
 
     def _indexed(self) -> set[str]:
-        distrust_caches(self.store, self._index)
+        self.store.revalidate(self._index)
         try:
             index = self.store.read_bytes(self._index, 0, safetensors.MAX_HEADER_BYTES, clamp=True)
         except NotFound:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,15 +11,14 @@ import pyarrow as pa
 
 from gds_store.errors import FormatError, StoreError
 from gds_store.formats.headers import truncated
-from gds_store.formats.headers.cursor import Cursor
 from gds_store.memory import host
-from gds_store.memory.regions import host_memory
-from gds_store.store.versions import OpenVersion
+from gds_store.store.handle import Handle
+from gds_store.store.raw_file import RawFile
 
 Held = list[tuple[int, host.Bytes]]  # offsets in order, and the bytes from there on
 
 
-def fetch(file: OpenVersion, ranges: Iterable[tuple[int, int]], detour: str | None = None) -> Held:
+def fetch(file: Handle, ranges: Iterable[tuple[int, int]], detour: str | None = None) -> Held:
     """Ranges that touch are held as one."""
     spans: list[list[int]] = []
     for offset, nbytes in sorted(ranges):
@@ -33,17 +31,16 @@ def fetch(file: OpenVersion, ranges: Iterable[tuple[int, int]], detour: str | No
     if not spans:
         return []
     starts, ends = np.array(spans).T
-    block = host.empty(int((ends - starts).sum()))
-    file.read_ranges(starts, ends - starts, host_memory(block.data), detour)
-    return list(zip(starts.tolist(), np.split(block, (ends - starts).cumsum()[:-1]), strict=True))
+    datas = (file.via_host(detour) if detour else file).read_list(starts, ends - starts)
+    return list(zip(starts.tolist(), datas, strict=True))
 
 
-class Fetched(Cursor):
+class Fetched(RawFile):
     """What is not held is read when it is asked for."""
 
-    def __init__(self, file: OpenVersion, held: Held) -> None:
-        super().__init__(file)
-        self.held = held
+    def __init__(self, file: Handle, held: Held) -> None:
+        super().__init__(file, held=held)
+        self.file = file
 
     def read_buffer(self, nbytes: int) -> Any:
         offset = self.tell()
@@ -54,17 +51,12 @@ class Fetched(Cursor):
     def read(self, nbytes: int | None = -1, /) -> Any:
         return self.read_buffer(self.size if nbytes is None or nbytes < 0 else nbytes)
 
-    def known(self, offset: int) -> host.Bytes:
-        """As many bytes from there on as are held."""
-        index = bisect_right(self.held, offset, key=lambda pair: pair[0]) - 1
-        return self.held[index][1][offset - self.held[index][0] :] if index >= 0 else host.empty(0)
-
     def missing(self, offset: int, nbytes: int) -> host.Bytes:
         return fetch(self.file, [(offset, nbytes)])[0][1]
 
 
 @contextmanager
-def translating(file: OpenVersion) -> Iterator[None]:
+def translating(file: Handle) -> Iterator[None]:
     try:
         yield
     except StoreError as error:

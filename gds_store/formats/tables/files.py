@@ -19,7 +19,7 @@ from gds_store.formats.tables.fetched import fetch, translating
 from gds_store.formats.tables.ipc import IpcFile, IpcStream
 from gds_store.formats.tables.parquet import ParquetFile
 from gds_store.store import Store, globs
-from gds_store.store.versions import OpenVersion
+from gds_store.store.handle import Handle
 
 File = ParquetFile | IpcFile | IpcStream
 
@@ -36,7 +36,7 @@ class Found(NamedTuple):
 
     path: str
     partition: dict[str, str | None]
-    opened: OpenVersion | None = None
+    opened: Handle | None = None
 
 
 def find(store: Store, pattern: str, prefix: str) -> list[Found]:
@@ -98,10 +98,10 @@ def allowed(found: list[Found], schema: Any, filter: Any) -> list[Found]:
     return [found[int(fragment.path[1:])] for fragment in fragments]
 
 
-def open_version(store: Store, path: str) -> OpenVersion:
+def open_version(store: Store, path: str) -> Handle:
     """It holds no descriptor, as there may be thousands."""
     with Operation("open", path):
-        (file := OpenVersion(store, path, lasting=not store.remote, head_bytes=0)).rest()
+        (file := Handle(store, path, lasting=not store.remote)).rest()
     return file
 
 

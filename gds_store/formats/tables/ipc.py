@@ -19,7 +19,7 @@ from gds_store.formats.headers import Stored
 from gds_store.formats.tables.columns import Column, Form, leaves
 from gds_store.formats.tables.fetched import Fetched, Held, fetch
 from gds_store.memory import host
-from gds_store.store.versions import OpenVersion
+from gds_store.store.handle import Handle
 
 _ON_HOST = "strings, booleans, and compressed or filtered columns are decoded on the host"
 MAX_EXPANSION = 1 << 16  # of a compressed batch; zstd cannot pass it
@@ -34,7 +34,7 @@ class _Batch(NamedTuple):
 
 
 class IpcFile:
-    def __init__(self, file: OpenVersion, tail: Held) -> None:
+    def __init__(self, file: Handle, tail: Held) -> None:
         self.file = file
         self.schema = _open(Fetched(file, tail)).schema
         # Only the footer, whose length stands before the last six bytes; later the dictionaries.
@@ -127,7 +127,7 @@ class IpcFile:
 class IpcStream:
     """The form without a footer, which can only be read from its start. It is held whole."""
 
-    def __init__(self, file: OpenVersion, tail: Held) -> None:
+    def __init__(self, file: Handle, tail: Held) -> None:
         self.file = file
         self.schema = pa.ipc.open_stream(Fetched(file, [])).schema
         if tail[0][1][-len(_END) :].tobytes() != _END:
@@ -166,7 +166,7 @@ def _header(source: Fetched, offset: int, nbytes: int) -> host.Bytes:
     return source.read(min(max(8 + second if first == -1 else 4 + first, 0), nbytes)).copy()  # type: ignore[no-any-return]
 
 
-def _message(file: OpenVersion, offset: int, header: host.Bytes) -> tuple[Any, int]:
+def _message(file: Handle, offset: int, header: host.Bytes) -> tuple[Any, int]:
     """With a body of zeros, and its whole size. Before 24, pyarrow asks for a body separately."""
     (source := _Hollow(file, [(offset, header)])).is_hollow = True
     source.seek(offset)
@@ -187,7 +187,7 @@ class _Found(Exception):
 class _Finder(Fetched):
     """It holds the dictionaries, which pyarrow reads before the first batch."""
 
-    def __init__(self, file: OpenVersion, held: Held, guess: int) -> None:
+    def __init__(self, file: Handle, held: Held, guess: int) -> None:
         super().__init__(file, held)
         self._guess, self.is_searching, self.has_dictionaries = guess, False, False
         self._dictionary = range(0)  # the bytes of the latest
@@ -211,7 +211,7 @@ class _Finder(Fetched):
 class _Hollow(Fetched):
     """Once it `is_hollow`, it notes what is missing, and gives zeros after what it has of that."""
 
-    def __init__(self, file: OpenVersion, held: Held) -> None:
+    def __init__(self, file: Handle, held: Held) -> None:
         super().__init__(file, held)
         self.is_hollow, self.asked = False, list[tuple[int, int]]()
         self._given = 0, host.empty(0)

@@ -19,7 +19,7 @@ from gds_store.errors import Unsupported
 from gds_store.formats.tables.columns import is_text
 from gds_store.formats.tables.fetched import Fetched, Held, fetch
 from gds_store.runtime.workers import for_each
-from gds_store.store.versions import OpenVersion
+from gds_store.store.handle import Handle
 
 # Spark's and Hive's times reach the year 9999, which wraps round in pyarrow's nanoseconds.
 _INT96_UNIT = "us"
@@ -27,7 +27,7 @@ _MOST_FLOATS = 4  # of a filter that is to rule groups out, as each doubles the 
 
 
 class ParquetFile:
-    def __init__(self, file: OpenVersion, tail: Held) -> None:
+    def __init__(self, file: Handle, tail: Held) -> None:
         self.file = file
         opened = pq.ParquetFile(
             Fetched(file, tail), pre_buffer=False, coerce_int96_timestamp_unit=_INT96_UNIT

@@ -10,7 +10,7 @@ import array
 import math
 import posixpath
 import zlib
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -34,14 +34,14 @@ from gds_store.formats.arrays.selection import strides_of
 from gds_store.formats.headers import Stored, checked_shape, listed
 from gds_store.formats.headers.detection import HDF5_SIGNATURE, HEAD_BYTES, hdf5_starts
 from gds_store.ranges import Int64s
-from gds_store.store.versions import OpenVersion
+from gds_store.store.handle import Handle
 
 _DEFLATE, _SHUFFLE = 1, 2
 _OUR_FILTERS: tuple[list[int], ...] = [], [_DEFLATE], [_SHUFFLE], [_SHUFFLE, _DEFLATE]
 _BOX_BYTES = 1 << 20  # The most that h5py is asked for at once, of a dataset without chunks.
 
 
-def start_of(file: OpenVersion) -> int | None:
+def start_of(file: Handle) -> int | None:
     """Where the HDF5 data begins, which a block of the user's may precede, as MATLAB's does."""
     for start in hdf5_starts(file.size):
         if file.read(start, len(HDF5_SIGNATURE)) == HDF5_SIGNATURE:
@@ -50,7 +50,7 @@ def start_of(file: OpenVersion) -> int | None:
 
 
 def open_dataset(
-    file: OpenVersion, start: int, name: str | None, mask_and_scale: bool, depth: int = 0
+    file: Handle, start: int, name: str | None, mask_and_scale: bool, depth: int = 0
 ) -> Entry | Pieces:
     """`depth` counts the external links that have led to this file."""
     with root_of(Source(file, start), "the HDF5 file is truncated or damaged") as root:
@@ -71,7 +71,7 @@ def open_dataset(
 
 
 def _follow(
-    file: OpenVersion, link: links.Elsewhere, mask_and_scale: bool, depth: int
+    file: Handle, link: links.Elsewhere, mask_and_scale: bool, depth: int
 ) -> Entry | Pieces:
     """A file's contents never lead out of its store."""
     path = posixpath.normpath(posixpath.join(posixpath.dirname(file.path), link.file))
@@ -82,7 +82,7 @@ def _follow(
         raise FormatError(f"the name leads through more than {links.MAX_LINKS} external links")
     with (
         Operation("open_array", path),
-        closing(OpenVersion(file.store, path, lasting=True, head_bytes=HEAD_BYTES)) as other,
+        Handle(file.store, path, lasting=True, head_bytes=HEAD_BYTES) as other,
     ):
         if (start := start_of(other)) is None:
             raise FormatError(f"{file.path!r} has a link into this file, which is not HDF5")
@@ -103,7 +103,7 @@ def _attributes(dataset: Any) -> dict[str, Any]:
     return found
 
 
-def _source(file: OpenVersion, start: int, root: Any, found: links.Found) -> Entry | Pieces:
+def _source(file: Handle, start: int, root: Any, found: links.Found) -> Entry | Pieces:
     h5py, dataset = import_h5py(), found.dataset
     if not links.stays_inside(root, dataset):
         return _outside(file, found.path)
@@ -143,7 +143,7 @@ def _source(file: OpenVersion, start: int, root: Any, found: links.Found) -> Ent
     return Chunked(file, stored, grid, codec, reader, why)
 
 
-def _outside(file: OpenVersion, path: bytes) -> Pieces:
+def _outside(file: Handle, path: bytes) -> Pieces:
     with (reader := ByName(file, path)).dataset(file) as dataset:
         stored = _stored(_dtype(dataset), dataset.shape)
     grid = Grid(_box(stored), *np.empty((3, 0), np.int64))

@@ -15,8 +15,8 @@ from gds_store.errors import Changed, FormatError, NotFound, Unsupported
 from gds_store.formats.arrays.hdf5 import links
 from gds_store.formats.arrays.hdf5.reader import H5pyReader, Source, import_h5py, root_of
 from gds_store.formats.save.permissions import local_path
-from gds_store.memory.regions import host_memory
-from gds_store.store.versions import OpenVersion
+from gds_store.services.metadata import Version
+from gds_store.store.handle import Handle
 
 _FIX = "Open those, as a list if they follow one another."
 
@@ -24,27 +24,27 @@ _FIX = "Open those, as a list if they follow one another."
 class ByName(H5pyReader):
     """Reads boxes of such a dataset, from files of the same store that have not changed since."""
 
-    def __init__(self, file: OpenVersion, path: bytes) -> None:
+    def __init__(self, file: Handle, path: bytes) -> None:
         super().__init__(0, path, [], None)
         if (main := local_path(file.store, file.path)) is None:
             raise Unsupported("its data lies in other files, and they are not local", fix=_FIX)
         self._main = os.path.abspath(main)
         self._folder = os.path.abspath(local_path(file.store, "") or "")
-        self._stamps = {self._main: _stamp(self._main)}
+        self._versions = {self._main: _version(self._main)}
         self._datasets: set[tuple[str, str]] = set()
         self._gather(self._main, os.fsdecode(path), 0)
 
     @contextmanager
     def opened(
-        self, file: OpenVersion, chunks: Mapping[int, Any], detour: str | None
+        self, file: Handle, chunks: Mapping[int, Any]
     ) -> Iterator[Callable[[tuple[slice, ...]], Any]]:
         # h5py's own reads are no transfers, so this one tells the route and its reason.
-        file.read_ranges([0], 1, host_memory(memoryview(bytearray(1))), detour)
+        file.read_into(bytearray(1))
         with self._with_filters(file), self.dataset(file) as dataset:
             yield lambda box: self._read(dataset, box)
 
     @contextmanager
-    def dataset(self, file: OpenVersion) -> Iterator[Any]:
+    def dataset(self, file: Handle) -> Iterator[Any]:
         h5py = import_h5py()
         try:
             cause = "h5py cannot read the data"
@@ -55,8 +55,8 @@ class ByName(H5pyReader):
                 access.set_efile_prefix(b"${ORIGIN}")  # and not the working directory
                 yield h5py.Dataset(h5py.h5d.open(root.id, self._path, access))
         finally:
-            for name, stamp in self._stamps.items():
-                if _stamp(name) != stamp:
+            for name, version in self._versions.items():
+                if _version(name) != version:
                     raise Changed("it was replaced or deleted after its header was read", path=name)
 
     def _gather(self, holder: str, name: str, depth: int) -> None:
@@ -94,7 +94,7 @@ class ByName(H5pyReader):
         if os.path.commonpath([self._folder, os.path.normpath(path)]) != self._folder:
             cause = f"its data lies in other files, and {path!r} is outside the store"
             raise Unsupported(cause, fix="Give (store, path), with a store that holds them all.")
-        if self._stamps.setdefault(path, _stamp(path)) is None:
+        if self._versions.setdefault(path, _version(path)) is None:
             raise NotFound("a part of the data lies in this file, which is missing", path=path)
         return path
 
@@ -103,9 +103,9 @@ def _is_gone(name: str) -> bool:
     return os.path.isabs(name) and not os.path.exists(name)
 
 
-def _stamp(path: str) -> tuple[int, int] | None:
+def _version(path: str) -> Version | None:
     try:
         status = os.stat(path)
     except FileNotFoundError:
         return None
-    return status.st_size, status.st_mtime_ns
+    return Version(status.st_size, str(status.st_mtime_ns))

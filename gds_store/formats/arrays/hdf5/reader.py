@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -13,8 +12,8 @@ import numpy as np
 
 from gds_store.errors import FormatError, StoreError, Unsupported
 from gds_store.extras import need
-from gds_store.formats.headers.cursor import Cursor, heads
-from gds_store.store.versions import OpenVersion
+from gds_store.store.handle import Handle
+from gds_store.store.raw_file import RawFile
 
 # What h5py turns the errors of HDF5 into.
 H5PY_ERRORS = OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError
@@ -38,14 +37,14 @@ def root_of(source: Source, cause: str, name: str | None = None) -> Iterator[Any
     except StoreError:
         raise
     except H5PY_ERRORS as error:
-        raise FormatError(f"{cause} ({str(error)[:200]})", path=source.file.path) from error
+        raise FormatError(f"{cause} ({str(error)[:200]})", path=source.handle.path) from error
     finally:
         # HDF5 and h5py take some failed reads for a "no", and go on.
         if source.failure:
             raise source.failure
 
 
-class Source(Cursor):
+class Source(RawFile):
     """The file that h5py reads, from where its HDF5 data begins.
 
     h5py walks the tree of a dataset's chunks node by node, which would be a request for each.
@@ -54,63 +53,51 @@ class Source(Cursor):
     Args:
         chunks: Bytes that have been fetched already, by their offsets in the whole file.
         metadata: Keeps all else that is read, for the next `Source` of this file.
-
-    Attributes:
-        failure: The first error of a read.
     """
 
     def __init__(
         self,
-        file: OpenVersion,
+        file: Handle,
         start: int,
         chunks: Mapping[int, Any] | None = None,
         metadata: dict[int, bytes] | None = None,
     ) -> None:
-        super().__init__(file, start)
-        self._chunks = chunks or {}
-        self._chunk_offsets = sorted(self._chunks)
-        self.failure: BaseException | None = None
+        super().__init__(file, start, held=(chunks or {}).items())
         self._keeps = metadata is not None
         self._metadata = {} if metadata is None else metadata
 
-    def read(self, nbytes: int | None = -1, /) -> bytes:
+    def readinto(self, buffer: Any, /) -> int:
         try:
-            return self._read(nbytes)
+            return self._read_into(memoryview(buffer).cast("B"))
         except BaseException as error:
             self.failure = self.failure or error
             raise
 
-    def _read(self, nbytes: int | None) -> bytes:
+    def _read_into(self, view: memoryview) -> int:
         offset = self.tell()
-        if nbytes and len(data := self._at_hand(offset, nbytes)) == nbytes:
-            self.seek(offset + nbytes)
+        kept = self._metadata.get(offset) if self._keeps else self._metadata.pop(offset, None)
+        if kept and len(kept) >= len(view):
+            view[:] = kept[: len(view)]
+            self.seek(offset + len(view))
         else:
-            data = super().read(nbytes)
-            if self._keeps:
-                self._metadata[offset] = data
-        self._fetch_children(data)
-        return data
-
-    def _at_hand(self, offset: int, nbytes: int) -> bytes:
-        if at := bisect_right(self._chunk_offsets, self.start + offset):
-            chunk = self._chunks[first := self._chunk_offsets[at - 1]]
-            if len(part := chunk[self.start + offset - first :][:nbytes]):
-                return bytes(part)
-        known = self._metadata.get(offset) if self._keeps else self._metadata.pop(offset, None)
-        return (known or b"")[:nbytes]
+            view = view[: super().readinto(view)]
+            if self._keeps and len(self.known(offset)) < len(view):
+                self._metadata[offset] = bytes(view)
+        if view[:5] == b"TREE\1":
+            self._fetch_children(bytes(view))
+        return len(view)
 
     def _fetch_children(self, node: bytes) -> None:
         # A signature, the kind of tree, the level, a count, two siblings; then keys and children.
-        if not (node.startswith(b"TREE\1") and len(node) > 24 and node[5]):
+        if not (len(node) > 24 and node[5]):
             return
         words = np.frombuffer(node, "<i8", len(node) // 8)[3:]
         step = (len(words) + 1) // (_CHILDREN + 1) or 1
         listed = words[step - 1 :: step][: min(int.from_bytes(node[6:8], "little"), _CHILDREN)]
         last = self.size - len(node)
         if children := [n for n in listed.tolist() if 0 <= n <= last and n not in self._metadata]:
-            sizes = np.full(len(children), len(node))
-            found = heads(self.file, self.start + np.array(children), sizes)
-            self._metadata.update(zip(children, found, strict=True))
+            found = self.handle.read_list(self.start + np.array(children), len(node))
+            self._metadata.update(zip(children, map(bytes, found), strict=True))
 
 
 class H5pyReader:
@@ -131,17 +118,16 @@ class H5pyReader:
 
     @contextmanager
     def opened(
-        self, file: OpenVersion, chunks: Mapping[int, Any], detour: str | None
+        self, file: Handle, chunks: Mapping[int, Any]
     ) -> Iterator[Callable[[tuple[slice, ...]], Any]]:
         """A function that reads a box. `chunks` are as for `Source`."""
         # Only if h5py gets all its data from `chunks` is the rest sure to be small.
         source = Source(file, self._start, chunks, self._metadata if chunks else None)
-        source.report_as(detour)
         with self._with_filters(file), root_of(source, "h5py cannot read the data") as root:
             yield partial(self._read, root[self._path])
 
     @contextmanager
-    def _with_filters(self, file: OpenVersion) -> Iterator[None]:
+    def _with_filters(self, file: Handle) -> Iterator[None]:
         """Loads the plug-ins, and blames a failure on one that is missing."""
         h5py = import_h5py()
         if not all(map(h5py.h5z.filter_avail, self._filters)):

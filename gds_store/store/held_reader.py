@@ -1,0 +1,153 @@
+"""A service's reader of one version, which is opened again wherever it had to be closed."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from gds_store.errors import Changed, IsADirectory, NotADirectory, NotFound
+from gds_store.memory.allocators import Allocator, Array
+from gds_store.memory.regions import Memory
+from gds_store.ranges import Ranges
+from gds_store.routes.choice import Choice
+from gds_store.runtime.process import Process
+from gds_store.services.contract import Reader, Service
+from gds_store.services.metadata import Version
+from gds_store.store.base import revalidate
+from gds_store.store.engine import Engine
+
+_GONE = (NotFound, IsADirectory, NotADirectory)
+# Registering a file with cuFile is dear, so this many stay open between reads although they rest.
+_MOST_REGISTERED = 32
+_registered: weakref.WeakSet[_Shared] = weakref.WeakSet()
+
+
+class _Shared:
+    """A reader that threads share. It outlives `close` until the reads under way are over."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader, self.process = reader, Process()
+        self._lock = threading.Lock()
+        self._users, self._is_open = 1, True
+
+    def enter(self) -> bool:
+        """Whether it is still open, and so must be left."""
+        with self._lock:
+            self._users += self._is_open
+            return self._is_open
+
+    def leave(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self.reader.close()
+
+    def close(self) -> None:
+        with self._lock:
+            was_open, self._is_open = self._is_open, False
+        if was_open:
+            self.leave()
+
+    def __del__(self) -> None:
+        if getattr(self, "_is_open", False):
+            self.close()
+
+
+class HeldReader:
+    """The state that a `Handle` shares with its variants. The arguments are as for that."""
+
+    def __init__(self, service: Service, key: str, *, fresh: bool, lasting: bool) -> None:
+        self._service, self._key = service, key
+        self._fresh, self._lasting, self._resting = fresh or lasting, lasting, False
+        # A local file's own tag has to wait for the clock, and changes with its mode or its links.
+        self._by_stat = lasting and not service.remote
+        self._version = self._stat() if self._by_stat else None
+        self._shared: _Shared | None = (shared := self._open())
+        if lasting and not self._by_stat:
+            self._version = shared.reader.version()
+            if self._version.tag is None:  # Only a `stat` from before the opening proves anything.
+                shared.close()
+                self._by_stat, self._version = True, self._stat()
+                self._shared = shared = self._open()
+        self.size = shared.reader.size
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = vars(self) | {"_shared": None, "_version": self.version()}
+        return state | {"_fresh": True, "_lasting": True, "_resting": True}
+
+    def version(self) -> Version:
+        if self._version is None:
+            self._version = self.reader.version()
+        return self._version
+
+    @property
+    def reader(self) -> Reader:
+        if not (shared := self._shared):
+            raise ValueError("the file is closed")
+        return shared.reader
+
+    def fill(
+        self, engine: Engine, ranges: Ranges, target: Allocator | Memory
+    ) -> tuple[int, Array, Choice]:
+        """As `Engine.fill`."""
+        shared = self._shared
+        if shared and (not self._lasting or shared.process.is_current) and shared.enter():
+            try:
+                if self._resting and not self._service.remote:
+                    self._require_same(shared.reader)
+                return engine.fill(shared.reader, ranges, target)
+            finally:
+                shared.leave()
+        if not self._lasting:
+            raise ValueError("the file is closed")
+        with ExitStack() as closing:
+            closing.callback((shared := self._reopen()).close)
+            nbytes, array, choice = engine.fill(shared.reader, ranges, target)
+            is_registered = choice.route == "cufile" and len(_registered) < _MOST_REGISTERED
+            if self._service.remote or (is_registered and not self._shared):
+                if not self._service.remote:
+                    _registered.add(shared)
+                self._shared, self._resting = shared, True
+                closing.pop_all()
+        return nbytes, array, choice
+
+    def rest(self) -> None:
+        """A remote file has no descriptor, and is dear to open."""
+        if not self._service.remote:
+            self.close()
+
+    def close(self) -> None:
+        shared, self._shared = self._shared, None
+        if shared:
+            _registered.discard(shared)
+            shared.close()
+
+    def _open(self) -> _Shared:
+        if self._fresh:
+            revalidate(self._service, self._key)
+            self._fresh = False
+        return _Shared(self._service.reader(self._key))
+
+    def _reopen(self) -> _Shared:
+        with suppress(*_GONE), ExitStack() as undo:
+            undo.callback((shared := self._open()).close)
+            self._require_same(shared.reader)
+            undo.pop_all()
+            return shared
+        raise _changed()
+
+    def _require_same(self, reader: Reader) -> None:
+        with suppress(*_GONE):
+            now = self._stat() if self._by_stat else reader.version()
+            if now.tag == self.version().tag and now.size == reader.size == self.size:
+                return
+        raise _changed()
+
+    def _stat(self) -> Version:
+        return Version.of(self._service.stat(self._key))
+
+
+def _changed() -> Changed:
+    return Changed("it was replaced or deleted after its header was read")
