@@ -109,7 +109,7 @@ class RawFile(io.RawIOBase):
         return target.take(own, self.handle.settings.tuning.staging_bytes)
 
     def read_through(self, handle: Handle) -> None:
-        """Go on with a variant of the handle, whose transfers then account for all further bytes."""
+        """Go on with a variant of the handle, whose transfers then tell of all further bytes."""
         if handle.staging != self.handle.staging:
             self.ahead.clear()
         self.handle = handle

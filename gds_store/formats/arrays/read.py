@@ -112,8 +112,7 @@ class _Later:
             if stored.checksum and (read.selection or stored).nbytes >= stored.nbytes:
                 is_as_stored = runs and runs.run_bytes == stored.nbytes
                 memory = borrow(read.place.flat, writable=False) if is_as_stored else None
-                entry = read.entry if is_as_stored or not runs else _via_host(read).entry
-                self._checked.append((entry, memory))
+                self._checked.append((read.entry, memory))
         return [
             (file, group, _memory_of([runs.place for runs in group]))
             for file, all_runs in direct.items()
