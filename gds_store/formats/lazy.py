@@ -19,7 +19,7 @@ from gds_store.formats.arrays.selection import Selection, select
 from gds_store.memory import devices
 from gds_store.memory.allocators import Array, normalize
 from gds_store.memory.dtypes import DType
-from gds_store.store import Store
+from gds_store.store.base import StoreBase
 
 
 class LazyArray:
@@ -37,7 +37,7 @@ class LazyArray:
         Maker("cpu", framework).kind(entry.stored)
 
     @property
-    def _store(self) -> Store:
+    def _store(self) -> Any:
         return self._entry.file.store
 
     @property
@@ -118,7 +118,7 @@ class LazyArray:
             return [Read(source, selection, place)]
         return source.reads(Picks.of(self.shape, index), place) if selection.nbytes else []
 
-    def _through(self, change: Callable[[Store], Store]) -> LazyArray:
+    def _through(self, change: Callable[[StoreBase], StoreBase]) -> LazyArray:
         """The same version, read through a variant of each store."""
         entry = refiled(self._entry, lambda file: file.through(change(file.store)))
         return LazyArray(entry, self._device, self._framework)

@@ -83,7 +83,7 @@ class Special:
     def __init__(self, name: str, tensor: Any) -> None:
         self._name, self.tensor = name, tensor
 
-    def opened(self, handle: Handle) -> NoReturn:
+    def opened(self, handle: Handle | None = None) -> NoReturn:
         raise TypeError(
             f"{quoted(self._name)} is sparse, quantized, nested, sharded, without data or of a "
             'dtype of PyTorch\'s own; load it whole with framework="torch", '

@@ -83,7 +83,7 @@ class Source(RawFile):
             view = view[: super().readinto(view)]
             if self._keeps and len(self.known(offset)) < len(view):
                 self._metadata[offset] = bytes(view)
-        if view[:5] == b"TREE\1":
+        if bytes(view[:5]) == b"TREE\1":
             self._fetch_children(bytes(view))
         return len(view)
 
