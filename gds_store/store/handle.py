@@ -85,6 +85,8 @@ class Handle:
         with Operation("read", self.path):
             return self._held.version()
 
+    stamp = version
+
     @property
     def settings(self) -> Settings:
         """Those of its store, which may have been closed since."""

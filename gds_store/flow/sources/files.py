@@ -23,8 +23,8 @@ from gds_store.memory.caller import Caller
 from gds_store.services.contract import Entry
 from gds_store.services.metadata import Version
 from gds_store.store import Store
-from gds_store.store.patterns import Home, Patterns
 from gds_store.store.handle import Handle
+from gds_store.store.patterns import Home, Patterns
 
 _BYTE = np.dtype(np.uint8)
 # The name decides. By their first bytes, some of any other files would pass for tensors, and a

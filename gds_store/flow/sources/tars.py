@@ -24,8 +24,8 @@ from gds_store.memory.copies import copy
 from gds_store.memory.regions import HostRegion, Memory
 from gds_store.runtime.workers import check_cancelled
 from gds_store.store import Store
-from gds_store.store.patterns import Patterns
 from gds_store.store.handle import Handle
+from gds_store.store.patterns import Patterns
 from gds_store.store.raw_file import RawFile
 
 WINDOW_BYTES = 8 << 20

@@ -11,7 +11,7 @@ from gds_store.layers.layer import Layered
 from gds_store.services.contract import Service
 from gds_store.services.fs.service import FsService
 from gds_store.services.fs.writer import inherit
-from gds_store.store.base import StoreBase
+from gds_store.store import Store
 
 _OWNERS_ACCESS = 0o600  # or the next save could not replace the file
 
@@ -26,7 +26,7 @@ class Permissions(NamedTuple):
         inherit(fd, self.path, self.status)
 
 
-def strictest(store: StoreBase, keys: Iterable[str]) -> Permissions | None:
+def strictest(store: Store, keys: Iterable[str]) -> Permissions | None:
     """What all of these files allow. None if there is none, or if the store is not local."""
     found = []
     for path in filter(None, (local_path(store, key) for key in keys)):
@@ -41,12 +41,12 @@ def strictest(store: StoreBase, keys: Iterable[str]) -> Permissions | None:
     return Permissions(path, os.stat_result((mode | _OWNERS_ACCESS, *status[1:])))
 
 
-def local_path(store: StoreBase, key: str) -> str | None:
+def local_path(store: Store, key: str) -> str | None:
     service = bare_service(store)
     return service._path(key) if isinstance(service, FsService) else None
 
 
-def bare_service(store: StoreBase) -> Service:
+def bare_service(store: Store) -> Service:
     service = store.service
     while isinstance(service, Layered):
         service = service.inner

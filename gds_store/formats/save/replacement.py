@@ -37,6 +37,7 @@ from gds_store.formats.save.permissions import bare_service
 from gds_store.runtime.workers import and_finally, check_cancelled
 from gds_store.services.contract import Metadata
 from gds_store.store import Store
+from gds_store.store.versions import distrust_caches
 
 # How long a save waits for another's lock.
 LOCK_SECONDS = 30.0
@@ -83,7 +84,7 @@ class FileSet(ABC):
 
     def stat(self, path: str) -> Metadata | None:
         """Where the user may read but not list, a bucket answers "denied" for what is missing."""
-        self.store.revalidate(path)
+        distrust_caches(self.store, path)
         try:
             return self.store.stat(path)
         except (NotFound, NotADirectory, InvalidPath):
@@ -281,7 +282,7 @@ class Replacement:
         return [self.files.stat(path) for path in self.files.manifests]
 
     def _has_claim(self) -> bool:
-        self.files.store.revalidate(path := self._path(self.token, _CLAIM))
+        distrust_caches(self.files.store, path := self._path(self.token, _CLAIM))
         return self.files.store.exists(path)
 
     def _write(self, kind: str, *, durable: bool) -> None:

@@ -18,11 +18,11 @@ from gds_store.formats.tensors.allocate import is_tiny, make
 from gds_store.formats.tensors.load import Select, choice_of, indices_of, later
 from gds_store.formats.tensors.shared_storage import make_tied
 from gds_store.memory import devices, host
-from gds_store.memory.allocators import NUMPY, Array, normalize
+from gds_store.memory.allocators import Array, normalize
 from gds_store.memory.regions import host_memory
-from gds_store.store.handle import Handle
 from gds_store.store.locations import Location, locate, naming
 from gds_store.store.read_ahead import ReadAhead
+from gds_store.store.versions import OpenVersion
 
 _BATCHES = 4  # under way at once, in `iterate`
 
@@ -67,7 +67,7 @@ class Tensors(Mapping[str, LazyArray]):
         self._catalog, self._device, self._framework = catalog, device, framework
         self._entries = dict(zip(catalog.names, catalog.entries(list(catalog.names)), strict=True))
         self._on_host: Maker | None = None
-        self._ahead: tuple[Handle | None, ReadAhead] = None, ReadAhead()
+        self._ahead: tuple[OpenVersion | None, ReadAhead] = None, ReadAhead()
         self._is_open = True
 
     @property
@@ -118,7 +118,7 @@ class Tensors(Mapping[str, LazyArray]):
         return self._entries[name]
 
     @property
-    def file(self) -> Handle:
+    def file(self) -> OpenVersion:
         """Internal. The one that the location turned out to mean."""
         return self._catalog.file
 
@@ -185,7 +185,11 @@ class Tensors(Mapping[str, LazyArray]):
         (file, stored, _), (held, ahead) = entry, self._ahead
         if held is not file:
             self._ahead = file, (ahead := ReadAhead(1, 4 << 20))
-        fetch = partial(file.read_as, NUMPY)
+
+        def fetch(offset: int, nbytes: int) -> host.Bytes:
+            file.read_ranges([offset], nbytes, host_memory((data := host.empty(nbytes)).data))
+            return data
+
         data = ahead.read(stored.offset, stored.nbytes, file.size, fetch)
         return maker.copied(
             fetch(stored.offset, stored.nbytes) if data is None else data, 0, stored

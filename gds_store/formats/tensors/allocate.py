@@ -15,7 +15,7 @@ from gds_store.formats.arrays.read import CarryOut, Read, carry_out, carry_out_i
 from gds_store.formats.arrays.selection import Selection, select
 from gds_store.formats.headers import Stored
 from gds_store.memory.allocators import Array
-from gds_store.store.handle import Handle
+from gds_store.store.versions import OpenVersion
 
 _Wanted: TypeAlias = tuple[str, Entry, Selection | None, Kind]
 
@@ -28,7 +28,7 @@ def make(
     maker: Maker, indices: Mapping[str, Any], entries: Sequence[Entry], carry: CarryOut = carry_out
 ) -> dict[str, Array]:
     """For each name, that index of its entry. All are checked before any is allocated."""
-    tiny: dict[Handle, list[tuple[int, int, str, Stored]]] = defaultdict(list)
+    tiny: dict[OpenVersion, list[tuple[int, int, str, Stored]]] = defaultdict(list)
     others, sizes = list[_Wanted](), dict[Any, int]()
     for (name, index), entry in zip(indices.items(), entries, strict=True):
         file, stored, compressed = entry
@@ -53,7 +53,7 @@ def make(
             places[name] = maker.empty(kind, part.shape) if part else maker.empty_for(stored, kind)
         return [Read(entry, part, places[name]) for name, entry, part, _ in some]
 
-    by_file: dict[Handle, list[_Wanted]] = defaultdict(list)
+    by_file: dict[OpenVersion, list[_Wanted]] = defaultdict(list)
     for wanted in others if maker.on_gpu and carry is carry_out else ():
         by_file[wanted[1].file].append(wanted)
     runs = [run for file, tensors in tiny.items() for run in _runs(file, tensors)]
@@ -86,7 +86,7 @@ def is_tiny(entry: Entry) -> bool:
     )
 
 
-def _runs(file: Handle, tensors: list[Any]) -> Iterator[tuple[Read, list[Any]]]:
+def _runs(file: OpenVersion, tensors: list[Any]) -> Iterator[tuple[Read, list[Any]]]:
     """Neighbours in the file, and the read of their bytes into one block."""
     tensors.sort()
     offsets, sizes = (np.array([tensor[field] for tensor in tensors]) for field in (0, 1))
