@@ -7,7 +7,7 @@ import weakref
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from gds_store.errors import Changed, IsADirectory, NotADirectory, NotFound
+from gds_store.errors import Changed
 from gds_store.memory.allocators import Allocator, Array
 from gds_store.memory.regions import Memory
 from gds_store.ranges import Ranges
@@ -18,7 +18,7 @@ from gds_store.services.metadata import Version
 from gds_store.store.base import revalidate
 from gds_store.store.engine import Engine
 
-_GONE = (NotFound, IsADirectory, NotADirectory)
+_GONE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 # Registering a file with cuFile is dear, so this many stay open between reads although they rest.
 _MOST_REGISTERED = 32
 _registered: weakref.WeakSet[_Shared] = weakref.WeakSet()
