@@ -18,7 +18,7 @@ from pathlib import Path
 REPOSITORY = Path(__file__).resolve().parents[2]
 # What the build and every stage import. What only some tests need makes those skip.
 NEEDED = (
-    *("nanobind", "scikit_build_core", "packaging", "pathspec", "braceexpand"),
+    *("nanobind", "scikit_build_core", "packaging", "pathspec", "botocore", "braceexpand"),
     *("cloudpickle", "fsspec", "ml_dtypes", "numpy", "opendal", "pycurl", "rich", "typer"),
     *("xxhash", "cupy", "kvikio", "safetensors", "hypothesis", "pytest", "pytest_timeout", "xdist"),
 )

@@ -44,6 +44,19 @@ def test_wheels_are_gathered_for_the_python_asked_for_and_within_the_limit(tmp_p
     assert os.listdir(folder) == ["sample-1-cp313-cp313-manylinux_2_24_x86_64.whl"]
 
 
+def test_botocore_is_gathered_with_only_the_services_that_s3_needs(tmp_path, monkeypatch):
+    make_wheel(tmp_path / "index", "botocore")
+    kept = ["botocore/data/endpoints.json", "botocore/data/s3/1/a", "botocore/data/sso-oidc/1/a"]
+    with zipfile.ZipFile(tmp_path / "index/botocore-1-py3-none-any.whl", "a") as wheel:
+        for name in (*kept, "botocore/data/s3control/1/a", "botocore/data/ec2/1/a"):
+            wheel.writestr(name, "{}")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path / "index"))
+    wheels.gather(tmp_path / "wheels", ["botocore"], "3.13", "x86_64", 10_000)
+    with zipfile.ZipFile(tmp_path / "wheels/botocore-1-py3-none-any.whl") as wheel:
+        assert [name for name in wheel.namelist() if "/data/" in name] == kept
+
+
 def test_the_install_asks_for_every_dependency_at_the_projects_own_bounds():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
     needs = [*project["project"]["dependencies"], *project["build-system"]["requires"]]
