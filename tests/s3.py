@@ -1,6 +1,7 @@
 """A real S3 server on loopback: `serve()` for any program, and a pytest plugin around it.
 
 The server is SeaweedFS where `weed` is found, and otherwise moto's, which checks no credentials.
+S3_SERVER=MinIO or S3_SERVER=Garage chooses one that `make test-servers` has installed.
 Everything here goes through boto3, so it is independent of the code under test.
 """
 
@@ -25,6 +26,8 @@ from typing import Any
 import pytest
 
 KEY, SECRET, REGION = "dummy-key", "dummy-secret", "us-east-1"
+# Garage takes keys of this form only.
+GARAGE_KEYS = "GK" + "0" * 24, "0" * 64
 START_SECONDS = 90
 
 _ISOLATED = {
@@ -46,13 +49,17 @@ class Server:
     bucket: str = "test"
 
     @property
+    def keys(self) -> tuple[str, str]:
+        return GARAGE_KEYS if self.kind == "Garage" else (KEY, SECRET)
+
+    @property
     def options(self) -> dict[str, str]:
         """The settings that reach this server, under OpenDAL's names."""
         return {
             "endpoint": self.endpoint,
             "region": REGION,
-            "access_key_id": KEY,
-            "secret_access_key": SECRET,
+            "access_key_id": self.keys[0],
+            "secret_access_key": self.keys[1],
             "disable_ec2_metadata": "true",
             "disable_config_load": "true",
         }
@@ -62,7 +69,7 @@ class Server:
         config = importlib.import_module("botocore.config").Config(
             signature_version="s3v4", proxies={}, request_checksum_calculation="when_required"
         )
-        session = importlib.import_module("boto3").Session(KEY, SECRET, region_name=REGION)
+        session = importlib.import_module("boto3").Session(*self.keys, region_name=REGION)
         return session.client("s3", endpoint_url=self.endpoint, config=config)
 
 
@@ -84,6 +91,12 @@ class Prefix:
             for path in self._paths()
             if path and not path.endswith("/")
         }
+
+    def uploads(self) -> list[str]:
+        """The paths of the uploads that were begun, and neither completed nor aborted."""
+        found = self.client.list_multipart_uploads(Bucket=self.server.bucket).get("Uploads", ())
+        start = f"{self.prefix}/"
+        return [u["Key"].removeprefix(start) for u in found if u["Key"].startswith(start)]
 
     def presign(self, path: str) -> str:
         """A URL that allows GET alone, for an hour."""
@@ -112,9 +125,11 @@ def isolate() -> None:
 
 
 def available() -> str | None:
-    """The kind of server that `serve` starts here: "SeaweedFS", "moto" or none."""
+    """The kind of server that `serve` starts here, if any."""
     if importlib.util.find_spec("boto3") is None:
         return None
+    if chosen := os.environ.get("S3_SERVER"):
+        return chosen
     if _weed():
         return "SeaweedFS"
     return "moto" if all(map(importlib.util.find_spec, ("moto", "flask"))) else None
@@ -130,11 +145,14 @@ def serve(kind: str | None = None) -> Iterator[Server]:
         state = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="s3-")))
         ports = [stack.enter_context(_reserved_port()) for _ in range(8)]
         stack.callback(_remove_sockets, ports)
-        command, banner = (_seaweedfs if kind == "SeaweedFS" else _moto)(state, ports)
+        starts = {"SeaweedFS": _seaweedfs, "MinIO": _minio, "Garage": _garage, "moto": _moto}
+        command, banner = starts[kind](state, ports)
         process = stack.enter_context(_tethered(command, state))
         _await_banner(process, state / "log", banner)
         server = Server(kind, f"http://127.0.0.1:{ports[0]}", process.pid)
         stack.callback(server.client.close)
+        if kind == "Garage":
+            _set_up_garage(command[:-1])
         _make_bucket(server)
         yield server
 
@@ -162,6 +180,51 @@ def _seaweedfs(state: Path, ports: list[int]) -> tuple[list[str], str]:
     """
     numbers = [f"{listener}={port}" for listener, port in zip(listeners, ports, strict=True)]
     return [str(_weed()), *settings.split(), *numbers], "Start Seaweed S3 API Server"
+
+
+def _installed(program: str) -> str:
+    if not (path := Path.home() / ".cache/gds-store/servers/bin" / program).exists():
+        raise RuntimeError(f"{path} is missing; `make test-servers` installs it")
+    return str(path)
+
+
+def _minio(state: Path, ports: list[int]) -> tuple[list[str], str]:
+    """By default it listens on every address, serves a console, and asks for updates."""
+    variables = f"""
+        MINIO_UPDATE=off MINIO_CALLHOME_ENABLE=off MINIO_BROWSER=off
+        MINIO_ROOT_USER={KEY} MINIO_ROOT_PASSWORD={SECRET}
+    """
+    settings = f"server --address 127.0.0.1:{ports[0]} --certs-dir certs data"
+    return ["env", *variables.split(), _installed("minio"), *settings.split()], "API: "
+
+
+def _garage(state: Path, ports: list[int]) -> tuple[list[str], str]:
+    """It looks for peers, and sends traces, only where its settings say."""
+    settings = f"""
+        metadata_dir = "{state}/meta"
+        data_dir = "{state}/data"
+        db_engine = "sqlite"
+        replication_factor = 1
+        rpc_bind_addr = "127.0.0.1:{ports[1]}"
+        rpc_public_addr = "127.0.0.1:{ports[1]}"
+        rpc_secret = "{os.urandom(32).hex()}"
+        [s3_api]
+        s3_region = "{REGION}"
+        api_bind_addr = "127.0.0.1:{ports[0]}"
+    """
+    (path := state / "garage.toml").write_text(settings)
+    return [_installed("garage"), "-c", str(path), "server"], "S3 API server listening"
+
+
+def _set_up_garage(program: list[str]) -> None:
+    def garage(*words: str) -> str:
+        return subprocess.run([*program, *words], check=True, capture_output=True, text=True).stdout
+
+    node = garage("node", "id", "--quiet").partition("@")[0]
+    garage("layout", "assign", "--zone", "here", "--capacity", "10G", node)
+    garage("layout", "apply", "--version", "1")
+    garage("key", "import", "--yes", *GARAGE_KEYS)
+    garage("key", "allow", "--create-bucket", GARAGE_KEYS[0])
 
 
 def _moto(state: Path, ports: list[int]) -> tuple[list[str], str]:
