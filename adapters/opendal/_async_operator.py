@@ -33,14 +33,20 @@ class AsyncOperator(BaseOperator):
     ) -> Awaitable[Array]:
         loop = asyncio.get_running_loop()
         target = allocator("auto" if device is None else device, None)
-        return loop.create_task(offload(self._backend.read_array, path, offset, size, target))
+        return loop.create_task(
+            offload(
+                self._backend.read_array, path, offset, size, target, remote=self._backend.remote
+            )
+        )
 
     def read_into(
         self, path: StrPath, out: object, *, offset: int = 0, stream: object = None
     ) -> Awaitable[Transfer]:
         loop = asyncio.get_running_loop()
         memory = borrow(out, writable=True, stream=stream)
-        return loop.create_task(offload(self._backend.read_into, path, offset, memory))
+        return loop.create_task(
+            offload(self._backend.read_into, path, offset, memory, remote=self._backend.remote)
+        )
 
     def write(
         self, path: StrPath, bs: object, **options: Unpack[_keywords.Write]

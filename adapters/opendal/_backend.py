@@ -25,6 +25,7 @@ class Backend(ABC):
     """It is immutable and picklable. Verbs go by OpenDAL's names, with OpenDAL's arguments."""
 
     store: Store
+    remote = True
 
     @abstractmethod
     def call(self, verb: str, *arguments: Any, **options: Any) -> Any:
@@ -33,7 +34,7 @@ class Backend(ABC):
     def start(self, verb: str, *arguments: Any, **options: Any) -> Awaitable[Any]:
         """Begin a verb. As in OpenDAL, it runs whether or not it is awaited."""
         work = functools.partial(self.call, verb, *arguments, **options)
-        return asyncio.get_running_loop().create_task(offload(work))
+        return asyncio.get_running_loop().create_task(offload(work, remote=self.remote))
 
     @abstractmethod
     def layer(self, layer: Any) -> Backend: ...

@@ -93,7 +93,8 @@ class Foreign(Backend):
             return super().start(verb, *arguments, **options)
         loop = asyncio.get_running_loop()
         if verb == "open" and arguments[1] == "wb":
-            return loop.create_task(threaded(super().start(verb, *arguments, **options), Moment()))
+            started = super().start(verb, *arguments, **options)
+            return loop.create_task(threaded(started, Moment(), remote=True))
         return loop.create_task(self._call_async(verb, arguments, options))
 
     def _open(self, path: StrPath, mode: str, /, **options: Any) -> File:

@@ -42,7 +42,7 @@ def entries(store: gs.Store, key: str, is_dir: bool, recursive: bool) -> Iterato
 
 
 def threaded(listing: Iterator[Entry]) -> AsyncLister:
-    return AsyncLister(lambda: offload(lambda: list(islice(listing, _ENTRIES_AT_ONCE))))
+    return AsyncLister(lambda: offload(list, islice(listing, _ENTRIES_AT_ONCE), remote=False))
 
 
 class AsyncLister(AsyncIterator[Entry]):

@@ -41,6 +41,8 @@ _CONDITIONS = ("version", "if_match", "if_none_match", "if_modified_since", "if_
 class Local(Backend):
     """Of the options that its verbs ignore, some tune requests and some set HTTP headers."""
 
+    remote = False
+
     def __init__(self, scheme: str, root: str, layers: tuple[Layer, ...] = ()) -> None:
         self._scheme, self._root, self._layers = scheme, root, layers
         self.store = Store(root, layers=[layer._wrap for layer in layers])
@@ -80,7 +82,7 @@ class Local(Backend):
             verb, arguments, options = "presign", (), {}
         started = super().start(verb, *arguments, **options)
         if verb == "open":
-            return asyncio.create_task(threaded(started, Moment()))
+            return asyncio.create_task(threaded(started, Moment(), remote=False))
         if verb in ("list", "scan"):
             return asyncio.create_task(_lister(started))
         return started

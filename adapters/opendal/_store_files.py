@@ -114,9 +114,9 @@ class Writing(File):
 
 
 class Threaded(AsyncFile):
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, remote: bool) -> None:
         super().__init__()
-        self._file = file
+        self._file, self._remote = file, remote
 
     async def __aenter__(self) -> Self:
         self._file.__enter__()
@@ -124,11 +124,11 @@ class Threaded(AsyncFile):
 
     async def _call(self, verb: str, *arguments: Any) -> Any:
         found = getattr(self._file, verb)
-        return await offload(found, *arguments) if callable(found) else found
+        return await offload(found, *arguments, remote=self._remote) if callable(found) else found
 
 
-async def threaded(started: Awaitable[File], opened: Moment) -> Threaded:
+async def threaded(started: Awaitable[File], opened: Moment, *, remote: bool) -> Threaded:
     file = await started
     if isinstance(file, Writing):
         file.opened_at(opened)
-    return Threaded(file)
+    return Threaded(file, remote)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import deque
 from typing import Any
 
 import torch
@@ -14,7 +14,9 @@ from gds_store.formats.arrays.destinations import Maker, may_cast
 from gds_store.formats.headers import Stored
 from gds_store.formats.tensors import Tensors
 from gds_store.formats.tensors.allocate import make
+from gds_store.memory.caller import Caller
 from gds_store.memory.dtypes import numpy_dtype
+from gds_store.runtime.ahead import Ahead
 
 # transformers asks for few weights at a time, in the order of their names. To keep the storage
 # busy, neighbours are read together, and some batches ahead.
@@ -36,10 +38,12 @@ class Weights:
         in_order = dict.fromkeys(sorted(tensors, key=_naturally), ...)
         self._batches = list(tensors.batches(in_order, _BATCH_BYTES))
         self._numbers = {n: i for i, (names, _) in enumerate(self._batches) for n in names}
-        self._futures: dict[int, Future[dict[str, Any]]] = {}
+        self._coming: deque[int] = deque()
+        self._arrived: dict[int, dict[str, Any]] = {}
         self._next, self._reads_ahead = 0, True
         self._lock, self._host = threading.Lock(), Maker("cpu", "torch", together=True)
-        self._threads = ThreadPoolExecutor(_BATCHES_AHEAD, "gds-weights")
+        self._taking = threading.Lock()
+        self._ahead = Ahead(self._read, len, Caller(), threads=_BATCHES_AHEAD)
         if device is not None:  # The first come while the model is being built.
             self._start(0, device)
 
@@ -48,10 +52,16 @@ class Weights:
         return {n: _Weight(n, self, kind(self.tensors.entry(n).stored).own) for n in self.tensors}
 
     def take(self, name: str, device: Any) -> Any:
-        self._start(number := self._numbers[name], device)
-        if (batch := self._futures.get(number)) and name in batch.result():
-            return batch.result().pop(name)
-        return self._read([name], device)[name]
+        number = self._numbers[name]
+        with self._taking:
+            self._start(number, device)
+            while self._coming and self._coming[0] <= number:
+                self._arrived[self._coming.popleft()] = self._ahead.take()
+            self._arrived = {
+                n: b for n, b in self._arrived.items() if n >= number - _BATCHES_BEHIND
+            }
+            tensor = self._arrived.get(number, {}).pop(name, None)
+        return self._read(([name], device))[name] if tensor is None else tensor
 
     def part(self, name: str, index: Any) -> Any:
         """A rank that wants parts has no use for whole tensors, so none is read ahead from here."""
@@ -66,22 +76,21 @@ class Weights:
             return maker.finish(maker.empty_for(wanted, kind), kind, shape)
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
-        self._futures.clear()
+        self._ahead.close()
+        self._arrived.clear()
 
     def _start(self, first: int, device: Any) -> None:
         """A tensor that is larger than a batch waits until its dtype is known."""
-        with self._lock:
-            for number in [n for n in self._futures if n < first - _BATCHES_BEHIND]:
-                del self._futures[number]
-            for number in range(len(self._batches))[first:][: _BATCHES_AHEAD + 1]:
-                names, nbytes = self._batches[number]
-                if self._reads_ahead and number >= self._next and nbytes <= _BATCH_BYTES:
-                    self._next = number + 1
-                    self._futures[number] = self._threads.submit(self._read, names, device)
+        for number in range(len(self._batches))[first:][: _BATCHES_AHEAD + 1]:
+            names, nbytes = self._batches[number]
+            if self._reads_ahead and number >= self._next and nbytes <= _BATCH_BYTES:
+                self._next = number + 1
+                self._ahead.put((names, device))
+                self._coming.append(number)
 
-    def _read(self, names: list[str], device: Any) -> dict[str, Any]:
+    def _read(self, batch: tuple[list[str], Any]) -> dict[str, Any]:
         """Experts are stacked and then dropped, so they share no pages with weights that stay."""
+        names, device = batch
         arrays: dict[str, Any] = {}
         for are_experts in (False, True):
             some = {name: ... for name in names if ("expert" in name) == are_experts}

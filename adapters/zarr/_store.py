@@ -108,7 +108,12 @@ class GdsStore(ZarrStore):
             if len(requests) == 1:
                 found[places[key][0]] = await self.get(key, prototype, requests[0])
             elif buffers := await offload(
-                self._ranges, key, requests, prototype, allocator_for(prototype)
+                self._ranges,
+                key,
+                requests,
+                prototype,
+                allocator_for(prototype),
+                remote=self._store.remote,
             ):
                 for place, buffer in zip(places[key], buffers, strict=True):
                     found[place] = buffer
@@ -121,7 +126,12 @@ class GdsStore(ZarrStore):
     ) -> AsyncIterator[Sequence[tuple[int, Buffer | None]]]:
         """Zarr's newer releases ask so for the chunks of a shard."""
         target = allocator_for(prototype)
-        yield _numbered(key, await offload(self._ranges, key, byte_ranges, prototype, target))
+        yield _numbered(
+            key,
+            await offload(
+                self._ranges, key, byte_ranges, prototype, target, remote=self._store.remote
+            ),
+        )
 
     def get_ranges_sync(
         self, key: str, byte_ranges: Requests, *, prototype: BufferPrototype, **tuning: object
@@ -172,7 +182,7 @@ class GdsStore(ZarrStore):
         return array if array.flags.c_contiguous else array.copy()
 
     async def delete(self, key: str) -> None:
-        await offload(self.delete_sync, key)
+        await offload(self.delete_sync, key, remote=self._store.remote)
 
     def delete_sync(self, key: str) -> None:
         self._check_writable()

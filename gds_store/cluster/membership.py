@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import os
 import threading
 import uuid
 from collections.abc import Awaitable, Callable, Iterable
@@ -19,6 +18,8 @@ from distributed import Client
 
 from gds_store.cluster import node as remote
 from gds_store.errors import DeviceError
+from gds_store.runtime.pool import start_thread
+from gds_store.runtime.process import Process
 from gds_store.runtime.workers import check_cancelled
 from gds_store.services.secrets import redact
 
@@ -76,7 +77,7 @@ class Membership:
         self.timeout_seconds, self.identity = timeout_seconds, uuid.uuid4().hex
         self.members: list[Node] = []
         self.asked = self.since = 0.0
-        self.is_closed, self.process = False, os.getpid()
+        self.is_closed, self.process = False, Process()
         self._address, self._failure, self._asking = redact(address), "", 0.0
         self._wanted, self._changed = threading.Event(), threading.Condition()
         options = {"set_as_default": False, "direct_to_workers": True, "name": "gds-store"}
@@ -85,7 +86,7 @@ class Membership:
         except OSError as error:
             raise self._no_scheduler(str(error) or "it has not answered") from error
         self.start(partial(self.client.register_plugin, remote.Plugin()))
-        threading.Thread(target=self._watch, name="gds-pool", daemon=True).start()
+        start_thread("gds-pool", self._watch)
 
     @property
     def nodes(self) -> list[Node]:
@@ -94,7 +95,7 @@ class Membership:
 
     def check(self) -> None:
         """Raise if the pool is closed, or its scheduler is lost."""
-        if os.getpid() != self.process:
+        if not self.process.is_current:
             fix = 'Start the process with "spawn", and make a pool there.'
             raise DeviceError("a pool does not work in a forked child", fix=fix)
         if self.is_closed:

@@ -21,6 +21,7 @@ from gds_store.flow.offload.local import local_processor
 from gds_store.layers.cached_service import caches_of
 from gds_store.memory import cuda, devices
 from gds_store.services.contract import Service
+from gds_store.store.aio import offload
 
 # A pool that has not greeted for so long has ended without being closed.
 ABANDONED_SECONDS = 300.0
@@ -63,7 +64,7 @@ class Plugin(WorkerPlugin):  # type: ignore[misc]
             # A variable here that named a session would keep its memory after `forget`.
             oldest = time.monotonic() - ABANDONED_SECONDS
             for pool in [p for p, each in tuple(self.sessions.items()) if each.greeted < oldest]:
-                await asyncio.to_thread(self.forget, pool)
+                await offload(self.forget, pool, remote=False)
 
 
 class _LoadedKernel:
@@ -126,7 +127,7 @@ async def greet(pool: str, client_release: str | None, dask_worker: Any) -> str:
     while not (plugin := dask_worker.plugins.get(Plugin.name)):
         await asyncio.sleep(0.01)
     plugin.sessions[pool].greeted = time.monotonic()
-    plugin.gpu = gpu = await asyncio.to_thread(devices.resolve, "auto")
+    plugin.gpu = gpu = await offload(devices.resolve, "auto", remote=False)
     return f"cuda:{gpu.index}" if gpu else "cpu"
 
 
@@ -134,9 +135,9 @@ async def free(pool: str, digest: bytes | None, dask_worker: Any) -> None:
     """Free one kernel's buffers, or else all that the pool has here."""
     plugin = dask_worker.plugins[Plugin.name]
     if digest is None:
-        await asyncio.to_thread(plugin.forget, pool)
+        await offload(plugin.forget, pool, remote=False)
     elif session := plugin.sessions.get(pool):
-        await asyncio.to_thread(session.rest, digest)
+        await offload(session.rest, digest, remote=False)
 
 
 def run(request: serialization.Frames) -> serialization.Frames:

@@ -6,7 +6,6 @@ Dask is optional and slow to load, so whatever needs it is imported late.
 from __future__ import annotations
 
 import atexit
-import os
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -134,7 +133,7 @@ class AcceleratorPool:
 
         Requests in flight fail. A client that was passed in stays open.
         """
-        if self._membership.process != os.getpid():
+        if not self._membership.process.is_current:
             return
         try:
             self._open.pop()
@@ -143,7 +142,7 @@ class AcceleratorPool:
         atexit.unregister(self.close)
         with self._started:
             self._membership.close([call for cache in self._caches for call in cache._leave()])
-            self._requests.threads.shutdown(wait=False)
+            self._requests.threads.close(0)
 
     def __enter__(self) -> Self:
         return self

@@ -11,7 +11,7 @@ import uuid
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
@@ -29,6 +29,8 @@ from gds_store.flow.offload.processor import Outcome, Processor, ProcessorLost, 
 from gds_store.memory import allocators, host
 from gds_store.memory.allocators import NUMPY, Allocator, Array, brought
 from gds_store.memory.arrays import device_of, framework_of, layout_of
+from gds_store.runtime.futures import submit
+from gds_store.runtime.pool import ThreadPool
 
 # One on its way there, one waiting, one computed and one on its way back.
 DEPTH = 4
@@ -170,7 +172,7 @@ class Requests:
 
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
-        self.threads = ThreadPoolExecutor(1 << 16, "gds-submit")  # `_room` is the bound.
+        self.threads = ThreadPool("gds-submit", 1 << 16)  # `_room` is the bound.
         self._room = threading.Condition()
         self._in_flight = 0
         self._running: Counter[Node] = Counter()
@@ -193,7 +195,9 @@ class Requests:
         try:
             copies = [a.copy() if isinstance(a, np.ndarray) else brought(NUMPY, a) for a in given]
             self._membership.check()
-            future = self.threads.submit(self._serve, program, copies, home)
+            future = submit(
+                partial(self._serve, program, copies, home), label=None, pool=self.threads
+            )
         except BaseException:
             self._leave()
             raise

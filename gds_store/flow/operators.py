@@ -7,10 +7,10 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import cycle, islice
 from typing import Any
 
-from gds_store.flow.ahead import Ahead
 from gds_store.flow.contract import JOIN_TIMEOUT_SECONDS, Item, Operator, Run, StageReport
 from gds_store.flow.stage import item_error, name_of
 from gds_store.formats.tables.table import derived
+from gds_store.runtime.ahead import Ahead
 from gds_store.runtime.workers import check_cancelled
 
 

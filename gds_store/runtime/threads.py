@@ -1,15 +1,19 @@
-"""Keeps a foreign client away from Ctrl-C, which may leave a lock held or a task never ending."""
+"""A call on another thread, for foreign clients in which Ctrl-C could leave a lock held."""
 
 from __future__ import annotations
 
-import _thread
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
+from gds_store.runtime.pool import Task, ThreadPool
+from gds_store.runtime.process import per_process
 from gds_store.runtime.workers import Scope, and_finally
 
 T = TypeVar("T")
+
+_pool = per_process(partial(ThreadPool, "gds-call"))
 
 
 def run_in_thread(work: Callable[[], T], *, always: bool = False, stops: bool = False) -> T:
@@ -19,29 +23,12 @@ def run_in_thread(work: Callable[[], T], *, always: bool = False, stops: bool = 
     """
     if not always and threading.get_ident() != threading.main_thread().ident:
         return work()
-    scope, started, results, errors = Scope(), list[int](), list[T](), list[BaseException]()
-    (done := threading.Lock()).acquire()
-
-    def serve() -> None:
-        try:
-            results.append(scope.run(work))
-        except BaseException as error:
-            errors.append(error)
-        done.release()
-
-    def start_and_wait() -> T:
-        try:  # Unlike `Thread.start`, this is one step to Ctrl-C.
-            started.extend(map(_thread.start_new_thread, [serve], [()]))
-        except RuntimeError:  # At exit, or at the limit of processes.
-            return work()
-        done.acquire()
-        if errors:
-            raise errors[0]
-        return results[0]
+    scope = Scope()
+    task = Task(partial(scope.run, work))
 
     def stop() -> None:
         scope.cancelled = True
-        while stops and started and not (results or errors):
-            done.acquire(timeout=0.01)
+        if stops and task.has_begun:
+            task.done.wait()
 
-    return and_finally(start_and_wait, stop)
+    return and_finally(lambda: _pool().run(task).result(), stop)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -11,11 +10,15 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from gds_store import system
+from gds_store.runtime.pool import ThreadPool
+from gds_store.runtime.process import per_process
 
 T = TypeVar("T")
 
 # Most of them wait for a disk or a network. A machine with more cores gets one for each.
 MAX_THREADS = 64
+
+_pool = per_process(lambda: ThreadPool("gds-store", max(MAX_THREADS, system.cores())))
 
 
 class Cancelled(BaseException):
@@ -27,13 +30,13 @@ class Scope:
 
     def __init__(self) -> None:
         self.cancelled = False
-        self._parent = _thread.scope
+        self.parent = _thread.scope
 
     def check(self) -> None:
         if self.cancelled:
             raise Cancelled
-        if self._parent:
-            self._parent.check()
+        if self.parent:
+            self.parent.check()
 
     def run(self, work: Callable[[], T]) -> T:
         outer, _thread.scope = _thread.scope, self
@@ -49,6 +52,14 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
+
+
+def current_scopes() -> Iterator[Scope]:
+    """Those that this thread's work is part of, from the innermost."""
+    scope = _thread.scope
+    while scope:
+        yield scope
+        scope = scope.parent
 
 
 def check_cancelled() -> None:
@@ -160,7 +171,11 @@ class _Loop:
             self._fail(error)
 
     def _begin(self, helpers: int) -> None:
-        _pool.lend(self, helpers)
+        pool = _pool()
+        pool.most = max(pool.most, helpers)
+        # Some wait in line for a busy pool, but the line must not grow without end.
+        for _ in range(min(helpers, int(3 * pool.most) - pool.unfinished)):
+            pool.try_start(self.help)
         self._make()
         self._end()
         self._drain()
@@ -192,50 +207,3 @@ class _Loop:
             except BaseException:
                 self._scope.cancelled = True
                 raise
-
-
-class _Pool:
-    """Threads that are started on demand, up to a bound, and help whichever loop asks."""
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._requests: SimpleQueue[_Loop] = SimpleQueue()
-        self._lock = threading.RLock()  # A signal handler may start a loop of its own.
-        self._threads = 0
-        self._busy = 0
-
-    def lend(self, loop: _Loop, helpers: int) -> None:
-        limit = max(helpers, MAX_THREADS, system.cores())
-        with self._lock:
-            queued = self._requests.qsize()
-            while self._threads < min(self._busy + queued + helpers, limit):
-                self._threads += 1
-                if not self._start():
-                    self._threads -= 1
-                    break
-            # Some wait in line for a busy pool, but the line must not grow without end.
-            for _ in range(min(helpers, 2 * self._threads - queued)):
-                self._requests.put(loop)
-
-    def _start(self) -> bool:
-        try:
-            threading.Thread(target=self._serve, name="gds-store", daemon=True).start()
-        except RuntimeError:  # At exit, or at the limit of processes: the caller does the work.
-            return False
-        return True
-
-    def _serve(self) -> None:
-        while True:
-            loop = self._requests.get()
-            with self._lock:
-                self._busy += 1
-            loop.help()
-            with self._lock:
-                self._busy -= 1
-            del loop
-
-
-_pool = _Pool()
-os.register_at_fork(after_in_child=_pool.reset)

@@ -1,40 +1,50 @@
-"""The verbs for asyncio. Each runs on a thread of the event loop's default executor.
+"""The verbs for asyncio. Each runs on one of the runtime's threads.
 
 Cancelling a call stops its work at the next piece, and the cancellation is raised only once the
 work has stopped. So nothing touches a buffer afterwards, and an unfinished write is discarded.
 
 Verbs that touch memory are plain functions that return coroutines. So the current stream and GPU
 are those at the call, and not whichever are current when the event loop gets round to it. As with
-`wait=False`, a transfer follows the work that the stream held at the call.
+`wait=False`, a transfer follows the work that the stream held at the call. A change takes its
+place in the order of writes when its coroutine starts.
 """
 
 from __future__ import annotations
 
 import asyncio
 import builtins
-import functools
 import os
 import sys
-import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable, Iterator
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Iterator,
+    Sequence,
+)
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, overload
 
 from numpy.typing import ArrayLike
 
+from gds_store.errors import Operation
 from gds_store.memory.allocators import Array
 from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import Memory
-from gds_store.paths import StrPath
+from gds_store.paths import StrPath, to_key
 from gds_store.routes.choice import Choice
-from gds_store.runtime.workers import Cancelled, Scope
+from gds_store.runtime.futures import submit
+from gds_store.runtime.order import Place
 from gds_store.services.contract import Entry, Metadata
-from gds_store.store import background
 from gds_store.store.base import StoreBase
 from gds_store.store.endings import Moment
 from gds_store.store.engine import Transfer
 from gds_store.store.files import open_file
+from gds_store.store.order import marker_in
 from gds_store.store.read_file import ReadFile
 from gds_store.store.write_file import WriteFile
 
@@ -45,33 +55,27 @@ FileT = TypeVar("FileT", ReadFile, WriteFile)
 _ENTRIES_AT_ONCE = 256
 
 
-async def offload(work: Callable[..., T], *arguments: object) -> T:
-    """Run blocking work on a thread. A cancellation is raised only once it has stopped."""
-    # A busy stream must not keep the loop's few threads waiting.
-    memories = (one for one in arguments if isinstance(one, Memory))
-    if fences := [f for memory in memories for f in memory.fences if not f.has_passed()]:
-        await asyncio.wrap_future(background.start(tuple, fences))
-    scope, claim = Scope(), threading.Lock()
+async def offload(
+    work: Callable[..., T], *arguments: object, remote: bool, places: Iterable[Place] = ()
+) -> T:
+    """Run blocking work on a thread. A cancellation is raised only once it has stopped.
 
-    def run() -> T:
-        if not claim.acquire(blocking=False):
-            raise Cancelled
-        return scope.run(lambda: work(*arguments))
-
-    future = asyncio.get_running_loop().run_in_executor(None, run)
+    `remote` and `places` are as for `futures.submit`.
+    """
+    fences = [fence for one in arguments if isinstance(one, Memory) for fence in one.fences]
+    call = partial(work, *arguments)
+    future = submit(call, remote=remote, fences=fences, places=places, label=None)
+    outcome = asyncio.wrap_future(future)
     try:
-        await asyncio.wait([future])
+        return await asyncio.shield(outcome)
     except asyncio.CancelledError:
-        scope.cancelled = True
-        if claim.acquire(blocking=False):  # It is still queued, and now it never starts.
-            future.cancel()
-            raise
-        while not future.done():
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([future])
-        future.exception()
+        future.turn.cancelled = True
+        if not future.cancel():
+            while not outcome.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([outcome])
+            outcome.exception()
         raise
-    return future.result()
 
 
 class AsyncStore:
@@ -80,23 +84,39 @@ class AsyncStore:
     def __init__(self, store: StoreBase) -> None:
         self._store = store
 
+    def _run(self, work: Callable[..., T], *arguments: object) -> Later[T]:
+        return offload(work, *arguments, remote=self._store._engine.service.remote)
+
+    def _in_turn(
+        self, verb: str, paths: Sequence[StrPath], work: Callable[..., T], *arguments: object
+    ) -> Later[T]:
+        """A verb that changes these paths."""
+        engine = self._store._engine
+
+        async def run() -> T:
+            with Operation(verb, *paths):
+                places = engine.order.places(*map(to_key, paths))
+            return await offload(work, *arguments, remote=engine.service.remote, places=places)
+
+        return run()
+
     async def stat(self, path: StrPath) -> Metadata:
-        return await offload(self._store._engine.stat, path)
+        return await self._run(self._store._engine.stat, path)
 
     async def exists(self, path: StrPath) -> bool:
-        return await offload(self._store._engine.exists, path)
+        return await self._run(self._store._engine.exists, path)
 
     def read(
         self, path: StrPath, *, offset: int = 0, size: int | None = None, device: str | None = None
     ) -> Later[Array]:
         engine = self._store._engine
-        return offload(engine.read, path, offset, size, engine.allocator(device))
+        return self._run(engine.read, path, offset, size, engine.allocator(device))
 
     def read_into(
         self, path: StrPath, out: object, *, offset: int = 0, stream: object = None
     ) -> Later[Transfer]:
         memory = borrow(out, writable=True, stream=stream).marked()
-        return offload(self._store._engine.read_into, path, offset, memory)
+        return self._run(self._store._engine.read_into, path, offset, memory)
 
     def read_ranges(
         self,
@@ -110,13 +130,13 @@ class AsyncStore:
     ) -> Later[Array]:
         engine = self._store._engine
         target = engine.target(out, device, stream).marked()
-        return offload(engine.read_ranges, path, offsets, sizes, target, out)
+        return self._run(engine.read_ranges, path, offsets, sizes, target, out)
 
     def read_many(
         self, paths: Iterable[StrPath], *, device: str | None = None
     ) -> Later[builtins.list[Array]]:
         engine = self._store._engine
-        return offload(engine.read_many, paths, engine.allocator(device))
+        return self._run(engine.read_many, paths, engine.allocator(device))
 
     def write(
         self,
@@ -128,7 +148,9 @@ class AsyncStore:
         stream: object = None,
     ) -> Later[Transfer]:
         memory = borrow(data, writable=False, stream=stream).marked()
-        return offload(self._store._engine.write, path, memory, if_not_exists, durable)
+        return self._in_turn(
+            "write", [path], self._store._engine._write, path, memory, if_not_exists, durable
+        )
 
     @overload
     async def open(self, path: StrPath, mode: Literal["rb"] = "rb") -> AsyncReadFile: ...
@@ -137,7 +159,7 @@ class AsyncStore:
     async def open(self, path: StrPath, mode: str = "rb") -> AsyncReadFile | AsyncWriteFile:
         """Use it as `async with await store.aio.open(path) as file`."""
         opened = Moment()
-        file = await offload(open_file, self._store, path, mode)
+        file = await self._run(open_file, self._store, path, mode)
         if isinstance(file, ReadFile):
             return AsyncReadFile(file)
         file.opened = opened
@@ -145,32 +167,39 @@ class AsyncStore:
 
     def list(self, path: StrPath = "", *, recursive: bool = False) -> Listing:
         """`async for` gives the entries lazily; `await` gives them all, as a list."""
-        return Listing(functools.partial(self._store._engine.entries, path, recursive))
+        engine = self._store._engine
+        return Listing(partial(engine.entries, path, recursive), engine.service.remote)
 
     async def create_dir(self, path: StrPath) -> None:
-        await offload(self._store._engine.create_dir, path)
+        with Operation("create_dir", path):
+            marker = marker_in(path)
+        await self._in_turn("create_dir", [marker], self._store._engine.create_dir, path)
 
     async def delete(self, path: StrPath, *, recursive: bool = False) -> None:
-        await offload(self._store._engine.delete, path, recursive)
+        await self._in_turn("delete", [path], self._store._engine.delete, path, recursive)
 
     async def copy(self, source: StrPath, target: StrPath) -> None:
-        await offload(self._store._engine.copy, source, target)
+        await self._in_turn("copy", [source, target], self._store._engine.copy, source, target)
 
     async def rename(self, source: StrPath, target: StrPath) -> None:
-        await offload(self._store._engine.rename, source, target)
+        await self._in_turn("rename", [source, target], self._store._engine.rename, source, target)
 
     def explain(self, path: StrPath, *, device: str | None = None) -> Later[Choice]:
         engine = self._store._engine
-        return offload(engine.explain, path, engine.allocator(device))
+        return self._run(engine.explain, path, engine.allocator(device))
 
 
 class Listing:
-    def __init__(self, start: Callable[[], Iterator[Entry]]) -> None:
-        self._start = start
+    def __init__(self, start: Callable[[], Iterator[Entry]], remote: bool) -> None:
+        self._start, self._remote = start, remote
 
     async def __aiter__(self) -> AsyncIterator[Entry]:
-        entries = await offload(self._start)
-        while some := await offload(lambda: list(islice(entries, _ENTRIES_AT_ONCE))):
+        entries = await offload(self._start, remote=self._remote)
+
+        def next_page() -> list[Entry]:
+            return list(islice(entries, _ENTRIES_AT_ONCE))
+
+        while some := await offload(next_page, remote=self._remote):
             for entry in some:
                 yield entry
 
@@ -185,15 +214,24 @@ class _AsyncFile(Generic[FileT]):
     def __init__(self, file: FileT) -> None:
         self._file: FileT = file
 
+    def _run(self, work: Callable[..., T], *arguments: object) -> Later[T]:
+        return offload(work, *arguments, remote=self._file._engine.service.remote)
+
+    def _end(self, work: Callable[..., T], *arguments: object) -> Later[T]:
+        """Closing a writing file publishes it, which takes its turn as any write does."""
+        engine, file = self._file._engine, self._file
+        places = engine.order.places(to_key(file.name)) if isinstance(file, WriteFile) else ()
+        return offload(work, *arguments, remote=engine.service.remote, places=places)
+
     @property
     def closed(self) -> bool:
         return self._file.closed
 
     async def tell(self) -> int:
-        return await offload(self._file.tell)
+        return await self._run(self._file.tell)
 
     async def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        return await offload(self._file.seek, offset, whence)
+        return await self._run(self._file.seek, offset, whence)
 
     async def __aenter__(self) -> Self:
         self._file.__enter__()
@@ -201,7 +239,7 @@ class _AsyncFile(Generic[FileT]):
 
     async def __aexit__(self, *exception: object) -> None:
         try:
-            await offload(self._file.__exit__, *exception)
+            await self._end(self._file.__exit__, *exception)
         except asyncio.CancelledError as cancelled:  # It may have come before the thread began.
             self._file.__exit__(type(cancelled), cancelled, None)
             raise
@@ -209,19 +247,19 @@ class _AsyncFile(Generic[FileT]):
 
 class AsyncReadFile(_AsyncFile[ReadFile]):
     async def close(self) -> None:
-        await offload(self._file.close)
+        await self._run(self._file.close)
 
     async def read(self, size: int | None = -1, /) -> bytes:
-        return await offload(self._file.read, size)
+        return await self._run(self._file.read, size)
 
     def readinto(self, out: object, /, *, stream: object = None) -> Later[int]:
-        return offload(self._file.readinto, borrow(out, writable=True, stream=stream).marked())
+        return self._run(self._file.readinto, borrow(out, writable=True, stream=stream).marked())
 
     def read_array(
         self, size: int | None = -1, *, dtype: Any = "uint8", device: str | None = None
     ) -> Later[Array]:
         target = self._file._engine.allocator(device)
-        return offload(self._file._read_array, size, dtype, target)
+        return self._run(self._file._read_array, size, dtype, target)
 
     def read_ranges(
         self,
@@ -233,20 +271,20 @@ class AsyncReadFile(_AsyncFile[ReadFile]):
         stream: object = None,
     ) -> Later[Array]:
         target = self._file._engine.target(out, device, stream).marked()
-        return offload(self._file._read_ranges, offsets, sizes, target, out)
+        return self._run(self._file._read_ranges, offsets, sizes, target, out)
 
 
 class AsyncWriteFile(_AsyncFile[WriteFile]):
     def write(self, data: object, /, *, stream: object = None) -> Later[int]:
-        return offload(self._file.write, borrow(data, writable=False, stream=stream).marked())
+        return self._run(self._file.write, borrow(data, writable=False, stream=stream).marked())
 
     async def flush(self) -> None:
-        await offload(self._file.flush)
+        await self._run(self._file.flush)
 
     async def close(self) -> None:
         error = sys.exception()
         try:
-            await offload(self._file.close_during, error)
+            await self._end(self._file.close_during, error)
         except asyncio.CancelledError as cancelled:  # It may have come before the thread began.
             self._file.close_during(cancelled)
             raise

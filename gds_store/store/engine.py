@@ -32,12 +32,13 @@ from gds_store.paths import (
 from gds_store.ranges import Ranges, Span, clamped_span, ranges_within, span_within
 from gds_store.routes.choice import HOST, Choice, Facts, choose
 from gds_store.routes.router import Router
+from gds_store.runtime import order
 from gds_store.runtime.workers import check_cancelled, for_each, io_depth
 from gds_store.services import urls
 from gds_store.services.contract import Entry, Metadata, Reader, Service
 from gds_store.services.fs.reader import SMALL_BYTES, SMALL_HOW
 from gds_store.services.hooks import Outdated
-from gds_store.store.pending import PendingWrites
+from gds_store.store.order import WriteOrder, marker_in
 from gds_store.transfer.plans import Tuning
 
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ class Engine:
         self.service = service
         self.settings = settings
         self.router = Router(settings.gds, settings.tuning)
-        self.pending = PendingWrites()
+        self.order = WriteOrder(service)
         # To the host, and to a GPU.
         self._short_choices = [
             Choice(choice.route, f"{choice.reason}; {SMALL_HOW}")
@@ -245,18 +246,20 @@ class Engine:
         return arrays
 
     def write(self, path: StrPath, data: Memory, if_not_exists: bool, durable: bool) -> Transfer:
-        if self.pending:
+        if order.pending:
             with Operation("write", path):
-                self.pending.wait([to_file_key(path)])
+                self.order.wait(to_file_key(path))
         return self._write(path, data, if_not_exists, durable)
 
     def write_later(
         self, path: StrPath, data: Memory, if_not_exists: bool, durable: bool
     ) -> Future[Transfer]:
+        from gds_store.runtime.futures import submit  # concurrent.futures is slow to import
+
         with Operation("write", path):
-            keys, marked = [to_file_key(path)], data.marked()
+            places, marked = self.order.places(to_file_key(path)), data.marked()
         write = partial(self._write, path, marked, if_not_exists, durable)
-        return self.pending.start(keys, write, marked.fences)
+        return submit(write, remote=self.service.remote, fences=marked.fences, places=places)
 
     def _write(self, path: StrPath, data: Memory, if_not_exists: bool, durable: bool) -> Transfer:
         started = perf_counter()
@@ -332,25 +335,27 @@ class Engine:
 
     def create_dir(self, path: StrPath) -> None:
         with Operation("create_dir", path):
-            self.service.create_dir(self.checked(to_key(path)))
+            key = self.checked(to_key(path))
+            self.order.wait(marker_in(key))
+            self.service.create_dir(key)
 
     def delete(self, path: StrPath, recursive: bool) -> None:
         with Operation("delete", path):
             key = self.checked(_below_root(path))
-            self.pending.wait(None if recursive else [key])
+            self.order.wait(key)
             if not names_directory(path) or self.exists(path):
                 self.service.delete(key, recursive)
 
     def copy(self, source: StrPath, target: StrPath) -> None:
         with Operation("copy", source, target):
             old, new = to_file_key(source), self.checked(to_file_key(target))
-            self.pending.wait([old, new])
+            self.order.wait(old, new)
             self.service.copy(old, new)
 
     def rename(self, source: StrPath, target: StrPath) -> None:
         with Operation("rename", source, target):
             old, new = _below_root(source), self.checked(_below_root(target))
-            self.pending.wait()  # Either may be a folder.
+            self.order.wait(old, new)
             if names_directory(source) or names_directory(target):
                 self.stat(f"{old}/")
             self.service.rename(old, new)

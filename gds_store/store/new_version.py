@@ -51,7 +51,7 @@ class NewVersion:
 
     def publish(self, error: BaseException | None) -> None:
         """After an `error` the bytes may be incomplete, so they replace nothing."""
-        self._engine.pending.wait([self._key])
+        self._engine.order.wait(self._key)
         if error is None:
             self.writer.commit()
             return

@@ -182,7 +182,7 @@ class Store(StoreBase):
         memory = borrow(out, writable=True, stream=stream)
         if wait:
             return self._engine.read_into(path, offset, memory)
-        return _later(partial(self._engine.read_into, path, offset), memory)
+        return _later(self._engine, partial(self._engine.read_into, path, offset), memory)
 
     def read_ranges(
         self,
@@ -208,7 +208,7 @@ class Store(StoreBase):
         if wait:
             return engine.read_ranges(path, offsets, sizes, target, out)
         ranges = np.array(offsets), np.array(sizes)  # The caller may go on to change its own.
-        return _later(partial(engine.read_ranges, path, *ranges, out=out), target)
+        return _later(engine, partial(engine.read_ranges, path, *ranges, out=out), target)
 
     def read_many(
         self, paths: Iterable[StrPath], *, device: str | None = None
@@ -307,11 +307,12 @@ class Store(StoreBase):
         return engine.explain(path, engine.allocator(device))
 
 
-def _later(work: Callable[[Any], T], target: Allocator | Memory) -> Future[T]:
-    from gds_store.store import background  # concurrent.futures is slow to import
+def _later(engine: Engine, work: Callable[[Any], T], target: Allocator | Memory) -> Future[T]:
+    from gds_store.runtime.futures import submit  # concurrent.futures is slow to import
 
     marked = target.marked()
-    return background.start(partial(work, marked), [fence.marked() for fence in marked.fences])
+    fences = [fence.marked() for fence in marked.fences]
+    return submit(partial(work, marked), remote=engine.service.remote, fences=fences)
 
 
 def _check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:

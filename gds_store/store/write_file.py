@@ -18,6 +18,7 @@ from gds_store.errors import Operation, StorageFailure, StoreError
 from gds_store.memory.borrow import borrow
 from gds_store.memory.regions import HostRegion, Memory
 from gds_store.paths import StrPath, to_file_key
+from gds_store.runtime.process import Process
 from gds_store.services.contract import Writer
 from gds_store.store import endings
 from gds_store.store.base import StoreBase
@@ -46,14 +47,14 @@ class WriteFile(io.BufferedIOBase):
         self.opened = endings.Moment()
         self._engine = engine = store._engine
         self._lock = threading.RLock()
-        self._pid = os.getpid()
+        self._process = Process()
         self._pending = bytearray()
         self._offset = 0
         self._failure: str | None = None
         self._written = self._entered = self._spared = self._dropped = False
         key = engine.checked(to_file_key(path))
+        engine.order.wait(key)
         if writer is None and mode == "ab":
-            engine.pending.wait([key])
             writer, self._offset = engine.service.appender(key)
         elif writer is None:
             exclusive = mode.startswith("x")
@@ -183,7 +184,7 @@ class WriteFile(io.BufferedIOBase):
 
     def abandon(self) -> None:
         """Internal. Close it, and publish nothing."""
-        if self._pid != os.getpid():  # The lock may belong to a thread that the fork left behind.
+        if not self._process.is_current:  # The lock may belong to a thread that is gone.
             return self._discard()
         with self._lock, suppress(OSError):
             try:
@@ -196,7 +197,7 @@ class WriteFile(io.BufferedIOBase):
     def drop(self, error: BaseException | None = None) -> None:
         """Internal. End a file that was never closed. Nobody could take an error: it is logged."""
         try:
-            if self._written and not self._entered and self._pid == os.getpid():
+            if self._written and not self._entered and self._process.is_current:
                 later = self.opened.later
                 self._finish(error or later(sys.exception()) or later(endings.uncaught()))
             else:
@@ -207,7 +208,7 @@ class WriteFile(io.BufferedIOBase):
     def _finish(self, error: BaseException | None) -> None:
         with self._lock:
             try:
-                if self._version and self._pid == os.getpid():
+                if self._version and self._process.is_current:
                     self.flush()
                     with Operation("close", self.name):
                         self._publish(self._usable(), None if self.mode == "ab" else error)
@@ -227,7 +228,7 @@ class WriteFile(io.BufferedIOBase):
     def _usable(self) -> NewVersion:
         if self._version is None:
             raise ValueError("the file is closed")
-        if self._pid != os.getpid():
+        if not self._process.is_current:
             raise ValueError("the file was opened for writing by another process")
         if self._failure:
             cause = f"an earlier write to this file failed ({self._failure})"
@@ -264,7 +265,7 @@ _unclosed: weakref.WeakKeyDictionary[WriteFile, NewVersion] = weakref.WeakKeyDic
 def _drop_unclosed() -> None:
     """By the time that Python collects a file left open, it may have torn down our modules."""
     for file in list(_unclosed):
-        if file._version and file._pid == os.getpid():
+        if file._version and file._process.is_current:
             file._dropped = True
             if file.opened.thread.daemon and file.opened.thread.is_alive():
                 file.drop(SystemExit())  # The thread is cut off wherever it is.

@@ -1,7 +1,6 @@
 import asyncio
 import contextlib
 import inspect
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -111,15 +110,12 @@ def test_a_cancelled_write_is_discarded(setup, seed, memory, backend):
 
 
 @pytest.mark.on("memory-host")
-def test_a_call_that_is_still_queued_is_cancelled_at_once(store, backend):
-    async def main():
-        loop, gate = asyncio.get_running_loop(), Gate()
-        loop.set_default_executor(ThreadPoolExecutor(1))
-        blocker = loop.run_in_executor(None, gate, None)
-        with pytest.raises(TimeoutError):
-            await asyncio.wait_for(store.aio.write("f", b"x"), 0.01)
-        assert not blocker.done()
-        gate.opened.set()
-
-    asyncio.run(main())
-    assert backend.contents() == {}
+def test_a_call_that_is_still_queued_is_cancelled_at_once(setup, backend):
+    store = setup.open_store(layers=watched(gate := Gate()))
+    earlier = store.write("f", b"earlier", wait=False)
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(store.aio.write("f", b"x"), 0.01))
+    assert not earlier.done()
+    gate.opened.set()
+    store.copy("f", "g")
+    assert backend.contents() == {"f": b"earlier", "g": b"earlier"}

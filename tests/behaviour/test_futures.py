@@ -70,27 +70,11 @@ def test_an_earlier_write_does_not_undo_a_later_call(setup, memory, backend, las
     assert backend.contents() == ({} if last == "delete" else {"k": b"new"})
 
 
-@pytest.mark.parametrize("verb", ["open", "copy", "rename"])
-def test_a_pending_write_does_not_undo_a_later_verb(tmp_path, verb):
-    (tmp_path / "new").write_bytes(b"new")
-    store, release = gs.Store(tmp_path, device="cpu"), threading.Event()
-    store._engine.pending.start(["k"], release.wait, ())
-    earlier = store.write("k", b"old", wait=False)
-    threading.Timer(0.1, release.set).start()
-    if verb == "open":
-        with store.open("k", "wb") as file:
-            file.write(b"new")
-    else:
-        getattr(store, verb)("new", "k")
-    earlier.result()
-    assert (tmp_path / "k").read_bytes() == b"new"
-
-
 def test_a_long_chain_of_writes_ends_before_the_interpreter(tmp_path):
     code = """
 import sys, time, gds_store as gs
-store = gs.Store(sys.argv[1], device="cpu")
-store._engine.pending.start(["k"], lambda: time.sleep(1), ())
+from tests.support import watched
+store = gs.Store(sys.argv[1], device="cpu", layers=watched(lambda moved: moved or time.sleep(0.3)))
 for i in range(400):
     store.write("k", b"%d" % i, wait=False, durable=False)
 """

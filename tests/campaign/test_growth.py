@@ -74,7 +74,7 @@ def test_the_work_is_linear(tmp_path, name, cached, long, monkeypatch):
         return pstats.Stats(profile).total_calls
 
     # The profile sees this thread alone.
-    monkeypatch.setattr("gds_store.runtime.workers._Pool.lend", lambda *arguments: None)
+    monkeypatch.setattr("gds_store.runtime.pool.ThreadPool.try_start", lambda *arguments: False)
     n = 200 if long else 6
     steps(1)
     assert steps(10 * n) < 14 * steps(n)

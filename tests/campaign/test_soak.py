@@ -21,7 +21,7 @@ BOUNDS = {
     "slots taken": 0,
     "drafts": 0,
     "pool threads": max(MAX_THREADS, system.cores()),
-    "background threads": MAX_THREADS,
+    "background threads": 5 * MAX_THREADS,  # four kinds of futures, and the streams' watchers
     "core threads": max(MAX_THREADS, system.cores()),
     "threads of GPUs": rings.DEFAULTS.workers,
     "threads of Zarr's executor": 32,

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import re
 import signal
 import sys
 import threading
@@ -112,7 +113,7 @@ def test_ctrl_c_on_entry_to_any_function_leaves_nothing(tmp_path):
         entries = itertools.count()
 
         def strike(frame, event, argument, at=at, entries=entries):
-            ours = "gds_store/flow" in frame.f_code.co_filename
+            ours = re.search("gds_store/(flow|runtime/(ahead|pool))", frame.f_code.co_filename)
             if ours and not frame.f_code.co_flags & 0x20 and next(entries) == at:
                 raise KeyboardInterrupt
 
@@ -175,10 +176,10 @@ def test_memory_is_reused_but_never_that_of_a_kept_item(tmp_path, keep):
 
 
 def test_without_threads_the_caller_does_the_work(monkeypatch):
-    def refuse(_):
+    def refuse(*arguments):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(threading.Thread, "start", refuse)
+    monkeypatch.setattr("_thread.start_new_thread", refuse)
     assert gs.Flow.from_iter(range(9)).map(str, workers=3).collect() == list("012345678")
 
 

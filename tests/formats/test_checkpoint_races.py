@@ -39,7 +39,7 @@ class Meddler(gs.layers.Layer):
 def blocked(monkeypatch, request):
     """Saves do not wait in one line. Gives an event for a save that waits for a lock."""
     event, sleep = threading.Event(), time.sleep
-    monkeypatch.setattr("gds_store.formats.save.order._target", lambda store, key: object())
+    monkeypatch.setattr("gds_store.store.order.WriteOrder.places", lambda *keys: {(object(),)})
     monkeypatch.setattr(time, "sleep", lambda seconds: (event.set(), sleep(0.001)))
     monkeypatch.setattr(replacement.Replacement, "note_commit", lambda self, number: None)
     if request.param == "machines":
@@ -98,7 +98,7 @@ def test_a_commit_that_another_machine_passed_is_whole_and_raises(tmp_path, monk
         if call[:2] == ("commit", INDEX):
             save(tmp_path, 3, SHARDED)
 
-    monkeypatch.setattr("gds_store.formats.save.order._target", lambda store, key: object())
+    monkeypatch.setattr("gds_store.store.order.WriteOrder.places", lambda *keys: {(object(),)})
     monkeypatch.setattr(claims, "_machine", lambda: os.urandom(8).hex())
     monkeypatch.setattr(replacement, "LOCK_SECONDS", 0.05)
     with pytest.raises(gs.Changed, match="stalled"):

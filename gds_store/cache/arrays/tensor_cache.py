@@ -34,9 +34,9 @@ from gds_store.memory.regions import HostRegion, Memory, host_memory
 from gds_store.paths import StrPath
 from gds_store.ranges import Ranges
 from gds_store.routes.router import Router
+from gds_store.runtime import order
+from gds_store.runtime.futures import submit
 from gds_store.services.fs.reader import FileReader
-from gds_store.store import background
-from gds_store.store.pending import PendingWrites
 from gds_store.transfer.plans import Tuning
 
 if TYPE_CHECKING:
@@ -91,7 +91,6 @@ class TensorCache:
 
     def __setstate__(self, tiers: Tiers) -> None:
         self._tiers = tiers
-        self._pending = PendingWrites()
         self._router = Router("auto", Tuning())
         # Blocks that wait for their copies cannot be evicted, so they must be few.
         budgets = filter(None, (tiers.device.budget_bytes, tiers.host.budget_bytes))
@@ -105,8 +104,8 @@ class TensorCache:
     def put(self, key: str, array: object) -> None:
         """Keep a copy of an array of any library, in place of whatever had this key."""
         put = _put_of(key, array)
-        if self._pending:
-            self._pending.wait([put.key])
+        if order.pending:
+            order.wait([(self, put.key)])
         self._put([put])
 
     @overload
@@ -121,17 +120,17 @@ class TensorCache:
         """
         if not hasattr(mapping, "items"):
             raise TypeError(f"put_many takes a mapping, not {type(mapping).__name__}")
-        keys = list(map(descriptions.memory_key, mapping))
+        places = [(self, descriptions.memory_key(key)) for key in mapping]
         for array in mapping.values():
             descriptions.describe(array)
         puts = (_put_of(key, array) for key, array in mapping.items())
         if wait:
-            self._pending.wait(keys)
+            order.wait(places)
             self._put_all(puts)
             return None
         marked = [put._replace(source=put.source.marked()) for put in puts]
         work = _as_here(partial(self._put_all, marked))
-        return self._pending.start(keys, work, [f for put in marked for f in put.source.fences])
+        return submit(work, fences=[f for put in marked for f in put.source.fences], places=places)
 
     def get(self, key: str, *, out: object = None, device: str | None = None) -> Array | None:
         """A copy of the array that the caller owns, or `out` filled with it; None on a miss.
@@ -190,12 +189,12 @@ class TensorCache:
         for given in filter(None, outs):
             given.memory = given.memory.marked()
         fences = [fence for given in outs if given for fence in given.memory.fences]
-        return background.start(_as_here(partial(self._get_all, wanted, outs, device)), fences)
+        return submit(_as_here(partial(self._get_all, wanted, outs, device)), fences=fences)
 
     def delete(self, key: str) -> None:
         """Remove it from every tier. What is missing counts as deleted."""
         wanted = descriptions.memory_key(key)
-        self._pending.wait([wanted])
+        order.wait([(self, wanted)])
         self._place(wanted, None)
         if disk := self._tiers.disk:
             with Operation("delete", disk.folder.path):
@@ -207,7 +206,7 @@ class TensorCache:
 
     def close(self) -> None:
         """Free the memory tiers, and let go of the disk's index. Later use takes them up again."""
-        self._pending.wait()
+        order.wait([(self,)])
         self._tiers.close()
 
     def __enter__(self) -> Self:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -16,6 +15,7 @@ from gds_store.cli.bench.kernel import BusyKernel
 from gds_store.cli.bench.scratch import Scratch, ScratchFile
 from gds_store.cli.bench.timing import Sample, timed
 from gds_store.memory.allocators import Array
+from gds_store.runtime.pool import ThreadPool
 
 
 class WrongBytes(StoreError):
@@ -33,10 +33,10 @@ class Rounds:
         self._scratch = scratch
         self._kernel = kernel
         # The library's own pool is left to the transfers.
-        self._callers = ThreadPoolExecutor(MOST_THREADS)
+        self._callers = ThreadPool("gds-bench", MOST_THREADS)
 
     def close(self) -> None:
-        self._callers.shutdown()
+        self._callers.close()
 
     def run(self, contender: Contender, case: Case, count: int) -> Sample:
         """Make `count` transfers, which must fit in the file side by side.

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Executor, wait
 from time import perf_counter, process_time
 from typing import NamedTuple, TypeVar
+
+from gds_store.runtime.pool import Task, ThreadPool
 
 T = TypeVar("T")
 
@@ -52,7 +53,7 @@ class Figure(NamedTuple):
 
 def timed(
     calls: Iterable[Callable[[], T]],
-    helpers: tuple[Executor, int] | None = None,
+    helpers: tuple[ThreadPool, int] | None = None,
     may_begin: Callable[[], bool] = lambda: True,
 ) -> tuple[Sample, dict[int, T]]:
     """Make the calls in order, for as long as they may begin, here and on so many other threads.
@@ -75,12 +76,13 @@ def timed(
     cpu_started, others = process_time(), []
     try:
         if helpers:
-            others += [helpers[0].submit(work) for _ in range(helpers[1])]
+            others += [helpers[0].run(Task(work)) for _ in range(helpers[1])]
         work()
         cpu_seconds = process_time() - cpu_started
     finally:
         queue.clear()
-        wait(others)
+        for other in others:
+            other.done.wait()
     if others:
         cpu_seconds = process_time() - cpu_started
     for other in others:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from time import perf_counter
 from types import SimpleNamespace
@@ -19,7 +18,6 @@ from gds_store.flow.offload.batch import Batch, Column, each, plain, shaped
 from gds_store.flow.offload.mappings import Keys, call
 from gds_store.flow.offload.processor import Outcome, Processor, Timings
 from gds_store.flow.recycler import Recycler
-from gds_store.flow.threads import Threads
 from gds_store.memory import devices, pytorch
 from gds_store.memory.allocators import NUMPY, Array, brought
 from gds_store.memory.arrays import contiguous, device_of, layout_of
@@ -27,6 +25,7 @@ from gds_store.memory.borrow import is_instance
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.pools import Pool
 from gds_store.runtime import workers
+from gds_store.runtime.pool import Task, ThreadPool
 
 
 def local_processor(kernel: Kernel, device: str = "auto") -> Processor:
@@ -60,7 +59,7 @@ class CpuProcessor(Processor):
         self._function = function
         # Many more threads wait for storage. Were they to take turns at computing, malloc would
         # keep the function's freed arrays in an arena for each.
-        self._cores = Threads(cores := system.cores())
+        self._cores = ThreadPool("gds-flow", cores := system.cores())
         self.depth = cores + 1
         # A result that lies in its batch's block keeps the block from being used again.
         self._blocks = Recycler(in_use=2 * self.depth)
@@ -69,14 +68,8 @@ class CpuProcessor(Processor):
         began = perf_counter()
         arguments = [self._load(column) for column in batch.columns]
         loading = perf_counter() - began
-        future: Future[tuple[Any, float]] = Future()
-        self._cores.start(
-            partial(_settle, future, workers.Scope(), partial(self._compute, batch.keys, arguments))
-        )
-        try:
-            results, computing = future.result()
-        finally:
-            del future  # With an error's traceback it would make a cycle.
+        compute = partial(workers.Scope().run, partial(self._compute, batch.keys, arguments))
+        results, computing = self._cores.run(Task(compute)).result()
         return Outcome(results, _timings(batch, loading, computing, 0.0))
 
     def _load(self, column: Column) -> Array:
@@ -92,14 +85,6 @@ class CpuProcessor(Processor):
     def close(self) -> None:
         self._cores.close()
         self._blocks.clear()
-
-
-def _settle(future: Future[Any], scope: workers.Scope, work: Callable[[], object]) -> None:
-    try:
-        future.set_result(scope.run(work))
-    except BaseException as error:
-        future.set_exception(error)
-        del future, work
 
 
 class _Lane:

@@ -19,8 +19,9 @@ from gds_store.flow.offload.jobs import Job, PendingBatch, Worker
 from gds_store.flow.offload.processor import ProcessorLost, Timings
 from gds_store.flow.offload.scheduler import Scheduler
 from gds_store.flow.offload.stats import RunStats
-from gds_store.flow.threads import Threads
-from gds_store.runtime.workers import Scope, and_finally
+from gds_store.runtime.ahead import refuse_forked
+from gds_store.runtime.pool import ThreadPool, start_thread
+from gds_store.runtime.workers import Scope, and_finally, current_scopes
 
 
 class Pipeline:
@@ -39,7 +40,7 @@ class Pipeline:
         # Batches in order, and then None for the end, or what ended the items.
         self._ready: SimpleQueue[PendingBatch | BaseException | None] = SimpleQueue()
         self._outcome: list[BaseException | None] = []
-        self._input_thread, self._threads = Threads(), Threads()
+        self._input_thread, self._threads = ThreadPool("gds-flow"), ThreadPool("gds-flow")
 
     def results(self, items: Iterator[Item]) -> Generator[Item, None, None]:
         pending = None
@@ -55,7 +56,7 @@ class Pipeline:
             and_finally(self._cancel, self._close)
 
     def _next(self) -> PendingBatch | None:
-        self._threads.check()
+        refuse_forked(self._threads)
         pending = self._ready.get()
         try:
             if isinstance(pending, BaseException):
@@ -197,15 +198,12 @@ class Pipeline:
 
     def _close(self) -> None:
         self._cancel()
-        if sys.is_finalizing() or self._threads.left_behind:
+        if sys.is_finalizing() or not self._threads.process.is_current:
             return
-        if (
-            self._input_thread.include_this_one
-            or self._threads.include_this_one
-            or _within(self._scope)
-        ):
+        is_own_thread = self._input_thread.owns_this_thread or self._threads.owns_this_thread
+        if is_own_thread or self._scope in current_scopes():
             # The collector has closed a dropped flow on a thread that this would wait for.
-            threading.Thread(target=self._close, name="gds-flow", daemon=True).start()
+            start_thread("gds-flow", self._close)
             return
         with self._lock:
             self._batcher.stop()
@@ -219,14 +217,6 @@ class Pipeline:
         for processor in self._processors:
             processor.close()
         atexit.unregister(self._close)
-
-
-def _within(scope: Scope) -> bool:
-    """Whether what this thread is doing is part of a scope's work."""
-    outer = Scope()._parent
-    while outer and outer is not scope:
-        outer = outer._parent
-    return outer is scope
 
 
 def _in_order(pending: PendingBatch) -> Iterable[Any]:

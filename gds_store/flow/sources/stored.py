@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from gds_store.flow.ahead import Ahead
 from gds_store.flow.contract import QUEUE_BYTES, Item, Part, StageReport
 from gds_store.flow.sources.feed import Feed
 from gds_store.memory.allocators import Allocator, Array
 from gds_store.memory.arrays import Layout
 from gds_store.memory.caller import Caller
+from gds_store.runtime.ahead import Ahead
 from gds_store.runtime.workers import check_cancelled, io_depth
 from gds_store.services.memory import MemoryService
 from gds_store.store import Store

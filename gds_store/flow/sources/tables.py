@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from gds_store.errors import Operation
-from gds_store.flow.ahead import Ahead
 from gds_store.flow.contract import QUEUE_BYTES, Item, StageReport
 from gds_store.flow.sources.stored import Recorded
 from gds_store.formats.arrays.destinations import Maker
@@ -18,6 +17,7 @@ from gds_store.formats.tables.parquet import ParquetFile
 from gds_store.formats.tables.scan import Piece, Scan, Unit
 from gds_store.formats.tables.table import Table
 from gds_store.memory.caller import Caller
+from gds_store.runtime.ahead import Ahead
 from gds_store.runtime.workers import check_cancelled, io_depth
 from gds_store.store import Store
 

@@ -14,13 +14,15 @@ from gds_store.errors import InvalidPath, Operation
 from gds_store.formats.headers.safetensors import INDEX_SUFFIX
 from gds_store.formats.save import files
 from gds_store.formats.save.checkpoint import Checkpoint, Shard
-from gds_store.formats.save.order import Turn
 from gds_store.formats.save.parts import Part, size_of, write
 from gds_store.formats.save.snapshot import snapshot
 from gds_store.memory.allocators import Array
 from gds_store.paths import to_file_key
+from gds_store.runtime import order
+from gds_store.runtime.futures import submit
 from gds_store.store import Store
 from gds_store.store.locations import Location, locate, naming
+from gds_store.store.order import WriteOrder
 
 Format: TypeAlias = Literal["safetensors", "npy"]
 
@@ -71,8 +73,8 @@ def save(
 ) -> Future[None] | None:
     """Replace a file or a sharded checkpoint, durably, and whole or not at all.
 
-    A process's saves to one target commit in the order of their calls. New shards are as private
-    as the files that they replace.
+    It keeps its place among this process's other saves, writes and deletions of the target. New
+    shards are as private as the files that they replace.
 
     Args:
         url: A path, a URL or a `(store, path)` pair.
@@ -94,7 +96,7 @@ def save(
         key = to_file_key(path)
         if key.endswith(f".safetensors{INDEX_SUFFIX}"):
             raise InvalidPath("it names an index", fix=f'Leave out "{INDEX_SUFFIX}".')
-        turn = Turn(store, key)
+        places = WriteOrder(store.service).places(key, key + INDEX_SUFFIX)
     keep = list[Part] if wait else snapshot
 
     work: Callable[[], None]
@@ -106,9 +108,9 @@ def save(
         raise ValueError(".npy has neither metadata nor shards; safetensors has both")
     work = naming(url)(work)
     if not wait:
-        return turn.start(work)
-    turn.run(work)
-    return None
+        label = f"saving {key!r} in the background"
+        return submit(work, remote=store.remote, places=places, label=label)
+    return order.run(places, work)
 
 
 def _format_of(key: str, tensors: object, format: str | None) -> str:

@@ -12,6 +12,7 @@ from typing import Literal, TypeAlias
 
 from gds_store import system
 from gds_store.errors import NotFound
+from gds_store.runtime.process import Process
 from gds_store.store import Store
 from gds_store.store.versions import distrust_caches
 
@@ -23,7 +24,7 @@ _MOST_BYTES = 4096
 
 def signature() -> bytes:
     """The contents of a claim or a lock by this process."""
-    pid = os.getpid()
+    pid = Process().pid
     return json.dumps({"machine": _machine(), "pid": pid, "started": _status(pid)[1]}).encode()
 
 
@@ -38,7 +39,7 @@ def writer_of(store: Store, path: str) -> Writer:
         signed = json.loads(contents)
         if signed["machine"] != _machine():
             return "unknown"
-        if signed["pid"] == os.getpid():
+        if signed["pid"] == Process().pid:
             return "this process"
         return "running" if _is_running(signed["pid"], signed.get("started")) else "dead"
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):

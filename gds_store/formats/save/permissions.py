@@ -7,11 +7,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from gds_store.layers.layer import Layered
-from gds_store.services.contract import Service
 from gds_store.services.fs.service import FsService
 from gds_store.services.fs.writer import inherit
 from gds_store.store import Store
+from gds_store.store.order import bare
 
 _OWNERS_ACCESS = 0o600  # or the next save could not replace the file
 
@@ -42,12 +41,5 @@ def strictest(store: Store, keys: Iterable[str]) -> Permissions | None:
 
 
 def local_path(store: Store, key: str) -> str | None:
-    service = bare_service(store)
+    service = bare(store.service)
     return service._path(key) if isinstance(service, FsService) else None
-
-
-def bare_service(store: Store) -> Service:
-    service = store.service
-    while isinstance(service, Layered):
-        service = service.inner
-    return service

@@ -10,6 +10,7 @@ docs/formats.md has the layout.
 from __future__ import annotations
 
 import itertools
+import logging
 import os
 import re
 import threading
@@ -32,11 +33,11 @@ from gds_store.errors import (
     Unsupported,
 )
 from gds_store.formats.save import claims
-from gds_store.formats.save.order import log
-from gds_store.formats.save.permissions import bare_service
+from gds_store.runtime.process import after_fork
 from gds_store.runtime.workers import and_finally, check_cancelled
 from gds_store.services.contract import Metadata
 from gds_store.store import Store
+from gds_store.store.order import bare
 from gds_store.store.versions import distrust_caches
 
 # How long a save waits for another's lock.
@@ -49,10 +50,12 @@ _CLAIM, _LOCK = "saving", "committing"
 # A store may well let a user write, and not list or delete.
 _REFUSALS = (Unsupported, PermissionDenied)
 
+log = logging.getLogger("gds_store")
+
 _numbers = itertools.count()
 # This process's saves that have not ended, by token.
 _pending: weakref.WeakValueDictionary[str, Replacement] = weakref.WeakValueDictionary()
-os.register_at_fork(after_in_child=_pending.clear)
+after_fork(_pending.clear)
 
 
 class FileSet(ABC):
@@ -113,7 +116,7 @@ class Replacement:
 
     def __init__(self, files: FileSet) -> None:
         self.files, self.token, self.written = files, os.urandom(8).hex(), set[str]()
-        service, key = bare_service(files.store), files.folder + files.prefix
+        service, key = bare(files.store.service), files.folder + files.prefix
         self.target, self.number = service.identity(key) or (service, key), next(_numbers)
         self.thread: threading.Thread | None = None
         self._earlier: list[str] = []

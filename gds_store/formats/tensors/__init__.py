@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import copy
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
 from functools import partial
+from operator import itemgetter
 from typing import Any, Literal, Self, cast
 
 from gds_store import checks
@@ -15,11 +16,14 @@ from gds_store.formats.arrays.destinations import Maker
 from gds_store.formats.arrays.selection import select as selection_of
 from gds_store.formats.lazy import LazyArray
 from gds_store.formats.tensors.allocate import is_tiny, make
-from gds_store.formats.tensors.load import Select, choice_of, indices_of, later
+from gds_store.formats.tensors.load import Select, choice_of, indices_of
 from gds_store.formats.tensors.shared_storage import make_tied
 from gds_store.memory import devices, host
 from gds_store.memory.allocators import Array, normalize
+from gds_store.memory.caller import Caller
 from gds_store.memory.regions import host_memory
+from gds_store.runtime.ahead import Ahead
+from gds_store.runtime.workers import io_depth
 from gds_store.store.locations import Location, locate, naming
 from gds_store.store.read_ahead import ReadAhead
 from gds_store.store.versions import OpenVersion
@@ -142,34 +146,29 @@ class Tensors(Mapping[str, LazyArray]):
         self, indices: dict[str, Any], ahead_bytes: int
     ) -> Generator[tuple[str, Array], None, None]:
         batches, maker = deque(self.batches(indices, ahead_bytes // _BATCHES)), self._maker()
-        pending: deque[tuple[concurrent.futures.Future[dict[str, Array]], int]] = deque()
+        make_all = make_tied if self._catalog.may_share else make
 
-        def read(names: Iterable[str]) -> dict[str, Array] | Exception:
-            try:
-                return (make_tied if self._catalog.may_share else make)(
-                    maker, {n: indices[n] for n in names}, [self._entries[n] for n in names]
-                )
-            except Exception as error:  # It is raised in its turn, and so need not be logged.
-                return error
+        def read(batch: tuple[list[str], int]) -> dict[str, Array]:
+            wanted = {name: indices[name] for name in batch[0]}
+            return make_all(maker, wanted, [self._entries[name] for name in wanted])
 
-        def top_up(held_bytes: int) -> None:
-            held_bytes += sum(nbytes for _, nbytes in pending)
-            while batches and (not held_bytes or held_bytes + batches[0][1] <= ahead_bytes):
-                names, nbytes = batches.popleft()
-                pending.append((later(partial(read, names), (), False), nbytes))
-                held_bytes += nbytes
+        ahead = Ahead(read, itemgetter(1), Caller(), threads=io_depth())
 
-        try:
-            top_up(0)
-            while pending:
-                arrays, nbytes = pending[0][0].result(), pending.popleft()[1]
-                if isinstance(arrays, Exception):
-                    raise arrays
-                for name in list(arrays):
-                    top_up(nbytes if len(arrays) > 1 else 0)
-                    yield name, arrays.pop(name)
-        finally:
-            concurrent.futures.wait([future for future, _ in pending if not future.cancel()])
+        def top_up(room_bytes: int, least: int) -> None:
+            while batches and (
+                len(ahead) < least or ahead.held_bytes + batches[0][1] <= room_bytes
+            ):
+                ahead.put(batches.popleft())
+
+        sizes = [nbytes for _, nbytes in batches]
+        with closing(ahead):
+            top_up(ahead_bytes, 1)
+            for nbytes in sizes:
+                *names, last = arrays = ahead.take()
+                top_up(ahead_bytes - nbytes, 0)
+                yield from ((name, arrays.pop(name)) for name in names)
+                top_up(ahead_bytes, 1)
+                yield last, arrays.pop(last)
 
     def _maker(self) -> Maker:
         """A GPU's is bound to the current stream, so only the host's can be kept."""

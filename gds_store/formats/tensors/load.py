@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal, TypeAlias
@@ -21,8 +20,8 @@ from gds_store.formats.tensors.shared_storage import make_tied
 from gds_store.memory.allocators import Array
 from gds_store.memory.borrow import settled
 from gds_store.memory.caller import Caller
-from gds_store.memory.cuda import Fence
-from gds_store.store import Store, background
+from gds_store.runtime.futures import submit
+from gds_store.store import Store
 from gds_store.store.locations import Location, locate, naming
 
 Select: TypeAlias = str | Iterable[str] | Callable[[str], object] | Mapping[str, Any]
@@ -104,17 +103,13 @@ def load(
         if wait:
             return run(store)
     # The caller may close its own store while the load is pending.
-    return later(partial(run, store.variant()), fences, into is not None)
+    own, caller = store.variant(), Caller(hand_over=False)
 
+    def run_later() -> Any:
+        with caller.adopted(), nullcontext() if into is None else settled():
+            return run(own)
 
-def later(load: Callable[[], Any], fences: Sequence[Fence], in_place: bool) -> Future[Any]:
-    caller = Caller(hand_over=False)
-
-    def run() -> Any:
-        with caller.adopted(), settled() if in_place else nullcontext():
-            return load()
-
-    return background.start(run, [fence.marked() for fence in fences])
+    return submit(run_later, remote=store.remote, fences=[fence.marked() for fence in fences])
 
 
 def choice_of(select: Select | None) -> _Choice:

@@ -11,14 +11,13 @@ before its agreement.
 
 from __future__ import annotations
 
-import concurrent.futures
 import pickle
 import socket
 import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple, Self, cast
 
@@ -31,8 +30,10 @@ from gds_store.formats.arrays.selection import Selection, strides_of
 from gds_store.memory import cuda
 from gds_store.memory.allocators import Array, allocator
 from gds_store.memory.arrays import device_of
+from gds_store.memory.caller import Caller
 from gds_store.memory.regions import Memory
 from gds_store.memory.strided import Items, copy_items
+from gds_store.runtime.ahead import Ahead
 from gds_store.store.versions import OpenVersion
 
 # A rank holds four: one that it reads, one that it cuts up, one going out and one coming in.
@@ -150,23 +151,24 @@ class Ranks:
         """The next round's block is read while this one's is exchanged."""
         # A rank that has offered nothing only takes part in the agreements.
         buffers = allocator(self._device if files else "cpu", "torch")
-        with concurrent.futures.ThreadPoolExecutor(1, "gds-ranks") as reader:
 
-            def fetch(turns: list[list[_Window]]) -> concurrent.futures.Future[Memory]:
-                mine = turns[self._rank]
-                _, block = buffers.empty(sum(window.end - window.start for window in mine))
-                return reader.submit(_fetch, files, mine, block.marked())
+        def fetch(share: tuple[list[_Window], Memory]) -> Memory:
+            return _fetch(files, *share)
 
-            pending = fetch(rounds[0])
-            for number, turns in enumerate(rounds, 1):
-                block = pending.result()
-                if number < len(rounds):
-                    pending = fetch(rounds[number])
+        def share_of(turns: list[list[_Window]]) -> tuple[list[_Window], Memory]:
+            mine = turns[self._rank]
+            return mine, buffers.empty(sum(w.end - w.start for w in mine))[1].marked()
+
+        ahead = Ahead(fetch, len, Caller(), threads=1, least=2)
+        with closing(ahead.results(map(share_of, rounds))) as blocks:
+            for turns in rounds:
+                block = next(blocks)
                 steps = [self._step(n, turns, wants) for n in range(self._count)]
                 outbox = buffers.empty(max(_size(step.going) for step in steps))
                 inbox = buffers.empty(max(_size(step.coming) for step in steps))
                 self._agree(None)
                 self._exchange(steps, block, outbox, inbox)
+                del block  # or three would be held at once
 
     def _step(self, distance: int, turns: list[list[_Window]], wants: list[list[_Want]]) -> _Step:
         to, of = (self._rank + distance) % self._count, (self._rank - distance) % self._count

@@ -1,0 +1,182 @@
+"""Changes to one object take effect in the order of their calls, whichever way they come."""
+
+import asyncio
+import os
+import random
+import signal
+import threading
+import time
+from concurrent.futures import wait
+
+import fsspec
+import numpy as np
+import pytest
+from gds_store.adapters import opendal
+
+import gds_store as gs
+from gds_store.runtime import order
+from tests.support import Gate, watched
+
+
+@pytest.fixture
+def gate():
+    yield (gate := Gate())
+    gate.opened.set()
+
+
+def soon(gate):
+    assert gate.reached.wait(30)
+    threading.Timer(0.03, gate.opened.set).start()
+
+
+def by_file(store, key):
+    with store.open(key, "wb") as file:
+        file.write(b"new")
+
+
+async def by_async_file(store, key):
+    async with await store.aio.open(key, "wb") as file:
+        await file.write(b"new")
+
+
+# Each is given a store of the folder above "d", and that folder. It leaves "d/k" new or missing.
+LATER = {
+    "write": lambda store, root: store.write("d/k", b"new"),
+    "future": lambda store, root: store.write("d/k", b"new", wait=False).result(),
+    "through a link": lambda store, root: store.write("link/k", b"new"),
+    "file": lambda store, root: by_file(store, "d/k"),
+    "copy": lambda store, root: store.copy("new", "d/k"),
+    "rename": lambda store, root: store.rename("new", "d/k"),
+    "aio": lambda store, root: asyncio.run(store.aio.write("d/k", b"new")),
+    "aio file": lambda store, root: asyncio.run(by_async_file(store, "d/k")),
+    "save": lambda store, root: gs.save(f"file://{root}/d/k", np.frombuffer(b"new", "u1")),
+    "fsspec": lambda store, root: fsspec.filesystem("gds").pipe_file(f"{root}/d/k", b"new"),
+    "opendal": lambda store, root: opendal.Operator("fs", root=str(root)).write("d/k", b"new"),
+    "delete": lambda store, root: store.delete("d/k"),
+    "delete the folder": lambda store, root: store.delete("d", recursive=True),
+    "delete by aio": lambda store, root: asyncio.run(store.aio.delete("d", recursive=True)),
+    "delete by moving the folder": lambda store, root: store.rename("d", "e"),
+}
+
+
+@pytest.mark.parametrize("later", LATER)
+@pytest.mark.parametrize("earlier", ["write", "save"])
+def test_a_pending_call_does_not_undo_a_later_one(tmp_path, gate, earlier, later):
+    (tmp_path / "d").mkdir()
+    (tmp_path / "link").symlink_to("d")
+    (tmp_path / "new").write_bytes(b"new")
+    held = gs.Store(tmp_path / "d", layers=watched(gate))
+    if earlier == "write":
+        future = held.write("k", b"old", wait=False)
+    else:
+        future = gs.save((held, "k"), np.ones(3), wait=False)
+    soon(gate)
+    LATER[later](gs.Store(tmp_path), tmp_path)
+    assert gate.opened.is_set()
+    future.result()
+    if later.startswith("delete"):
+        assert not (tmp_path / "d/k").exists()
+    else:
+        assert (tmp_path / "d/k").read_bytes().endswith(b"new")
+
+
+@pytest.mark.parametrize("region", ["us-east-1", "eu-west-1"])
+def test_two_roots_in_a_bucket_share_the_order(s3, gate, region):
+    held = gs.Store(f"{s3.url.rstrip('/')}/d", options=s3.options, layers=watched(gate))
+    store = gs.Store(s3.url, options=s3.options)
+    other = gs.Store(s3.url, options=s3.options | {"region": region})
+    future = held.write("k", b"old", wait=False)
+    store.write("k", b"unrelated")
+    assert other.write("d/k", b"never", wait=False).cancel()
+    soon(gate)
+    store.write("d/k", b"new")
+    future.result()
+    assert store.read("d/k", device="cpu").tobytes() == b"new"
+
+
+def test_other_objects_and_the_making_of_their_folder_do_not_wait(tmp_path, gate):
+    future = gs.Store(tmp_path, layers=watched(gate)).write("d/k", b"held", wait=False)
+    store = gs.Store(tmp_path)
+    store.create_dir("d")
+    store.write("d/kk", b"1")
+    store.write("k", b"2", wait=False).result()
+    store.rename("k", "e/k")
+    store.delete("e", recursive=True)
+    assert not future.done()
+    gate.opened.set()
+    future.result()
+
+
+def test_a_sharded_save_is_not_stuck_behind_the_deletion_that_waits_for_it(tmp_path, gate):
+    async def delete():
+        soon(gate)
+        await gs.Store(tmp_path).aio.delete("d", recursive=True)
+
+    held, tensors = gs.Store(tmp_path, layers=watched(gate)), {"a": np.ones(9), "b": np.ones(9)}
+    future = gs.save((held, "d/m"), tensors, shard_bytes=1, wait=False)
+    asyncio.run(asyncio.wait_for(delete(), 30))
+    assert (future.result(), os.listdir(tmp_path)) == (None, [])
+
+
+def test_a_call_that_gives_up_keeps_later_ones_behind_earlier_ones(tmp_path, gate):
+    first = gs.Store(tmp_path, layers=watched(gate)).write("k", b"first", wait=False)
+    store = gs.Store(tmp_path)
+    assert all(store.write("k", b"no", wait=False).cancel() for _ in range(2000))
+    threading.Timer(0.03, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        gs.save(tmp_path / "k", np.ones(3))
+    last = store.write("k", b"last", wait=False)
+    assert not wait([last], 0.03).done
+    gate.opened.set()
+    assert not wait([first, last], 30).not_done
+    assert (tmp_path / "k").read_bytes() == b"last"
+
+
+def test_each_of_many_writes_to_one_path_waits_for_one_other(gate):
+    store = gs.Store("memory://", layers=watched(gate))
+    futures = [store.write("d/k", b"%d" % n, wait=False) for n in range(300)]
+    assert max(len(future.turn.earlier) for future in futures) == 1
+    gate.opened.set()
+    futures[-1].result()
+    assert store.read("d/k", device="cpu").tobytes() == b"299"
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_calls_started_together_end_as_if_made_one_by_one(seed):
+    rng, files = random.Random(seed), ["a/x", "a/y", "a/b/x", "c/x", "x"]
+
+    def draw(number):
+        file, other = rng.sample(files, 2)
+        folder, target = rng.choice(["a", "a/b"]), rng.choice(["c", "d"])
+        moves = [("copy", file, other), ("rename", file, other), ("rename", folder, target)]
+        return rng.choice([("write", file, b"%d" % number)] * 4 + moves + [("delete", folder)])
+
+    def call(store, verb, *arguments):
+        return getattr(store, verb)(*arguments, **({"recursive": True} if verb == "delete" else {}))
+
+    def contents(store):
+        found = [entry.path for entry in store.list(recursive=True) if not entry.metadata.is_dir]
+        return {path: store.read(path, device="cpu").tobytes() for path in found}
+
+    async def together(store):
+        started = [call(store.aio, *step) for step in steps]
+        return [
+            isinstance(r, OSError) for r in await asyncio.gather(*started, return_exceptions=True)
+        ]
+
+    steps, plain, failed = [draw(number) for number in range(40)], gs.Store("memory://"), []
+    for step in steps:
+        try:
+            call(plain, *step)
+            failed.append(False)
+        except OSError:
+            failed.append(True)
+    slow = gs.Store("memory://", layers=watched(lambda _: time.sleep(rng.random() / 500)))
+    assert asyncio.run(together(slow)) == failed
+    assert contents(slow) == contents(plain)
+
+
+def test_nothing_is_remembered_of_finished_writes(tmp_path):
+    gs.save(tmp_path / "d/k.npy", np.ones(3))
+    gs.Store(tmp_path).write("d/k", b"", wait=False).result()
+    assert not [place for place in [*order.pending, *order._below] if tmp_path.name in place]
