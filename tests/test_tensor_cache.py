@@ -13,7 +13,6 @@ import pytest
 
 import gds_store as gs
 from gds_store.cache.arrays import copies
-from gds_store.cache.tiers.pages import Pages
 from tests.layers.caching import empty_pool
 from tests.shim import WRITES, intercepted
 from tests.support import MIB, example, optional, python
@@ -262,21 +261,6 @@ def test_many_arrays_are_copied_before_one_wait(cupy, monkeypatch, home):
     assert (out.get() == values).all()
     assert len(batches) == 1 + (home == "device")
     assert cache.stats().host.held_bytes == 0
-
-
-@pytest.mark.parametrize("budget", [4 * MIB, 64 * MIB])
-def test_freed_host_memory_is_used_again_but_not_while_it_is_viewed(budget):
-    pages = Pages(budget)
-    view = np.frombuffer(pages.take(MIB), "u1")[10:]
-    view[:], address = 7, view.ctypes.data - 10
-    for _ in range(3):
-        others = [np.frombuffer(pages.take(MIB), "u1") for _ in range(3)]
-        assert not any(np.shares_memory(view, other) for other in others)
-    del others
-    assert (view == 7).all()
-    del view
-    again = np.frombuffer(pages.take(MIB), "u1")
-    assert (again.ctypes.data, again[-1]) == (address, 7)
 
 
 def test_the_host_tier_keeps_its_budget_as_sizes_change():

@@ -13,6 +13,7 @@ from gds_store import core
 from gds_store.errors import DeviceError, DeviceFull
 from gds_store.extras import check_release
 from gds_store.memory import devices, host, pytorch
+from gds_store.memory.blocks import BlockPool
 from gds_store.memory.borrow import borrow
 from gds_store.memory.copies import copy, spread
 from gds_store.memory.cuda import Fence, Gpu
@@ -99,6 +100,16 @@ class Allocator:
         """What the caller gets for a filled array. `dtype` is one that `self.dtype` gave."""
         typed = array if dtype is None else array.view(dtype)
         return typed if shape is None else typed.reshape(shape)
+
+
+class Pooled(Allocator):
+    """NumPy arrays in the blocks of a pool."""
+
+    def __init__(self, pool: BlockPool) -> None:
+        self._pool = pool
+
+    def _empty(self, nbytes: int) -> tuple[Array, Memory]:
+        return _on_host(self._pool.take(nbytes))
 
 
 class _CuPy(Allocator):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-from contextlib import suppress
 from types import SimpleNamespace
 from typing import TypeAlias
 
@@ -21,6 +20,9 @@ SMALL_BYTES = 64 << 10
 _MAPPED_FROM_BYTES = 32 << 20
 # From here a copy is long enough to be worth releasing the GIL, as NumPy does.
 _LONG_COPY_BYTES = 64 << 10
+
+MADV_HUGEPAGE, MADV_NOHUGEPAGE = 14, 15
+MADV_POPULATE_WRITE = 23  # from Linux 5.14
 
 _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
@@ -50,20 +52,36 @@ def huge_pages(nbytes: int) -> Bytes:
         raise MemoryError(f"cannot allocate {nbytes} bytes of host memory") from error
     block = np.frombuffer(mapping, np.uint8)
     skip = -block.ctypes.data % HUGE_PAGE_BYTES
-    with suppress(AttributeError, OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE, skip, nbytes - nbytes % HUGE_PAGE_BYTES)
+    advise(block[skip : skip + nbytes - nbytes % HUGE_PAGE_BYTES], MADV_HUGEPAGE)
     return block[skip : skip + nbytes]
+
+
+class Arena:
+    """Cuts blocks from slabs of huge pages. A slab is freed with the last of its blocks."""
+
+    def __init__(self, slab_bytes: int) -> None:
+        self._slab_bytes = slab_bytes
+        self._rest = empty(0)
+
+    def take(self, nbytes: int) -> Bytes:
+        """At most a slab. It begins on a page."""
+        rest = self._rest if len(self._rest) >= nbytes else huge_pages(self._slab_bytes)
+        self._rest = rest[nbytes + -nbytes % PAGE_BYTES :]
+        return rest[:nbytes]
+
+
+def advise(array: Bytes, advice: int) -> None:
+    """`madvise` for the array's pages. A kernel may refuse, which costs only speed."""
+    start = array.ctypes.data & -PAGE_BYTES
+    libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(len(array)), advice)
 
 
 def empty_bytes(nbytes: int) -> tuple[bytes, memoryview]:
     """An uninitialised `bytes`, and a writable view to fill it by before anyone else sees it."""
     result: bytes = _new_bytes(None, nbytes)
-    address = address_of(memoryview(result))
-    if nbytes >= _MAPPED_FROM_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
-        skip = -address % PAGE_BYTES
-        span = ctypes.c_void_p(address + skip), ctypes.c_size_t(nbytes - skip - PAGE_BYTES)
-        libc.madvise(*span, mmap.MADV_HUGEPAGE)
-    return result, view_at(address, nbytes, result)
+    if nbytes >= _MAPPED_FROM_BYTES:
+        advise(np.frombuffer(result, np.uint8), MADV_HUGEPAGE)
+    return result, view_at(address_of(memoryview(result)), nbytes, result)
 
 
 def view_at(address: int, nbytes: int, owner: object) -> memoryview:

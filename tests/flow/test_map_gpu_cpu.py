@@ -11,9 +11,8 @@ import pytest
 import gds_store as gs
 from gds_store import system
 from gds_store.flow.batching import Single
-from gds_store.flow.recycler import Recycler
 from tests.flow.offloading import double, flow_threads, mapped, reported
-from tests.support import MIB, python, watched
+from tests.support import python, watched
 
 
 def test_the_function_keeps_to_a_thread_for_each_core_however_many_read(tmp_path):
@@ -59,13 +58,6 @@ def test_a_break_ends_a_search_that_will_find_nothing_more(verb):
     source = getattr(gs.Flow.from_iter(itertools.count()), verb)(lambda n: [n] * (n < 3))
     assert list(itertools.islice(source.map_gpu(double, devices="cpu"), 3)) == [0, 2, 4]
     assert not flow_threads()
-
-
-def test_blocks_of_sizes_that_do_not_come_again_are_not_kept():
-    recycler = Recycler(in_use=8)
-    for nbytes in range(MIB, 9 * MIB, MIB // 2 + 1):
-        assert len(recycler.block(nbytes)) == nbytes
-    assert len(recycler._lent) == 1
 
 
 def beside_a_stuck_cpu(then):

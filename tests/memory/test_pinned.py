@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.cache.tiers import pinned
-from gds_store.memory import rings
+from gds_store.memory import pinned, rings
 from tests.campaign import holdings
 from tests.memory.jobs import JOBS, VALUES, check
 from tests.support import MIB, noise, python

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import NamedTuple, TypeAlias
 
-from gds_store.cache.tiers.pages import BLOCK_BYTES
+from gds_store.memory.blocks import BLOCK_BYTES
 from gds_store.ranges import Ranges, Span
 
 

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
 from gds_store.cache.objects import blocks
-from gds_store.cache.objects.object_pool import ObjectPool
 from gds_store.cache.objects.versions import Version, Versions, block_name, group_name
 from gds_store.cache.tiers import Tiers
 from gds_store.cache.tiers.folder import Entry
 from gds_store.cache.tiers.ledger import RUN_BYTES, cost_of, room_in
 from gds_store.cache.tiers.memory import Key, lock
-from gds_store.cache.tiers.pages import BLOCK_BYTES
-from gds_store.memory import host
+from gds_store.memory.blocks import BLOCK_BYTES, BlockPool
+from gds_store.memory.rings import STAGING_BYTES
 from gds_store.ranges import Ranges, Span
 from gds_store.services.contract import Reader
 from gds_store.services.hooks import Outdated
@@ -32,7 +30,7 @@ class Shared:
         self.tiers = tiers
         self.versions = Versions(tiers, ttl_seconds)
         self._ends: OrderedDict[str, int] = OrderedDict()
-        self._stages: dict[int, ObjectPool[memoryview]] = {}
+        self.staging = BlockPool(STAGING_BYTES)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Shared, (self.tiers, self.versions.ttl_seconds)
@@ -51,14 +49,10 @@ class Shared:
 
     def staged(self, nbytes: int, staging_bytes: int, work: Callable[[memoryview], None]) -> None:
         """Call `work` with memory of our own. What is kept must not come from the caller's."""
-        if nbytes < BLOCK_BYTES:
-            return work(host.empty(nbytes).data)
-        fresh = ObjectPool(lambda: host.huge_pages(RUN_BYTES).data)
-        stages = self._stages.setdefault(os.getpid(), fresh)  # A forked child needs its own.
-        return stages.using(max(1, staging_bytes // RUN_BYTES), lambda stage: work(stage[:nbytes]))
+        work(self.staging.take(nbytes).data)
 
     def close(self) -> None:
-        self._stages = {}
+        self.staging.clear()
         self.tiers.close()
 
 

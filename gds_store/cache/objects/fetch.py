@@ -11,8 +11,8 @@ from gds_store.cache.objects.hits import Hits
 from gds_store.cache.tiers import MISS
 from gds_store.cache.tiers.claims import Claim
 from gds_store.cache.tiers.memory import Block
-from gds_store.cache.tiers.pages import BLOCK_BYTES
 from gds_store.memory import host
+from gds_store.memory.blocks import BLOCK_BYTES
 from gds_store.memory.copies import spread
 from gds_store.memory.regions import HostRegion
 from gds_store.ranges import Ranges, Span

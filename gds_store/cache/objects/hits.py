@@ -11,7 +11,7 @@ from gds_store.cache.objects.blocks import Wanted
 from gds_store.cache.objects.cached_object import CachedObject
 from gds_store.cache.tiers.folder import Entry
 from gds_store.cache.tiers.memory import Block, MemoryTier
-from gds_store.cache.tiers.pages import BLOCK_BYTES
+from gds_store.memory.blocks import BLOCK_BYTES
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.host import HUGE_PAGE_BYTES
 from gds_store.memory.regions import DeviceRegion, HostRegion, Region

@@ -16,8 +16,8 @@ from gds_store.cache.tiers import MISS
 from gds_store.cache.tiers.claims import Claim
 from gds_store.cache.tiers.ledger import RUN_BYTES
 from gds_store.cache.tiers.memory import Block, MemoryTier
-from gds_store.cache.tiers.pages import BLOCK_BYTES
 from gds_store.errors import GdsUnavailable
+from gds_store.memory.blocks import BLOCK_BYTES
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import DeviceRegion, HostRegion
 from gds_store.ranges import Ranges

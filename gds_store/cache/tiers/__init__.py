@@ -8,8 +8,10 @@ from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
 from gds_store import checks
+from gds_store.cache.tiers.device import DeviceTier
 from gds_store.cache.tiers.folder import Folder
-from gds_store.cache.tiers.memory import DeviceTier, HostTier, lock
+from gds_store.cache.tiers.host import HostTier
+from gds_store.cache.tiers.memory import lock
 from gds_store.errors import InvalidPath, Operation
 from gds_store.paths import StrPath
 from gds_store.services import urls

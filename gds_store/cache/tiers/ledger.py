@@ -14,8 +14,8 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from gds_store.cache.tiers.folder import Entry, Folder
-from gds_store.cache.tiers.pages import BLOCK_BYTES
 from gds_store.cache.tiers.policy import PROTECTED_SHARE, Arrivals, earns_protection, slots
+from gds_store.memory.blocks import BLOCK_BYTES
 
 if TYPE_CHECKING:
     from sqlite3 import Connection

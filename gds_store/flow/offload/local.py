@@ -13,14 +13,15 @@ import numpy as np
 
 from gds_store import system
 from gds_store.errors import DeviceError, DeviceFull
+from gds_store.flow.contract import QUEUE_BYTES
 from gds_store.flow.kernel import Function, Kernel, name_of
 from gds_store.flow.offload.batch import Batch, Column, each, plain, shaped
 from gds_store.flow.offload.mappings import Keys, call
 from gds_store.flow.offload.processor import Outcome, Processor, Timings
-from gds_store.flow.recycler import Recycler
 from gds_store.memory import devices, pytorch
 from gds_store.memory.allocators import NUMPY, Array, brought
 from gds_store.memory.arrays import contiguous, device_of, layout_of
+from gds_store.memory.blocks import BlockPool
 from gds_store.memory.borrow import is_instance
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.pools import Pool
@@ -62,7 +63,7 @@ class CpuProcessor(Processor):
         self._cores = ThreadPool("gds-flow", cores := system.cores())
         self.depth = cores + 1
         # A result that lies in its batch's block keeps the block from being used again.
-        self._blocks = Recycler(in_use=2 * self.depth)
+        self._blocks = BlockPool(QUEUE_BYTES, spare_blocks=2 * self.depth)
 
     def run(self, batch: Batch) -> Outcome:
         began = perf_counter()
@@ -74,7 +75,7 @@ class CpuProcessor(Processor):
 
     def _load(self, column: Column) -> Array:
         layout = column.stacked
-        column.stack_into(argument := shaped(self._blocks.block(layout.nbytes), layout))
+        column.stack_into(argument := shaped(self._blocks.take(layout.nbytes), layout))
         return argument
 
     def _compute(self, keys: Keys | None, arguments: list[Array]) -> tuple[Any, float]:

@@ -9,14 +9,14 @@ from functools import partial
 import numpy as np
 
 from gds_store.errors import FormatError, Operation, OutOfRange
-from gds_store.flow.contract import Item
-from gds_store.flow.recycler import Recycler
+from gds_store.flow.contract import QUEUE_BYTES, Item
 from gds_store.flow.sources.feed import Feed
 from gds_store.flow.sources.live import LogFeed
 from gds_store.flow.sources.stored import StoredFeed, StoredPart, travels
 from gds_store.formats.headers.detection import require_raw
-from gds_store.memory.allocators import NUMPY, Array
+from gds_store.memory.allocators import NUMPY, Array, Pooled
 from gds_store.memory.arrays import Layout
+from gds_store.memory.blocks import BlockPool
 from gds_store.memory.caller import Caller
 from gds_store.ranges import Span
 from gds_store.services.secrets import redact
@@ -53,9 +53,9 @@ class _ChunkFeed(StoredFeed):
         self._file = Handle(self.store, path, lasting=True)
         self._name, self.version = name, self._file.version
         self._chunk_bytes, self._offset = chunk_bytes, offset or 0
-        self._recycler = Recycler(_CHUNKS_IN_USE)
+        self._pool = BlockPool(QUEUE_BYTES, _CHUNKS_IN_USE)
         if self.allocator is NUMPY:
-            self.allocator = self._recycler
+            self.allocator = Pooled(self._pool)
         try:
             with Operation("from_chunks", name):
                 if offset is None and record_bytes > 1:
@@ -95,7 +95,7 @@ class _ChunkFeed(StoredFeed):
 
     def close(self) -> None:
         self._file.close()
-        self._recycler.clear()
+        self._pool.clear()
 
     def _span(self, number: int) -> Span:
         offset = self._offset + number * self._chunk_bytes

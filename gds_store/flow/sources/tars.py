@@ -15,10 +15,10 @@ import numpy as np
 from gds_store.errors import Changed, Operation
 from gds_store.flow.ahead import Ahead
 from gds_store.flow.contract import QUEUE_BYTES, Item
-from gds_store.flow.recycler import Recycler
 from gds_store.flow.sources.stored import Recorded, shuffled
 from gds_store.formats.headers import tar
 from gds_store.memory import host
+from gds_store.memory.blocks import BlockPool
 from gds_store.memory.caller import Caller
 from gds_store.memory.copies import copy
 from gds_store.memory.regions import HostRegion, Memory
@@ -244,7 +244,7 @@ class TarFeed(Recorded):
 
         def read(window: tuple[Any, int, int]) -> tuple[Handle, host.Bytes]:
             opened, offset, nbytes = window
-            data = recycler.block(nbytes)
+            data = pool.take(nbytes)
             self._staged(file := opened()).read_into(data, offset)
             return file, data
 
@@ -254,7 +254,7 @@ class TarFeed(Recorded):
                 for offset in range(0, shard.size or 1, step):
                     yield opened, offset, min(step, shard.size - offset)
 
-        recycler, limit = Recycler(2), QUEUE_BYTES // 2 // lanes
+        pool, limit = BlockPool(QUEUE_BYTES), QUEUE_BYTES // 2 // lanes
         threads = max((8 if shards[-1].store.remote else 2) // lanes, 2)
         ahead = Ahead(read, lambda w: w[2], caller, threads=threads, least=2, limit_bytes=limit)
         try:

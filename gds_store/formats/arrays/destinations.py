@@ -135,7 +135,7 @@ class Maker:
     """
 
     def __init__(self, device: str, framework: str | None, *, together: bool = False) -> None:
-        self._shared = host.empty(0) if together else None
+        self._shared = host.Arena(_SHARED_BYTES) if together else None
         device, framework = normalize(device, framework)
         self._framework = framework
         self._allocator = allocator(device, framework)
@@ -186,11 +186,7 @@ class Maker:
         skip = 0 if stored.offset % _ALIGNMENT_BYTES else stored.offset % PAGE_BYTES
         is_small = nbytes < host.HUGE_PAGE_BYTES
         if is_small and nbytes > host.SMALL_BYTES and self._shared is not None and self.can_copy:
-            if len(self._shared) < skip + nbytes:
-                self._shared = host.huge_pages(_SHARED_BYTES)
-            flat = self._shared[skip : skip + nbytes]
-            self._shared = self._shared[skip + nbytes + -(skip + nbytes) % PAGE_BYTES :]
-            return self._place(flat, kind)
+            return self._place(self._shared.take(skip + nbytes)[skip:], kind)
         if self.is_numpy and is_small:
             return Place(host.empty(nbytes), kind.dtype)
         if is_small or self._allocator.gpu or self._mappings == _MAX_MAPPINGS:

@@ -1,0 +1,91 @@
+"""The tier in GPU memory."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from contextlib import suppress
+
+from gds_store.cache.tiers.memory import Block, Charge, MemoryTier, lock
+from gds_store.errors import DeviceFull
+from gds_store.memory.allocators import reclaimers
+from gds_store.memory.cuda import Gpu
+from gds_store.memory.pools import Pool
+from gds_store.memory.regions import DeviceView
+from gds_store.runtime.process import after_fork
+
+_tiers: weakref.WeakSet[DeviceTier] = weakref.WeakSet()
+
+
+class DeviceTier(MemoryTier):
+    """Blocks on whichever GPUs asked for them, from a pool that can hand all back to the driver."""
+
+    _unit_bytes = 512  # of CuPy's pool
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._pool: Pool | None = None
+        with lock:
+            _tiers.add(self)
+
+    def clear(self) -> None:
+        super().clear()
+        self._trim()
+
+    def shrink(self, nbytes: int) -> None:
+        """Hand at least so much back to the driver, as far as there is any."""
+        goal = max(self.held_bytes - nbytes, 0)
+        while self.held_bytes > goal:
+            self._evict()
+        self._trim()
+
+    def give_way(self, gpu: Gpu, nbytes: int) -> bool:
+        """`shrink`, if it uses that GPU. Whether there was anything to give up."""
+        if not (self._pool and gpu in (blocks := self._pool.blocks).gpus):
+            return False
+        before = blocks.total_bytes() + self.held_bytes
+        self.shrink(nbytes)
+        return blocks.total_bytes() + self.held_bytes < before
+
+    def _trim(self) -> None:
+        if self._pool:
+            self._pool.blocks.trim()
+
+    def _allocate(self, nbytes: int, gpu: Gpu | None, charge: Charge) -> Block:
+        assert gpu
+        # The pool may hold free blocks of other sizes, or parts of blocks. If not, the GPU is full.
+        for share in (0, 0.125, 0.5):
+            with suppress(DeviceFull):
+                return self._take(nbytes, gpu, charge)
+            self.shrink(int(share * self.held_bytes))
+        return self._take(nbytes, gpu, charge)
+
+    def _take(self, nbytes: int, gpu: Gpu, charge: Charge) -> Block:
+        with lock:
+            pool = self._pool = self._pool or Pool(gpu.cuda, self.budget_bytes)
+        # A pool keeps the blocks of each stream apart, and no work is ever left queued on ours.
+        with gpu.current(), gpu.cuda.cupy.cuda.Stream.null:
+            pointer = pool.malloc(gpu, nbytes)
+        return Block(DeviceView(pointer.ptr, nbytes, (pointer, charge)), gpu, charge)
+
+    def abandon(self) -> None:
+        """In a forked child, which can neither use nor free its parent's device memory."""
+        if self._pool:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars(self))))
+            self.budget_bytes = 0
+            self._reset()
+
+
+def _give_way(gpu: Gpu, nbytes: int) -> bool:
+    with lock:
+        tiers = list(_tiers)
+    return sum(tier.give_way(gpu, nbytes) for tier in tiers) > 0
+
+
+def _abandon_all() -> None:
+    for tier in tuple(_tiers):
+        tier.abandon()
+
+
+reclaimers.append(_give_way)
+after_fork(_abandon_all)
