@@ -1,22 +1,21 @@
-"""The service that a cache makes of another."""
+"""A service whose reads go through a cache, and whose changes invalidate it."""
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 from typing import TypeVar
 
 from gds_store.cache.objects.cached_object import CachedObject, Shared
 from gds_store.cache.objects.read import CachedRead
-from gds_store.cache.objects.versions import Version
-from gds_store.layers.layer import Call, Layer, Layered
+from gds_store.layers.layer import Call, ForwardingReader, Layer, Layered
 from gds_store.runtime.workers import and_finally
-from gds_store.services import metadata
 from gds_store.services.contract import Reader, Service, Writer
-from gds_store.transfer.plans import Plan, Plans, Request
+from gds_store.services.metadata import Version
+from gds_store.transfer.plans import Plans, Request
 
 T = TypeVar("T")
 
@@ -54,28 +53,27 @@ class CachedService(Layered):
         if version := versions.recall(identity, asker):
             cached = CachedObject(self.shared, identity, version, partial(self.inner.reader, key))
             # Without a tag, nothing would show that further blocks are of the same version.
-            if version.tagged or cached.is_whole():
+            if version.strong or cached.is_whole():
                 return _CachedReader(cached)
         changes, checked = versions.changes, time.time()
         origin = self.inner.reader(key)
         try:
-            found = origin.version(keep=True)
-            tag = found.tag if found.strong else None
-            if tag is None and not versions.ttl_seconds:
-                return _UncachedReader(origin)
-            version = Version(tag or os.urandom(16).hex(), origin.size, bool(tag), checked)
-            versions.remember(identity, asker, version, changes)
+            if not (version := origin.version(keep=True)).strong:
+                if not versions.ttl_seconds:
+                    return _UncachedReader(origin)
+                version = Version(origin.size, os.urandom(16).hex())
+            versions.remember(identity, asker, version, checked, changes)
             return _CachedReader(CachedObject(self.shared, identity, version, origin))
         except BaseException:
             origin.close()
             raise
 
-    def doubt(self, key: str) -> None:
+    def revalidate(self, key: str) -> None:
         """Have the next read ask the origin, even if the cached version has time to live."""
-        self.shared.versions.doubt(self._identity(key))
+        self.shared.versions.revalidate(self._identity(key))
 
     def changing(self, change: Callable[[], T], *keys: str, below: bool = False) -> T:
-        """Even a change that failed may have taken effect."""
+        """Make a change and invalidate the keys. Even one that failed may have taken effect."""
 
         def invalidate() -> None:
             for key in keys:
@@ -101,7 +99,7 @@ class CachedService(Layered):
 
 
 def caches_of(service: Service) -> Iterator[CachedService]:
-    """Those among its layers, from the outside in."""
+    """The caches among its layers, from the outside in."""
     while isinstance(service, Layered):
         if isinstance(service, CachedService):
             yield service
@@ -125,16 +123,16 @@ class _CachedReader(Reader):
         self._cached = cached
 
     def locate(self, request: Request) -> Plans:
-        return CachedRead(self._cached, request).locate()
+        return CachedRead(self._cached, request, "locate").locate()
 
     def plans(self, request: Request) -> Plans:
-        return CachedRead(self._cached, request).plans()
+        return CachedRead(self._cached, request, "read").plans()
 
-    def prefetch(self, request: Request) -> Generator[Plan, None, bool]:
-        return CachedRead(self._cached, request, prefetching=True).prefetch()
+    def prefetch(self, request: Request) -> Plans:
+        return CachedRead(self._cached, request, "prefetch").prefetch()
 
     def version_tag(self) -> str | None:
-        return self._cached.version.tag if self._cached.version.tagged else None
+        return self._cached.version.tag if self._cached.version.strong else None
 
     def verify(self) -> None:
         self._cached.verify()
@@ -143,28 +141,12 @@ class _CachedReader(Reader):
         self._cached.close()
 
 
-class _UncachedReader(Reader):
-    def __init__(self, origin: Reader) -> None:
-        self.size = origin.size
-        self._origin = origin
-
+class _UncachedReader(ForwardingReader):
     def locate(self, request: Request) -> Plans:
-        return _remarked(self._origin.locate(request))
+        return _remarked(self.inner.locate(request))
 
     def plans(self, request: Request) -> Plans:
-        return _remarked(self._origin.plans(request))
-
-    def version_tag(self) -> str | None:
-        return self._origin.version_tag()
-
-    def version(self, keep: bool = False) -> metadata.Version:
-        return self._origin.version()._replace(strong=False)
-
-    def verify(self) -> None:
-        self._origin.verify()
-
-    def close(self) -> None:
-        self._origin.close()
+        return _remarked(self.inner.plans(request))
 
 
 def _remarked(plans: Plans) -> Plans:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import chain, islice
 from typing import NamedTuple, TypeVar
@@ -150,41 +150,61 @@ def _done() -> None:
     """The `proceed` of a step that an earlier call has taken already."""
 
 
-class _Reader(Reader):
-    def __init__(self, inner: Reader, layer: Layer, key: str) -> None:
+class ForwardingReader(Reader):
+    """A reader that passes every call on to another."""
+
+    def __init__(self, inner: Reader) -> None:
         self.size = inner.size
-        self._inner = inner
+        self.inner = inner
+
+    def locate(self, request: Request) -> Plans:
+        return self.inner.locate(request)
+
+    def plans(self, request: Request) -> Plans:
+        return self.inner.plans(request)
+
+    def prefetch(self, request: Request) -> Plans:
+        return self.inner.prefetch(request)
+
+    def version_tag(self) -> str | None:
+        return self.inner.version_tag()
+
+    def version(self, keep: bool = False) -> Version:
+        return self.inner.version(keep)
+
+    def catch_up(self) -> None:
+        self.inner.catch_up()
+        self.size = self.inner.size
+
+    def verify(self) -> None:
+        self.inner.verify()
+
+    def close(self) -> None:
+        self.inner.close()
+
+
+class _Reader(ForwardingReader):
+    def __init__(self, inner: Reader, layer: Layer, key: str) -> None:
+        super().__init__(inner)
         self._layer = layer
         self._key = key
 
-    def locate(self, request: Request) -> Plans:
-        return self._inner.locate(request)
-
     def plans(self, request: Request) -> Plans:
-        with closing(self._inner.plans(request)) as plans:
-            for plan in plans:
-                yield plan.within(
-                    lambda n, read: self._layer.around(Call("read", self._key, n), read)
-                )
+        return self._within_layer(self.inner.plans(request))
 
-    def prefetch(self, request: Request) -> Generator[Plan, None, bool]:
-        return self._inner.prefetch(request)
-
-    def version_tag(self) -> str | None:
-        return self._inner.version_tag()
-
-    def version(self, keep: bool = False) -> Version:
-        return self._inner.version(keep)
-
-    def catch_up(self) -> None:
-        self._inner.catch_up()
-        self.size = self._inner.size
+    def prefetch(self, request: Request) -> Plans:
+        return self._within_layer(self.inner.prefetch(request))
 
     def verify(self) -> None:
-        self._layer.around(Call("verify", self._key), self._inner.verify)
+        self._layer.around(Call("verify", self._key), self.inner.verify)
 
-    def close(self) -> None:
-        self._inner.close()
+    def _within_layer(self, plans: Plans) -> Plans:
+        with closing(plans):
+            for plan in plans:
+                yield plan.within(self._around_read)
+
+    def _around_read(self, nbytes: int, read: Callable[[], None]) -> None:
+        self._layer.around(Call("read", self._key, nbytes), read)
 
 
 class _Writer(Writer):

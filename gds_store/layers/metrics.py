@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from collections import defaultdict
 from collections.abc import Callable
 from time import perf_counter
@@ -11,14 +9,12 @@ from typing import NamedTuple, TypeVar
 
 from gds_store.histogram import Histogram
 from gds_store.layers.layer import Call, Layer
+from gds_store.runtime.process import fork_safe_lock
 
 T = TypeVar("T")
 
 # One for all instances, so that they pickle, and a fork can wait for it.
-_lock = threading.Lock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+_lock = fork_safe_lock()
 
 
 class Totals(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import threading
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
@@ -31,7 +32,7 @@ class Choice(NamedTuple):
 
 
 class Facts(NamedTuple):
-    """Of an extent that goes to or from a GPU."""
+    """What decides the route of an extent that goes to or from a GPU."""
 
     transfer_bytes: int
     uncached: bool
@@ -66,9 +67,10 @@ def choose(facts: Facts, gds: str) -> Choice:
 class Tally:
     """The bytes of one transfer, by their route and by where they came from."""
 
-    __slots__ = ("_notes", "_routes", "surplus_bytes")
+    __slots__ = ("_notes", "_routes", "lock", "surplus_bytes")
 
     def __init__(self) -> None:
+        self.lock = threading.Lock()  # for the branches of a plan
         self.surplus_bytes = 0
         self._routes: dict[Choice, int] = {}
         self._notes: dict[str, int] = {}

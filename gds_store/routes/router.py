@@ -1,4 +1,4 @@
-"""The one loop: it chooses a route for each extent of a plan, and hands the plan to the movers."""
+"""The router, which chooses a route for each extent of a plan, and hands the plan to the movers."""
 
 from __future__ import annotations
 
@@ -27,17 +27,24 @@ from gds_store.routes.choice import (
     Tally,
     choose,
 )
-from gds_store.runtime.workers import io_depth
+from gds_store.runtime.workers import for_each, io_depth
 from gds_store.services.contract import Reader, Writer
 from gds_store.transfer import movers
 from gds_store.transfer.movers import local
-from gds_store.transfer.plans import Extent, InFile, Plan, Plans, Request, ToFile, Tuning
+from gds_store.transfer.plans import Extent, InFile, Plan, Request, ToFile, Tuning
 
 _Routed = list[tuple[Choice, Extent]]
 
 
 class Router:
-    """The routes, as one store's options shape them."""
+    """Runs the plans of one store, by its options.
+
+    Attributes:
+        piece_bytes: If it is set, every transfer is cut into pieces of this size and no read is a
+            short one. Tests use it to give small files many pieces.
+    """
+
+    piece_bytes: int | None = None
 
     def __init__(self, gds: str, tuning: Tuning) -> None:
         self._gds = gds
@@ -58,7 +65,7 @@ class Router:
             for position, region in _regions(memory):
                 whole = region.nbytes == ranges.nbytes
                 share = ranges if whole else ranges.window(position, region.nbytes)
-                plans = reader.plans(self._request(share, region.gpu, new))
+                plans = reader.plans(self._request(share, region.gpu, _private(region, new)))
                 movers.each(plans, partial(self._run, region, tally, False))
         except GdsUnavailable:
             reader.verify()  # cuFile cannot tell a file that shrank from a fault of its own.
@@ -86,35 +93,48 @@ class Router:
                     choice = self._register(extent, gpu) or choice
                 tally.add(choice, extent)
 
-        movers.each(reader.locate(self._request(Ranges.one(0, reader.size), gpu, False)), route)
+        movers.each(reader.locate(self._request(Ranges.one(0, reader.size), gpu)), route)
         return tally.total() if tally else self._choose_small(gpu)
 
     def prefetch(self, reader: Reader, gpu: Gpu | None) -> bool:
         """Have a cache fetch the whole object. False if none would keep it."""
         kept = False
 
-        def plans() -> Plans:
+        def run(plan: Plan) -> None:
             nonlocal kept
-            kept = yield from reader.prefetch(self._request(Ranges.one(0, reader.size), gpu, False))
+            kept = True
+            self._run(None, Tally(), False, plan)
 
-        movers.each(plans(), partial(self._run, HostRegion([]), Tally(), False))
+        movers.each(reader.prefetch(self._request(Ranges.one(0, reader.size), gpu)), run)
         return kept
 
     def _choose_small(self, gpu: Gpu | None) -> Choice:
         """The route of a transfer that is too small for its storage to have a say."""
         return choose(Facts(0, False, None), self._gds) if gpu else HOST
 
-    def _request(self, ranges: Ranges, gpu: Gpu | None, new: bool) -> Request:
+    def _request(self, ranges: Ranges, gpu: Gpu | None, out: memoryview | None = None) -> Request:
         files = None
         if gpu and self._gds == "require":
             files = "needed"
         elif gpu and self._gds == "auto" and ranges.nbytes >= WORTHWHILE_BYTES:
             files = "wanted"
-        # On their way to a GPU, remote bytes land in the ring's slots.
-        return Request(ranges, self._tuning, gpu, files, private=new or bool(gpu))
+        return Request(ranges, self._tuning, gpu, files, out)
 
-    def _run(self, region: Region, tally: Tally, write: bool, plan: Plan) -> None:
-        region = plan.into or region
+    def _run(self, region: Region | None, tally: Tally, write: bool, plan: Plan) -> None:
+        """Run a plan. With no region, only those are run that fill a cache's own memory."""
+        if plan.branches:
+
+            def run(step: Plan) -> None:
+                step = step.within(plan.around) if plan.around else step
+                self._run(region, tally, write, step.redirected(plan.into, counted=plan.counted))
+
+            for_each(partial(movers.each, run=run), plan.branches, plan.workers)
+        elif target := plan.into or region:
+            if self.piece_bytes:
+                plan = plan._replace(piece_bytes=self.piece_bytes)
+            self._move(target, tally, write, plan)
+
+    def _move(self, region: Region, tally: Tally, write: bool, plan: Plan) -> None:
         routed = [(self._choose(e, region.gpu, region.nbytes), e) for e in plan.extents]
         done: _Routed = []
         if any(choice.route == "cufile" for choice, _ in routed):
@@ -122,9 +142,10 @@ class Router:
             done, routed = self._run_cufile(routed, plan, region)
             plan = plan._replace(extents=[extent for _, extent in routed])
         refusal, surplus = movers.move(plan, region, self._tuning.staging_bytes, write=write)
-        tally.surplus_bytes += surplus
-        for choice, extent in (*done, *routed) if plan.counted else ():
-            tally.add(choice, extent, refusal)
+        with tally.lock:
+            tally.surplus_bytes += surplus
+            for choice, extent in (*done, *routed) if plan.counted else ():
+                tally.add(choice, extent, refusal)
 
     def _choose(self, extent: Extent, gpu: Gpu | None, transfer_bytes: int) -> Choice:
         place = extent.place
@@ -216,6 +237,11 @@ def _is_lost(place: InFile) -> bool:
         return not os.fstat(place.file.fd).st_nlink
     except OSError:
         return True
+
+
+def _private(region: Region, new: bool) -> memoryview | None:
+    is_one_view = new and len(region.views) == 1
+    return region.views[0] if is_one_view and isinstance(region, HostRegion) else None
 
 
 def _regions(memory: Memory) -> Iterator[tuple[int, Region]]:

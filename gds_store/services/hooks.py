@@ -6,7 +6,7 @@ Each has a default in terms of the contract, so a user's service never needs to 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from gds_store.errors import Changed
@@ -62,10 +62,9 @@ class ReaderHooks:
         """What a read has to do."""
         return self.locate(request)
 
-    def prefetch(self, request: Request) -> Generator[Plan, None, bool]:
-        """Fetch for a cache, and plan what goes to its GPU. Returns whether it keeps any."""
+    def prefetch(self, request: Request) -> Plans:
+        """The plans that fill a cache. There is at least one if the cache keeps any of it."""
         yield from ()
-        return False
 
 
 def by_requests(place: Remote, request: Request, how: str) -> Plan:

@@ -103,4 +103,4 @@ class StoreBase:
 
 def revalidate(service: Service, key: str) -> None:
     for cache in caches_of(service):
-        cache.doubt(key)
+        cache.revalidate(key)

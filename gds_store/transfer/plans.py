@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from gds_store import core
 from gds_store.memory.cuda import Gpu
-from gds_store.memory.regions import DeviceRegion, Region
+from gds_store.memory.regions import Region
 from gds_store.memory.rings import STAGING_BYTES
 from gds_store.ranges import Ranges
 
@@ -38,14 +38,14 @@ class Request(NamedTuple):
     Attributes:
         gpu: Where the bytes go, if not to the host.
         files: "wanted" if cuFile might take what lies in local files, "needed" if it must take all.
-        private: Nobody else can write the memory that gets the bytes.
+        out: The memory that gets the bytes, if it is on the host and nobody else can write it.
     """
 
     ranges: Ranges
     tuning: Tuning
     gpu: Gpu | None = None
     files: str | None = None
-    private: bool = False
+    out: memoryview | None = None
 
 
 class InFile(NamedTuple):
@@ -115,15 +115,18 @@ class Plan(NamedTuple):
         piece_bytes: The most that one call should move; a multiple of a page.
         around: The layers, which see each request, and each large window of the rest.
         into: Memory of a cache's, which is filled instead of the caller's.
-        counted: If not, the bytes have just come by another plan, which layers and reports saw.
+        counted: If not, another plan moves the same bytes. Reports then skip this one, and further
+            layers see calls of no bytes.
+        branches: In place of extents, series of plans, of which `workers` run at a time.
     """
 
     extents: list[Extent]
     workers: int = 1
     piece_bytes: int = PIECE_BYTES
     around: Around | None = None
-    into: DeviceRegion | None = None
+    into: Region | None = None
     counted: bool = True
+    branches: Sequence[Plans] = ()
 
     def call(self, nbytes: int, call: Callable[[], None]) -> None:
         """Make a call that moves so many bytes, where the layers see it."""
@@ -131,11 +134,15 @@ class Plan(NamedTuple):
 
     def within(self, outer: Around) -> Plan:
         """The same, with one more layer around its calls."""
-        if not self.counted:
-            return self
-        if (inner := self.around) is None:
-            return self._replace(around=outer)
-        return self._replace(around=lambda n, call: outer(n, lambda: inner(n, call)))
+
+        def around(nbytes: int, call: Callable[[], None]) -> None:
+            outer(nbytes if self.counted else 0, lambda: self.call(nbytes, call))
+
+        return self._replace(around=around)
+
+    def redirected(self, into: Region | None, *, counted: bool) -> Plan:
+        """The same, to fill other memory than the caller's, unless it has some already."""
+        return self._replace(into=self.into or into, counted=self.counted and counted)
 
 
 # Each is run before the next is drawn, and what it names is leased until then. Close it at the end.

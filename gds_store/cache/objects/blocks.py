@@ -51,6 +51,24 @@ def take(wanted: Wanted, numbers: Iterable[int]) -> Wanted:
     return {number: wanted.pop(number) for number in numbers}
 
 
+def packed(numbers: Iterable[int], object_bytes: int) -> Wanted:
+    """The parts that lay whole blocks end to end. Of the sorted blocks only the last is short."""
+    return {
+        number: [Part(index * BLOCK_BYTES, *span_of(range(number, number + 1), object_bytes))]
+        for index, number in enumerate(numbers)
+    }
+
+
+def take_packed(wanted: Wanted, numbers: Iterable[int]) -> Ranges:
+    """Move these blocks out, as ranges of memory in which they are `packed`."""
+    rows = [
+        (position, offset + (index - number) * BLOCK_BYTES, nbytes)
+        for index, number in enumerate(numbers)
+        for position, offset, nbytes in wanted.pop(number)
+    ]
+    return Ranges.of(rows)
+
+
 def covering(offset: int, nbytes: int) -> range:
     return range(offset // BLOCK_BYTES, -(-(offset + nbytes) // BLOCK_BYTES) if nbytes else 0)
 

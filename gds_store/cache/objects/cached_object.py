@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
 from gds_store.cache.objects import blocks
-from gds_store.cache.objects.versions import Version, Versions, block_name, group_name
+from gds_store.cache.objects.versions import Versions, block_name, group_name
 from gds_store.cache.tiers import Tiers
 from gds_store.cache.tiers.folder import Entry
 from gds_store.cache.tiers.ledger import RUN_BYTES, cost_of, room_in
@@ -17,6 +17,7 @@ from gds_store.memory.rings import STAGING_BYTES
 from gds_store.ranges import Ranges, Span
 from gds_store.services.contract import Reader
 from gds_store.services.hooks import Outdated
+from gds_store.services.metadata import Version
 
 _FOLLOWED_OBJECTS = 1024
 # Blocks that lie closer together than this on average are looked up in one query.
@@ -35,7 +36,7 @@ class Shared:
     def __reduce__(self) -> tuple[object, ...]:
         return Shared, (self.tiers, self.versions.ttl_seconds)
 
-    def goes_on(self, name: str, ranges: Ranges) -> bool:
+    def continues_scan(self, name: str, ranges: Ranges) -> bool:
         """Whether a read begins in the block where the last one ended, and further on in it."""
         if len(ranges.parts) != 1:
             return False
@@ -47,17 +48,15 @@ class Shared:
                 self._ends.popitem(last=False)
         return bool(0 < end <= offset and (end - 1) // BLOCK_BYTES == offset // BLOCK_BYTES)
 
-    def staged(self, nbytes: int, staging_bytes: int, work: Callable[[memoryview], None]) -> None:
-        """Call `work` with memory of our own. What is kept must not come from the caller's."""
-        work(self.staging.take(nbytes).data)
-
     def close(self) -> None:
         self.staging.clear()
         self.tiers.close()
 
 
 class CachedObject:
-    """`origin` is the reader that gave the version, or else opens one when it is first needed.
+    """One version of an object in a cache.
+
+    `origin` is the reader that gave the version, or else opens one when it is first needed.
 
     Attributes:
         fetched_from: The origin has supplied bytes, so it has to be verified.
@@ -131,11 +130,11 @@ class CachedObject:
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             pass
         else:
-            if reader.version(keep=True) == (self.version.tag, self.size, True):
+            if reader.version(keep=True) == self.version:
                 return reader
             reader.close()
         self.shared.versions.invalidate(self._identity)
-        if not self.version.tagged:
+        if not self.version.strong:
             raise Outdated("a part has left the cache, and nothing tells if the object is the same")
         raise Outdated("the object changed within the cache's ttl_seconds, and is not all cached")
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import chain
+from typing import TypeAlias
 
 from gds_store import core, system
 from gds_store.cache.objects import blocks
@@ -11,7 +13,6 @@ from gds_store.cache.objects.blocks import Wanted
 from gds_store.cache.objects.cached_object import CachedObject
 from gds_store.cache.tiers.folder import Entry
 from gds_store.cache.tiers.memory import Block, MemoryTier
-from gds_store.memory.blocks import BLOCK_BYTES
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.host import HUGE_PAGE_BYTES
 from gds_store.memory.regions import DeviceRegion, HostRegion, Region
@@ -25,12 +26,11 @@ _WINDOW_FILES = 32
 _FILES_PER_SAMPLE = 8
 
 
-def tier_words(tier: str) -> str:
-    return f"from the cache's {tier} tier"
+_Shares: TypeAlias = list[tuple[core.File, Ranges]]
 
 
 class Hits:
-    """For one transfer, on any of its threads. What a method has served leaves its `wanted`.
+    """The hits of one transfer. Each method removes the blocks that it serves from `wanted`.
 
     Attributes:
         entries: By block, the files of the disk tier that it has come across.
@@ -39,7 +39,7 @@ class Hits:
     def __init__(self, cached: CachedObject, tuning: Tuning, *, counting: bool) -> None:
         self.entries: dict[int, Entry] = {}
         self._cached, self._tiers, self._tuning = cached, cached.tiers, tuning
-        self.counting = counting
+        self._counting = counting
         self._failed: set[Entry] = set()
 
     def search_disk(self, numbers: Iterable[int]) -> None:
@@ -55,34 +55,37 @@ class Hits:
             else:
                 self._forget(entry)
 
-    def anywhere(self, wanted: Wanted) -> Plans:
-        yield from self.in_memory(self._tiers.host, wanted)
-        yield from self.in_memory(self._tiers.device, wanted)
-        yield from self.on_disk(wanted)
+    def in_memory(self, wanted: Wanted, gpu: Gpu | None) -> Plans:
+        """The tier that is nearer to the caller's memory comes first."""
+        device, host = self._tiers.device, self._tiers.host
+        for tier in (device, host) if gpu else (host, device):
+            yield from self.in_tier(tier, wanted)
 
-    def in_memory(self, tier: MemoryTier, wanted: Wanted) -> Plans:
+    def in_tier(self, tier: MemoryTier, wanted: Wanted) -> Plans:
         key = self._cached.key
         if tier.held_bytes and (held := {n: block for n in wanted if (block := tier.peek(key(n)))}):
             name = "host" if tier is self._tiers.host else "device"
-            yield (plan := self.in_blocks(held, wanted, tier_words(name)))
+            yield (plan := self.in_blocks(held, wanted, name))
             self._count(name, len(held), sum(extent.ranges.nbytes for extent in plan.extents))
 
-    def in_blocks(self, held: dict[int, Block], wanted: Wanted, origin: str) -> Plan:
+    def in_blocks(self, held: dict[int, Block], wanted: Wanted, tier: str) -> Plan:
         """A block is leased for as long as the plan is kept."""
         extents = []
         for gpu in {block.gpu for block in held.values()}:
             numbers = sorted(number for number, block in held.items() if block.gpu is gpu)
-            shifted = [
-                (position, offset + (index - number) * BLOCK_BYTES, nbytes)
-                for index, number in enumerate(numbers)
-                for position, offset, nbytes in wanted.pop(number)
-            ]
-            place = region_of([held[number] for number in numbers], gpu)
-            extents.append(Extent(place, Ranges.of(shifted), origin=origin))
+            place = region_of(map(held.__getitem__, numbers), gpu)
+            extents.append(Extent(place, blocks.take_packed(wanted, numbers), "", _from_tier(tier)))
         return Plan(extents, self._tuning.threads or system.cores())
 
-    def on_disk(self, wanted: Wanted, *, reading: bool = True, counting: bool = True) -> Plans:
+    def on_disk(self, wanted: Wanted, *, counting: bool = True) -> Plans:
         """A file that is gone or damaged, before or meanwhile, leaves its blocks wanted."""
+        return self._by_files(wanted, self._prepare_read, counting)
+
+    def locate_on_disk(self, wanted: Wanted) -> Plans:
+        """How the files would be read now. It leaves the page cache as it is."""
+        return self._by_files(wanted, partial(self._in_files, reader.locate), counting=False)
+
+    def _by_files(self, wanted: Wanted, plan: Callable[[_Shares], Plan], counting: bool) -> Plans:
         groups: dict[Entry, Wanted] = {}
         for number, parts in wanted.items():
             if entry := self.entries.get(number):
@@ -95,7 +98,7 @@ class Hits:
             try:
                 shares = [(f, blocks.ranges_in(groups[e], e.start)) for e, f in files.items() if f]
                 if shares:
-                    yield self._in_files(shares, reading)
+                    yield plan(shares)
                 for entry, file in files.items():
                     if self._is_sound(entry, file):
                         served = blocks.take(wanted, groups[entry]).values()
@@ -105,27 +108,27 @@ class Hits:
                 for file in filter(None, files.values()):
                     file.close()
 
-    def _in_files(self, shares: list[tuple[core.File, Ranges]], reading: bool) -> Plan:
+    def _prepare_read(self, shares: _Shares) -> Plan:
+        plan = self._in_files(reader.plan, shares)
+        cold = list(filter(_fills_page_cache, plan.extents))
+        for_each(_load_as_huge_pages, cold, min(len(cold), plan.workers))
+        return plan
+
+    def _in_files(self, plan_file: Callable[..., Plan], shares: _Shares) -> Plan:
         tuning, samples = self._tuning, shares[::_FILES_PER_SAMPLE]
         looks = [reader.locate(*share, tuning) for share in samples]
         if len(shares) > 1 and all(_file_of(look.extents[0]).cached for look in looks):
             how, workers = looks[0].extents[0].how, looks[0].workers
             extents = [Extent(InFile(file, cached=True), ranges, how) for file, ranges in shares]
         else:
-            plans = [(reader.plan if reading else reader.locate)(*s, tuning) for s in shares]
+            plans = [plan_file(*share, tuning) for share in shares]
             extents = [plan.extents[0] for plan in plans]
             workers = plans[0].workers if len(plans) == 1 else tuning.threads or io_depth()
-            if reading:
-                cold = list(filter(_fills_page_cache, extents))
-                for_each(_load_as_huge_pages, cold, min(len(cold), workers))
-        origin = tier_words("disk")
-        return Plan(
-            [
-                Extent(_file_of(e)._replace(expendable=True), e.ranges, e.how, origin)
-                for e in extents
-            ],
-            workers,
-        )
+        origin = _from_tier("disk")
+        extents = [
+            Extent(_file_of(e)._replace(expendable=True), e.ranges, e.how, origin) for e in extents
+        ]
+        return Plan(extents, workers)
 
     def _is_sound(self, entry: Entry, file: core.File | None) -> bool:
         """After it has been read. If not, this transfer does without it."""
@@ -145,12 +148,15 @@ class Hits:
             self.entries.pop(number, None)
 
     def _count(self, tier: str, items: int, nbytes: int) -> None:
-        if self.counting:
+        if self._counting:
             self._tiers.count(tier, items, nbytes)
 
 
-def region_of(held: list[Block], gpu: Gpu | None) -> Region:
-    """Blocks in the order of their numbers. Only an object's last is short, so all are in step."""
+def _from_tier(name: str) -> str:
+    return f"from the cache's {name} tier"
+
+
+def region_of(held: Iterable[Block], gpu: Gpu | None) -> Region:
     views = [block.view for block in held]
     return DeviceRegion(views, gpu) if gpu else HostRegion(views)
 

@@ -1,4 +1,4 @@
-"""The names under which objects are cached, and the versions that a time to live vouches for."""
+"""The names under which objects are cached, and the versions that are still fresh."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from gds_store.cache.objects.path_map import PathMap
 from gds_store.cache.tiers import Tiers
 from gds_store.cache.tiers.memory import lock
 from gds_store.errors import FormatError
+from gds_store.services.metadata import Version
 
 _NAMED_FOLDERS = 12
 # Without a disk, this many versions are remembered, or one for so many bytes of the budgets.
@@ -20,17 +21,12 @@ _FEWEST_REMEMBERED = 4096
 _BYTES_PER_REMEMBERED = 16 << 10
 
 
-class Version(NamedTuple):
-    """One version of the object that has an identity.
+class _Record(NamedTuple):
+    """A version as the disk keeps it. `checked` is when the origin was asked, by `time.time`."""
 
-    Attributes:
-        tag: What the reader said. If that was nothing, a random text, and `tagged` is false.
-        checked: When the origin was asked, in seconds since the epoch.
-    """
-
-    tag: str
+    tag: str | None
     size: int
-    tagged: bool
+    strong: bool
     checked: float
 
 
@@ -62,7 +58,7 @@ def _digest(text: str, digits: int) -> str:
 
 
 class Versions:
-    """They are recorded on the disk if they can be, so that other processes need not ask either."""
+    """Versions within their time to live. Those on the disk spare other processes a request too."""
 
     def __init__(self, tiers: Tiers, ttl_seconds: float | None) -> None:
         self.ttl_seconds = ttl_seconds
@@ -70,35 +66,38 @@ class Versions:
         self._tiers = tiers
         memory_bytes = tiers.host.budget_bytes + tiers.device.budget_bytes
         most = max(_FEWEST_REMEMBERED, memory_bytes // _BYTES_PER_REMEMBERED)
-        self._remembered: PathMap[Version] = PathMap(most)
+        self._remembered: PathMap[_Record] = PathMap(most)
         self._void_before = 0.0
 
     def recall(self, identity: str, asker: str) -> Version | None:
         """The version last seen with the asker's credentials, while it has time to live."""
         if self.ttl_seconds and (
-            version := self._read(_record_name(identity, asker))
+            record := self._read(_record_name(identity, asker))
             or self._remembered.get(_record_path(identity, asker))
         ):
-            age = time.time() - version.checked
-            if 0 <= age < self.ttl_seconds and version.checked > self._void_before:
-                return version
+            age = time.time() - record.checked
+            if 0 <= age < self.ttl_seconds and record.checked > self._void_before:
+                return Version(record.size, record.tag, record.strong)
         return None
 
-    def remember(self, identity: str, asker: str, version: Version, changes: int) -> None:
-        """`changes` is as it was before the origin was asked."""
+    def remember(
+        self, identity: str, asker: str, version: Version, checked: float, changes: int
+    ) -> None:
+        """`checked` and `changes` are as they were before the origin was asked."""
         if not self.ttl_seconds or changes != self.changes:
             return
-        record = _record_name(identity, asker), 0, [memoryview(json.dumps(version).encode())]
-        stored = self._tiers.disk and self._tiers.disk.store([record])[0]
+        record = _Record(version.tag, version.size, version.strong, checked)
+        item = _record_name(identity, asker), 0, [memoryview(json.dumps(record).encode())]
+        stored = self._tiers.disk and self._tiers.disk.store([item])[0]
         with lock:
             if stored:
                 self._remembered.drop(_record_path(identity, asker))
             else:
-                self._remembered.put(_record_path(identity, asker), version)
+                self._remembered.put(_record_path(identity, asker), record)
         if changes != self.changes:  # A write came between, which may have been to this object.
-            self.doubt(identity)
+            self.revalidate(identity)
 
-    def doubt(self, identity: str) -> None:
+    def revalidate(self, identity: str) -> None:
         """End the time to live of an object's version. Its blocks stay, in case it still holds."""
         if self.ttl_seconds:
             self._forget(identity, [_record_name(identity)])
@@ -121,11 +120,11 @@ class Versions:
             except (OSError, FormatError):
                 self._void_before = time.time()
 
-    def _read(self, name: str) -> Version | None:
+    def _read(self, name: str) -> _Record | None:
         if disk := self._tiers.disk:
             for entry in disk.find(name):
                 if file := disk.open(entry):
                     disk.note_use([entry])
                     with closing(file), suppress(OSError, TypeError, ValueError):
-                        return Version(*json.loads(os.pread(file.fd, file.size, 0)))
+                        return _Record(*json.loads(os.pread(file.fd, file.size, 0)))
         return None

@@ -1,4 +1,4 @@
-"""Who fetches a block, among the threads of a process and the processes of a machine."""
+"""Claims on blocks, so that one thread of all the machine's processes fetches each."""
 
 from __future__ import annotations
 
@@ -9,15 +9,19 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from gds_store.runtime.process import fork_safe_lock, per_process
 from gds_store.runtime.workers import check_cancelled
 from gds_store.services.fs import syscalls
+from gds_store.transfer.plans import Plans
 
 STUCK_SECONDS = 60.0
 _FIRST_PAUSE_SECONDS = 0.0005
 _LONGEST_PAUSE_SECONDS = 0.02
 
-_holders: dict[tuple[int, str, int], Claim] = {}
-os.register_at_fork(after_in_child=_holders.clear)
+_holders: per_process[dict[tuple[int, str, int], Claim]] = per_process(dict)
+# For each claim that has staging, its cache and the bytes.
+_staging: per_process[dict[Claim, tuple[int, int]]] = per_process(dict)
+_lock = fork_safe_lock()
 
 
 class Claim:
@@ -30,6 +34,7 @@ class Claim:
         self._cache = id(cache)
         self._name = name
         self._lock_file = lock_file
+        self._holders, self._staging = _holders(), _staging()
         self._blocks: list[int] = []
         self._file: syscalls.Descriptor | None = None
 
@@ -44,22 +49,45 @@ class Claim:
         for block in blocks:
             self._blocks.append(block)
             key = self._cache, self._name, block
-            if _holders.setdefault(key, self) is self:
+            if self._holders.setdefault(key, self) is self:
                 if self._lock(fcntl.F_WRLCK, int(self._name[-15:], 16) + block, 1):
                     continue
-                del _holders[key]
+                del self._holders[key]
             self._blocks.pop()
         return bool(self._blocks)
 
-    def release(self) -> None:
-        """It may be repeated."""
+    def take_staging(self, nbytes: int, limit_bytes: int) -> None:
+        """Wait until the cache's other claims leave so much of the limit, or hold none of it."""
+
+        def fits() -> bool:
+            with _lock:
+                self._staging.pop(self, None)
+                held = sum(n for cache, n in self._staging.values() if cache == self._cache)
+                if not held or held + nbytes <= limit_bytes:
+                    self._staging[self] = self._cache, nbytes
+                return self in self._staging
+
+        wait_until(fits, STUCK_SECONDS)
+
+    def held_during(self, plans: Plans) -> Plans:
+        """The same plans, at whose end the claim is released."""
+        try:
+            yield from plans
+            self._release()
+        except BaseException:  # Not `finally`, as Ctrl-C may strike on entry to the release.
+            self._release()
+            raise
+
+    def _release(self) -> None:
+        with _lock:
+            self._staging.pop(self, None)
         if file := self._file:
             self._lock(fcntl.F_UNLCK, 0, 0)  # A forked child may hold the descriptor too.
             self._file = None
             file.close()
         for block in self._blocks:
-            if _holders.get(key := (self._cache, self._name, block)) is self:
-                del _holders[key]
+            if self._holders.get(key := (self._cache, self._name, block)) is self:
+                del self._holders[key]
 
     def _lock(self, kind: int, start: int, nbytes: int) -> bool:
         """False only if another holds it. Where there are no such locks, each process fetches."""

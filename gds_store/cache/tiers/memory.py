@@ -135,7 +135,7 @@ class MemoryTier:
             return block
 
     @_recounting
-    def insert(self, key: Key, block: Block) -> None:
+    def insert(self, key: Key, block: Block, *, protect: bool = False) -> None:
         with lock:
             reused = key in self._protected
             if not self.discard(key):
@@ -144,7 +144,7 @@ class MemoryTier:
             self.held_bytes += block.charge.nbytes
             if len(key) > 1:
                 self._groups.setdefault(key[0], set()).add(key)
-            if reused:
+            if reused or protect:
                 self.use(key)
 
     def _arrive(self, key: Key, nbytes: int) -> bool:

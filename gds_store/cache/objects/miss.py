@@ -1,0 +1,193 @@
+"""A cache miss, as plans: whole blocks are fetched and kept, and then the read is served."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from functools import partial
+
+from gds_store import core
+from gds_store.cache.objects import blocks
+from gds_store.cache.objects.blocks import Wanted
+from gds_store.cache.objects.cached_object import CachedObject
+from gds_store.cache.objects.hits import Hits
+from gds_store.cache.tiers import MISS
+from gds_store.cache.tiers.claims import Claim
+from gds_store.errors import GdsUnavailable
+from gds_store.memory import host
+from gds_store.memory.blocks import BLOCK_BYTES
+from gds_store.memory.regions import HostRegion
+from gds_store.ranges import Ranges
+from gds_store.runtime.workers import for_each, io_depth
+from gds_store.transfer.plans import Extent, InFile, Plan, Plans, Request
+
+_MISSED = "from the origin, as the cache missed"
+# Batches in flight, so that the origin is kept busy while some are being stored.
+_BRANCHES = 4
+# A read that needs no staging is cut into no more batches than this.
+_MOST_BATCHES = 16
+# How often a file is put on the disk for cuFile, if it is gone again before it has been read.
+_ATTEMPTS = 3
+
+
+class Miss:
+    """The blocks of one transfer that no tier holds. Each is fetched once among all processes.
+
+    Attributes:
+        to_host: The host tier takes what is fetched.
+        keeps: A tier takes it that can serve this transfer.
+    """
+
+    def __init__(self, cached: CachedObject, request: Request, hits: Hits, protect: bool) -> None:
+        self._cached, self._tiers, self._hits = cached, cached.tiers, hits
+        self._request, self._tuning, self._protect = request, request.tuning, protect
+        self._needs_files = request.files == "needed"
+        self._disk = cached.tiers.disk if cached.fits_on_disk else None
+        host_bytes = cached.tiers.host.budget_bytes
+        # A read that outgrows the host tier would copy its blocks there only to evict them.
+        outgrows = self._disk and request.ranges.nbytes > host_bytes
+        self.to_host = min(cached.size, BLOCK_BYTES) <= host_bytes and not outgrows
+        self.keeps = bool(self._disk) or (self.to_host and not self._needs_files)
+
+    def locate(self, wanted: Wanted) -> Plans:
+        """Where the read would be served from."""
+        ranges = blocks.ranges_in(wanted)
+        if not self.keeps:
+            yield from self._checked(self._cached.origin().locate(self._narrowed(ranges)))
+        elif self._disk and self._needs_files:
+            # Any file of the folder shows what cuFile would make of the new ones.
+            with closing(core.File(self._disk.folder.marker)) as sample:
+                yield Plan([Extent(InFile(sample), ranges, origin=_MISSED)])
+        else:
+            how = self._origin_plan(wanted).extents[0].how if self._cached.opened else ""
+            yield Plan([Extent(HostRegion([]), ranges, how, _MISSED)])
+
+    def plans(self, wanted: Wanted) -> Plans:
+        """Serve all that is wanted, in batches that each are one request to the origin's reader."""
+        if not self.keeps:
+            yield from self._pass_through(wanted)
+            return
+        at_origin, run_blocks = self._origin_plan(wanted), self._cached.run_blocks
+        self._how = at_origin.extents[0].how
+        room = self._tuning.staging_bytes // BLOCK_BYTES
+        if self._disk and self._needs_files:  # No file may be evicted before it has been read.
+            room = min(room, self._disk.budget_bytes // (8 * BLOCK_BYTES))
+        branches = max(1, min(_BRANCHES, at_origin.workers, room // run_blocks))
+        step = self._staged_blocks = max(1, room // branches // run_blocks) * run_blocks
+        if self._request.out:
+            step = max(step, len(wanted) // _MOST_BATCHES // run_blocks * run_blocks)
+        numbers = sorted(wanted)
+        batches = [
+            self._batch(blocks.take(wanted, numbers[first : first + step]))
+            for first in range(0, len(numbers), step)
+        ]
+        self._branches = min(branches, len(batches))
+        yield Plan([], self._branches, branches=batches)
+
+    def _batch(self, left: Wanted) -> Plans:
+        lock_file = self._disk.folder.marker if self._disk else None
+        while left:
+            claim = Claim(self._tiers, self._cached.name, lock_file)
+            yield from claim.held_during(self._serve(claim, left))
+
+    def _serve(self, claim: Claim, left: Wanted) -> Plans:
+        """Serve those of the blocks that nobody else is fetching."""
+        mine = blocks.take(left, claim.take(sorted(left)))
+        # Whoever had the claim before may have fetched them.
+        self._hits.search_disk(mine)
+        if not self._needs_files:
+            yield from self._hits.in_memory(mine, self._request.gpu)
+        yield from self._hits.on_disk(mine)
+        if mine and (out := self._request.out) and self._are_whole(mine):
+            yield from self._fill(mine, out, into=None)
+            return
+        left |= blocks.take(mine, sorted(mine)[self._staged_blocks :])
+        for _ in range(_ATTEMPTS):
+            if mine:
+                yield from self._serve_staged(claim, mine)
+        if mine:
+            yield from self._pass_through(mine)
+
+    def _are_whole(self, wanted: Wanted) -> bool:
+        """Whether the read takes each block whole, and lays neighbours side by side."""
+        is_one_range = len(self._request.ranges.parts) == 1
+        span = self._cached.span
+        return is_one_range and all(part.nbytes == span(n).nbytes for n, (part,) in wanted.items())
+
+    def _serve_staged(self, claim: Claim, wanted: Wanted) -> Plans:
+        """By memory of our own, since the caller could change its memory before it is kept."""
+        numbers = sorted(wanted)
+        nbytes = sum(self._cached.span(number).nbytes for number in numbers)
+        claim.take_staging(nbytes, self._tuning.staging_bytes)
+        staging = HostRegion([view := self._cached.shared.staging.take(nbytes).data])
+        yield from self._fill(blocks.packed(numbers, self._cached.size), view, into=staging)
+        if self._needs_files:
+            yield from self._checked(self._hits.on_disk(wanted, counting=False))
+        else:
+            extent = Extent(staging, blocks.take_packed(wanted, numbers), self._how, _MISSED)
+            yield Plan([extent], self._share(self._tuning.threads or io_depth()))
+
+    def _fill(self, whole: Wanted, memory: memoryview, into: HostRegion | None) -> Plans:
+        """Fetch whole blocks to their positions in the memory, and copy them to the tiers."""
+        threads, staging_bytes = self._tuning.threads, self._tuning.staging_bytes
+        tuning = self._tuning._replace(
+            threads=threads and self._share(threads), staging_bytes=self._share(staging_bytes)
+        )
+        origin, ranges = self._cached.origin(), blocks.ranges_in(whole)
+        with closing(origin.plans(Request(ranges, tuning, out=memory))) as plans:
+            for plan in plans:
+                yield plan.redirected(into, counted=False) if into else _missed(plan)
+        origin.verify()
+        self._tiers.count(MISS, len(whole), ranges.nbytes)
+        runs = blocks.runs(whole, self._cached.run_blocks)
+        workers = min(len(runs), self._share(threads or io_depth()))
+        for_each(partial(self._keep, whole, memory), runs, workers)
+
+    def _keep(self, whole: Wanted, memory: memoryview, run: range) -> None:
+        for number in run if self.to_host else ():
+            ((position, _, nbytes),) = whole[number]
+            if block := self._tiers.host.reserve(nbytes):
+                host.copy(block.view, memory[position : position + nbytes])
+                self._tiers.host.insert(self._cached.key(number), block, protect=self._protect)
+        if self._disk:
+            offset, nbytes = blocks.span_of(run, self._cached.size)
+            item = self._cached.name, offset, [memory[whole[run.start][0].position :][:nbytes]]
+            (entry,) = self._disk.store([item], protected=self._protect)
+            if entry:
+                self._hits.entries.update(dict.fromkeys(run, entry))
+
+    def _pass_through(self, wanted: Wanted) -> Plans:
+        """No more than was asked for, as nothing here could keep whole blocks."""
+        request = self._narrowed(blocks.ranges_in(wanted))
+        self._cached.fetched_from = True
+        yield from self._checked(self._cached.origin().plans(request))
+        self._tiers.count(MISS, len(wanted), request.ranges.nbytes)
+        wanted.clear()
+
+    def _checked(self, plans: Plans) -> Plans:
+        with closing(plans):
+            for plan in plans:
+                in_files = plan.into or all(isinstance(e.place, InFile) for e in plan.extents)
+                if self._needs_files and not in_files:
+                    raise GdsUnavailable(
+                        "the bytes do not lie in a local file, and the cache has no room on a disk",
+                        fix='Give the cache a disk with free room, or use gds="auto".',
+                    )
+                yield _missed(plan)
+
+    def _origin_plan(self, wanted: Wanted) -> Plan:
+        """How the origin would give as many blocks."""
+        first = min(wanted)
+        ranges = Ranges.one(*blocks.span_of(range(first, first + len(wanted)), self._cached.size))
+        with closing(self._cached.origin().locate(Request(ranges, self._tuning))) as plans:
+            return next(plans)
+
+    def _narrowed(self, ranges: Ranges) -> Request:
+        return self._request._replace(ranges=ranges)
+
+    def _share(self, total: int) -> int:
+        """What one branch may use of the transfer's threads or staging."""
+        return max(1, total // self._branches)
+
+
+def _missed(plan: Plan) -> Plan:
+    return plan._replace(extents=[extent._replace(origin=_MISSED) for extent in plan.extents])
