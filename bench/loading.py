@@ -27,6 +27,17 @@ def _safetensors_numpy(path: Path) -> Tensors:
     return dict(_module("safetensors.numpy").load_file(path))
 
 
+def _safetensors_into(path: Path, into: Tensors) -> Tensors:
+    for name, array in _safetensors_numpy(path).items():
+        into[name][...] = array
+    return into
+
+
+def _zero(arrays: Tensors) -> None:
+    for array in arrays.values():
+        array.fill(0)
+
+
 def _safetensors_torch(path: Path) -> Tensors:
     """Its tensors are views of a mapping, and no byte is loaded until they are copied."""
     return {name: t.clone() for name, t in _module("safetensors.torch").load_file(path).items()}
@@ -139,11 +150,16 @@ def many_tensors(folder: Path) -> None:
         into = {name: np.empty_like(value) for name, value in tensors.items()}
         loaders = {
             OURS: partial(gs.load, path, device="cpu"),
-            f"{OURS}, into": partial(gs.load, path, into=into),
             "safetensors, NumPy": partial(_safetensors_numpy, path),
         }
         check = partial(_same, expected=tensors)
         race(f"{count:,} tensors of 256 bytes", loaders, check, thousands(count), runs=3)
+        fillers = {
+            f"{OURS}, into": partial(gs.load, path, into=into),
+            "safetensors, NumPy, and a copy": partial(_safetensors_into, path, into),
+        }
+        prepare = partial(_zero, into)
+        race("The same, into arrays that exist", fillers, check, thousands(count), prepare=prepare)
 
 
 _PEAK = """

@@ -201,7 +201,7 @@ def group(folder: Path) -> None:
 
 
 def experts(folder: Path) -> None:
-    """Targets: 1x safetensors, and tensor by tensor within 2x of `safe_open` at any number."""
+    """Targets: 1x safetensors, also with `into`, and tensor by tensor within 2x of `safe_open`."""
 
     def ours(path: Path) -> Any:
         with gs.open_tensors(path, device="cpu", framework="torch") as tensors:
@@ -214,6 +214,13 @@ def experts(folder: Path) -> None:
     def copied(path: Path) -> Any:
         return {name: tensor.clone() for name, tensor in load_file(path).items()}
 
+    def filled(path: Path, into: dict[str, Any]) -> Any:
+        return {name: into[name].copy_(tensor) for name, tensor in load_file(path).items()}
+
+    def zero(into: dict[str, Any]) -> None:
+        for tensor in into.values():
+            tensor.zero_()
+
     for count in (2_000, 20_000):
         values = torch.from_numpy(noise(count * 4096).view("i2")).reshape(count, 32, 64)
         tensors = {f"experts.{index}.weight": v.clone() for index, v in enumerate(values)}
@@ -225,8 +232,14 @@ def experts(folder: Path) -> None:
             "safetensors, pread": partial(load_file, path, backend="pread"),
         }
         race(f"{count:,} tensors of 4 KiB, cached", whole, check, rate)
+        into = {name: torch.zeros_like(tensor) for name, tensor in tensors.items()}
+        fillers = {
+            f"{OURS}, into": partial(gs.load, path, into=into),
+            "safetensors, mapped, and copy_": partial(filled, path, into),
+        }
+        race("The same, into tensors that exist", fillers, check, rate, prepare=partial(zero, into))
         single = {f"{OURS} open_tensors": partial(ours, path), "safe_open": partial(theirs, path)}
-        race("The same, tensor by tensor", single, check, rate)
+        race("The same, into new ones, tensor by tensor", single, check, rate)
 
 
 if __name__ == "__main__":

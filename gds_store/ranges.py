@@ -106,11 +106,16 @@ def ranges_within(object_bytes: int, offsets: ArrayLike, sizes: ArrayLike) -> Ra
     if not lengths.all():
         starts, lengths = starts[lengths > 0], lengths[lengths > 0]
     if len(starts) > 1:
-        firsts = np.flatnonzero(np.append(True, starts[1:] != starts[:-1] + lengths[:-1]))
+        firsts = np.flatnonzero(run_starts(starts, lengths))
         starts, lengths = starts[firsts], np.add.reduceat(lengths, firsts)
     parts = np.empty((len(starts), 3), np.int64)
     parts[:, 0], parts[:, 1], parts[:, 2] = lengths.cumsum() - lengths, starts, lengths
     return Ranges.of(parts)
+
+
+def run_starts(offsets: Int64s, sizes: Int64s) -> NDArray[np.bool_]:
+    """For each of at least one range, whether it begins elsewhere than where the last ended."""
+    return np.append(True, offsets[1:] != offsets[:-1] + sizes[:-1])
 
 
 def _integers(name: str, values: ArrayLike) -> Int64s:

@@ -12,7 +12,6 @@ import torch
 
 from gds_store.formats.arrays.catalog import Catalog, Rename, with_catalog
 from gds_store.formats.arrays.destinations import Maker
-from gds_store.formats.arrays.read import CarryOut
 from gds_store.formats.headers import Stored, listed, nested
 from gds_store.formats.tensors import tied_weights
 from gds_store.formats.tensors.dtensors import is_dtensor, local_part
@@ -57,7 +56,7 @@ def load_model(
         # This comes first, as it makes FSDP put its shards in the place of gathered parameters.
         state = module.state_dict(keep_vars=True)
         memory = _Memory(module, device, store.settings.device)
-        work = partial(_fill, state, memory, rename, strict, ranks.carry_out)
+        work = partial(_fill, state, memory, rename, strict, ranks)
         with naming(url):
             missing, unexpected, values = with_catalog(
                 "load_model", store, path, work, lasting=group is not None
@@ -75,7 +74,7 @@ def _fill(
     memory: _Memory,
     rename: Rename | None,
     strict: bool,
-    carry: CarryOut,
+    ranks: Ranks,
     catalog: Catalog,
 ) -> tuple[list[str], list[str], dict[str, Any]]:
     """The missing and unexpected names, and the values of the others."""
@@ -100,7 +99,7 @@ def _fill(
             f"{listed(empty)} are meta tensors for which the file has no values; create them on a "
             "real device, or for a model of transformers use adapters.transformers.from_pretrained"
         )
-    fill_named(catalog, indices, into, True, carry)
+    fill_named(catalog, indices, into, True, ranks)
 
     names = [n for n in catalog.names if n not in into and (n in state or n.startswith(inside))]
     read = make_tied(Maker("cpu", "torch"), dict.fromkeys(names, ...), catalog.entries(names))

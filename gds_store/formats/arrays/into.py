@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from gds_store.formats.arrays.catalog import Entry
 from gds_store.formats.arrays.destinations import may_cast, place_of
-from gds_store.formats.arrays.read import CarryOut, Read, carry_out
+from gds_store.formats.arrays.read import Read, carry_out
 from gds_store.formats.arrays.selection import select
 from gds_store.formats.headers.safetensors import TORCH_F4
 from gds_store.formats.headers.torch_load import Special
@@ -18,12 +19,17 @@ from gds_store.memory.arrays import Layout, layout_of
 from gds_store.memory.borrow import is_instance
 
 
-def fill(reads: list[Read], carry: CarryOut = carry_out) -> None:
-    """Autograd learns of the change, and so refuses a gradient that needs the old values."""
-    for read in reads:
-        if is_instance(tensor := read.place.flat, "torch", "Tensor") and not tensor.is_inference():
-            sys.modules["torch"].autograd.graph.increment_version(tensor)
-    carry(reads)
+def fill(reads: list[Read]) -> None:
+    mark_changed([read.place.flat for read in reads])
+    carry_out(reads)
+
+
+def mark_changed(arrays: Iterable[Array]) -> None:
+    """Tell autograd of a change, so that it refuses a gradient that needs the old values."""
+    if tensor_class := getattr(sys.modules.get("torch"), "Tensor", None):
+        tensors = [a for a in arrays if isinstance(a, tensor_class) and not a.is_inference()]
+        if tensors:
+            sys.modules["torch"].autograd.graph.increment_version(tensors)
 
 
 def read_into(entry: Entry, index: Any, array: Array, cast: bool = False) -> Read:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import codecs
 import functools
+import json
 import math
+import re
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -18,6 +21,12 @@ LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000  # as in the reference library; an index has the same limit
 METADATA_KEY = "__metadata__"
 INDEX_SUFFIX = ".index.json"
+
+# A tensor's name, its dtype and shape, and its two offsets.
+_COMPACT_ENTRY = re.compile(
+    r'"([^"\\\x00-\x1f]*+)":\{("dtype":"[A-Z0-9_]++","shape":\[[0-9,]{0,1400}+\]),'
+    r'"data_offsets":\[(0|[1-9][0-9]{0,17}+),(0|[1-9][0-9]{0,17}+)\]\}'
+)
 
 _NUMPY_NAMES = {
     "BOOL": "bool",
@@ -78,35 +87,59 @@ def read_header(read: Callable[[int, int], bytes], file_bytes: int) -> Header:
     header_bytes = int.from_bytes(read(0, LENGTH_BYTES), "little")
     if (start := LENGTH_BYTES + header_bytes) > file_bytes:
         raise truncated("its header", start, file_bytes)
-    header = parse_json(read(LENGTH_BYTES, header_bytes), "the header")
+    text = read(LENGTH_BYTES, header_bytes)
+    tensors, rest = _split_compact(text, start, file_bytes) or (None, text)
+    header = parse_json(rest, "the header")
     metadata = header.pop(METADATA_KEY, None)
     if metadata is not None and not isinstance(metadata, dict):
         raise FormatError(f"the header's {METADATA_KEY} is not a JSON object")
-
-    # A mixture of experts has tens of thousands of tensors, and few kinds of them.
-    kinds: dict[tuple[Any, ...], tuple[Any, ...]] = {}
-    position, is_tiled, make = 0, True, Stored._make
-    for name, entry in header.items():
-        try:
-            first, last = entry["data_offsets"]
-            kind = entry["dtype"], last - first, *entry["shape"]
-            rest = kinds[kind] if type(first) is int and first >= 0 else None
-        except (KeyError, TypeError, ValueError):
-            rest = None
-        if rest is None:
+    if tensors is None:
+        tensors = {}
+        for name, entry in header.items():
             try:
-                rest = kinds[kind] = _tensor(entry)[1:]
+                tensors[name] = _tensor(entry, start)
             except FormatError as error:
                 raise FormatError(f"tensor {quoted(name)}: {error.cause}") from None
-        header[name] = make((start + first, *rest))
-        is_tiled, position = is_tiled and first == position, last
-    if not is_tiled or start + position != file_bytes:
-        extents = [(s.offset, s.offset + s.nbytes, name) for name, s in header.items()]
+        extents = [(s.offset, s.offset + s.nbytes, name) for name, s in tensors.items()]
         _check_tiling(extents, start, file_bytes)
-    return Header(header, metadata or {}, {})
+    return Header(tensors, metadata or {}, {})
 
 
-def _tensor(entry: Any) -> Stored:
+def _split_compact(
+    text: bytes, start: int, file_bytes: int
+) -> tuple[dict[str, Stored], bytes] | None:
+    """The tensors of a sound header as the reference library writes it, and the JSON without them.
+
+    A mixture of experts has tens of thousands of tensors, of few forms. Parsed as JSON, each would
+    be three containers, and the garbage collector's passes would take longer than the load.
+    """
+    try:
+        parts = _COMPACT_ENTRY.split(text.decode())
+        (head, *gaps), names, forms, firsts, lasts = (parts[field::5] for field in range(5))
+        if not names or gaps.pop().rstrip(" ") != "}" or gaps.count(",") != len(gaps):
+            return None
+        rest = b"{}" if head == "{" else head.encode()[:-1] + b"}"
+        if head != "{" and (head[-1:] != "," or [*parse_json(rest, "it")] != [METADATA_KEY]):
+            return None
+        fields, sizes = {}, {}
+        for form, at in dict(zip(forms, range(len(forms)), strict=True)).items():
+            entry = json.loads(f'{{{form},"data_offsets":[{firsts[at]},{lasts[at]}]}}')
+            stored = _tensor(entry, start)
+            fields[form], sizes[form] = stored[1:], stored.nbytes
+    except (ValueError, FormatError):
+        return None
+    ends = list(accumulate(map(sizes.__getitem__, forms)))
+    if firsts != ["0", *lasts[:-1]] or [*map(int, lasts)] != ends or start + ends[-1] != file_bytes:
+        return None
+    new = tuple.__new__  # A named tuple's own constructor is written in Python.
+    tensors = {
+        name: new(Stored, (start + first, *fields[form]))
+        for name, first, form in zip(names, [0, *ends], forms, strict=False)
+    }
+    return (tensors, rest) if len(tensors) == len(names) and METADATA_KEY not in tensors else None
+
+
+def _tensor(entry: Any, start: int) -> Stored:
     try:
         code, shape, (first, last) = entry["dtype"], entry["shape"], entry["data_offsets"]
     except (KeyError, TypeError, ValueError):
@@ -123,10 +156,10 @@ def _tensor(entry: Any) -> Stored:
             f"its data_offsets span {last - first} bytes, which disagrees with {code}{list(shape)}"
         )
     if code not in PACKED_BITS:
-        return Stored(first, dtype, shape)
+        return Stored(start + first, dtype, shape)
     row_bytes, odd_bits = divmod(shape[-1] * item_bits, 8)
     shape = (last - first,) if odd_bits else (*shape[:-1], row_bytes)
-    return Stored(first, dtype, shape, packed=code)
+    return Stored(start + first, dtype, shape, packed=code)
 
 
 def _check_tiling(extents: list[tuple[int, int, str]], position: int, file_bytes: int) -> None:

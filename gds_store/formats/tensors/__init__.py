@@ -17,6 +17,7 @@ from gds_store.formats.arrays.selection import select as selection_of
 from gds_store.formats.lazy import LazyArray
 from gds_store.formats.tensors.allocate import is_tiny, make
 from gds_store.formats.tensors.load import Select, choice_of, indices_of
+from gds_store.formats.tensors.runs import plain_sizes
 from gds_store.formats.tensors.shared_storage import make_tied
 from gds_store.memory import devices, host
 from gds_store.memory.allocators import Array, normalize
@@ -179,7 +180,9 @@ class Tensors(Mapping[str, LazyArray]):
 
     def _whole(self, entry: Entry) -> Array | None:
         """A tiny tensor, from a window that grows while they are asked for in the file's order."""
-        if not (self._is_open and (maker := self._maker()).can_copy and is_tiny(entry)):
+        if not (self._is_open and is_tiny(entry.stored, *plain_sizes([entry]))):
+            return None
+        if not (maker := self._maker()).can_copy:
             return None
         (file, stored, _), (held, ahead) = entry, self._ahead
         if held is not file:

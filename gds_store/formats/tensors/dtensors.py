@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,13 @@ def local_part(tensor: Any) -> Any:
         return tensor
     with sys.modules["torch"].no_grad():
         return tensor.to_local()
+
+
+def local_parts(tensors: Mapping[str, Any]) -> Mapping[str, Any]:
+    samples = {type(tensor): tensor for tensor in tensors.values()}
+    if not any(map(is_dtensor, samples.values())):
+        return tensors
+    return {name: local_part(tensor) for name, tensor in tensors.items()}
 
 
 def local_index(tensor: Any) -> Any:

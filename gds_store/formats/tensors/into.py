@@ -1,25 +1,30 @@
-"""Matches the caller's tensors with those of a file. Names and layouts are checked first."""
+"""The load into the caller's tensors, all of which are checked before any is written."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from gds_store.formats.arrays.catalog import Catalog, Entry
 from gds_store.formats.arrays.destinations import Place, place_of
-from gds_store.formats.arrays.into import fill, read_into, stored_layout
-from gds_store.formats.arrays.read import BLOCK_BYTES, CarryOut, carry_out
+from gds_store.formats.arrays.into import mark_changed, read_into, stored_layout
+from gds_store.formats.arrays.read import BLOCK_BYTES, Read, carry_out
 from gds_store.formats.headers import listed
 from gds_store.formats.tensors import dtensors, tied_weights
+from gds_store.formats.tensors.ranks import ALONE, Ranks
+from gds_store.formats.tensors.runs import plain_sizes, runs_of
+from gds_store.memory import addresses
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import contiguous
 from gds_store.memory.borrow import borrow, is_instance
 from gds_store.memory.copies import copy
 from gds_store.memory.cuda import Fence
+from gds_store.ranges import Int64s
 
 
 def fill_named(
@@ -27,38 +32,32 @@ def fill_named(
     indices: Mapping[str, Any],
     given: Mapping[str, Array],
     cast: bool = False,
-    carry: CarryOut = carry_out,
+    ranks: Ranks = ALONE,
 ) -> None:
     """Fill each name of `indices` from that index of its tensor."""
-    into = {name: dtensors.local_part(array) for name, array in given.items()}
-    if absent := [name for name in indices if name not in into]:
-        raise ValueError(f"select has names that into lacks: {listed(absent)}")
-    if meta := [name for name in indices if getattr(into[name], "is_meta", False)]:
-        raise ValueError(
-            f"these are meta tensors, which have no memory to fill: {listed(meta)}; "
-            "use gds_store.adapters.torch.load_model. After to_empty() the buffers that are in no "
-            "checkpoint, such as those of rotary embeddings, would be garbage"
-        )
-    # Weights that share their memory are saved under one of their names.
-    sources: dict[str, str] = {}
-    stand_ins = tied_weights.stand_ins(into, catalog.names)
-    for name in indices:
-        if (source := name if name in catalog.names else stand_ins.get(name)) is not None:
-            sources[name] = source
-    if absent := [name for name in indices if name not in sources]:
-        unused = [name for name in catalog.names if name not in into]
-        hint = f"; it has {listed(unused)}, which into lacks; see rename" if unused else ""
-        raise ValueError(f"into has names that the file lacks: {listed(absent)}{hint}")
-    wanted = {source: indices.get(source, indices[name]) for name, source in sources.items()}
+    into = dtensors.local_parts(given)
+    wanted = _sources(catalog, indices, into)
+    names, entries = list(wanted), catalog.entries(list(wanted))
+    arrays = [into[name] for name in names]
+
+    # Most go in runs. Ranks must tell each other of every single tensor, though.
+    sizes = np.array(plain_sizes(entries) if ranks.is_alone else [0] * len(names), np.int64)
+    sizes[[index is not ... for index in wanted.values()]] = 0
+    whole = arrays if into is given else [given[name] for name in names]  # No DTensor is plain.
+    starts = np.where(sizes, addresses.find(whole, [entry.stored for entry in entries]), 0)
+    others = {names[number]: arrays[number] for number in np.flatnonzero(starts == 0).tolist()}
+    ends = np.where(starts, starts + sizes, 0)
+    is_plain = (starts != 0) & tied_weights.apart(starts, ends, others)
 
     reads, problems = {}, []
-    for (name, index), entry in zip(wanted.items(), catalog.entries(list(wanted)), strict=True):
+    for number in np.flatnonzero(~is_plain).tolist():
+        name, entry = names[number], entries[number]
         try:
             if into[name] is not given[name]:
-                index = wanted[name] = _local_index(entry, index, given[name])
+                wanted[name] = _local_index(entry, wanted[name], given[name])
                 if not into[name].numel():
                     continue
-            reads[name] = read_into(entry, index, into[name], cast)
+            reads[name] = read_into(entry, wanted[name], into[name], cast)
         except (TypeError, ValueError, IndexError) as error:
             problems.append((name, error))
     if problems:
@@ -68,18 +67,63 @@ def fill_named(
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise type(problems[0][1])(f"into does not fit the file: {causes}{more}")
 
-    groups = tied_weights.overlapping({name: into[name] for name in reads})
-    fill(
-        list({tied_weights.identity(into[name]): read for name, read in reads.items()}.values()),
-        carry,
-    )
-    for names in groups:
-        if (
-            len({(tied_weights.identity(into[n]), reads[n].entry, repr(wanted[n])) for n in names})
-            == 1
-        ):
-            continue  # They are tied in the file too.
-        if any(not _holds(into[name], reads[name].entry, wanted[name]) for name in names):
+    distinct = {tied_weights.identity(into[name]): read for name, read in reads.items()}
+    runs = _run_reads(entries, arrays, starts, np.where(is_plain, sizes, 0))
+    mark_changed([*compress(arrays, is_plain.tolist()), *(r.place.flat for r in reads.values())])
+    ranks.read([*distinct.values(), *runs])
+    _check_shared(reads, wanted, into)
+
+
+def _sources(
+    catalog: Catalog, indices: Mapping[str, Any], into: Mapping[str, Array]
+) -> dict[str, Any]:
+    """The file's tensors to read, with their indices. Each has an array of its name in `into`."""
+    if absent := [name for name in indices if name not in into]:
+        raise ValueError(f"select has names that into lacks: {listed(absent)}")
+    if meta := [name for name in indices if getattr(into[name], "is_meta", False)]:
+        raise ValueError(
+            f"these are meta tensors, which have no memory to fill: {listed(meta)}; "
+            "use gds_store.adapters.torch.load_model. After to_empty() the buffers that are in no "
+            "checkpoint, such as those of rotary embeddings, would be garbage"
+        )
+    stored = catalog.names
+    if not (unstored := [name for name in indices if name not in stored]):
+        return dict(indices)
+    # Weights that share their memory are saved under one of their names.
+    stand_ins = tied_weights.stand_ins(into, stored)
+    if absent := [name for name in unstored if name not in stand_ins]:
+        unused = [name for name in stored if name not in into]
+        hint = f"; it has {listed(unused)}, which into lacks; see rename" if unused else ""
+        raise ValueError(f"into has names that the file lacks: {listed(absent)}{hint}")
+    sources = {name: stand_ins.get(name, name) for name in indices}
+    return {source: indices.get(source, indices[name]) for name, source in sources.items()}
+
+
+def _run_reads(
+    entries: Sequence[Entry], arrays: list[Array], starts: Int64s, sizes: Int64s
+) -> list[Read]:
+    """A read for each run of tensors, straight into their arrays. Those of size 0 are left out."""
+    if not sizes.any():
+        return []
+    keys = np.zeros_like(sizes)
+    keys[sizes > 0] = addresses.device_numbers([*compress(arrays, sizes.tolist())])
+    reads = []
+    for run, numbers in runs_of(entries, sizes, keys):
+        some = [arrays[number] for number in numbers.tolist()]
+        memory = addresses.memory_at(some, starts[numbers].tolist(), sizes[numbers].tolist())
+        reads.append(Read(run, None, Place(memory, run.stored.dtype)))
+    return reads
+
+
+def _check_shared(
+    reads: dict[str, Read], indices: Mapping[str, Any], into: Mapping[str, Array]
+) -> None:
+    """Raise unless each array that shares its memory now has the file's values."""
+    for names in tied_weights.overlapping({name: into[name] for name in reads}):
+        views = {(tied_weights.identity(into[n]), reads[n].entry, repr(indices[n])) for n in names}
+        if len(views) == 1:  # They are tied in the file too.
+            continue
+        if not all(_holds(into[name], reads[name].entry, indices[name]) for name in names):
             raise ValueError(
                 f"{listed(names)} share their memory, but differ in the file; "
                 "untie them, or choose one of them by select"

@@ -10,7 +10,6 @@ from typing import Any, Literal, TypeAlias
 
 from gds_store.formats.arrays.catalog import Catalog, Rename, with_catalog
 from gds_store.formats.arrays.destinations import Maker
-from gds_store.formats.arrays.read import CarryOut
 from gds_store.formats.headers import NAMELESS, listed
 from gds_store.formats.headers.nested import EXTRA_STATE
 from gds_store.formats.tensors.allocate import make
@@ -71,7 +70,7 @@ def load(
         )
     with Ranks(group) as ranks:
         store, path = locate(url)
-        choice, carry = choice_of(select), ranks.carry_out
+        choice = choice_of(select)
         if into is None:
             if cast:
                 raise ValueError("cast converts to the dtypes of into, which is not given")
@@ -79,12 +78,12 @@ def load(
             maker = Maker(
                 settings.device if device is None else device, framework or settings.framework
             )
-            work, fences = partial(_load, choice, maker, carry), maker.fences
+            work, fences = partial(_load, choice, maker, ranks), maker.fences
         elif device is not None or framework is not None:
             raise ValueError("into has a device and a framework of its own; give neither with it")
         else:
             into = dict(into) if isinstance(into, Mapping) and not wait else into
-            work, fences = partial(_fill, choice, into, cast, carry), ()
+            work, fences = partial(_fill, choice, into, cast, ranks), ()
             if not wait:
                 fences = fences_of(into.values() if isinstance(into, dict) else [into])
 
@@ -134,13 +133,11 @@ def indices_of(catalog: Catalog, choice: _Choice, names: Iterable[str]) -> dict[
     return dict.fromkeys(filter(choice, names) if choice else names, ...)
 
 
-def _load(
-    choice: _Choice, maker: Maker, carry: CarryOut, catalog: Catalog
-) -> tuple[Any, list[str]]:
+def _load(choice: _Choice, maker: Maker, ranks: Ranks, catalog: Catalog) -> tuple[Any, list[str]]:
     indices = indices_of(catalog, choice, catalog.names)
     catalog.require(indices)
     entries = catalog.entries(list(indices))
-    arrays = (make_tied if catalog.may_share else make)(maker, indices, entries, carry)
+    arrays = (make_tied if catalog.may_share else make)(maker, indices, entries, ranks)
     messages = []
     if catalog.is_pickle and catalog.metadata and choice is None:
         others = listed(list(catalog.metadata))
@@ -149,7 +146,7 @@ def _load(
 
 
 def _fill(
-    choice: _Choice, into: Any, cast: bool, carry: CarryOut, catalog: Catalog
+    choice: _Choice, into: Any, cast: bool, ranks: Ranks, catalog: Catalog
 ) -> tuple[Any, list[str]]:
     """What was filled, and the warnings."""
     if catalog.is_array == isinstance(into, Mapping):
@@ -157,7 +154,7 @@ def _fill(
         raise TypeError(f"for this file into must be {needed}, not {type(into).__name__}")
     wanted = indices_of(catalog, choice, catalog.names)
     if catalog.is_array:
-        fill_named(catalog, {NAMELESS: ...}, {NAMELESS: into}, cast, carry)
+        fill_named(catalog, {NAMELESS: ...}, {NAMELESS: into}, cast, ranks)
         return into, []
     indices = indices_of(catalog, choice, into)
     if choice is None and (extra := [name for name in indices if name.endswith(EXTRA_STATE)]):
@@ -166,7 +163,7 @@ def _fill(
             "unchanged; use gds_store.adapters.torch.load_model, or else pass select=list(into) "
             "and give the result to load_state_dict"
         )
-    fill_named(catalog, indices, into, cast, carry)
+    fill_named(catalog, indices, into, cast, ranks)
     messages = []
     if unused := [name for name in wanted if name not in into]:
         messages.append(

@@ -18,14 +18,20 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
 from gds_store.errors import Changed, DeviceError
 from gds_store.formats.arrays.destinations import Place
-from gds_store.formats.arrays.read import Read, carry_out, halves, selection_and_place
+from gds_store.formats.arrays.read import (
+    Read,
+    carry_out,
+    carry_out_in_turn,
+    halves,
+    selection_and_place,
+)
 from gds_store.formats.arrays.selection import Selection, strides_of
 from gds_store.memory import cuda
 from gds_store.memory.allocators import Array, allocator
@@ -68,13 +74,16 @@ class _Step(NamedTuple):
 
 
 class Ranks:
-    """A block in which every rank calls `carry_out` once. Without a group it does nothing."""
+    """The processes that share a load: a group's ranks, or this one alone.
+
+    In a group it is a `with` block, in which every rank reads once.
+    """
 
     def __init__(self, group: Any) -> None:
         self._group = group
         self._failure: Exception | None = None
         self._has_shared = False
-        self.carry_out = carry_out
+        self.is_alone = group is None
         if group is not None:
             self._dist = cast(Any, sys.modules.get("torch.distributed"))
             if not isinstance(group, getattr(self._dist, "ProcessGroup", ())):
@@ -83,13 +92,12 @@ class Ranks:
                 )
             self._rank, self._count = self._group.rank(), self._group.size()
             self._device = "cpu" if "cpu:" in self._dist.get_backend_config(group) else "cuda"
-            self.carry_out = self._together
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._group is not None and not self._failure and isinstance(error, Exception | None):
+        if not self.is_alone and not self._failure and isinstance(error, Exception | None):
             self._agree(None, error)
 
     def _agree(self, news: object, error: Exception | None = None) -> list[Any]:
@@ -107,7 +115,17 @@ class Ranks:
             raise error
         return [news for news, _ in said]
 
-    def _together(self, reads: Iterable[Read]) -> None:
+    def read_in_turn(self, files: Iterator[list[Read]]) -> None:
+        """As `read`. A process that is alone draws each file's reads while others are under way."""
+        if self.is_alone:
+            carry_out_in_turn(files)
+        else:
+            self.read(chain.from_iterable(files))
+
+    def read(self, reads: Iterable[Read]) -> None:
+        if self.is_alone:
+            carry_out(reads)
+            return
         if self._failure:  # A rank cannot try again by itself.
             raise self._failure
         if self._has_shared:  # The others are at their last agreement, and there this is told.
@@ -203,6 +221,9 @@ class Ranks:
         ]
         for work in dist.batch_isend_irecv(calls) if calls else ():
             work.wait()
+
+
+ALONE = Ranks(None)
 
 
 @contextmanager

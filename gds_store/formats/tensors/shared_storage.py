@@ -11,12 +11,12 @@ import numpy as np
 from gds_store.errors import FormatError
 from gds_store.formats.arrays.catalog import Entry
 from gds_store.formats.arrays.destinations import Maker
-from gds_store.formats.arrays.read import CarryOut, carry_out
 from gds_store.formats.arrays.selection import strides_of
 from gds_store.formats.headers import Stored, listed
 from gds_store.formats.headers.torch_load import Special
 from gds_store.formats.headers.zips import MAX_EXPANSION
 from gds_store.formats.tensors.allocate import make
+from gds_store.formats.tensors.ranks import ALONE, Ranks
 from gds_store.memory.allocators import Array
 from gds_store.memory.borrow import is_instance
 
@@ -24,7 +24,7 @@ _FREE_COPY_BYTES = 64 << 20
 
 
 def make_tied(
-    maker: Maker, indices: Mapping[str, Any], entries: Sequence[Entry], carry: CarryOut = carry_out
+    maker: Maker, indices: Mapping[str, Any], entries: Sequence[Entry], ranks: Ranks = ALONE
 ) -> dict[str, Array]:
     """As `make`, for a file of PyTorch's. Only whole tensors share; a part is a copy."""
     reads = dict(zip(indices, entries, strict=True))
@@ -43,7 +43,7 @@ def make_tied(
         reads[first] = entry._replace(stored=entry.stored._replace(shape=(count,), strides=None))
     left_out = {*special, *(name for group in groups for name in list(group)[1:])}
     some = {name: index for name, index in indices.items() if name not in left_out}
-    arrays = make(maker, some, [reads[name] for name in some], carry) | special
+    arrays = make(maker, some, [reads[name] for name in some], ranks) | special
     for group in groups:
         arrays |= _views(arrays[next(iter(group))], {n: e.stored for n, e in group.items()})
     return {name: arrays[name] for name in indices}

@@ -9,9 +9,11 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gds_store.memory.allocators import Array
 from gds_store.memory.borrow import is_instance
+from gds_store.ranges import Int64s
 
 
 class _Stretch(NamedTuple):
@@ -56,6 +58,19 @@ def overlapping(arrays: Mapping[str, Array]) -> list[list[str]]:
         groups[-1].append(stretch.name)
         reach = max(reach, stretch.end)
     return [names for names in groups if len(names) > 1]
+
+
+def apart(starts: Int64s, ends: Int64s, others: Mapping[str, Array]) -> NDArray[np.bool_]:
+    """Whether each range of addresses overlaps neither another of them nor one of the `others`."""
+    more = np.array([stretch[:2] for stretch in _stretches(others)], np.int64).reshape(-1, 2)
+    lows, highs = np.append(starts, more[:, 0]), np.append(ends, more[:, 1])
+    order = lows.argsort()
+    # A gap lies before each range that begins where all the earlier ones have ended.
+    gaps = np.ones(len(order) + 1, bool)
+    gaps[1:-1] = lows[order][1:] >= np.maximum.accumulate(highs[order])[:-1]
+    alone = np.empty(len(order), bool)
+    alone[order] = gaps[:-1] & gaps[1:]
+    return alone[: len(starts)]
 
 
 def _stretches(arrays: Mapping[str, Array]) -> list[_Stretch]:
