@@ -101,7 +101,7 @@ def load_what_differs(folder):
     # One rank alone finds a reason to begin again.
     with pytest.raises(gs.Changed, match="after the ranks"), exchange.Ranks(group) as together:  # noqa: PT012
         for _ in range(1 + rank):
-            together.carry_out([])
+            together.read([])
     return True
 
 

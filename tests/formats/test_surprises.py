@@ -96,7 +96,7 @@ def test_a_stored_member_is_held_to_its_crc(tmp_path):
 
 
 def test_shuffled_rows_are_expanded_twice_at_most(tmp_path, monkeypatch):
-    monkeypatch.setattr(gs.formats.gathering, "BLOCK_BYTES", MIB)
+    monkeypatch.setattr("gds_store.formats.arrays.read.BLOCK_BYTES", MIB)
     table = np.arange(12 * MIB // 8).reshape(-1, 512)
     np.savez_compressed(path := tmp_path / "a.npz", a=table)
     order, transfers = np.random.default_rng(0).permutation(len(table)), []
