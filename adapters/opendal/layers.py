@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import opendal.layers as _real
 
 import gds_store as gs
+from gds_store.runtime.process import per_process
 from gds_store.services.contract import Service
 
 __all__ = [
@@ -99,15 +100,8 @@ class _Limit(gs.layers.Layer):
     def __init__(self, limit: int) -> None:
         if limit < 1:
             raise ValueError("limit must be at least 1, or no request could ever start")
-        self._limit = limit
-        self._slots: dict[int, threading.Semaphore] = {}
-
-    def __reduce__(self) -> Any:
-        return _Limit, (self._limit,)
+        self._slots = per_process(partial(threading.Semaphore, limit))
 
     def around(self, call: object, proceed: Callable[[], _T]) -> _T:
-        # One for each process, as a fork leaves behind the threads that hold the parent's.
-        if (pid := os.getpid()) not in self._slots:
-            self._slots.setdefault(pid, threading.Semaphore(self._limit))
-        with self._slots[pid]:
+        with self._slots():
             return proceed()

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
+from gds_store.runtime.process import Process
+
 _REMEMBERED = 16
 
 
@@ -122,7 +124,7 @@ class Epochs:
         try:
             stored = os.pread(self._file, os.fstat(self._file).st_size, 0)
             counts = pickle.loads(stored) if stored else {}
-            rank = parent.pid if parent else os.getpid()
+            rank = parent.pid if parent else Process().pid
             yield counts.setdefault(rank, _Count({self._setting: self._epoch}))
             os.pwrite(self._file, pickle.dumps(counts), 0)
         finally:

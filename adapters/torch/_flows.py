@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
@@ -21,6 +20,7 @@ from gds_store.flow.offload.batch import plain
 from gds_store.formats.tables.table import Table
 from gds_store.memory.allocators import allocator, brought
 from gds_store.memory.borrow import is_instance
+from gds_store.runtime.process import Process
 
 from . import _callers, _drift
 from ._epochs import Epochs
@@ -83,7 +83,7 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
         self._epochs, self._is_epoch_set = Epochs(), False
         self._total: tuple[int, int | None] | None = None  # an epoch, and its source's items
         self._loop: tuple[int, Consumer, Position] | None = None
-        self._resumed: tuple[dict[str, Any], int] | None = None  # and the process that loaded it
+        self._resumed: tuple[dict[str, Any], Process] | None = None  # and who loaded it
         consumer = self._consumer()
         if isinstance(flow, Flow):
             self._division(0, consumer)
@@ -136,7 +136,7 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
     def __iter__(self) -> Generator[Any, None, None]:
         resumed, self._resumed, consumer = self._resumed, None, self._consumer()
         if resumed:
-            if get_worker_info() and resumed[1] != os.getpid():
+            if get_worker_info() and not resumed[1].is_current:
                 raise ValueError(_STATEFUL)
             epoch, position = self._restored(resumed[0], consumer)
             self._epochs.begin(epoch)
@@ -167,7 +167,7 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
         if not {"items", "share"} <= state.keys():
             raise ValueError(f"this is no state of a FlowDataset: it has the keys {[*state]}")
         if state["items"] or "epoch" not in state or get_worker_info():
-            self._resumed = dict(state), os.getpid()
+            self._resumed = dict(state), Process()
         else:
             self._resumed = None
             self._epochs.set(int(state["epoch"]))

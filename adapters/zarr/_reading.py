@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias, TypeVar
 
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, SuffixByteRequest
 from zarr.buffer import gpu
@@ -14,10 +14,14 @@ from zarr.core.buffer import BufferPrototype
 from gds_store.errors import IsADirectory, NotADirectory, NotFound
 from gds_store.memory.allocators import NUMPY, Allocator, Array, allocator
 from gds_store.ranges import clamped_span
+from gds_store.runtime.futures import submit
 from gds_store.services.fs.service import FsService
 from gds_store.store import Store
 from gds_store.store.engine import Transfer
 from gds_store.store.handle import Handle
+
+T = TypeVar("T")
+_Batch: TypeAlias = tuple[list[str], "asyncio.Task[list[Array | None]]"]
 
 # A directory is no key, and nor is anything below a file.
 NO_SUCH_KEY = (NotFound, IsADirectory, NotADirectory)
@@ -35,33 +39,26 @@ class Dispatcher:
     async def read(
         self, store: Store, path: str, request: ByteRequest | None, target: Allocator
     ) -> Array | None:
-        loop = asyncio.get_running_loop()
         if request is None and isinstance(store.service, FsService):
-            if (loop, target) not in self._batches:
-                self._batches[loop, target] = []
-                loop.call_soon(self._send, store, loop, target)
-            self._batches[loop, target].append((path, future := loop.create_future()))
-            if (array := await future) is not None:
+            key = asyncio.get_running_loop(), target
+            if key not in self._batches:
+                self._batches[key] = [], asyncio.create_task(self._send(store, target))
+            paths, sent = self._batches[key]
+            index = len(paths)
+            paths.append(path)
+            if (array := (await asyncio.shield(sent))[index]) is not None:
                 return array
-        # The memory is the read's own, so a cancellation need not wait as `offload` does.
-        return await loop.run_in_executor(None, read, store, path, request, target)
+        return await _start(store, partial(read, store, path, request, target))
 
-    def _send(self, store: Store, loop: asyncio.AbstractEventLoop, target: Allocator) -> None:
-        paths, futures = zip(*self._batches.pop((loop, target)), strict=True)
+    async def _send(self, store: Store, target: Allocator) -> list[Array | None]:
+        """It starts once the tasks that were ready have added their paths."""
+        paths, _ = self._batches.pop((asyncio.get_running_loop(), target))
+        return await _start(store, partial(_read_short, store, paths, target))
 
-        def answer(done: asyncio.Future[list[Array | None]]) -> None:
-            for index, future in enumerate(futures):
-                with suppress(asyncio.InvalidStateError):  # It has been cancelled.
-                    if error := done.exception():
-                        future.set_exception(error)
-                    else:
-                        future.set_result(done.result()[index])
 
-        try:
-            sent = loop.run_in_executor(None, _read_short, store, paths, target)
-        except RuntimeError as error:  # At exit. Unanswered, the readers would wait for ever.
-            (sent := loop.create_future()).set_exception(error)
-        sent.add_done_callback(answer)
+def _start(store: Store, work: Callable[[], T]) -> asyncio.Future[T]:
+    """The memory is the read's own, so a cancellation need not wait as `offload` does."""
+    return asyncio.wrap_future(submit(work, remote=store.remote, label=None))
 
 
 def _read_short(store: Store, paths: Sequence[str], target: Allocator) -> list[Array | None]:
@@ -73,9 +70,6 @@ def _read_short(store: Store, paths: Sequence[str], target: Allocator) -> list[A
     if each:
         report(each[-1]._replace(nbytes=sum(transfer.nbytes for transfer in each)))
     return arrays
-
-
-_Batch: TypeAlias = list[tuple[str, "asyncio.Future[Array | None]"]]
 
 
 def allocator_for(prototype: BufferPrototype) -> Allocator:

@@ -12,6 +12,7 @@ from typing import TypeVar
 from gds_store.cache.objects.cached_object import CachedObject, Shared
 from gds_store.cache.objects.read import CachedRead
 from gds_store.layers.layer import Call, ForwardingReader, Layer, Layered
+from gds_store.runtime.process import Process
 from gds_store.runtime.workers import and_finally
 from gds_store.services.contract import Reader, Service, Writer
 from gds_store.services.metadata import Version
@@ -41,7 +42,7 @@ class CachedService(Layered):
 
     def _identity(self, key: str) -> str:
         # Of a service that does not say where it is, any copy may come to hold other bytes.
-        return self.inner.identity(key) or f"{self._token}-{os.getpid()}/{key}"
+        return self.inner.identity(key) or f"{self._token}-{Process().pid}/{key}"
 
     def _asker(self) -> str:
         tag = self.inner.credentials_tag()

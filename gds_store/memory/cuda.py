@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 from gds_store import core, system
 from gds_store.errors import DeviceError, DeviceFull, StoreError
 from gds_store.memory import driver, pytorch, rings
+from gds_store.runtime.process import after_fork
 
 _PER_THREAD_STREAM = 2
 _OUT_OF_MEMORY = 2
@@ -249,4 +249,4 @@ def _forget_in_child() -> None:
     _lock = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+after_fork(_forget_in_child)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 
 from gds_store import system
 from gds_store.errors import DeviceError
+from gds_store.runtime.process import Process
 
 _LIBRARY = "libcuda.so.1"
 _NOT_INITIALIZED = 3
@@ -32,7 +32,7 @@ class Driver:
     def __init__(self) -> None:
         self._library = _load()
         code = self._library.cuInit(0)
-        if code == _NOT_INITIALIZED and _forked:
+        if code == _NOT_INITIALIZED and not _importer.is_current:
             raise after_fork()
         count = ctypes.c_int()
         if code not in (_NO_DEVICE, _STUB_LIBRARY):
@@ -79,10 +79,4 @@ def _load() -> ctypes.CDLL:
         raise NoGpu(cause, fix=f'Use device="cpu", or a machine with a GPU. {fix}') from error
 
 
-def _note_fork() -> None:
-    global _forked
-    _forked = True
-
-
-_forked = False
-os.register_at_fork(after_in_child=_note_fork)
+_importer = Process()

@@ -62,6 +62,13 @@ def current_scopes() -> Iterator[Scope]:
         scope = scope.parent
 
 
+def shielded(work: Callable[[], T]) -> T:
+    """Run a clean-up outside the current scope, whose cancellation would stop it."""
+    scope = Scope()
+    scope.parent = None
+    return scope.run(work)
+
+
 def check_cancelled() -> None:
     """Raise `Cancelled` if the work that this thread is doing is no longer wanted."""
     if scope := _thread.scope:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -17,16 +16,14 @@ from gds_store.errors import InvalidPath, IsADirectory
 from gds_store.memory import host
 from gds_store.memory.regions import HostRegion
 from gds_store.ranges import Ranges
+from gds_store.runtime.process import fork_safe_lock
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 from gds_store.transfer.plans import Extent, Plan, Plans, Request, Tuning
 
 _NOTE = "copied in memory"
 
 # One lock for all trees, so that a fork can wait for it and leave none half changed.
-_lock = threading.RLock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+_lock = fork_safe_lock()
 
 
 class _File(NamedTuple):

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from gds_store.cli.doctor import patience, prove_dma
+from gds_store.cli.doctor import prove_dma, timeout
 
 
 def doctor(*arguments, cwd):
@@ -90,7 +90,7 @@ def stall(tmp_path, monkeypatch):
         (tmp_path / "stalled").mkdir()
         (tmp_path / "sitecustomize.py").write_text(STALLING.format(names=names))
         monkeypatch.syspath_prepend(tmp_path)
-        monkeypatch.setattr(patience, "SECONDS", 5)
+        monkeypatch.setattr(timeout, "SECONDS", 5)
 
     return arrange
 

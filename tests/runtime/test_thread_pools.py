@@ -14,7 +14,7 @@ import gds_store as gs
 from gds_store.runtime import futures
 from gds_store.runtime.pool import Latch, Task, ThreadPool
 from gds_store.runtime.process import Process, per_process
-from gds_store.runtime.workers import MAX_THREADS
+from gds_store.runtime.workers import MAX_THREADS, Cancelled, Scope, check_cancelled, shielded
 from gds_store.services.memory import MemoryService
 from tests.support import Gate, python, watched
 
@@ -116,6 +116,18 @@ def test_work_is_done_though_threads_are_refused(monkeypatch, refused):
     workers.add(futures.submit(threading.get_ident, pool=pool, places=[("k",)]).result(10))
     pool.close()
     assert (threading.get_ident() in workers) == refused.startswith("_thread")
+
+
+def test_a_shielded_clean_up_outlasts_a_cancellation():
+    def work():
+        scope.cancelled = True
+        shielded(lambda: log.append(check_cancelled()))
+        check_cancelled()
+
+    scope, log = Scope(), []
+    with pytest.raises(Cancelled):
+        scope.run(work)
+    assert log == [None]
 
 
 def test_a_pickled_copy_has_a_value_of_its_own():

@@ -13,6 +13,7 @@ from gds_store.memory import dtypes
 from gds_store.memory.allocators import NUMPY
 from gds_store.memory.arrays import Layout, device_of, framework_of, layout_of
 from gds_store.memory.borrow import is_instance
+from gds_store.runtime.process import Process
 
 _LENGTH_BYTES = 4
 _LONGEST_KEY = 64
@@ -86,4 +87,4 @@ def _digest(key: str) -> bytes:
 
 
 def _process() -> str:
-    return f"{_PROCESS}-{os.getpid()}"
+    return f"{_PROCESS}-{Process().pid}"

@@ -8,7 +8,6 @@ from __future__ import annotations
 import fcntl
 import os
 import sqlite3
-import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -18,6 +17,7 @@ from gds_store.cache.tiers.claims import STUCK_SECONDS
 from gds_store.cache.tiers.folder import Folder, boot_id
 from gds_store.cache.tiers.ledger import SCHEMA, Ledger
 from gds_store.errors import StorageFailure
+from gds_store.runtime.process import Process, fork_safe_lock
 from gds_store.runtime.workers import and_finally
 
 T = TypeVar("T")
@@ -31,10 +31,7 @@ _PASSING = (
 )
 
 # A fork waits for it, so no child inherits a connection that is at work or holds a lock.
-_lock = threading.RLock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+_lock = fork_safe_lock()
 
 
 class Index:
@@ -118,7 +115,7 @@ class Index:
         return connection
 
     def _identity(self) -> tuple[int, int]:
-        return os.getpid(), os.stat(self._folder.index).st_ino
+        return Process().pid, os.stat(self._folder.index).st_ino
 
     def _connect(self) -> sqlite3.Connection:
         return sqlite3.connect(

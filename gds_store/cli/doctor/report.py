@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from gds_store.cli.doctor import trial as steps
 from gds_store.cli.doctor.advice import advice
 from gds_store.cli.doctor.child import Outcome
-from gds_store.cli.doctor.patience import in_time
+from gds_store.cli.doctor.timeout import with_timeout
 from gds_store.cli.doctor.trial import Proof, Trial, judge_dma, run_trial
 from gds_store.cli.locations import blaming, label_of, locate
 from gds_store.errors import Operation, Unsupported
@@ -70,7 +70,7 @@ def examine(path: Path) -> Report:
         StoreError: `path` cannot be reached in time, or is neither a file nor a directory.
     """
     with Operation("examine", path):
-        survey = in_time(take_survey, path)
+        survey = with_timeout(take_survey, path)
     return diagnose(survey, run_trial(path))
 
 
@@ -81,7 +81,7 @@ def examine_remote(url: str, options: dict[str, str]) -> Report:
         StoreError: The service is unknown, refuses, or does not answer in time.
     """
     with Operation("examine", label := label_of(url)):
-        exists = in_time(_exists, url, options)
+        exists = with_timeout(_exists, url, options)
     survey = Survey(label, read_machine(platform.ROOT), None, None, _installed_packages(), [])
     return diagnose_remote(survey, run_trial(None), exists)
 

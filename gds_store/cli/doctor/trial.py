@@ -14,7 +14,7 @@ from typing import NamedTuple
 import gds_store as gs
 from gds_store.cli.doctor import counters
 from gds_store.cli.doctor.child import Failure, Journal, Outcome, run_in_child
-from gds_store.cli.doctor.patience import in_time
+from gds_store.cli.doctor.timeout import with_timeout
 from gds_store.machine.mounts import read_text
 from gds_store.routes import cufile
 
@@ -100,7 +100,7 @@ def run_trial(path: Path | None) -> Trial:
         sample = path / f"{_PREFIX}{os.urandom(8).hex()}" / "sample"
         cleanup.callback(_remove, sample.parent)
         try:
-            arguments = in_time(_choose_file, path, sample)
+            arguments = with_timeout(_choose_file, path, sample)
         except gs.StoreError as error:
             return Trial(Outcome({}, {}, Failure(error.cause, error.fix or "")))
         outcome = run_in_child(_steps, arguments, scratch=scratch, environment=environment)
@@ -122,7 +122,7 @@ def _choose_file(path: Path, sample: Path) -> tuple[str, str]:
 
 def _remove(folder: Path) -> None:
     with suppress(gs.StoreError):
-        in_time(shutil.rmtree, folder, ignore_errors=True)
+        with_timeout(shutil.rmtree, folder, ignore_errors=True)
 
 
 def _gpu_steps(journal: Journal) -> None:

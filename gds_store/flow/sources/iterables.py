@@ -18,6 +18,7 @@ from gds_store.flow.contract import Item, StageReport
 from gds_store.flow.sources.feed import Feed
 from gds_store.memory.borrow import is_instance
 from gds_store.memory.caller import Caller
+from gds_store.runtime.process import Process
 
 _NEAREST = 1000
 
@@ -29,7 +30,7 @@ class Opener:
         if not (isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__")):
             raise TypeError(f"from_iter takes an iterable, not {type(iterable).__name__}")
         self._iterable = iterable
-        self._first_run, self._process = [True], os.getpid()
+        self._first_run, self._process = [True], Process()
 
     @property
     def is_iterator(self) -> bool:
@@ -46,7 +47,7 @@ class Opener:
 
     def __call__(self) -> Feed:
         if self.is_iterator:
-            if os.getpid() != self._process and _holds_open_file(self._iterable):
+            if not self._process.is_current and _holds_open_file(self._iterable):
                 raise FlowError(
                     "from_iter reads a file that was opened before a fork. The processes share "
                     "its position, so each would miss what the others read",

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gds_store.errors import Changed, Operation
-from gds_store.flow.ahead import Ahead
 from gds_store.flow.contract import QUEUE_BYTES, Item
 from gds_store.flow.sources.stored import Recorded, shuffled
 from gds_store.formats.headers import tar
@@ -22,6 +21,7 @@ from gds_store.memory.blocks import BlockPool
 from gds_store.memory.caller import Caller
 from gds_store.memory.copies import copy
 from gds_store.memory.regions import HostRegion, Memory
+from gds_store.runtime.ahead import Ahead
 from gds_store.runtime.workers import check_cancelled
 from gds_store.store import Store
 from gds_store.store.handle import Handle

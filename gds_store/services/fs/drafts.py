@@ -16,6 +16,7 @@ from contextlib import closing, suppress
 
 from gds_store import system
 from gds_store.errors import StorageFailure, Unsupported
+from gds_store.runtime.process import Process
 from gds_store.services.fs import syscalls
 
 # No path of a user's may begin a name with this.
@@ -34,7 +35,7 @@ class Draft:
         self._folder = os.path.join(directory, f"{RESERVED}{os.geteuid()}")
         self._name: str | None = None
         self._used_folder = False
-        self._pid = os.getpid()
+        self._process = Process()
         self._file = _open_unnamed(directory)
         if self._file is None:
             try:
@@ -101,7 +102,7 @@ class Draft:
             raise Unsupported(cause, fix=fix) from error
 
     def close(self) -> None:
-        ours = self._pid == os.getpid()  # A forked child leaves its parent's draft alone.
+        ours = self._process.is_current  # A forked child leaves its parent's draft alone.
         if ours and self._name:
             with suppress(OSError):
                 os.unlink(self._name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 import time
@@ -11,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gds_store.errors import Unsupported
+from gds_store.runtime.process import after_fork, before_fork
 
 _PATIENCE_SECONDS = 1.0
 
@@ -59,4 +59,5 @@ def _note_fork() -> None:
     _inherited = _running
 
 
-os.register_at_fork(before=_look_for_its_threads, after_in_child=_note_fork)
+before_fork(_look_for_its_threads)
+after_fork(_note_fork)

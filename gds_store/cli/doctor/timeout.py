@@ -1,4 +1,4 @@
-"""Calls to storage that may never answer, such as a dead network mount."""
+"""A timeout for calls to storage that may never answer, such as a dead network mount."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
-def in_time(function: Callable[_P, _T], *arguments: _P.args, **keywords: _P.kwargs) -> _T:
+def with_timeout(function: Callable[_P, _T], *arguments: _P.args, **keywords: _P.kwargs) -> _T:
     """Return or raise what a module-level function does, in a process of its own.
 
     A thread would not do: one that is stuck in the kernel can keep its process from ending.
