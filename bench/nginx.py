@@ -15,7 +15,7 @@ from pathlib import Path
 from tests import tls
 
 _CONFIGURATION = """
-daemon off; master_process off; pid nginx.pid; error_log stderr;
+{user}daemon off; master_process off; pid nginx.pid; error_log stderr;
 events {{ worker_connections 4096; }}
 http {{
     access_log off; keepalive_requests 100000;
@@ -39,7 +39,8 @@ def serve(folder: Path) -> Iterator[str]:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         (state := Path(name)).joinpath("root").symlink_to(folder)
-        (state / "nginx.conf").write_text(_CONFIGURATION.format(port=port))
+        user = "" if os.geteuid() else "user root;"  # Its default group may not exist.
+        (state / "nginx.conf").write_text(_CONFIGURATION.format(port=port, user=user))
         authority = str(tls.make(state).authority)
         os.environ.update(SSL_CERT_FILE=authority, AWS_CA_BUNDLE=authority, no_proxy="127.0.0.1")
         with subprocess.Popen([program, "-p", name, "-c", "nginx.conf", "-e", "stderr"]) as server:

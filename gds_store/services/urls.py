@@ -138,13 +138,14 @@ def open_service(url: Any, options: Mapping[str, object]) -> Service:
 
     from gds_store.services.http import hub
     from gds_store.services.opendal import settings
+    from gds_store.services.opendal.azure import AzureService
     from gds_store.services.opendal.service import OpendalService
 
     with Operation("open", redact(f"{scheme}://{rest}")):
         uri, resolved = settings.resolve(scheme, rest, _as_text(options))
         if uri == "hf://" and hub.can_read(resolved):
             return hub.HubService(resolved)
-        return OpendalService(uri, resolved)
+        return (AzureService if uri.startswith("azblob:") else OpendalService)(uri, resolved)
 
 
 def _of_filesystem(filesystem: Any, root: str) -> Service:

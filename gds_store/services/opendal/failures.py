@@ -13,6 +13,7 @@ from gds_store.services.secrets import scrub
 _HEAD = re.compile(r"(\w+) \((temporary|permanent|persistent)\) at .*?(?:=> (.*)|$)", re.MULTILINE)
 _SERVERS_WORDS = re.compile(r'code: "([^"]*)", message: "([^"]*)"')
 _STATUS = re.compile(r"status: (\d{3})")
+_NO_CREDENTIALS = re.compile("failed to load signing credential")
 _RETRY_AFTER = re.compile(r'"retry-after": "([^"]*)"')
 _KINDS: dict[str, type[errors.StoreError]] = {
     "AlreadyExists": errors.AlreadyExists,
@@ -31,7 +32,8 @@ def translate(error: Exception, options: Mapping[str, str]) -> errors.StoreError
     head = _HEAD.search(text)
     kind, permanence, message = head.groups() if head else (None, None, text.partition("\n")[0])
     cause = _cause(message or "", text) or kind or type(error).__name__
-    if kind == "PermissionDenied":
+    status = int(found[1]) if (found := _STATUS.search(text)) else 0
+    if kind == "PermissionDenied" or status == 401 or _NO_CREDENTIALS.search(text):
         return errors.PermissionDenied(f"access is denied ({cause})", fix="Check the credentials.")
     if kind == "NotFound":
         return errors.NotFound(f"there is no such object ({cause})")
@@ -40,7 +42,6 @@ def translate(error: Exception, options: Mapping[str, str]) -> errors.StoreError
     # A body that is cut short is "permanent" to OpenDAL.
     passing = permanence in ("temporary", "persistent") or "too little data" in text
     # Behind its retry layer every error is "persistent", so the server's answer has a say.
-    status = int(found[1]) if (found := _STATUS.search(text)) else 0
     refused = 300 <= status < 500 and status not in (408, 429, 499) and permanence != "temporary"
     if refused or not passing:
         fix = "Set the region option to the bucket's region." if status == 301 else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC
 from functools import cached_property
@@ -27,8 +27,10 @@ from gds_store.errors import (
 from gds_store.services import identities
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 from gds_store.services.http.signed import VALID_SECONDS, SignedReads
-from gds_store.services.opendal import aws, failures, forks, objects
+from gds_store.services.opendal import aws, failures, forks
 from gds_store.services.opendal.asynchronous import Lister, wait
+from gds_store.services.opendal.reader import GzipReader, ObjectReader
+from gds_store.services.opendal.upload import ObjectWriter
 from gds_store.services.retry import repeat
 from gds_store.services.secrets import redact
 
@@ -36,7 +38,11 @@ T = TypeVar("T")
 
 _PAGE_ENTRIES = 1000
 _SLOWEST_COPY_BYTES_PER_SECOND = 1 << 20
-_DIRECTORY = Metadata(0, True, None, None)
+# OpenDAL limits a whole wait, which in an upload lasts as long as all the parts in flight take.
+_SLOW_WAIT_FACTOR, _PARTS_WAIT_FACTOR = 8, 16
+# Their SDKs unpack what is stored with Content-Encoding: gzip.
+_UNPACKING = ("gcs://", "azblob://")
+DIRECTORY = Metadata(0, True, None, None)
 
 
 class OpendalService(Service):
@@ -46,6 +52,7 @@ class OpendalService(Service):
     """
 
     remote = True
+    most_parts = 9000
     _keys: Mapping[str, str] = MappingProxyType({})  # from botocore
 
     def __init__(self, source: str | opendal.Operator, options: Mapping[str, str]) -> None:
@@ -90,7 +97,7 @@ class OpendalService(Service):
         """An operator cannot be given new keys, so it is made again."""
         if (keys := self._find_keys()) != self._keys:
             self._keys = keys
-            for name in ("_base", "operator", "persistent"):
+            for name in ("_base", "operator", "persistent", "uploading"):
                 vars(self).pop(name, None)
 
     @cached_property
@@ -122,9 +129,14 @@ class OpendalService(Service):
 
     @cached_property
     def persistent(self) -> opendal.Operator:
-        """For listings and uploads in parts, whose steps only OpenDAL itself can repeat."""
-        # One wait of an upload may last as long as all the parts in flight take together.
-        operator = self._timed(objects.PARTS_IN_FLIGHT)
+        """For listings and the like, whose steps only OpenDAL itself can repeat."""
+        return self._retrying(self._timed(_SLOW_WAIT_FACTOR))
+
+    @cached_property
+    def uploading(self) -> opendal.Operator:
+        return self._retrying(self._timed(_PARTS_WAIT_FACTOR))
+
+    def _retrying(self, operator: opendal.Operator) -> opendal.Operator:
         if self._limits and (retries := self._limits[0] - 1):
             retry = opendal.layers.RetryLayer(retries, jitter=True, min_delay=0.1, max_delay=10)
             return operator.layer(retry)
@@ -157,20 +169,33 @@ class OpendalService(Service):
             raise Unsupported(f"this service cannot {what}")
 
     def stat_file(self, key: str) -> Metadata:
-        return _metadata(self.call(lambda: self.operator.stat(_exact(key))))
+        return self._describe(self.call(lambda: self.operator.stat(_exact(key))))
 
     def stat(self, key: str) -> Metadata:
+        return self._describe(theirs) if (theirs := self._find(key)) else DIRECTORY
+
+    def _find(self, key: str) -> Any:
+        """OpenDAL's metadata, or None for a directory that only its objects make."""
         if key:
             try:
-                return self.stat_file(key)
+                return self.call(lambda: self.operator.stat(_exact(key)))
             except NotFound:
                 with suppress(PermissionDenied):  # The user need not have the right to list.
                     if self.can.list and self._holds_anything(key, itself=True):
-                        return _DIRECTORY
+                        return None
                 raise
         elif self.can.list:
             self._holds_anything(key, itself=True)  # A missing bucket or a bad key is an error.
-        return _DIRECTORY
+        return None
+
+    def _describe(self, theirs: Any) -> Metadata:
+        if theirs.is_dir:
+            return DIRECTORY
+        modified = theirs.last_modified and theirs.last_modified.astimezone(UTC)
+        return Metadata(theirs.content_length, False, modified, theirs.etag)
+
+    def _describe_page(self, page: Sequence[Any]) -> Iterator[tuple[str, Metadata]]:
+        return ((entry.path, self._describe(entry.metadata)) for entry in page)
 
     def _holds_anything(self, key: str, *, itself: bool) -> bool:
         folder = _folder(key)
@@ -195,7 +220,7 @@ class OpendalService(Service):
             directory = path if metadata.is_dir else path.rpartition("/")[0]
             while directory not in directories and len(directory) > len(key):
                 directories.add(directory)
-                yield Entry(directory, _DIRECTORY)
+                yield Entry(directory, DIRECTORY)
                 directory = directory.rpartition("/")[0]
             if not metadata.is_dir:
                 with suppress(NotFound):  # Some services list names alone.
@@ -233,7 +258,7 @@ class OpendalService(Service):
         lister = Lister(operator, prefix, recursive=recursive, limit=limit)
         while True:
             page = self.call(lambda: lister.take(count))
-            yield from ((entry.path, _metadata(entry.metadata)) for entry in page)
+            yield from self._describe_page(page)
             if len(page) < count:
                 return
 
@@ -245,12 +270,15 @@ class OpendalService(Service):
                 # The name may be a prefix too.
                 if not (recursive and self.can.list and self._holds_anything(key, itself=True)):
                     return
-            if recursive:
-                self.call(lambda: self.persistent.delete(_folder(key), recursive=True))
-            elif self._holds_anything(key, itself=False):
+            if not recursive and self._holds_anything(key, itself=False):
                 raise IsADirectory("the directory is not empty", fix="Pass recursive=True.")
-            else:
-                self.call(lambda: self.operator.delete(_folder(key)))
+            self._delete_folder(key, recursive)
+
+    def _delete_folder(self, key: str, recursive: bool) -> None:
+        if recursive:
+            self.call(lambda: self.persistent.delete(_folder(key), recursive=True))
+        else:
+            self.call(lambda: self.operator.delete(_folder(key)))
 
     def _is_dir(self, key: str, must_know: bool) -> bool:
         """Without the right to list, a bucket answers "denied" for what is missing."""
@@ -258,13 +286,18 @@ class OpendalService(Service):
             return self.stat(key).is_dir
         return False
 
-    def _file(self, key: str) -> Metadata:
-        if (metadata := self.stat(key)).is_dir:
+    def _find_file(self, key: str) -> Any:
+        if not (theirs := self._find(key)) or self._describe(theirs).is_dir:
             raise IsADirectory("it is a directory")
-        return metadata
+        return theirs
+
+    def _is_packed(self, theirs: Any) -> bool:
+        return theirs.content_encoding == "gzip" and str(self._source).startswith(_UNPACKING)
 
     def reader(self, key: str) -> Reader:
-        return objects.ObjectReader(self, key, self._file(key))
+        theirs = self._find_file(key)
+        kind = GzipReader if self._is_packed(theirs) else ObjectReader
+        return kind(self, key, self._describe(theirs))
 
     def signed_reads(self, key: str, metadata: Metadata) -> SignedReads | None:
         seconds = self._limits[1] if self._limits else None
@@ -287,13 +320,13 @@ class OpendalService(Service):
             with suppress(NotFound, PermissionDenied):
                 self.stat_file(key)
                 raise AlreadyExists("it exists already")
-        return objects.ObjectWriter(self, _exact(key), if_not_exists, nbytes)
+        return ObjectWriter(self, _exact(key), if_not_exists, nbytes)
 
     def put(self, key: str, data: bytes, conditions: Mapping[str, Any]) -> None:
         """An upload of one request, which we repeat ourselves: OpenDAL ignores Retry-After."""
 
         def write() -> None:
-            self._timed(objects.PARTS_IN_FLIGHT).write(key, data, **conditions)
+            self._timed(_SLOW_WAIT_FACTOR).write(key, data, **conditions)
 
         repeat(lambda: self.call(write), self._limits[0] if self._limits else 1)
 
@@ -307,11 +340,13 @@ class OpendalService(Service):
 
     def copy(self, source: str, target: str) -> None:
         self._require("copy", "copy")
-        # OpenDAL cannot tell a server that is copying from a silent one.
-        seconds = self._file(source).size / _SLOWEST_COPY_BYTES_PER_SECOND
+        size = self._find_file(source).content_length
         if source != target:
-            operator = self._timed(objects.PARTS_IN_FLIGHT, seconds)
-            self.call(lambda: operator.copy(source, _exact(target)))
+            # OpenDAL cannot tell a server that is copying from a silent one.
+            self._copy(source, _exact(target), size, size / _SLOWEST_COPY_BYTES_PER_SECOND)
+
+    def _copy(self, source: str, target: str, size: int, seconds: float) -> None:
+        self.call(lambda: self._timed(_SLOW_WAIT_FACTOR, seconds).copy(source, target))
 
     def rename(self, source: str, target: str) -> None:
         if not self.can.rename:
@@ -334,10 +369,3 @@ def _exact(key: str) -> str:
 
 def _folder(key: str) -> str:
     return f"{_exact(key)}/"
-
-
-def _metadata(theirs: Any) -> Metadata:
-    if theirs.is_dir:
-        return _DIRECTORY
-    modified = theirs.last_modified and theirs.last_modified.astimezone(UTC)
-    return Metadata(theirs.content_length, False, modified, theirs.etag)

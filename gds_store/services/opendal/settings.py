@@ -11,15 +11,16 @@ from urllib.parse import parse_qsl, quote, unquote
 import opendal
 
 from gds_store.errors import InvalidPath, Unsupported
-from gds_store.services.opendal import aws
+from gds_store.services.opendal import aws, azure_settings
 
-_ALIASES = {"gs": "gcs", "az": "azblob", "s3a": "s3", "huggingface": "hf", "cosn": "cos"}
-_AZURE_NAMES = {
-    "AccountName": "account_name",
-    "AccountKey": "account_key",
-    "SharedAccessSignature": "sas_token",
-    "BlobEndpoint": "endpoint",
-}
+_ALIASES = {"gs": "gcs", "s3a": "s3", "huggingface": "hf", "cosn": "cos"}
+_ALIASES |= dict.fromkeys(azure_settings.SCHEMES, "azblob")
+_AZURE_SERVICES = {"azblob": "blob", "azdls": "dfs", "azfile": "file"}
+# OpenDAL makes an endpoint of these URLs' hosts, and lets it override the option.
+_NAMED_BY_HOST = (
+    *("alluxio", "azdls", "azfile", "dbfs", "ipfs", "ipmfs", "koofr", "lakefs"),
+    *("memcached", "pcloud", "seafile", "webdav", "webhdfs"),
+)
 _HF_URL = re.compile(
     r"(?:(?P<repo_type>model|dataset|space|bucket)s/)?(?P<repo_id>[^/@]+/[^/@]+)"
     r"(?:@(?P<revision>(?:refs/\w+/)?[^/]+))?/?(?P<path>.*)",
@@ -38,6 +39,16 @@ def resolve(scheme: str, rest: str, options: Mapping[str, str]) -> tuple[str, di
     if scheme == "hf":
         return "hf://", _hub_options(location, merged)
     authority, slash, path = location.partition("/")
+    if scheme in _AZURE_SERVICES:
+        host = authority
+        if scheme == "azblob":
+            authority, _, host = authority.partition("@")
+        if ":" not in authority:
+            merged = azure_settings.resolve(_AZURE_SERVICES[scheme], host, merged)
+    if scheme in _NAMED_BY_HOST and "endpoint" in merged and "@" not in authority:
+        authority, slash = "", "/"
+    if scheme == "gcs" and "endpoint" in merged:
+        merged["endpoint"] = merged["endpoint"].rstrip("/")
     if scheme in ("s3", "gcs", "azblob") and (":" in authority or "@" in authority):
         raise InvalidPath("the URL must begin with a bucket's name", fix="Give keys as options.")
     root = unquote(path).removesuffix("/")
@@ -107,33 +118,9 @@ def _from_environment(scheme: str, given: Mapping[str, str]) -> dict[str, str]:
     """What a cloud's own tools would find, and OpenDAL does not."""
     if scheme == "s3":
         return aws.settings(given)
-    if scheme in ("azblob", "azdls"):
-        return _azure_account("blob" if scheme == "azblob" else "dfs", given)
+    # As in Google's SDK, an emulator gets none of the credentials that it was not given.
+    if scheme == "gcs" and "endpoint" not in given and (host := os.getenv("STORAGE_EMULATOR_HOST")):
+        found = {"endpoint": (host if "://" in host else f"http://{host}").rstrip("/")}
+        has_login = given.keys() & {"token", "credential", "credential_path"}
+        return found if has_login else found | {"skip_signature": "true"}
     return {}
-
-
-def _azure_account(service: str, given: Mapping[str, str]) -> dict[str, str]:
-    pairs = os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "").split(";")
-    fields = {name: value for name, _, value in (pair.partition("=") for pair in pairs)}
-    found = {ours: fields[theirs] for theirs, ours in _AZURE_NAMES.items() if theirs in fields}
-    for option, names in {
-        "account_name": ("ACCOUNT_NAME", "ACCOUNT"),
-        "account_key": ("ACCOUNT_KEY", "KEY"),
-        "sas_token": ("SAS_TOKEN",),
-    }.items():
-        for value in filter(None, (os.environ.get(f"AZURE_STORAGE_{name}") for name in names)):
-            found.setdefault(option, value)
-    # One account's secrets must not be sent to another, nor override the caller's.
-    other = any(
-        given.get(name, found.get(name)) != found.get(name) for name in ("account_name", "endpoint")
-    )
-    if other or {"account_key", "sas_token"} & set(given):
-        found = (
-            {}
-            if other
-            else {name: found[name] for name in ("account_name", "endpoint") if name in found}
-        )
-    if account := given.get("account_name", found.get("account_name")):
-        suffix = fields.get("EndpointSuffix", "core.windows.net")
-        found.setdefault("endpoint", f"https://{account}.{service}.{suffix}")
-    return found

@@ -42,12 +42,12 @@ def fetch(place: Remote, ranges: Ranges, plan: Plan, region: Region, staging_byt
         read(offset, fetched := host.empty(nbytes).data)
         return spread([fetched], parts - (0, offset, 0), region, staging_bytes)
 
-    clusters = _clusters(ranges.cut(piece_bytes).parts, place.gap_bytes, piece_bytes)
-    for_each(fetch_cluster, clusters, min(plan.workers, len(clusters)))
+    groups = clusters(ranges.cut(piece_bytes).parts, place.gap_bytes, piece_bytes)
+    for_each(fetch_cluster, groups, min(plan.workers, len(groups)))
     return sum(sizes)
 
 
-def _clusters(parts: Int64s, gap_bytes: int, piece_bytes: int) -> list[Int64s]:
+def clusters(parts: Int64s, gap_bytes: int, piece_bytes: int) -> list[Int64s]:
     """In the object's order: each long range by itself, and short ones with their neighbours."""
     if len(parts) < 2:
         return [parts] if len(parts) else []
