@@ -12,7 +12,7 @@ import typer
 from gds_store import StoreError, __version__
 from gds_store.cli import bench, cache, copy, doctor, load, show
 from gds_store.cli.locations import label_of
-from gds_store.cli.terminal import complain, spell_out_unencodable
+from gds_store.cli.terminal import escape_unencodable, print_error
 
 # Click's UsageError, which Typer does not export, and whose module depends on Typer's version.
 _UsageError: Any = typer.BadParameter.__base__
@@ -52,13 +52,13 @@ def main() -> None:
         if signal.getsignal(number) == signal.SIG_DFL:
             # As an exception, so that unfinished files are removed on the way out.
             signal.signal(number, lambda received, _: sys.exit(128 + received))
-    spell_out_unencodable()
+    escape_unencodable()
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="gds-store", standalone_mode=False)
     except _UsageError as error:
-        complain(_without_secrets(error.format_message()))
+        print_error(_without_secrets(error.format_message()))
         status = 2
     except (StoreError, OSError, MemoryError) as error:
-        complain(error)
+        print_error(error)
         status = 1
     sys.exit(status)

@@ -1,4 +1,4 @@
-"""`gds-store cache`: looks after the folder of a disk cache, which others may be using."""
+"""`gds-store cache`: the upkeep of a disk cache's folder, which others may be using."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 import typer
 
-from gds_store import NotFound, Store, StoreError
+from gds_store import NotFound
 from gds_store.cache.tiers import absolute
 from gds_store.cache.tiers.folder import FORMAT, Entry, Folder
 from gds_store.cache.tiers.ledger import Ledger
@@ -129,18 +129,13 @@ def verify(folder: _Path) -> None:
 
 
 def _prefetch(cache: Cache, argument: str, options: dict[str, str]) -> int:
-    with locations.blaming(locations.label_of(argument)):
+    with locations.errors_as(locations.label_of(argument)):
         if locations.is_remote(argument):
             url, path = urls.split(argument)
         else:
-            (url, path), options = (
-                os.path.split(os.path.abspath(locations.local_path(argument))),
-                {},
-            )
-        try:
-            store = Store(url, device="cpu", options=options, layers=[cache])
-        except ValueError as error:  # A bad option.
-            raise error if isinstance(error, StoreError) else StoreError(str(error)) from None
+            url, path = os.path.split(os.path.abspath(locations.local_path(argument)))
+            options = {}
+        store = locations.open_store(url, options, [cache])
         return cache.prefetch(store, path.rstrip("/"))
 
 

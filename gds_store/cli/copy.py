@@ -20,7 +20,7 @@ from gds_store import (
     PermissionDenied,
 )
 from gds_store.cli import modes
-from gds_store.cli.locations import Location, blaming, locate
+from gds_store.cli.locations import Location, errors_as, locate
 from gds_store.cli.options import Options, merged, option
 from gds_store.cli.sizes import MIB
 from gds_store.cli.terminal import Failures, progress_bar
@@ -63,7 +63,7 @@ def cp(
     # All is listed before anything is written, so that no copy is taken for a source.
     copies = _plan(sources, merged(options, source_options), destination, recursive, failures)
     for copy in _directories(copies):
-        with failures, blaming(copy.target.label):
+        with failures, errors_as(copy.target.label):
             _create_dir(copy.source, copy.target)
     files = [copy for copy in copies if not copy.metadata.is_dir]
     with progress_bar(sum(copy.metadata.size for copy in files)) as advance:
@@ -144,7 +144,7 @@ def _dangling_links(directory: Location) -> list[Location]:
     """A store's listing leaves them out."""
     if not directory.local:
         return []
-    with blaming(directory.label), Operation("cp", None), os.scandir(directory.local) as children:
+    with errors_as(directory.label), Operation("cp", None), os.scandir(directory.local) as children:
         names = [c.name for c in children if c.is_symlink() and not os.path.exists(c)]
     return [directory / name for name in sorted(names)]
 
@@ -194,14 +194,14 @@ def _copy_file(
 ) -> None:
     """Read each piece while the one before it is written."""
     with (
-        blaming(source.label),
+        errors_as(source.label),
         source.store.open(source.path) as reader,
-        blaming(target.label),
+        errors_as(target.label),
         _create_file(source, target, umask) as writer,
     ):
 
         def read(piece: memoryview) -> None:
-            with blaming(source.label):
+            with errors_as(source.label):
                 reader.readinto(piece)
 
         def write(piece: memoryview) -> None:

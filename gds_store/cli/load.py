@@ -1,4 +1,4 @@
-"""`gds-store load`."""
+"""`gds-store load`: lists a model's tensors, loads them, and reports the route and the speed."""
 
 from __future__ import annotations
 
@@ -84,6 +84,8 @@ def load(
 
 
 class _Counting(Layer):
+    """A layer that advances the progress bar."""
+
     def __init__(self, advance: Callable[[int], None]) -> None:
         self._advance = advance
 

@@ -1,10 +1,10 @@
-"""What an argument names: a store, and a path in it."""
+"""The locations that the commands' arguments name: a store, and a path in it."""
 
 from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from gds_store import (
     StoreError,
     Unsupported,
 )
+from gds_store.layers import Layer
 from gds_store.paths import to_key
 from gds_store.services import urls
 
@@ -58,7 +59,7 @@ class Location(NamedTuple):
         return f"{self.site}/{self.path}".rstrip("/")
 
     def stat(self) -> Metadata:
-        with blaming(self.label):
+        with errors_as(self.label):
             try:
                 return self.store.stat(self.path)
             except NotADirectory:
@@ -75,7 +76,7 @@ class Location(NamedTuple):
 
     def entries(self, *, recursive: bool = False) -> list[Entry]:
         """What the directory holds, sorted, with paths relative to it."""
-        with blaming(self.label):
+        with errors_as(self.label):
             skip = len(key) + 1 if (key := to_key(self.path)) else 0
             found = self.store.list(self.path, recursive=recursive)
             entries = [Entry(path[skip:], metadata) for path, metadata in found]
@@ -84,7 +85,7 @@ class Location(NamedTuple):
 
 def is_remote(argument: str) -> bool:
     """Whether it is a URL of anything but the local file system."""
-    with blaming(label_of(argument)):
+    with errors_as(label_of(argument)):
         return urls.parse(argument).scheme is not None
 
 
@@ -95,7 +96,7 @@ def label_of(argument: str) -> str:
 
 def local_path(argument: str) -> str:
     """The path that a plain path or a file:// URL names."""
-    with blaming(argument):
+    with errors_as(argument):
         if path := urls.local_path(argument):
             return path
         raise InvalidPath("the path is empty")
@@ -104,12 +105,11 @@ def local_path(argument: str) -> str:
 def locate(argument: str, options: Mapping[str, str]) -> Location:
     """Open a path or a URL. The options are for a remote service, and a local path ignores them."""
     label = label_of(argument)
-    with blaming(label):
+    with errors_as(label):
         if is_remote(argument):
             url, path = urls.split(argument)
-            return Location(
-                open_store(url, options), path, label, None, hash((url, *sorted(options.items())))
-            )
+            site = hash((url, *sorted(options.items())))
+            return Location(open_store(url, options), path, label, None, site)
         # The store's root is the parent, in which the system resolves "..".
         root, name = posixpath.split(local := local_path(argument))
         if name in ("", ".", ".."):
@@ -117,10 +117,10 @@ def locate(argument: str, options: Mapping[str, str]) -> Location:
         return Location(open_store(posixpath.join(".", root), {}), name, label, local)
 
 
-def open_store(url: str, options: Mapping[str, str]) -> Store:
+def open_store(url: str, options: Mapping[str, str], layers: Sequence[Layer] = ()) -> Store:
     """A store for host memory. A bad option is a `StoreError` like any other."""
     try:
-        return Store(url, device="cpu", options=options)
+        return Store(url, device="cpu", options=options, layers=layers)
     except StoreError:
         raise
     except ValueError as error:
@@ -128,8 +128,8 @@ def open_store(url: str, options: Mapping[str, str]) -> Store:
 
 
 @contextmanager
-def blaming(label: str) -> Iterator[None]:
-    """Errors in the block name the user's path, and not the one within the store."""
+def errors_as(label: str) -> Iterator[None]:
+    """A block whose errors name the user's path, and not the one within the store."""
     try:
         yield
     except StoreError as error:

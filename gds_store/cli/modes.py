@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import stat
 
@@ -12,7 +11,7 @@ from gds_store.files import WriteFile
 from gds_store.services.contract import Writer
 from gds_store.services.fs import directories
 from gds_store.services.fs.service import FsService
-from gds_store.services.fs.writer import FileWriter
+from gds_store.services.fs.writer import FileWriter, change_mode
 
 
 def current_umask() -> int:
@@ -38,6 +37,8 @@ def create_dir(target: str, *, like: str) -> None:
 
 
 class _Folder(FsService):
+    """A local folder whose new files get a given mode."""
+
     def __init__(self, root: str, mode: int) -> None:
         super().__init__(root)
         self._mode = mode
@@ -47,23 +48,18 @@ class _Folder(FsService):
 
 
 class _Writer(FileWriter):
+    """A writer of a new file with a given mode."""
+
     def __init__(self, path: str, mode: int) -> None:
         super().__init__(path, if_not_exists=False, durable=True)
         self._mode = mode
         try:
             # Until the commit, its owner may have to open it again, for O_DIRECT.
-            self._change_mode(mode | stat.S_IRUSR | stat.S_IWUSR)
+            change_mode(self.descriptor(), mode | stat.S_IRUSR | stat.S_IWUSR)
         except BaseException:
             self.close()
             raise
 
     def commit(self) -> None:
-        self._change_mode(self._mode)
+        change_mode(self.descriptor(), self._mode)
         super().commit()
-
-    def _change_mode(self, mode: int) -> None:
-        try:
-            os.fchmod(self.descriptor(), mode)
-        except OSError as error:
-            if error.errno not in (errno.EPERM, errno.ENOTSUP):  # Some file systems have no modes.
-                raise

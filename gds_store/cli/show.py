@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from gds_store import Entry, Metadata, OutOfRange
-from gds_store.cli.locations import Location, blaming, locate
+from gds_store.cli.locations import Location, errors_as, locate
 from gds_store.cli.options import Options, merged
 from gds_store.cli.sizes import MIB, parse_size
 from gds_store.cli.terminal import Failures, put_bytes, put_lines
@@ -95,7 +95,7 @@ def cat(
 
 def _pieces(location: Location, offset: int, size: int | None) -> Iterator[memoryview]:
     """A range of one version of a file. Each piece is valid until the next is asked for."""
-    with blaming(location.label), location.store.open(location.path) as file:
+    with errors_as(location.label), location.store.open(location.path) as file:
         length = file.seek(0, os.SEEK_END)
         end = length if size is None else offset + size
         if max(offset, end) > length:

@@ -1,4 +1,4 @@
-"""What the commands print. A file's name is only ever text."""
+"""The commands' output: lines, errors and progress bars. A file's name is only ever text."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _escape(character: str) -> str:
     return f"\\x{ord(character) & 0xFF:02x}" if undecoded else ascii(character)[1:-1]
 
 
-def spell_out_unencodable() -> None:
+def escape_unencodable() -> None:
     """From now on a character that the terminal's encoding lacks does not end the command."""
 
     def spell(error: UnicodeError) -> tuple[str, int]:
@@ -56,7 +56,7 @@ def put_lines(lines: Iterable[str]) -> None:
     put_bytes(os.fsencode("".join(f"{line}\n" for line in shown)))
 
 
-def complain(problem: BaseException | str) -> None:
+def print_error(problem: BaseException | str) -> None:
     """Print one line on stderr."""
     if isinstance(problem, StoreError):
         parts = [problem.path, ". ".join(filter(None, (problem.cause, problem.fix)))]
@@ -87,7 +87,7 @@ class Failures:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if not isinstance(error, StoreError):
             return False
-        complain(error)
+        print_error(error)
         self.exit_code = 1
         return True
 

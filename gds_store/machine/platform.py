@@ -72,6 +72,15 @@ def locate(fd: int) -> tuple[Mount | None, BlockDevice | None]:
     return mount, None if mount is None else read_block_device(ROOT, mount)
 
 
+def locate_path(path: Path) -> tuple[Mount | None, BlockDevice | None]:
+    """As `locate`, for a file or directory that need not be readable."""
+    fd = os.open(path, getattr(os, "O_PATH", os.O_RDONLY))
+    try:
+        return locate(fd)
+    finally:
+        os.close(fd)
+
+
 # For each mount, its obstacle and how often that was asked for.
 _verdicts: dict[tuple[Path, int, bool], tuple[Obstacle | None, int]] = {}
 

@@ -56,7 +56,11 @@ def bench(
         if plot or options or path != ".":
             raise typer.BadParameter("it takes no PATH, --plot or -o", param_hint="--compare")
         a, b = map(Report.read, saved)
-        return _put_json(compare.as_json(a, b)) if as_json else compare.show(a, b, console)
+        if as_json:
+            _put_json(compare.as_json(a, b))
+        else:
+            compare.show(a, b, console)
+        return
     if not max_size or max_size % SMALLEST_BYTES:
         raise typer.BadParameter("it must be 4K or a multiple of that", param_hint="--max-size")
     if not 0 < seconds < float("inf"):
@@ -72,8 +76,12 @@ def bench(
             report = measure(real if real.is_dir() else real.parent, max_size, seconds, announce)
         else:
             report = measure_remote(path, merged(options), max_size, seconds, announce)
-    _put_json(report.as_json()) if as_json else table.show(report, console)
-    return draw(report, plot) if plot else None
+    if as_json:
+        _put_json(report.as_json())
+    else:
+        table.show(report, console)
+    if plot:
+        draw(report, plot)
 
 
 def _put_json(value: object) -> None:

@@ -15,7 +15,7 @@ from gds_store.cli.bench.buffers import Buffers
 from gds_store.cli.bench.cases import Work
 from gds_store.cli.bench.contenders import Contender
 from gds_store.cli.bench.scratch import Scratch
-from gds_store.cli.locations import blaming, locate
+from gds_store.cli.locations import errors_as, locate
 from gds_store.memory.allocators import Array
 from gds_store.memory.host import Bytes
 from gds_store.services.urls import open_service, split
@@ -27,7 +27,7 @@ _TIMEOUT_SECONDS = 120
 def scratch_prefix(url: str, options: Mapping[str, str]) -> Iterator[str]:
     """The URL of a new folder that takes writes, in a directory or beside an object."""
     place = locate(url, options)
-    with blaming(place.label):
+    with errors_as(place.label):
         if place.store.exists(place.path) and not place.is_dir():
             url = url.rpartition("/")[0]
         url = f"{url.removesuffix('/')}/.gds-store-bench-{os.urandom(8).hex()}"
@@ -45,7 +45,7 @@ def scratch_prefix(url: str, options: Mapping[str, str]) -> Iterator[str]:
         with suppress(StoreError):  # The first error is the one to show.
             folder.store.delete(folder.path, recursive=True)
         raise
-    with blaming(folder.label):
+    with errors_as(folder.label):
         folder.store.delete(folder.path, recursive=True)
 
 
@@ -73,6 +73,8 @@ class Bucket:
 
 
 class ScratchObject(Scratch):
+    """The scratch data as a remote object."""
+
     def __init__(self, bucket: Bucket, most_bytes: int, seconds: float) -> None:
         self._bucket = bucket
         super().__init__(Path("source"), most_bytes, seconds)

@@ -15,13 +15,13 @@ _LINK_BYTES = 64 << 20
 
 
 class HostBuffers:
-    """`data` holds the scratch file's bytes, and `landing` has room for as many."""
+    """Buffers on the host. `data` has the scratch file's bytes, and `destination` room for them."""
 
     device = "cpu"
 
     def __init__(self, data: Bytes) -> None:
         self.data: Array = data
-        self.landing: Array = host.huge_pages(len(data))
+        self.destination: Array = host.huge_pages(len(data))
 
     def wipe(self, array: Array) -> None:
         if array.flags.writeable:  # opendal's bytes are not.
@@ -38,7 +38,7 @@ class HostBuffers:
 
 
 class GpuBuffers:
-    """The same on the first GPU. Each call returns once the GPU has done its part."""
+    """Buffers on the first GPU. Each call returns once the GPU has done its part."""
 
     device = "cuda:0"
 
@@ -46,7 +46,7 @@ class GpuBuffers:
         self._cupy = cupy
         self.data: Array = cupy.empty(len(data), "uint8")
         self.data.set(data)
-        self.landing: Array = cupy.empty(len(data), "uint8")
+        self.destination: Array = cupy.empty(len(data), "uint8")
         # CuPy's pool keeps this block and splits it, so no sample pays for cudaMalloc.
         cupy.empty(len(data), "uint8")
         self._wait()
@@ -60,7 +60,7 @@ class GpuBuffers:
 
     def link_gb_per_second(self) -> Figure:
         """What a copy from pinned memory gets, with no storage behind it."""
-        out = self.landing[:_LINK_BYTES]
+        out = self.destination[:_LINK_BYTES]
         memory = self._cupy.cuda.PinnedMemory(len(out))
         (pinned := np.asarray(host.view_at(memory.ptr, len(out), memory))).fill(1)
 

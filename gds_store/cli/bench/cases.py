@@ -1,4 +1,4 @@
-"""What is measured."""
+"""The benchmark's cases: the kinds of work, their sizes, and their order."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ MOST_THREADS = 16
 
 
 class Work(StrEnum):
+    """A kind of transfer that is timed."""
+
     COLD = "cold read"
     CACHED = "cached read"
     RANGES = "cold scattered ranges"

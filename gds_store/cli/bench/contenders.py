@@ -23,11 +23,11 @@ _GDS: dict[str, Literal["auto", "never", "require"]] = {
 
 
 class PeerFailed(Exception):
-    """Another library raised. That costs it the case, and not the run."""
+    """The error for another library that raised. That costs it the case, and not the run."""
 
 
 class Contender:
-    """Of a `path`, only the name counts where the folder is remote.
+    """A way to read and write. Of a `path`, only the name counts where the folder is remote.
 
     Attributes:
         route: That of its last transfer, if it is a store.
@@ -95,7 +95,7 @@ class Route(Contender):
 
 
 class Kvikio(Contender):
-    """Its settings are the whole process's, and are left to the caller."""
+    """KvikIO alone. Its settings are the whole process's, and are left to the caller."""
 
     name = "kvikio"
 
@@ -140,7 +140,7 @@ class Kvikio(Contender):
 
 
 class Plain(Contender):
-    """What a program does without this library. It reads into a new array, and not into `out`."""
+    """NumPy and CuPy alone. It reads into a new array, and not into `out`."""
 
     name = "plain"
 

@@ -1,4 +1,4 @@
-"""What the machine is, and how much room it has."""
+"""The machine under test: its description, its free space and its load."""
 
 from __future__ import annotations
 
@@ -33,11 +33,7 @@ def describe(path: str, storage: str, cuda: Cuda | None) -> dict[str, str]:
 
 
 def storage_of(folder: Path) -> str:
-    fd = os.open(folder, getattr(os, "O_PATH", os.O_RDONLY))
-    try:
-        mount, _ = platform.locate(fd)
-    finally:
-        os.close(fd)
+    mount, _ = platform.locate_path(folder)
     return f"{mount.filesystem} on {mount.source}" if mount else "unknown"
 
 
@@ -46,8 +42,8 @@ def room(folder: Path | None, cuda: Cuda | None) -> tuple[int, str]:
 
     `folder` is None for a remote service, which has no known limit.
     """
-    # The disk holds the file and a written copy. The GPU holds the data, a landing and the plain
-    # way's array; the host those, CuPy's staging, and both files in the page cache.
+    # The disk holds the file and a written copy. The GPU holds the data, a destination and the
+    # plain way's array; the host those, CuPy's staging, and both files in the page cache.
     limits = {"disk space": shutil.disk_usage(folder).free // 3 if folder else sys.maxsize}
     if spare_bytes := system.spare_memory_bytes():
         limits["host memory"] = spare_bytes // 8
@@ -57,8 +53,8 @@ def room(folder: Path | None, cuda: Cuda | None) -> tuple[int, str]:
     return 1 << limits[scarcest].bit_length() >> 1, scarcest
 
 
-class Load:
-    """How much of this process's CPUs others have taken since it was made."""
+class CpuLoad:
+    """A meter of the share of this process's CPUs that others have taken since it was made."""
 
     def __init__(self) -> None:
         self._before = self._seconds()

@@ -1,4 +1,4 @@
-"""What the benchmark found, as plain values, and as JSON."""
+"""The benchmark's report, as plain values and as JSON."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class Omission(NamedTuple):
 
 
 class Report(NamedTuple):
-    """All that was found.
+    """The results of one run of the benchmark, and the machine that gave them.
 
     Attributes:
         contenders: A description of each, by its name.

@@ -1,4 +1,4 @@
-"""One round of a case: set the scene, time some transfers, then check every byte."""
+"""One round of a case: it prepares the page cache, times transfers, and checks every byte."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from gds_store.runtime.pool import ThreadPool
 
 
 class WrongBytes(StoreError):
-    """A contender moved other bytes than it was asked to."""
+    """The error for a contender that moved other bytes than it was asked to."""
 
     def __init__(self, contender: Contender, case: Case, offset: int) -> None:
         super().__init__(f"{contender.name} gave wrong bytes in a {case}, from offset {offset}")
 
 
 class Rounds:
-    """Runs rounds on one scratch file. `kernel` is needed for `Work.BESIDE_KERNEL` alone."""
+    """The runner of rounds on one scratch file. Only `Work.BESIDE_KERNEL` needs `kernel`."""
 
     def __init__(self, scratch: Scratch, kernel: BusyKernel | None = None) -> None:
         self.file_bytes = len(scratch.data)
@@ -53,9 +53,9 @@ class Rounds:
 
     def _read(self, contender: Contender, case: Case, offsets: list[int]) -> Sample:
         scratch, buffers, size = self._scratch, contender.buffers, case.size_bytes
-        landing = buffers.landing[: len(offsets) * size]
-        buffers.wipe(landing)
-        outs = [landing[start : start + size] for start in range(0, len(landing), size)]
+        destination = buffers.destination[: len(offsets) * size]
+        buffers.wipe(destination)
+        outs = [destination[start : start + size] for start in range(0, len(destination), size)]
         reads = [
             partial(contender.read, scratch.path, *pair) for pair in zip(offsets, outs, strict=True)
         ]
@@ -82,7 +82,7 @@ class Rounds:
         else:
             offsets = spread(case.batch, size, self.file_bytes)
             random.shuffle(offsets)
-            buffers.wipe(out := buffers.landing[: case.flight_bytes])
+            buffers.wipe(out := buffers.destination[: case.flight_bytes])
             scratch.evict(offsets, size)
             call = partial(contender.read_ranges, scratch.path, offsets, out)
         sample, results = timed([call])

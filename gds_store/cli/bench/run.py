@@ -1,4 +1,4 @@
-"""Find out what can be measured here, and measure it."""
+"""A run of the benchmark, which finds the contenders that work here and measures them."""
 
 from __future__ import annotations
 
@@ -59,14 +59,14 @@ def measure(
         announce("writing a scratch file")
         room = machine.room(folder, cuda)
         scratch = _make_scratch(partial(ScratchFile, folder), room, max_bytes, seconds, not_run)
-        contenders = _gather(scratch, cuda, not_run)
+        contenders = _contenders(scratch, cuda, not_run)
         dma = link = None
         if has_cufile := any(contender.name == "cufile" for contender in contenders):
             announce("asking cuFile whether it uses DMA")
             dma = prove_dma(scratch.path)
         if isinstance(buffers := contenders[0].buffers, GpuBuffers):
             link = buffers.link_gb_per_second()
-            contenders[-1:-1] = _kvikio(buffers, has_cufile, cleanup, not_run)
+            contenders[-1:-1] = _kvikio(buffers, has_cufile, cleanup, not_run)  # before "host"
         works = LOCAL_WORKS - (set() if _can_be_cold(scratch, not_run) else COLD_WORKS)
         works -= set() if kernel else {Work.BESIDE_KERNEL}
 
@@ -119,7 +119,7 @@ def _race(
     announce: Callable[[str], None],
 ) -> Report:
     cases = plan_cases(works, min(max_bytes, rounds.file_bytes), rounds.file_bytes)
-    load = machine.Load()
+    load = machine.CpuLoad()
     results, omissions = Schedule(rounds, deadline, announce).run(cases, contenders)
     announce("cleaning up")
     report = report._replace(
@@ -172,7 +172,7 @@ def _make_scratch(
     return scratch
 
 
-def _gather(scratch: Scratch, cuda: Cuda | None, not_run: list[Omission]) -> list[Contender]:
+def _contenders(scratch: Scratch, cuda: Cuda | None, not_run: list[Omission]) -> list[Contender]:
     folder, on_host = scratch.path.parent, HostBuffers(scratch.data)
     if not cuda:
         return [Plain(on_host), Route("host", folder, on_host)]
@@ -180,7 +180,7 @@ def _gather(scratch: Scratch, cuda: Cuda | None, not_run: list[Omission]) -> lis
     contenders: list[Contender] = [Plain(on_gpu), Route("bounce", folder, on_gpu)]
     try:
         cufile = Route("cufile", folder, on_gpu)
-        cufile.read(scratch.path, 0, on_gpu.landing[:SMALLEST_BYTES])
+        cufile.read(scratch.path, 0, on_gpu.destination[:SMALLEST_BYTES])
         contenders.append(cufile)
     except GdsUnavailable as refusal:
         not_run.append(Omission("cufile", f"{refusal.cause}; gds-store doctor gives the fix"))

@@ -1,4 +1,4 @@
-"""Shares the time out: five turns of each case that fits, then more for those of the verdict."""
+"""The benchmark's schedule: five turns of each case that fits, then more for the verdict's."""
 
 from __future__ import annotations
 
@@ -34,9 +34,9 @@ class _Series:
         self._rounds = rounds
         self._calls = case.threads
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """A round that warms up, and shows how many calls make one."""
-        self.play()
+        self.run_round()
         work, size_bytes, threads, batch = self.case
         if self.samples and batch == 1:
             # A round beside the kernel lasts as long as the kernel, however few reads it has.
@@ -47,12 +47,13 @@ class _Series:
             self.round_seconds += pace * (self._calls - threads)
         self.samples.clear()
 
-    def play(self) -> None:
+    def run_round(self) -> None:
         started = monotonic()
         try:
             if not self.failure:
                 sample = self._rounds.run(self.contender, self.case, self._calls)
-                self.samples += [sample] if sample.latencies else []
+                if sample.latencies:
+                    self.samples.append(sample)
                 self.route = self.contender.route
         except GdsUnavailable as refusal:
             self.failure = refusal.cause
@@ -63,7 +64,7 @@ class _Series:
 
 
 class Schedule:
-    """Measures until `deadline`, by `time.monotonic`. Only the smallest cases may overrun it."""
+    """The turns that fit before `deadline`, by `time.monotonic`. The smallest cases always run."""
 
     def __init__(self, rounds: Rounds, deadline: float, announce: Callable[[str], None]) -> None:
         self._rounds = rounds
@@ -81,11 +82,11 @@ class Schedule:
             for case in decisive or self._begun:
                 if self._fits(_seconds(self._begun[case]) * 1.5):
                     self._announce(f"{case}, more samples")
-                    self._play(self._begun[case], range(turn, turn + 1))
+                    self._take_turns(self._begun[case], range(turn, turn + 1))
 
         results = []
-        for case, everyone in self._begun.items():
-            for series in everyone:
+        for case, all_series in self._begun.items():
+            for series in all_series:
                 name = series.contender.name
                 if len(series.samples) >= LEAST_TURNS and not series.failure:
                     results.append(summarise(name, case, series.samples, series.route))
@@ -99,23 +100,25 @@ class Schedule:
         if optional and not self._fits(self._forecast(case) * (1 + LEAST_TURNS)):
             return False
         self._announce(str(case))
-        everyone = [_Series(self._rounds, contender, case) for contender in contenders]
-        for series in everyone:
+        all_series = [_Series(self._rounds, contender, case) for contender in contenders]
+        for series in all_series:
             if optional and not self._fits(series.round_seconds):
                 return False
-            series.rehearse()
-        if optional and not self._fits(_seconds(everyone) * LEAST_TURNS):
+            series.warm_up()
+        if optional and not self._fits(_seconds(all_series) * LEAST_TURNS):
             return False
-        self._play(everyone, range(LEAST_TURNS))
-        self._begun[case] = everyone
+        self._take_turns(all_series, range(LEAST_TURNS))
+        self._begun[case] = all_series
         return True
 
-    def _play(self, everyone: list[_Series], turns: range) -> None:
-        def play(series: _Series) -> None:
-            series.play()
+    def _take_turns(self, all_series: list[_Series], turns: range) -> None:
+        def run_round(series: _Series) -> None:
+            series.run_round()
             self._announce("")
 
-        take_turns({series.contender.name: partial(play, series) for series in everyone}, turns)
+        take_turns(
+            {series.contender.name: partial(run_round, series) for series in all_series}, turns
+        )
 
     def _fits(self, seconds: float) -> bool:
         return monotonic() + seconds < self._deadline
@@ -123,12 +126,14 @@ class Schedule:
     def _forecast(self, case: Case) -> float:
         """The seconds of a turn, at the best pace so far of the same work, or else of any."""
         paces = {
-            other: sum(series.call_seconds for series in everyone) / other.size_bytes / other.batch
-            for other, everyone in self._begun.items()
+            other: sum(series.call_seconds for series in all_series)
+            / other.size_bytes
+            / other.batch
+            for other, all_series in self._begun.items()
         }
         alike = [pace for other, pace in paces.items() if other.work is case.work]
         return min(alike or paces.values(), default=0) * case.flight_bytes
 
 
-def _seconds(everyone: list[_Series]) -> float:
-    return sum(series.round_seconds for series in everyone)
+def _seconds(all_series: list[_Series]) -> float:
+    return sum(series.round_seconds for series in all_series)

@@ -27,7 +27,7 @@ _EVICTION_TRIES = 20
 
 
 class StaysCached(Exception):
-    """The kernel does not confirm that the file has left the page cache."""
+    """The error for a file that the kernel does not drop from the page cache."""
 
 
 @contextmanager
@@ -67,7 +67,7 @@ class Scratch(ABC):
 
     @abstractmethod
     def prepare(self, work: Work, offsets: list[int], nbytes: int) -> None:
-        """Set the scene for reads of these ranges."""
+        """Put these ranges into the page cache or out of it, as the work needs."""
 
     @abstractmethod
     def was_written(self, path: Path, offset: int, nbytes: int) -> bool:

@@ -64,7 +64,8 @@ def print_table(
 
     lines, work = [Text(), line(title, heads, "bold")], None
     for case, cells in rows.items():
-        lines += [Text(case.work, "cyan")] if case.work is not work else []
+        if case.work is not work:
+            lines.append(Text(case.work, "cyan"))
         lines.append(line(f" {case.shape}", cells))
         work = case.work
     if rows:
@@ -73,7 +74,8 @@ def print_table(
 
 def number(value: float) -> str:
     """About three digits, and never an exponent."""
-    return f"{value:.{sum(value < limit for limit in (99.95, 9.995, 0.9995, 0.01))}f}"
+    decimals = sum(value < limit for limit in (99.95, 9.995, 0.9995, 0.01))
+    return f"{value:.{decimals}f}"
 
 
 def duration(seconds: float) -> str:

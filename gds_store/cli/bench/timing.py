@@ -91,11 +91,11 @@ def timed(
     return Sample([end - start for start, end in spans], seconds, cpu_seconds), results
 
 
-def take_turns(players: Mapping[str, Callable[[], T]], turns: range) -> dict[str, list[T]]:
-    """Everyone plays once in each turn, so that drift hits all. Each turn has another opener."""
-    names = list(players)
-    played: dict[str, list[T]] = {name: [] for name in names}
+def take_turns(contenders: Mapping[str, Callable[[], T]], turns: range) -> dict[str, list[T]]:
+    """Run each contender once in each turn, so that drift hits all. The order rotates."""
+    names = list(contenders)
+    results: dict[str, list[T]] = {name: [] for name in names}
     for turn in turns if names else ():
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            played[name].append(players[name]())
-    return played
+            results[name].append(contenders[name]())
+    return results

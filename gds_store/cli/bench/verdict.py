@@ -1,4 +1,4 @@
-"""Whether GDS is worth it, in a few sentences. It is a pure function of the figures."""
+"""The verdict on whether GDS is worth it. It is a pure function of the figures."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from gds_store.cli.sizes import MIB, format_size
 # A lead counts from here, if the two ranges do not meet.
 _LEAD = 1.1
 # A ratio that may be this much more or less than it seems decides nothing.
-_MOST_DOUBT = 1.5
+_MAX_UNCERTAINTY = 1.5
 _MOST_LOAD = 0.25
 # Shorter reads show the storage's latency, and not its limit.
 _LARGE_BYTES = 16 * MIB
@@ -36,14 +36,14 @@ def verdict(report: Report) -> str:
         return "No verdict: GDS is for reads that miss the page cache, and none could be timed."
     with_gds = [row for row in cold if {"cufile", "bounce"} <= row.keys()]
     if with_gds and not (report.dma and report.dma.verdict is False):
-        doubt = ["DMA could not be proved, so cuFile may have used host memory."]
-        proved = bool(report.dma and report.dma.verdict)
+        proved = report.dma and report.dma.verdict
+        doubt = [] if proved else ["DMA could not be proved, so cuFile may have used host memory."]
         if with_gds[-1]["cufile"].case.size_bytes < _LARGE_BYTES:
             return (
                 f"No verdict: GDS is for reads of {format_size(_LARGE_BYTES)} and more, and the "
                 f"largest cold one was {_size(with_gds[-1])}. Raise --max-size or --seconds."
             )
-        return " ".join([*doubt * (not proved), *_gain(with_gds), _auto(rows)])
+        return " ".join([*doubt, *_gain(with_gds), _auto(rows)])
     return " ".join([*_bound(report, cold[-1]), *([_auto(rows)] if with_gds else [])])
 
 
@@ -59,8 +59,10 @@ def _leads(ratio: Figure) -> bool:
     return ratio.median >= _LEAD and ratio.low > 1
 
 
-def _is_vague(ratio: Figure) -> bool:
-    return ratio.low < ratio.median / _MOST_DOUBT or ratio.high > ratio.median * _MOST_DOUBT
+def _is_inconclusive(ratio: Figure) -> bool:
+    return (
+        ratio.low < ratio.median / _MAX_UNCERTAINTY or ratio.high > ratio.median * _MAX_UNCERTAINTY
+    )
 
 
 def _size(row: _Row) -> str:
@@ -78,7 +80,7 @@ def _gain(rows: list[_Row]) -> Iterator[str]:
     last, ratio = rows[-1], _ratio(rows[-1], "cufile", "bounce")
     if streak := list(takewhile(wins, reversed(rows))):
         yield f"GDS wins on cold reads from {_size(streak[-1])} on."
-    elif _is_vague(ratio) and ratio.high > _LEAD:
+    elif _is_inconclusive(ratio) and ratio.high > _LEAD:
         yield (
             f"No verdict: the samples spread too widely. At {_size(last)} GDS has anything from "
             f"{ratio.low:.2f} to {ratio.high:.2f} times the bandwidth of the bounce route. "
@@ -149,7 +151,7 @@ def _bound(report: Report, row: _Row) -> Iterator[str]:
         f"{gives} and the link to the GPU {number(link.median)}; the bounce route reaches "
         f"{number(bounce.gb_per_second.median)} at {_size(row)}."
     )
-    if _is_vague(gain):
+    if _is_inconclusive(gain):
         yield (
             "No verdict: the samples spread too widely, and allow GDS anything up to "
             f"{gain.high:.1f} times that. Raise --seconds, or wait until the storage is idle."
@@ -165,8 +167,9 @@ def _bound(report: Report, row: _Row) -> Iterator[str]:
 
 def _remote(rows: list[_Row]) -> str:
     said = "GDS cannot help here, as cuFile reads local files only."
-    for row in rows[-1:]:
-        if (route := "bounce" if "bounce" in row else "host") in row:
-            ratio = _times(_ratio(row, route, "plain"))
-            said += f" At {_size(row)} the {route} route has {ratio} the plain way's bandwidth."
+    row = rows[-1] if rows else {}
+    route = "bounce" if "bounce" in row else "host"
+    if route in row:
+        ratio = _times(_ratio(row, route, "plain"))
+        said += f" At {_size(row)} the {route} route has {ratio} the plain way's bandwidth."
     return said

@@ -14,7 +14,7 @@ from gds_store.cli.doctor.report import Report, examine, examine_remote
 from gds_store.cli.doctor.trial import Proof, prove_dma
 from gds_store.cli.locations import is_remote, local_path
 from gds_store.cli.options import Options, merged
-from gds_store.cli.terminal import topic_grid
+from gds_store.cli.terminal import printable, topic_grid
 
 __all__ = ["Proof", "doctor", "prove_dma"]
 
@@ -46,10 +46,8 @@ def show(report: Report, console: Console) -> None:
 
     def plain(text: str, style: str = "") -> Text:
         # Text is never read as markup. A name may hold bytes that the terminal cannot show.
-        shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-        return Text(
-            shown.encode(console.encoding, "backslashreplace").decode(console.encoding), style
-        )
+        shown = printable(text).encode(console.encoding, "backslashreplace")
+        return Text(shown.decode(console.encoding), style)
 
     table = topic_grid()
     for topic, finding in {"path": report.path, **report.findings}.items():

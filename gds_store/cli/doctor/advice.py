@@ -1,4 +1,4 @@
-"""Settings that slow GDS or break it on some machines, and so are no sure obstacle."""
+"""Advice on settings that slow GDS or break it on some machines, and are no sure obstacle."""
 
 from __future__ import annotations
 

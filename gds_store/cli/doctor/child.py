@@ -1,4 +1,4 @@
-"""Run steps that may hang or crash in a process of their own, and keep what they found."""
+"""A child process for steps that may hang or crash, with a journal of what they found."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ _EXITING = "exiting"
 
 
 class Failure(NamedTuple):
-    """Why a step has no result. `fix` is empty where none is known."""
+    """The reason why a step has no result. `fix` is empty where none is known."""
 
     cause: str
     fix: str = ""
 
 
 class Outcome(NamedTuple):
-    """What became of the steps, by name. A step that never began is in neither mapping.
+    """The steps' results and failures, by name. A step that never began is in neither.
 
     Attributes:
         death: How the process ended, unless it exited cleanly. The step that it was in, if any,
@@ -43,7 +43,7 @@ class Outcome(NamedTuple):
 
 
 class Journal:
-    """The child's side: each line is on disk before the next step can end the process."""
+    """The child's log of its steps. Each line is on disk before the next step can crash."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -100,7 +100,7 @@ def run_in_child(
         # A process that is stuck inside a driver outlives SIGKILL.
         with suppress(subprocess.TimeoutExpired):
             child.wait(_KILL_SECONDS)
-    return _outcome(journal.read_text(), _ending(status, step_seconds), _last_line(output))
+    return _outcome(journal.read_text(), _describe_exit(status, step_seconds), _last_line(output))
 
 
 def _serve(steps: Callable[..., None]) -> None:
@@ -121,7 +121,7 @@ def _wait_while_it_progresses(
     return child.returncode
 
 
-def _ending(status: int | None, step_seconds: float) -> str:
+def _describe_exit(status: int | None, step_seconds: float) -> str:
     if status is None:
         return f"hung for {step_seconds:g} s"
     if status < 0:
@@ -133,7 +133,7 @@ def _last_line(output: Path) -> str:
     return output.read_text(errors="replace").strip().rpartition("\n")[2][:200]
 
 
-def _outcome(journal: str, ending: str, last_words: str) -> Outcome:
+def _outcome(journal: str, ending: str, last_line: str) -> Outcome:
     results, failures, step = {}, {}, "starting"
     # Whatever follows the last newline was cut short.
     for record in map(json.loads, journal.split("\n")[:-1]):
@@ -142,9 +142,9 @@ def _outcome(journal: str, ending: str, last_words: str) -> Outcome:
             results[step] = record["result"]
         elif "failure" in record:
             failures[step] = Failure(*record["failure"])
-    if step == _EXITING and ending == _ending(0, 0):
+    if step == _EXITING and ending == _describe_exit(0, 0):
         return Outcome(results, failures)
-    said = f", after printing: {last_words}" if last_words else ""
+    said = f", after printing: {last_line}" if last_line else ""
     death = Failure(f"the test process {ending} while {step}{said}")
     if step != _EXITING and step not in results:
         failures.setdefault(step, death)

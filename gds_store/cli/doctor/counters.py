@@ -23,7 +23,7 @@ _ROOM_FOR_ANY_RELEASE_BYTES = 1 << 20
 
 
 class Reads(NamedTuple):
-    """How many reads went each way, over all GPUs."""
+    """The number of cuFile's reads that went each way, over all GPUs."""
 
     p2pdma: int
     nvidia_fs: int

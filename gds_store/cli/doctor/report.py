@@ -1,4 +1,4 @@
-"""Join what the system's files say with what the trial found."""
+"""The doctor's report, which joins what the system's files say with what the trial found."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from gds_store.cli.doctor.advice import advice
 from gds_store.cli.doctor.child import Outcome
 from gds_store.cli.doctor.timeout import with_timeout
 from gds_store.cli.doctor.trial import Proof, Trial, judge_dma, run_trial
-from gds_store.cli.locations import blaming, label_of, locate
+from gds_store.cli.locations import errors_as, label_of, locate
 from gds_store.errors import Operation, Unsupported
 from gds_store.machine import platform
 from gds_store.machine.facts import Machine, read_machine
@@ -34,7 +34,10 @@ _REMOTE = Obstacle(
 
 
 class Survey(NamedTuple):
-    """What can be known without loading CUDA. `packages` lists each library's installed copies."""
+    """The facts that can be had without loading CUDA.
+
+    `packages` lists each library's installed copies.
+    """
 
     path: str
     machine: Machine
@@ -45,7 +48,7 @@ class Survey(NamedTuple):
 
 
 class Report(NamedTuple):
-    """All that doctor has to say. Where `route` is None, `reason` says why it is unknown."""
+    """The doctor's findings. Where `route` is None, `reason` says why it is unknown."""
 
     path: str
     findings: dict[str, str]
@@ -88,7 +91,7 @@ def examine_remote(url: str, options: dict[str, str]) -> Report:
 
 def _exists(url: str, options: dict[str, str]) -> bool:
     location = locate(url, options)
-    with blaming(location.label):
+    with errors_as(location.label):
         return location.store.exists(location.path)
 
 
@@ -96,11 +99,7 @@ def take_survey(path: Path) -> Survey:
     with Operation("examine", path):
         if stat.S_IFMT(path.stat().st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
             raise Unsupported("it is neither a file nor a directory")
-        fd = os.open(path, getattr(os, "O_PATH", os.O_RDONLY))
-    try:
-        mount, device = platform.locate(fd)
-    finally:
-        os.close(fd)
+        mount, device = platform.locate_path(path)
     machine = read_machine(platform.ROOT)
     tips = list(advice(platform.ROOT, mount, in_container=bool(machine.container)))
     return Survey(os.path.realpath(path), machine, mount, device, _installed_packages(), tips)
@@ -206,7 +205,7 @@ def _findings(survey: Survey, outcome: Outcome) -> dict[str, str]:
         "kernel": machine.kernel or "unknown",
         "container": machine.container or "none found",
         "WSL": "yes" if machine.is_wsl else "no",
-        "GPU": _tally(driver.get("gpus") or machine.gpus) or "none found",
+        "GPU": _counted(driver.get("gpus") or machine.gpus) or "none found",
         "driver": _module(machine.driver or ("" if driver.get("gpus") else machine.driver)) + cuda,
         **{name: ", ".join(copies) or "not installed" for name, copies in survey.packages.items()},
         "cuFile": _cufile(outcome),
@@ -218,7 +217,7 @@ def _findings(survey: Survey, outcome: Outcome) -> dict[str, str]:
     }
 
 
-def _tally(names: Sequence[str]) -> str:
+def _counted(names: Sequence[str]) -> str:
     return ", ".join(f"{count} x {name}" for name, count in Counter(names).items())
 
 

@@ -1,4 +1,4 @@
-"""Try CUDA, a route and cuFile for real, out of the calling process's way."""
+"""The doctor's trial: a real use of CUDA, a route and cuFile, in a child process."""
 
 from __future__ import annotations
 
@@ -36,14 +36,14 @@ STOP_COUNTING = "stopping cuFile's counters"
 
 
 class Trial(NamedTuple):
-    """What the steps found, and the first error in cuFile's log, which may be empty."""
+    """The outcome of the steps, and the first error in cuFile's log, which may be empty."""
 
     outcome: Outcome
     logged_error: str = ""
 
 
 class Proof(NamedTuple):
-    """Whether cuFile's reads went by DMA; None if that could not be told. `sentence` says why."""
+    """The verdict on whether cuFile's reads went by DMA, or None. `sentence` says why."""
 
     verdict: bool | None
     sentence: str

@@ -167,15 +167,15 @@ def inherit(fd: int, path: str, old: os.stat_result) -> None:
             if name != "security.capability":  # A write takes privileges away, as it does set-uid.
                 with suppress(OSError):
                     os.setxattr(fd, name, os.getxattr(path, name))
-    _change_mode(fd, old.st_mode)
+    change_mode(fd, old.st_mode)
 
 
 def restrict(fd: int, like: os.stat_result) -> None:
     """Allow the group and others no more than another file does."""
-    _change_mode(fd, os.fstat(fd).st_mode & (like.st_mode | 0o700))
+    change_mode(fd, os.fstat(fd).st_mode & (like.st_mode | 0o700))
 
 
-def _change_mode(fd: int, mode: int) -> None:
+def change_mode(fd: int, mode: int) -> None:
     try:
         os.fchmod(fd, mode & 0o777)
     except OSError as error:
