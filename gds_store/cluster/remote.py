@@ -23,12 +23,12 @@ from gds_store.cluster import serialization
 from gds_store.cluster.membership import Membership, Node, NodeLost
 from gds_store.errors import DeviceError
 from gds_store.flow.kernel import Kernel, name_of
-from gds_store.flow.offload.batch import Batch, each, members, plain
+from gds_store.flow.offload.batch import Batch, each, members, plain, plain_layout
 from gds_store.flow.offload.mappings import keys_of
 from gds_store.flow.offload.processor import Outcome, Processor, ProcessorLost, Timings
 from gds_store.memory import allocators, host
 from gds_store.memory.allocators import NUMPY, Allocator, Array, brought
-from gds_store.memory.arrays import device_of, framework_of, layout_of
+from gds_store.memory.arrays import device_of, framework_of
 from gds_store.runtime.futures import submit
 from gds_store.runtime.pool import ThreadPool
 
@@ -181,10 +181,8 @@ class Requests:
         self._membership.check()
         if not (arrays := members(batch)):
             raise ValueError("a batch that is a tuple needs at least one array")
-        if any(isinstance(array, np.ma.MaskedArray) for array in arrays):
-            raise TypeError("a masked array would lose its mask; give its data and mask as a tuple")
-        if any(layout_of(array).dtype.hasobject for array in arrays):
-            raise TypeError("the array holds Python objects, which are not plain bytes")
+        for array in arrays:
+            plain_layout(array)
         home = allocators.allocator(device_of(arrays[0]), framework_of(arrays[0]))
         given = serialization.arrays_of(Batch.of(*map(plain, arrays)))
         program = RemoteKernel(self._membership, kernel)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
+from gds_store.errors import FlowError
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout
 from gds_store.memory.caller import Caller
@@ -65,29 +66,28 @@ class StageReport:
     held_up: float = 0.0
 
 
-class Run(Protocol):
+@dataclass
+class Run:
     """One iteration of a flow, as one of its operators sees it.
 
     Attributes:
         device: The source's, as "cpu" or "cuda:N"; None for `from_iter`.
         framework: The source's.
         stays_on_thread: The source should be drawn on the thread that runs the flow.
-        queue_bytes: The most that a queue between two threads may hold, beyond one item.
         caller: The GPU and streams of the thread that runs the flow, for other threads to adopt.
             A thread that draws the items has them from its first draw until it closes the items.
+        source_of: Names an item of the source, for an error.
+        report: Gives the operator's report once it has ended. The operator may replace it.
+        queue_bytes: The most that a queue between two threads may hold, beyond one item.
     """
 
     device: str | None
     framework: str | None
     stays_on_thread: bool
-    queue_bytes: int
     caller: Caller
-
-    def source_of(self, number: int) -> str:
-        """Names an item of the source, for an error."""
-
-    def reports(self, report: Callable[[], StageReport]) -> None:
-        """Say how to get this operator's report, once it has ended."""
+    source_of: Callable[[int], str]
+    report: Callable[[], StageReport] | None = None
+    queue_bytes: ClassVar[int] = QUEUE_BYTES
 
 
 class Operator(ABC):
@@ -109,3 +109,17 @@ class Operator(ABC):
 
         It may draw `items` on a thread of its own, and then closes them on that thread.
         """
+
+
+def item_error(name: str, source: str, error: Exception) -> FlowError:
+    """The error for a user's function that raised, to be raised from its own."""
+    detail = f": {error}" if str(error) else ""
+    return FlowError(f"{name} failed on {source} with {type(error).__name__}{detail}")
+
+
+def name_of(verb: str, function: object) -> str:
+    """Such as "map(decode)". Raises `TypeError` for what cannot be called."""
+    if not callable(function):
+        raise TypeError(f"{verb} takes a function, not {type(function).__name__}")
+    inner = getattr(function, "func", function)  # of a partial
+    return f"{verb}({getattr(inner, '__name__', type(inner).__name__)})"

@@ -10,12 +10,11 @@ from itertools import pairwise, takewhile
 from time import perf_counter
 from typing import Any, TypeVar
 
-from gds_store.flow.contract import Item, Operator, StageReport
+from gds_store.flow.contract import Item, Operator, Run, StageReport
 from gds_store.flow.operators import Shard, Skip
-from gds_store.flow.report import Report, delays
+from gds_store.flow.report import Meter, Report, delays
 from gds_store.flow.sinks import Labels
 from gds_store.flow.sources.feed import Feed, Source
-from gds_store.flow.stage import Meter, Stage
 from gds_store.memory.caller import Caller
 from gds_store.runtime.workers import and_finally
 
@@ -43,7 +42,7 @@ class Executor:
         self._progress = progress
         self._on_report = on_report
         self._closers: list[Callable[[], object]] = []  # Each may be called twice.
-        self._stages: list[Stage] = []
+        self._runs: list[Run] = []
         self._meters: list[Meter] = []
 
     def drain(self, sink: Callable[[Iterator[Item], Labels], T]) -> T:
@@ -77,8 +76,9 @@ class Executor:
         bar_after = len(list(takewhile(lambda operator: operator.keeps_count, operators)))
         for position, operator in enumerate((None, *operators)):
             if operator:
-                self._stages.append(stage := Stage(operator.name, feed, caller))
-                items = _joined(partial(operator.run, run=stage), items, caller)
+                run = Run(feed.device, feed.framework, feed.stays_on_thread, caller, feed.label)
+                self._runs.append(run)
+                items = _joined(partial(operator.run, run=run), items, caller)
             if self._progress and position == bar_after:
                 bar = Bar(self._source.name, feed.total(self._share))
                 self._closers.append(bar.close)
@@ -103,8 +103,10 @@ class Executor:
         held_up = delays([*(meter.seconds for meter in meters), seconds], overlapped)
 
         stages = [self._feed.report(self._source.name, meters[0].items, meters[0].seconds)]
-        for stage, before, after in zip(self._stages, meters, meters[1:], strict=False):
-            report = replace(stage.report(), items=after.items)
+        steps = zip(self._operators, self._runs, pairwise(meters), strict=True)
+        for operator, run, (before, after) in steps:
+            report = run.report() if run.report else StageReport(operator.name, 0)
+            report = replace(report, items=after.items)
             if not (report.computing_seconds or report.shares):
                 report = replace(report, computing_seconds=max(after.seconds - before.seconds, 0))
             stages.append(replace(report, waiting_seconds=report.waiting_seconds or before.seconds))

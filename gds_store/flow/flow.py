@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from gds_store.checks import integer, natural, positive
 from gds_store.extras import need
 from gds_store.flow import operators, sinks
-from gds_store.flow.contract import Operator
+from gds_store.flow.contract import Operator, name_of
 from gds_store.flow.executor import Executor, OnReport
 from gds_store.flow.kernel import Function, Kernel
 from gds_store.flow.offload.batch_sizers import Batching
@@ -20,7 +20,6 @@ from gds_store.flow.sources import chunks, files, iterables, live, tars
 from gds_store.flow.sources import rows as row_source
 from gds_store.flow.sources.feed import Source
 from gds_store.flow.sources.stored import checked_seed
-from gds_store.flow.stage import name_of
 from gds_store.formats.tables.read import checked_columns
 from gds_store.store import globs
 from gds_store.store.locations import Location, locate

@@ -91,6 +91,13 @@ def name_of(kernel: Kernel) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
+def function_for(kernel: Kernel, device: str, *, is_gpu: bool) -> Function:
+    if (function := kernel.gpu if is_gpu else kernel.cpu) is None:
+        kind = "GPU" if is_gpu else "CPU"
+        raise ValueError(f"the kernel {name_of(kernel)} has no {kind} function for {device!r}")
+    return function
+
+
 def _unpickle(functions: bytes) -> Kernel:
     return Kernel(*pickle.loads(functions))
 

@@ -7,8 +7,15 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import cycle, islice
 from typing import Any
 
-from gds_store.flow.contract import JOIN_TIMEOUT_SECONDS, Item, Operator, Run, StageReport
-from gds_store.flow.stage import item_error, name_of
+from gds_store.flow.contract import (
+    JOIN_TIMEOUT_SECONDS,
+    Item,
+    Operator,
+    Run,
+    StageReport,
+    item_error,
+    name_of,
+)
 from gds_store.formats.tables.table import derived
 from gds_store.runtime.ahead import Ahead
 from gds_store.runtime.workers import check_cancelled
@@ -118,7 +125,7 @@ class Map(Operator):
             call, weigh, run.caller, threads=workers, least=workers + 1, limit_bytes=run.queue_bytes
         )
         note = f"on {workers} threads"
-        run.reports(lambda: StageReport(name, 0, computing_seconds=ahead.seconds, note=note))
+        run.report = lambda: StageReport(name, 0, computing_seconds=ahead.seconds, note=note)
         if run.stays_on_thread or not isinstance(items, Generator):
             yield from ahead.results(items)
         else:
@@ -176,7 +183,7 @@ class Batch(Operator):
 
     def run(self, items: Iterator[Item], run: Run) -> Generator[Item, None, None]:
         name, sizes = self.name, dict[int, int]()
-        run.reports(lambda: StageReport(name, 0, batch_sizes=sizes))
+        run.report = lambda: StageReport(name, 0, batch_sizes=sizes)
 
         def packed(group: list[Item]) -> Item:
             sizes[len(group)] = sizes.get(len(group), 0) + 1

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
+from time import perf_counter
 
-from gds_store.flow.contract import StageReport
+from gds_store.flow.contract import Item, StageReport
 
 _ACTIVITIES = ("reading", "copying", "computing")
 # An input that is being waited for this much of the time has nothing to spare.
@@ -47,6 +49,30 @@ class Report:
                 *(f"{stage.name}: {line}" for stage in self.stages for line in _details(stage)),
             ]
         )
+
+
+class Meter:
+    """A count of the items that pass, and of how long their consumer waited for them."""
+
+    def __init__(self, seconds: float) -> None:
+        self.items = 0
+        self.seconds = seconds
+        self.thread: int | None = None
+
+    def __call__(self, items: Iterator[Item]) -> Generator[Item, None, None]:
+        self.thread = threading.get_ident()
+        count, seconds = 0, self.seconds
+        asked: float | None = perf_counter()
+        try:
+            for item in items:
+                seconds += perf_counter() - asked  # type: ignore[operator]
+                count += 1
+                asked = None
+                yield item
+                asked = perf_counter()
+        finally:
+            self.items = count
+            self.seconds = seconds + (0 if asked is None else perf_counter() - asked)
 
 
 def delays(waits: Sequence[float], overlapped: Sequence[bool]) -> list[float]:

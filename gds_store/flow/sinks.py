@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 
 from gds_store.errors import StoreError
 from gds_store.flow import magic_bytes
-from gds_store.flow.contract import Item
-from gds_store.flow.stage import item_error, name_of
+from gds_store.flow.contract import Item, item_error, name_of
 from gds_store.memory.arrays import contiguous
 from gds_store.memory.borrow import borrow
 from gds_store.memory.copies import copy

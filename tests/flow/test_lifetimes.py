@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import gds_store as gs
+from gds_store.flow.contract import Run
 from gds_store.flow.sources import stored
-from gds_store.flow.stage import Stage
 from tests.support import MIB, noise, open_descriptors, python, watched
 
 
@@ -147,7 +147,7 @@ def test_a_source_reads_ahead_within_its_bound(tmp_path, monkeypatch, chunk_mib,
 
 @pytest.mark.parametrize(("result_bytes", "most_ahead"), [(8, 8), (MIB, 3)])
 def test_workers_stop_when_their_results_fill_the_queue(monkeypatch, result_bytes, most_ahead):
-    monkeypatch.setattr(Stage, "queue_bytes", 2 * MIB)
+    monkeypatch.setattr(Run, "queue_bytes", 2 * MIB)
     drawn = itertools.count()
     flow = gs.Flow.from_iter(drawn).map(lambda _: {"x": [np.empty(result_bytes, "u1")]}, workers=2)
     assert len(list(itertools.islice(flow, 20))) == 20

@@ -101,13 +101,11 @@ class Batch:
         """From NumPy or CuPy arrays of one length, whose rows are the items."""
         columns = []
         for array in map(contiguous, arrays):
-            dtype, shape = layout_of(array)
+            dtype, shape = plain_layout(array)
             if not shape or shape[0] != len(arrays[0]):
                 raise ValueError("the arrays of a batch need a first axis, of one length")
             borrow(array, writable=False).wait()
-            columns.append(
-                Column(array, Layout(dtype.newbyteorder("="), shape[1:]), device_of(array))
-            )
+            columns.append(Column(array, Layout(dtype, shape[1:]), device_of(array)))
         return cls(columns, home)
 
     def __len__(self) -> int:
@@ -147,6 +145,16 @@ def empty(layout: Layout) -> Array:
 def shaped(block: host.Bytes, layout: Layout) -> Array:
     """The start of a block, as an array."""
     return np.ndarray(layout.shape, layout.dtype, block)
+
+
+def plain_layout(array: Any) -> Layout:
+    """Its layout in this machine's byte order. Raises `TypeError` unless it is plain bytes."""
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask; give its data and mask as a tuple")
+    dtype, shape = layout_of(array)
+    if dtype.hasobject:
+        raise TypeError("the array holds Python objects, which are not plain bytes")
+    return Layout(dtype.newbyteorder("="), shape)
 
 
 def plain(array: Any) -> Array:

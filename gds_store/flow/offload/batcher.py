@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
-from gds_store.flow.contract import Item, Run
+from gds_store.flow.contract import Item, Run, item_error
 from gds_store.flow.offload.batch import Batch
 from gds_store.flow.offload.batch_sizers import BatchSizer
 from gds_store.flow.offload.item_spec import ItemSpec, key_of
 from gds_store.flow.offload.jobs import PendingBatch
-from gds_store.flow.stage import item_error
 from gds_store.runtime.workers import Cancelled
 
 

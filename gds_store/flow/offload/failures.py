@@ -6,10 +6,9 @@ import traceback
 from typing import NoReturn, TypeVar
 
 from gds_store.errors import DeviceError, FlowError, StoreError
-from gds_store.flow.contract import Run
+from gds_store.flow.contract import Run, item_error
 from gds_store.flow.offload.jobs import Job
 from gds_store.flow.offload.processor import Processor, ProcessorLost
-from gds_store.flow.stage import item_error
 from gds_store.runtime import workers
 
 E = TypeVar("E", bound=BaseException)

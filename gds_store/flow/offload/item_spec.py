@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gds_store.flow.contract import Part
-from gds_store.flow.offload.batch import STORAGE, Batch, Column, each, plain
+from gds_store.flow.offload.batch import STORAGE, Batch, Column, each, plain, plain_layout
 from gds_store.flow.offload.mappings import flattened, keys_of
 from gds_store.memory import allocators
 from gds_store.memory.allocators import Array, brought
@@ -137,9 +137,4 @@ def _field(value: Any) -> tuple[Layout, str]:
     if _is_number(value) and not isinstance(value, np.generic):
         number = next(dtype for kind, dtype in _NUMBERS.items() if isinstance(value, kind))
         return Layout(np.dtype(number), ()), "cpu"
-    if isinstance(value, np.ma.MaskedArray):
-        raise TypeError("a masked array would lose its mask; give its data and mask as a tuple")
-    dtype, shape = layout_of(value)
-    if dtype.hasobject:
-        raise TypeError("the array holds Python objects, which are not plain bytes")
-    return Layout(dtype.newbyteorder("="), shape), device_of(value)
+    return plain_layout(value), device_of(value)

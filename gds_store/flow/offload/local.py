@@ -14,7 +14,7 @@ import numpy as np
 from gds_store import system
 from gds_store.errors import DeviceError, DeviceFull
 from gds_store.flow.contract import QUEUE_BYTES
-from gds_store.flow.kernel import Function, Kernel, name_of
+from gds_store.flow.kernel import Function, Kernel, function_for, name_of
 from gds_store.flow.offload.batch import Batch, Column, each, plain, shaped
 from gds_store.flow.offload.mappings import Keys, call
 from gds_store.flow.offload.processor import Outcome, Processor, Timings
@@ -40,14 +40,13 @@ def local_processor(kernel: Kernel, device: str = "auto") -> Processor:
         device = "cpu"
     elif device == "auto" and kernel.cpu is None:
         try:
-            devices.check(device := "cuda")
+            device = "cuda"
+            devices.check(device)
         except DeviceError as error:
             cause = f"the kernel {name_of(kernel)} has no CPU function, and {error.cause}"
             raise DeviceError(cause, fix="Give the Kernel a cpu= function.") from error
     gpu = devices.resolve(device)
-    if (function := kernel.gpu if gpu else kernel.cpu) is None:
-        kind = "GPU" if gpu else "CPU"
-        raise ValueError(f"the kernel {name_of(kernel)} has no {kind} function for {device!r}")
+    function = function_for(kernel, device, is_gpu=gpu is not None)
     return GpuProcessor(function, gpu) if gpu else CpuProcessor(function)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from gds_store.errors import DeviceError
 from gds_store.flow.batching import Adaptive
 from gds_store.flow.contract import Item, Operator, Run
-from gds_store.flow.kernel import Function, Kernel, as_kernel, name_of
+from gds_store.flow.kernel import Function, Kernel, as_kernel, function_for, name_of
 from gds_store.flow.offload.batch_sizers import Batching
 from gds_store.flow.offload.local import local_processor
 from gds_store.flow.offload.pipeline import Pipeline
@@ -73,7 +73,7 @@ class MapGpu(Operator):
                 processor.close()
             raise
         stats = RunStats(self.name, names, self._notes())
-        run.reports(stats.report)
+        run.report = stats.report
         yield from Pipeline(self.name, run, scheduler, stats).results(items)
 
     def _local_processors(self) -> list[Processor]:
@@ -113,9 +113,8 @@ def _checked(devices: Iterable[str] | str, kernel: Kernel) -> tuple[str, ...]:
         if name.startswith(("MIG-", "GPU-")):
             raise ValueError(f'list {name} in CUDA_VISIBLE_DEVICES, and name it as "cuda:N"')
         kind, _ = memory_devices.parse(name)
-        if kind != "auto" and (kernel.cpu if kind == "cpu" else kernel.gpu) is None:
-            missing = "CPU" if kind == "cpu" else "GPU"
-            raise ValueError(f"the kernel {name_of(kernel)} has no {missing} function for {name!r}")
+        if kind != "auto":
+            function_for(kernel, name, is_gpu=kind != "cpu")
         if names.count(name) > 1:
             raise ValueError(f"devices names {name!r} twice")
     return names

@@ -11,8 +11,6 @@ from gds_store.flow.kernel import Kernel
 from gds_store.flow.offload.batch import REMOTE, Batch
 from gds_store.memory.allocators import Array
 
-__all__ = ["REMOTE", "Batch", "Outcome", "Processor", "ProcessorLost", "ProcessorPool", "Timings"]
-
 
 class ProcessorLost(DeviceError):
     """The error for a processor that is gone, through no fault of the batch."""

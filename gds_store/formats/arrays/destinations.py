@@ -121,14 +121,14 @@ def place_of(array: Array, dtype: DType) -> Place:
 
 
 class Kind(NamedTuple):
-    """A stored dtype as it comes back: in NumPy's terms, and in the library's own."""
+    """A stored dtype as it is returned: in NumPy's terms, and in the array library's own."""
 
     dtype: DType
     own: Any
 
 
 class Maker:
-    """Makes the new arrays of one call, each with memory of its own.
+    """The allocator of one call's new arrays, each with memory of its own.
 
     Args:
         together: They are a model's, and go when it does. So small ones may share huge pages.

@@ -1,4 +1,4 @@
-"""Reads into an array of the caller's, once its shape and dtype are checked."""
+"""The read into an array of the caller's, once its shape and dtype are checked."""
 
 from __future__ import annotations
 

@@ -199,6 +199,8 @@ class Tensors(Mapping[str, LazyArray]):
 
 
 class _Tensor(LazyArray):
+    """A lazy array of `Tensors`, which serves a whole tiny tensor from its read-ahead."""
+
     def __init__(self, tensors: Tensors, entry: Entry) -> None:
         self._tensors, self._entry = tensors, entry
         self._device, self._framework = tensors._device, tensors._framework

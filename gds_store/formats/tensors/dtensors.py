@@ -1,4 +1,4 @@
-"""Which part of a whole tensor a rank holds of a PyTorch DTensor."""
+"""PyTorch's DTensors: which part of the whole tensor a rank holds."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def local_parts(tensors: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def local_index(tensor: Any) -> Any:
-    """Raises `ValueError` if its values are no part of the whole."""
+    """The index of this rank's part. Raises `ValueError` if its values are no part of the whole."""
     if any(placement.is_partial() for placement in tensor.placements):
         raise ValueError("it is a partial sum, which no file holds; redistribute it first")
     return _index(tensor.device_mesh, tuple(tensor.placements), tuple(tensor.shape))

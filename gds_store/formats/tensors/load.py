@@ -1,4 +1,4 @@
-"""Loads the arrays of a file or of a model."""
+"""`load`, which reads the arrays of a file or of a model."""
 
 from __future__ import annotations
 

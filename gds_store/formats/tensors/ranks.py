@@ -1,4 +1,4 @@
-"""Lets the ranks of a torch.distributed group share one read of the storage.
+"""A load that the ranks of a torch.distributed group share, so that the storage is read once.
 
 A tensor of which each rank wants its own stretch is read by each. The others are cut into windows.
 Each window is read by one rank, which sends the others just the items that they want of it.
@@ -65,12 +65,12 @@ _Buffer = tuple[Array, Memory]  # a tensor of bytes
 
 
 class _Step(NamedTuple):
-    """What a rank sends to one rank while it receives from another."""
+    """One step of an exchange: a rank sends to one rank while it receives from another."""
 
-    to: int
-    going: list[_Piece]
-    of: int
-    coming: list[_Piece]
+    target: int
+    sends: list[_Piece]
+    source: int
+    receives: list[_Piece]
 
 
 class Ranks:
@@ -100,20 +100,21 @@ class Ranks:
         if not self.is_alone and not self._failure and isinstance(error, Exception | None):
             self._agree(None, error)
 
-    def _agree(self, news: object, error: Exception | None = None) -> list[Any]:
-        """Every rank's news. Raises this rank's error, or else the first that there is."""
-        said: list[Any] = [None] * self._count
+    def _agree(self, message: object, error: Exception | None = None) -> list[Any]:
+        """Every rank's message. Raises this rank's error, or else the first that there is."""
+        gathered: list[Any] = [None] * self._count
         try:
-            self._dist.all_gather_object(said, (news, error and _portable(error)), self._group)
+            mine = message, error and _picklable(error)
+            self._dist.all_gather_object(gathered, mine, self._group)
         except Exception as lost:
             error = error or lost
-        for rank, (_, theirs) in enumerate(() if error else said):
-            if theirs and not error:
-                (error := theirs).add_note(f"It was raised on rank {rank} of the group.")
+        if not error and (failed := [rank for rank, (_, e) in enumerate(gathered) if e]):
+            error = gathered[failed[0]][1]
+            error.add_note(f"It was raised on rank {failed[0]} of the group.")
         if error:
             self._failure = error
             raise error
-        return [news for news, _ in said]
+        return [message for message, _ in gathered]
 
     def read_in_turn(self, files: Iterator[list[Read]]) -> None:
         """As `read`. A process that is alone draws each file's reads while others are under way."""
@@ -147,14 +148,16 @@ class Ranks:
         told = [(path, part, place._replace(flat=None)) for path, part, place in mine]
         # Copies on two machines may differ where nobody has looked, so each serves its own ranks.
         keys = [(file.path, repr(file.stamp), stored.offset) for (file, stored, _), _, _ in offered]
-        said = self._agree((told, keys, dict(m for f in files.values() for m in _marks(f))))
-        stamps: dict[Any, Any] = {}
-        for (path, _), stamp in (item for *_, seen in said for item in seen.items()):
-            if stamps.setdefault((path, _), stamp) != stamp:
+        prints = dict(pair for file in files.values() for pair in _fingerprints(file))
+        gathered = self._agree((told, keys, prints))
+        wants, all_keys, all_prints = map(list, zip(*gathered, strict=True))
+        seen: dict[Any, Any] = {}
+        for key, fingerprint in chain.from_iterable(each.items() for each in all_prints):
+            if seen.setdefault(key, fingerprint) != fingerprint:
                 cause = "the ranks have opened different files or versions under this name"
-                raise Changed(cause, fix="If they mean to, give no group.", path=path)
-        wants = [mine if rank == self._rank else told for rank, (told, _, _) in enumerate(said)]
-        windows = _windows(wants, [keys for _, keys, _ in said])
+                raise Changed(cause, fix="If they mean to, give no group.", path=key[0])
+        wants[self._rank] = mine
+        windows = _windows(wants, all_keys)
         shared = {id(offered[n]) for window in windows for n in window.wants[self._rank]}
         carry_out([read for read in reads if id(read) not in shared])
         if windows:
@@ -182,40 +185,41 @@ class Ranks:
             for turns in rounds:
                 block = next(blocks)
                 steps = [self._step(n, turns, wants) for n in range(self._count)]
-                outbox = buffers.empty(max(_size(step.going) for step in steps))
-                inbox = buffers.empty(max(_size(step.coming) for step in steps))
+                outbox = buffers.empty(max(_size(step.sends) for step in steps))
+                inbox = buffers.empty(max(_size(step.receives) for step in steps))
                 self._agree(None)
                 self._exchange(steps, block, outbox, inbox)
                 del block  # or three would be held at once
 
     def _step(self, distance: int, turns: list[list[_Window]], wants: list[list[_Want]]) -> _Step:
-        to, of = (self._rank + distance) % self._count, (self._rank - distance) % self._count
-        going, coming = _pieces(turns[self._rank], to, wants), _pieces(turns[of], self._rank, wants)
-        return _Step(to, list(going), of, list(coming))
+        me = self._rank
+        target, source = (me + distance) % self._count, (me - distance) % self._count
+        sends, receives = _pieces(turns[me], target, wants), _pieces(turns[source], me, wants)
+        return _Step(target, list(sends), source, list(receives))
 
     def _exchange(self, steps: list[_Step], block: Memory, outbox: _Buffer, inbox: _Buffer) -> None:
-        """It goes through all its steps even if a copy fails, as the others count on them."""
+        """Send and receive a round. A failed copy stops no step, as the others count on them."""
         failures: list[Exception] = []
         for step in steps:
-            with _noting(failures):
-                _pack(block, step.going, outbox[1])
-            if step.to != self._rank:
+            with _collecting(failures):
+                _pack(block, step.sends, outbox[1])
+            if step.target != self._rank:
                 self._swap(step, outbox[0], inbox[0])
-            with _noting(failures):
-                _unpack((outbox if step.to == self._rank else inbox)[1], step.coming)
+            with _collecting(failures):
+                _unpack((outbox if step.target == self._rank else inbox)[1], step.receives)
         if failures:
             raise failures[0]
 
     def _swap(self, step: _Step, outbox: Array, inbox: Array) -> None:
-        """On a GPU it is only queued, on the stream that the buffers' memory waits for."""
+        """Send and receive one step. On a GPU it is only queued, on the buffers' stream."""
         dist = self._dist
         calls = [
             dist.P2POp(
                 verb, box[: _size(pieces)], dist.get_global_rank(self._group, peer), self._group
             )
             for verb, box, pieces, peer in [
-                (dist.isend, outbox, step.going, step.to),
-                (dist.irecv, inbox, step.coming, step.of),
+                (dist.isend, outbox, step.sends, step.target),
+                (dist.irecv, inbox, step.receives, step.source),
             ]
             if pieces
         ]
@@ -227,21 +231,21 @@ ALONE = Ranks(None)
 
 
 @contextmanager
-def _noting(failures: list[Exception]) -> Iterator[None]:
+def _collecting(failures: list[Exception]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         failures.append(error)
 
 
-def _portable(error: Exception) -> Exception:
+def _picklable(error: Exception) -> Exception:
     try:
         return pickle.loads(pickle.dumps(error))  # type: ignore[no-any-return]
     except Exception:  # It may hold anything.
         return RuntimeError(f"{type(error).__name__}: {error}")
 
 
-def _marks(file: OpenVersion) -> Iterator[tuple[tuple[str, str | None], object]]:
+def _fingerprints(file: OpenVersion) -> Iterator[tuple[tuple[str, str | None], object]]:
     """What ranks must agree on. Each machine may have a copy of its own, with another time."""
     yield (file.path, "" if file.store.remote else socket.gethostname()), file.stamp
     shares = () if file.store.remote else _SAMPLES
@@ -265,7 +269,7 @@ def _bounds(selection: Selection) -> tuple[int, int]:
 
 
 def _windows(wants: list[list[_Want]], keys: list[list[tuple[str, str, int]]]) -> list[_Window]:
-    """Of the tensors in which the stretches of several wants overlap, in the files' order."""
+    """The windows of the tensors whose bytes several ranks want, in the files' order."""
     spans = defaultdict(list)
     for rank, its in enumerate(wants):
         for number, (key, (_, selection, _)) in enumerate(zip(keys[rank], its, strict=True)):

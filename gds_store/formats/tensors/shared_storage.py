@@ -1,4 +1,4 @@
-"""Reads tensors that share a storage in their file into arrays that share their memory."""
+"""Tensors that share a storage in a file of PyTorch's, loaded as views of one array."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which arrays share their memory: tied weights, transposes, and views of a fused or flat one."""
+"""Tied weights, and other arrays that share memory: transposes, and views of a fused one."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class _Stretch(NamedTuple):
 
 
 def identity(array: Array) -> Hashable:
-    """The same for arrays that are views of the same items."""
+    """A key that is the same for arrays that are views of the same items."""
     address, strides = _place(array)
     return (address, strides, array.shape, array.dtype) if address else id(array)
 
