@@ -174,5 +174,5 @@ def test_any_name_is_shown_as_it_is(report_of, encoding, accent):
     show(report, Console(file=screen, width=200))
     screen.seek(0)
     text = screen.read()
-    assert rf"[/b]:smile:{accent}\udcff\x1b" in text
+    assert rf"[/b]:smile:{accent}\xff\x1b" in text
     assert all(cause in text and fix in text for cause, fix in report.obstacles)
