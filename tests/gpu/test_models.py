@@ -3,7 +3,7 @@
 import pytest
 
 import gds_store as gs
-from tests.gpu.tensors import assert_same, needs_a_card, random
+from tests.gpu.tensors import assert_same, hold_up, needs_a_card, random
 from tests.support import optional
 
 pytestmark = pytest.mark.gpu
@@ -29,6 +29,18 @@ def test_load_model(tmp_path, torch, device, weights, suffix, dtype, built_on):
         load_model(model.to_empty(device=device), path)
     expected = {name: value.to(getattr(torch, dtype)) for name, value in weights.items()}
     assert_same(model.state_dict(), expected, device)
+
+
+def test_many_small_tensors_are_filled_after_the_work_on_their_stream(tmp_path, torch, device):
+    values = {f"experts.{n}": random(4, n + 1, dtype="bfloat16", seed=n) for n in range(200)}
+    optional("safetensors.torch").save_file(values, path := tmp_path / "model.safetensors")
+    into = {name: torch.empty_like(value, device=device) for name, value in values.items()}
+    old = {name: torch.zeros_like(value).to(device) for name, value in values.items()}
+    hold_up(device)
+    for name, tensor in into.items():
+        tensor.copy_(old[name], non_blocking=True)
+    gs.load(path, into=into)
+    assert_same(into, values, device)
 
 
 def test_load_takes_slices_of_a_sharded_model(tmp_path, device):
