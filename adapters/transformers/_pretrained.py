@@ -62,6 +62,7 @@ def from_pretrained(model_class: Any, url: Location, *, device: Any = None, **op
     elif all(options.get(name) is None for name in ("device_map", *_DISTRIBUTING)):
         device = torch.get_default_device()
     store, path = locate(url)
+    store = store.snapshot()
     with naming(url), ExitStack() as stack:
         try:
             tensors = stack.enter_context(_open(store, path))

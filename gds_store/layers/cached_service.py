@@ -37,6 +37,10 @@ class CachedService(Layered):
     def growing(self) -> Service:
         return self.inner.growing()
 
+    def snapshot(self) -> Service:
+        inner = self.inner.snapshot()
+        return self if inner is self.inner else CachedService(inner, self.shared)
+
     def limited(self, attempts: int, timeout_seconds: float) -> Service:
         return CachedService(self.inner.limited(attempts, timeout_seconds), self.shared)
 

@@ -56,6 +56,10 @@ class Layered(Service):
     def growing(self) -> Service:
         return Layered(self.inner.growing(), self._layer)
 
+    def snapshot(self) -> Service:
+        inner = self.inner.snapshot()
+        return self if inner is self.inner else Layered(inner, self._layer)
+
     def limited(self, attempts: int, timeout_seconds: float) -> Service:
         return Layered(self.inner.limited(attempts, timeout_seconds), self._layer)
 

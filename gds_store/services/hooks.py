@@ -137,3 +137,7 @@ class ServiceHooks(ABC, Generic[R]):
     def growing(self) -> Any:
         """The same service without caches, whose readers bear appends where it can."""
         return self
+
+    def snapshot(self) -> Any:
+        """Of a service with commits: the same, held to the commit that it first meets."""
+        return self

@@ -57,6 +57,14 @@ class StoreBase:
         twin._open_engine = Engine(self.service.growing(), self.settings)
         return twin
 
+    def snapshot(self) -> Self:
+        """For files that belong together: on the Hub, all that it reads is of one commit."""
+        if (service := self.service.snapshot()) is self.service:
+            return self
+        twin = copy.copy(self)
+        twin._open_engine = Engine(service, self.settings)
+        return twin
+
     def allocator(self, device: str | None = None) -> Allocator:
         """Internal. It binds the calling thread's GPU and stream, for reads on any thread."""
         return self._engine.allocator(device)

@@ -31,7 +31,11 @@ _REVISION = re.compile(rb"\w[\w.-]*").fullmatch
 
 
 def find(store: Store, path: str, *, lasting: bool) -> Handle:
-    """Open the file of arrays, or the index, that the path stands for."""
+    """Open the file of arrays, or the index, that the path stands for.
+
+    What is read through that file's store, as the shards are, is of the same commit.
+    """
+    store = store.snapshot()
     finder = _Finder(store, lambda key: Handle(store, key, lasting=lasting, head_bytes=HEAD_BYTES))
     key = to_key(path)
     try:
