@@ -15,7 +15,6 @@ from gds_store.services.secrets import redact
 from gds_store.store.endings import close_wrappers
 from gds_store.store.new_version import NewVersion
 from gds_store.store.read_ahead import ReadAhead
-from gds_store.store.read_file import resumed
 
 _AFTER_JUMP_BYTES = 4 << 20
 
@@ -33,24 +32,19 @@ class ReadingFile(ReadFile):
         adapts: bool = False,
     ) -> None:
         """It reads `block_bytes` ahead; if it `adapts`, less after a jump."""
-        self.blocksize, self._adapts = block_bytes or io.DEFAULT_BUFFER_SIZE, adapts
+        self.blocksize = block_bytes or io.DEFAULT_BUFFER_SIZE
         if store.remote and self.blocksize > _AFTER_JUMP_BYTES:
             request_bytes = self.blocksize + -self.blocksize % _AFTER_JUMP_BYTES
             store = store.variant(
                 tuning=store.settings.tuning._replace(request_bytes=request_bytes)
             )
-        self._remote = store.remote
-        super().__init__(store, key)
+        block = self.blocksize
+        ahead = ReadAhead(min(block, _AFTER_JUMP_BYTES) if adapts else block, block, block)
+        buffer_bytes = min(block, io.DEFAULT_BUFFER_SIZE) if store.remote else block
+        super().__init__(store, key, ahead, buffer_bytes if block_bytes else 64 << 10)
         self.fs, self.path, self.size = fs, path, self._handle.size
         self._handle.path = redact(path)
-        if block_bytes:
-            most_bytes = io.DEFAULT_BUFFER_SIZE if store.remote else self.size
-            io.BufferedReader.__init__(self, self._raw, max(1, min(block_bytes, most_bytes)))
-
-    def _read_ahead(self) -> ReadAhead | int:
-        block = self.blocksize
-        least = min(block, _AFTER_JUMP_BYTES) if self._adapts else block
-        return ReadAhead(least, block, block) if self._remote else 0
+        self._reopen = functools.partial(fs.open, path, block_size=None if adapts else block_bytes)
 
     @functools.cached_property
     def details(self) -> dict[str, Any]:
@@ -62,18 +56,6 @@ class ReadingFile(ReadFile):
 
     def info(self) -> dict[str, Any]:
         return self.details
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        block_bytes = None if self._adapts else self.blocksize
-        return _reopen, (self.fs, self.path, block_bytes, self._version(), self.tell())
-
-    # `io` has one of these that refuses.
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return self.__reduce__()
-
-
-def _reopen(fs: Any, path: str, block_bytes: int | None, version: Any, position: int) -> ReadFile:
-    return resumed(fs.open(path, "rb", block_size=block_bytes), version, position)
 
 
 class WritingFile(WriteFile):

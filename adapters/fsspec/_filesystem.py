@@ -10,7 +10,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any
 
 import fsspec
@@ -21,10 +20,10 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import isfilelike
 
 from gds_store import Changed, InvalidPath, Store, Unsupported
-from gds_store.memory import host
 from gds_store.memory.allocators import Array
 from gds_store.runtime.workers import for_each, io_depth
-from gds_store.services.secrets import without_secrets
+from gds_store.services.secrets import redact, without_secrets
+from gds_store.store.handle import Handle
 
 from ._files import CompressingFile, ReadingFile, WritingFile, WritingText
 from ._targets import Local, Target, Wrapped, keep_private, require_existing, spell_local
@@ -165,10 +164,8 @@ class GdsFileSystem(Tree, metaclass=_Checked):
             _warn_if_zarr_wants_a_gpu()
         start = start or 0
         if start < 0 or (end is not None and end < 0):
-            with self._reading(path) as file:
-                offset, nbytes = _span(file.size, start, end)
-                file.seek(offset)
-                return file.read(nbytes)
+            with self._handle(path) as file:
+                return file.read(*_span(file.size, start, end))
         size = None if end is None else max(end - start, 0)
         return self._target.call(
             partial(Store.read_bytes, clamp=True), self._spell(path), start, size
@@ -183,15 +180,14 @@ class GdsFileSystem(Tree, metaclass=_Checked):
         device: str | None = None,
     ) -> Array:
         """As `cat_file`, into a new one-dimensional uint8 array on `device`."""
-        with self._reading(path) as file:
-            offset, nbytes = _span(file.size, start, end)
-            file.seek(offset)
-            return file.read_array(nbytes, device=device)
+        with self._handle(path) as file:
+            target = file.store.allocator(device)
+            return target.finish(file.read_as(target, *_span(file.size, start, end)))
 
-    def _reading(self, path: str) -> ReadingFile:
-        """A file that reads no more than it is asked for."""
-        path = self._spell(path)
-        return self._target.call(ReadingFile, path, self, path, 1)
+    def _handle(self, path: str) -> Handle:
+        handle = self._target.call(Handle, path := self._spell(path))
+        handle.path = redact(path)
+        return handle
 
     def cat_ranges(
         self,
@@ -243,10 +239,9 @@ class GdsFileSystem(Tree, metaclass=_Checked):
     def _cat_cuts(self, path: str, cuts: Sequence[tuple[int | None, int | None]]) -> list[bytes]:
         if len(cuts) == 1:
             return [self.cat_file(path, *cuts[0])]
-        with self._reading(path) as file:
+        with self._handle(path) as file:
             offsets, sizes = zip(*(_span(file.size, *cut) for cut in cuts), strict=True)
-            packed = file.read_ranges(offsets, sizes, out=host.empty(sum(sizes))).data
-        return [bytes(packed[a:b]) for a, b in pairwise(accumulate(sizes, initial=0))]
+            return [data.tobytes() for data in file.read_list(offsets, sizes)]
 
     def pipe_file(
         self,

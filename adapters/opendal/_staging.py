@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from gds_store.memory.allocators import BYTES
 from gds_store.memory.borrow import borrow
-from gds_store.memory.regions import DeviceRegion, HostRegion, Memory
+from gds_store.memory.copies import copy
+from gds_store.memory.regions import Memory
 from gds_store.runtime.workers import check_cancelled
-from gds_store.store import Store
 
 PIECE_BYTES = 8 << 20
 
@@ -21,37 +22,19 @@ def pieces(data: bytes | Memory) -> Iterator[bytes]:
     if isinstance(data, bytes):
         yield data
         return
-    for window in _windows(data):
-        if isinstance(region := window.regions[0], HostRegion):
-            yield b"".join(region.views)
-        else:
-            stage = Store("memory://", device="cpu")
-            stage.write("piece", window)
-            yield stage.read_bytes("piece")
+    for position in range(0, data.nbytes, PIECE_BYTES):
+        check_cancelled()
+        window = data.window(position, min(PIECE_BYTES, data.nbytes - position))
+        piece, memory = BYTES.empty(window.nbytes)
+        copy(window, memory)
+        yield piece
 
 
 def fill(out: Memory, read: Callable[[int], bytes]) -> int:
     """Fill `out` until `read` runs dry, and return the count of bytes."""
-    stage, total = Store("memory://", device="cpu"), 0
-    for window in _windows(out):
-        parts, missing = [], window.nbytes
-        while missing and (part := read(missing)):
-            parts.append(part)
-            missing -= len(part)
-        nbytes = stage.write("piece", parts).nbytes
-        total += stage.read_into("piece", window.prefix(nbytes)).nbytes
-        if missing:
-            break
+    total = 0
+    while total < out.nbytes and (piece := read(min(PIECE_BYTES, out.nbytes - total))):
+        copy(borrow(piece, writable=False), out.window(total, len(piece)))
+        total += len(piece)
+        check_cancelled()
     return total
-
-
-def _windows(memory: Memory) -> Iterator[Memory]:
-    memory.wait()
-    for region in memory.regions:
-        for position in range(0, region.nbytes, PIECE_BYTES):
-            check_cancelled()
-            nbytes = min(PIECE_BYTES, region.nbytes - position)
-            if isinstance(region, HostRegion):
-                yield Memory([HostRegion(region.window(position, nbytes))], [])
-            else:
-                yield Memory([DeviceRegion(region.window(position, nbytes), region.gpu)], [])

@@ -26,8 +26,8 @@ class ArrayDataset(Dataset):  # type: ignore[misc]
         lengths = [len(array) for array in arrays]
         if len(set(lengths)) > 1:
             raise ValueError(f"the arrays must have one length, not {lengths}")
-        self._arrays = [array._on(array._device, "torch") for array in arrays]
-        self._on_host = [array._on("cpu", "torch") for array in arrays]
+        self._arrays = [array.source.on(array.source.device, "torch") for array in arrays]
+        self._on_host = [array.source.on("cpu", "torch") for array in arrays]
 
     def __len__(self) -> int:
         return len(self._arrays[0])

@@ -8,16 +8,15 @@ from collections import defaultdict
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
 from torch.distributed.checkpoint import DefaultLoadPlanner, StorageReader
 from torch.distributed.checkpoint.metadata import StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType
 
-from gds_store.errors import Changed, FormatError, NotFound, Operation, Unsupported
+from gds_store.errors import Changed, NotFound, Operation, Unsupported
 from gds_store.formats.arrays import into
 from gds_store.formats.arrays.catalog import Entry
-from gds_store.formats.headers import NAMELESS, pytorch, truncated, zips
+from gds_store.formats.tensors.archives import SavedTensors
 from gds_store.runtime.workers import for_each, io_depth
 from gds_store.store.handle import Handle
 from gds_store.store.locations import Location
@@ -25,7 +24,6 @@ from gds_store.store.locations import Location
 from ._folder import Folder
 from ._values import vetted
 
-_HEAD_BYTES = 1024  # A chunk's pickle fits, and its data begins within.
 _FILES_AT_ONCE = 32
 _ATTEMPTS = 8
 
@@ -100,70 +98,34 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
             if getattr(chunk, "transform_descriptors", None):
                 raise Unsupported("the checkpoint is compressed, so it cannot be read in parts")
             by_file[self._folder.path(chunk.relative_path)].append((item, chunk))
-        paths, chunks = list(by_file), _Chunks()
+        paths, chunks = list(by_file), SavedTensors()
         for first in range(0, len(paths), _FILES_AT_ONCE):
             some = {path: by_file[path] for path in paths[first : first + _FILES_AT_ONCE]}
             with ExitStack() as closing:
                 _fill(self._open(some, chunks, closing), planner)
 
-    def _open(self, wanted: dict[str, Any], chunks: _Chunks, closing: ExitStack) -> list[Any]:
+    def _open(self, wanted: dict[str, Any], chunks: SavedTensors, closing: ExitStack) -> list[Any]:
         """Each item with its entry, or with its bytes if it is no tensor."""
         found: dict[str, list[Any]] = {}
 
         def open_file(path: str) -> None:
+            spans = [
+                (at.offset, at.length, i.type != LoadItemType.BYTE_IO) for i, at in wanted[path]
+            ]
             with Operation("load", path):
-                file = Handle(self._folder.store, path)
-                closing.callback(file.close)
-                found[path] = chunks.find(file, wanted[path])
+                file = closing.enter_context(Handle(self._folder.store, path))
+                found[path] = chunks.find(file, spans)
 
         for_each(open_file, wanted, min(len(wanted), io_depth()))
-        return [pair for path in wanted for pair in found[path]]
+        return [
+            (item, source)
+            for path in wanted
+            for (item, _), source in zip(wanted[path], found[path], strict=True)
+        ]
 
 
 def _layout(metadata: Any) -> tuple[Any, Any]:
     return metadata.state_dict_metadata, metadata.planner_data
-
-
-class _Chunks:
-    """Each is an archive of `torch.save`. Those that begin alike lie alike, so few are parsed."""
-
-    def __init__(self) -> None:
-        self._known: dict[tuple[int, bytes], Any] = {}
-        self._head_sizes: set[int] = set()
-
-    def find(self, file: Handle, wanted: list[Any]) -> list[Any]:
-        if (end := max(chunk.offset + chunk.length for _, chunk in wanted)) > file.size:
-            raise truncated("its data", end, file.size)
-        offsets, lengths = np.array([(chunk.offset, chunk.length) for _, chunk in wanted]).T
-        is_tensor = [item.type != LoadItemType.BYTE_IO for item, _ in wanted]
-        sizes: Any = np.where(is_tensor, np.minimum(lengths, _HEAD_BYTES), lengths)
-        found: list[Any] = [head.tobytes() for head in file.read_list(offsets, sizes)]
-
-        def parse(number: int) -> None:
-            found[number] = self._entry(file, wanted[number][1], found[number])
-
-        for_each(parse, np.flatnonzero(is_tensor).tolist(), io_depth() if file.store.remote else 1)
-        return [(item, source) for (item, _), source in zip(wanted, found, strict=True)]
-
-    def _entry(self, file: Handle, chunk: Any, head: bytes) -> Entry:
-        for size in tuple(self._head_sizes):
-            if stored := self._known.get((chunk.length, head[:size])):
-                return Entry(file, stored._replace(offset=chunk.offset + size))
-        if not head.startswith(b"PK"):
-            raise FormatError(
-                f"what lies at offset {chunk.offset} was not written by torch.save",
-                fix="The file is damaged, or in the safetensors form, which gs.load reads.",
-            )
-        archive = zips.Archive(file, chunk.offset, chunk.length)
-        header = pytorch.read_header(archive) if pytorch.holds_pickle(archive) else None
-        if not header or NAMELESS not in header.tensors:
-            raise FormatError(f"there is no tensor at offset {chunk.offset}")
-        entry = Entry(file, header.tensors[NAMELESS], header.compressed.get(NAMELESS))
-        size = entry.stored.offset - chunk.offset
-        if not entry.compressed and size <= len(head) and b"/data.pkl" in head[:size]:
-            self._known[chunk.length, head[:size]] = entry.stored
-            self._head_sizes.add(size)
-        return entry
 
 
 def _fill(found: list[Any], planner: Any) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,13 +13,66 @@ from gds_store.formats.arrays.chunked import Chunked
 from gds_store.formats.arrays.destinations import Maker, Place, place_of
 from gds_store.formats.arrays.index import Picks
 from gds_store.formats.arrays.into import fill, read_into
-from gds_store.formats.arrays.pieces import Pieces, refiled
+from gds_store.formats.arrays.pieces import Pieces
 from gds_store.formats.arrays.read import Read, carry_out
 from gds_store.formats.arrays.selection import Selection, select
 from gds_store.memory import devices
 from gds_store.memory.allocators import Array, normalize
 from gds_store.memory.dtypes import DType
-from gds_store.store.base import StoreBase
+
+
+class ArraySource(NamedTuple):
+    """What a lazy array reads, and into whose arrays. `LazyArray(*source)` makes one of it.
+
+    Attributes:
+        framework: None means NumPy's or CuPy's arrays, whatever the store's default is.
+    """
+
+    entry: Entry | Pieces
+    device: str
+    framework: str | None
+
+    @property
+    def dtype(self) -> DType:
+        dtype = self.entry.stored.dtype
+        # `isnative` overlooks a record's fields that are arrays.
+        return dtype if dtype.isnative and not dtype.names else dtype.newbyteorder("=")
+
+    def on(self, device: str, framework: str | None) -> LazyArray:
+        """The same version, giving other arrays."""
+        return LazyArray(self.entry, device, framework)
+
+    def read(self, index: Any) -> Array:
+        entry, stored = self.entry, self.entry.stored
+        maker, selection = Maker(self.device, self.framework), select(stored, index)
+        kind = maker.kind(stored._replace(dtype=self.dtype))
+        if isinstance(entry, Chunked) and kind.dtype.hasobject:
+            array = np.empty(selection.shape, kind.dtype)
+            if array.size:
+                picks = Picks.of(stored.shape, index)
+                entry.assemble(picks, array.reshape(picks.lengths))
+        else:
+            is_all = index is ...
+            place = maker.empty_for(stored, kind) if is_all else maker.empty(kind, selection.shape)
+            carry_out(self._reads(index, selection, place))
+            array = maker.finish(place, kind, selection.shape)
+        terms = index if isinstance(index, tuple) else (index,)
+        is_item = maker.is_numpy and not array.shape and not any(term is ... for term in terms)
+        return array[()] if is_item else array
+
+    def read_into(self, index: Any, out: Array) -> None:
+        """Fill an array that has `dtype`, and the shape of what the index selects."""
+        if self.dtype.hasobject:
+            raise TypeError("items of varying length can only be read by indexing, into NumPy")
+        if isinstance(self.entry, Entry):
+            fill([read_into(self.entry, index, out)])
+        else:
+            fill(self._reads(index, select(self.entry.stored, index), place_of(out, self.dtype)))
+
+    def _reads(self, index: Any, selection: Selection, place: Place) -> list[Read]:
+        if isinstance(entry := self.entry, Entry):
+            return [Read(entry, selection, place)]
+        return entry.reads(Picks.of(entry.stored.shape, index), place) if selection.nbytes else []
 
 
 class LazyArray:
@@ -36,24 +89,25 @@ class LazyArray:
         # For "auto" the host stands in: CUDA must not start here, as the caller may yet fork.
         Maker("cpu", framework).kind(entry.stored)
 
+    @cached_property
+    def source(self) -> ArraySource:
+        return ArraySource(self._entry, self._device, self._framework)
+
     @property
     def _store(self) -> Any:
         return self._entry.file.store
 
-    @property
-    def _path(self) -> str:
-        return self._entry.file.path
+    def _on(self, device: str, framework: str | None) -> LazyArray:
+        return self.source.on(device, framework)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._entry.stored.shape
+        return self.source.entry.stored.shape
 
     @property
     def dtype(self) -> DType:
         """In NumPy's terms whatever the framework, and in this machine's byte order."""
-        dtype = self._entry.stored.dtype
-        # `isnative` overlooks a record's fields that are arrays.
-        return dtype if dtype.isnative and not dtype.names else dtype.newbyteorder("=")
+        return self.source.dtype
 
     @property
     def ndim(self) -> int:
@@ -65,30 +119,16 @@ class LazyArray:
         return self.shape[0]
 
     def __repr__(self) -> str:
-        return f"<lazy array {self._path!r} of {self.dtype}{list(self.shape)}>"
+        return f"<lazy array {self.source.entry.file.path!r} of {self.dtype}{list(self.shape)}>"
 
     def __getitem__(self, index: Any) -> Array:
-        maker, selection = Maker(self._device, self._framework), select(self._entry.stored, index)
-        kind = maker.kind(self._entry.stored._replace(dtype=self.dtype))
-        if isinstance(self._entry, Chunked) and kind.dtype.hasobject:
-            array = np.empty(selection.shape, kind.dtype)
-            if array.size:
-                picks = Picks.of(self.shape, index)
-                self._entry.assemble(picks, array.reshape(picks.lengths))
-        else:
-            whole = self._entry.stored if index is ... else None
-            place = maker.empty_for(whole, kind) if whole else maker.empty(kind, selection.shape)
-            carry_out(self._reads(index, selection, place))
-            array = maker.finish(place, kind, selection.shape)
-        terms = index if isinstance(index, tuple) else (index,)
-        is_item = maker.is_numpy and not array.shape and not any(term is ... for term in terms)
-        return array[()] if is_item else array
+        return self.source.read(index)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         """Without this NumPy would read it row by row."""
         if copy is False:
             raise ValueError("a lazy array cannot become a NumPy array without being read")
-        return np.asarray(self._on("cpu", None)[...], dtype)
+        return np.asarray(self.source.on("cpu", None)[...], dtype)
 
     def to_dask(self, chunks: Any = "auto") -> Any:
         """A `dask.array` for any scheduler, whose tasks read its chunks. Nothing is read here.
@@ -99,30 +139,7 @@ class LazyArray:
         need("dask.array", "to_dask", "dask")
         from gds_store.formats.arrays.dask_arrays import as_dask
 
-        device = self._device
+        device = self.source.device
         if device == "auto":
             device = "cuda" if devices.resolve(device) else "cpu"
-        return as_dask(self._on(device, None), chunks)
-
-    def _read_into(self, index: Any, out: Array) -> None:
-        """Fill an array that has `dtype`, and the shape of what the index selects."""
-        if self.dtype.hasobject:
-            raise TypeError("items of varying length can only be read by indexing, into NumPy")
-        if isinstance(self._entry, Entry):
-            fill([read_into(self._entry, index, out)])
-        else:
-            fill(self._reads(index, select(self._entry.stored, index), place_of(out, self.dtype)))
-
-    def _reads(self, index: Any, selection: Selection, place: Place) -> list[Read]:
-        if isinstance(source := self._entry, Entry):
-            return [Read(source, selection, place)]
-        return source.reads(Picks.of(self.shape, index), place) if selection.nbytes else []
-
-    def _through(self, change: Callable[[StoreBase], StoreBase]) -> LazyArray:
-        """The same version, read through a variant of each store."""
-        entry = refiled(self._entry, lambda file: file.through(change(file.store)))
-        return LazyArray(entry, self._device, self._framework)
-
-    def _on(self, device: str, framework: str | None) -> LazyArray:
-        """The same version, giving other arrays. Here no framework means NumPy's or CuPy's."""
-        return LazyArray(self._entry, device, framework)
+        return as_dask(self.source.on(device, None), chunks)

@@ -95,15 +95,19 @@ class Memory:
 
     def prefix(self, nbytes: int) -> Memory:
         """The first `nbytes` of it."""
+        return self.window(0, nbytes)
+
+    def window(self, position: int, nbytes: int) -> Memory:
+        """So many bytes from a position on."""
         regions: list[Region] = []
         for region in self.regions:
-            part = min(nbytes, region.nbytes)
-            if isinstance(region, HostRegion):
-                regions.append(HostRegion(region.window(0, part)))
-            else:
-                regions.append(DeviceRegion(region.window(0, part), region.gpu))
-            if not (nbytes := nbytes - part):
-                break
+            if position < region.nbytes or not nbytes:
+                part = min(nbytes, region.nbytes - position)
+                views: list[Any] = region.window(position, part)
+                regions.append(DeviceRegion(views, region.gpu) if region.gpu else HostRegion(views))
+                if not (nbytes := nbytes - part):
+                    break
+            position = max(position - region.nbytes, 0)
         return Memory(regions, self.fences)
 
     def stretches(self, positions: list[int], nbytes: int) -> Memory:

@@ -36,7 +36,7 @@ class Handle:
         head_bytes: Read so many first bytes at once, and keep them.
 
     Attributes:
-        store: The store whose settings shape its reads.
+        store: A copy of the store, which stays open when that is closed.
         path: As it was given. Errors name it.
         size: In bytes.
         head: The first bytes.
@@ -52,11 +52,11 @@ class Handle:
         lasting: bool = False,
         head_bytes: int = 0,
     ) -> None:
-        self.store, self.path, self._engine = store, os.fspath(path), store._engine
+        self.store, self.path = copy.copy(store), os.fspath(path)
         self.staging: Choice | None = None
         with Operation("open", path):
             key = to_readable_key(path)
-            self._held = HeldReader(self._engine.service, key, fresh=fresh, lasting=lasting)
+            self._held = HeldReader(store.service, key, fresh=fresh, lasting=lasting)
         self.size = self._held.size
         self.head = b""
         try:
@@ -89,13 +89,13 @@ class Handle:
 
     @property
     def settings(self) -> Settings:
-        """Those of its store, which may have been closed since."""
-        return self._engine.settings
+        """Those of its store."""
+        return self.store.settings
 
     @property
     def requires_gds(self) -> bool:
         """Whether `via_host` refuses bytes for a GPU, so that any direct way is the better one."""
-        return self._engine.settings.gds == "require"
+        return self.store.settings.gds == "require"
 
     def via_host(self, reason: str, *, to_gpu: bool = True) -> Self:
         """The same version, for bytes that have to pass through host memory for this reason.
@@ -114,7 +114,7 @@ class Handle:
     def through(self, store: StoreBase) -> Self:
         """The same version, read with the settings of a variant of its store."""
         twin = copy.copy(self)
-        twin.store, twin._engine = store, store._engine
+        twin.store = store
         return twin
 
     def read(self, offset: int, nbytes: int) -> bytes:
@@ -172,12 +172,12 @@ class Handle:
         self._held.close()
 
     def _transfer(self, ranges: Ranges, target: Allocator | Memory) -> Array:
-        started = perf_counter()
+        started, engine = perf_counter(), self.store._engine
         with Operation("read", self.path):
-            nbytes, array, choice = self._held.fill(self._engine, ranges, target)
-        if self._engine.settings.on_transfer is not None:
+            nbytes, array, choice = self._held.fill(engine, ranges, target)
+        if engine.settings.on_transfer is not None:
             if staging := self.staging:
                 how = choice.reason.removeprefix(HOST.reason)
                 choice = Choice(staging.route, staging.reason + how)
-            self._engine.report(nbytes, started, choice)
+            engine.report(nbytes, started, choice)
         return array

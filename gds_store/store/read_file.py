@@ -5,7 +5,9 @@ from __future__ import annotations
 import io
 import operator
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -46,25 +48,25 @@ class _OwnFile(RawFile):
 class ReadFile(io.BufferedReader):
     """One version of an object, whatever replaces it meanwhile. Reads stop at its end."""
 
-    def __init__(self, store: StoreBase, path: StrPath) -> None:
-        self._engine = store._engine
-        self._handle = Handle(store, path)
-        self._raw = _OwnFile(self._handle, ahead=self._read_ahead())
-        self._position_lock = threading.RLock()
-        super().__init__(self._raw, _BUFFER_BYTES)
+    raw: RawFile
 
-    def _read_ahead(self) -> ReadAhead | int:
-        return ReadAhead() if self._engine.service.remote else 0
-
-    def _version(self) -> Version:
-        self._handle.verify()
-        return self._handle.version
+    def __init__(
+        self,
+        store: StoreBase,
+        path: StrPath,
+        ahead: ReadAhead | None = None,
+        buffer_bytes: int = _BUFFER_BYTES,
+    ) -> None:
+        self._handle = handle = Handle(store, path)
+        self._reopen: Callable[[], ReadFile] = partial(ReadFile, handle.store, path)
+        self._engine, self._position_lock = store._engine, threading.RLock()
+        file = _OwnFile(handle, ahead=(ahead or ReadAhead()) if store.remote else 0)
+        super().__init__(file, buffer_bytes if store.remote else min(buffer_bytes, file.size or 1))
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """The copy opens the path anew, at the same position, if it is still this version."""
-        store = StoreBase()
-        store._open_engine = self._engine
-        return _reopened, (store, self._handle.path, self._version(), self.tell())
+        self._handle.verify()
+        return _resumed, (self._reopen, self._handle.version, self.tell())
 
     def read1(self, size: int = -1, /) -> bytes:
         # A text file reads by this, and the inherited one would pass by an empty buffer.
@@ -118,7 +120,7 @@ class ReadFile(io.BufferedReader):
 
     def _advance(self, nbytes: int, target: Allocator | Memory) -> Array:
         position = self.tell()
-        array = self._raw.read_at(min(position, self._handle.size), nbytes, target)
+        array = self.raw.read_at(min(position, self._handle.size), nbytes, target)
         self.seek(position + nbytes)
         return array
 
@@ -137,15 +139,10 @@ class ReadFile(io.BufferedReader):
         return target.finish(array) if isinstance(target, Allocator) else out
 
 
-def _reopened(store: StoreBase, path: str, version: Version, position: int) -> ReadFile:
-    return resumed(ReadFile(store, path), version, position)
-
-
-def resumed(file: ReadFile, version: Version, position: int) -> ReadFile:
-    """A newly opened file, at the position of a pickled one of the same version."""
-    if file._version()[:2] != version[:2]:
+def _resumed(reopen: Callable[[], ReadFile], version: Version, position: int) -> ReadFile:
+    if (file := reopen()).raw.handle.version[:2] != version[:2]:
         file.close()
         cause = "it was replaced after the file was pickled"
-        raise Changed(cause, operation="open", path=file._handle.path)
+        raise Changed(cause, operation="open", path=file.name)
     file.seek(position)
     return file

@@ -105,7 +105,7 @@ class Source(NamedTuple):
 
         def moved(value: object) -> object:
             if isinstance(value, LazyArray):
-                return value._on("cpu", value._framework)
+                return value.source.on("cpu", value.source.framework)
             if isinstance(value, Patterns):
                 return value.on_host()
             return value.variant(device="cpu") if isinstance(value, Store) else value

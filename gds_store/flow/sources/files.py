@@ -6,12 +6,13 @@ import ast
 import hashlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from gds_store.errors import Changed
+from gds_store.errors import Changed, Operation
 from gds_store.flow.contract import Item, StageReport
 from gds_store.flow.sources.feed import Feed
 from gds_store.flow.sources.stored import StoredFeed, StoredPart, shuffled, travels
@@ -96,13 +97,14 @@ class FileFeed(StoredFeed):
         fill: Callable[[Array], None]
         if self._ends_with(number, (".npy",)):
             array = open_array((store, path), device="cpu")
-            layout, fill = Layout(array.dtype, array.shape), partial(array._read_into, ...)
-            versioned = array._entry.file.version.tag is not None
+            layout, fill = Layout(array.dtype, array.shape), partial(array.source.read_into, ...)
+            versioned = array.source.entry.file.version.tag is not None
         elif self._ends_with(number, _TENSOR_SUFFIXES):
             return self.read(number)
         else:
             layout = Layout(_BYTE, (self._sizes[number],))
-            fill = _ListedFile(store, path, version := Version.of(self._listed[number])).fill
+            version = Version.of(self._listed[number])
+            fill = _ListedFile(store, path, version).fill
             versioned = version.tag is not None
         return StoredPart(layout, self.label(number), portable and versioned, fill)
 
@@ -137,30 +139,29 @@ class WithPaths(Feed):
         self._files.close()
 
 
+@dataclass
 class _ListedFile:
     """Any version of the listed size will do, but a pickled copy reads only the listed one.
 
     Another machine may have quite another file under that path.
     """
 
-    def __init__(self, store: Store, path: str, listed: Version) -> None:
-        self.store, self._path, self._listed = store, path, listed
-        self._travelled = False
+    store: Store
+    path: str
+    listed: Version
+    has_travelled: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_travelled": True}
+        return vars(self) | {"has_travelled": True}
 
     def fill(self, out: Array) -> None:
         # Opened only now, as a batch may have more parts than a process has descriptors.
-        with Handle(self.store, self._path) as file:
-            if file.size != self._listed.size:
-                raise self._changed("its size changed after it was listed")
-            if self._travelled:
-                now = self.store.stat(self._path)
+        with Handle(self.store, self.path) as file, Operation("read", self.path):
+            if file.size != self.listed.size:
+                raise Changed("its size changed after it was listed")
+            if self.has_travelled:
+                now = self.store.stat(self.path)
                 # A listing may give a time where `stat` gives an ETag too.
-                if self._listed not in (Version.of(now), Version.of(now._replace(etag=None))):
-                    raise self._changed("it is not the file that was listed")
+                if self.listed not in (Version.of(now), Version.of(now._replace(etag=None))):
+                    raise Changed("it is not the file that was listed")
             file.read_into(out)
-
-    def _changed(self, cause: str) -> Changed:
-        return Changed(cause, operation="read", path=self._path)

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from gds_store.flow.contract import Item
 from gds_store.flow.sources.feed import Feed
 from gds_store.flow.sources.stored import StoredFeed, StoredPart, shuffled, travels
-from gds_store.formats.arrays.pieces import refiled
 from gds_store.formats.lazy import LazyArray
 from gds_store.memory.allocators import Array, allocator
 from gds_store.memory.arrays import Layout, device_of
@@ -64,28 +63,28 @@ class _RowFeed(StoredFeed):
 
 class _LazyFeed(_RowFeed):
     def __init__(self, array: LazyArray, rows: int, seed: int | None) -> None:
-        super().__init__(array._store, allocator(array._device, array._framework))
-        self.framework, routes = array._framework, self.store.settings.on_transfer
-        array = array._through(lambda store: store.variant(on_transfer=routes))
-        self._divide(array._on(self.device, self.framework), array._path, rows, seed)
+        entry, device, framework = array.source
+        super().__init__(entry.file.store, allocator(device, framework))
+        self.framework, routes = framework, self.store.settings.on_transfer
+        self._files: list[tuple[str, int]] = []
+
+        def recorded(file: Handle) -> Handle:
+            self._files.append((file.path, file.size))
+            return file.through(file.store.variant(on_transfer=routes))
+
+        self._entry = entry.refiled(recorded)
+        self._divide(LazyArray(self._entry, self.device, framework), entry.file.path, rows, seed)
 
     def identity(self) -> object:
-        files = []
-
-        def note(file: Handle) -> Handle:
-            files.append((file.path, file.size))
-            return file
-
-        return super().identity(), refiled(self._array._entry, note).stored.offset, files
+        return super().identity(), self._entry.stored.offset, self._files
 
     def read(self, number: int) -> Array:
         return self._array[self._index(number)]
 
     def parts(self, numbers: range, caller: Caller) -> Iterator[Item]:
-        portable = self._array._entry.file.version.tag is not None and travels(self.store)
-        plain = self._array._on("cpu", None)  # which any machine can unpickle
+        portable = self._entry.file.version.tag is not None and travels(self.store)
         for number in numbers:
-            fill = partial(plain._read_into, self._index(number))
+            fill = partial(self._array.source.read_into, self._index(number))
             yield StoredPart(self._layout(number), self.label(number), portable, fill), number
 
 

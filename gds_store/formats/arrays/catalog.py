@@ -41,6 +41,9 @@ class Entry(NamedTuple):
     stored: Stored
     compressed: Compressed | Loaded | Special | None = None
 
+    def refiled(self, change: Callable[[Handle], Handle]) -> Entry:
+        return self._replace(file=change(self.file))
+
 
 class Catalog:
     """Headers beyond the first are read only for the names that are asked for.

@@ -12,7 +12,7 @@ from gds_store.errors import Unsupported
 from gds_store.formats.arrays.catalog import Entry
 from gds_store.formats.arrays.destinations import Place
 from gds_store.formats.arrays.index import Picks
-from gds_store.formats.arrays.pieces import Pieces, Refile, reads_of, refiled
+from gds_store.formats.arrays.pieces import Pieces, Refile, reads_of
 from gds_store.formats.arrays.read import Read, carry_out
 from gds_store.formats.headers import Stored, checked_shape
 from gds_store.memory.allocators import allocator
@@ -112,7 +112,7 @@ class Decoded(Pieces):
         self.stored = Stored(0, decoding.dtype, shape)
 
     def refiled(self, change: Refile) -> Self:
-        return type(self)(refiled(self._source, change), self._decoding)
+        return type(self)(self._source.refiled(change), self._decoding)
 
     def reads(self, picks: Picks, place: Place) -> list[Read]:
         decoding, lengths = self._decoding, picks.lengths

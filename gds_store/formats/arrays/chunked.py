@@ -17,7 +17,7 @@ from gds_store.formats.arrays.destinations import Place
 from gds_store.formats.arrays.index import Picks, part_of
 from gds_store.formats.arrays.pieces import Pieces, Refile
 from gds_store.formats.arrays.read import FEW_RUNS, Read, must_go_direct
-from gds_store.formats.arrays.selection import Selection, strides_of
+from gds_store.formats.arrays.selection import strides_of
 from gds_store.formats.headers import Stored
 from gds_store.memory import host
 from gds_store.memory.arrays import device_of
@@ -198,7 +198,7 @@ class Chunked(Pieces):
                 undecoded.append(task)
             else:
                 origin = np.array(np.unravel_index(number, self._counts)) * self.chunk
-                out[index] = _items(data, within.selection(self._chunk, origin))
+                out[index] = within.selection(self._chunk, origin).items_in(data)
 
         workers = min(len(jobs), system.cores()) if codec.decode else 1
         for_each(lambda job: place(*job), jobs, workers)
@@ -216,7 +216,7 @@ class Chunked(Pieces):
                 # Objects cannot be viewed as bytes, so their numbers are picked instead.
                 items = np.arange(box.size) if box.dtype.hasobject else np.ascontiguousarray(box)
                 selection = within.selection(Stored(0, items.dtype, box.shape), low)
-                found = _items(items.reshape(-1).view(np.uint8), selection)
+                found = selection.items_in(items.reshape(-1).view(np.uint8))
                 out[index] = box.reshape(-1)[found, ...] if box.dtype.hasobject else found
 
 
@@ -241,18 +241,6 @@ def _narrowed(picks: Picks, task: Any) -> tuple[tuple[Any, ...], Picks]:
         index.append(slice(places[0], places[-1] + 1) if is_slice else places)
         picks = picks.only(axis, places)
     return (*index, ...), picks
-
-
-def _items(data: Any, selection: Selection) -> np.ndarray[Any, Any]:
-    start, axes, dtype, _ = selection
-    shape, strides = [axis.length for axis in axes], [axis.step for axis in axes]
-    picked: list[Any] = []
-    for i, axis in enumerate(axes):
-        if axis.table is not None:
-            low, high = axis.bounds()
-            shape[i], strides[i] = (high - low) // dtype.itemsize + 1, dtype.itemsize
-            start, picked = start + low, [*[slice(None)] * i, (axis.table - low) // dtype.itemsize]
-    return np.ndarray(shape, dtype, data, start, strides)[*picked, ...]
 
 
 class _Unchunked(Handle):

@@ -59,7 +59,7 @@ def as_dask(array: Any, chunks: Any) -> Any:
         name=f"open_array-{uuid.uuid4().hex}",
         asarray=False,
         fancy=False,
-        meta=meta if array._device == "cpu" else _on_gpu_if_any(meta),
+        meta=meta if array.source.device == "cpu" else _on_gpu_if_any(meta),
     )
 
 

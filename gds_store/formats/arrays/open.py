@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from typing import Any, Literal
 
@@ -62,7 +61,6 @@ def open_array(
 
     def open_part(number: int) -> None:
         store, path = locate(urls[number])
-        store = copy.copy(store)  # Like an open file, the array outlives the store's `close`.
         with naming(urls[number]), Operation("open_array", path):
             if dtype is None:
                 parts[number] = _named(store, path, name, mask_and_scale)

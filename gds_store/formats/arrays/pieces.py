@@ -42,12 +42,6 @@ class Pieces(ABC):
         """The same, with each file changed."""
 
 
-def refiled(source: Entry | Pieces, change: Refile) -> Entry | Pieces:
-    if isinstance(source, Entry):
-        return source._replace(file=change(source.file))
-    return source.refiled(change)
-
-
 def reads_of(source: Entry | Pieces, picks: Picks, place: Place) -> list[Read]:
     if isinstance(source, Entry):
         return [Read(source, picks.selection(source.stored), place)]
@@ -75,7 +69,7 @@ class Joined(Pieces):
         self.stored = Stored(0, first.dtype, shape, packed=first.packed)
 
     def refiled(self, change: Refile) -> Self:
-        return type(self)([refiled(part, change) for part in self._parts])
+        return type(self)([part.refiled(change) for part in self._parts])
 
     def reads(self, picks: Picks, place: Place) -> list[Read]:
         axis = next((i for i, move in enumerate(picks.moves) if move.moved[0]), None)
@@ -108,7 +102,7 @@ class Joined(Pieces):
     ) -> list[Read]:
         first = picks.first.copy()
         first[0] -= self._starts[number]
-        part = refiled(self._parts[number], change) if change else self._parts[number]
+        part = self._parts[number].refiled(change) if change else self._parts[number]
         return reads_of(part, picks._replace(first=first), place)
 
     def _scattering(

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -254,23 +254,14 @@ def _blocks(
 
 def _gather(fetch: _Fetch, selection: Selection, place: Place) -> None:
     check_cancelled()
-    axes, cover, item_bytes = selection.axes, _cover(selection), selection.dtype.itemsize
+    axes, cover = list(selection.axes), _cover(selection)
     outer = [axes[i] for i in cover.outer]
     block = host.empty(cover.ranges * cover.nbytes)
     fetch(offsets_of(selection.offset - cover.lead, outer), cover.nbytes, block.data)
-
-    shape, strides = [axis.length for axis in axes], [axis.step for axis in axes]
     packed = strides_of([axis.length for axis in outer], cover.nbytes)
-    for i, stride in zip(cover.outer, packed, strict=True):
-        strides[i] = stride
-    start = cover.lead
-    picks: list[Any] = []
-    for i in cover.inner:
-        if (table := axes[i].table) is not None:
-            low, high = axes[i].bounds()
-            shape[i], strides[i], start = (high - low) // item_bytes + 1, item_bytes, start + low
-            picks = [*[slice(None)] * i, (table - low) // item_bytes]
-    place.put(np.ndarray(shape, selection.dtype, block, start, strides)[*picks, ...])
+    for i, step in zip(cover.outer, packed, strict=True):
+        axes[i] = Axis(axes[i].length, step)
+    place.put(selection._replace(offset=cover.lead, axes=tuple(axes)).items_in(block))
 
 
 def _pitch(axis: Axis) -> float:

@@ -50,6 +50,19 @@ class Selection(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def items_in(self, data: Any) -> np.ndarray[Any, Any]:
+        """The items, where the offsets are those in a buffer. Without a table it is a view."""
+        start, axes, dtype, _ = self
+        shape, strides = [axis.length for axis in axes], [axis.step for axis in axes]
+        picked: list[Any] = []
+        for i, axis in enumerate(axes):
+            if axis.table is not None:
+                low, high = axis.bounds()
+                shape[i], strides[i] = (high - low) // dtype.itemsize + 1, dtype.itemsize
+                start += low
+                picked = [*[slice(None)] * i, (axis.table - low) // dtype.itemsize]
+        return np.ndarray(shape, dtype, data, start, strides)[*picked, ...]
+
 
 def offsets_of(offset: int, axes: Iterable[Axis]) -> Int64s:
     """Every sum of the offset and one place on each axis, in C order."""
