@@ -112,14 +112,14 @@ def test_indices_and_results_of_pytorch(path):
 
 def test_a_twin_on_the_gpu_and_reads_into_given_arrays(cupy):
     array = gs.open_array(in_memory(npy_bytes(TABLE.astype(">f4"))))
-    twin = array._on("cuda", None)
+    twin = array.source.on("cuda", None)
     assert twin.dtype.isnative
     assert isinstance(twin[cupy.asarray(ROWS)], cupy.ndarray)
     for out in (np.empty((5, 300), "f4"), cupy.empty((5, 300), "f4")):
-        array._read_into(ROWS, out)
+        array.source.read_into(ROWS, out)
         assert_same(out, TABLE[ROWS])
         with pytest.raises(ValueError, match="shape"):
-            array._read_into(ROWS[1:], out)
+            array.source.read_into(ROWS[1:], out)
 
 
 def test_an_index_on_the_gpu_comes_through_pinned_memory(cupy, simgpu):
