@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import posixpath
 from collections.abc import Callable
-from functools import partial
+from contextlib import closing
+from itertools import groupby
 from typing import Annotated, NamedTuple
 
 import typer
@@ -27,12 +28,18 @@ from gds_store.cli.terminal import Failures, progress_bar
 from gds_store.errors import Operation
 from gds_store.files import WriteFile
 from gds_store.memory import host
+from gds_store.memory.caller import Caller
+from gds_store.runtime.ahead import Ahead
 from gds_store.runtime.workers import for_each
+from gds_store.store.handle import Handle
 
 _PIECE_BYTES = 64 * MIB
 # Files up to this size mostly wait for their syncs, so several are copied at once.
 _SMALL_BYTES = 4 * MIB
 _SMALL_AT_ONCE = 16
+# A fast link is full only with some 256 MiB under way: in pieces, or in files of up to a piece.
+_REMOTE_PIECES_AT_ONCE = 4
+_REMOTE_SMALL_AT_ONCE = 64
 
 
 class _Copy(NamedTuple):
@@ -70,11 +77,24 @@ def cp(
 
         def carry_out(copy: _Copy) -> None:
             with failures:
-                _copy_file(copy.source, copy.target, umask, advance)
+                if copy.source.local or copy.metadata.size > _SMALL_BYTES:
+                    _copy_file(copy.source, copy.target, umask, advance)
+                else:
+                    _copy_small_object(copy.source, copy.target, advance)
 
-        for_each(carry_out, (c for c in files if c.metadata.size <= _SMALL_BYTES), _SMALL_AT_ONCE)
-        for_each(carry_out, (c for c in files if c.metadata.size > _SMALL_BYTES), 1)
+        for at_once, group in groupby(sorted(files, key=_at_once, reverse=True), _at_once):
+            for_each(carry_out, list(group), at_once)
     raise typer.Exit(failures.exit_code)
+
+
+def _at_once(copy: _Copy) -> int:
+    """How many such files are copied together."""
+    size = copy.metadata.size
+    if copy.source.local and copy.target.local:
+        return _SMALL_AT_ONCE if size <= _SMALL_BYTES else 1
+    if size <= _SMALL_BYTES:
+        return _REMOTE_SMALL_AT_ONCE
+    return max(1, _REMOTE_PIECES_AT_ONCE * _PIECE_BYTES >> (size - 1).bit_length())
 
 
 def _plan(
@@ -192,31 +212,36 @@ def _create_file(source: Location, target: Location, umask: int) -> WriteFile:
 def _copy_file(
     source: Location, target: Location, umask: int, advance: Callable[[int], None]
 ) -> None:
-    """Read each piece while the one before it is written."""
+    """The next pieces are read while one is written."""
     with (
         errors_as(source.label),
-        source.store.open(source.path) as reader,
+        Handle(source.store, source.path) as file,
         errors_as(target.label),
         _create_file(source, target, umask) as writer,
     ):
+        offsets = range(0, file.size, _PIECE_BYTES)
+        is_far = len(offsets) > 1 and not source.local and not file.is_stream
+        at_once = _REMOTE_PIECES_AT_ONCE if is_far else 1
+        buffers = [host.empty(min(file.size, _PIECE_BYTES)).data for _ in offsets[: at_once + 1]]
 
-        def read(piece: memoryview) -> None:
+        def read(offset: int) -> memoryview:
+            piece = buffers[offset // _PIECE_BYTES % len(buffers)][: file.size - offset]
             with errors_as(source.label):
-                reader.readinto(piece)
+                file.read_into(piece, offset)
+            return piece
 
-        def write(piece: memoryview) -> None:
-            advance(writer.write(piece))
-
-        size = reader.seek(0, os.SEEK_END)
-        reader.seek(0)
-        buffers = [host.empty(min(size, _PIECE_BYTES)).data for _ in range(2)]
-        steps: list[Callable[[], None]] = []
-        for index, offset in enumerate(range(0, size, _PIECE_BYTES)):
-            piece = buffers[index % 2][: size - offset]
-            _together([*steps, partial(read, piece)])
-            steps = [partial(write, piece)]
-        _together(steps)
+        if len(offsets) == 1:
+            advance(writer.write(read(0)))
+            return
+        ahead = Ahead(read, lambda _: _PIECE_BYTES, Caller(), threads=at_once, least=len(buffers))
+        with closing(ahead.results(offsets)) as pieces:
+            for piece in pieces:
+                advance(writer.write(piece))
 
 
-def _together(steps: list[Callable[[], None]]) -> None:
-    for_each(lambda step: step(), steps, len(steps))
+def _copy_small_object(source: Location, target: Location, advance: Callable[[int], None]) -> None:
+    """One request reads it, where an open file would need two."""
+    with errors_as(source.label):
+        data = source.store.read(source.path)
+    with errors_as(target.label), target.store.open(target.path, "wb") as writer:
+        advance(writer.write(data))

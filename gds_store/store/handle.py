@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+from contextlib import closing
 from itertools import pairwise
 from time import perf_counter
 from typing import Any, Self
@@ -22,6 +23,7 @@ from gds_store.services.metadata import Version
 from gds_store.store.base import StoreBase
 from gds_store.store.engine import Settings
 from gds_store.store.held_reader import HeldReader
+from gds_store.transfer.plans import Request, Tuning
 
 
 class Handle:
@@ -96,6 +98,13 @@ class Handle:
     def requires_gds(self) -> bool:
         """Whether `via_host` refuses bytes for a GPU, so that any direct way is the better one."""
         return self.store.settings.gds == "require"
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether its remote bytes come in order, so that reads out of order fetch them again."""
+        request = Request(Ranges.one(0, self.size), Tuning())
+        with Operation("read", self.path), closing(self._held.reader.locate(request)) as plans:
+            return any(plan.workers == 1 for plan in plans)
 
     def via_host(self, reason: str, *, to_gpu: bool = True) -> Self:
         """The same version, for bytes that have to pass through host memory for this reason.

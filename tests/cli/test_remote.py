@@ -2,6 +2,8 @@
 
 import json
 import os
+import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from gds_store.cli import copy
 from gds_store.memory import cuda
 from tests import s3 as servers
+from tests import servers as web
 
 DATA = os.urandom(10_000)
 TREE = {"d/a b": DATA, "d/sub/empty": b""}
@@ -67,6 +70,29 @@ def test_tree_goes_down_and_up_again(remote, s3, monkeypatch):
     assert remote("cp", "-r", "d", f"{s3.url}/copy") == (0, b"", [])
     assert s3.contents() == TREE | {"copy/a b": DATA, "copy/sub/empty": b""}
     assert remote("ls", f"{s3.url}/copy").out == b"a b\nhollow/\nsub/\n"
+
+
+@pytest.mark.parametrize("takes_ranges", [True, False])
+def test_cp_downloads_each_byte_once_and_several_pieces_at_a_time(
+    cli, tmp_path, monkeypatch, takes_ranges
+):
+    monkeypatch.setattr(copy, "_PIECE_BYTES", piece_bytes := 256 << 10)
+    monkeypatch.setattr(copy, "_SMALL_BYTES", 1000)
+    (tmp_path / "source").write_bytes(data := os.urandom(9 * piece_bytes + 1))
+    files, sent, together = web.files(tmp_path), [], threading.Barrier(3, timeout=20)
+
+    def answer(request):
+        if takes_ranges and request.range and 0 < request.range[0] // piece_bytes < 4:
+            together.wait()
+        response = files(request if takes_ranges else replace(request, headers={}))
+        sent.append(len(response.body))
+        return response
+
+    with web.Server(answer) as server:
+        assert cli("cp", f"{server.url}/source", "copy") == (0, b"", [])
+    assert Path("copy").read_bytes() == data
+    # Without ranges, a look at the size begins a download too.
+    assert sum(sent) < 1.01 * len(data) if takes_ranges else len(sent) <= 3
 
 
 def test_one_url_on_two_servers_names_two_objects(cli, s3):
