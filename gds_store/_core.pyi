@@ -6,7 +6,7 @@ unless it is a matter of microseconds, and returns or raises only once nothing i
 """
 
 import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ class Cause(enum.Enum):
     CURL = ...
     CUFILE = ...
     NAMELESS = ...
+    INHERITED = ...
     STOPPED = ...
 
 class Access(enum.Enum):
@@ -186,24 +187,124 @@ class Ring:
     ) -> None:
         """Have `work` fill a slot that then fills the views; or, to write, the other way round."""
 
-class Response:
-    """The answer to a GET. One thread at a time may use it."""
+class Network:
+    """What the URLs of one server share. `addresses` are entries for CURLOPT_RESOLVE."""
 
-    status: int
-    header_lines: list[bytes]
     def __init__(
         self,
-        url: str,
-        headers: list[str],
-        timeout_seconds: float,
-        library: str,
         server: str,
         proxy: str,
         no_proxy: str,
         ca_file: str,
         ca_folder: str,
+        verifies: bool,
+        addresses: list[str],
         /,
     ) -> None: ...
-    def read(self, out: memoryview, /) -> int:
-        """The next bytes of the body. They fill `out`, unless the body ends as it should."""
-    def close(self) -> None: ...
+
+class Target:
+    """Where requests go, for so many seconds. Reports name it by its number."""
+
+    def __init__(
+        self, network: Network, url: str, headers: list[str], seconds: float, number: int, /
+    ) -> None: ...
+
+class Fault(enum.Enum):
+    NONE = ...
+    EXPIRED = ...
+    CURL = ...
+    STATUS = ...
+    SENSELESS_RANGE = ...
+    NO_LENGTH = ...
+    OTHER_RANGE = ...
+    REPLACED = ...
+    OTHER_SIZE = ...
+    OTHER_ENCODING = ...
+    TOO_LONG = ...
+    TOO_SHORT = ...
+    UNWANTED = ...
+
+class Answer:
+    """A response. An object's bytes in it lie from `first` to `end`, of `size`."""
+
+    status: int
+    head: str
+    body: bytes
+    first: int
+    end: int | None
+    size: int | None
+    ranged: bool
+    encoding: str
+    def compare(self, validators: object, /) -> Fault: ...
+
+class Report:
+    """News of a request. One that has `ended` with a fault is held until `Job.repeat`."""
+
+    request: int
+    target: int
+    ended: bool
+    fault: Fault
+    code: int
+    words: str
+    progress: int
+    answer: Answer | None
+    def take_bytes(self) -> NDArray[np.uint8] | None: ...
+
+class Job:
+    """Requests that run in the background. Either limit is 0 for none. See remote_job.h."""
+
+    unfinished: int
+    def __init__(
+        self, library: str, cores: int, most_in_flight: int, timeout_seconds: float, /
+    ) -> None: ...
+    def fetch(
+        self,
+        target: Target,
+        version: object,
+        views: Sequence[Any],
+        ring: Ring | None,
+        staging_bytes: int,
+        parts: NDArray[np.int64],
+        bounds: list[int],
+    ) -> int:
+        """A GET for the parts between each two bounds. Only failures are reported."""
+    def collect(
+        self, target: Target, offset: int, nbytes: int, most_bytes: int, streams: bool, /
+    ) -> int:
+        """A GET into new memory. With no `nbytes` it is of the whole object."""
+    def send(
+        self,
+        target: Target,
+        method: str,
+        views: Sequence[Any],
+        ring: Ring | None,
+        staging_bytes: int,
+    ) -> int: ...
+    def repeat(self, request: int, target: Target | None) -> None:
+        """Send a held request again, or with no target give it up."""
+    def wait(self, seconds: float, most_running: int | None) -> list[Report]: ...
+    def close(self) -> None:
+        """End all requests. Nothing touches their memory after it."""
+
+def crc32c(
+    bodies: Sequence[Sequence[Any]], ring: Ring | None, staging_bytes: int, workers: int
+) -> list[int]:
+    """The checksum of each list of views."""
+
+class Level:
+    """How many requests a server gets at once. For tests; see remote_level.h."""
+
+    value: int
+    def observe(
+        self, bytes_per_second: float, in_flight: float, in_body: float, was_limiting: bool, /
+    ) -> None: ...
+    def push_back(self) -> None: ...
+
+class Hedging:
+    """When a request gets a second one. For tests, likewise."""
+
+    def count_request(self) -> None: ...
+    def count_wait(self, seconds: float, /) -> None: ...
+    def count_body(self, nbytes: int, seconds: float, /) -> None: ...
+    def is_late(self, nbytes: int, seconds: float, silent_seconds: float, /) -> bool: ...
+    def spend(self) -> bool: ...

@@ -10,15 +10,21 @@ from gds_store._core import (
     RELAXED_CAPTURE,
     SLOT_BYTES,
     Access,
+    Answer,
     Cause,
+    Fault,
     File,
+    Job,
     Mark,
+    Network,
     Pinned,
     Registration,
-    Response,
+    Report,
     ReusedMemory,
     Ring,
+    Target,
     aio_workers,
+    crc32c,
     encode_strings,
     exchange_capture_mode,
     exchange_context,
@@ -39,15 +45,20 @@ __all__ = [
     "RELAXED_CAPTURE",
     "SLOT_BYTES",
     "Access",
-    "CurlError",
+    "Answer",
+    "Fault",
     "File",
+    "Job",
     "Mark",
+    "Network",
     "Pinned",
     "Registration",
-    "Response",
+    "Report",
     "ReusedMemory",
     "Ring",
+    "Target",
     "aio_workers",
+    "crc32c",
     "encode_strings",
     "exchange_capture_mode",
     "exchange_context",
@@ -64,10 +75,6 @@ __all__ = [
 
 _CUDA_OUT_OF_MEMORY = 2
 _FIRST_CUFILE_CODE = 5000
-
-
-class CurlError(Exception):
-    """Its arguments are libcurl's code and words. The HTTP service knows what to make of them."""
 
 
 class _Nameless(errors.GdsUnavailable, errors.Changed):
@@ -112,7 +119,9 @@ def _translate(cause: Cause, code: int, name: str) -> BaseException:
                 fix="Make the call outside the capture, and capture on a non-blocking stream.",
             )
         case Cause.CURL:
-            return CurlError(code, name)
+            return errors.StorageFailure(f"libcurl cannot make the request ({name})")
+        case Cause.INHERITED:
+            return errors.Unsupported("the transfer is that of the process which forked this one")
         case Cause.CUFILE:
             return _cufile_failure(code, name)
         case Cause.NAMELESS:

@@ -13,13 +13,14 @@ enum class Cause : std::uint8_t {
   sizeless,  // a file that has bytes, but claims a size of 0
   shrank,
   modified,
-  cuda,     // `code` is a CUresult
-  pinning,  // likewise
-  captured, // the stream to wait for is being captured into a graph
-  curl,     // `code` is a CURLcode
-  cufile,   // `code` is an errno or a CUfileOpError, and `name` what cuFile could not do
-  nameless, // cuFile needs the name of a file that has lost it
-  stopped,  // by Ctrl-C, a cancellation, or another worker's failure
+  cuda,      // `code` is a CUresult
+  pinning,   // likewise
+  captured,  // the stream to wait for is being captured into a graph
+  curl,      // `code` is a CURLcode
+  cufile,    // `code` is an errno or a CUfileOpError, and `name` what cuFile could not do
+  nameless,  // cuFile needs the name of a file that has lost it
+  inherited, // by a forked child, while the requests are the parent's
+  stopped,   // by Ctrl-C, a cancellation, or another worker's failure
 };
 
 struct Failure : std::exception {

@@ -1,11 +1,11 @@
 // gds_store._core. gds_store/_core.pyi says what each name does.
 #include "categories.h"
-#include "http.h"
 #include "interpreter.h"
 #include "io.h"
 #include "move.h"
 #include "opening.h"
 #include "pages.h"
+#include "remote_bindings.h"
 
 #include <bit>
 #include <deque>
@@ -275,33 +275,6 @@ void bind_cufile(nb::module_ &module) {
   module.def("move_by_cufile", move_registered);
 }
 
-void bind_http(nb::module_ &module) {
-  using Text = std::string;
-  nb::class_<Response>(module, "Response")
-      .def("__init__",
-           [](Response *self, Text url, std::vector<Text> headers, double timeout_seconds,
-              nb::handle library, Text server, Text proxy, Text no_proxy, nb::handle ca_file,
-              nb::handle ca_folder) {
-             Request request{path_of(library),  std::move(url),     std::move(headers),
-                             std::move(server), std::move(proxy),   std::move(no_proxy),
-                             path_of(ca_file),  path_of(ca_folder), timeout_seconds};
-             new (self) Response(PythonCaller().self(), request);
-           })
-      .def_prop_ro("status", &Response::status)
-      .def_prop_ro("header_lines",
-                   [](const Response &response) {
-                     nb::list lines;
-                     for (const std::string &line : response.header_lines())
-                       lines.append(nb::bytes(line.data(), line.size()));
-                     return lines;
-                   })
-      .def("read",
-           [](Response &response, nb::handle out) {
-             return response.read(PythonCaller().self(), bytes_of(out, true));
-           })
-      .def("close", &Response::close);
-}
-
 } // namespace
 } // namespace gds
 
@@ -321,6 +294,7 @@ NB_MODULE(_core, module) {
       .value("CURL", Cause::curl)
       .value("CUFILE", Cause::cufile)
       .value("NAMELESS", Cause::nameless)
+      .value("INHERITED", Cause::inherited)
       .value("STOPPED", Cause::stopped);
   nb::enum_<Access>(module, "Access")
       .value("BUFFERED", Access::buffered)
@@ -332,5 +306,5 @@ NB_MODULE(_core, module) {
   bind_cufile(module);
   bind_files(module);
   bind_gpus(module);
-  bind_http(module);
+  remote::bind(module);
 }

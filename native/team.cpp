@@ -108,21 +108,25 @@ void Threads::dismiss(Team &team, Caller &caller) {
   }
 }
 
-// At the limit of processes the caller does the work. Signals are for Python's threads.
-bool Threads::start() {
+bool start_thread(void *(*run)(void *), void *argument) {
   sigset_t all, before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
   pthread_t thread{};
-  auto serve = [](void *self) -> void * {
-    static_cast<Threads *>(self)->serve();
-    return nullptr;
-  };
-  bool started = pthread_create(&thread, nullptr, serve, this) == 0;
+  bool started = pthread_create(&thread, nullptr, run, argument) == 0;
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
   if (started)
     pthread_detach(thread);
   return started;
+}
+
+// At the limit of processes the caller does the work.
+bool Threads::start() {
+  auto serve = [](void *self) -> void * {
+    static_cast<Threads *>(self)->serve();
+    return nullptr;
+  };
+  return start_thread(serve, this);
 }
 
 void Threads::serve() {

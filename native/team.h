@@ -46,7 +46,10 @@ private:
   bool closed_ = false;
 };
 
-// The same on the process's threads.
+// A detached thread that takes no signals, as those are for Python's. False if there can be none.
+bool start_thread(void *(*run)(void *), void *argument);
+
+// `parallel_for` on the process's threads.
 void parallel_for(Caller &caller, std::size_t workers, const std::function<void(Caller &)> &work);
 
 } // namespace gds

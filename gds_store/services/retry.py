@@ -17,20 +17,31 @@ _LONGEST_PAUSE_SECONDS = 10.0
 _LONGEST_ASKED_SECONDS = 300.0
 
 
+def pause_after(fault: BaseException, failures: int, attempts: int) -> float | None:
+    """The seconds until the next attempt, after so many failed; None if there is to be none."""
+    passes = isinstance(fault, ConnectionError | TimeoutError)
+    asked: float = getattr(fault, "retry_after_seconds", 0)
+    if not passes or getattr(fault, "retried", False):
+        return None
+    if failures >= attempts or asked > _LONGEST_ASKED_SECONDS:
+        return None
+    # S3 says SlowDown for some seconds while it scales, and five attempts should outlast that.
+    growth = 4.0 if getattr(fault, "overloaded", False) and not asked else 2.0
+    pause = min(_FIRST_PAUSE_SECONDS * growth ** min(failures - 1, 32), _LONGEST_PAUSE_SECONDS)
+    return float(asked + pause * (1 + system.random_fraction()) / 2)
+
+
 def repeat(request: Callable[[], T], attempts: int) -> T:
     """Until it works, or fails for a reason that will not pass."""
-    pause = _FIRST_PAUSE_SECONDS
-    for _ in range(attempts - 1):
+    failures = 0
+    while True:
         try:
             return request()
         except (ConnectionError, TimeoutError) as fault:
-            if getattr(fault, "retried", False):
+            failures += 1
+            if (seconds := pause_after(fault, failures, attempts)) is None:
                 raise
-            if (asked := getattr(fault, "retry_after_seconds", 0)) > _LONGEST_ASKED_SECONDS:
-                raise
-        _sleep(asked + pause * (1 + system.random_fraction()) / 2)
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-    return request()
+        _sleep(seconds)
 
 
 def _sleep(seconds: float) -> None:

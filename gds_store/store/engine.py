@@ -48,6 +48,10 @@ T = TypeVar("T")
 
 # A short read that has to be copied once more to its place pays only up to here.
 _SHORT_COPY_BYTES = 256 << 10
+# A remote object up to this long is one request among the many of a `read_many`.
+_REMOTE_SHORT_BYTES = 8 << 20
+# Of the longer ones, or those of a service that has no such call, so many are read at once.
+_REMOTE_READS = 64
 # How often an object is opened, if each time a cache turns out to have vouched for an old version.
 _ATTEMPTS = 4
 
@@ -82,9 +86,10 @@ class Engine:
         self.settings = settings
         self.router = Router(settings.gds, settings.tuning)
         self.order = WriteOrder(service)
+        how = "one request" if service.remote else SMALL_HOW
         # To the host, and to a GPU.
         self._short_choices = [
-            Choice(choice.route, f"{choice.reason}; {SMALL_HOW}")
+            Choice(choice.route, f"{choice.reason}; {how}")
             for choice in (HOST, choose(Facts(0, False, None), settings.gds))
         ]
 
@@ -148,7 +153,7 @@ class Engine:
         """A short read takes microseconds, so each step of Python on its way shows."""
         with Operation(verb, path):
             key, most_bytes = to_readable_key(path), self._short_bytes(target)
-            if not most_bytes:
+            if not (most_bytes or self.service.remote):  # That gains by knowing the range.
                 reader = self.service.reader(key)
             elif isinstance(
                 found := self.service.open_or_read(key, offset, size, most_bytes), np.ndarray
@@ -217,21 +222,26 @@ class Engine:
             arrays[index] = self.read(wanted[index], 0, None, target)
 
         rest = [index for index, array in enumerate(arrays) if array is None]
-        for_each(read_one, rest, min(len(rest), self.settings.tuning.threads or io_depth()))
+        workers = _REMOTE_READS if self.service.remote else io_depth()
+        for_each(read_one, rest, min(len(rest), self.settings.tuning.threads or workers))
         return arrays
 
     def read_short(self, paths: Sequence[StrPath], target: Allocator) -> list[Array | None]:
-        """None for what is long or remote, or fails: a read of its own will say how."""
+        """None for what is long, or fails: a read of its own will say how."""
         tuning, most_bytes = self.settings.tuning, self._short_bytes(target)
         arrays: list[Array | None] = [None] * len(paths)
         try:
-            keys = to_readable_keys(paths) if most_bytes and not self.service.remote else []
+            keys = to_readable_keys(paths) if most_bytes else []
         except (StoreError, TypeError):
             return arrays
         # What has yet to be copied to its place counts as staging.
         step = max(1, tuning.staging_bytes // max(most_bytes, 1) if target.gpu else len(keys))
+        workers = tuning.threads or io_depth()
+        if self.service.remote:  # The remote engine finds its own level.
+            workers = tuning.threads or len(keys)
+            most_bytes = _REMOTE_SHORT_BYTES // (4 if target.gpu else 1)
         for first in range(0, len(keys), step):
-            started, workers = perf_counter(), tuning.threads or io_depth()
+            started = perf_counter()
             found = self.service.read_short(keys[first : first + step], most_bytes, workers)
             if not (datas := [data for data in found if data is not None]):
                 continue

@@ -17,6 +17,8 @@ Around: TypeAlias = Callable[[int, Callable[[], None]], None]
 PIECE_BYTES = 4 << 20
 # A range this long is worth a request of its own.
 LONG_BYTES = 512 << 10
+# Fetching a gap this long costs about as much as one more request among many.
+GAP_BYTES = 128 << 10
 
 
 class Tuning(NamedTuple):
@@ -75,8 +77,7 @@ class Remote(NamedTuple):
     """Storage in which each range is a request. Ranges less than `gap_bytes` apart go as one."""
 
     read: Callable[[int, memoryview], None]
-    # Fetching a gap this long costs about as much as one more request among many.
-    gap_bytes: int = 128 << 10
+    gap_bytes: int = GAP_BYTES
 
 
 class Stream(NamedTuple):
@@ -85,7 +86,16 @@ class Stream(NamedTuple):
     write: Callable[[memoryview], None]
 
 
-Place: TypeAlias = InFile | ToFile | Region | Remote | Stream
+class Batch(NamedTuple):
+    """Storage that the core's remote engine reaches, which takes all the ranges in one call.
+
+    `move` shows that call to the plan's layers, and returns the bytes that it moved.
+    """
+
+    move: Callable[[Ranges, Plan, Region], int]
+
+
+Place: TypeAlias = InFile | ToFile | Region | Remote | Stream | Batch
 
 
 class Extent(NamedTuple):

@@ -58,12 +58,12 @@ def endless(request):
             yield lambda: ring.lend([gpu.empty(1)], False, 1, len)
         assert not ring.taken
     else:
-        from gds_store.services.http import curl
+        from gds_store.services.http import body, link, resource
 
         with servers.Server(lambda _: servers.Response(200, {"Content-Length": 9}, b"1")) as site:
             if request.param == "headers":
                 site.fault = site.stall
-            yield lambda: curl.get(site.url, {}, None).read(memoryview(bytearray(9)))
+            yield lambda: body.Body(link.Link(site.url, {}, resource.Limits())).next_piece()
 
 
 def test_ctrl_c_ends_a_wait(endless):

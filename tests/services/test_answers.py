@@ -59,8 +59,10 @@ def test_every_byte_is_read(store, site, change):
 
 
 def test_the_size_of_a_slice_does_not_pass_for_the_objects(store, site):
-    lie = {"Content-Range": "bytes 0-0/1"}
-    altered(site, lambda r: with_headers(r, lie) if len(r.body) == 1 else r)
+    def lie(response):
+        return with_headers(response, {"Content-Range": f"bytes 0-{2 * MIB - 1}/{2 * MIB}"})
+
+    altered(site, lambda r: lie(r) if len(site.requests) == 1 else r)
     assert store.read("blob").tobytes() == PAYLOAD
 
 
@@ -89,7 +91,7 @@ def test_chunks_that_are_cut_or_too_many_are_errors(store, site):
     [
         ({"ETag": 'W/"1"'}, {"ETag": 'W/"1"', "Last-Modified": formatdate(0)}, "replaced"),
         ({}, {"Content-Encoding": "gzip"}, "compressed some"),
-        ({"Content-Range": "bytes 0-0/9"}, {}, "one version has 9 bytes"),
+        ({"Content-Range": f"bytes 0-{2 * MIB - 1}/3000000"}, {}, "one version has 3000000 bytes"),
     ],
 )
 def test_a_later_answer_must_agree_with_the_first(store, site, first, later, error):
@@ -100,8 +102,12 @@ def test_a_later_answer_must_agree_with_the_first(store, site, first, later, err
 
 @pytest.mark.parametrize("asked", ["7", "date", "9999"])
 def test_retry_after_sets_the_pause(store, site, monkeypatch, asked):
-    pauses = []
-    monkeypatch.setattr(retry, "_sleep", pauses.append)
+    pauses, pause_after = [], retry.pause_after
+
+    def skip_pause(*arguments):
+        return (seconds := pause_after(*arguments)) and (pauses.append(seconds) or 0)
+
+    monkeypatch.setattr(retry, "pause_after", skip_pause)
     value = formatdate(time.time() + 60, usegmt=True) if asked == "date" else asked
     altered(site, lambda r: r if pauses else Response(429, {"Retry-After": value}))
     if asked == "9999":
@@ -125,7 +131,7 @@ def test_a_redirect_is_followed_once_until_its_place_expires(store, site, tmp_pa
         assert file.read() == PAYLOAD
         assert len(front.requests) == 1
         ticket[0] = 2
-        assert file.read_ranges([5], 5).tobytes() == PAYLOAD[5:10]
+        assert file.read_ranges([MIB], 5).tobytes() == PAYLOAD[MIB:][:5]
         assert len(front.requests) == 2
 
 
@@ -219,7 +225,7 @@ class TestBucket:
 def test_the_gaps_that_are_fetched_are_reported(site, store):
     transfers = []
     counted = gs.Store(site.url, device="cpu", on_transfer=transfers.append)
-    counted.read_ranges("blob", range(4 * MIB, 0, -8000), 1000)
+    counted.read_ranges("blob", range(4 * MIB, 8000, -8000), 1000)
     fetched = sum(end - start for start, end in (request.range for request in site.requests[1:]))
     assert [transfer.nbytes for transfer in transfers] == [fetched]
     assert fetched < 4 * MIB

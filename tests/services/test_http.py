@@ -7,6 +7,7 @@ import pytest
 
 import gds_store as gs
 from gds_store.services import urls
+from gds_store.services.http.reader import OPENING_BYTES
 from tests import servers
 from tests.servers import Response
 from tests.support import MIB, noise, python
@@ -49,7 +50,7 @@ def test_a_server_without_ranges_is_read_in_one_stream(store, site):
     site.fault = lambda request, answer: answer(replace(request, headers={}))
     out = bytearray(len(PAYLOAD) - 5)
     assert "ignores ranges" in store.read_into("blob", out, offset=5).reason
-    assert (out, len(site.requests)) == (PAYLOAD[5:], 2)
+    assert (out, len(site.requests)) == (PAYLOAD[5:], 1)
     assert store.read_ranges("blob", [8 * MIB, 0], 1).tobytes() == PAYLOAD[8 * MIB :: -8 * MIB]
 
 
@@ -141,6 +142,6 @@ def test_a_slice_of_columns_reports_what_it_fetched(site, tmp_path):
     site.requests.clear()
     transfers.clear()
     assert np.array_equal(array[:, :128], table[:, :128])
-    asked = [request.range for request in site.requests if request.range != (0, 1)]
-    fetched = sum(end - start for start, end in asked)
-    assert sum(transfer.nbytes for transfer in transfers) == fetched <= table.nbytes
+    fetched = sum(end - start for start, end in (request.range for request in site.requests))
+    reported = sum(transfer.nbytes for transfer in transfers)
+    assert fetched - OPENING_BYTES - 1 <= reported <= min(fetched, table.nbytes)

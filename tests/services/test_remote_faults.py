@@ -11,6 +11,7 @@ import pytest
 
 import gds_store as gs
 from gds_store.services import retry
+from gds_store.services.http import reader
 from tests import servers
 from tests.servers import Response
 from tests.support import MIB, noise, packed
@@ -21,6 +22,12 @@ PAYLOAD = noise(300_000)
 @pytest.fixture(autouse=True)
 def _hurry(monkeypatch):
     monkeypatch.setattr(retry, "_FIRST_PAUSE_SECONDS", 0.001)
+
+
+@pytest.fixture(autouse=True)
+def _open_by_one_byte(monkeypatch):
+    """So that the faults strike the ranges. test_engine.py has those of the first answer."""
+    monkeypatch.setattr(reader, "FIRST_BYTES", 1)
 
 
 @pytest.fixture
@@ -93,10 +100,8 @@ def test_a_passing_fault_costs_only_its_own_range(remote, five_pieces, request, 
         request.getfixturevalue("cupy")
     remote.proxy.fault = on_data(PASSING[fault], times=2)
     assert remote.store(device=device).read("blob").tobytes() == PAYLOAD
-    # OpenDAL, which takes over after a fault, leaves the last range open.
-    asked = [r.headers.get("range", "bytes=0-0") for r in remote.proxy.requests]
-    starts = [text.partition("-")[0] for text in asked if text != "bytes=0-0"]
-    assert (len(set(starts)), len(starts)) == (5, 7)
+    ends = [end for _, end in data_ranges(remote.proxy)]
+    assert (len(set(ends)), len(ends)) == (5, 7)
 
 
 @pytest.mark.parametrize("fault", PASSING)

@@ -24,9 +24,9 @@ from gds_store.errors import (
     Unsupported,
 )
 from gds_store.services.contract import Entry, Metadata, Service, Writer
-from gds_store.services.http.reader import Downloaded, HttpReader
 from gds_store.services.http.responses import refusal
 from gds_store.services.http.service import HttpService
+from gds_store.services.http.streams import UrlReader
 from gds_store.services.opendal.service import OpendalService
 
 _DIRECTORY = Metadata(0, True, None, None)
@@ -63,13 +63,13 @@ class HubService(HttpService):
 
     def __reduce__(self) -> tuple[object, ...]:
         """Without the user's saved token."""
-        return HubService, (self._options,), {"_timeout_seconds": self._timeout_seconds}
+        return HubService, (self._options,), {"limits": self.limits}
 
-    def reader(self, key: str) -> HttpReader | Downloaded:
+    def open(self, key: str, offset: int, size: int | None) -> UrlReader:
         if not (key or self._root):
             raise IsADirectory("it is a directory")
         try:
-            return super().reader(key)
+            return super().open(key, offset, size)
         except StoreError as error:
             self._advise(error)
             raise

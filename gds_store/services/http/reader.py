@@ -2,173 +2,184 @@
 
 from __future__ import annotations
 
-import os
-import tempfile
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import TypeAlias
-from urllib.parse import urljoin, urlsplit
+from contextlib import closing, suppress
+from functools import partial
 
-from gds_store.errors import Changed, NotFound, StorageFailure, StoreError, Unsupported
-from gds_store.services.contract import Reader
+import numpy as np
+
+from gds_store.errors import Changed, NotFound
+from gds_store.memory.copies import spread
+from gds_store.memory.host import Bytes
+from gds_store.memory.regions import HostRegion, Region
+from gds_store.ranges import NOTHING, Ranges, Span
+from gds_store.runtime.workers import and_finally
+from gds_store.services.contract import Metadata
 from gds_store.services.hooks import by_requests
-from gds_store.services.http import curl
-from gds_store.services.http.responses import STEP_BYTES, Body, Contradiction, Version, headers_of
-from gds_store.services.identities import strong
-from gds_store.transfer.plans import Plans, Remote, Request
+from gds_store.services.http.body import Body, Waiting
+from gds_store.services.http.job import Job
+from gds_store.services.http.resource import Resource
+from gds_store.services.http.responses import Contradiction, Validators
+from gds_store.services.http.streams import Downloaded, Streamed, UrlReader
+from gds_store.transfer.clusters import Clusters, cluster, divide, request_bytes
+from gds_store.transfer.plans import GAP_BYTES, Batch, Extent, Plan, Plans, Remote, Request, Tuning
 
-_REDIRECTS = (301, 302, 303, 307, 308)
-_MOST_REDIRECTS = 10
-_COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd")
-_COMPRESSED_SUFFIXES = ("gz", ".gzip", ".br", ".zst", ".zstd")
-
-_Target: TypeAlias = tuple[str, Mapping[str, str]]
-
-
-class Link:
-    """A URL. It remembers where its redirects led, for as long as that place answers."""
-
-    def __init__(self, url: str, headers: Mapping[str, str], timeout_seconds: float | None) -> None:
-        self.host, self.path = urlsplit(url)[1:3]
-        self._start: _Target = url, {"Accept-Encoding": "identity", **headers}
-        self._timeout_seconds = timeout_seconds
-        self._last: _Target = self._start
-
-    def get(self, offset: int = 0, nbytes: int | None = None) -> Body:
-        wanted = {} if nbytes is None else {"Range": f"bytes={offset}-{offset + nbytes - 1}"}
-        if (last := self._last)[0] != self._start[0]:
-            try:
-                return self._follow(*last, wanted)
-            except StoreError as error:  # A signed place expires.
-                if isinstance(error, ConnectionError | Contradiction):
-                    raise
-        return self._follow(*self._start, wanted)
-
-    def _follow(self, url: str, headers: Mapping[str, str], wanted: dict[str, str]) -> Body:
-        for _ in range(_MOST_REDIRECTS + 1):
-            response = curl.get(url, {**headers, **wanted}, self._timeout_seconds)
-            told = headers_of(response)
-            if response.status not in _REDIRECTS or "location" not in told:
-                body, self._last = Body(response, told), (url, headers)
-                return body
-            response.close()
-            location = told["location"].encode("latin-1").decode(errors="surrogateescape")
-            try:
-                origin, url = urlsplit(url)[:2], urljoin(url, location)
-            except ValueError:
-                raise StorageFailure(f"{self.host} redirects to an invalid URL") from None
-            if urlsplit(url)[:2] != origin:  # Credentials are for one server.
-                headers = {"Accept-Encoding": "identity"}
-        raise StorageFailure(f"{self.host} redirects too often")
+# As much as the first request of a long read takes, so that a shorter object is one request.
+FIRST_BYTES = 2 << 20
+# A cache opens an object for its version alone, so this is what comes with the headers anyway.
+OPENING_BYTES = 4 << 10
+_SPREAD_FROM_REQUESTS = 8
 
 
-def open_link(link: Link) -> HttpReader | Downloaded:
-    """A presigned URL refuses HEAD, so this asks for the first byte."""
-    with curl.translating(link.host):
-        with link.get(0, 1) as probe:
-            _refuse_compressed(link, (probe.version.encoding or "").lower())
-            if probe.version.size is None and not probe.ranged:
-                return Downloaded(probe)
-            if probe.end == 1 and not probe.position:
-                probe.fill(memoryview(bytearray(1)))  # so that the connection can be used again
-        # A size of one byte may be the object's, or just that of what was asked for.
-        if (probe.version.size or 0) > 1 and probe.end:
-            return HttpReader(link, probe.version, probe.ranged)
-        with link.get() as whole:
-            if whole.end is None:
-                return Downloaded(whole)
-            if whole.position or whole.end != whole.version.size:
-                raise Contradiction("the server sent a part, when it was asked for the whole")
-            return HttpReader(link, whole.version, probe.ranged and bool(probe.end))
+def open_reader(resource: Resource, offset: int = 0, size: int | None = OPENING_BYTES) -> UrlReader:
+    """The first GET tells the size and the version, and brings bytes that will be wanted.
+
+    `offset` and `size` say which. A presigned URL refuses HEAD, so even for none it is a GET.
+    """
+    # With one byte more, an object that ends there shows that it does.
+    nbytes = 1 if size == 0 else min(FIRST_BYTES, FIRST_BYTES if size is None else size + 1)
+    first = Body(resource, offset, nbytes)
+    try:
+        if reader := _trusting(resource, first, Span(offset, nbytes)):
+            return reader
+    except BaseException:
+        first.close()
+        raise
+    first.close()
+    if offset and not first.end:  # It lies past the end, which is for the store to say.
+        return open_reader(resource, 0, 0)
+    with Body(resource) as whole:
+        if whole.end is None:
+            return Downloaded(whole)
+        if whole.position or whole.end != whole.seen.size:
+            raise Contradiction("the server sent a part, when it was asked for the whole")
+    if first.ranged and first.end:
+        return HttpReader(resource, whole.seen, headers=whole.headers)
+    return Streamed(resource, whole, is_open=False)
 
 
-def _refuse_compressed(link: Link, encoding: str) -> None:
-    if encoding in _COMPRESSIONS and not link.path.lower().endswith(_COMPRESSED_SUFFIXES):
-        raise Unsupported(
-            f"{link.host} sends Content-Encoding: {encoding}, so its bytes are not the file's",
-            fix="Have the server send the file as it is, or download it with curl --compressed.",
-        )
+def _trusting(resource: Resource, first: Body, asked: Span) -> UrlReader | None:
+    """A reader, unless the size that was told may be just that of what was asked for."""
+    size, end = first.seen.size, first.end
+    if end is None:
+        return None if asked.offset else Downloaded.unless_as_long(first, asked.nbytes)
+    if not end or size is None:
+        return None
+    if not first.ranged:
+        is_whole = size > asked.nbytes or (size < asked.nbytes and not asked.offset)
+        return Streamed(resource, first, is_open=True) if is_whole else None
+    if not first.position <= asked.offset < end:
+        raise Contradiction("the server sent another range than the one asked for")
+    if size == end == asked.offset + asked.nbytes:
+        return None
+    if end - first.position > asked.nbytes:
+        first.close()
+        return HttpReader(resource, first.seen, headers=first.headers)
+    return HttpReader(resource, first.seen, headers=first.headers, first=first)
 
 
-class HttpReader(Reader):
-    """Every response must be of the version that the first one was."""
+def stat(resource: Resource) -> Metadata:
+    with closing(open_reader(resource, 0, 0)) as reader:
+        return reader.seen.metadata()
 
-    def __init__(self, link: Link, version: Version, ranged: bool) -> None:
-        self.seen = version
-        self.size = version.metadata().size
-        self._link = link
-        self._ranged = ranged
-        # From a server that ignores ranges, the rest of a body is what the next read wants.
-        self._unfinished: dict[int, Body] = {}  # by process
 
-    def version_tag(self) -> str | None:
-        return strong(self.seen.etag)
+class HttpReader(UrlReader):
+    """Ranges by the remote engine. Every answer must be of this version.
+
+    If the version has no ETag and did not come with `headers`, the first answer fixes the ETag.
+    """
+
+    def __init__(
+        self,
+        resource: Resource,
+        version: Validators,
+        *,
+        headers: dict[str, str] | None = None,
+        first: Body | None = None,
+    ) -> None:
+        super().__init__(version, headers or {})
+        self._resource = resource
+        self._pinned = [version] if version.etag or headers is not None else []
+        # The first answer, until a thread takes its bytes. Then they are the head.
+        self._coming = Waiting(first)
+        self._head_span = Span(first.position, (first.end or 0) - first.position) if first else None
+        self._head: Bytes | None = None
 
     def locate(self, request: Request) -> Plans:
-        if self._ranged:
-            yield from super().locate(request)
-        else:
-            how = "one stream, as the server ignores ranges"
-            yield by_requests(Remote(self.read), request, how)._replace(workers=1)
+        tuning, ranges = request.tuning, request.ranges
+        place = Batch(partial(self._move, tuning))
+        # The workers are for a cache that asks for the ranges one by one.
+        workers = by_requests(Remote(self.read), request, "").workers
+        piece_bytes = tuning.request_bytes or request_bytes(ranges.nbytes)
+        yield Plan([Extent(place, ranges, "ranged requests")], workers, piece_bytes)
 
     def read(self, offset: int, out: memoryview) -> None:
-        with curl.translating(self._link.host):
-            while out:
-                body = self._body_at(offset, len(out))
-                try:
-                    self.seen.require_same(body.version)
-                    end = self.size if body.end is None else body.end
-                    if not body.position <= offset < end <= self.size:
-                        raise Contradiction("the server sent another range than the one asked for")
-                    body.skip_to(offset)
-                    body.fill(out[: end - offset])
-                except BaseException:
-                    body.close()
-                    raise
-                offset, out = body.position, out[body.position - offset :]
-                if offset == end or self._unfinished.setdefault(os.getpid(), body) is not body:
-                    body.close()
+        plan = Plan([], 1, request_bytes(len(out)))
+        self._move(Tuning(), Ranges.one(offset, len(out)), plan, HostRegion([out]))
+
+    def take_if_first(self, span: Span) -> Bytes | None:
+        """The bytes, if they are what the first answer brings. The reader does not keep them."""
+        known = self._head_span
+        if not known or known.offset != span.offset or known.nbytes < span.nbytes:
+            return None
+        head, self._head = self._wait_for_head(), None
+        return None if head is None else head[: span.nbytes]
 
     def close(self) -> None:
-        if body := self._unfinished.pop(os.getpid(), None):
-            body.close()
+        self._head = None
+        if first := self._coming.take():
+            with first, suppress(OSError):
+                # So little is as good as here, and to cut it off would cost the connection.
+                if self._head_span and self._head_span.nbytes <= OPENING_BYTES + 1:
+                    first.next_piece()
 
-    def _body_at(self, offset: int, nbytes: int) -> Body:
-        if body := self._unfinished.pop(os.getpid(), None):
-            if not self._ranged and body.position <= offset:
-                return body
-            body.close()
-        with suppress(NotFound):
-            return self._link.get(offset, nbytes) if self._ranged else self._link.get()
-        raise Changed("the object was deleted while it was read")
+    def _move(self, tuning: Tuning, ranges: Ranges, plan: Plan, region: Region) -> int:
+        at_hand, rest = NOTHING, ranges
+        if (span := self._head_span) and (self._head is not None or self._coming):
+            at_hand, rest = divide(ranges, span)
+        clusters = cluster(rest, GAP_BYTES, plan.piece_bytes)
 
+        def move() -> None:
+            self._fetch(clusters, region, tuning)
+            if not at_hand.nbytes:
+                return
+            if span and (head := self._wait_for_head()) is not None:
+                parts = at_hand.parts - np.array([0, span.offset, 0])
+                spread([head], parts, region, tuning.staging_bytes)
+            else:
+                again = cluster(at_hand, GAP_BYTES, plan.piece_bytes)
+                self._fetch(again, region, tuning)
 
-class Downloaded(Reader):
-    """An object whose size shows only at its end. It waits in a temporary file."""
+        plan.call(nbytes := clusters.nbytes + at_hand.nbytes, move)
+        return nbytes
 
-    def __init__(self, body: Body) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        step = memoryview(bytearray(STEP_BYTES))
-        try:
-            while count := body.read(step):
-                self._file.write(step[:count])
-            self._file.flush()
-        except BaseException:
-            self.close()
-            raise
-        self.size = body.position
-        self.seen = body.version._replace(size=self.size)
+    def _fetch(self, clusters: Clusters, region: Region, tuning: Tuning) -> None:
+        if not clusters.nbytes:
+            return
+        resource, version = self._resource, self._pin()
+        spreads = len(clusters.bounds) > _SPREAD_FROM_REQUESTS
+        job = Job(resource.limits, tuning.threads, spreads=spreads)
 
-    def version_tag(self) -> str | None:
-        return strong(self.seen.etag)
+        def run() -> None:
+            parts, bounds, _ = clusters
+            job.fetch(resource, version, region, tuning.staging_bytes, parts, bounds)
+            job.finish()
 
-    def locate(self, request: Request) -> Plans:
-        how = "downloaded whole, as the server tells no size"
-        yield by_requests(Remote(self.read), request, how)
+        and_finally(run, job.close)
 
-    def read(self, offset: int, out: memoryview) -> None:
-        if os.preadv(self._file.fileno(), [out], offset) < len(out):
-            raise StorageFailure("the temporary copy of the object cannot be read")
+    def _wait_for_head(self) -> Bytes | None:
+        """None if it broke, or if another thread or process is waiting for it."""
+        if first := self._coming.take():
+            with first, suppress(ConnectionError, TimeoutError):
+                self._head = first.next_piece()
+        return self._head
 
-    def close(self) -> None:
-        self._file.close()
+    def _pin(self) -> Validators:
+        if not self._pinned:
+            try:
+                with closing(open_reader(self._resource, 0, 0)) as found:
+                    if found.size != self.size:
+                        raise Changed(f"the object had {self.size} bytes, and then {found.size}")
+                    self._pinned.append(found.seen)
+            except NotFound:
+                raise Changed("the object was deleted while it was read") from None
+        return self._pinned[0]

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from gds_store.errors import StoreError, Unreachable
 from gds_store.services.contract import Metadata, Reader
-from gds_store.services.http.responses import Contradiction, Version
+from gds_store.services.http.responses import Contradiction, Validators
 
 VALID_SECONDS = 3600
 # A URL ends with the temporary credentials that signed it, which are renewed 10 minutes ahead.
@@ -33,7 +33,7 @@ class SignedReads:
     def __init__(self, sign: Sign, metadata: Metadata) -> None:
         self.failed = False
         self._sign = sign
-        self._version = Version(metadata.size, metadata.etag)
+        self._version = Validators(metadata.size, metadata.etag)
         self._signed: tuple[Reader, float] | None = None
         self._lock = threading.RLock()
 
@@ -51,10 +51,13 @@ class SignedReads:
         return False
 
     def _reader(self) -> Reader:
-        from gds_store.services.http.reader import HttpReader, Link  # It loads ssl.
+        from gds_store.services.http.link import Link
+        from gds_store.services.http.reader import HttpReader  # It loads ssl.
+        from gds_store.services.http.resource import Limits
 
         with self._lock:
             if not self._signed or time.monotonic() > self._signed[1]:
-                reader = HttpReader(Link(*self._sign()), self._version, ranged=True)
+                url, headers, seconds = self._sign()
+                reader = HttpReader(Link(url, headers, Limits(1, seconds)), self._version)
                 self._signed = reader, time.monotonic() + _USED_SECONDS
             return self._signed[0]

@@ -27,7 +27,7 @@ from gds_store.services.http.responses import Contradiction
 from gds_store.services.http.signed import SignedReads
 from gds_store.services.identities import strong
 from gds_store.services.opendal.asynchronous import MOST_IN_FLIGHT, as_completed
-from gds_store.transfer.movers.requests import clusters
+from gds_store.transfer.clusters import cluster
 from gds_store.transfer.plans import Extent, Plan, Plans, Remote, Request
 
 T = TypeVar("T")
@@ -73,8 +73,7 @@ class ObjectReader(Reader):
 
     def plans(self, request: Request) -> Plans:
         """OpenDAL's threads fetch the ranges, and each plan places those that have come."""
-        parts = request.ranges.cut(_PIECE_BYTES).parts
-        groups = clusters(parts, Remote(self.read).gap_bytes, _PIECE_BYTES)
+        groups = cluster(request.ranges, Remote(self.read).gap_bytes, _PIECE_BYTES).groups()
         if len(groups) < 2 or self._signed:
             yield from self.locate(request)
             return

@@ -8,7 +8,7 @@ from typing import Any
 from gds_store.memory.regions import Region
 from gds_store.runtime.workers import and_finally
 from gds_store.transfer.movers import local, requests
-from gds_store.transfer.plans import Plan, Remote, Stream
+from gds_store.transfer.plans import Batch, Plan, Remote, Stream
 
 
 def move(plan: Plan, region: Region, staging_bytes: int, *, write: bool = False) -> tuple[int, int]:
@@ -18,6 +18,8 @@ def move(plan: Plan, region: Region, staging_bytes: int, *, write: bool = False)
         if isinstance(extent.place, Remote):
             fetched = requests.fetch(extent.place, extent.ranges, plan, region, staging_bytes)
             surplus += max(fetched - extent.ranges.nbytes, 0)
+        elif isinstance(extent.place, Batch):
+            surplus += max(extent.place.move(extent.ranges, plan, region) - extent.ranges.nbytes, 0)
         elif isinstance(extent.place, Stream):
             requests.send(extent.place, plan, region, staging_bytes)
         else:

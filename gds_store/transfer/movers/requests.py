@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from itertools import pairwise
-
-import numpy as np
 
 from gds_store import core
 from gds_store.memory import host
@@ -13,18 +10,14 @@ from gds_store.memory.copies import spread
 from gds_store.memory.regions import DeviceRegion, HostRegion, Region
 from gds_store.ranges import Int64s, Ranges
 from gds_store.runtime.workers import check_cancelled, for_each
-from gds_store.transfer.plans import LONG_BYTES, Plan, Remote, Stream
-
-# Less than this does not pay for another request. Pieces are multiples of a cache's blocks.
-_LEAST_PIECE_BYTES, _PIECE_UNIT_BYTES = 2 << 20, 1 << 20
-_CLUSTER_BYTES = 2 << 20
+from gds_store.transfer.clusters import cluster, share_bytes
+from gds_store.transfer.plans import Plan, Remote, Stream
 
 
 def fetch(place: Remote, ranges: Ranges, plan: Plan, region: Region, staging_bytes: int) -> int:
     """Returns the bytes that came, with the gaps between ranges that went as one request."""
     sizes: list[int] = []
-    share = -(-ranges.nbytes // (plan.workers * _PIECE_UNIT_BYTES)) * _PIECE_UNIT_BYTES
-    piece_bytes = min(_piece_bytes(plan, region), max(share, _LEAST_PIECE_BYTES))
+    piece_bytes = min(_piece_bytes(plan, region), share_bytes(ranges.nbytes, plan.workers))
 
     def read(offset: int, out: memoryview) -> None:
         plan.call(len(out), partial(place.read, offset, out))
@@ -42,23 +35,9 @@ def fetch(place: Remote, ranges: Ranges, plan: Plan, region: Region, staging_byt
         read(offset, fetched := host.empty(nbytes).data)
         return spread([fetched], parts - (0, offset, 0), region, staging_bytes)
 
-    groups = clusters(ranges.cut(piece_bytes).parts, place.gap_bytes, piece_bytes)
-    for_each(fetch_cluster, groups, min(plan.workers, len(groups)))
+    clusters = cluster(ranges, place.gap_bytes, piece_bytes).groups()
+    for_each(fetch_cluster, clusters, min(plan.workers, len(clusters)))
     return sum(sizes)
-
-
-def clusters(parts: Int64s, gap_bytes: int, piece_bytes: int) -> list[Int64s]:
-    """In the object's order: each long range by itself, and short ones with their neighbours."""
-    if len(parts) < 2:
-        return [parts] if len(parts) else []
-    parts = parts[parts[:, 1].argsort(kind="stable")]
-    _, offsets, sizes = parts.T
-    long = sizes >= min(LONG_BYTES, piece_bytes)
-    reach = np.maximum.accumulate(np.where(long, 0, offsets + sizes))
-    apart = (offsets[1:] - reach[:-1] >= gap_bytes) | long[1:] | long[:-1]
-    apart |= np.diff(offsets // min(_CLUSTER_BYTES, piece_bytes)) > 0
-    bounds = [0, *(np.flatnonzero(apart) + 1).tolist(), len(parts)]
-    return [parts[first:end] for first, end in pairwise(bounds)]
 
 
 def send(place: Stream, plan: Plan, region: Region, staging_bytes: int) -> None:

@@ -1,0 +1,70 @@
+"""Signature Version 4, for requests whose body is not signed.
+
+The Range header is not signed either, so one signature serves all the requests of a transfer.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import hmac
+import time
+from collections.abc import Mapping
+from urllib.parse import SplitResult, quote, unquote_to_bytes
+
+from gds_store.services.http.resource import Keys
+
+_ALGORITHM = "AWS4-HMAC-SHA256"
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+
+
+def sign(
+    method: str, url: SplitResult, headers: Mapping[str, str], keys: Keys, now: float
+) -> dict[str, str]:
+    """The headers, with those that sign them. All their names are in lower case."""
+    stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))
+    signed = {
+        "host": url.netloc.removesuffix(_DEFAULT_PORTS.get(url.scheme, "")),
+        "x-amz-content-sha256": "UNSIGNED-PAYLOAD",
+        **headers,
+        "x-amz-date": stamp,
+    }
+    if keys.token:
+        signed[keys.token_header] = keys.token
+    names = sorted(signed)
+    listed = ";".join(names)
+    request = [
+        method,
+        url.path or "/",
+        _canonical_query(url.query) if url.query else "",
+        *[f"{name}:{' '.join(signed[name].split())}" for name in names],
+        "",
+        listed,
+        signed["x-amz-content-sha256"],
+    ]
+    scope = f"{stamp[:8]}/{keys.region}/{keys.service}/aws4_request"
+    digest = hashlib.sha256("\n".join(request).encode()).hexdigest()
+    text = f"{_ALGORITHM}\n{stamp}\n{scope}\n{digest}"
+    signature = hmac.digest(_signing_key(keys.secret_key, scope), text.encode(), "sha256").hex()
+    signed["authorization"] = (
+        f"{_ALGORITHM} Credential={keys.access_key}/{scope}, "
+        f"SignedHeaders={listed}, Signature={signature}"
+    )
+    return signed
+
+
+def _canonical_query(query: str) -> str:
+    def encode(text: str) -> str:
+        return quote(unquote_to_bytes(text), safe="")
+
+    pairs = (pair.partition("=") for pair in query.split("&"))
+    encoded = sorted((encode(name), encode(value)) for name, _, value in pairs)
+    return "&".join(f"{name}={value}" for name, value in encoded)
+
+
+@functools.lru_cache(maxsize=16)
+def _signing_key(secret_key: str, scope: str) -> bytes:
+    key = f"AWS4{secret_key}".encode()
+    for word in scope.split("/"):
+        key = hmac.digest(key, word.encode(), "sha256")
+    return key

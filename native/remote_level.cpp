@@ -1,0 +1,86 @@
+#include "remote_level.h"
+
+#include <algorithm>
+
+namespace gds::remote {
+namespace {
+
+// A bucket gives each connection forty times as much.
+constexpr double kCrawlingBytesPerSecond = 2e6;
+constexpr double kNoise = 0.1;
+constexpr int kRestPeriods = 8;
+
+constexpr std::size_t kRequestsForAHedge = 10, kMostSavedHedges = 32;
+constexpr double kUsualWaits = 3;
+// Where the usual wait is shorter, a busy core looks like a stall.
+constexpr double kFarSeconds = 0.02, kNearPatienceSeconds = 1;
+
+} // namespace
+
+void Level::observe(const Period &period) {
+  crowded_ = period.in_body > period.in_flight / 2 &&
+             period.bytes_per_second < kCrawlingBytesPerSecond * period.in_body;
+  if (period.in_flight > double(value_) * (1 + kNoise)) // Those of a higher level have yet to end.
+    return;
+  if (before_) {
+    if (!period.was_limiting)
+      return;
+    double needed = rate_before_ * (value_ > before_ ? 1 + kNoise : 1 - kNoise);
+    if (period.bytes_per_second < needed)
+      value_ = before_, resting_ = kRestPeriods;
+    before_ = 0;
+  }
+  if (resting_)
+    resting_--;
+  else if (crowded_ && period.in_flight > kLeast)
+    try_out(period.in_flight / 2, period);
+  else if (!crowded_ && period.was_limiting)
+    try_out(double(value_) * 1.5, period);
+}
+
+void Level::try_out(double value, const Period &period) {
+  std::size_t next = std::clamp(std::size_t(value), kLeast, kMost);
+  if (next != value_)
+    before_ = value_, rate_before_ = period.bytes_per_second, value_ = next;
+}
+
+void Level::push_back() {
+  value_ = std::max(kLeast, value_ * 2 / 3);
+  before_ = 0, resting_ = 2;
+}
+
+void Usual::add(double value) {
+  values_[count_++ % values_.size()] = value;
+  auto sorted = values_;
+  std::size_t known = std::min(count_, sorted.size());
+  std::nth_element(sorted.begin(), sorted.begin() + known / 2, sorted.begin() + known);
+  median_ = sorted[known / 2];
+}
+
+void Hedging::count_request() {
+  credit_ = std::min(credit_ + 1, kMostSavedHedges * kRequestsForAHedge);
+}
+
+void Hedging::count_body(std::uint64_t nbytes, double seconds) {
+  constexpr std::uint64_t kTellingBytes = 1 << 20;
+  if (nbytes >= kTellingBytes && seconds > 0)
+    rate_.add(double(nbytes) / seconds);
+}
+
+bool Hedging::is_late(std::uint64_t nbytes, double seconds, double silent_seconds) const {
+  double wait = wait_.value(), rate = rate_.value();
+  if (wait == 0)
+    return false;
+  double patience = wait < kFarSeconds ? kNearPatienceSeconds : kUsualWaits * wait;
+  bool trickles = rate > 0 && seconds > patience + kUsualWaits * double(nbytes) / rate;
+  return trickles || silent_seconds > patience;
+}
+
+bool Hedging::spend() {
+  if (credit_ < kRequestsForAHedge)
+    return false;
+  credit_ -= kRequestsForAHedge;
+  return true;
+}
+
+} // namespace gds::remote

@@ -1,0 +1,73 @@
+// The control laws: how many requests a server gets at once, and when one is late. They have no
+// clock, no lock and no socket.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+namespace gds::remote {
+
+// What a server's requests did in a stretch of time.
+struct Period {
+  double bytes_per_second;
+  double in_flight;  // on average
+  double in_body;    // those of them that were past their wait, on average
+  bool was_limiting; // Requests were kept waiting all the time.
+};
+
+// It tries another level, keeps it if that paid, and otherwise goes back and rests.
+class Level {
+public:
+  // 1 GiB in requests of 8 MiB starts at once. More than the most has been found to be slower.
+  static constexpr std::size_t kFirst = 128, kMost = 256, kLeast = 4;
+
+  std::size_t value() const { return value_; }
+  // The connections crawl: most likely they share a full link.
+  bool is_crowded() const { return crowded_; }
+
+  void observe(const Period &period);
+  // The server, or this machine, says that there are too many.
+  void push_back();
+
+private:
+  void try_out(double value, const Period &period);
+
+  std::size_t value_ = kFirst;
+  std::size_t before_ = 0; // the level before the one on trial, if one is
+  double rate_before_ = 0;
+  int resting_ = 0; // periods
+  bool crowded_ = false;
+};
+
+// The median of the last few values, or 0.
+class Usual {
+public:
+  void add(double value);
+  double value() const { return median_; }
+
+private:
+  std::array<double, 31> values_{};
+  std::size_t count_ = 0;
+  double median_ = 0;
+};
+
+// Says when a request should get a second one, and keeps those to a tenth of all.
+class Hedging {
+public:
+  void count_request();
+  void count_wait(double seconds) { wait_.add(seconds); }
+  void count_body(std::uint64_t nbytes, double seconds);
+
+  double usual_wait() const { return wait_.value(); }
+  // For a request that has had so many bytes in so many seconds, and none in the last few.
+  bool is_late(std::uint64_t nbytes, double seconds, double silent_seconds) const;
+  // Whether one more may be sent, which is then counted.
+  bool spend();
+
+private:
+  Usual wait_, rate_;
+  std::size_t credit_ = 0; // in requests
+};
+
+} // namespace gds::remote
