@@ -208,21 +208,16 @@ def test_many_chunks_are_one_transfer(tmp_path):
     assert len(transfers) == 2
 
 
-def test_a_read_at_exit_does_not_hang(tmp_path):
+def test_a_read_works_at_exit(tmp_path):
     code = """
         import atexit, sys, zarr
         from gds_store.adapters.zarr import GdsStore
 
         array = zarr.create_array(GdsStore(sys.argv[1]), shape=(1,), dtype="u1")
-
-        @atexit.register
-        def read():
-            try:
-                array[0]
-            except RuntimeError as error:
-                print(error)
+        array[0] = 7
+        atexit.register(lambda: print(array[0]))
     """
-    assert "shutdown" in python(code, tmp_path)
+    assert python(code, tmp_path) == "7"
 
 
 def test_an_array_by_a_url_is_said_to_go_through_the_host(tmp_path, cupy):
