@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cached_property
 
 from gds_store.layers.layer import Layered
@@ -9,6 +10,10 @@ from gds_store.paths import StrPath, to_key
 from gds_store.runtime import order
 from gds_store.services.contract import Service
 from gds_store.services.memory import MemoryService
+
+# How `identities.site` begins an identity: the scheme, and the settings that lead to the server.
+_SITE = re.compile(r"(\w+) \[(.*?)\] ")
+_BUCKET = re.compile(r"\('(?:bucket|container)', '(.*?)'\)")
 
 
 class WriteOrder:
@@ -52,4 +57,6 @@ def bare(service: Service) -> Service:
 
 
 def _place(identity: str) -> order.Place:
+    if site := _SITE.match(identity):  # Other regions, profiles or hosts may reach the same bucket.
+        identity = "/".join([site[1], *_BUCKET.findall(site[2]), identity[site.end() :]])
     return tuple(filter(None, identity.split("/")))

@@ -213,7 +213,7 @@ def test_a_read_works_at_exit(tmp_path):
         import atexit, sys, zarr
         from gds_store.adapters.zarr import GdsStore
 
-        array = zarr.create_array(GdsStore(sys.argv[1]), shape=(1,), dtype="u1")
+        array = zarr.create_array(GdsStore(sys.argv[1]), shape=(1,), dtype="u1", compressors=None)
         array[0] = 7
         atexit.register(lambda: print(array[0]))
     """

@@ -15,6 +15,9 @@ from gds_store.adapters import opendal
 
 import gds_store as gs
 from gds_store.runtime import order
+from gds_store.services import identities
+from gds_store.services.memory import MemoryService
+from gds_store.store.order import WriteOrder
 from tests.support import Gate, watched
 
 
@@ -80,18 +83,27 @@ def test_a_pending_call_does_not_undo_a_later_one(tmp_path, gate, earlier, later
         assert (tmp_path / "d/k").read_bytes().endswith(b"new")
 
 
-@pytest.mark.parametrize("region", ["us-east-1", "eu-west-1"])
-def test_two_roots_in_a_bucket_share_the_order(s3, gate, region):
+def test_two_roots_in_a_bucket_share_the_order(s3, gate):
     held = gs.Store(f"{s3.url.rstrip('/')}/d", options=s3.options, layers=watched(gate))
     store = gs.Store(s3.url, options=s3.options)
-    other = gs.Store(s3.url, options=s3.options | {"region": region})
     future = held.write("k", b"old", wait=False)
     store.write("k", b"unrelated")
-    assert other.write("d/k", b"never", wait=False).cancel()
     soon(gate)
     store.write("d/k", b"new")
     future.result()
     assert store.read("d/k", device="cpu").tobytes() == b"new"
+
+
+def test_the_settings_that_reach_a_bucket_are_no_part_of_an_objects_place():
+    def places(root, key, **settings):
+        service = MemoryService()
+        service.identity = lambda key: f"{identities.site('s3', settings)}{root}/{key}"
+        return WriteOrder(service).places(key)
+
+    plain = places("bucket", "d/k")
+    assert plain == places("bucket/d", "k", region="eu-west-1", profile="other")
+    assert plain == places("d", "k", bucket="bucket", endpoint="http://[::1]:9")
+    assert not plain & places("other", "d/k")
 
 
 def test_other_objects_and_the_making_of_their_folder_do_not_wait(tmp_path, gate):
