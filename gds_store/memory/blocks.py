@@ -107,7 +107,7 @@ class CachePool(BlockPool):
     def __init__(self, budget_bytes: int) -> None:
         super().__init__(min(budget_bytes // 64, _MOST_SPARE_BYTES))
         self._slabs = host.Arena(_SLAB_BYTES) if budget_bytes >= 2 * _SLAB_BYTES else None
-        self._holes: list[Bytes] = []  # in the slabs, with no pages behind them
+        self._holes: list[Bytes] = []  # the free places in the slabs
 
     def take(self, nbytes: int) -> Bytes:
         """Uninitialised memory, with no alignment."""
@@ -123,12 +123,16 @@ class CachePool(BlockPool):
 
     def _allocate(self, nbytes: int) -> Bytes:
         if self._slabs and nbytes == BLOCK_BYTES:
+            # A whole huge page at once: two threads that touched its halves would both clear it.
             with _lock:
-                block = self._holes.pop() if self._holes else self._slabs.take(nbytes)
+                pages = self._holes.pop() if self._holes else self._slabs.take(2 * BLOCK_BYTES)
         else:
-            block = np.empty(nbytes, np.uint8)
-        host.advise(block, host.MADV_POPULATE_WRITE)  # Quicker than a fault for each page.
-        return block
+            pages = np.empty(nbytes, np.uint8)
+        host.advise(pages, host.MADV_POPULATE_WRITE)  # Quicker than a fault for each page.
+        if len(pages) == nbytes:
+            return pages
+        self._holes.append(pages[nbytes:])
+        return pages[:nbytes]
 
     def _free(self, blocks: list[Bytes]) -> None:
         for block in blocks:

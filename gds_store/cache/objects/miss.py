@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import closing
 from functools import partial
 
-from gds_store import core
+from gds_store import core, system
 from gds_store.cache.objects import blocks
 from gds_store.cache.objects.blocks import Wanted
 from gds_store.cache.objects.cached_object import CachedObject
@@ -124,7 +124,7 @@ class Miss:
             yield from self._checked(self._hits.on_disk(wanted, counting=False))
         else:
             extent = Extent(staging, blocks.take_packed(wanted, numbers), self._how, _MISSED)
-            yield Plan([extent], self._share(self._tuning.threads or io_depth()))
+            yield Plan([extent], self._share(self._tuning.threads or system.cores()))
 
     def _fill(self, whole: Wanted, memory: memoryview, into: HostRegion | None) -> Plans:
         """Fetch whole blocks to their positions in the memory, and copy them to the tiers."""
@@ -139,8 +139,8 @@ class Miss:
         origin.verify()
         self._tiers.count(MISS, len(whole), ranges.nbytes)
         runs = blocks.runs(whole, self._cached.run_blocks)
-        workers = min(len(runs), self._share(threads or io_depth()))
-        for_each(partial(self._keep, whole, memory), runs, workers)
+        workers = self._share(threads or (io_depth() if self._disk else system.cores()))
+        for_each(partial(self._keep, whole, memory), runs, min(len(runs), workers))
 
     def _keep(self, whole: Wanted, memory: memoryview, run: range) -> None:
         for number in run if self.to_host else ():
