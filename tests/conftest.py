@@ -140,19 +140,10 @@ def make_setup(request, tmp_path, tmp_path_factory):
 @pytest.fixture
 def set_piece_bytes(monkeypatch):
     """Has every plan cut this finely, so that small files have many pieces."""
-    run, plans = Router._run, None
 
     def set_to(piece_bytes):
-        nonlocal plans
-        plans = []
-
-        def run_finely(self, region, tally, write, plan):
-            plans.append(plan.workers)
-            run(self, region, tally, write, plan._replace(piece_bytes=piece_bytes))
-
-        monkeypatch.setattr(Router, "_run", run_finely)
+        monkeypatch.setattr(Router, "piece_bytes", piece_bytes)
         # A read in one call has no plan, and no pieces.
         monkeypatch.setattr(Engine, "_short_bytes", lambda self, target: 0)
 
-    yield set_to
-    assert plans is None or plans, "no plan was run"
+    return set_to

@@ -35,7 +35,8 @@ class CachedService(Layered):
         return CachedService, (self.inner, self.shared)
 
     def growing(self) -> Service:
-        return self.inner.growing()
+        uncached: Service = self.inner.growing()
+        return uncached
 
     def snapshot(self) -> Service:
         inner = self.inner.snapshot()

@@ -1,4 +1,4 @@
-"""The one point at which a layer sees every call to a service."""
+"""The base of layers, and the service that shows a layer every call."""
 
 from __future__ import annotations
 

@@ -15,14 +15,7 @@ import numpy as np
 
 from gds_store.memory import cuda, dlpack, host
 from gds_store.memory.cuda import Fence, Gpu
-from gds_store.memory.regions import (
-    DeviceRegion,
-    DeviceView,
-    HostRegion,
-    Memory,
-    Region,
-    host_memory,
-)
+from gds_store.memory.regions import DeviceView, HostRegion, Memory, host_memory, region_of
 
 
 class _Loan(NamedTuple):
@@ -65,10 +58,8 @@ def borrow(arrays: object, *, writable: bool, stream: object = None) -> Memory:
         return host_memory(loans[0].view)
 
     filled = [loan for loan in loans if len(loan.view)] or loans[:1]
-    regions: list[Region] = []
-    for gpu, run in groupby(filled, lambda loan: loan.gpu):
-        views = [loan.view for loan in run]
-        regions.append(DeviceRegion(views, gpu) if gpu else HostRegion(views))
+    runs = groupby(filled, lambda loan: loan.gpu)
+    regions = [region_of([loan.view for loan in run], gpu) for gpu, run in runs]
     return Memory(regions or [HostRegion([])], _fences(filled, stream))
 
 

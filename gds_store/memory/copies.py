@@ -8,12 +8,9 @@ from typing import Any, TypeAlias
 from gds_store import core, system
 from gds_store.memory import rings
 from gds_store.memory.cuda import Gpu
-from gds_store.memory.regions import DeviceRegion, Memory, Region
+from gds_store.memory.regions import Memory, Region
 from gds_store.ranges import Int64s, Ranges
 
-_HOST_PIECE_BYTES = 4 << 20
-# A ring cuts pieces of its own size.
-RING_PIECE_BYTES = 1 << 30
 # Less than this gains nothing by being pinned.
 PINNED_FROM_BYTES = 64 << 10
 
@@ -38,39 +35,31 @@ def copy(source: Memory, target: Memory) -> None:
         all_goals += goals
     for ((origin, goal), _), (origins, goals) in queued.items():
         parts = Ranges.one(0, sum(map(len, goals))).parts
-        if origin and goal:
-            goal.ring.copy(goals, origins, parts, origin.live_context)
-        elif origin:
-            _move(goals, parts, origins, origin, rings.staging_bytes(), download=True)
-        else:
-            _move(origins, parts, goals, goal, rings.staging_bytes())
+        copy_parts(origins, origin, parts, goals, goal, rings.staging_bytes())
 
 
 def spread(source: list[Any], parts: Int64s, region: Region, staging_bytes: int) -> None:
     """Fill parts of a region, which nothing else is using, from the host."""
-    _move(source, parts, region.views, region.gpu, staging_bytes)
+    copy_parts(source, None, parts, region.views, region.gpu, staging_bytes)
 
 
-def collect(source: DeviceRegion, parts: Int64s, region: Region, staging_bytes: int) -> None:
-    """As `spread`, from a GPU."""
-    if region.gpu:
-        region.gpu.ring.copy(region.views, source.views, parts, source.gpu.live_context)
-    else:
-        swapped = parts[:, [1, 0, 2]].copy()
-        _move(region.views, swapped, source.views, source.gpu, staging_bytes, download=True)
-
-
-def _move(
-    on_host: list[Any],
+def copy_parts(
+    source: list[Any],
+    source_gpu: Gpu | None,
     parts: Int64s,
-    views: list[Any],
+    target: list[Any],
     gpu: Gpu | None,
     staging_bytes: int,
-    download: bool = False,
 ) -> None:
-    extent = on_host, parts, core.Access.BUFFERED, False
-    ring, piece_bytes = (gpu.ring, RING_PIECE_BYTES) if gpu else (None, _HOST_PIECE_BYTES)
-    core.move([extent], views, ring, download, system.cores(), piece_bytes, staging_bytes)
+    """Copy between views. A part has a position in the target, and an offset in the source."""
+    if source_gpu and gpu:
+        gpu.ring.copy(target, source, parts, source_gpu.live_context)
+        return
+    if download := source_gpu is not None:  # The core takes the host's side as the extent.
+        source, target, gpu, parts = target, source, source_gpu, parts[:, [1, 0, 2]].copy()
+    extent, ring = (source, parts, core.Access.BUFFERED, False), gpu.ring if gpu else None
+    piece_bytes = rings.settings.piece_bytes
+    core.move([extent], target, ring, download, system.cores(), piece_bytes, staging_bytes)
 
 
 def _pairs(source: Memory, target: Memory) -> Iterator[tuple[_Way, list[Any], list[Any]]]:

@@ -1,4 +1,4 @@
-"""CUDA behind one lazy door: CuPy, the GPUs, and waiting for streams."""
+"""CUDA, loaded on first use: CuPy, the GPUs, and waiting for streams."""
 
 from __future__ import annotations
 

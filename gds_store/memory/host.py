@@ -1,4 +1,4 @@
-"""Host memory that is quick to touch and fit for O_DIRECT."""
+"""New host memory that is quick to touch and fit for O_DIRECT. `blocks.py` reuses it."""
 
 from __future__ import annotations
 

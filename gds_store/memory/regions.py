@@ -78,6 +78,10 @@ class DeviceRegion(_Views[DeviceView]):
 Region: TypeAlias = HostRegion | DeviceRegion
 
 
+def region_of(views: list[Any], gpu: Gpu | None) -> Region:
+    return DeviceRegion(views, gpu) if gpu else HostRegion(views)
+
+
 class Memory:
     """All the memory of a transfer, in order, and the work that may still be using it."""
 
@@ -103,8 +107,7 @@ class Memory:
         for region in self.regions:
             if position < region.nbytes or not nbytes:
                 part = min(nbytes, region.nbytes - position)
-                views: list[Any] = region.window(position, part)
-                regions.append(DeviceRegion(views, region.gpu) if region.gpu else HostRegion(views))
+                regions.append(region_of(region.window(position, part), region.gpu))
                 if not (nbytes := nbytes - part):
                     break
             position = max(position - region.nbytes, 0)
@@ -112,9 +115,9 @@ class Memory:
 
     def stretches(self, positions: list[int], nbytes: int) -> Memory:
         """Of memory that is one view, so many bytes at each position."""
-        whole: Any = self.regions[0].views[0]
-        views, gpu = [whole[at : at + nbytes] for at in positions], self.gpu
-        return Memory([DeviceRegion(views, gpu) if gpu else HostRegion(views)], self.fences)
+        whole = self.regions[0].views[0]
+        views = [whole[at : at + nbytes] for at in positions]
+        return Memory([region_of(views, self.gpu)], self.fences)
 
     def marked(self) -> Memory:
         """For a transfer that starts later: it waits only for the work that is queued now."""
@@ -137,8 +140,7 @@ def joined(memories: list[Memory]) -> Memory:
     """One after the other."""
     regions: list[Region] = []
     for gpu, run in groupby((r for memory in memories for r in memory.regions), lambda r: r.gpu):
-        views: list[Any] = [view for region in run for view in region.views]
-        regions.append(DeviceRegion(views, gpu) if gpu else HostRegion(views))
+        regions.append(region_of([view for region in run for view in region.views], gpu))
     fences = {fence[:2]: fence for memory in memories for fence in memory.fences}
     return Memory(regions, list(fences.values()))
 

@@ -42,22 +42,22 @@ class Settings(NamedTuple):
 DEFAULTS = Settings()
 
 made: dict[int, core.Ring] = {}  # by the GPU's index
-_settings = DEFAULTS
+settings = DEFAULTS
 _allowed_bytes = 0
 
 
 def make(index: int, context: int, node: int | None, gpu_count: int) -> core.Ring:
     """The ring of a GPU that lies on this NUMA node."""
-    workers = _settings.workers
+    workers = settings.workers
     if (local := ranks.local_count(gpu_count)) > 1:
         workers = min(workers, max(_MACHINE_WORKERS // local, _FEWEST_WORKERS))
     cpus = [] if node is None else system.cpus_of_node(node)
     # A container may have been given its cores elsewhere. Far ones are better than too few.
     if 2 * len(cpus) < min(workers, system.cores()):
         cpus = []
-    settings = _settings._replace(workers=workers)
+    own = settings._replace(workers=workers)
     # Of two racing threads one makes a ring in vain, which has pinned nothing yet.
-    return made.setdefault(index, core.Ring(context, settings, -1 if node is None else node, cpus))
+    return made.setdefault(index, core.Ring(context, own, -1 if node is None else node, cpus))
 
 
 def allow(staging_bytes: int) -> None:
@@ -67,23 +67,23 @@ def allow(staging_bytes: int) -> None:
 
 
 def staging_bytes() -> int:
-    """The bound for a copy that is no store's: the largest of theirs, as all share the rings."""
+    """The bound for a copy outside any store: the largest store's, as all share the rings."""
     return _allowed_bytes or STAGING_BYTES
 
 
 @contextmanager
-def using(settings: Settings) -> Iterator[None]:
+def using(other: Settings) -> Iterator[None]:
     """A block with new rings of these settings. No transfer may run as it begins or ends."""
-    before = _settings
-    _replace(settings)
+    before = settings
+    _replace(other)
     try:
         yield
     finally:
         _replace(before)
 
 
-def _replace(settings: Settings) -> None:
-    global _settings
-    _settings = settings
+def _replace(other: Settings) -> None:
+    global settings
+    settings = other
     while made:
         made.popitem()[1].close()

@@ -10,7 +10,7 @@ from gds_store.memory.regions import HostRegion, Memory
 
 
 class Copies:
-    """They are made in no order. Nothing is in flight outside `finish`.
+    """A batch of copies, which are made in no order. Nothing is in flight outside `finish`.
 
     Attributes:
         nbytes: How much is still to be copied.

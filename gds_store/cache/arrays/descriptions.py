@@ -31,7 +31,7 @@ class Description(NamedTuple):
     device: str
 
     def trailer(self) -> memoryview:
-        """It follows the bytes of the array, so that those begin on a page."""
+        """The stored form. It follows the array's bytes, so that those begin on a page."""
         dtype, shape = self.layout
         fields = [dtypes.to_text(dtype), shape, self.framework, self.device, _process()]
         text = json.dumps(fields).encode()
@@ -48,7 +48,7 @@ def describe(array: object) -> Description:
 
 
 def read_description(file: core.File) -> Description | None:
-    """None if it is damaged."""
+    """The description at the end of a file, or None if it is damaged."""
     fd, end = file.fd, file.size - _LENGTH_BYTES
     try:
         start = end - int.from_bytes(os.pread(fd, _LENGTH_BYTES, end), "little")
@@ -71,7 +71,7 @@ def is_stand_in(file: core.File) -> bool:
 
 
 def memory_key(key: str) -> Key:
-    """A long key would take memory that no budget counts."""
+    """The key in the memory tiers. A long one is hashed, as no budget counts its memory."""
     if not isinstance(key, str):
         raise TypeError(f"a key must be a str, not {type(key).__name__}")
     return (key if len(key) <= _LONGEST_KEY else _digest(key),)

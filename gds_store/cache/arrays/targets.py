@@ -1,4 +1,4 @@
-"""Where a cache of arrays puts what it is asked for."""
+"""The destination of a `TensorCache.get`: the caller's arrays, or a new one."""
 
 from __future__ import annotations
 
@@ -38,9 +38,9 @@ class Out:
             one.dtype == dtype and rest in (one.shape, one.shape[1:]) for one in self.layouts
         )
         if not (are_bytes or are_pieces) or self.memory.nbytes != layout.nbytes:
-            given = " and ".join(map(_spelt, self.layouts[:3])) or "empty"
+            given = " and ".join(map(_format, self.layouts[:3])) or "empty"
             more = f", of {len(self.layouts)} arrays" * (len(self.layouts) > 3)
-            raise ValueError(f"out is {given}{more}, but the array is {_spelt(layout)}")
+            raise ValueError(f"out is {given}{more}, but the array is {_format(layout)}")
 
 
 class Target:
@@ -68,7 +68,7 @@ class Target:
         return self._allocator.finish(self._array, self._dtype, self._shape)
 
 
-def _spelt(layout: Layout) -> str:
+def _format(layout: Layout) -> str:
     return f"{layout.dtype}{list(layout.shape)}"
 
 

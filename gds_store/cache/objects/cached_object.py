@@ -25,7 +25,7 @@ _DENSE_BLOCKS = 16
 
 
 class Shared:
-    """What all the stores of one cache have in common. A pickled copy starts afresh."""
+    """The state that the stores of one cache share. A pickled copy starts afresh."""
 
     def __init__(self, tiers: Tiers, ttl_seconds: float | None) -> None:
         self.tiers = tiers

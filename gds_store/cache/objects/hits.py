@@ -1,4 +1,4 @@
-"""Plans for the blocks that the tiers hold."""
+"""Cache hits, as plans for the blocks that the tiers hold."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gds_store.cache.tiers.folder import Entry
 from gds_store.cache.tiers.memory import Block, MemoryTier
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.host import HUGE_PAGE_BYTES
-from gds_store.memory.regions import DeviceRegion, HostRegion, Region
+from gds_store.memory.regions import region_of
 from gds_store.ranges import Ranges, Span
 from gds_store.runtime.workers import for_each, io_depth
 from gds_store.services.fs import page_cache, reader
@@ -59,7 +59,8 @@ class Hits:
         """The tier that is nearer to the caller's memory comes first."""
         device, host = self._tiers.device, self._tiers.host
         for tier in (device, host) if gpu else (host, device):
-            yield from self.in_tier(tier, wanted)
+            if wanted and tier.held_bytes:
+                yield from self.in_tier(tier, wanted)
 
     def in_tier(self, tier: MemoryTier, wanted: Wanted) -> Plans:
         key = self._cached.key
@@ -73,7 +74,7 @@ class Hits:
         extents = []
         for gpu in {block.gpu for block in held.values()}:
             numbers = sorted(number for number, block in held.items() if block.gpu is gpu)
-            place = region_of(map(held.__getitem__, numbers), gpu)
+            place = region_of([held[number].view for number in numbers], gpu)
             extents.append(Extent(place, blocks.take_packed(wanted, numbers), "", _from_tier(tier)))
         return Plan(extents, self._tuning.threads or system.cores())
 
@@ -154,11 +155,6 @@ class Hits:
 
 def _from_tier(name: str) -> str:
     return f"from the cache's {name} tier"
-
-
-def region_of(held: Iterable[Block], gpu: Gpu | None) -> Region:
-    views = [block.view for block in held]
-    return DeviceRegion(views, gpu) if gpu else HostRegion(views)
 
 
 def _file_of(extent: Extent) -> InFile:

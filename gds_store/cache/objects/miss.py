@@ -41,6 +41,8 @@ class Miss:
         self._cached, self._tiers, self._hits = cached, cached.tiers, hits
         self._request, self._tuning, self._protect = request, request.tuning, protect
         self._needs_files = request.files == "needed"
+        # `plans` sets these by what it finds missing.
+        self._how, self._branches, self._staged_blocks = "", 1, 1
         self._disk = cached.tiers.disk if cached.fits_on_disk else None
         host_bytes = cached.tiers.host.budget_bytes
         # A read that outgrows the host tier would copy its blocks there only to evict them.
@@ -57,12 +59,12 @@ class Miss:
             # Any file of the folder shows what cuFile would make of the new ones.
             with closing(core.File(self._disk.folder.marker)) as sample:
                 yield Plan([Extent(InFile(sample), ranges, origin=_MISSED)])
-        else:
+        else:  # From staging. An origin that a time to live has left unopened is not asked how.
             how = self._origin_plan(wanted).extents[0].how if self._cached.opened else ""
             yield Plan([Extent(HostRegion([]), ranges, how, _MISSED)])
 
     def plans(self, wanted: Wanted) -> Plans:
-        """Serve all that is wanted, in batches that each are one request to the origin's reader."""
+        """Serve all that is wanted, in large batches. The origin makes one plan for each."""
         if not self.keeps:
             yield from self._pass_through(wanted)
             return

@@ -8,11 +8,12 @@ from contextlib import closing
 from gds_store.cache.objects import blocks
 from gds_store.cache.objects.blocks import Wanted
 from gds_store.cache.objects.cached_object import CachedObject
-from gds_store.cache.objects.hits import Hits, region_of
+from gds_store.cache.objects.hits import Hits
 from gds_store.cache.objects.miss import Miss
 from gds_store.cache.tiers.claims import Claim
 from gds_store.cache.tiers.memory import Block, MemoryTier
 from gds_store.memory.cuda import Gpu
+from gds_store.memory.regions import region_of
 from gds_store.transfer.plans import Plan, Plans, Request
 
 # So many blocks are promoted from the disk to the host tier at a time.
@@ -90,7 +91,9 @@ class CachedRead:
 
     def _below_device(self, wanted: Wanted) -> Plans:
         yield from self._hits.in_memory(wanted, self._request.gpu)
-        if wanted and self._miss.to_host and not self._suits_cufile(wanted):
+        if not wanted:
+            return
+        if self._miss.to_host and not self._suits_cufile(wanted):
             yield from self._by_host_tier(wanted)
         yield from self._from_disk_or_origin(wanted)
 
@@ -147,7 +150,8 @@ class CachedRead:
             if not (block := tier.reserve(nbytes, gpu, insist=self._prefetching and bool(gpu))):
                 break
             new[number] = block
-        unfilled, into = blocks.packed(new, self._cached.size), region_of(new.values(), gpu)
+        unfilled = blocks.packed(new, self._cached.size)
+        into = region_of([block.view for block in new.values()], gpu)
         with closing(source(unfilled)) as plans:
             for plan in plans:
                 # The route of a read is the one by which its bytes reach the GPU.

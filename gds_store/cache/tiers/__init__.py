@@ -23,7 +23,7 @@ MISS = "origin"
 
 
 class TierStats(NamedTuple):
-    """One tier.
+    """The statistics of one tier.
 
     Attributes:
         hits: How many blocks or arrays it has served.
@@ -54,7 +54,7 @@ class Stats(NamedTuple):
 
 
 class Tiers:
-    """A pickled copy has the same budgets and disk, and starts with empty memory."""
+    """A cache's tiers. A pickled copy has the same budgets and disk, and empty memory."""
 
     def __init__(
         self, device_bytes: int, host_bytes: int, disk: StrPath | None, disk_bytes: int

@@ -77,9 +77,9 @@ class DiskTier:
         self, entries: Sequence[Entry], *, thorough: bool = False
     ) -> list[core.File | None]:
         opened = core.open_files(map(self.folder.path_of, entries))
-        return [self._vet(e, file, thorough) for e, file in zip(entries, opened, strict=True)]
+        return [self._validate(e, f, thorough) for e, f in zip(entries, opened, strict=True)]
 
-    def _vet(self, entry: Entry, file: core.File | int, thorough: bool) -> core.File | None:
+    def _validate(self, entry: Entry, file: core.File | int, thorough: bool) -> core.File | None:
         if isinstance(file, core.File):
             seal = _seal_of(file.inode, file.modified_ns)
             if (file.size, file.modified_ns) == (entry.nbytes, seal) and not thorough:

@@ -20,7 +20,7 @@ _FILE_NAME = re.compile(r"([0-9a-z]+)-(0|[1-9]\d{0,17})-([1-9]\d{0,17})-([0-9a-f
 
 @functools.cache
 def boot_id() -> str:
-    """It differs after a loss of power. Where the system has none, each process has its own."""
+    """The name of this boot of the machine. Where it has none, each process has its own."""
     return system.boot_id() or os.urandom(16).hex()
 
 

@@ -35,7 +35,7 @@ _lock = fork_safe_lock()
 
 
 class Index:
-    """Whatever fails here is an `OSError`, or a `FormatError` if the folder is not ours."""
+    """A connection to the index. It raises `OSError`, or `FormatError` for a foreign folder."""
 
     _connection: sqlite3.Connection | None = None
 

@@ -11,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 from gds_store.cache.tiers.policy import PROTECTED_SHARE, Arrivals, earns_protection, slots
 from gds_store.memory.blocks import BLOCK_BYTES
 from gds_store.memory.cuda import Gpu
-from gds_store.memory.regions import DeviceRegion, HostRegion, Memory, Region
+from gds_store.memory.regions import Memory, Region, region_of
 from gds_store.runtime.process import fork_safe_lock
 from gds_store.runtime.workers import and_finally
 
@@ -38,7 +38,7 @@ class Charge:
 
 
 class Block:
-    """Memory of a tier. Its bytes never change once it is in there."""
+    """The memory of one entry of a tier. Its bytes never change once it is in there."""
 
     __slots__ = ("charge", "gpu", "slab", "tag", "used", "view")
 
@@ -50,9 +50,8 @@ class Block:
         self.tag: Any = None
         self.used = 0
 
-    def region(self, start: int = 0, nbytes: int | None = None) -> Region:
-        views = [self.view if nbytes is None else self.view[start : start + nbytes]]
-        return DeviceRegion(views, self.gpu) if self.gpu else HostRegion(views)
+    def region(self) -> Region:
+        return region_of([self.view], self.gpu)
 
     def memory(self) -> Memory:
         return Memory([self.region()], [])
@@ -61,7 +60,7 @@ class Block:
 def _recounting(
     change: Callable[Concatenate[MemoryTier, P], T],
 ) -> Callable[Concatenate[MemoryTier, P], T]:
-    """Ctrl-C may stop a change between any two steps. The sums are then made anew."""
+    """Have the tier count its bytes anew if a change fails, as Ctrl-C may stop it anywhere."""
 
     @functools.wraps(change)
     def run(tier: MemoryTier, /, *arguments: P.args, **options: P.kwargs) -> T:

@@ -1,4 +1,4 @@
-"""Hands extents in files and in memory to the core."""
+"""The mover for extents in local files and in memory, which hands them to the core."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from gds_store import core
-from gds_store.memory.copies import RING_PIECE_BYTES, collect
+from gds_store.memory import rings
+from gds_store.memory.copies import copy_parts
 from gds_store.memory.regions import DeviceRegion, HostRegion, Region
 from gds_store.ranges import Ranges
 from gds_store.runtime.workers import check_cancelled
@@ -75,14 +76,14 @@ def _move(
             rows.append((place.views, parts, core.Access.BUFFERED, False))
         else:
             assert isinstance(place, DeviceRegion)
-            collect(place, parts, region, staging_bytes)
+            copy_parts(place.views, place.gpu, parts, region.views, region.gpu, staging_bytes)
     if not rows:
         return 0
     ring, piece_bytes = None, plan.piece_bytes
     if isinstance(region, DeviceRegion):
         ring = region.gpu.ring
         if piece_bytes >= PIECE_BYTES:  # The storage has no wish for small ones.
-            piece_bytes = RING_PIECE_BYTES
+            piece_bytes = rings.settings.piece_bytes
     return core.move(rows, region.views, ring, write, plan.workers, piece_bytes, staging_bytes)
 
 
