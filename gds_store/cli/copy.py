@@ -135,6 +135,7 @@ def _plan(
     for argument in sources:
         with failures:
             source = locate(argument, options)
+            source = source._replace(store=source.store.snapshot())
             metadata = source.stat()
             if metadata.is_dir and not recursive:
                 raise IsADirectory("it is a directory", fix="Pass -r.", path=source.label)

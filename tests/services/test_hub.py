@@ -60,7 +60,7 @@ def test_the_revision_and_the_type_are_those_named(hub, monkeypatch, url, option
         assert f"/{rest.partition('/')[0]}" in hub.requests[0].target
     else:
         assert gs.Store(url, options=options, device="cpu").read("blob").tobytes() == PAYLOAD
-        assert [request.target for request in hub.requests] == [asked]
+        assert [r.target for r in hub.requests if r.method == "GET"] == [asked]
 
 
 def test_the_token_is_for_the_hub_alone(hub, site):

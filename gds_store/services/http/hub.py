@@ -1,18 +1,20 @@
 """A repository on the Hugging Face Hub, at the URLs and with the token that huggingface_hub gives.
 
-Its files are read as from any web server. OpenDAL would ask the Hub anew for each range, which soon
+Its files are read by the remote engine. OpenDAL would ask the Hub anew for each range, which soon
 passes the rate limit, so it is left with the writing.
 """
 
 from __future__ import annotations
 
+import copy
 import importlib.util
 import os
 import posixpath
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
+from urllib.parse import quote, urlsplit
 
 from gds_store.errors import (
     IsADirectory,
@@ -24,7 +26,9 @@ from gds_store.errors import (
     Unsupported,
 )
 from gds_store.services.contract import Entry, Metadata, Service, Writer
-from gds_store.services.http.responses import refusal
+from gds_store.services.http.hub_file import Commit, HubFile
+from gds_store.services.http.resource import Resource
+from gds_store.services.http.responses import refusal, with_pause
 from gds_store.services.http.service import HttpService
 from gds_store.services.http.streams import UrlReader
 from gds_store.services.opendal.service import OpendalService
@@ -38,6 +42,10 @@ def can_read(options: Mapping[str, str]) -> bool:
 
 class HubService(HttpService):
     """`options` have OpenDAL's names."""
+
+    # The engine would ask the Hub for one file after the other, before it fetched any.
+    read_short = Service.read_short
+    commit: Commit | None = None  # of a snapshot
 
     def __init__(self, options: Mapping[str, str]) -> None:
         import huggingface_hub as hub
@@ -54,16 +62,44 @@ class HubService(HttpService):
         self._repository: dict[str, Any] = {
             name: options.get(name) for name in ("repo_id", "repo_type", "revision")
         }
-        url = hub.hf_hub_url(
-            filename=self._root, endpoint=self._options["endpoint"], **self._repository
-        )
         saved = None if hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else hub.get_token()
         self._token = options.get("token") or saved or ""
-        super().__init__(url, {"token": self._token})
+        super().__init__(self._root_at(None), {"token": self._token})
 
     def __reduce__(self) -> tuple[object, ...]:
         """Without the user's saved token."""
-        return HubService, (self._options,), {"limits": self.limits}
+        return HubService, (self._options,), {"limits": self.limits, "commit": self.commit}
+
+    def snapshot(self) -> Service:
+        if self.commit:
+            return self
+        snapshot = copy.copy(self)
+        snapshot.commit = Commit()
+        return snapshot
+
+    def credentials_tag(self) -> str | None:
+        """A cache's word that a file is current holds for a snapshot only at the same commit."""
+        tag = super().credentials_tag()
+        return tag if self.commit is None else self.commit.hash and f"{tag} {self.commit.hash}"
+
+    def _at(self, commit: str | None) -> dict[str, Any]:
+        return self._repository | ({"revision": commit} if commit else {})
+
+    def _root_at(self, commit: str | None) -> str:
+        import huggingface_hub as hub
+
+        endpoint = self._options["endpoint"]
+        return hub.hf_hub_url(filename=self._root, endpoint=endpoint, **self._at(commit))
+
+    def _url_at(self, key: str, commit: str | None) -> str:
+        if not commit:
+            return self._url(key)
+        root = urlsplit(self._root_at(commit))._replace(netloc=self.host).geturl()
+        return f"{root.removesuffix('/')}/{quote(os.fsencode(key))}" if key else root
+
+    def resource(self, key: str) -> Resource:
+        commit = self.commit or Commit()
+        return HubFile(partial(self._url_at, key), self._headers, self.limits, commit)
 
     def open(self, key: str, offset: int, size: int | None) -> UrlReader:
         if not (key or self._root):
@@ -104,9 +140,10 @@ class HubService(HttpService):
 
         api = hub.HfApi(self._options["endpoint"], token=self._token or False)
         folder = posixpath.join(self._root, key).strip("/")
+        repository = self._at(self.commit.hash if self.commit else None)
         try:
             for item in api.list_repo_tree(
-                path_in_repo=folder or None, recursive=recursive, **self._repository
+                path_in_repo=folder or None, recursive=recursive, **repository
             ):
                 size = getattr(item, "size", None)
                 metadata = _DIRECTORY if size is None else Metadata(size, False, None, None)
@@ -116,6 +153,8 @@ class HubService(HttpService):
                 raise Unreachable(f"the listing at {self.host} failed ({error})") from error
             headers = {name.lower(): value for name, value in response.headers.items()}
             self._advise(ours := refusal(response.status_code, headers))
+            if isinstance(ours, Unreachable):
+                ours = with_pause(ours, response.status_code, headers)
             raise ours from error
 
     @cached_property

@@ -126,7 +126,7 @@ class HttpService(ResourceService):
         asker = repr((query, login if login.startswith("Bearer") else self._user))
         return f"{hashlib.sha256(asker.encode()).hexdigest()} {self._url(key)}"
 
-    def credentials_tag(self) -> str:
+    def credentials_tag(self) -> str | None:
         is_anonymous = not (self._query or self._headers)
         return "" if is_anonymous else identities.credentials_tag(self._query, self._headers)
 
