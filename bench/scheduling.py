@@ -56,7 +56,7 @@ class ModelledPool:
     def __init__(self, costs: Sequence[Cost]) -> None:
         self._costs = costs
 
-    def _processors(self, kernel: gs.Kernel) -> list[Processor]:
+    def __gds_processors__(self, kernel: gs.Kernel) -> list[Processor]:
         return [Modelled(f"model {index}", cost) for index, cost in enumerate(self._costs)]
 
 

@@ -59,7 +59,7 @@ def results():
 
 
 def members(kind):
-    """What our own classes define, in the order of the source. "Internal." marks the rest."""
+    """What our own classes define, in the order of the source."""
     found = {}
     for base in reversed(kind.__mro__):
         if base.__module__.startswith("gds_store") and base.__module__ not in FOR_IMPLEMENTERS:

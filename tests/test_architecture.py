@@ -23,18 +23,31 @@ PARTS = [
     ),
     *("machine", "memory", "transfer", "services", "cache", "layers", "routes", "store"),
     *("files", "aio"),
-    *("formats", "cache/arrays", "flow", "cluster", "__init__", "cli"),
+    *("formats", "cache/arrays", "flow", "raw", "cluster", "__init__", "cli"),
 ]
 DOORS = {"cupy": "memory/cuda.py", "kvikio": "routes/cufile.py"}
 PACKAGE = REPOSITORY / "gds_store"
 
 
+ADAPTERS = sorted(REPOSITORY.glob("adapters/**/*.py"))
+
+
+def name_of(path):
+    """The module's name once it is installed."""
+    parts = path.relative_to(REPOSITORY).with_suffix("").parts
+    return ".".join(["gds_store", *parts[parts[0] == "gds_store" :]]).removesuffix(".__init__")
+
+
 def imports(path):
+    """Each imported name after the names of its module, whatever block it lies in."""
+    package = name_of(path.with_name("__init__.py")).split(".")
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from ([*(node.module or "").split("."), alias.name] for alias in node.names)
+            above = package[: len(package) + 1 - node.level] if node.level else []
+            module = [*above, *(node.module.split(".") if node.module else ())]
+            yield from ([*module, alias.name] for alias in node.names)
 
 
 @pytest.mark.parametrize(
@@ -50,18 +63,26 @@ def test_imports_point_down(path):
         assert DOORS.get(top, str(relative)) == str(relative)
 
 
-@pytest.mark.parametrize("path", sorted(REPOSITORY.glob("adapters/**/*.py")), ids=lambda p: p.name)
+@pytest.mark.parametrize("path", ADAPTERS, ids=lambda p: p.name)
 def test_adapters_leave_cuda_and_the_command_line_alone(path):
     for names in imports(path):
         assert names[0] not in DOORS
         assert names[:2] != ["gds_store", "cli"]
 
 
+def test_adapters_stand_on_the_users_api_and_on_raw():
+    ours = {name_of(path) for path in PACKAGE.rglob("*.py")}
+    imported = {
+        ".".join(names if ".".join(names) in ours else names[:-1])
+        for path in ADAPTERS
+        for names in imports(path)
+    } & ours
+    assert {name for name in imported if not name.startswith("gds_store.raw")} == {"gds_store"}
+    assert len(imported) <= 8
+
+
 def test_no_modules_import_each_other():
-    paths = {
-        ".".join(path.relative_to(REPOSITORY).with_suffix("").parts).removesuffix(".__init__"): path
-        for path in PACKAGE.rglob("*.py")
-    }
+    paths = {name_of(path): path for path in [*PACKAGE.rglob("*.py"), *ADAPTERS]}
 
     def module_of(names):
         return next(filter(paths.get, (".".join(names), ".".join(names[:-1]))), None)

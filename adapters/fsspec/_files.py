@@ -9,12 +9,15 @@ from contextlib import closing, suppress
 from typing import Any, Self
 
 from gds_store import Store
-from gds_store.errors import Operation
-from gds_store.files import ReadFile, WriteFile
-from gds_store.services.secrets import redact
-from gds_store.store.endings import close_wrappers
-from gds_store.store.new_version import NewVersion
-from gds_store.store.read_ahead import ReadAhead
+from gds_store.raw import (
+    NewVersion,
+    Operation,
+    ReadAhead,
+    ReadFile,
+    WriteFile,
+    close_wrappers,
+    redact,
+)
 
 _AFTER_JUMP_BYTES = 4 << 20
 

@@ -20,10 +20,10 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import isfilelike
 
 from gds_store import Changed, InvalidPath, Store, Unsupported
-from gds_store.memory.allocators import Array
-from gds_store.runtime.workers import for_each, io_depth
-from gds_store.services.secrets import redact, without_secrets
-from gds_store.store.handle import Handle
+from gds_store.raw import Handle, redact
+from gds_store.raw.memory import Array
+from gds_store.raw.runtime import for_each, io_depth
+from gds_store.raw.services import without_secrets
 
 from ._files import CompressingFile, ReadingFile, WritingFile, WritingText
 from ._targets import Local, Target, Wrapped, keep_private, require_existing, spell_local
@@ -41,7 +41,7 @@ class _Checked(type(Tree)):  # type: ignore[misc]
 
     def __call__(cls, *arguments: Any, _relative_url: bool = False, **options: Any) -> Any:
         filesystem = super().__call__(*arguments, **options)
-        if _relative_url and not filesystem._target.is_local:
+        if _relative_url and not filesystem.target.is_local:
             cause = "a relative gds:// URL is a local path, and the options name another filesystem"
             raise InvalidPath(cause, fix='Write it as a chain, such as "gds::s3://bucket/key".')
         return filesystem
@@ -134,12 +134,12 @@ class GdsFileSystem(Tree, metaclass=_Checked):
         path = self._spell(path)
         if mode == "rb":
             if isinstance(block_size, int) and block_size > 0:
-                return self._target.call(ReadingFile, path, self, path, block_size)
-            if self._target.is_local:
-                return self._target.call(ReadingFile, path, self, path, None)
-            usual = getattr(self._target.filesystem, "default_block_size", None) or self.blocksize
-            return self._target.call(ReadingFile, path, self, path, usual, adapts=True)
-        if self._target.is_local and sorted(mode) in (["+", "b", "w"], ["+", "b", "x"]):
+                return self.target.call(ReadingFile, path, self, path, block_size)
+            if self.target.is_local:
+                return self.target.call(ReadingFile, path, self, path, None)
+            usual = getattr(self.target.filesystem, "default_block_size", None) or self.blocksize
+            return self.target.call(ReadingFile, path, self, path, usual, adapts=True)
+        if self.target.is_local and sorted(mode) in (["+", "b", "w"], ["+", "b", "x"]):
             mode = f"{max(mode)}b+"
         elif mode not in ("wb", "xb", "ab"):
             raise ValueError(
@@ -147,11 +147,11 @@ class GdsFileSystem(Tree, metaclass=_Checked):
             )
         if mode == "ab" and not autocommit:
             raise Unsupported("an append cannot be undone, so it cannot be part of a transaction")
-        return self._target.write(WritingFile, path, self, path, mode, autocommit)
+        return self.target.write(WritingFile, path, self, path, mode, autocommit)
 
     def _check(self, options: Mapping[str, Any]) -> None:
         """The local filesystem ignores a call's options. To another, `version_id` would matter."""
-        if not self._target.is_local and (unknown := sorted(options.keys() - _FILE_HINTS)):
+        if not self.target.is_local and (unknown := sorted(options.keys() - _FILE_HINTS)):
             raise TypeError(f"gds:: cannot pass {unknown[0]!r} on; set it on the filesystem")
 
     def cat_file(
@@ -167,7 +167,7 @@ class GdsFileSystem(Tree, metaclass=_Checked):
             with self._handle(path) as file:
                 return file.read(*_span(file.size, start, end))
         size = None if end is None else max(end - start, 0)
-        return self._target.call(
+        return self.target.call(
             partial(Store.read_bytes, clamp=True), self._spell(path), start, size
         )
 
@@ -185,7 +185,7 @@ class GdsFileSystem(Tree, metaclass=_Checked):
             return target.finish(file.read_as(target, *_span(file.size, start, end)))
 
     def _handle(self, path: str) -> Handle:
-        handle = self._target.call(Handle, path := self._spell(path))
+        handle = self.target.call(Handle, path := self._spell(path))
         handle.path = redact(path)
         return handle
 
@@ -220,7 +220,7 @@ class GdsFileSystem(Tree, metaclass=_Checked):
                     raise
                 results.update(dict.fromkeys(places[path], error))
 
-        workers = io_depth() if type(self._target.filesystem).async_impl else 1
+        workers = io_depth() if type(self.target.filesystem).async_impl else 1
         for_each(read, places, min(workers, len(places)))
         return [results[index] for index in range(len(paths))]
 
@@ -262,7 +262,7 @@ class GdsFileSystem(Tree, metaclass=_Checked):
                 file.write(value)
         else:
             path = self._spell(path)
-            self._target.write(Store.write, path, value, if_not_exists=exclusive, durable=durable)
+            self.target.write(Store.write, path, value, if_not_exists=exclusive, durable=durable)
 
     def get_file(
         self,
@@ -279,14 +279,14 @@ class GdsFileSystem(Tree, metaclass=_Checked):
         if not replaces or self.isdir(rpath):
             super().get_file(rpath, lpath, callback, outfile=outfile, **options)
             return
-        if self._target.is_local:
+        if self.target.is_local:
             require_existing(self._spell(rpath))
         lpath = os.path.realpath(lpath) if os.path.islink(lpath) else lpath
         with (
             self.open(rpath, "rb", **options) as source,
             Local({"device": "cpu"}).call(Store.open, lpath, "wb") as target,
         ):
-            if self._target.is_local:
+            if self.target.is_local:
                 keep_private(target, lpath, self._spell(rpath))
             self._pour(source, target, source.size, callback)
 
@@ -302,13 +302,13 @@ class GdsFileSystem(Tree, metaclass=_Checked):
         if os.path.isdir(lpath):
             self.makedirs(rpath, exist_ok=True)
             return
-        if "s3a" not in type(self._target.filesystem).protocol:  # It would make a misspelt bucket.
+        if "s3a" not in type(self.target.filesystem).protocol:  # It would make a misspelt bucket.
             self.makedirs(self._parent(rpath), exist_ok=True)
         with (
             open(lpath, "rb") as source,
             self.open(rpath, "xb" if mode == "create" else "wb", **options) as target,
         ):
-            if self._target.is_local:
+            if self.target.is_local:
                 keep_private(target, self._spell(rpath), lpath)
             self._pour(source, target, os.fstat(source.fileno()).st_size, callback)
 
@@ -333,7 +333,7 @@ class GdsFileSystem(Tree, metaclass=_Checked):
                 shutil.copyfileobj(source, target, self.blocksize)
         else:
             with self._calling("cp_file", path1):
-                self._target.copy(self._spell(path1), self._spell(path2))
+                self.target.copy(self._spell(path1), self._spell(path2))
 
 
 def _warn_if_zarr_wants_a_gpu() -> None:

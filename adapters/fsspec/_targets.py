@@ -12,12 +12,8 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import stringify_path
 
 from gds_store import NotFound, Store, StoreError, Unsupported
-from gds_store.files import WriteFile
-from gds_store.services.fs.drafts import RESERVED
-from gds_store.services.fs.writer import restrict
-from gds_store.services.fsspec.service import FsspecService
-from gds_store.services.secrets import redact
-from gds_store.services.urls import local_path
+from gds_store.raw import WriteFile, redact
+from gds_store.raw.services import DRAFT_PREFIX, FsspecService, local_path, restrict
 
 T = TypeVar("T")
 
@@ -123,4 +119,4 @@ class _WithoutDrafts(LocalFileSystem):  # type: ignore[misc]
 
     def ls(self, path: str, detail: bool = False, **options: Any) -> list[Any]:
         entries = super().ls(path, detail=detail, **options)
-        return [e for e in entries if f"/{RESERVED}" not in (e["name"] if detail else e)]
+        return [e for e in entries if f"/{DRAFT_PREFIX}" not in (e["name"] if detail else e)]

@@ -12,9 +12,8 @@ from fsspec.implementations.chained import ChainedFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import stringify_path
 
-from gds_store.errors import Operation
-from gds_store.services.fsspec.failures import translating
-from gds_store.services.secrets import redact
+from gds_store.raw import Operation, redact
+from gds_store.raw.services import translating_fsspec
 
 from ._targets import Target
 
@@ -50,7 +49,7 @@ class Tree(ChainedFileSystem):  # type: ignore[misc]
 
     def __init__(self, target: Target) -> None:
         super().__init__()
-        self._target = target
+        self.target = target
         self.root_marker = target.filesystem.root_marker
         # fsspec asks the class while it parses a URL, and the instance from then on.
         self.__dict__.update(_strip_protocol=self._spell, _parent=self._spell_parent)
@@ -64,29 +63,29 @@ class Tree(ChainedFileSystem):  # type: ignore[misc]
 
     def _spell(self, path: Any) -> Any:
         plain = type(path) is str and path[:1] == "/" != path[-1] and ":/" not in path
-        if plain and self._target.is_local:
+        if plain and self.target.is_local:
             return path  # The long way would show in the read of a small file.
         if isinstance(path, list):
             return [self._spell(one) for one in path]
-        return self._target.filesystem._strip_protocol(_unprefixed(path))
+        return self.target.filesystem._strip_protocol(_unprefixed(path))
 
     def _spell_parent(self, path: Any) -> Any:
-        return self._target.filesystem._parent(_unprefixed(path))
+        return self.target.filesystem._parent(_unprefixed(path))
 
     def unstrip_protocol(self, name: str) -> str:
-        if self._target.is_local:
+        if self.target.is_local:
             return f"gds://{self._spell(name)}"
         # The same as "gds::" to fsspec, but DuckDB knows a filesystem's names by "gds://".
-        return f"gds://::{self._target.filesystem.unstrip_protocol(_unprefixed(name))}"
+        return f"gds://::{self.target.filesystem.unstrip_protocol(_unprefixed(name))}"
 
     def _isfilestore(self) -> bool:
-        return bool(self._target.filesystem._isfilestore())
+        return bool(self.target.filesystem._isfilestore())
 
     @contextmanager
     def _calling(self, verb: str, path: Any) -> Iterator[Any]:
         shown = None if isinstance(path, list) else redact(str(_unprefixed(path)))
-        with Operation(verb, shown), translating(self._target.filesystem):
-            yield self._target.filesystem
+        with Operation(verb, shown), translating_fsspec(self.target.filesystem):
+            yield self.target.filesystem
 
     ls = _forwarded("ls")
     info = _forwarded("info")
@@ -117,14 +116,14 @@ class Tree(ChainedFileSystem):  # type: ignore[misc]
             filesystem.symlink(_unprefixed(src), _unprefixed(dst), **options)
 
     def invalidate_cache(self, path: Any = None) -> None:
-        self._target.filesystem.invalidate_cache(None if path is None else self._spell(path))
+        self.target.filesystem.invalidate_cache(None if path is None else self._spell(path))
 
     def exists(self, path: Any, **options: Any) -> bool:
         """Where that cannot be told, the error is raised. So it is in `isfile` and `isdir`."""
         return self._type(path, **options) is not None
 
     def lexists(self, path: Any, **options: Any) -> bool:
-        if self._target.is_local:
+        if self.target.is_local:
             return os.path.lexists(self._spell(path))
         return self.exists(path, **options)
 

@@ -8,13 +8,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable
 from typing import Any
 
-from gds_store.memory.allocators import Allocator, Array
-from gds_store.memory.regions import Memory
-from gds_store.paths import StrPath
-from gds_store.services.contract import Service
-from gds_store.store import Store
-from gds_store.store.aio import offload
-from gds_store.store.engine import Transfer
+from gds_store import Store, Transfer
+from gds_store.raw import StrPath
+from gds_store.raw.memory import Allocator, Array, Memory
+from gds_store.raw.runtime import offload
+from gds_store.raw.services import Service
 
 from ._errors import translating
 from ._paths import file_key_of

@@ -6,17 +6,16 @@ from typing import Any
 
 from opendal import exceptions
 
-from gds_store import errors
-from gds_store.errors import StoreError
+import gds_store as gs
 
 # OpenDAL calls whatever else the system refuses Unexpected, even "is a directory".
 _KINDS: dict[type[StoreError], type[Exception]] = {
-    errors.NotFound: exceptions.NotFound,
-    errors.AlreadyExists: exceptions.ConditionNotMatch,
-    errors.Changed: exceptions.ConditionNotMatch,
-    errors.PermissionDenied: exceptions.PermissionDenied,
-    errors.OutOfRange: exceptions.RangeNotSatisfied,
-    errors.Unsupported: exceptions.Unsupported,
+    gs.NotFound: exceptions.NotFound,
+    gs.AlreadyExists: exceptions.ConditionNotMatch,
+    gs.Changed: exceptions.ConditionNotMatch,
+    gs.PermissionDenied: exceptions.PermissionDenied,
+    gs.OutOfRange: exceptions.RangeNotSatisfied,
+    gs.Unsupported: exceptions.Unsupported,
 }
 
 
@@ -50,7 +49,7 @@ class _Translating:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, StoreError) and not isinstance(error, _Joined | errors.DeviceError):
+        if isinstance(error, gs.StoreError) and not isinstance(error, _Joined | gs.DeviceError):
             raise also(error) from error.__cause__
 
 

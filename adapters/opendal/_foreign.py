@@ -10,15 +10,11 @@ from urllib.parse import parse_qsl
 
 import opendal
 
-from gds_store.files import WriteFile
-from gds_store.memory.regions import Memory
-from gds_store.paths import StrPath
-from gds_store.runtime.workers import check_cancelled
-from gds_store.services.contract import Service
-from gds_store.services.opendal import forks
-from gds_store.services.opendal.service import OpendalService
-from gds_store.store import Store
-from gds_store.store.endings import Moment
+from gds_store import Store
+from gds_store.raw import Moment, StrPath, WriteFile
+from gds_store.raw.memory import Memory
+from gds_store.raw.runtime import check_cancelled
+from gds_store.raw.services import Service, of_operator, opendal_forks
 
 from ._backend import Backend
 from ._errors import translating
@@ -51,10 +47,10 @@ class Foreign(Backend):
         method, argument, options = recipe
         construct = getattr(opendal.Operator, method) if method else opendal.Operator
         with _guard_for(recipe):
-            forks.note_use()
+            opendal_forks.note_use()
             real = construct(argument, **options)
         for layer in layers:
-            real = real.layer(layer._real)
+            real = real.layer(layer.real)
         return Foreign(real, recipe, layers)
 
     def __reduce__(self) -> Any:
@@ -67,14 +63,14 @@ class Foreign(Backend):
     def layer(self, layer: Any) -> Foreign:
         with self._guard:
             if isinstance(layer, Layer):
-                return Foreign(self._real.layer(layer._real), self._recipe, (*self._layers, layer))
+                return Foreign(self._real.layer(layer.real), self._recipe, (*self._layers, layer))
             return Foreign(self._real.layer(layer), self._recipe, self._layers)
 
     def capability(self) -> Capability:
         return self._real.capability()  # type: ignore[return-value]
 
     def storage(self) -> Service:
-        return OpendalService(self._real, self._guard.settings)
+        return of_operator(self._real, self._guard.settings)
 
     def describe(self) -> str:
         return repr(self._real).removeprefix("Operator")
@@ -130,7 +126,7 @@ class Foreign(Backend):
             chunk = max(PIECE_BYTES, data.nbytes // _MOST_PARTS + 1)
             tuning = {"chunk": chunk, "concurrent": _CONCURRENT_PARTS}
             with self.call("open", path, "wb", **tuning | given) as file:
-                file._write(data)
+                file.write(data)
                 check_cancelled()
 
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, cast
 
 import opendal
 
-from gds_store.services.contract import Writer
+from gds_store.raw.services import Writer
 
 from ._guard import Guard
 from ._staging import fill

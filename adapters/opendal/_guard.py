@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import TypeVar
 
-from gds_store.services.opendal import forks
-from gds_store.services.secrets import scrub
+from gds_store.raw.services import opendal_forks, scrub
 
 from ._errors import translating
 
@@ -21,7 +20,7 @@ class Guard:
 
     def __enter__(self) -> None:
         with translating:
-            forks.check()
+            opendal_forks.check()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None and len(error.args) == 1 and isinstance(error.args[0], str):

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from itertools import islice
 
 import gds_store as gs
-from gds_store.store.aio import offload
+from gds_store.raw.runtime import offload
 
 from ._errors import translating
 from .types import Entry, EntryMode, Metadata

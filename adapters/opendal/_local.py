@@ -12,13 +12,11 @@ from typing import Any
 
 from opendal import exceptions
 
-from gds_store import errors
-from gds_store.errors import Operation
-from gds_store.memory.regions import Memory
-from gds_store.paths import StrPath, names_directory
-from gds_store.services.contract import Service
-from gds_store.store import Store
-from gds_store.store.endings import Moment
+import gds_store as gs
+from gds_store import Store
+from gds_store.raw import Moment, Operation, StrPath, names_directory
+from gds_store.raw.memory import Memory
+from gds_store.raw.services import Service
 
 from . import _attributes, _keywords, _listing
 from ._backend import Backend
@@ -45,7 +43,7 @@ class Local(Backend):
 
     def __init__(self, scheme: str, root: str, layers: tuple[Layer, ...] = ()) -> None:
         self._scheme, self._root, self._layers = scheme, root, layers
-        self.store = Store(root, layers=[layer._wrap for layer in layers])
+        self.store = Store(root, layers=[layer.wrap for layer in layers])
 
     def __reduce__(self) -> Any:
         return Local, (self._scheme, self._root, self._layers)
@@ -62,7 +60,7 @@ class Local(Backend):
         values: dict[str, bool | int | None] = dict.fromkeys(_CAPABILITIES, True)
         for layer in self._layers:
             if isinstance(layer, CapabilityOverrideLayer):
-                values |= layer._values
+                values |= layer.overrides
         return Capability(**values)
 
     def storage(self) -> Service:
@@ -95,7 +93,7 @@ class Local(Backend):
     def write(self, path: StrPath, data: bytes | Memory, **options: Any) -> None:
         if options.get("append") or options.get("user_metadata"):
             with self.open(path, "wb", **options) as file:
-                file._write(data)
+                file.write(data)
         else:
             key, exclusive = file_key_of(path), bool(options.get("if_not_exists"))
             with self._creating(key, exclusive):
@@ -103,7 +101,7 @@ class Local(Backend):
 
     def open(self, path: StrPath, mode: str, /, **options: Any) -> File:
         if mode not in ("rb", "wb"):
-            raise errors.Unsupported(f'mode must be "rb" or "wb", not {mode!r}')
+            raise gs.Unsupported(f'mode must be "rb" or "wb", not {mode!r}')
         key = file_key_of(path)
         if mode == "rb":
             return Reading(self.store.open(key), options.get("offset") or 0, options.get("size"))
@@ -124,7 +122,7 @@ class Local(Backend):
         key = key_of(path)
         found = self.store.stat(key)
         if names_directory(path) and not found.is_dir:
-            error = errors.NotADirectory("it is a file", operation="stat", path=os.fspath(path))
+            error = gs.NotADirectory("it is a file", operation="stat", path=os.fspath(path))
             raise also(error, exceptions.NotFound)
         guesses = not found.is_dir and any(isinstance(x, MimeGuessLayer) for x in self._layers)
         content_type = mimetypes.guess_type(f"x{os.path.splitext(key)[1]}")[0] if guesses else None
@@ -146,11 +144,11 @@ class Local(Backend):
 
     def create_dir(self, path: StrPath) -> None:
         if not names_directory(path):
-            error = errors.NotADirectory('a directory\'s path ends in "/"', path=os.fspath(path))
+            error = gs.NotADirectory('a directory\'s path ends in "/"', path=os.fspath(path))
             raise also(error, exceptions.NotADirectory)
         try:
             self.store.create_dir(key_of(path))
-        except errors.AlreadyExists as error:
+        except gs.AlreadyExists as error:
             raise also(error, exceptions.AlreadyExists) from None
 
     def delete(self, path: StrPath, recursive: bool | None = None, **ignored: object) -> None:
@@ -182,7 +180,7 @@ class Local(Backend):
         next(self.list("/"), None)
 
     def presign(self) -> None:
-        raise errors.Unsupported("local files have no URL to sign")
+        raise gs.Unsupported("local files have no URL to sign")
 
     def _path(self, key: str) -> str:
         return os.path.join(self._root, key)
@@ -192,15 +190,15 @@ class Local(Backend):
         """Names what is in the way of a new file as OpenDAL does."""
         try:
             yield
-        except errors.NotADirectory as error:
+        except gs.NotADirectory as error:
             if os.path.isfile(os.path.dirname(self._path(key))):
                 raise also(error, exceptions.AlreadyExists) from error.__cause__
             raise
-        except errors.IsADirectory as error:
+        except gs.IsADirectory as error:
             if exclusive:
                 raise also(error, exceptions.ConditionNotMatch) from error.__cause__
             raise
-        except errors.AlreadyExists as error:
+        except gs.AlreadyExists as error:
             if not exclusive:
                 raise also(error, exceptions.Unexpected) from error.__cause__
             raise
@@ -214,7 +212,7 @@ def _check_options(verb: str, path: StrPath, options: Mapping[str, Any]) -> None
         if name in _CONDITIONS:
             if verb in ("read", "write", "open"):
                 file_key_of(path)  # OpenDAL tells of a directory first.
-            raise errors.Unsupported(f"local files do not support {name}", operation=verb)
+            raise gs.Unsupported(f"local files do not support {name}", operation=verb)
         if name in ("offset", "size") and operator.index(value) < 0:
             raise OverflowError(f"{name} cannot be negative")
 
@@ -228,7 +226,7 @@ def _spelt(path: StrPath) -> str:
 def _distinct(source: StrPath, target: StrPath) -> tuple[str, str]:
     old, new = file_key_of(source), file_key_of(target)
     if old == new:
-        error = errors.InvalidPath("the source is the target", path=os.fspath(source))
+        error = gs.InvalidPath("the source is the target", path=os.fspath(source))
         raise also(error, exceptions.IsSameFile)
     return old, new
 

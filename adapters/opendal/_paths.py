@@ -6,8 +6,8 @@ import os
 
 from opendal import exceptions
 
-from gds_store.errors import InvalidPath, IsADirectory
-from gds_store.paths import StrPath, names_directory
+from gds_store import InvalidPath, IsADirectory
+from gds_store.raw import StrPath, names_directory
 
 from ._errors import also
 

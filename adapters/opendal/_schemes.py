@@ -11,7 +11,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from opendal import exceptions
 from opendal.services import Scheme
 
-from gds_store.errors import InvalidPath, Operation, Unsupported
+from gds_store import InvalidPath, Unsupported
+from gds_store.raw import Operation
 
 from ._backend import Backend
 from ._errors import also, translating

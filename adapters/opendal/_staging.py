@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from gds_store.memory.allocators import BYTES
-from gds_store.memory.borrow import borrow
-from gds_store.memory.copies import copy
-from gds_store.memory.regions import Memory
-from gds_store.runtime.workers import check_cancelled
+from gds_store.raw.memory import BYTES, Memory, borrow, copy
+from gds_store.raw.runtime import check_cancelled
 
 PIECE_BYTES = 8 << 20
 

@@ -6,11 +6,10 @@ import os
 from collections.abc import Awaitable
 from typing import Any, Self
 
-from gds_store.errors import OutOfRange
-from gds_store.files import ReadFile, WriteFile
-from gds_store.memory.regions import Memory
-from gds_store.store.aio import offload
-from gds_store.store.endings import Moment
+from gds_store import OutOfRange
+from gds_store.raw import Moment, ReadFile, WriteFile
+from gds_store.raw.memory import Memory
+from gds_store.raw.runtime import offload
 
 from ._errors import translating
 from .file import AsyncFile, File, to_fill
@@ -51,7 +50,7 @@ class Reading(File):
             return super().readinto(buffer)
         out = to_fill(buffer)
         with translating:
-            return self._file.readinto(out.prefix(self._clamp(out.nbytes)))
+            return self._file.readinto(out.window(0, self._clamp(out.nbytes)))
 
     def seek(self, pos: int, whence: int = 0) -> int:
         origins = {os.SEEK_SET: 0, os.SEEK_CUR: self.tell(), os.SEEK_END: self._size}

@@ -9,8 +9,7 @@ from collections.abc import Awaitable
 from types import TracebackType
 from typing import Any, Self
 
-from gds_store.memory.borrow import borrow
-from gds_store.memory.regions import Memory
+from gds_store.raw.memory import Memory, borrow
 
 from ._staging import payload
 

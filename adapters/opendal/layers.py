@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import opendal.layers as _real
 
 import gds_store as gs
-from gds_store.runtime.process import per_process
-from gds_store.services.contract import Service
+from gds_store.raw.runtime import per_process
+from gds_store.raw.services import Service
 
 __all__ = [
     "CapabilityOverrideLayer",
@@ -29,13 +29,13 @@ class Layer:
     """The base of the layers here. For your own, give a `gds_store.layers.Layer` to a `Store`."""
 
     def __init__(self, real: Callable[..., _real.Layer], *settings: object) -> None:
-        self._real = real(*settings)  # which checks them
+        self.real = real(*settings)  # which checks them
         self._settings = settings
 
     def __reduce__(self) -> Any:
         return type(self), self._settings
 
-    def _wrap(self, service: Service) -> Service:
+    def wrap(self, service: Service) -> Service:
         """What the layer does to the local service."""
         return service
 
@@ -54,7 +54,7 @@ class RetryLayer(Layer):
         super().__init__(_real.RetryLayer, max_times, factor, jitter, max_delay, min_delay)
         self._attempts = 1 + (3 if max_times is None else max_times)
 
-    def _wrap(self, service: Service) -> Service:
+    def wrap(self, service: Service) -> Service:
         return gs.layers.Retry(attempts=self._attempts)(service)
 
 
@@ -72,7 +72,7 @@ class ConcurrentLimitLayer(Layer):
         super().__init__(_real.ConcurrentLimitLayer, limit)
         self._limit = _Limit(limit)
 
-    def _wrap(self, service: Service) -> Service:
+    def wrap(self, service: Service) -> Service:
         return self._limit(service)
 
 
@@ -89,7 +89,7 @@ class CapabilityOverrideLayer(Layer):
     def __init__(self, overrides: str) -> None:
         super().__init__(_real.CapabilityOverrideLayer, overrides)
         pairs = (entry.split("=", 1) for entry in overrides.split(",") if entry.strip())
-        self._values = {name.strip(): _parse(value.strip().lower()) for name, value in pairs}
+        self.overrides = {name.strip(): _parse(value.strip().lower()) for name, value in pairs}
 
 
 def _parse(value: str) -> bool | int | None:

@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from gds_store.extras import need as _need
+from gds_store.raw import need as _need
 
 _need("torch", "gds_store.adapters.torch", "torch")
 

@@ -13,11 +13,9 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import metadata, planner
 
-from gds_store.errors import FormatError, InvalidPath, NotFound
-from gds_store.formats.save.replacement import FileSet
-from gds_store.paths import to_key
-from gds_store.services import urls
-from gds_store.store.locations import Location, locate
+from gds_store import FormatError, InvalidPath, NotFound
+from gds_store.raw import Location, locate, redact, to_key
+from gds_store.raw.formats import FileSet
 
 _ADMITTED = {
     metadata.__name__: {*metadata.__all__, "_MEM_FORMAT_ENCODING"},
@@ -46,7 +44,7 @@ class Folder(FileSet):
         self.store, path = locate(url)
         self.key = to_key(path)
         self.folder, self.manifests = posixpath.join(self.key, ""), [self.metadata_path(None)]
-        self.label = self.key if isinstance(url, tuple) else urls.redact(str(url))
+        self.label = self.key if isinstance(url, tuple) else redact(str(url))
 
     def is_data(self, name: str) -> bool:
         return bool(_DATA_FILE(name) or _RANKS_METADATA(name))

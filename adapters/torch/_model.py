@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from gds_store.formats.arrays.catalog import Catalog, Rename, with_catalog
-from gds_store.formats.arrays.destinations import Maker
-from gds_store.formats.headers import Stored, listed, nested
-from gds_store.formats.tensors import tied_weights
-from gds_store.formats.tensors.dtensors import is_dtensor, local_part
-from gds_store.formats.tensors.into import fill_named
-from gds_store.formats.tensors.ranks import Ranks
-from gds_store.formats.tensors.shared_storage import make_tied
-from gds_store.store.locations import Location, locate, naming
+from gds_store.raw import Location, locate, naming
+from gds_store.raw.formats import (
+    Maker,
+    Ranks,
+    Rename,
+    fill_state_dict,
+    is_dtensor,
+    listed,
+    local_part,
+)
+
+_BYTE = np.dtype(np.uint8)
 
 
 def load_model(
@@ -56,10 +58,9 @@ def load_model(
         # This comes first, as it makes FSDP put its shards in the place of gathered parameters.
         state = module.state_dict(keep_vars=True)
         memory = _Memory(module, device, store.settings.device)
-        work = partial(_fill, state, memory, rename, strict, ranks)
         with naming(url):
-            missing, unexpected, values = with_catalog(
-                "load_model", store, path, work, lasting=group is not None
+            missing, unexpected, values = fill_state_dict(
+                store, path, state, memory.targets, memory.unfilled, rename, strict, ranks
             )
     memory.install()
     # What is in place already is not copied. The copy keeps the versions of the modules' layouts.
@@ -67,44 +68,6 @@ def load_model(
     loaded.update(values)
     module.load_state_dict(loaded, strict=False)
     return missing, unexpected
-
-
-def _fill(
-    state: dict[str, Any],
-    memory: _Memory,
-    rename: Rename | None,
-    strict: bool,
-    ranks: Ranks,
-    catalog: Catalog,
-) -> tuple[list[str], list[str], dict[str, Any]]:
-    """The missing and unexpected names, and the values of the others."""
-    catalog.rename(rename)
-    into = {name: memory.targets[id(t)] for name, t in state.items() if id(t) in memory.targets}
-    local = {name: local_part(tensor) for name, tensor in into.items()}
-    covered = {*catalog.names, *tied_weights.stand_ins(local, catalog.names)}
-    objects = {n: v for n, v in catalog.metadata.items() if catalog.is_pickle and n in state}
-    inside = tuple(f"{name}." for name in objects)
-    missing = [name for name in state if name not in covered and name not in objects]
-    unexpected = [
-        name for name in catalog.names if name not in state and not name.startswith(inside)
-    ]
-    if strict and (missing or unexpected):
-        raise ValueError(
-            f"the file lacks {listed(missing)} of the module's names, and the module lacks "
-            f"{listed(unexpected)} of the file's; see rename and strict"
-        )
-    indices = {name: ... for name in into if name in covered}
-    if empty := memory.unfilled({id(state[name]) for name in indices}):
-        raise ValueError(
-            f"{listed(empty)} are meta tensors for which the file has no values; create them on a "
-            "real device, or for a model of transformers use adapters.transformers.from_pretrained"
-        )
-    fill_named(catalog, indices, into, True, ranks)
-
-    names = [n for n in catalog.names if n not in into and (n in state or n.startswith(inside))]
-    read = make_tied(Maker("cpu", "torch"), dict.fromkeys(names, ...), catalog.entries(names))
-    rest = {name: nested.rebuilt(value, name, read.pop) for name, value in objects.items()}
-    return missing, unexpected, {name: into[name] for name in indices} | rest | read
 
 
 class _Memory:
@@ -128,8 +91,7 @@ class _Memory:
             device = min(real, key=str) if real else default
             self._real = real
         if device is not None:
-            maker = Maker(device, "torch")
-            self._device = maker.empty(maker.kind(_bytes(0)), (0,)).flat.device
+            self._device = Maker(device, "torch").array(_BYTE, (0,)).device
         self.targets = {key: self._target(tensor) for key, tensor in tensors.items()}
 
     def unfilled(self, filled: set[int]) -> list[str]:
@@ -167,19 +129,12 @@ class _Memory:
             maker = self._makers.get(device) or self._makers.setdefault(
                 device, Maker(device, "torch", together=True)
             )
-            stored = _bytes(old.nbytes())
-            self._storages[old] = new = maker.empty_for(
-                stored, maker.kind(stored)
-            ).flat.untyped_storage()
+            self._storages[old] = new = maker.array(_BYTE, (old.nbytes(),)).untyped_storage()
             if not tensor.is_meta:  # The file may lack it.
                 new.copy_(old)
         new = self._storages[old]
         view = torch.empty(0, dtype=tensor.dtype, device=new.device)
         return view.set_(new, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
-def _bytes(nbytes: int) -> Stored:
-    return Stored(0, np.dtype(np.uint8), (nbytes,))
 
 
 def _slots(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str, Any]]:

@@ -13,13 +13,10 @@ from torch.distributed.checkpoint import DefaultLoadPlanner, StorageReader
 from torch.distributed.checkpoint.metadata import StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType
 
-from gds_store.errors import Changed, NotFound, Operation, Unsupported
-from gds_store.formats.arrays import into
-from gds_store.formats.arrays.catalog import Entry
-from gds_store.formats.tensors.archives import SavedTensors
-from gds_store.runtime.workers import for_each, io_depth
-from gds_store.store.handle import Handle
-from gds_store.store.locations import Location
+from gds_store import Changed, NotFound, Unsupported
+from gds_store.raw import Handle, Location, Operation
+from gds_store.raw.formats import Entry, SavedTensors, fill, read_into
+from gds_store.raw.runtime import for_each, io_depth
 
 from ._folder import Folder
 from ._values import vetted
@@ -147,10 +144,10 @@ def _fill(found: list[Any], planner: Any) -> None:
             index = tuple(slice(start, start + length) for start, length in spans)
             is_whole = tuple(item.lengths) == entry.stored.shape and not any(item.storage_offsets)
             try:
-                reads.append(into.read_into(entry, ... if is_whole else index, target, True))
+                reads.append(read_into(entry, ... if is_whole else index, target, True))
             except (ValueError, IndexError) as error:
                 raise ValueError(f"{item.dest_index.fqn!r}: {error}") from None
-        into.fill(reads)
+        fill(reads)
         for (item, _), target in zip(batch, targets, strict=True):
             planner.commit_tensor(item, target)
     for item, value in values:

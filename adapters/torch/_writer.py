@@ -18,12 +18,10 @@ from torch.distributed.checkpoint.metadata import StorageMeta
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
 
-from gds_store.errors import AlreadyExists, Changed, Unsupported
-from gds_store.formats.save.parts import Part, part_of, size_of, write
-from gds_store.formats.save.permissions import Permissions, strictest
-from gds_store.formats.save.replacement import Replacement
-from gds_store.runtime.workers import and_finally
-from gds_store.store.locations import Location
+from gds_store import AlreadyExists, Changed, Unsupported
+from gds_store.raw import Location
+from gds_store.raw.formats import Part, Permissions, Replacement, part_of, size_of, strictest, write
+from gds_store.raw.runtime import and_finally
 
 from ._folder import Folder
 

@@ -1,6 +1,6 @@
 """Models of Hugging Face's transformers, from any store."""
 
-from gds_store.extras import need as _need
+from gds_store.raw import need as _need
 
 _need("torch", "gds_store.adapters.transformers", "torch")
 _need("transformers", "gds_store.adapters.transformers", "transformers")

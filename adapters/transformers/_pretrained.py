@@ -12,15 +12,10 @@ from typing import Any
 import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 
-from gds_store.errors import NotFound, Operation, PermissionDenied, Unsupported
-from gds_store.formats.headers import parse_json
-from gds_store.formats.headers.safetensors import INDEX_SUFFIX
-from gds_store.formats.tensors import Tensors, open_tensors
-from gds_store.memory import devices
-from gds_store.paths import to_key
-from gds_store.services import urls
-from gds_store.store import Store
-from gds_store.store.locations import Location, locate, naming
+from gds_store import NotFound, PermissionDenied, Store, Unsupported, open_tensors
+from gds_store.raw import Location, Operation, locate, naming, redact, to_key
+from gds_store.raw.formats import INDEX_SUFFIX, Tensors, parse_json
+from gds_store.raw.memory import resolve_device
 
 from ._weights import Weights
 
@@ -57,7 +52,7 @@ def from_pretrained(model_class: Any, url: Location, *, device: Any = None, **op
         if options.get("device_map") is not None:
             raise ValueError("give either device or device_map")
         has_gpus = device != "auto" or torch.cuda.is_available()
-        gpu = devices.resolve(device, "torch") if has_gpus else None
+        gpu = resolve_device(device, "torch") if has_gpus else None
         device = torch.device(f"cuda:{gpu.index}" if gpu else "cpu")
     elif all(options.get(name) is None for name in ("device_map", *_DISTRIBUTING)):
         device = torch.get_default_device()
@@ -80,7 +75,7 @@ def from_pretrained(model_class: Any, url: Location, *, device: Any = None, **op
             model_class, options["config"] = _chosen(model_class, options["config"])
         result = model_class.from_pretrained(None, state_dict=weights.state_dict(), **options)
     model = result[0] if isinstance(result, tuple) else result
-    name = str(url[1]) if isinstance(url, tuple) else urls.redact(str(url))
+    name = str(url[1]) if isinstance(url, tuple) else redact(str(url))
     model.name_or_path = model.config.name_or_path = name
     if device is not None and device.type == "cuda":
         model.to(device)  # for the buffers that no file holds

@@ -9,14 +9,9 @@ from typing import Any
 
 import torch
 
-from gds_store.formats.arrays import into
-from gds_store.formats.arrays.destinations import Maker, may_cast
-from gds_store.formats.headers import Stored
-from gds_store.formats.tensors import Tensors
-from gds_store.formats.tensors.allocate import make
-from gds_store.memory.caller import Caller
-from gds_store.memory.dtypes import numpy_dtype
-from gds_store.runtime.ahead import Ahead
+from gds_store.raw.formats import Maker, Tensors, fill, make, may_cast, read_into
+from gds_store.raw.memory import Caller, numpy_dtype
+from gds_store.raw.runtime import Ahead
 
 # transformers asks for few weights at a time, in the order of their names. To keep the storage
 # busy, neighbours are read together, and some batches ahead.
@@ -72,8 +67,7 @@ class Weights:
         """On the host it has huge pages, which are several times as quick to touch first."""
         with self._lock:
             maker = self._host if str(device) == "cpu" else Maker(device, "torch")
-            kind = maker.kind(wanted := Stored(0, numpy_dtype(dtype), shape))
-            return maker.finish(maker.empty_for(wanted, kind), kind, shape)
+            return maker.array(numpy_dtype(dtype), shape)
 
     def close(self) -> None:
         self._ahead.close()
@@ -129,7 +123,7 @@ class _Weight:
             tensor = self._weights.take(self._name, landing)
         elif stored.nbytes > _BATCH_BYTES:
             tensor = self._weights.empty(stored.shape, dtype, landing)
-            into.fill([into.read_into(self._entry, ..., tensor, cast=True)])
+            fill([read_into(self._entry, ..., tensor, cast=True)])
         else:
             tensor = self._weights.empty(stored.shape, dtype, landing)
             tensor.copy_(self._weights.take(self._name, landing))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from gds_store.extras import check_release
+from gds_store.raw import check_release
 
 
 def register() -> None:

@@ -15,11 +15,10 @@ from vllm.config import get_current_vllm_config_or_none
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from gds_store.errors import PermissionDenied
-from gds_store.formats.tensors import Tensors, open_tensors
-from gds_store.layers import Cache
-from gds_store.services import urls
-from gds_store.store import Store
+import gds_store as gs
+from gds_store import PermissionDenied, Store, open_tensors
+from gds_store.raw.formats import Tensors
+from gds_store.raw.services import split_url
 
 from ._plans import load_by_plan
 
@@ -83,8 +82,8 @@ class GdsStoreLoader(DefaultModelLoader):  # type: ignore[misc]
         if folder := settings.get("cache"):
             os.makedirs(folder, exist_ok=True)
             nbytes = settings.get("cache_bytes") or shutil.disk_usage(folder).total // 2
-            layers.append(Cache(disk=folder, disk_bytes=nbytes))
-        root, path = urls.split(str(url))
+            layers.append(gs.layers.Cache(disk=folder, disk_bytes=nbytes))
+        root, path = split_url(str(url))
         store = Store(root, options=settings.get("options"), layers=layers)
         # Mistral's folders hold two forms with different names, of which vLLM expects this one.
         own = posixpath.join(path, "consolidated.safetensors")

@@ -8,10 +8,8 @@ from typing import Any
 
 import torch
 
-from gds_store.errors import DeviceError
-from gds_store.formats.arrays import into
-from gds_store.formats.arrays.destinations import Maker
-from gds_store.formats.tensors import Tensors
+from gds_store import DeviceError
+from gds_store.raw.formats import Maker, Tensors, fill, read_into
 
 
 def load_by_plan(model: Any, tensors: Tensors, names: list[str]) -> set[str] | None:
@@ -30,13 +28,13 @@ def load_by_plan(model: Any, tensors: Tensors, names: list[str]) -> set[str] | N
             index = tuple(slice(start, stop) for start, stop in box)
             try:
                 shaped = target.view([stop - start for start, stop in box])
-                reads.append(into.read_into(tensors.entry(name), index, shaped, cast=True))
+                reads.append(read_into(tensors.entry(name), index, shaped, cast=True))
             except DeviceError:
                 raise
             except (RuntimeError, TypeError, ValueError):  # It has another order, or an odd dtype.
                 target.copy_(tensors[name][index].reshape(target.shape))
         loaded.update(f"{w.module}.{w.tensor}".lstrip(".") for w in plan.entries[name].writes)
-    into.fill(reads)
+    fill(reads)
     rest = model.load_weights(tensors.iterate(whole)) if whole else set()
     if rest is None:
         return None

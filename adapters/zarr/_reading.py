@@ -11,14 +11,11 @@ from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Suf
 from zarr.buffer import gpu
 from zarr.core.buffer import BufferPrototype
 
-from gds_store.errors import IsADirectory, NotADirectory, NotFound
-from gds_store.memory.allocators import NUMPY, Allocator, Array, allocator
-from gds_store.ranges import clamped_span
-from gds_store.runtime.futures import submit
-from gds_store.services.fs.service import FsService
-from gds_store.store import Store
-from gds_store.store.engine import Transfer
-from gds_store.store.handle import Handle
+from gds_store import IsADirectory, NotADirectory, NotFound, Store, Transfer
+from gds_store.raw import Handle, clamped_span
+from gds_store.raw.memory import NUMPY, Allocator, Array, allocator
+from gds_store.raw.runtime import submit
+from gds_store.raw.services import FsService
 
 T = TypeVar("T")
 _Batch: TypeAlias = tuple[list[str], "asyncio.Task[list[Array | None]]"]

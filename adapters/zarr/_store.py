@@ -13,13 +13,10 @@ from zarr.abc.store import Store as ZarrStore
 from zarr.core.buffer import Buffer, BufferPrototype, default_buffer_prototype
 from zarr.core.common import concurrent_map
 
-from gds_store.errors import AlreadyExists, IsADirectory, NotFound, Unsupported
-from gds_store.memory.allocators import Allocator, Array
-from gds_store.paths import StrPath, to_key
-from gds_store.runtime.workers import io_depth
-from gds_store.services.contract import Entry
-from gds_store.store import Store
-from gds_store.store.aio import offload
+from gds_store import AlreadyExists, Entry, IsADirectory, NotFound, Store, Unsupported
+from gds_store.raw import StrPath, to_key
+from gds_store.raw.memory import Allocator, Array
+from gds_store.raw.runtime import io_depth, offload
 
 from ._reading import NO_SUCH_KEY, Dispatcher, allocator_for, read, read_ranges
 

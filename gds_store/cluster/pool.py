@@ -119,14 +119,16 @@ class AcceleratorPool:
         """
         if not isinstance(array, LazyArray):
             raise TypeError(f"array takes what open_array returns, not {type(array).__name__}")
-        if not travels(array._store):
+        if not travels(array.source.entry.file.store):
             raise ValueError(
                 'workers cannot open this store: it is "memory://", or a layer or callback of it '
                 "does not pickle. Save the array where they can read it."
             )
         from gds_store.formats.arrays.dask_arrays import as_dask
 
-        return as_dask(array._on("cpu" if array._device == "cpu" else "auto", None), chunks)
+        return as_dask(
+            array.source.on("cpu" if array.source.device == "cpu" else "auto", None), chunks
+        )
 
     def close(self) -> None:
         """Free what the nodes hold for this pool, and stop those that `local` started.
@@ -158,7 +160,7 @@ class AcceleratorPool:
     def __reduce__(self) -> Any:
         raise TypeError("a pool cannot be pickled; make one from a client in each process")
 
-    def _processors(self, kernel: Kernel) -> Sequence[Processor]:
+    def __gds_processors__(self, kernel: Kernel) -> Sequence[Processor]:
         from gds_store.cluster.remote import RemoteProcessors
 
         group = RemoteProcessors(self._membership, kernel)

@@ -94,13 +94,6 @@ class LazyArray:
         return ArraySource(self._entry, self._device, self._framework)
 
     @property
-    def _store(self) -> Any:
-        return self._entry.file.store
-
-    def _on(self, device: str, framework: str | None) -> LazyArray:
-        return self.source.on(device, framework)
-
-    @property
     def shape(self) -> tuple[int, ...]:
         return self.source.entry.stored.shape
 

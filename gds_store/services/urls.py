@@ -103,11 +103,9 @@ def open_service(url: Any, options: Mapping[str, object]) -> Service:
         return url
     opendal = sys.modules.get("opendal")
     if opendal and isinstance(url, opendal.Operator | opendal.AsyncOperator):
-        from gds_store.services.opendal.service import OpendalService
-
         _check_options("a ready-made operator", options)
         forks.check()
-        return OpendalService(url if isinstance(url, opendal.Operator) else url.to_operator(), {})
+        return of_operator(url if isinstance(url, opendal.Operator) else url.to_operator(), {})
     if (fsspec := sys.modules.get("fsspec")) and isinstance(url, fsspec.AbstractFileSystem):
         _check_options("a ready-made filesystem", options)
         return _of_filesystem(url, "")
@@ -146,6 +144,13 @@ def open_service(url: Any, options: Mapping[str, object]) -> Service:
         if uri == "hf://" and hub.can_read(resolved):
             return hub.HubService(resolved)
         return (AzureService if uri.startswith("azblob:") else OpendalService)(uri, resolved)
+
+
+def of_operator(operator: Any, settings: Mapping[str, str]) -> Service:
+    """The service of an OpenDAL operator that was made with these settings."""
+    from gds_store.services.opendal.service import OpendalService
+
+    return OpendalService(operator, settings)
 
 
 def _of_filesystem(filesystem: Any, root: str) -> Service:

@@ -45,7 +45,7 @@ from gds_store.store.endings import Moment
 from gds_store.store.engine import Transfer
 from gds_store.store.files import open_file
 from gds_store.store.order import marker_in
-from gds_store.store.read_file import ReadFile
+from gds_store.store.read_file import ReadFile, read_ranges
 from gds_store.store.write_file import WriteFile
 
 T = TypeVar("T")
@@ -85,13 +85,13 @@ class AsyncStore:
         self._store = store
 
     def _run(self, work: Callable[..., T], *arguments: object) -> Later[T]:
-        return offload(work, *arguments, remote=self._store._engine.service.remote)
+        return offload(work, *arguments, remote=self._store.engine.service.remote)
 
     def _in_turn(
         self, verb: str, paths: Sequence[StrPath], work: Callable[..., T], *arguments: object
     ) -> Later[T]:
         """A verb that changes these paths."""
-        engine = self._store._engine
+        engine = self._store.engine
 
         async def run() -> T:
             with Operation(verb, *paths):
@@ -101,22 +101,22 @@ class AsyncStore:
         return run()
 
     async def stat(self, path: StrPath) -> Metadata:
-        return await self._run(self._store._engine.stat, path)
+        return await self._run(self._store.engine.stat, path)
 
     async def exists(self, path: StrPath) -> bool:
-        return await self._run(self._store._engine.exists, path)
+        return await self._run(self._store.engine.exists, path)
 
     def read(
         self, path: StrPath, *, offset: int = 0, size: int | None = None, device: str | None = None
     ) -> Later[Array]:
-        engine = self._store._engine
+        engine = self._store.engine
         return self._run(engine.read, path, offset, size, engine.allocator(device))
 
     def read_into(
         self, path: StrPath, out: object, *, offset: int = 0, stream: object = None
     ) -> Later[Transfer]:
         memory = borrow(out, writable=True, stream=stream).marked()
-        return self._run(self._store._engine.read_into, path, offset, memory)
+        return self._run(self._store.engine.read_into, path, offset, memory)
 
     def read_ranges(
         self,
@@ -128,14 +128,14 @@ class AsyncStore:
         device: str | None = None,
         stream: object = None,
     ) -> Later[Array]:
-        engine = self._store._engine
+        engine = self._store.engine
         target = engine.target(out, device, stream).marked()
         return self._run(engine.read_ranges, path, offsets, sizes, target, out)
 
     def read_many(
         self, paths: Iterable[StrPath], *, device: str | None = None
     ) -> Later[builtins.list[Array]]:
-        engine = self._store._engine
+        engine = self._store.engine
         return self._run(engine.read_many, paths, engine.allocator(device))
 
     def write(
@@ -149,7 +149,7 @@ class AsyncStore:
     ) -> Later[Transfer]:
         memory = borrow(data, writable=False, stream=stream).marked()
         return self._in_turn(
-            "write", [path], self._store._engine._write, path, memory, if_not_exists, durable
+            "write", [path], self._store.engine._write, path, memory, if_not_exists, durable
         )
 
     @overload
@@ -167,25 +167,25 @@ class AsyncStore:
 
     def list(self, path: StrPath = "", *, recursive: bool = False) -> Listing:
         """`async for` gives the entries lazily; `await` gives them all, as a list."""
-        engine = self._store._engine
+        engine = self._store.engine
         return Listing(partial(engine.entries, path, recursive), engine.service.remote)
 
     async def create_dir(self, path: StrPath) -> None:
         with Operation("create_dir", path):
             marker = marker_in(path)
-        await self._in_turn("create_dir", [marker], self._store._engine.create_dir, path)
+        await self._in_turn("create_dir", [marker], self._store.engine.create_dir, path)
 
     async def delete(self, path: StrPath, *, recursive: bool = False) -> None:
-        await self._in_turn("delete", [path], self._store._engine.delete, path, recursive)
+        await self._in_turn("delete", [path], self._store.engine.delete, path, recursive)
 
     async def copy(self, source: StrPath, target: StrPath) -> None:
-        await self._in_turn("copy", [source, target], self._store._engine.copy, source, target)
+        await self._in_turn("copy", [source, target], self._store.engine.copy, source, target)
 
     async def rename(self, source: StrPath, target: StrPath) -> None:
-        await self._in_turn("rename", [source, target], self._store._engine.rename, source, target)
+        await self._in_turn("rename", [source, target], self._store.engine.rename, source, target)
 
     def explain(self, path: StrPath, *, device: str | None = None) -> Later[Choice]:
-        engine = self._store._engine
+        engine = self._store.engine
         return self._run(engine.explain, path, engine.allocator(device))
 
 
@@ -215,11 +215,11 @@ class _AsyncFile(Generic[FileT]):
         self._file: FileT = file
 
     def _run(self, work: Callable[..., T], *arguments: object) -> Later[T]:
-        return offload(work, *arguments, remote=self._file._engine.service.remote)
+        return offload(work, *arguments, remote=self._file.engine.service.remote)
 
     def _end(self, work: Callable[..., T], *arguments: object) -> Later[T]:
         """Closing a writing file publishes it, which takes its turn as any write does."""
-        engine, file = self._file._engine, self._file
+        engine, file = self._file.engine, self._file
         places = engine.order.places(to_key(file.name)) if isinstance(file, WriteFile) else ()
         return offload(work, *arguments, remote=engine.service.remote, places=places)
 
@@ -258,8 +258,8 @@ class AsyncReadFile(_AsyncFile[ReadFile]):
     def read_array(
         self, size: int | None = -1, *, dtype: Any = "uint8", device: str | None = None
     ) -> Later[Array]:
-        target = self._file._engine.allocator(device)
-        return self._run(self._file._read_array, size, dtype, target)
+        target = self._file.raw.handle.store.allocator(device)
+        return self._run(partial(self._file.read_array, size, dtype=dtype, device=target))
 
     def read_ranges(
         self,
@@ -270,8 +270,9 @@ class AsyncReadFile(_AsyncFile[ReadFile]):
         device: str | None = None,
         stream: object = None,
     ) -> Later[Array]:
-        target = self._file._engine.target(out, device, stream).marked()
-        return self._run(self._file._read_ranges, offsets, sizes, target, out)
+        handle = self._file.raw.handle
+        target = handle.store.engine.target(out, device, stream).marked()
+        return self._run(read_ranges, handle, offsets, sizes, target, out)
 
 
 class AsyncWriteFile(_AsyncFile[WriteFile]):

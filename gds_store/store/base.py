@@ -1,11 +1,7 @@
-"""What a store gives the code that stands on it: adapters, formats, flows and third parties.
-
-These names are left out of the users' reference, and may change between releases.
-"""
+"""The members of a store that formats, flows and adapters use, beyond its public verbs."""
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -20,54 +16,59 @@ from gds_store.store.engine import Engine, Settings
 
 
 class StoreBase:
-    """A `Memory` from `borrow` may stand for an array in any verb, and then on any thread."""
+    """The base of `Store`, with its members for implementers.
+
+    A `Memory` from `borrow` may stand for an array in any verb, and then on any thread.
+    """
 
     _open_engine: Engine | None
 
     @property
-    def _engine(self) -> Engine:
+    def engine(self) -> Engine:
+        """What carries out the verbs. It raises `ValueError` once the store is closed."""
         if self._open_engine is None:
             raise ValueError("the store is closed")
         return self._open_engine
 
     @property
     def service(self) -> Service:
-        """Internal. With the layers around it."""
-        return self._engine.service
+        """Its service, with the layers around that."""
+        return self.engine.service
 
     @property
     def remote(self) -> bool:
-        """Internal. Whether its calls cross a network."""
-        return self._engine.service.remote
+        """Whether its calls cross a network."""
+        return self.engine.service.remote
 
     @property
     def settings(self) -> Settings:
-        """Internal."""
-        return self._engine.settings
+        """Its `device`, `framework`, `gds`, `tuning` and `on_transfer`."""
+        return self.engine.settings
+
+    def __copy__(self) -> Self:
+        return self._with(self._open_engine)
+
+    def _with(self, engine: Engine | None) -> Self:
+        twin: Self = object.__new__(type(self))
+        vars(twin).update(vars(self), _open_engine=engine)
+        return twin
 
     def variant(self, **settings: Any) -> Self:
-        """Internal. The same objects and layers under other `Settings`. It is closed by itself."""
-        twin = copy.copy(self)
-        twin._open_engine = Engine(self.service, self.settings._replace(**settings))
-        return twin
+        """The same objects and layers under other settings. It is closed by itself."""
+        return self._with(Engine(self.service, self.settings._replace(**settings)))
 
     def growing(self) -> Self:
-        """Internal. For reading files that are being appended to."""
-        twin = copy.copy(self)
-        twin._open_engine = Engine(self.service.growing(), self.settings)
-        return twin
+        """A variant without caches, for reading files that are being appended to."""
+        return self._with(Engine(self.service.growing(), self.settings))
 
     def snapshot(self) -> Self:
         """For files that belong together: on the Hub, all that it reads is of one commit."""
-        if (service := self.service.snapshot()) is self.service:
-            return self
-        twin = copy.copy(self)
-        twin._open_engine = Engine(service, self.settings)
-        return twin
+        service = self.service.snapshot()
+        return self if service is self.service else self._with(Engine(service, self.settings))
 
     def allocator(self, device: str | None = None) -> Allocator:
-        """Internal. It binds the calling thread's GPU and stream, for reads on any thread."""
-        return self._engine.allocator(device)
+        """The maker of its results. It binds this thread's GPU and stream, for any thread."""
+        return self.engine.allocator(device)
 
     def read_as(
         self,
@@ -78,35 +79,35 @@ class StoreBase:
         *,
         clamp: bool = False,
     ) -> Array:
-        """Internal. As `read`; or it fills memory, which must have the size of the range.
+        """As `read`; or it fills memory, which must have the size of the range.
 
         With `clamp` the range stops at the end, and a negative offset counts from there.
         """
-        return self._engine.read(path, offset, size, target, clamp)
+        return self.engine.read(path, offset, size, target, clamp)
 
     def read_bytes(
         self, path: StrPath, offset: int = 0, size: int | None = None, *, clamp: bool = False
     ) -> bytes:
-        """Internal. As `read_as`."""
-        data: bytes = self._engine.read(path, offset, size, BYTES, clamp)
+        """As `read_as`, into `bytes`."""
+        data: bytes = self.engine.read(path, offset, size, BYTES, clamp)
         return data
 
     def read_short(self, target: Allocator, paths: Sequence[StrPath]) -> list[Array | None]:
-        """Internal. The small local files among these, in one call, and None for the rest."""
-        return self._engine.read_short(paths, target)
+        """The small local files among these, in one call, and None for the rest."""
+        return self.engine.read_short(paths, target)
 
     def names(self, folder: str, prefix: str) -> Iterable[str]:
-        """Internal. Those in a folder that begin so, with no look at what they name."""
+        """The names in a folder that begin so, with no look at what they name."""
         with Operation("list", folder):
-            return self._engine.service.names(to_key(folder), prefix)
+            return self.engine.service.names(to_key(folder), prefix)
 
     def revalidate(self, path: StrPath) -> None:
         """Have the next read ask the origin, even if the cached version has time to live."""
         revalidate(self.service, to_key(path))
 
     def fill_caches(self, paths: Iterable[StrPath], gpu: Gpu | None) -> int:
-        """Internal. What `Cache.prefetch` does."""
-        return self._engine.prefetch(list(paths), gpu)
+        """Have its caches fetch files and folders. Returns the bytes that they took."""
+        return self.engine.prefetch(list(paths), gpu)
 
 
 def revalidate(service: Service, key: str) -> None:

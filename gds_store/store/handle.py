@@ -87,8 +87,6 @@ class Handle:
         with Operation("read", self.path):
             return self._held.version()
 
-    stamp = version
-
     @property
     def settings(self) -> Settings:
         """Those of its store."""
@@ -181,7 +179,7 @@ class Handle:
         self._held.close()
 
     def _transfer(self, ranges: Ranges, target: Allocator | Memory) -> Array:
-        started, engine = perf_counter(), self.store._engine
+        started, engine = perf_counter(), self.store.engine
         with Operation("read", self.path):
             nbytes, array, choice = self._held.fill(engine, ranges, target)
         if engine.settings.on_transfer is not None:

@@ -59,7 +59,7 @@ class ReadFile(io.BufferedReader):
     ) -> None:
         self._handle = handle = Handle(store, path)
         self._reopen: Callable[[], ReadFile] = partial(ReadFile, handle.store, path)
-        self._engine, self._position_lock = store._engine, threading.RLock()
+        self._position_lock = threading.RLock()
         file = _OwnFile(handle, ahead=(ahead or ReadAhead()) if store.remote else 0)
         super().__init__(file, buffer_bytes if store.remote else min(buffer_bytes, file.size or 1))
 
@@ -89,18 +89,25 @@ class ReadFile(io.BufferedReader):
         memory = borrow(out, writable=True, stream=stream)
         with self._position_lock:
             nbytes = self._clamp(memory.nbytes)
-            self._advance(nbytes, memory.prefix(nbytes))
+            self._advance(nbytes, memory.window(0, nbytes))
             return nbytes
 
     def read_array(
-        self, size: int | None = -1, *, dtype: Any = "uint8", device: str | None = None
+        self, size: int | None = -1, *, dtype: Any = "uint8", device: Any = None
     ) -> Array:
         """Read `size` bytes, or as many as are left, as a one-dimensional array.
 
         Raises:
             ValueError: They are no whole number of items. The position has not moved.
         """
-        return self._read_array(size, dtype, self._engine.allocator(device))
+        # asyncio's file binds the stream on its caller's thread, and gives the allocator.
+        target = device if isinstance(device, Allocator) else self._handle.store.allocator(device)
+        dtype = target.dtype(dtype)
+        with self._position_lock:
+            nbytes = self._clamp(size)
+            if nbytes % dtype.itemsize:
+                raise ValueError(f"{nbytes} bytes are not a whole number of {dtype} items")
+            return target.finish(self._advance(nbytes, target), dtype)
 
     def read_ranges(
         self,
@@ -112,7 +119,8 @@ class ReadFile(io.BufferedReader):
         stream: object = None,
     ) -> Array:
         """As `Store.read_ranges`. The position plays no part, so threads may call it at once."""
-        return self._read_ranges(offsets, sizes, self._engine.target(out, device, stream), out)
+        target = self._handle.store.engine.target(out, device, stream)
+        return read_ranges(self._handle, offsets, sizes, target, out)
 
     def _clamp(self, size: int | None) -> int:
         left = max(self._handle.size - self.tell(), 0)
@@ -124,19 +132,13 @@ class ReadFile(io.BufferedReader):
         self.seek(position + nbytes)
         return array
 
-    def _read_array(self, size: int | None, dtype: Any, target: Allocator) -> Array:
-        dtype = target.dtype(dtype)
-        with self._position_lock:
-            nbytes = self._clamp(size)
-            if nbytes % dtype.itemsize:
-                raise ValueError(f"{nbytes} bytes are not a whole number of {dtype} items")
-            return target.finish(self._advance(nbytes, target), dtype)
 
-    def _read_ranges(
-        self, offsets: ArrayLike, sizes: ArrayLike, target: Allocator | Memory, out: object
-    ) -> Array:
-        array = self._handle.read_ranges(offsets, sizes, target)
-        return target.finish(array) if isinstance(target, Allocator) else out
+def read_ranges(
+    handle: Handle, offsets: ArrayLike, sizes: ArrayLike, target: Allocator | Memory, out: object
+) -> Array:
+    """Returns `out`, if that is what the target stands for."""
+    array = handle.read_ranges(offsets, sizes, target)
+    return target.finish(array) if isinstance(target, Allocator) else out
 
 
 def _resumed(reopen: Callable[[], ReadFile], version: Version, position: int) -> ReadFile:

@@ -124,11 +124,11 @@ class Store(StoreBase):
 
     def stat(self, path: StrPath) -> Metadata:
         """Describe a file or a directory, following symbolic links."""
-        return self._engine.stat(path)
+        return self.engine.stat(path)
 
     def exists(self, path: StrPath) -> bool:
         """Whether anything has this path. Where that cannot be told, the error is raised."""
-        return self._engine.exists(path)
+        return self.engine.exists(path)
 
     def read(
         self, path: StrPath, *, offset: int = 0, size: int | None = None, device: str | None = None
@@ -138,7 +138,7 @@ class Store(StoreBase):
         Raises:
             OutOfRange: The range does not lie within the object.
         """
-        engine = self._engine
+        engine = self.engine
         return engine.read(path, offset, size, engine.allocator(device))
 
     @overload
@@ -181,8 +181,8 @@ class Store(StoreBase):
         """
         memory = borrow(out, writable=True, stream=stream)
         if wait:
-            return self._engine.read_into(path, offset, memory)
-        return _later(self._engine, partial(self._engine.read_into, path, offset), memory)
+            return self.engine.read_into(path, offset, memory)
+        return _later(self.engine, partial(self.engine.read_into, path, offset), memory)
 
     def read_ranges(
         self,
@@ -203,7 +203,7 @@ class Store(StoreBase):
         Raises:
             OutOfRange: A range does not lie within the object. Nothing was read.
         """
-        engine = self._engine
+        engine = self.engine
         target = engine.target(out, device, stream)
         if wait:
             return engine.read_ranges(path, offsets, sizes, target, out)
@@ -214,7 +214,7 @@ class Store(StoreBase):
         self, paths: Iterable[StrPath], *, device: str | None = None
     ) -> builtins.list[Array]:
         """Read whole objects concurrently, each into its own array, in the order asked."""
-        engine = self._engine
+        engine = self.engine
         return engine.read_many(paths, engine.allocator(device))
 
     @overload
@@ -259,8 +259,8 @@ class Store(StoreBase):
         """
         memory = borrow(data, writable=False, stream=stream)
         if wait:
-            return self._engine.write(path, memory, if_not_exists, durable)
-        return self._engine.write_later(path, memory, if_not_exists, durable)
+            return self.engine.write(path, memory, if_not_exists, durable)
+        return self.engine.write_later(path, memory, if_not_exists, durable)
 
     @overload
     def open(self, path: StrPath, mode: Literal["rb"] = "rb") -> ReadFile: ...
@@ -280,30 +280,30 @@ class Store(StoreBase):
 
         A link is listed as what it leads to, but `recursive` does not descend through one.
         """
-        return self._engine.entries(path, recursive)
+        return self.engine.entries(path, recursive)
 
     def create_dir(self, path: StrPath) -> None:
         """Create a directory and its parents, unless it exists."""
-        self._engine.create_dir(path)
+        self.engine.create_dir(path)
 
     def delete(self, path: StrPath, *, recursive: bool = False) -> None:
         """Delete a file, a link or an empty directory; with `recursive`, any directory.
 
         What is missing counts as deleted. What a link leads to is left alone.
         """
-        self._engine.delete(path, recursive)
+        self.engine.delete(path, recursive)
 
     def copy(self, source: StrPath, target: StrPath) -> None:
         """Copy a file, as a whole and durable write of `target`."""
-        self._engine.copy(source, target)
+        self.engine.copy(source, target)
 
     def rename(self, source: StrPath, target: StrPath) -> None:
         """Move a file or a directory, creating parents and replacing a file at `target`."""
-        self._engine.rename(source, target)
+        self.engine.rename(source, target)
 
     def explain(self, path: StrPath, *, device: str | None = None) -> Choice:
         """The `route` that `read(path)` would take now, and the `reason`, without reading."""
-        engine = self._engine
+        engine = self.engine
         return engine.explain(path, engine.allocator(device))
 
 

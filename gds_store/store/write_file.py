@@ -45,7 +45,7 @@ class WriteFile(io.BufferedIOBase):
         self.name = os.fspath(path)
         self.mode = mode
         self.opened = endings.Moment()
-        self._engine = engine = store._engine
+        self._engine = engine = store.engine
         self._lock = threading.RLock()
         self._process = Process()
         self._pending = bytearray()
@@ -144,7 +144,7 @@ class WriteFile(io.BufferedIOBase):
         self.close_during(sys.exception())
 
     def close_during(self, error: BaseException | None) -> None:
-        """Internal. `close`, for a caller that is handling `error`, maybe on another thread."""
+        """`close`, for a caller that is handling `error`, maybe on another thread."""
         spared, self._spared = self._spared or self._dropped, False
         error = self.opened.later(error)
         # Within its own `with`, the end of that block tells whether the exception mattered.
@@ -179,11 +179,11 @@ class WriteFile(io.BufferedIOBase):
         self._spared = True
 
     def descriptor(self) -> int | None:
-        """Internal. The local file that takes the bytes, if there is one."""
+        """The descriptor of the local file that takes the bytes, if there is one."""
         return self._usable().writer.descriptor()
 
     def abandon(self) -> None:
-        """Internal. Close it, and publish nothing."""
+        """Close it, and publish nothing."""
         if not self._process.is_current:  # The lock may belong to a thread that is gone.
             return self._discard()
         with self._lock, suppress(OSError):
@@ -195,7 +195,7 @@ class WriteFile(io.BufferedIOBase):
         return None
 
     def drop(self, error: BaseException | None = None) -> None:
-        """Internal. End a file that was never closed. Nobody could take an error: it is logged."""
+        """End a file that was never closed. Nobody could take an error: it is logged."""
         try:
             if self._written and not self._entered and self._process.is_current:
                 later = self.opened.later
@@ -204,6 +204,16 @@ class WriteFile(io.BufferedIOBase):
                 self.abandon()
         except (StoreError, OSError) as failure:
             log.error("%r was never closed, and could not be published: %s", self.name, failure)
+
+    def drop_at_exit(self) -> None:
+        """`drop`, once the text files and archives around it have been closed."""
+        if self._version and self._process.is_current:
+            self._dropped = True
+            if self.opened.thread.daemon and self.opened.thread.is_alive():
+                self.drop(SystemExit())  # The thread is cut off wherever it is.
+            else:
+                endings.close_wrappers(self)
+                self.drop()
 
     def _finish(self, error: BaseException | None) -> None:
         with self._lock:
@@ -265,10 +275,4 @@ _unclosed: weakref.WeakKeyDictionary[WriteFile, NewVersion] = weakref.WeakKeyDic
 def _drop_unclosed() -> None:
     """By the time that Python collects a file left open, it may have torn down our modules."""
     for file in list(_unclosed):
-        if file._version and file._process.is_current:
-            file._dropped = True
-            if file.opened.thread.daemon and file.opened.thread.is_alive():
-                file.drop(SystemExit())  # The thread is cut off wherever it is.
-            else:
-                endings.close_wrappers(file)
-                file.drop()
+        file.drop_at_exit()

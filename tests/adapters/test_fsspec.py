@@ -482,7 +482,7 @@ def test_put_that_creates_loses_to_a_file_made_meanwhile(local, tmp_path):
 def test_put_asks_for_no_bucket(s3, tmp_path, monkeypatch):
     fs, root = fsspec.url_to_fs(f"gds::{s3.url}", s3=s3_options(s3.server.endpoint))
     made = []
-    monkeypatch.setattr(fs._target.filesystem, "makedirs", lambda path, **_: made.append(path))
+    monkeypatch.setattr(fs.target.filesystem, "makedirs", lambda path, **_: made.append(path))
     (tmp_path / "f").write_bytes(DIGITS)
     fs.put_file(tmp_path / "f", f"{root}/f")
     assert not made

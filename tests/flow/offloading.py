@@ -46,6 +46,6 @@ class Pool:
     def __init__(self, *names, before=lambda name, batch: None):
         self.names, self.before, self.nodes = names, before, []
 
-    def _processors(self, kernel):
+    def __gds_processors__(self, kernel):
         self.nodes = [Node(name, kernel, self.before) for name in self.names]
         return self.nodes

@@ -34,7 +34,7 @@ def test_arrays_load_whatever_their_order_of_bytes_and_axes(tmp_path, store):
         np.save(tmp_path / f"{number}.npy", array)
     flow = gs.Flow.from_files((store, "?.npy"))
     assert listed(flow) == listed(through_parts(flow)) == listed(arrays)
-    assert set(flow.map(device)) == {store._engine.settings.device}
+    assert set(flow.map(device)) == {store.engine.settings.device}
 
 
 def test_the_name_tells_tensors_from_bytes(tmp_path, store):
@@ -69,7 +69,7 @@ def test_rows_come_in_batches(store):
     flow = gs.Flow.from_rows(gs.open_array((store, "table.npy")), rows=50)
     batches = flow.collect(on_report=reports.append)
     assert listed(batches) == listed([TABLE[:50], TABLE[50:100], TABLE[100:]])
-    assert device(batches[0]) == store._engine.settings.device
+    assert device(batches[0]) == store.engine.settings.device
     assert listed(through_parts(flow)) == listed(batches)
     assert " bytes by " in reports[0].stages[0].note
     with pytest.raises(gs.FlowError, match=r"rows 100 to 103 of 'table\.npy'"):

@@ -99,7 +99,7 @@ def test_stalled_remote_calls_hold_up_no_local_ones(tmp_path):
 
 def test_calls_that_wait_for_a_write_leave_it_a_thread():
     store, fence = gs.Store("memory://"), Fence()
-    write = futures.submit(tuple, fences=[fence], places=store._engine.order.places("k"))
+    write = futures.submit(tuple, fences=[fence], places=store.engine.order.places("k"))
     waiting = [futures.submit(lambda: store.delete("k")) for _ in range(MAX_THREADS)]
     fence.set()
     assert not wait([write, *waiting], 10).not_done

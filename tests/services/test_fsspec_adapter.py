@@ -71,7 +71,7 @@ def test_json_shows_secrets_only_when_asked():
     ):
         fs = fsspec.filesystem("gds", **options)
         assert "hush" not in f"{fs.to_json()} {fs.to_dict()} {fs!r}"
-        assert fsspec.AbstractFileSystem.from_json(fs.to_json())._target.filesystem.block_size == 7
+        assert fsspec.AbstractFileSystem.from_json(fs.to_json()).target.filesystem.block_size == 7
         assert fs.to_json(include_password=True).count("hush") == 3
 
 

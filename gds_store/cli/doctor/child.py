@@ -50,18 +50,18 @@ class Journal:
 
     def step(self, name: str, work: Callable[[], object]) -> bool:
         """Record the result of `work`, which must suit JSON, or its error. True if it worked."""
-        self._write(name)
+        self.write(name)
         try:
-            self._write(name, result=work())
+            self.write(name, result=work())
         except StoreError as error:
-            self._write(name, failure=[error.cause, error.fix or ""])
+            self.write(name, failure=[error.cause, error.fix or ""])
         except Exception as error:
-            self._write(name, failure=[f"{name} raised {type(error).__name__}: {error}"])
+            self.write(name, failure=[f"{name} raised {type(error).__name__}: {error}"])
         else:
             return True
         return False
 
-    def _write(self, name: str, **fields: object) -> None:
+    def write(self, name: str, **fields: object) -> None:
         with open(self._path, "a") as file:
             print(json.dumps({"step": name, **fields}), file=file)
 
@@ -107,7 +107,7 @@ def _serve(steps: Callable[..., None]) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     journal = Journal(sys.argv[1])
     steps(journal, *sys.argv[2:])
-    journal._write(_EXITING)
+    journal.write(_EXITING)
 
 
 def _wait_while_it_progresses(

@@ -42,7 +42,7 @@ class MapGpu(Operator):
             raise TypeError(f"batching must be such as gs.batching.Fixed(64), not {batching!r}")
         if not isinstance(schedule, Schedule | None):
             raise TypeError(f"schedule must be such as gs.schedule.Feedback(), not {schedule!r}")
-        if pool is not None and not hasattr(pool, "_processors"):
+        if pool is not None and not hasattr(pool, "__gds_processors__"):
             raise TypeError(f"pool must be an AcceleratorPool, not {type(pool).__name__}")
         self._batching = batching or Adaptive()
         self._schedule = schedule or Feedback()
@@ -55,7 +55,7 @@ class MapGpu(Operator):
         processors = self._local_processors()
         try:
             if self._pool is not None:
-                if not (nodes := self._pool._processors(self._kernel)):
+                if not (nodes := self._pool.__gds_processors__(self._kernel)):
                     raise DeviceError(f"the pool of {self.name} has no nodes")
                 if self._devices is None and self._kernel.cpu is self._kernel.gpu:
                     for processor in processors:

@@ -202,6 +202,11 @@ class Maker:
         is_torch = self._framework == "torch"
         return Place(sys.modules["torch"].from_numpy(flat) if is_torch else flat, kind.dtype)
 
+    def array(self, dtype: DType, shape: tuple[int, ...]) -> Array:
+        """A new array that is there to stay, whose items are not set."""
+        kind = self.kind(stored := Stored(0, dtype, shape))
+        return self.finish(self.empty_for(stored, kind), kind, shape)
+
     def finish(self, place: Place, kind: Kind, shape: tuple[int, ...]) -> Array:
         if self.is_numpy:
             return np.ndarray(shape, kind.dtype, place.flat)

@@ -71,9 +71,6 @@ class _Direct(NamedTuple):
 _Transfer: TypeAlias = tuple[Handle, list[_Direct], Memory]
 
 
-CarryOut: TypeAlias = Callable[[Iterable[Read]], None]
-
-
 def carry_out(reads: Iterable[Read]) -> None:
     """Call it on the thread whose streams are meant."""
     later = _Later()

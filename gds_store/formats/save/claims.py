@@ -14,7 +14,6 @@ from gds_store import system
 from gds_store.errors import NotFound
 from gds_store.runtime.process import Process
 from gds_store.store import Store
-from gds_store.store.versions import distrust_caches
 
 # Only its own machine can tell whether a process is running.
 Writer: TypeAlias = Literal["this process", "running", "dead", "unknown"]
@@ -30,7 +29,7 @@ def signature() -> bytes:
 
 def writer_of(store: Store, path: str) -> Writer:
     """The state of the process that signed a file. A missing file's is dead."""
-    distrust_caches(store, path)
+    store.revalidate(path)
     try:
         contents = store.read_bytes(path, 0, _MOST_BYTES, clamp=True)
     except NotFound:

@@ -42,4 +42,4 @@ def strictest(store: Store, keys: Iterable[str]) -> Permissions | None:
 
 def local_path(store: Store, key: str) -> str | None:
     service = bare(store.service)
-    return service._path(key) if isinstance(service, FsService) else None
+    return service.path(key) if isinstance(service, FsService) else None

@@ -38,7 +38,6 @@ from gds_store.runtime.workers import and_finally, check_cancelled
 from gds_store.services.contract import Metadata
 from gds_store.store import Store
 from gds_store.store.order import bare
-from gds_store.store.versions import distrust_caches
 
 # How long a save waits for another's lock.
 LOCK_SECONDS = 30.0
@@ -87,7 +86,7 @@ class FileSet(ABC):
 
     def stat(self, path: str) -> Metadata | None:
         """Where the user may read but not list, a bucket answers "denied" for what is missing."""
-        distrust_caches(self.store, path)
+        self.store.revalidate(path)
         try:
             return self.store.stat(path)
         except (NotFound, NotADirectory, InvalidPath):
@@ -285,7 +284,7 @@ class Replacement:
         return [self.files.stat(path) for path in self.files.manifests]
 
     def _has_claim(self) -> bool:
-        distrust_caches(self.files.store, path := self._path(self.token, _CLAIM))
+        self.files.store.revalidate(path := self._path(self.token, _CLAIM))
         return self.files.store.exists(path)
 
     def _write(self, kind: str, *, durable: bool) -> None:

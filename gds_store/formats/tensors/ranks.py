@@ -30,17 +30,17 @@ from gds_store.formats.arrays.read import (
     carry_out,
     carry_out_in_turn,
     halves,
+    must_go_direct,
     selection_and_place,
 )
 from gds_store.formats.arrays.selection import Selection, strides_of
 from gds_store.memory import cuda
 from gds_store.memory.allocators import Array, allocator
-from gds_store.memory.arrays import device_of
 from gds_store.memory.caller import Caller
 from gds_store.memory.regions import Memory
 from gds_store.memory.strided import Items, copy_items
 from gds_store.runtime.ahead import Ahead
-from gds_store.store.versions import OpenVersion
+from gds_store.store.handle import Handle
 
 # A rank holds four: one that it reads, one that it cuts up, one going out and one coming in.
 ROUND_BYTES = 24 << 20
@@ -147,7 +147,9 @@ class Ranks:
         mine: list[_Want] = [(read.entry.file.path, *selection_and_place(read)) for read in offered]
         told = [(path, part, place._replace(flat=None)) for path, part, place in mine]
         # Copies on two machines may differ where nobody has looked, so each serves its own ranks.
-        keys = [(file.path, repr(file.stamp), stored.offset) for (file, stored, _), _, _ in offered]
+        keys = [
+            (file.path, repr(file.version), stored.offset) for (file, stored, _), _, _ in offered
+        ]
         prints = dict(pair for file in files.values() for pair in _fingerprints(file))
         gathered = self._agree((told, keys, prints))
         wants, all_keys, all_prints = map(list, zip(*gathered, strict=True))
@@ -166,7 +168,7 @@ class Ranks:
     def _run(
         self,
         rounds: list[list[list[_Window]]],
-        files: dict[str, OpenVersion],
+        files: dict[str, Handle],
         wants: list[list[_Want]],
     ) -> None:
         """The next round's block is read while this one's is exchanged."""
@@ -245,9 +247,9 @@ def _picklable(error: Exception) -> Exception:
         return RuntimeError(f"{type(error).__name__}: {error}")
 
 
-def _fingerprints(file: OpenVersion) -> Iterator[tuple[tuple[str, str | None], object]]:
+def _fingerprints(file: Handle) -> Iterator[tuple[tuple[str, str | None], object]]:
     """What ranks must agree on. Each machine may have a copy of its own, with another time."""
-    yield (file.path, "" if file.store.remote else socket.gethostname()), file.stamp
+    yield (file.path, "" if file.store.remote else socket.gethostname()), file.version
     shares = () if file.store.remote else _SAMPLES
     samples = [file.read(int(share * file.size), _SAMPLE_BYTES) for share in shares]
     yield (file.path, None), (file.size, zlib.crc32(b"".join([file.head, *samples])))
@@ -257,7 +259,7 @@ def _can_share(read: Read) -> bool:
     (file, stored, compressed), selection, place = read
     if compressed or stored.checksum or not (selection or stored).nbytes:
         return False
-    if file.store.settings.gds == "require" and device_of(place.flat) != "cpu":
+    if must_go_direct(file, place):
         return False
     return not selection or all(axis.table is None for axis in selection.axes)
 
@@ -309,7 +311,7 @@ def _rounds(windows: list[_Window], count: int) -> list[list[list[_Window]]]:
     return rounds
 
 
-def _fetch(files: dict[str, OpenVersion], windows: list[_Window], block: Memory) -> Memory:
+def _fetch(files: dict[str, Handle], windows: list[_Window], block: Memory) -> Memory:
     position = 0
     for path, some in groupby(windows, lambda window: window.path):
         offsets, sizes = np.array([(w.start, w.end - w.start) for w in some]).T

@@ -38,9 +38,9 @@ class FsService(Service):
         self._prefix = absolute.rstrip("/") + "/"
 
     def __repr__(self) -> str:
-        return repr(self._path(""))
+        return repr(self.path(""))
 
-    def _path(self, key: str) -> str:
+    def path(self, key: str) -> str:
         if drafts.RESERVED in key and f"/{drafts.RESERVED}" in f"/{key}":
             raise InvalidPath(
                 f"names that begin with {drafts.RESERVED!r} are for unfinished writes"
@@ -48,7 +48,7 @@ class FsService(Service):
         return self._prefix + key if key else self._prefix[:-1] or "/"
 
     def identity(self, key: str) -> str:
-        return f"file {os.path.realpath(self._path(key))}"
+        return f"file {os.path.realpath(self.path(key))}"
 
     def credentials_tag(self) -> str:
         return ""  # A cache belongs to one user.
@@ -56,19 +56,19 @@ class FsService(Service):
     def has_writer(self, key: str) -> bool:
         with suppress(OSError):  # The read will say what is wrong.
             flags = os.O_RDONLY | os.O_NONBLOCK
-            with closing(syscalls.Descriptor(self._path(key), flags)) as file:
+            with closing(syscalls.Descriptor(self.path(key), flags)) as file:
                 return leases.has_writer(file.fd)
         return False
 
     def stat(self, key: str) -> Metadata:
-        return _metadata(os.stat(self._path(key)))
+        return _metadata(os.stat(self.path(key)))
 
     def list(self, key: str, recursive: bool) -> Iterator[Entry]:
         pending = [key]
         while pending:
             folder = pending.pop()
             try:
-                children = os.scandir(self._path(folder))
+                children = os.scandir(self.path(folder))
             except (FileNotFoundError, NotADirectoryError):
                 if folder == key:
                     raise
@@ -82,10 +82,10 @@ class FsService(Service):
                         yield Entry(path, _metadata(status))
 
     def names(self, key: str, prefix: str) -> Iterable[str]:
-        return [name for name in os.listdir(self._path(key)) if name.startswith(prefix)]
+        return [name for name in os.listdir(self.path(key)) if name.startswith(prefix)]
 
     def delete(self, key: str, recursive: bool) -> None:
-        path = self._path(key)
+        path = self.path(key)
         with suppress(FileNotFoundError, NotADirectoryError):
             if not stat.S_ISDIR(os.lstat(path).st_mode):
                 os.unlink(path)
@@ -95,18 +95,18 @@ class FsService(Service):
                 _remove_empty(path)
 
     def reader(self, key: str) -> Reader:
-        return self._reader(core.File(self._path(key)))
+        return self._reader(core.File(self.path(key)))
 
     def growing(self) -> Service:
-        twin = copy.copy(self)
-        twin._reader = GrowingReader  # noqa: SLF001
+        twin: FsService = copy.copy(self)
+        twin._reader = GrowingReader
         return twin
 
     def open_or_read(
         self, key: str, offset: int, size: int | None, most_bytes: int
     ) -> Reader | Bytes:
         try:
-            found = core.open_or_read(self._path(key), offset, size, most_bytes)
+            found = core.open_or_read(self.path(key), offset, size, most_bytes)
         except TypeError:  # The range is negative, huge or no number, which the caller will say.
             return self.reader(key)
         return FileReader(found) if isinstance(found, core.File) else found
@@ -119,14 +119,14 @@ class FsService(Service):
         return core.read_files(self._prefix, keys, most_bytes, workers)
 
     def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
-        return FileWriter(self._path(key), if_not_exists=if_not_exists, durable=durable)
+        return FileWriter(self.path(key), if_not_exists=if_not_exists, durable=durable)
 
     def appender(self, key: str) -> tuple[Writer, int]:
-        appender = FileAppender(self._path(key))
+        appender = FileAppender(self.path(key))
         return appender, appender.size
 
     def create_dir(self, key: str) -> None:
-        path = self._path(key)
+        path = self.path(key)
         if os.path.lexists(path) and not os.path.isdir(path):
             raise AlreadyExists("a file has this path")
         directories.sync(*directories.make(path)[1:])
@@ -136,16 +136,16 @@ class FsService(Service):
 
     def _copy(self, source: str, target: str, *, moves: bool) -> None:
         with (
-            closing(FileReader(core.File(self._path(source)))) as reader,
-            closing(FileWriter(self._path(target), if_not_exists=False, durable=True)) as writer,
+            closing(FileReader(core.File(self.path(source)))) as reader,
+            closing(FileWriter(self.path(target), if_not_exists=False, durable=True)) as writer,
         ):
-            writer.resemble(self._path(source), os.fstat(reader.file.fd), wholly=moves)
+            writer.resemble(self.path(source), os.fstat(reader.file.fd), wholly=moves)
             _copy_bytes(reader.file.fd, writer.descriptor(), reader.size)
             reader.verify()
             writer.commit()
 
     def rename(self, source: str, target: str) -> None:
-        old, new = self._path(source), self._path(target)
+        old, new = self.path(source), self.path(target)
         mode = os.lstat(old).st_mode
         if stat.S_ISDIR(mode) and target.startswith(f"{source}/"):
             raise InvalidPath("a directory cannot move into itself")

@@ -68,7 +68,7 @@ class OpendalService(Service):
         return {name: vars(self)[name] for name in ("_source", "_options", "_limits")}
 
     def limited(self, attempts: int, timeout_seconds: float) -> Service:
-        limited = copy.copy(self)
+        limited: OpendalService = copy.copy(self)
         limited._base, limited._limits = self._base, (attempts, timeout_seconds)
         vars(limited).update(_root=self._root, _keys=self._keys, _find_keys=self._find_keys)
         vars(limited).update(_variables=self._variables)
