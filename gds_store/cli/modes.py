@@ -44,7 +44,7 @@ class _Folder(FsService):
         self._mode = mode
 
     def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
-        return _Writer(self._path(key), self._mode)
+        return _Writer(self.path(key), self._mode)
 
 
 class _Writer(FileWriter):

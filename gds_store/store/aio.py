@@ -42,7 +42,7 @@ from gds_store.runtime.order import Place
 from gds_store.services.contract import Entry, Metadata
 from gds_store.store.base import StoreBase
 from gds_store.store.endings import Moment
-from gds_store.store.engine import Transfer
+from gds_store.store.engine import Engine, Transfer
 from gds_store.store.files import open_file
 from gds_store.store.order import marker_in
 from gds_store.store.read_file import ReadFile, read_ranges
@@ -158,12 +158,12 @@ class AsyncStore:
     async def open(self, path: StrPath, mode: Literal["wb", "xb", "ab"]) -> AsyncWriteFile: ...
     async def open(self, path: StrPath, mode: str = "rb") -> AsyncReadFile | AsyncWriteFile:
         """Use it as `async with await store.aio.open(path) as file`."""
-        opened = Moment()
+        opened, engine = Moment(), self._store.engine
         file = await self._run(open_file, self._store, path, mode)
         if isinstance(file, ReadFile):
-            return AsyncReadFile(file)
+            return AsyncReadFile(file, engine)
         file.opened = opened
-        return AsyncWriteFile(file)
+        return AsyncWriteFile(file, engine)
 
     def list(self, path: StrPath = "", *, recursive: bool = False) -> Listing:
         """`async for` gives the entries lazily; `await` gives them all, as a list."""
@@ -211,15 +211,16 @@ class Listing:
 
 
 class _AsyncFile(Generic[FileT]):
-    def __init__(self, file: FileT) -> None:
+    def __init__(self, file: FileT, engine: Engine) -> None:
         self._file: FileT = file
+        self._engine = engine
 
     def _run(self, work: Callable[..., T], *arguments: object) -> Later[T]:
-        return offload(work, *arguments, remote=self._file.engine.service.remote)
+        return offload(work, *arguments, remote=self._engine.service.remote)
 
     def _end(self, work: Callable[..., T], *arguments: object) -> Later[T]:
         """Closing a writing file publishes it, which takes its turn as any write does."""
-        engine, file = self._file.engine, self._file
+        engine, file = self._engine, self._file
         places = engine.order.places(to_key(file.name)) if isinstance(file, WriteFile) else ()
         return offload(work, *arguments, remote=engine.service.remote, places=places)
 
@@ -258,7 +259,7 @@ class AsyncReadFile(_AsyncFile[ReadFile]):
     def read_array(
         self, size: int | None = -1, *, dtype: Any = "uint8", device: str | None = None
     ) -> Later[Array]:
-        target = self._file.raw.handle.store.allocator(device)
+        target = self._engine.allocator(device)
         return self._run(partial(self._file.read_array, size, dtype=dtype, device=target))
 
     def read_ranges(
@@ -270,9 +271,8 @@ class AsyncReadFile(_AsyncFile[ReadFile]):
         device: str | None = None,
         stream: object = None,
     ) -> Later[Array]:
-        handle = self._file.raw.handle
-        target = handle.store.engine.target(out, device, stream).marked()
-        return self._run(read_ranges, handle, offsets, sizes, target, out)
+        target = self._engine.target(out, device, stream).marked()
+        return self._run(read_ranges, self._file.raw.handle, offsets, sizes, target, out)
 
 
 class AsyncWriteFile(_AsyncFile[WriteFile]):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,7 +64,7 @@ class _RowFeed(StoredFeed):
 class _LazyFeed(_RowFeed):
     def __init__(self, array: LazyArray, rows: int, seed: int | None) -> None:
         entry, device, framework = array.source
-        super().__init__(entry.file.store, allocator(device, framework))
+        super().__init__(cast(Store, entry.file.store), allocator(device, framework))
         self.framework, routes = framework, self.store.settings.on_transfer
         self._files: list[tuple[str, int]] = []
 

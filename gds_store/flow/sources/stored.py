@@ -23,6 +23,7 @@ from gds_store.runtime.ahead import Ahead
 from gds_store.runtime.workers import check_cancelled, io_depth
 from gds_store.services.memory import MemoryService
 from gds_store.store import Store
+from gds_store.store.base import StoreBase
 from gds_store.store.engine import Transfer
 
 # Handing a small local read to a thread costs more than the read, so they go in groups.
@@ -206,7 +207,7 @@ class _Trial(pickle.Pickler):
         return NotImplemented
 
 
-def travels(store: Store) -> bool:
+def travels(store: StoreBase) -> bool:
     """Whether it pickles as a reference to its storage."""
     try:
         _Trial(io.BytesIO()).dump(store)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gds_store.services.fs.service import FsService
 from gds_store.services.fs.writer import inherit
-from gds_store.store import Store
+from gds_store.store.base import StoreBase
 from gds_store.store.order import bare
 
 _OWNERS_ACCESS = 0o600  # or the next save could not replace the file
@@ -25,7 +25,7 @@ class Permissions(NamedTuple):
         inherit(fd, self.path, self.status)
 
 
-def strictest(store: Store, keys: Iterable[str]) -> Permissions | None:
+def strictest(store: StoreBase, keys: Iterable[str]) -> Permissions | None:
     """What all of these files allow. None if there is none, or if the store is not local."""
     found = []
     for path in filter(None, (local_path(store, key) for key in keys)):
@@ -40,6 +40,6 @@ def strictest(store: Store, keys: Iterable[str]) -> Permissions | None:
     return Permissions(path, os.stat_result((mode | _OWNERS_ACCESS, *status[1:])))
 
 
-def local_path(store: Store, key: str) -> str | None:
+def local_path(store: StoreBase, key: str) -> str | None:
     service = bare(store.service)
     return service.path(key) if isinstance(service, FsService) else None
