@@ -43,7 +43,7 @@ class Local(Backend):
 
     def __init__(self, scheme: str, root: str, layers: tuple[Layer, ...] = ()) -> None:
         self._scheme, self._root, self._layers = scheme, root, layers
-        self.store = Store(root, layers=[layer.wrap for layer in layers])
+        self.store = Store(root, layers=[layer.local for layer in layers if layer.local])
 
     def __reduce__(self) -> Any:
         return Local, (self._scheme, self._root, self._layers)

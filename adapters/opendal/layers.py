@@ -11,7 +11,6 @@ import opendal.layers as _real
 
 import gds_store as gs
 from gds_store.raw.runtime import per_process
-from gds_store.raw.services import Service
 
 __all__ = [
     "CapabilityOverrideLayer",
@@ -30,14 +29,11 @@ class Layer:
 
     def __init__(self, real: Callable[..., _real.Layer], *settings: object) -> None:
         self.real = real(*settings)  # which checks them
+        self.local: gs.layers.Layer | None = None  # what it does for a local directory
         self._settings = settings
 
     def __reduce__(self) -> Any:
         return type(self), self._settings
-
-    def wrap(self, service: Service) -> Service:
-        """What the layer does to the local service."""
-        return service
 
 
 class RetryLayer(Layer):
@@ -52,10 +48,7 @@ class RetryLayer(Layer):
         min_delay: float | None = None,
     ) -> None:
         super().__init__(_real.RetryLayer, max_times, factor, jitter, max_delay, min_delay)
-        self._attempts = 1 + (3 if max_times is None else max_times)
-
-    def wrap(self, service: Service) -> Service:
-        return gs.layers.Retry(attempts=self._attempts)(service)
+        self.local = gs.layers.Retry(attempts=1 + (3 if max_times is None else max_times))
 
 
 class TimeoutLayer(Layer):
@@ -70,10 +63,7 @@ class ConcurrentLimitLayer(Layer):
 
     def __init__(self, limit: int) -> None:
         super().__init__(_real.ConcurrentLimitLayer, limit)
-        self._limit = _Limit(limit)
-
-    def wrap(self, service: Service) -> Service:
-        return self._limit(service)
+        self.local = _Limit(limit)
 
 
 class MimeGuessLayer(Layer):

@@ -122,7 +122,7 @@ def test_a_missing_shard_is_named_before_anything_is_allocated(tmp_path, monkeyp
     write_shards(tmp_path, shards_of(version(1)))
     (tmp_path / "model-00002-of-00003.safetensors").unlink()
     assert list(load(tmp_path, select=["a", "c"])) == ["a", "c"]
-    monkeypatch.setattr("gds_store.memory.allocators.Allocator.empty", None)
+    monkeypatch.setattr("gds_store.memory.allocators.Allocator._empty", None)
     with pytest.raises(gs.NotFound, match="model-00002-of-00003"):
         load(tmp_path)
 
