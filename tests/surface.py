@@ -37,6 +37,8 @@ RESULTS = {
 }
 # Users' classes inherit from these modules what only code built on `gds_store.raw` calls.
 FOR_IMPLEMENTERS = {"gds_store.services.hooks", "gds_store.store.base"}
+# The reference leaves these to the page on `gds_store.raw`.
+RAW_MEMBERS = {"WriteFile": {"abandon", "close_during", "descriptor", "drop", "drop_at_exit"}}
 SPECIAL = {"__call__", "__enter__", "__aenter__", "__getitem__", "__iter__", "__len__"}
 
 
@@ -69,7 +71,8 @@ def members(kind):
     return {
         name: value
         for name, value in found.items()
-        if name not in fields(kind) and not described(value).startswith("Internal.")
+        if name not in {*fields(kind), *RAW_MEMBERS.get(kind.__name__, ())}
+        and not described(value).startswith("Internal.")
     }
 
 

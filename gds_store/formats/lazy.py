@@ -91,6 +91,7 @@ class LazyArray:
 
     @cached_property
     def source(self) -> ArraySource:
+        """Internal."""
         return ArraySource(self._entry, self._device, self._framework)
 
     @property
