@@ -56,7 +56,7 @@ class Request:
         answer = report.answer
         assert answer is not None
         headers = responses.headers_of(answer)
-        return Response(answer.status, headers, answer.body, target, self.turns)
+        return Response(answer.status, headers, answer.body, target, self.turns, self.failures)
 
 
 class _Range(Request):
