@@ -10,7 +10,7 @@ constexpr double kCrawlingBytesPerSecond = 2e6;
 constexpr double kNoise = 0.1;
 constexpr int kRestPeriods = 8;
 
-constexpr std::size_t kRequestsForAHedge = 10, kMostSavedHedges = 32;
+constexpr std::size_t kRequestsForAHedge = 10, kMostSavedHedges = 16;
 constexpr double kUsualWaits = 3;
 // Where the usual wait is shorter, a busy core looks like a stall.
 constexpr double kFarSeconds = 0.02, kNearPatienceSeconds = 1;

@@ -19,8 +19,8 @@ struct Period {
 // It tries another level, keeps it if that paid, and otherwise goes back and rests.
 class Level {
 public:
-  // 1 GiB in requests of 8 MiB starts at once. More than the most has been found to be slower.
-  static constexpr std::size_t kFirst = 128, kMost = 256, kLeast = 4;
+  // At 80 MB/s for each, the first fills a link of 100 Gb/s. More than the most is no faster.
+  static constexpr std::size_t kFirst = 192, kMost = 256, kLeast = 4;
 
   std::size_t value() const { return value_; }
   // The connections crawl: most likely they share a full link.

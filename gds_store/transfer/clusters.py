@@ -15,7 +15,7 @@ _LEAST_PIECE_BYTES, _PIECE_UNIT_BYTES = 2 << 20, 1 << 20
 # More gains little on a request's wait, and makes the last ones end far apart.
 _MOST_PIECE_BYTES = 16 << 20
 # As many as the remote engine starts at once.
-_FIRST_LEVEL = 128
+_FIRST_LEVEL = 192
 _CLUSTER_BYTES = 2 << 20
 
 

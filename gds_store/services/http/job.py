@@ -118,16 +118,16 @@ class Job:
         self.core.fetch(target, version, views, ring, staging_bytes, parts, bounds)
 
     def finish(self, most_unfinished: int = 0) -> None:
-        while (unfinished := self.unfinished) > most_unfinished:
-            self.step(unfinished - most_unfinished)
+        while self.unfinished > most_unfinished:
+            self.step(most_unfinished)
 
-    def step(self, endings: int = 1, *, waits: bool = True) -> None:
-        """Wait until so many requests have ended or there is other news, and deal with it."""
+    def step(self, most_unfinished: int = 0, *, waits: bool = True) -> None:
+        """Wait until so few requests are left or there is other news, and deal with that."""
         check_cancelled()
         seconds = _LONGEST_WAIT_SECONDS if waits else 0
         if self._pausing:
             seconds = min(seconds, self._pausing[0][0] - time.monotonic())
-        most_running = self.unfinished - len(self._pausing) - endings
+        most_running = most_unfinished - len(self._pausing)
         for report in self.core.wait(seconds, most_running if most_running >= 0 else None):
             self._deal_with(report)
         while self._pausing and self._pausing[0][0] <= time.monotonic():
