@@ -11,7 +11,7 @@ from weakref import WeakSet
 from gds_store import core, system
 from gds_store.errors import StorageFailure, Unreachable, Unsupported
 from gds_store.memory import host
-from gds_store.memory.copies import collect, spread
+from gds_store.memory.copies import copy_parts
 from gds_store.memory.regions import DeviceRegion, HostRegion, Region
 from gds_store.ranges import Ranges
 from gds_store.runtime.process import Process, per_process
@@ -203,12 +203,9 @@ class MultipartWriter(Writer):
                 self._job.finish(max(1, self._backlog_bytes() // part_bytes - 1))
             self._buffer = host.empty(part_bytes)
         nbytes = min(region.nbytes - position, part_bytes - self._buffered_bytes)
-        room = HostRegion([self._buffer[self._buffered_bytes :][:nbytes].data])
+        room = self._buffer[self._buffered_bytes :][:nbytes]
         parts = Ranges.one(position, nbytes).parts
-        if nbytes and isinstance(region, DeviceRegion):
-            collect(region, parts, room, staging_bytes)
-        elif nbytes:
-            spread(region.views, parts, room, staging_bytes)
+        copy_parts(region.views, region.gpu, parts, [room], None, staging_bytes)
         self._buffered_bytes += nbytes
         return nbytes
 
