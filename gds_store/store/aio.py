@@ -43,7 +43,6 @@ from gds_store.services.contract import Entry, Metadata
 from gds_store.store.base import StoreBase
 from gds_store.store.endings import Moment
 from gds_store.store.engine import Engine, Transfer
-from gds_store.store.files import open_file
 from gds_store.store.order import marker_in
 from gds_store.store.read_file import ReadFile, read_ranges
 from gds_store.store.write_file import WriteFile
@@ -81,8 +80,8 @@ async def offload(
 class AsyncStore:
     """`Store`'s verbs as coroutines, with the same arguments, results and errors."""
 
-    def __init__(self, store: StoreBase) -> None:
-        self._store = store
+    def __init__(self, store: StoreBase, open_file: Callable[..., ReadFile | WriteFile]) -> None:
+        self._store, self._open_file = store, open_file
 
     def _run(self, work: Callable[..., T], *arguments: object) -> Later[T]:
         return offload(work, *arguments, remote=self._store.engine.service.remote)
@@ -149,7 +148,7 @@ class AsyncStore:
     ) -> Later[Transfer]:
         memory = borrow(data, writable=False, stream=stream).marked()
         return self._in_turn(
-            "write", [path], self._store.engine._write, path, memory, if_not_exists, durable
+            "write", [path], self._store.engine.write_now, path, memory, if_not_exists, durable
         )
 
     @overload
@@ -159,7 +158,7 @@ class AsyncStore:
     async def open(self, path: StrPath, mode: str = "rb") -> AsyncReadFile | AsyncWriteFile:
         """Use it as `async with await store.aio.open(path) as file`."""
         opened, engine = Moment(), self._store.engine
-        file = await self._run(open_file, self._store, path, mode)
+        file = await self._run(self._open_file, path, mode)
         if isinstance(file, ReadFile):
             return AsyncReadFile(file, engine)
         file.opened = opened

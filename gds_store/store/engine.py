@@ -259,7 +259,7 @@ class Engine:
         if order.pending:
             with Operation("write", path):
                 self.order.wait(to_file_key(path))
-        return self._write(path, data, if_not_exists, durable)
+        return self.write_now(path, data, if_not_exists, durable)
 
     def write_later(
         self, path: StrPath, data: Memory, if_not_exists: bool, durable: bool
@@ -268,10 +268,12 @@ class Engine:
 
         with Operation("write", path):
             places, marked = self.order.places(to_file_key(path)), data.marked()
-        write = partial(self._write, path, marked, if_not_exists, durable)
+        write = partial(self.write_now, path, marked, if_not_exists, durable)
         return submit(write, remote=self.service.remote, fences=marked.fences, places=places)
 
-    def _write(self, path: StrPath, data: Memory, if_not_exists: bool, durable: bool) -> Transfer:
+    def write_now(
+        self, path: StrPath, data: Memory, if_not_exists: bool, durable: bool
+    ) -> Transfer:
         started = perf_counter()
         with Operation("write", path):
             key = self.checked(to_file_key(path))

@@ -55,6 +55,7 @@ class Handle:
         head_bytes: int = 0,
     ) -> None:
         self.store, self.path = copy.copy(store), os.fspath(path)
+        self.lasting = lasting
         self.staging: Choice | None = None
         with Operation("open", path):
             key = to_readable_key(path)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gds_store import checks
+from gds_store.errors import Operation
 from gds_store.layers import Retry
 from gds_store.memory import devices
 from gds_store.memory.allocators import Allocator, Array, normalize
@@ -22,7 +23,6 @@ from gds_store.services.contract import Entry, Metadata, Service
 from gds_store.services.urls import open_service
 from gds_store.store.base import StoreBase
 from gds_store.store.engine import Engine, Settings, Transfer
-from gds_store.store.files import open_file
 from gds_store.store.read_file import ReadFile
 from gds_store.store.write_file import WriteFile
 from gds_store.transfer.plans import Tuning
@@ -120,7 +120,7 @@ class Store(StoreBase):
         """The same verbs for asyncio."""
         from gds_store.store.aio import AsyncStore  # asyncio is slow to import
 
-        return AsyncStore(self)
+        return AsyncStore(self, self.open)
 
     def stat(self, path: StrPath) -> Metadata:
         """Describe a file or a directory, following symbolic links."""
@@ -273,7 +273,10 @@ class Store(StoreBase):
         if their `with` block raises. "ab" is not atomic: its bytes join the object as they are
         flushed.
         """
-        return open_file(self, path, mode)
+        if mode not in ("rb", "wb", "xb", "ab"):
+            raise ValueError(f'mode must be "rb", "wb", "xb" or "ab", not {mode!r}')
+        with Operation("open", path):
+            return ReadFile(self, path) if mode == "rb" else WriteFile(self, path, mode)
 
     def list(self, path: StrPath = "", *, recursive: bool = False) -> Iterator[Entry]:
         """The files and directories in a directory, lazily and in no order.

@@ -24,7 +24,7 @@ def load(tmp_path, monkeypatch):
             get_dest=lambda name: [([(1, 3)], target)], entries={"w": SimpleNamespace(writes=[])}
         )
         monkeypatch.setattr(plans, "_plan", lambda *arguments: plan)
-        monkeypatch.setattr(plans.filling, "read_into", refuse)
+        monkeypatch.setattr(plans, "read_into", refuse)
         gs.save(path := tmp_path / "m.safetensors", {"w": np.arange(4, dtype="f4")})
         with gs.open_tensors(path, device="cpu", framework="torch") as tensors:
             plans.load_by_plan(SimpleNamespace(), tensors, ["w"])

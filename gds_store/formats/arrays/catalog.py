@@ -57,9 +57,8 @@ class Catalog:
 
     names: Collection[str]
 
-    def __init__(self, file: Handle, lasting: bool) -> None:
+    def __init__(self, file: Handle) -> None:
         self.file = file
-        self._lasting = lasting
         self._opened_shards: list[Handle] = []
         self._shards: dict[str, tuple[Handle, Header]] = {}
         self._header = Header({}, {}, {})
@@ -145,7 +144,7 @@ class Catalog:
             path = posixpath.join(folder, key)
             try:
                 file = Handle(
-                    store, path, lasting=self._lasting or key in resting, head_bytes=HEAD_BYTES
+                    store, path, lasting=self.file.lasting or key in resting, head_bytes=HEAD_BYTES
                 )
             except (NotFound, NotADirectory, IsADirectory) as error:
                 absent[path] = error
@@ -202,11 +201,11 @@ def with_catalog(
     for _ in range(_ATTEMPTS):
         try:
             with Operation(verb, path), ExitStack() as closing:
-                closing.callback((file := find(store, path, lasting=lasting)).close)
+                file = closing.enter_context(find(store, path, lasting=lasting))
                 with Operation(verb, file.path):
                     if not format_of(file.head) and (other := otherwise(file)) is not None:
                         return other
-                    closing.callback((catalog := Catalog(file, lasting)).close)
+                    closing.callback((catalog := Catalog(file)).close)
                     result = work(catalog)
                 if keep:
                     closing.pop_all()

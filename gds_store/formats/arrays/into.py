@@ -20,6 +20,7 @@ from gds_store.memory.borrow import is_instance
 
 
 def fill(reads: list[Read]) -> None:
+    """Carry out reads from `read_into`, in as few transfers as can be."""
     mark_changed([read.place.flat for read in reads])
     carry_out(reads)
 

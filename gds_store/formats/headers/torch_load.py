@@ -41,6 +41,7 @@ def load(handle: Handle, start: int, size: int) -> Any:
 
 
 def refusal(error: Exception, what: str = "its pickle") -> FormatError:
+    """Our error for what PyTorch's `weights_only` loader has raised."""
     reason = (found[1][:200] if (found := _REASON(str(error))) else "") or type(error).__name__
     return FormatError(
         f"PyTorch's weights_only loader refuses {what} ({reason})",

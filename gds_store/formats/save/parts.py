@@ -54,6 +54,7 @@ def _unwrapped(array: Any) -> Array:
 
 
 def size_of(parts: Sequence[Part]) -> int:
+    """Their bytes in all."""
     return sum(part.layout.nbytes for part in parts)
 
 

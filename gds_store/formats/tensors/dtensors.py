@@ -13,10 +13,12 @@ from gds_store.memory.borrow import is_instance
 
 
 def is_dtensor(array: object) -> bool:
+    """Whether it is a DTensor. It imports nothing."""
     return is_instance(array, "torch.distributed.tensor", "DTensor")
 
 
 def local_part(tensor: Any) -> Any:
+    """The part of a DTensor that this rank holds, or any other array itself."""
     if not is_dtensor(tensor):
         return tensor
     with sys.modules["torch"].no_grad():
