@@ -26,7 +26,7 @@ PART_BYTES = 8 << 20
 MOST_PARTS = 10_000
 # Where the size is not known at the start. Some servers want all parts of one size, so they grow
 # only once half of the numbers are spent, after 78 GiB. Doubling then reaches 5 TiB.
-_UNSIZED_PART_BYTES, _EVEN_PARTS, _PARTS_TO_DOUBLE = 16 << 20, 5000, 625
+_UNSIZED_PART_BYTES, _EVEN_PARTS, _PARTS_TO_DOUBLE = 16 << 20, 5000, 600
 _MOST_PART_BYTES = 5 << 30
 # A part takes a connection some 200 ms, so a fast link needs a GiB of them in flight.
 _BACKLOG_STAGINGS, _SPARE_SHARE = 8, 16
@@ -47,7 +47,7 @@ def part_bytes(number: int, object_bytes: int | None) -> int:
     if object_bytes is not None:
         return max(PART_BYTES, -(-object_bytes // (MOST_PARTS << 20)) << 20)
     doublings = max(0, -(-(number - _EVEN_PARTS) // _PARTS_TO_DOUBLE))
-    return _UNSIZED_PART_BYTES << doublings
+    return min(_UNSIZED_PART_BYTES << doublings, _MOST_PART_BYTES)
 
 
 class _Put(Send):
