@@ -12,6 +12,7 @@ LAST_WORDS = {
     "table_query.py": "Oslo's revenue is",
     "tar_training.py": "Each of 200 samples came once",
     "random_rows.py": "step 2: (512, 256)",
+    "tpch.py": "Without small discounts",
     "round_trip.py": "The copy is identical.",
 }
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)

@@ -16,9 +16,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 from gds_store.checks import natural, positive
 from gds_store.flow.epoch import Consumer, EpochPlan, Even, Position
 from gds_store.flow.flow import Flow, parts_of
-from gds_store.flow.offload.batch import plain
 from gds_store.formats.tables.table import Table
+from gds_store.formats.tables.tags import untagged
 from gds_store.memory.allocators import allocator, brought
+from gds_store.memory.arrays import plain
 from gds_store.memory.borrow import is_instance
 from gds_store.runtime.process import Process
 
@@ -254,7 +255,8 @@ def _as_tensors(value: Any) -> Any:
             "a DataLoader would drop a table's masks, and each worker has codes of its own for "
             "strings; map the table to a dict of what the model needs"
         )
-    if isinstance(value, Mapping):
+    value = untagged(value)
+    if isinstance(value, Mapping | Table):
         return {key: _as_tensors(member) for key, member in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_as_tensors, value))

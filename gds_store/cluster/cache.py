@@ -20,10 +20,9 @@ from gds_store.cluster.membership import Membership, Node
 from gds_store.cluster.placement import SLOTS, Placement
 from gds_store.cluster.shard import SlotKey, Value, as_sent
 from gds_store.errors import DeviceError
-from gds_store.flow.offload.batch import plain
 from gds_store.memory import dtypes
 from gds_store.memory.allocators import NUMPY, Array, brought
-from gds_store.memory.arrays import Layout
+from gds_store.memory.arrays import Layout, plain
 from gds_store.memory.borrow import borrow
 from gds_store.memory.copies import copy
 

@@ -23,12 +23,12 @@ from gds_store.cluster import serialization
 from gds_store.cluster.membership import Membership, Node, NodeLost
 from gds_store.errors import DeviceError
 from gds_store.flow.kernel import Kernel, name_of
-from gds_store.flow.offload.batch import Batch, each, members, plain, plain_layout
+from gds_store.flow.offload.batch import Batch, each, members, plain_layout
 from gds_store.flow.offload.mappings import keys_of
 from gds_store.flow.offload.processor import Outcome, Processor, ProcessorLost, Timings
 from gds_store.memory import allocators, host
 from gds_store.memory.allocators import NUMPY, Allocator, Array, brought
-from gds_store.memory.arrays import device_of, framework_of
+from gds_store.memory.arrays import device_of, framework_of, plain
 from gds_store.runtime.futures import submit
 from gds_store.runtime.pool import ThreadPool
 

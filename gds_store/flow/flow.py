@@ -20,8 +20,7 @@ from gds_store.flow.sources import chunks, files, iterables, live, tars
 from gds_store.flow.sources import rows as row_source
 from gds_store.flow.sources.feed import Source
 from gds_store.flow.sources.stored import checked_seed
-from gds_store.formats.tables.read import checked_columns
-from gds_store.store import globs
+from gds_store.formats.tables.query import Query
 from gds_store.store.locations import Location, locate
 from gds_store.store.patterns import Locations, Patterns
 
@@ -106,20 +105,21 @@ class Flow:
 
     @staticmethod
     def from_table(
-        url: Location,
+        url: Locations,
         *,
         columns: Iterable[str] | None = None,
         filter: Any = None,
+        nulls: Any = None,
         rows: int = 1 << 17,
     ) -> Flow:
         """What `read_table` gives, in tables of `rows` on the store's device, but for the last.
 
         A string has one code throughout a run. The tables share their categories, which grow.
         """
-        options = checked_columns(columns), filter, positive("rows", rows)
+        query, rows = Query.checked(columns, filter, nulls), positive("rows", rows)
         from gds_store.flow.sources.tables import TableFeed
 
-        opener = partial(TableFeed, *globs.locate_pattern(url), *options)
+        opener = partial(TableFeed, Patterns.of(url), query, rows)
         return Flow(Source("from_table", opener, is_counted=filter is None))
 
     @staticmethod

@@ -16,7 +16,7 @@ from gds_store.flow.contract import (
     item_error,
     name_of,
 )
-from gds_store.formats.tables.table import derived
+from gds_store.formats.tables.derived import apply, argument, derived
 from gds_store.runtime.ahead import Ahead
 from gds_store.runtime.workers import check_cancelled
 
@@ -99,7 +99,7 @@ class Map(Operator):
         function = self._function
         for value, number in items:
             try:
-                value = derived(value, function(value))
+                value = apply(function, value)
             except Exception as error:
                 raise item_error(self.name, run.source_of(number), error) from error
             yield value, number
@@ -110,7 +110,7 @@ class Map(Operator):
         def call(item: Item) -> Item:
             nonlocal result_bytes
             try:
-                value = derived(item[0], self._function(item[0]))
+                value = apply(self._function, item[0])
             except Exception as error:
                 raise item_error(self.name, run.source_of(item[1]), error) from error
             result_bytes = _weight(value)
@@ -165,8 +165,8 @@ class FlatMap(Operator):
     def run(self, items: Iterator[Item], run: Run) -> Generator[Item, None, None]:
         for value, number in items:
             try:
-                for result in self._function(value):
-                    yield derived(value, result), number
+                for result in self._function(given := argument(value)):
+                    yield derived(given, result), number
             except Exception as error:
                 raise item_error(self.name, run.source_of(number), error) from error
             check_cancelled()

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from gds_store.errors import StoreError
 from gds_store.flow import magic_bytes
 from gds_store.flow.contract import Item, item_error, name_of
+from gds_store.formats.tables.derived import refuse_bare
 from gds_store.memory.arrays import contiguous
 from gds_store.memory.borrow import borrow
 from gds_store.memory.copies import copy
@@ -63,4 +64,5 @@ def _arrays(value: object) -> Iterator[object]:
         for member in value:
             yield from _arrays(member)
     else:
+        refuse_bare(value)
         yield contiguous(value)

@@ -79,3 +79,20 @@ def contiguous(array: Any) -> Any:
         with cuda.load().gpu(array.data.device_id).current():
             return array.copy(order="C")
     return np.array(array, order="C")
+
+
+def plain(array: Any) -> Any:
+    """Any library's array as a contiguous one of NumPy or CuPy, once no stream is working on it."""
+    dtype, shape = layout_of(array)
+    memory = borrow(array := contiguous(array), writable=False)
+    memory.wait()
+    if isinstance(array, np.ndarray):
+        return np.asarray(array)
+    if is_instance(array, "cupy", "ndarray"):
+        return array
+    region = memory.regions[0]
+    if not isinstance(region, DeviceRegion):
+        return np.ndarray(shape, dtype, region.views[0])
+    cupy, view = region.gpu.cuda.cupy, region.views[0]
+    unowned = cupy.cuda.UnownedMemory(view.address, view.nbytes, view, region.gpu.index)
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(unowned, 0))

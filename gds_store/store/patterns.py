@@ -55,17 +55,19 @@ class Patterns:
 
     homes: tuple[Home, ...]
     patterns: tuple[_Pattern, ...]
+    is_list: bool = False
 
     @staticmethod
     def of(locations: Locations) -> Patterns:
         locator = _Locator()
-        patterns = tuple(map(locator.pattern, _each(locations)))
+        members = list(_each(locations))
+        patterns = tuple(map(locator.pattern, members))
         if not patterns:
             raise ValueError("the list of files is empty")
         homes = tuple(locator.homes)
         if len({(h.store.settings.device, h.store.settings.framework) for h in homes}) > 1:
             raise ValueError("the stores of one source must have the same device and framework")
-        return Patterns(homes, patterns)
+        return Patterns(homes, patterns, is_list=members[0] is not locations)
 
     def on_host(self) -> Patterns:
         homes = (Home(store.variant(device="cpu"), prefix) for store, prefix in self.homes)
@@ -84,6 +86,11 @@ class Patterns:
         spelt, expanded = self.patterns[0]
         home, pattern = spelt or expanded[0]
         return repr(self.homes[home].prefix + pattern) + " and more" * (len(self.patterns) > 1)
+
+    def globs(self) -> list[tuple[Home, str]]:
+        """The patterns in order, with their braces expanded."""
+        meant = (glob for pattern in self.patterns for glob in self._meant(pattern))
+        return [(self.homes[home], pattern) for home, pattern in meant]
 
     def find(self, verb: str) -> list[Match]:
         """In the order of the list and of the braces, and within one glob sorted by path.

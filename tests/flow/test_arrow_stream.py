@@ -15,7 +15,8 @@ pa, pq = optional("pyarrow"), optional("pyarrow.parquet")
 def test_columns_that_map_hands_on_keep_their_nulls_strings_and_times(tmp_path, workers):
     table = pa.table({"n": [1, None], "city": ["Oslo", None], "on": [datetime.date.max] * 2})
     pq.write_table(table, tmp_path / "t")
-    flow = gs.Flow.from_table(tmp_path / "t").map(dict, workers=workers).flat_map(lambda d: [{**d}])
+    flow = gs.Flow.from_table(tmp_path / "t", nulls=0)
+    flow = flow.map(dict, workers=workers).flat_map(lambda d: [{**d}])
     assert pa.table(flow) == table
     assert pa.table(flow.map_gpu(dict)) == table
 

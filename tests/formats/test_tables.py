@@ -1,15 +1,15 @@
 """Tables from other libraries' writers, beside pyarrow's own reading of them."""
 
-import contextlib
 import datetime
 import decimal
+import os
+import pickle
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import gds_store as gs
+from tests.campaign.tables import assert_arrays, assert_arrow
 from tests.formats.samples import to_numpy
 from tests.support import MIB, optional, python
 
@@ -33,74 +33,13 @@ WRITERS = {
 
 
 def values_of(table, name):
-    """As pyarrow's `to_pylist` gives them, but with times as counts."""
-    column = to_numpy(table[name])
-    column = column.view("i8") if column.dtype.kind in "mM" else column
-    valid = to_numpy(table.valid[name]) if name in table.valid else np.ones(len(column), bool)
-    assert not column[~valid].any()
-    words = table.categories.get(name)
-    return [
-        (v if words is None else words[v]) if ok else None
-        for v, ok in zip(column.tolist(), valid, strict=True)
-    ]
+    """Through Arrow, to which tests/campaign/test_table_values.py holds the arrays."""
+    return pa.table(table)[name].to_pylist()
 
 
 def assert_holds(table, expected):
-    assert list(table) == expected.column_names
-    assert set(table.valid) == {n for n in table if expected[n].null_count}
-    for name in table:
-        column = expected[name]
-        if pa.types.is_temporal(column.type):
-            column = column.cast(f"int{column.type.bit_width}")
-        assert values_of(table, name) == column.to_pylist(), name
-
-
-KINDS = [
-    (pa.int8(), st.integers(-128, 127)),
-    (pa.uint64(), st.integers(0, 2**64 - 1)),
-    (pa.float32(), st.floats(width=32, allow_nan=False)),
-    (pa.bool_(), st.booleans()),
-    (pa.string(), st.text(max_size=2)),
-    (pa.large_binary(), st.binary(max_size=2)),
-    (pa.dictionary(pa.int8(), pa.string()), st.sampled_from("abc")),
-    (pa.timestamp("us", "UTC"), st.integers(-(2**50), 2**50)),
-    (pa.date32(), st.integers(-9999, 99999)),
-    (pa.duration("ms"), st.integers(0, 99)),
-]
-
-
-@st.composite
-def tables(draw):
-    rows = draw(st.integers(0, 20))
-    columns = {"n": pa.array(range(rows), pa.int64())}
-    for number, (kind, values) in enumerate(draw(st.lists(st.sampled_from(KINDS), max_size=4))):
-        values = st.none() | values if draw(st.booleans()) else values
-        columns[f"c.{number}"] = pa.array(
-            draw(st.lists(values, min_size=rows, max_size=rows)), kind
-        )
-    return pa.table(columns)
-
-
-@pytest.mark.parametrize("device", ["cpu", "auto"])
-@given(
-    tables(),
-    st.sampled_from([*WRITERS]),
-    st.integers(1, 21),
-    st.none() | st.integers(0, 20),
-    st.data(),
-)
-def test_any_table_is_what_pyarrow_reads(tmp_path, device, table, writer, rows, least, data):
-    WRITERS[writer](table, path := tmp_path / "t", rows)
-    names = data.draw(st.lists(st.sampled_from(table.column_names), min_size=1, unique=True))
-    options = {"columns": names, "filter": None if least is None else field("n") >= least}
-    expected = table.slice(least or 0).select(names)
-    assert_holds(gs.read_table(path, device=device, **options), expected)
-    size, skipped = data.draw(st.integers(1, 9)), data.draw(st.integers(0, 2))
-    flow = gs.Flow.from_table((gs.Store(tmp_path, device=device), "t"), rows=size, **options)
-    starts = range(0, len(expected), size)[skipped:][1::2]
-    for found, start in zip(flow.skip(skipped).shard(1, 2), starts, strict=True):
-        assert_holds(found, expected.slice(start, size))
-    assert pa.table(flow).to_pydict() == expected.to_pydict()
+    assert_arrays(table, expected)
+    assert_arrow(pa.table(table), expected)
 
 
 def frame():
@@ -169,7 +108,8 @@ def test_partitions_that_are_ruled_out_are_not_opened(tmp_path, kind):
     ds.write_dataset(table, tmp_path, format=kind, **by)
     (tmp_path / "_SUCCESS").touch()
     assert_holds(
-        gs.read_table(tmp_path), ds.dataset(tmp_path, format=kind, partitioning="hive").to_table()
+        gs.read_table(tmp_path, device="cpu"),
+        ds.dataset(tmp_path, format=kind, partitioning="hive").to_table(),
     )
     next(tmp_path.glob("year=2024/city=Oslo/*")).write_bytes(b"spoilt")
     for rule, prices in [
@@ -211,8 +151,8 @@ def test_plain_arrow_columns_go_by_cufile_and_parquet_says_that_it_does_not(
     table = pa.table({"a": values, "b": pa.array(values, mask=values % 3 == 1)})
     write_arrow(table, tmp_path / "arrow"), pq.write_table(table, tmp_path / "parquet")
     store, transfers = counting(tmp_path, gds="require")
-    found = gs.read_table((store, "arrow"))
-    np.testing.assert_array_equal(found["b"].get(), values * (values % 3 != 1))
+    found = gs.read_table((store, "arrow"), nulls=-1)
+    np.testing.assert_array_equal(found["b"].get(), np.where(values % 3 == 1, -1, values))
     assert sum(t.nbytes for t in transfers if t.route == "cufile") == 16 * MIB
     with pytest.raises(gs.GdsUnavailable, match="decoded on the host"):
         gs.read_table((store, "parquet"))
@@ -221,10 +161,21 @@ def test_plain_arrow_columns_go_by_cufile_and_parquet_says_that_it_does_not(
 
 
 def test_what_does_not_fit_is_named(tmp_path):
-    table = pa.table({"a": [1], "money": [decimal.Decimal(1)], "tags": [["x"]]})
+    pairs = pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int8()))
+    table = pa.table({"a": [1], "money": [decimal.Decimal(2**53 + 1)], "pairs": pairs})
     pq.write_table(table, path := tmp_path / "t")
-    with pytest.raises(TypeError, match=r"'money' is decimal.*'tags' is list.*columns="):
-        gs.read_table(path)
+    found = gs.read_table(path)
+    assert "pairs" in found
+    with pytest.raises(TypeError, match=r"'money' is decimal.*lose a digit"):
+        found["money"]
+    with pytest.raises(TypeError, match=r"'pairs' is map.*no array form"):
+        found["pairs"]
+    with pytest.raises(TypeError, match="holds no lists"):
+        found.ragged("a")
+    with pytest.raises(ValueError, match="not by position"):
+        gs.read_table(path, filter=field(0) > 1)
+    with pytest.raises(ValueError, match="filter fails on the table's values"):
+        gs.read_table(path, filter=field("a") / 0 > 1)
     with pytest.raises(KeyError, match="lacks 'b'"):
         gs.read_table(path, columns=["b"])
     with pytest.raises(ValueError, match="filter does not fit"):
@@ -250,14 +201,14 @@ def test_damage_is_a_format_error(tmp_path, writer):
 
 def test_engines_take_a_flow_as_it_is(tmp_path):
     pq.write_table(table := pa.table(frame()), tmp_path / "t")
-    flow = gs.Flow.from_table(tmp_path / "t", rows=3).map_gpu(
+    flow = gs.Flow.from_table(tmp_path / "t", rows=3, nulls={"paid": False, "at": 0}).map_gpu(
         lambda t: {**t, "twice": 2 * t["price"]}
     )
     query = "select city, sum(twice), count(price) from flow group by city order by city"
     assert optional("duckdb").sql(query).fetchall() == [
         ("Oslo", 11, 2),
         ("Zürich", 6, 1),
-        (None, 0, 0),
+        (None, None, 0),
     ]
     assert optional("polars").DataFrame(flow)["at"].to_list() == frame()["at"]
     stream = pa.RecordBatchReader.from_stream(flow) if pa.__version__.startswith("18.") else flow
@@ -296,12 +247,17 @@ def test_times_of_spark_do_not_wrap_round(tmp_path):
     path, times = tmp_path / "t", np.array(["9999-12-31", "0001-01-01", "2024-02-29"], "M8[us]")
     pq.write_table(pa.table({"t": times}), path, flavor="spark")
     np.testing.assert_array_equal(gs.read_table(path, device="cpu")["t"], times)
-    pq.write_table(pa.table({"t": np.array([1001], "M8[ns]")}), path, flavor="spark")
-    with pytest.raises(gs.Unsupported, match="have nanoseconds"):
+    fine = np.array([1000, 1001], "M8[ns]")
+    pq.write_table(pa.table({"t": fine}), path, flavor="spark")
+    np.testing.assert_array_equal(gs.read_table(path, device="cpu")["t"], fine)
+    pq.write_table(pa.table({"t": fine}), path, 1, flavor="spark")
+    with pytest.raises(gs.Unsupported, match="do not fit in microseconds"):
         gs.read_table(path)
 
 
-@pytest.mark.parametrize("keys", [["007", "7"], ["0x10", "16"], [2**40, -1]])
+@pytest.mark.parametrize(
+    "keys", [["007", "7"], ["007", "012"], ["-0", "1"], ["0x10", "16"], [2**40, -1]]
+)
 def test_partitions_keep_their_values(tmp_path, keys):
     pq.write_to_dataset(pa.table({"_key": keys, "n": [0, 1]}), tmp_path, partition_cols=["_key"])
     (tmp_path / "_SUCCESS").touch()
@@ -309,8 +265,11 @@ def test_partitions_keep_their_values(tmp_path, keys):
         assert sorted(values_of(gs.read_table(url), "_key")) == sorted(keys)
 
 
-def test_a_delta_table_is_refused(tmp_path):
-    (store := gs.Store(tmp_path)).write("_delta_log/0.json", b"{}")
+@pytest.mark.parametrize(
+    "log", ["_delta_log/0.json", ".hoodie/0", "_spark_metadata/0", "metadata/v1.metadata.json"]
+)
+def test_a_table_with_a_log_is_refused(tmp_path, log):
+    (store := gs.Store(tmp_path)).write(log, b"{}")
     pq.write_table(pa.table({"n": [1]}), tmp_path / "0.parquet")
     with pytest.raises(gs.Unsupported, match="rows that were deleted"):
         gs.read_table(tmp_path)
@@ -343,18 +302,37 @@ def test_a_stream_that_was_cut_between_batches_is_refused(tmp_path):
         gs.read_table(path)
 
 
-@pytest.mark.parametrize("writer", ["parquet", "arrow"])
-def test_no_damaged_byte_ends_the_process(tmp_path, writer):
-    table, path = pa.table({"name": [1, None]}), tmp_path / "t"
-    WRITERS[writer](table, path, 2)
-    whole = path.read_bytes()
+_BOTH_READ = """
+    import sys, pathlib, pyarrow as pa, pyarrow.parquet as pq, gds_store as gs
+    whole, path = pathlib.Path(sys.argv[1]).read_bytes(), pathlib.Path(sys.argv[1] + ".damaged")
+    read = pq.read_table if whole.startswith(b"PAR1") else lambda f: pa.ipc.open_file(f).read_all()
     # One makes Parquet's column required, which its statistics then contradict.
-    for at in (at for at, byte in enumerate(whole) if byte in b"\2\xffn"):
-        path.write_bytes(
-            whole[:at] + (b"\xff" if whole[at] == ord("n") else b"\0") + whole[at + 1 :]
-        )
-        with contextlib.suppress(gs.FormatError, TypeError):
-            gs.read_table(path, device="cpu")
+    for at in (at for at, byte in enumerate(whole) if byte in b"\\2\\xffn"):
+        damaged = whole[:at] + (b"\\xff" if whole[at] == ord("n") else b"\\0") + whole[at + 1 :]
+        path.write_bytes(damaged)
+        try:
+            ours = pa.table(gs.read_table(path, device="cpu"))
+        except (gs.FormatError, gs.Unsupported):
+            print("refused")
+        else:
+            theirs = read(pa.py_buffer(damaged))
+            print("equal" if ours.to_pydict() == theirs.to_pydict() else at)
+"""
+
+
+@pytest.mark.parametrize("writer", ["parquet", "arrow"])
+def test_a_damaged_byte_gives_an_error_or_what_pyarrow_reads(tmp_path, writer):
+    WRITERS[writer](pa.table({"name": [1, None]}), path := tmp_path / "t", 2)
+    assert set(python(_BOTH_READ, path).split()) == {"refused", "equal"}
+
+
+def test_a_batch_whose_count_of_rows_is_damaged_is_not_dropped(tmp_path):
+    write_arrow(pa.table({"a": np.ones(2 * 93)}), path := tmp_path / "t", 93)
+    whole = path.read_bytes()
+    for rows in (0, 92):
+        path.write_bytes(whole.replace(np.int64(93).tobytes(), np.int64(rows).tobytes(), 1))
+        with pytest.raises(gs.FormatError):
+            gs.read_table(path)
 
 
 def test_codes_past_the_dictionary_are_damage(tmp_path):
@@ -363,3 +341,146 @@ def test_codes_past_the_dictionary_are_damage(tmp_path):
     path.write_bytes(path.read_bytes().replace(packed, b"\xff\xff", 1))
     with pytest.raises(gs.FormatError, match="damaged"):
         gs.read_table(path)
+
+
+@pytest.mark.parametrize("writer", ["parquet", "arrow"])
+def test_nulls_stand_in_where_they_fit(tmp_path, writer):
+    kinds = {"i": "int8", "u": "uint8", "f": "float32", "t": pa.timestamp("ms"), "s": "string"}
+    columns = {name: pa.array([1, None], "int64").cast(kind) for name, kind in kinds.items()}
+    WRITERS[writer](table := pa.table(columns), path := tmp_path / "t", 2)
+    found = gs.read_table(path, nulls=-1)
+    assert [to_numpy(found[name]).astype(int)[1] for name in "ift"] == [-1] * 3
+    assert found.categories["s"] == ["1", None]
+    with pytest.raises(ValueError, match=r"'u' has nulls.*nulls=\{'u': 0\}"):
+        found["u"]
+    assert found.take(found.valid["u"])["u"].tolist() == [1]
+    found = gs.read_table(path, nulls={"s": "n/a", "t": datetime.datetime(1970, 1, 1, 0, 0, 7)})
+    assert found.categories["s"][found["s"]].tolist() == ["1", "n/a"]
+    assert to_numpy(found["t"]).astype(int).tolist() == [1, 7000]
+    assert pa.table(found) == table
+    for nulls, error in [({"u": -1}, ValueError), ({"i": 0.5}, ValueError), ({"x": 0}, KeyError)]:
+        with pytest.raises(error, match="nulls"):
+            gs.read_table(path, nulls=nulls)
+    with pytest.raises(TypeError, match="nulls must be"):
+        gs.Flow.from_table(path, nulls=[0])
+
+
+@pytest.mark.parametrize("framework", [None, "torch", "jax"])
+def test_take_and_ragged_in_each_library(tmp_path, framework):
+    optional(framework or "numpy")
+    tokens = pa.array([[1, 2], None, [3], [4]], pa.list_(pa.int32()))
+    pq.write_table(pa.table({"tokens": tokens, "city": frame()["city"]}), tmp_path / "t")
+    table = gs.read_table(tmp_path / "t", framework=framework, device="cpu")
+    assert [part.tolist() for part in table.ragged("tokens")] == [[1, 2, 3, 4], [0, 2, 2, 3, 4]]
+    assert table.take([-1, 2])["tokens"].tolist() == [[4], [3]]
+    oslo = table.take(table["city"] == table.categories["city"].index("Oslo"))
+    assert pa.table(oslo).to_pydict() == {"tokens": [[1, 2], [4]], "city": ["Oslo"] * 2}
+    assert pa.table(pickle.loads(pickle.dumps(table))) == pa.table(table)
+    for rows in ([4], [True, False], [[0]]):
+        with pytest.raises(IndexError):
+            table.take(rows)
+
+
+def test_a_structs_fields_are_columns(tmp_path):
+    rows = [{"a": 1.5, "b": {"c": "x"}}, None]
+    pq.write_table(pa.table({"s": rows, "n": [1, 2]}), path := tmp_path / "t")
+    assert list(gs.read_table(path, columns=["s"])) == ["s.a", "s.b.c"]
+    assert pa.table(gs.read_table(path, columns=["s.b"])).to_pydict() == {"s.b.c": ["x", None]}
+    pq.write_table(pa.table({"s": rows, "s.a": [1, 2]}), path)
+    with pytest.raises(TypeError, match="several columns of that name"):
+        gs.read_table(path)["s.a"]
+
+
+def test_tensors_runs_and_views_of_arrow(tmp_path):
+    cubes = np.arange(12, dtype="f4").reshape(2, 3, 2)
+    columns = {
+        "cube": pa.FixedShapeTensorArray.from_numpy_ndarray(cubes),
+        "runs": optional("pyarrow.compute").run_end_encode(pa.array([7, 7])),
+        "view": pa.array([[1], [2]], pa.list_view(pa.int8())),
+    }
+    for writer in ("arrow", "lz4"):
+        WRITERS[writer](pa.table(columns), tmp_path / "t", 1)
+        table = gs.read_table(tmp_path / "t")
+        assert [column.tolist() for column in table.values()] == [
+            cubes.tolist(),
+            [7, 7],
+            [[1], [2]],
+        ]
+        assert pa.table(table)["cube"].chunk(0) == columns["cube"]
+
+
+def test_a_list_of_files_keeps_its_order_and_their_keys(tmp_path):
+    ds.write_dataset(
+        pa.table({"year": [1, 2, 3], "n": [5, 6, 7]}),
+        tmp_path,
+        format="parquet",
+        partitioning=["year"],
+        partitioning_flavor="hive",
+    )
+    names = ["year=3/part-0.parquet", "year=1"]
+    for files in ([tmp_path / name for name in names], (gs.Store(tmp_path), names)):
+        for found in (gs.read_table(files), gs.Flow.from_table(files)):
+            assert pa.table(found).to_pydict() == {"n": [7, 5], "year": [3, 1]}
+    with pytest.raises(gs.NotFound, match="year=4"):
+        gs.read_table([tmp_path / "year=1", tmp_path / "year=4"])
+
+
+def test_names_that_exist_are_no_patterns_and_markers_no_files(tmp_path):
+    for number, name in enumerate(["a[1]/t[2]", "a[1]/t2", "a1/t2"]):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        pq.write_table(pa.table({"n": [number]}), tmp_path / name)
+    (tmp_path / "a[1]/old_$folder$").touch()
+    assert gs.read_table(tmp_path / "a[1]/t[2]")["n"].tolist() == [0]
+    assert gs.read_table(tmp_path / "a[1]")["n"].tolist() == [1, 0]
+    assert gs.read_table(tmp_path / "a[0-9]/t2")["n"].tolist() == [2]
+
+
+def test_a_filter_may_take_a_key_for_what_it_looks_like(tmp_path):
+    keys = {"day": ["2024-01-31", "2024-02-01"], "month": ["01", "02"]}
+    pq.write_to_dataset(pa.table({**keys, "n": [1, 2]}), tmp_path, partition_cols=[*keys])
+    day, month = field("day"), field("month")
+    rules = [day > datetime.date(2024, 1, 31), day == "2024-02-01", month == 2, month == "02"]
+    rules += [month.isin([2]), month.isin(["02"]), day.isin([datetime.date(2024, 2, 1)])]
+    for rule in [*rules, rules[0] & rules[2] & (field("n") > 0)]:
+        found = pa.table(gs.read_table(tmp_path, filter=rule)).to_pylist()
+        assert found == [{"n": 2, "day": "2024-02-01", "month": "02"}], rule
+
+
+def test_a_group_of_zeros_is_not_ruled_out(tmp_path):
+    pq.write_table(pa.table({"f": [0.0, 0.0, 2.0, 2.0]}), tmp_path / "t", 2)
+    assert gs.read_table(tmp_path / "t", filter=field("f").isin([0.0]))["f"].tolist() == [0, 0]
+
+
+def test_many_distinct_strings_keep_one_code_each(tmp_path):
+    words = [f"{number % 7001:x}" * (number % 3) for number in range(30_000)]
+    pq.write_table(pa.table({"s": words}), tmp_path / "t", 4000)
+    for table in (gs.read_table(tmp_path / "t"), *gs.Flow.from_table(tmp_path / "t")):
+        categories = table.categories["s"]
+        assert categories == list(dict.fromkeys(words))
+        assert categories[table["s"]].tolist() == words
+        assert categories[categories.index("ff")] == "ff"
+        assert None not in categories
+
+
+def test_engines_take_a_table_and_files_of_numbers_refuse_its_codes(tmp_path):
+    pq.write_table(pa.table(frame()), tmp_path / "t")
+    table = gs.read_table(tmp_path / "t")
+    assert optional("polars").DataFrame(table).to_dict(as_series=False) == frame()
+    assert optional("duckdb").from_arrow(table).aggregate("max(city)").fetchall() == [("Zürich",)]
+    with pytest.raises(TypeError, match=r"'city'.*bare integers"):
+        gs.save(tmp_path / "t.safetensors", table)
+    gs.save(tmp_path / "t.safetensors", gs.read_table(tmp_path / "t", columns=["year"]))
+    assert gs.load(tmp_path / "t.safetensors")["year"].tolist() == frame()["year"]
+
+
+@pytest.mark.parametrize("rows", [1 << 20, 1 << 16])
+def test_reading_its_headers_does_not_make_a_cold_file_hot(tmp_path, rows):
+    values = np.arange(MIB, dtype="f8")
+    table = pa.table({"a": values, "b": pa.array(values, mask=values % 9 == 0)})
+    write_arrow(table, path := tmp_path / "t", rows)
+    with path.open() as file:
+        os.fsync(file)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    store, transfers = counting(tmp_path, device="cpu")
+    gs.read_table((store, "t"))
+    assert "read often" not in max(transfers, key=lambda transfer: transfer.nbytes).reason

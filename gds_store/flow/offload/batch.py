@@ -13,7 +13,7 @@ from gds_store.flow.offload.mappings import Keys, keyed, keys_of
 from gds_store.memory import host, rings
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout, contiguous, device_of, layout_of
-from gds_store.memory.borrow import borrow, is_instance
+from gds_store.memory.borrow import borrow
 from gds_store.memory.copies import copy
 from gds_store.memory.regions import DeviceRegion, Memory
 from gds_store.runtime import workers
@@ -155,23 +155,6 @@ def plain_layout(array: Any) -> Layout:
     if dtype.hasobject:
         raise TypeError("the array holds Python objects, which are not plain bytes")
     return Layout(dtype.newbyteorder("="), shape)
-
-
-def plain(array: Any) -> Array:
-    """Any library's array as a contiguous one of NumPy or CuPy, once no stream is working on it."""
-    dtype, shape = layout_of(array)
-    memory = borrow(array := contiguous(array), writable=False)
-    memory.wait()
-    if isinstance(array, np.ndarray):
-        return np.asarray(array)
-    if is_instance(array, "cupy", "ndarray"):
-        return array
-    region = memory.regions[0]
-    if not isinstance(region, DeviceRegion):
-        return np.ndarray(shape, dtype, region.views[0])
-    cupy, view = region.gpu.cuda.cupy, region.views[0]
-    unowned = cupy.cuda.UnownedMemory(view.address, view.nbytes, view, region.gpu.index)
-    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(unowned, 0))
 
 
 def each(value: Any, change: Callable[[Any], Any]) -> Any:

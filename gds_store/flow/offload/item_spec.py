@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from gds_store.flow.contract import Part
-from gds_store.flow.offload.batch import STORAGE, Batch, Column, each, plain, plain_layout
+from gds_store.flow.offload.batch import STORAGE, Batch, Column, each, plain_layout
 from gds_store.flow.offload.mappings import flattened, keys_of
+from gds_store.formats.tables.table import Table
 from gds_store.memory import allocators
 from gds_store.memory.allocators import Array, brought
-from gds_store.memory.arrays import Layout, device_of, framework_of, layout_of
+from gds_store.memory.arrays import Layout, device_of, framework_of, layout_of, plain
 
 _ARRAY = np.ndarray  # A look-up in NumPy's module is slow, as that has a `__getattr__`.
 _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
@@ -40,10 +41,9 @@ def key_of(value: Any) -> object:
         return Part, value.layout, value.portable
     if isinstance(value, int | float | complex):
         return kind
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping | Table):
         members = flattened(value)
-        names, masked, categories, _ = members.keys  # type: ignore[attr-defined]
-        return names, masked, [*map(id, (categories or {}).values())], key_of(members)
+        return members.keys.names, members.keys.is_dict, members.keys.signature, key_of(members)
     try:
         return kind, layout_of(value), device_of(value)
     except TypeError:
@@ -66,10 +66,10 @@ class ItemSpec:
     """
 
     def __init__(self, item: Any, device: str | None, framework: str | None) -> None:
-        item = flattened(item) if isinstance(item, Mapping) else item
+        item = flattened(item) if isinstance(item, Mapping | Table) else item
         self._is_tuple, self._keys = isinstance(item, tuple), keys_of(item)
         members = item if self._is_tuple else (item,)
-        if not members or any(isinstance(member, tuple | Mapping) for member in members):
+        if not members or any(isinstance(member, tuple | Mapping | Table) for member in members):
             raise TypeError(
                 "an item that is a tuple or mapping must hold numbers or arrays, and at least one"
             )

@@ -15,12 +15,12 @@ from gds_store import system
 from gds_store.errors import DeviceError, DeviceFull
 from gds_store.flow.contract import QUEUE_BYTES
 from gds_store.flow.kernel import Function, Kernel, function_for, name_of
-from gds_store.flow.offload.batch import Batch, Column, each, plain, shaped
+from gds_store.flow.offload.batch import Batch, Column, each, shaped
 from gds_store.flow.offload.mappings import Keys, call
 from gds_store.flow.offload.processor import Outcome, Processor, Timings
 from gds_store.memory import devices, pytorch
 from gds_store.memory.allocators import NUMPY, Array, brought
-from gds_store.memory.arrays import contiguous, device_of, layout_of
+from gds_store.memory.arrays import contiguous, device_of, layout_of, plain
 from gds_store.memory.blocks import BlockPool
 from gds_store.memory.borrow import is_instance
 from gds_store.memory.cuda import Gpu

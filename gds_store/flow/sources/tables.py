@@ -1,4 +1,4 @@
-"""`from_table`."""
+"""The source of `from_table`: a table in parts of so many rows."""
 
 from __future__ import annotations
 
@@ -6,20 +6,20 @@ import hashlib
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
 from gds_store.errors import Operation
-from gds_store.flow.contract import QUEUE_BYTES, Item, StageReport
+from gds_store.flow.contract import QUEUE_BYTES, Item
 from gds_store.flow.sources.stored import Recorded
 from gds_store.formats.arrays.destinations import Maker
-from gds_store.formats.tables.builder import Builder, coders_for
-from gds_store.formats.tables.parquet import ParquetFile
-from gds_store.formats.tables.scan import Piece, Scan, Unit
+from gds_store.formats.tables.builder import Builder
+from gds_store.formats.tables.pieces import Piece
+from gds_store.formats.tables.query import Query
+from gds_store.formats.tables.scan import Scan, Unit
 from gds_store.formats.tables.table import Table
 from gds_store.memory.caller import Caller
 from gds_store.runtime.ahead import Ahead
 from gds_store.runtime.workers import check_cancelled, io_depth
-from gds_store.store import Store
+from gds_store.store.patterns import Home, Patterns
 
 _Draft = tuple[int, list[Piece]]  # an item's number, and its rows on the host or in their files
 
@@ -27,25 +27,27 @@ _Draft = tuple[int, list[Piece]]  # an item's number, and its rows on the host o
 class TableFeed(Recorded):
     """Threads decode units. Their rows are cut into items in order, which other threads upload."""
 
-    def __init__(
-        self, store: Store, pattern: str, prefix: str, columns: Any, filter: Any, rows: int
-    ) -> None:
-        super().__init__(store)
+    def __init__(self, patterns: Patterns, query: Query, rows: int) -> None:
+        super().__init__(patterns.homes[0].store)
+        homes = tuple(Home(self.also(store), prefix) for store, prefix in patterns.homes)
         with Operation("from_table", None):
-            self._scan = Scan(self.store, pattern, prefix, columns, filter, self.device != "cpu")
-        self._name, self._rows, self._coders = prefix + pattern, rows, coders_for(self._scan)
-        self._filter = str(filter)
-        self.count = -(-self._scan.rows // rows) if filter is None else None
-        self.version = hashlib.sha256(ascii(self._scan.version).encode()).digest()
+            self._scan = scan = Scan(replace(patterns, homes=homes), query, self.device != "cpu")
+        self._name, self._rows, self._filter = patterns.name, rows, str(query.filter)
+        self.count = -(-scan.rows // rows) if query.filter is None else None
+        layout = [
+            (unit.found.path, unit.file.handle.size, [group.number for group in unit.groups])
+            for unit in scan.units
+        ]
+        self.version = hashlib.sha256(ascii(layout).encode()).digest()
 
     def identity(self) -> object:
         return self.version, self._rows, self._filter
 
     def label(self, number: int) -> str:
-        return f"rows from {number * self._rows} of {self._name!r}"
+        return f"rows from {number * self._rows} of {self._name}"
 
     def items(self, share: slice, as_parts: bool, caller: Caller) -> Generator[Item, None, None]:
-        row_bytes = sum(form.row_bytes for form in self._scan.forms.values())
+        row_bytes = sum(unit.nbytes for unit in self._scan.units) // max(self._scan.rows, 1)
         limits = {"threads": io_depth(), "least": 2, "limit_bytes": QUEUE_BYTES // 2}
         decoding = Ahead[Unit, tuple[Unit, list[Piece]]](
             lambda u: (u, self._scan.read(u)), lambda u: u.nbytes, caller, **limits
@@ -62,14 +64,8 @@ class TableFeed(Recorded):
     def sample(self) -> Table:
         return self._build((0, []))[0]  # type: ignore[no-any-return]
 
-    def report(self, name: str, items: int, awaited_seconds: float) -> StageReport:
-        report = super().report(name, items, awaited_seconds)
-        if self.device == "cpu" and any(isinstance(u.file, ParquetFile) for u in self._scan.units):
-            return replace(report, note=f"{report.note}; Parquet is decoded on the host")
-        return report
-
     def _is_wanted(self, unit: Unit, numbers: range) -> bool:
-        first, last = (row // self._rows for row in (unit.first, unit.first + sum(unit.counts) - 1))
+        first, last = (row // self._rows for row in (unit.first, unit.first + unit.rows - 1))
         later = numbers[max(-(-(first - numbers.start) // numbers.step), 0) :]
         return bool(later) and later[0] <= last
 
@@ -81,14 +77,14 @@ class TableFeed(Recorded):
             row = row if self.count is None else unit.first
             for piece in pieces:
                 check_cancelled()
-                for name, coder in self._coders.items():
-                    piece.columns[name] = coder.recode(piece.columns[name])
+                for name, encoder in self._scan.encoders.items():
+                    piece.columns[name] = encoder.encode(piece.columns[name])
                 start, end = row, row + piece.rows
                 while row < end:
                     number, done = divmod(row, self._rows)
                     count = min(self._rows - done, end - row)
                     if number in numbers:
-                        draft.append(piece.cut(row - start, count))
+                        draft.append(piece.slice(row - start, count))
                         if done + count == self._rows:
                             yield number, draft
                             draft = []
@@ -104,4 +100,4 @@ class TableFeed(Recorded):
             for name, column in columns.items():
                 builder.put(first, name, column)
             first += rows
-        return builder.finish(self._coders), number
+        return builder.finish(), number

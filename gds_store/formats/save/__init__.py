@@ -16,6 +16,8 @@ from gds_store.formats.save import files
 from gds_store.formats.save.checkpoint import Checkpoint, Shard
 from gds_store.formats.save.parts import Part, size_of, write
 from gds_store.formats.save.snapshot import snapshot
+from gds_store.formats.tables.derived import refuse_bare
+from gds_store.formats.tables.table import Table
 from gds_store.memory.allocators import Array
 from gds_store.paths import to_file_key
 from gds_store.runtime import order
@@ -90,6 +92,8 @@ def save(
             was written.
         Changed: Another process began a later save to this target, which takes its place.
     """
+    refuse_bare(tensors)
+    tensors = dict(tensors) if isinstance(tensors, Table) else tensors
     store, path = locate(url)
     store = copy.copy(store)  # The caller may close its own while the save is pending.
     with naming(url), Operation("save", path):

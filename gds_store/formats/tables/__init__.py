@@ -1,1 +1,1 @@
-"""Parquet and Arrow IPC. Only `table` and `reading` can be imported without pyarrow."""
+"""Parquet and Arrow IPC. `read`, `table`, `column`, `derived` and `tags` import without pyarrow."""

@@ -4,92 +4,299 @@ from __future__ import annotations
 
 import math
 import threading
-from typing import Any
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from gds_store.formats.arrays.catalog import Entry
 from gds_store.formats.arrays.destinations import Maker, Place
 from gds_store.formats.arrays.index import part_of
 from gds_store.formats.arrays.read import Read, carry_out
 from gds_store.formats.headers import Stored
-from gds_store.formats.tables.columns import Coder, Column
+from gds_store.formats.tables import decimals
+from gds_store.formats.tables.column import NAT, Column, offsets_of
+from gds_store.formats.tables.forms import Form, lengths_of, lists_of, nulls_of, values_of
+from gds_store.formats.tables.pieces import Encoder, InFile
 from gds_store.formats.tables.scan import Scan
 from gds_store.formats.tables.table import Table
+from gds_store.memory.allocators import Array
 from gds_store.memory.borrow import borrow
+
+# Null rows among lists of one length take as much room as the others. They may make the column
+# this many times as large, beyond so many items.
+_MOST_PADDING, _FREE_ITEMS = 16, 1 << 20
+_TO_ARROW = "pyarrow.table(table) has it as it is"
 
 
 class Builder:
     """Make it on the thread whose streams are meant. Any threads may then `put` at once."""
 
     def __init__(self, scan: Scan, rows: int, maker: Maker) -> None:
-        self._scan, self._rows, self._maker = scan, rows, maker
-        self._kinds, self._places = {}, {}
-        self._valid: dict[str, np.ndarray[Any, Any]] = {}
-        self._lock = threading.Lock()
         self._reads: list[Read] = []
-        self._unclean: set[str] = set()
+        self._columns: dict[str, _Building] = {}
         for name, form in scan.forms.items():
-            dtype = form.rich if maker.is_numpy else form.plain
-            stored = Stored(0, dtype, (rows, *form.inner))
-            try:
-                self._kinds[name] = maker.kind(stored)
-            except (TypeError, ValueError) as error:
-                raise type(error)(f"column {name!r}: {error}") from None
-            flat = maker.empty_for(stored, self._kinds[name]).flat
-            # Times are written as the integers that they are.
-            plain = np.dtype(np.int64) if dtype.kind in "mM" else dtype
-            self._places[name] = Place(flat, plain)
-        borrow([place.flat for place in self._places.values()], writable=True).wait()
+            null, encoder = scan.nulls.get(name), scan.encoders.get(name)
+            context = _Context(name, maker, null, encoder, self._reads)
+            if form:
+                self._columns[name] = _building(form, rows, context)
+            else:
+                self._columns[name] = _Formless(scan.types[name], scan.refusals.get(name))
 
-    def put(self, first: int, name: str, column: Column) -> None:
-        """Rows from number `first` on. Strings must have their table's codes."""
-        values, valid, _ = column
-        shape = values.stored.shape if isinstance(values, Entry) else values.shape
-        if valid is not None and not valid.all():
-            with self._lock:
-                if name not in self._valid:
-                    self._valid[name] = np.ones(self._rows, bool)
-            self._valid[name][first : first + shape[0]] = valid
-        if not math.prod(shape):
-            return
-        place = part_of(self._places[name], [self._rows, *shape[1:]], 0, first, shape[0])
-        if isinstance(values, Entry):
-            self._reads.append(Read(values, None, place))
-            self._unclean.update([name] if valid is not None else [])
-        else:
-            place.put(values)
+    def put(self, first: int, name: str, column: Any) -> None:
+        """A column of a piece, from row `first` on. Its strings must have been encoded."""
+        if isinstance(column, InFile):
+            return self._columns[name].put(first, column)
+        for chunk in column.chunks:
+            self._columns[name].put(first, chunk)
+            first += len(chunk)
+        return None
 
-    def finish(self, coders: dict[str, Coder]) -> Table:
+    def finish(self) -> Table:
         carry_out(self._reads)
-        maker, valid, columns = self._maker, {}, {}
-        kind = maker.kind(Stored(0, np.dtype(bool), ()))
-        for name, form in self._scan.forms.items():
-            if (mask := self._valid.get(name)) is not None:
-                (place := maker.empty(kind, mask.shape)).put(mask)
-                if name in self._unclean:
-                    _zero_nulls(self._places[name], place, self._rows)
-                valid[name] = maker.finish(place, kind, mask.shape)
-            shape = self._rows, *form.inner
-            columns[name] = maker.finish(self._places[name], self._kinds[name], shape)
-        categories = {name: coder.categories for name, coder in coders.items()}
-        return Table(columns, valid, categories, self._scan.types)
+        return Table({name: column.finish() for name, column in self._columns.items()})
 
 
-def coders_for(scan: Scan) -> dict[str, Coder]:
-    return {name: Coder() for name, form in scan.forms.items() if form.is_coded}
+class _Context(NamedTuple):
+    """Of one column. `null` is the user's stand-in, and `reads` are those left to carry out."""
+
+    name: str
+    maker: Maker
+    null: Any
+    encoder: Encoder | None
+    reads: list[Read]
+
+    def upload(self, values: np.ndarray[Any, Any]) -> Array:
+        kind = self.maker.kind(Stored(0, values.dtype, ()))
+        (place := self.maker.empty(kind, values.shape)).put(values)
+        return self.maker.finish(place, kind, values.shape)
 
 
-def _zero_nulls(column: Place, mask: Place, rows: int) -> None:
-    """A file may hold anything there."""
-    (values,), (flags,) = (borrow(place.flat, writable=True).regions for place in (column, mask))
-    words = f"u{column.dtype.itemsize}"
-    views: list[Any] = [values.views[0], flags.views[0]]
+class _Building(ABC):
+    @abstractmethod
+    def put(self, first: int, rows: Any) -> None:
+        """A pyarrow array, or `InFile`."""
+
+    @abstractmethod
+    def finish(self) -> Column: ...
+
+
+def _building(form: Form, rows: int, context: _Context) -> _Building:
+    if pa.types.is_decimal(form.leaf.kind):
+        return _Decimals(form, rows, context)
+    return _building_of_numbers(form, rows, context)
+
+
+def _building_of_numbers(form: Form, rows: int, context: _Context) -> _Building:
+    if not form.items:
+        return _Values(form, rows, context)
+    if form.width is None:
+        return _Lists(form, rows, context)
+    return _EvenLists(form, rows, form.width, context)
+
+
+class _Mask:
+    """It takes memory once there is a null."""
+
+    def __init__(self, rows: int) -> None:
+        self.valid: np.ndarray[Any, Any] | None = None
+        self._rows, self._lock = rows, threading.Lock()
+
+    def put(self, first: int, rows: Any) -> np.ndarray[Any, Any] | None:
+        """Returns the nulls among these rows, if there are any."""
+        if isinstance(rows, InFile):
+            nulls = None if rows.valid is None else ~rows.valid
+        else:
+            nulls = nulls_of(rows)
+        if nulls is None or not nulls.any():
+            return None
+        with self._lock:
+            if self.valid is None:
+                self.valid = np.ones(self._rows, bool)
+        self.valid[first : first + len(nulls)] = ~nulls
+        return nulls
+
+    def finish(self, context: _Context) -> Array | None:
+        return None if self.valid is None else context.upload(self.valid)
+
+
+class _Values(_Building):
+    def __init__(self, form: Form, rows: int, context: _Context) -> None:
+        self._form, self._rows, self._context, self._mask = form, rows, context, _Mask(rows)
+        self._times = form.times if context.maker.is_numpy else None
+        self._has_raw_nulls = False
+        stored = Stored(0, form.dtype if self._times is None else np.dtype(np.int64), (rows,))
+        try:
+            self._kind = context.maker.kind(stored)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"column {context.name!r}: {error}") from None
+        self._place = context.maker.empty_for(stored, self._kind)
+        borrow(self._place.flat, writable=True).wait()
+
+    def put(self, first: int, rows: Any) -> None:
+        nulls, dtype = self._mask.put(first, rows), self._form.dtype
+        if not (count := rows.rows if isinstance(rows, InFile) else len(rows)):
+            return
+        place = self._place
+        if count < self._rows:
+            place = part_of(place, [self._rows], 0, first, count)
+        if isinstance(rows, InFile):
+            entry = Entry(rows.file, Stored(rows.offset, dtype, (count,)))
+            self._context.reads.append(Read(entry, None, place))
+            if nulls is not None:
+                self._has_raw_nulls = True
+            return
+        values = values_of(rows, dtype)
+        if nulls is not None:
+            values = np.where(nulls, place.dtype.type(self._null() or 0), values)
+        place.put(values)
+
+    def finish(self) -> Column:
+        valid = self._mask.finish(self._context)
+        null = None if valid is None else self._null()
+        if self._has_raw_nulls:
+            _fill_nulls(self._place, valid, null or 0)
+        values = self._context.maker.finish(self._place, self._kind, (self._rows,))
+        encoder = self._context.encoder
+        categories = encoder.categories if encoder else None
+        return Column(self._form.kind, values, valid, null, categories, self._times)
+
+    def _null(self) -> Any:
+        """What stands for them, or None."""
+        if self._context.encoder:
+            return self._context.encoder.null_code()
+        if self._context.null is not None:
+            return self._context.null
+        if self._times is not None:
+            return NAT
+        is_float = self._form.dtype.kind == "f" and not pa.types.is_null(self._form.kind)
+        return math.nan if is_float else None
+
+
+class _EvenLists(_Building):
+    """Lists of one length. A null list has as many null items."""
+
+    def __init__(self, form: Form, rows: int, width: int, context: _Context) -> None:
+        assert form.items
+        self._column = Column(form.kind, width=width, rows=rows)
+        self._items = _building_of_numbers(form.items, rows * width, context)
+        self._context, self._mask = context, _Mask(rows)
+
+    def put(self, first: int, rows: Any) -> None:
+        nulls, width = self._mask.put(first, rows), self._column.width
+        if isinstance(rows, InFile):
+            items = rows.items(width)
+        elif nulls is None:
+            items = rows.flatten()
+        else:
+            blanks = nulls.repeat(width)
+            items = rows.flatten().take(pa.array((~blanks).cumsum() - 1, mask=blanks))
+        self._items.put(first * width, items)
+
+    def finish(self) -> Column:
+        valid = self._mask.finish(self._context)
+        return replace(self._column, valid=valid, items=self._items.finish())
+
+
+class _Collecting(_Building):
+    """A column whose layout depends on all of its rows, which wait on the host."""
+
+    def __init__(self, form: Form, rows: int, context: _Context) -> None:
+        self._form, self._rows, self._context = form, rows, context
+        self._arrays: list[tuple[int, Any]] = []
+
+    def put(self, first: int, rows: Any) -> None:
+        self._arrays.append((first, rows))
+
+    def _in_order(self) -> list[Any]:
+        arrays, self._arrays = sorted(self._arrays, key=lambda pair: pair[0]), []
+        return [array for _, array in arrays]
+
+
+class _Lists(_Collecting):
+    def finish(self) -> Column:
+        form, rows, context, arrays = self._form, self._rows, self._context, self._in_order()
+        assert form.items
+        lengths = np.concatenate([np.empty(0, np.int64), *map(lengths_of, arrays)])
+        width, total = int(lengths.max(initial=0)), int(lengths.sum())
+        is_even = total == width * (rows - sum(array.null_count for array in arrays))
+        if is_even and rows * width <= _MOST_PADDING * total + _FREE_ITEMS:
+            return _built(_EvenLists(form, rows, width, context), arrays)
+        mask, first = _Mask(rows), 0
+        for array in arrays:
+            mask.put(first, array)
+            first += len(array)
+        items = _building_of_numbers(form.items, total, context)
+        return Column(
+            form.kind,
+            valid=mask.finish(context),
+            items=_built(items, [array.flatten() for array in arrays]),
+            offsets=self._offsets(offsets_of(lengths)),
+            rows=rows,
+        )
+
+    def _offsets(self, offsets: np.ndarray[Any, Any]) -> Array:
+        try:
+            return self._context.upload(offsets)
+        except ValueError:  # JAX has no int64 by default.
+            if offsets[-1] >> 31:
+                raise
+            return self._context.upload(offsets.astype(np.int32))
+
+
+class _Decimals(_Collecting):
+    def finish(self) -> Column:
+        form, arrays = self._form, self._in_order()
+        floats = [_as_floats(array) for array in arrays]
+        if all(array is not None for array in floats):
+            return _built(_building_of_numbers(form, self._rows, self._context), floats)
+        refusal = f"is {form.kind}, and float64 would lose a digit of it. {_TO_ARROW}"
+        return Column(form.kind, arrow=pa.chunked_array(arrays), refusal=refusal)
+
+
+class _Formless(_Building):
+    def __init__(self, kind: Any, refusal: str | None) -> None:
+        self._kind, self._refusal = kind, refusal
+        self._arrays: list[tuple[int, Any]] = []
+
+    def put(self, first: int, rows: Any) -> None:
+        self._arrays.append((first, rows))
+
+    def finish(self) -> Column:
+        if self._refusal:
+            return Column(refusal=self._refusal)
+        arrays = [array for _, array in sorted(self._arrays, key=lambda pair: pair[0])]
+        refusal = f"is {self._kind}, which has no array form. {_TO_ARROW}"
+        return Column(self._kind, arrow=pa.chunked_array(arrays, self._kind), refusal=refusal)
+
+
+def _built(column: _Building, arrays: list[Any]) -> Column:
+    first = 0
+    for array in arrays:
+        column.put(first, array)
+        first += len(array)
+    return column.finish()
+
+
+def _as_floats(array: Any) -> Any:
+    """As `decimals.to_floats`, also within lists."""
+    if not pa.types.is_large_list(array.type):
+        return decimals.to_floats(array)
+    items = _as_floats(array.flatten())
+    return None if items is None else lists_of(items, lengths_of(array), nulls_of(array))
+
+
+def _fill_nulls(place: Place, valid: Array, null: Any) -> None:
+    (values,) = borrow(place.flat, writable=True).regions
+    (mask := borrow(valid, writable=False)).wait()
+    views: list[Any] = [values.views[0], mask.regions[0].views[0]]
     if not (gpu := values.gpu):
-        np.asarray(views[0]).view(words).reshape(rows, -1)[~np.asarray(views[1]).view(bool)] = 0
+        np.asarray(views[0]).view(place.dtype)[~np.asarray(views[1]).view(bool)] = null
         return
     cupy = gpu.cuda.cupy
     with gpu.current():
-        items = cupy.asarray(views[0]).view(words).reshape(rows, -1)
-        items *= cupy.asarray(views[1]).reshape(rows, 1)
+        items, flags = cupy.asarray(views[0]).view(place.dtype), cupy.asarray(views[1]).view(bool)
+        cupy.copyto(items, place.dtype.type(null), where=~flags)
         cupy.cuda.get_current_stream().synchronize()

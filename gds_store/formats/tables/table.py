@@ -1,48 +1,50 @@
-"""Columns in memory."""
+"""The table: columns in memory, by name."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, KeysView, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from gds_store.formats.tables.column import Column, Rows, on_host
+from gds_store.formats.tables.tags import untagged
 from gds_store.memory.allocators import Array
 
 
-class Categories(list[Any]):
-    """The strings that a column's codes stand for. An array of codes gives an array of them."""
+# It is no `Mapping`, as Polars would then take its bare arrays, and not its Arrow stream.
+class Table:
+    """Columns by name, as in a dict that cannot be changed. They are arrays of one length.
 
-    def __getitem__(self, index: Any) -> Any:
-        if not getattr(index, "ndim", 0):
-            return super().__getitem__(int(index) if hasattr(index, "ndim") else index)
-        codes, word = np.array(index.tolist(), np.int64), super().__getitem__
-        return np.fromiter(map(word, codes.flat), object, codes.size).reshape(codes.shape)
-
-
-class Table(Mapping[str, Array]):
-    """A mapping from names to columns, which are arrays of one length.
+    Indexing raises `ValueError` for a column whose nulls nothing stands for, or whose lists have
+    several lengths, and `TypeError` for one that has no array form.
 
     Attributes:
-        valid: For each column with nulls, an array that is false at them. The column is 0 there.
+        valid: For each column with nulls, an array that is false at them.
         categories: For each column of strings, the list that its int32 codes point into.
         types: Each column's pyarrow type, which tells the unit of a time that is held as integers.
     """
 
-    __eq__, __hash__ = object.__eq__, object.__hash__
-
-    def __init__(
-        self,
-        columns: dict[str, Array],
-        valid: dict[str, Array],
-        categories: dict[str, Categories],
-        types: dict[str, Any],
-    ) -> None:
+    def __init__(self, columns: dict[str, Column]) -> None:
         self._columns = columns
-        self.valid, self.categories, self.types = valid, categories, types
+        # A column is the same object each time, by which it is known when a function returns it.
+        self._arrays: dict[str, Array] = {}
+        self.valid = {name: c.valid for name, c in columns.items() if c.valid is not None}
+        self.types = {name: c.kind for name, c in columns.items() if c.kind is not None}
+        self.categories = {
+            name: c.leaf.categories for name, c in columns.items() if c.leaf.categories is not None
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Table, (self._columns,)
 
     def __getitem__(self, name: str) -> Array:
-        return self._columns[name]
+        if name not in self._arrays:
+            self._arrays.setdefault(name, self._shown(name, self._columns[name]))
+        return self._arrays[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._columns
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._columns)
@@ -50,42 +52,78 @@ class Table(Mapping[str, Array]):
     def __len__(self) -> int:
         return len(self._columns)
 
+    def __repr__(self) -> str:
+        has_rows = any(column.kind is not None for column in self._columns.values())
+        rows = f" of {self._length():,} rows" if has_rows else ""
+        return f"<Table{rows}: {', '.join(map(str, self))}>"
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """The table with its types and nulls, for DuckDB, Polars and pyarrow."""
+        from gds_store.formats.tables.export import to_arrow
+
+        return to_arrow(self._columns).__arrow_c_stream__(requested_schema)
+
     @property
     def nbytes(self) -> int:
-        """Of the columns and the masks."""
-        return sum(array.nbytes for array in (*self._columns.values(), *self.valid.values()))
+        """Of the columns, with their masks and offsets."""
+        held = (a for column in self._columns.values() for a in (*column.arrays(), column.arrow))
+        return sum(getattr(array, "nbytes", 0) for array in held)
 
-    def __repr__(self) -> str:
-        rows = next((len(column) for column in self._columns.values()), 0)
-        return f"<Table of {rows:,} rows: {', '.join(self)}>"
+    def keys(self) -> KeysView[str]:
+        """The columns' names."""
+        return self._columns.keys()
+
+    def values(self) -> list[Array]:
+        """The columns."""
+        return [self[name] for name in self]
+
+    def items(self) -> list[tuple[str, Array]]:
+        """Pairs of a name and its column."""
+        return [(name, self[name]) for name in self]
+
+    def get(self, name: str, default: Any = None) -> Array:
+        """The column, if there is one of that name."""
+        return self[name] if name in self._columns else default
+
+    def take(self, rows: Any) -> Table:
+        """A table of some rows. Types, masks and categories go along.
+
+        Args:
+            rows: A mask with an item for each row, or the rows' numbers; of any array library.
+
+        Raises:
+            IndexError: The mask has another length, or a number is out of range.
+        """
+        index = on_host(untagged(rows)) if hasattr(rows, "dtype") else np.asarray(rows)
+        if index.ndim != 1:
+            raise IndexError(f"rows must have one dimension, not {index.ndim}")
+        if not index.size and index.dtype != bool:
+            index = index.astype(np.int64)
+        chosen = Rows(np.arange(self._length())[index])
+        return Table({name: column.take(chosen) for name, column in self._columns.items()})
+
+    def ragged(self, name: str) -> tuple[Array, Array]:
+        """A list column as `(values, offsets)`: row `i` is `values[offsets[i]:offsets[i + 1]]`.
+
+        A null row is empty, and false in `valid[name]`.
+        """
+        column = self._columns[name]
+        if column.refusal:
+            raise TypeError(f"column {name!r} {column.refusal}")
+        if not column.items:
+            raise TypeError(f"column {name!r} holds no lists")
+        items, offsets = column.ragged()
+        return self._shown(name, items), offsets
+
+    def _length(self) -> int:
+        return max((column.length for column in self._columns.values()), default=0)
+
+    def _shown(self, name: str, column: Column) -> Array:
+        return column.array(name)
 
 
-class Derived(dict[Any, Any]):
-    """A function's dict, which remembers the columns that it took from a table as they were."""
-
-    origin: Table
+AnyMapping: TypeAlias = Mapping[Any, Any] | Table
 
 
-def derived(given: Any, result: Any) -> Any:
-    """What a function made of `given`, such that `as_table` can tell nulls, strings and times."""
-    if type(given) not in (Table, Derived) or type(result) is not dict:
-        return result
-    origin = carried(given if isinstance(given, Table) else given.origin, result)
-    (result := Derived(result)).origin = origin
-    return result
-
-
-def as_table(value: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    """Any mapping that does not come from a table stays as it is."""
-    if not isinstance(value, Derived):
-        return value
-    table = carried(value.origin, value)
-    return table if table.types else value
-
-
-def carried(given: Table, result: Mapping[Any, Any]) -> Table:
-    """A column of `given` that is in `result` keeps its mask, its categories and its type."""
-    sources = {id(column): name for name, column in given.items()}
-    kept = {name: sources[id(it)] for name, it in result.items() if id(it) in sources}
-    notes = (given.valid, given.categories, given.types)
-    return Table(dict(result), *({n: of[s] for n, s in kept.items() if s in of} for of in notes))
+def columns_in(table: Table) -> dict[str, Column]:
+    return table._columns  # noqa: SLF001

@@ -1,0 +1,134 @@
+"""Columns as Arrow's arrays again, with their types and nulls."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sized
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gds_store.formats.tables import decimals
+from gds_store.formats.tables.column import NAT, Column, on_host
+from gds_store.formats.tables.forms import lists_of, nulls_of
+
+_Mask = np.ndarray[Any, Any] | None
+
+
+def to_arrow(columns: dict[str, Column]) -> Any:
+    """A pyarrow table. Columns of which one is a single value are one row, with lists."""
+    arrays = {name: _array(name, column) for name, column in columns.items()}
+    singles = {name for name, column in columns.items() if _is_single(column)}
+    for name in arrays.keys() - singles if singles else ():
+        items = pa.chunked_array([arrays[name]] if columns[name].arrow is None else arrays[name])
+        arrays[name] = lists_of(items.combine_chunks(), np.array([len(items)]), None)
+    return pa.table(arrays)
+
+
+def _is_single(column: Column) -> bool:
+    if column.items or column.refusal:
+        return False
+    value = column.values
+    return isinstance(value, str | bytes) or not getattr(value, "ndim", isinstance(value, Sized))
+
+
+def _array(name: str, column: Column) -> Any:
+    if column.refusal:
+        if column.arrow is None:
+            raise TypeError(f"column {name!r} {column.refusal}")
+        return column.arrow
+    if column.doubt:
+        raise TypeError(
+            f"column {name!r} was computed from the codes or times of {column.doubt!r}, and would "
+            "reach Arrow as bare integers. To choose rows, use table.take(rows). If numbers are "
+            "meant, cast it with astype and give it a name of its own"
+        )
+    if column.items:
+        return _lists(name, column)
+    values = column.values
+    if hasattr(values, "__arrow_c_stream__"):  # a Series of pandas or Polars
+        return pa.chunked_array(values).combine_chunks()
+    is_object = isinstance(values, np.str_ | np.bytes_ | np.ma.MaskedArray)
+    if column.kind is None and (is_object or not hasattr(values, "dtype")):
+        objects = [values] if _is_single(column) else values
+        return pa.array(objects, from_pandas=column.null is not None)
+    values = _in_numpy(values)
+    flat = values.reshape(math.prod(values.shape))
+    array = _values(name, column, flat, _nulls(column, flat))
+    for axis in reversed(range(1, values.ndim)):
+        array = _fixed_lists(array, math.prod(values.shape[:axis]), values.shape[axis], None)
+    return array
+
+
+def _in_numpy(values: Any) -> np.ndarray[Any, Any]:
+    values = np.atleast_1d(values) if np.isscalar(values) else values
+    if isinstance(values, np.ndarray) and values.dtype.kind in "OUS":
+        return values
+    found = np.atleast_1d(on_host(values))
+    if found.dtype.type.__module__ == "ml_dtypes":
+        return found.astype(np.float32)
+    return found.astype(found.dtype.newbyteorder("="), copy=False)
+
+
+def _nulls(column: Column, values: np.ndarray[Any, Any]) -> _Mask:
+    """A null that was overwritten in place is none any more."""
+    if column.kind is None:
+        is_from_table = column.null is not None and values.dtype.kind == "f"
+        return np.isnan(values) if is_from_table else None
+    nulls = None
+    if column.valid is not None:
+        nulls = ~on_host(column.valid)
+        if column.null is not None:
+            nulls &= np.isnan(values) if math.isnan(column.null) else values == column.null
+    if column.times is not None:
+        nulls = (values == NAT) | (False if nulls is None else nulls)
+    return nulls
+
+
+def _values(name: str, column: Column, values: np.ndarray[Any, Any], nulls: _Mask) -> Any:
+    kind = column.kind
+    try:
+        if column.categories is not None:
+            return column.categories.decode(values, nulls)
+        if kind is None:
+            return pa.array(values, mask=nulls)
+        if pa.types.is_null(kind) and (not len(values) or (nulls is not None and nulls.all())):
+            return pa.nulls(len(values))
+        if pa.types.is_decimal(kind):
+            return decimals.to_decimals(values, nulls, kind)
+        if pa.types.is_temporal(kind):
+            return pa.array(values, mask=nulls).cast(f"int{kind.bit_width}").view(kind)
+        return pa.array(values, mask=nulls)
+    except (pa.ArrowInvalid, pa.ArrowIndexError) as error:
+        cause = f"column {name!r} has values that do not fit its type, {kind} ({error})"
+        raise ValueError(f"{cause}. If you changed it in place, return a copy instead") from None
+
+
+def _lists(name: str, column: Column) -> Any:
+    assert column.items
+    kind, rows, width = column.kind, column.rows, column.width
+    items = _array(name, column.items)
+    nulls = None if column.valid is None else ~on_host(column.valid)
+    if column.offsets is not None:
+        lengths = np.diff(on_host(column.offsets)).astype(np.int64)
+    else:
+        lengths = np.full(rows, width)
+        if nulls is not None and width:  # Unless it was overwritten, a null row is all nulls.
+            blanks = nulls_of(items)
+            nulls &= False if blanks is None else blanks.reshape(rows, width).all(axis=1)
+    if isinstance(kind, pa.FixedShapeTensorType):
+        for _ in kind.shape[1:]:
+            items = items.values
+        return kind.wrap_array(_fixed_lists(items, rows, math.prod(kind.shape), nulls))
+    if pa.types.is_fixed_size_list(kind):
+        return _fixed_lists(items, rows, width, nulls)
+    if nulls is not None and column.offsets is None:
+        items, lengths = items.filter(np.repeat(~nulls, width)), lengths * ~nulls
+    lists = lists_of(items, lengths, nulls)
+    return lists.cast(pa.list_(items.type)) if pa.types.is_list(kind) else lists
+
+
+def _fixed_lists(items: Any, rows: int, width: int, nulls: _Mask) -> Any:
+    bits = None if nulls is None else pa.array(~nulls).buffers()[1]
+    return pa.Array.from_buffers(pa.list_(items.type, width), rows, [bits], children=[items])

@@ -1,0 +1,84 @@
+"""What a file of a table is to a scan, whichever its format."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from gds_store.errors import FormatError, StoreError, Unsupported
+from gds_store.formats.tables.filters import Filter
+from gds_store.formats.tables.forms import Form
+from gds_store.memory import host
+from gds_store.store.handle import Handle
+
+Held = list[tuple[int, host.Bytes]]  # offsets in order, and the bytes from there on
+
+
+class Group(NamedTuple):
+    """A row group or a record batch. `nbytes` is about what the wanted columns take in memory."""
+
+    number: int
+    rows: int
+    nbytes: int
+
+
+class TableFile(ABC):
+    """Its names are those of `schema`, in which a struct is one field."""
+
+    handle: Handle
+    schema: Any
+
+    @abstractmethod
+    def groups(self, names: list[str], filter: Filter | None) -> list[Group]:
+        """Those in which a row may pass the filter."""
+
+    @abstractmethod
+    def read(
+        self, numbers: list[int], names: list[str], direct: dict[str, Form], to_gpu: bool
+    ) -> list[dict[str, Any]]:
+        """For each group by name, a chunked array; or for those of `direct` perhaps an `InFile`."""
+
+
+def fetch(handle: Handle, ranges: Iterable[tuple[int, int]]) -> Held:
+    """Bytes that pyarrow is expected to ask for, in one transfer. Ranges that touch become one.
+
+    They are cut to the file, since it is for pyarrow to say whether one past the end is damage.
+    """
+    starts: list[int] = []
+    ends: list[int] = []
+    for offset, nbytes in sorted(ranges):
+        end = min(offset + nbytes, handle.size)
+        if not 0 <= offset < end:
+            continue
+        if ends and offset <= ends[-1]:
+            ends[-1] = max(ends[-1], end)
+        else:
+            starts.append(offset)
+            ends.append(end)
+    sizes = [end - start for start, end in zip(starts, ends, strict=True)]
+    return list(zip(starts, handle.read_list(starts, sizes), strict=True)) if starts else []
+
+
+@contextmanager
+def translating(name: str) -> Iterator[None]:
+    """pyarrow's errors become ours, and all of them name the file."""
+    try:
+        yield
+    except StoreError as error:
+        error.path = error.filename = name
+        raise
+    except MemoryError:
+        raise
+    except (pa.ArrowNotImplementedError, pa.ArrowCapacityError) as error:
+        raise Unsupported(f"pyarrow cannot read it ({_brief(error)})", path=name) from error
+    except (pa.ArrowException, OSError, EOFError, UnicodeDecodeError) as error:
+        cause = f"the table is truncated or damaged ({_brief(error)})"
+        raise FormatError(cause, path=name) from error
+
+
+def _brief(error: Exception) -> str:
+    return str(error).strip()[:200]

@@ -1,0 +1,202 @@
+"""Arrays that remember that their integers are codes or times.
+
+A function in a flow gets such a column as a view of a subclass, whose operations hand the tag on.
+So what the function returns can be told from ordinary numbers, whatever it is named.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gds_store.memory.allocators import Array
+from gds_store.memory.borrow import is_instance
+
+# Of these operations the results are some of the operand's values.
+_SELECTIONS = {"__getitem__", "copy", "clone", "reshape"}
+# These keep a time a time, as they do for NumPy's.
+_EXTREMES = {"min", "max", "amin", "amax", "minimum", "maximum"}
+_SUMS = {"add", "__add__", "__radd__", "__iadd__", "add_"}
+_DIFFERENCES = {"subtract", "sub", "__sub__", "__isub__", "sub_"}
+# These are PyTorch's `astype`, which says that numbers are meant.
+_CASTS = {"long", "int", "type"}
+
+
+class Tag(NamedTuple):
+    """Where an array's values come from.
+
+    Attributes:
+        name: That of the table's column.
+        kind, categories: What its values are, as in `Column`.
+        dtype: Results of any other dtype are plain numbers.
+        is_exact: They are still of that kind. Otherwise nobody can tell.
+    """
+
+    name: str
+    kind: Any
+    categories: Any
+    dtype: Any
+    is_exact: bool = True
+
+
+def tag_of(value: object) -> Tag | None:
+    if isinstance(value, _Tagged) and value.tag and value.tag.dtype == value.dtype:
+        return value.tag
+    return None
+
+
+def tagged(array: Array, tag: Tag) -> Array:
+    """A view with the tag. JAX's arrays cannot have one."""
+    if isinstance(array, np.ndarray):
+        view: Any = array.view(_NumPy)
+    elif is_instance(array, "cupy", "ndarray"):
+        view = array.view(type=_cupy_class())
+    elif is_instance(array, "torch", "Tensor"):
+        view = untagged(array).as_subclass(_torch_class())
+    else:
+        return array
+    view.tag = tag
+    return view
+
+
+def untagged(value: Any) -> Any:
+    """Also within lists and tuples."""
+    if type(value) in (list, tuple):
+        return type(value)(map(untagged, value))
+    return value.without_tag() if isinstance(value, _Tagged) else value
+
+
+def _operands(value: Any) -> Iterator[_Tagged]:
+    if type(value) in (list, tuple):
+        for member in value:
+            yield from _operands(member)
+    elif isinstance(value, _Tagged):
+        yield value
+
+
+def is_integer(dtype: Any) -> bool:
+    """Of any library."""
+    return "int" in str(dtype)
+
+
+def _apply(name: str, function: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
+    """Call it with plain arrays, and tag the result if it is made of a tagged operand's values."""
+    plain = untagged(args)
+    result = function(*plain, **{key: untagged(value) for key, value in options.items()})
+    if name in _CASTS or not hasattr(result, "dtype"):
+        return result
+    tag = _tag_after(name, args, result.dtype)
+    target = next(_operands(options.get("out")), None)
+    if target is None and args and result is plain[0] and isinstance(args[0], _Tagged):
+        target = args[0]
+        if not name.endswith("_"):  # PyTorch's `cpu` and its like may have nothing to do.
+            return target
+    if target is not None:  # A column that is changed in place stays the same object.
+        target.tag = tag or target.tag
+        return target
+    return tagged(result, tag) if tag else result
+
+
+def _tag_after(name: str, args: Any, dtype: Any) -> Tag | None:
+    sources = args[:1] if name == "__getitem__" else args  # Codes may index a lookup table.
+    tags = [tag for operand in _operands(sources) if (tag := tag_of(operand))]
+    if not tags:
+        return None
+    first = tags[0]
+    are_times = all(tag.categories is None and tag.kind == first.kind for tag in tags)
+    is_shift = len(tags) == 1 and (name in _SUMS or (name in _DIFFERENCES and tag_of(args[0])))
+    if are_times and is_shift and is_integer(first.dtype) and is_integer(dtype):
+        return first._replace(dtype=dtype)
+    keeps_kind = name in _SELECTIONS or (are_times and (is_shift or name in _EXTREMES))
+    is_exact = bool(keeps_kind) and all(tag.is_exact for tag in tags)
+    return next((tag._replace(is_exact=is_exact) for tag in tags if tag.dtype == dtype), None)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def method(self: _Tagged, *args: Any, **options: Any) -> Any:
+        return _apply(name, getattr(type(self.without_tag()), name), (self, *args), options)
+
+    return method
+
+
+class _Tagged:
+    tag: Tag | None = None
+    dtype: Any
+
+    def without_tag(self) -> Array:
+        raise NotImplementedError
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.without_tag().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return repr(self.without_tag())
+
+
+class _LikeNumPy(_Tagged):
+    __getitem__, copy, reshape = map(_method, ("__getitem__", "copy", "reshape"))
+    min, max = _method("min"), _method("max")
+
+    def __array_finalize__(self, source: object) -> None:
+        tag = source.tag if isinstance(source, _Tagged) else None
+        self.tag = tag and tag._replace(is_exact=False)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return _apply(function.__name__, function, args, options)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **options: Any) -> Any:
+        name = ufunc.__name__ if method == "__call__" else method
+        return _apply(name, getattr(ufunc, method), args, options)
+
+    def astype(self, *args: Any, **options: Any) -> Array:
+        return self.without_tag().astype(*args, **options)
+
+
+class _NumPy(_LikeNumPy, np.ndarray):  # type: ignore[misc]
+    def without_tag(self) -> Array:
+        return self.view(np.ndarray)
+
+
+@functools.cache
+def _cupy_class() -> type:
+    base = sys.modules["cupy"].ndarray
+
+    class CuPy(_LikeNumPy, base):  # type: ignore[misc,valid-type]
+        def without_tag(self) -> Array:
+            return self.view(type=base)
+
+        def __cupy_override_elementwise_kernel__(
+            self, kernel: Any, *args: Any, **options: Any
+        ) -> Any:
+            name = kernel.name.removeprefix("cupy_")
+            if len(args) != kernel.nin + 1:
+                return _apply(name, kernel, args, options)
+            # The target of an operation in place comes as one more operand.
+            *operands, target = args
+            kernel(*untagged(args), **options)
+            if isinstance(target, _Tagged) and name != "copy":
+                target.tag = _tag_after(name, operands, target.dtype) or target.tag
+            return target
+
+    return CuPy
+
+
+@functools.cache
+def _torch_class() -> type:
+    torch = sys.modules["torch"]
+
+    class Torch(_Tagged, torch.Tensor):  # type: ignore[misc,name-defined]
+        def without_tag(self) -> Array:
+            return self.as_subclass(torch.Tensor)
+
+        @classmethod
+        def __torch_function__(
+            cls, function: Any, types: Any, args: Any = (), options: Any = None
+        ) -> Any:
+            return _apply(function.__name__, function, args, options or {})
+
+    return Torch

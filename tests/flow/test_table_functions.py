@@ -1,0 +1,156 @@
+"""What becomes of a table's nulls, strings and times in a flow's functions."""
+
+import datetime
+import decimal
+import math
+
+import numpy as np
+import pytest
+
+import gds_store as gs
+from tests.support import optional
+
+pa, pq = optional("pyarrow"), optional("pyarrow.parquet")
+
+NOON = datetime.datetime(2024, 2, 29, 12, tzinfo=datetime.UTC)
+HOUR, DAY = datetime.timedelta(hours=1), datetime.timedelta(days=1)
+TABLE = pa.table(
+    {
+        "n": [0, 1, 2, 3],
+        "tip": [10.0, None, math.inf, 20.0],
+        "city": ["Lima", "Oslo", None, "Rome"],
+        "at": pa.array([NOON + n * HOUR for n in range(4)], pa.timestamp("ms", "UTC")),
+        "on": [NOON.date()] * 4,
+        "price": [decimal.Decimal(f"0.0{n}") for n in range(5, 9)],
+    }
+)
+HOUR_MS = 3_600_000
+
+
+@pytest.fixture(params=["cpu", "cuda", "torch"])
+def flow(request, tmp_path):
+    """NumPy has its own times, and CuPy and PyTorch have integers."""
+    options = {"device": request.param}
+    if request.param == "cuda":
+        request.getfixturevalue("cupy")
+    elif request.param == "torch":
+        optional("torch")
+        options = {"device": "cpu", "framework": "torch"}
+    pq.write_table(TABLE, tmp_path / "t")
+    return gs.Flow.from_table((gs.Store(tmp_path, **options), "t"), rows=2)
+
+
+@pytest.fixture(params=["map", "map_gpu"])
+def through(request, flow):
+    return lambda function: pa.table(getattr(flow, request.param)(function)).to_pydict()
+
+
+def as_numbers(array):
+    return array.long() if hasattr(array, "long") else array.astype("int64")
+
+
+def test_rows_chosen_by_hand_or_by_take_keep_their_meaning(flow):
+    by_hand = flow.map(lambda t: {name: column[t["n"] > 0] for name, column in t.items()})
+    expected = TABLE.slice(1).drop_columns("price")
+    assert pa.table(by_hand).drop_columns("price") == expected
+    assert pa.table(flow.map(lambda t: t.take(t["n"] > 0))) == TABLE.slice(1)
+    assert pa.table(flow.map(lambda t: {**t.take(t["n"] > 0)})) == TABLE.slice(1)
+
+
+def test_what_is_computed_from_a_null_is_null(through):
+    assert through(lambda t: {"twice": t["tip"] * 2}) == {"twice": [20, None, math.inf, 40]}
+
+
+def test_nulls_filled_in_place_stay_filled(through):
+    def fill(table):
+        tips = table["tip"]
+        tips[tips != tips] = 5
+        return {"tip": tips}
+
+    assert through(fill) == {"tip": [10, 5, math.inf, 20]}
+
+
+def test_a_shifted_time_is_a_time(through):
+    def shift(table):
+        later, on = table["at"] + HOUR_MS, table["on"] + table["n"]
+        at = table["at"]
+        at -= HOUR_MS
+        return {"later": later, "at": at, "on": on}
+
+    times = TABLE["at"].to_pylist()
+    assert through(shift) == {
+        "later": [time + HOUR for time in times],
+        "at": [time - HOUR for time in times],
+        "on": [NOON.date() + n * DAY for n in range(4)],
+    }
+
+
+def test_other_integers_from_codes_are_refused_until_they_are_cast(through):
+    def doubled(table):
+        codes = table["city"]
+        codes *= 2
+        return {"x": codes}
+
+    for function in (lambda t: {"x": 1 + t["city"]}, doubled):
+        with pytest.raises(TypeError, match=r"'x'.*of 'city'.*bare integers"):
+            through(function)
+    assert through(lambda t: {"x": as_numbers(t["city"])})["x"][:2] == [0, 1]
+    assert through(lambda t: {"x": t["n"] * (t["city"] == 1)}) == {"x": [0, 1, 0, 0]}
+
+
+def test_a_difference_of_integer_times_is_refused(tmp_path, cupy):
+    pq.write_table(TABLE, tmp_path / "t")
+    flow = gs.Flow.from_table(tmp_path / "t").map_gpu(lambda t: {"x": t["at"] - t["at"]})
+    with pytest.raises(TypeError, match="bare integers"):
+        pa.table(flow.map(dict))
+
+
+def test_without_a_tag_the_name_tells(tmp_path):
+    pq.write_table(TABLE, tmp_path / "t")
+    flow = gs.Flow.from_table((gs.Store(tmp_path, device="cpu"), "t"))
+    with pytest.raises(TypeError, match="bare integers"):
+        pa.table(flow.map(lambda t: {"city": np.array(t["city"])}))
+
+
+def test_codes_are_not_written_as_bytes(flow, tmp_path):
+    with pytest.raises(gs.FlowError, match="bare integers"):
+        flow.map(lambda t: t["city"]).write(tmp_path / "codes.bin")
+
+
+def test_a_decimal_equals_its_literal_and_may_not_outgrow_its_type(through):
+    def third(table):
+        prices = table["price"]
+        prices /= 3
+        return {"price": prices}
+
+    assert through(lambda t: {"is": t["price"] == 0.07})["is"] == [False, False, True, False]
+    with pytest.raises(ValueError, match="return a copy"):
+        through(third)
+
+
+def test_a_batch_has_an_axis_for_its_tables(flow):
+    sums = flow.map_gpu(lambda t: {"n": t["n"].sum(axis=1), "last": t["at"].max(axis=1)})
+    assert pa.table(sums).to_pydict() == {"n": [1, 5], "last": [NOON + HOUR, NOON + 3 * HOUR]}
+    with pytest.raises(gs.FlowError, match="take needs one table"):
+        flow.map_gpu(lambda t: t.take([0])).collect()
+
+
+@pytest.mark.parametrize("device", ["cpu", "auto"])
+def test_ragged_in_a_batch(tmp_path, device):
+    rows = [[1.0, 2.0], [3.0], [4.0], None, [5.0], [6.0]]
+    pq.write_table(pa.table({"l": rows}), tmp_path / "t")
+    flow = gs.Flow.from_table(tmp_path / "t", rows=2)
+    parts = flow.map_gpu(lambda t: t.ragged("l"), devices=[device])
+    assert [(values.tolist(), offsets.tolist()) for values, offsets in parts] == [
+        ([1, 2, 3], [0, 2, 3]),
+        ([4], [0, 1, 1]),
+        ([5, 6], [0, 1, 2]),
+    ]
+
+
+def test_nat_of_the_host_is_no_number_on_a_gpu(tmp_path, cupy):
+    pq.write_table(table := pa.table({"at": [NOON, None]}), tmp_path / "t")
+    flow = gs.Flow.from_table((gs.Store(tmp_path, device="cpu"), "t"))
+    assert pa.table(flow.map_gpu(lambda t: t, devices=["cuda"])) == table
+    with pytest.raises(gs.FlowError, match="nulls="):
+        flow.map_gpu(lambda t: t["at"] + 1, devices=["cuda"]).collect()
