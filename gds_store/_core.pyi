@@ -42,6 +42,8 @@ def install_hooks(
 class Registration:
     """A file as cuFile knows it, from its first transfer until it is closed."""
 
+    def open_to_read(self, fd: int, context: int, /) -> None:
+        """Register it now, and raise `GdsUnavailable` if cuFile refuses."""
     def close(self) -> None: ...
 
 class ReusedMemory:
@@ -111,7 +113,7 @@ def move_by_cufile(
     piece_bytes: int,
     /,
 ) -> None:
-    """An extent is a file's registration, its descriptor and its parts, which may be empty."""
+    """An extent is a file's registration, its descriptor and its parts."""
 
 def fill(
     views: list[Any], data: NDArray[np.uint8], ring: Ring | None, staging_bytes: int, /

@@ -264,6 +264,13 @@ void bind_gpus(nb::module_ &module) {
 void bind_cufile(nb::module_ &module) {
   nb::class_<Registration>(module, "Registration")
       .def(nb::init())
+      .def("open_to_read",
+           [](Registration &self, int fd, std::uintptr_t context) {
+             PythonCaller caller;
+             caller.release_gil();
+             Current current(handle<Context>(context));
+             self.open(fd, Direction::read);
+           })
       .def("close", &Registration::close);
   nb::class_<ReusedMemory>(module, "ReusedMemory")
       .def(

@@ -12,7 +12,6 @@ from gds_store.machine import platform
 from gds_store.memory import cuda
 from gds_store.routes import cufile
 from gds_store.routes.router import Router
-from gds_store.store.engine import Engine
 from tests import servers, support
 
 pytest_plugins = ["tests.campaign.plugin", "tests.s3", "tests.shim"]
@@ -140,10 +139,4 @@ def make_setup(request, tmp_path, tmp_path_factory):
 @pytest.fixture
 def set_piece_bytes(monkeypatch):
     """Has every plan cut this finely, so that small files have many pieces."""
-
-    def set_to(piece_bytes):
-        monkeypatch.setattr(Router, "piece_bytes", piece_bytes)
-        # A read in one call has no plan, and no pieces.
-        monkeypatch.setattr(Engine, "_short_bytes", lambda self, target: 0)
-
-    return set_to
+    return lambda piece_bytes: monkeypatch.setattr(Router, "piece_bytes", piece_bytes)

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from functools import partial
 
+from gds_store import core
 from gds_store.errors import Changed, GdsUnavailable
 from gds_store.machine import platform
 from gds_store.memory import rings
@@ -90,7 +91,8 @@ class Router:
             for extent in plan.extents:
                 choice = self._choose(extent, gpu, reader.size)
                 if gpu and choice.route == "cufile":
-                    choice = self._register(extent, gpu) or choice
+                    assert isinstance(extent.place, InFile)
+                    choice = self._ask_cufile(extent.place.file, gpu) or choice
                 tally.add(choice, extent)
 
         movers.each(reader.locate(self._request(Ranges.one(0, reader.size), gpu)), route)
@@ -207,11 +209,10 @@ class Router:
                 return self._by_cufile(rest, plan, region)
         return None
 
-    def _register(self, extent: Extent, gpu: Gpu) -> Choice | None:
-        """As `_by_cufile`, with no bytes."""
-        nothing = extent._replace(ranges=Ranges.one(0, 0))
+    def _ask_cufile(self, file: core.File, gpu: Gpu) -> Choice | None:
+        """Returns the route to take instead, if cuFile refuses to register the file."""
         try:
-            local.move_by_cufile([nothing], Plan([]), DeviceRegion([], gpu), 1)
+            file.registration.open_to_read(file.fd, gpu.live_context)
         except GdsUnavailable as refusal:
             if self._gds == "require":
                 raise

@@ -52,7 +52,7 @@ _SHORT_COPY_BYTES = 256 << 10
 _REMOTE_SHORT_BYTES = 8 << 20
 # Of the longer ones, or those of a service that has no such call, so many are read at once.
 _REMOTE_READS = 64
-# How often an object is opened, if each time a cache turns out to have vouched for an old version.
+# How often an object is opened, if each time a cache's version turns out to be outdated.
 _ATTEMPTS = 4
 
 
@@ -123,7 +123,7 @@ class Engine:
         return nbytes, array, choice
 
     def _on_version(self, key: str, reader: Reader, work: Callable[[Reader], T]) -> T:
-        """Work on the reader, and close it. If a cache vouched for an old version, try anew."""
+        """Work on the reader, and close it. If a cache's version was outdated, try anew."""
         for _ in range(_ATTEMPTS - 1):
             with suppress(Outdated), closing(reader):
                 return work(reader)
@@ -170,7 +170,7 @@ class Engine:
 
     def _short_bytes(self, target: Allocator | Memory) -> int:
         """Up to which size a read may be done in one call, into new memory on the host."""
-        if self.settings.tuning.page_cache == "bypass":
+        if self.settings.tuning.page_cache == "bypass" or self.router.piece_bytes:
             return 0
         if isinstance(target, Memory) and len(target.regions) > 1:
             return 0

@@ -32,7 +32,7 @@ def move(extents: list[Extent], plan: Plan, region: Region, staging_bytes: int, 
 
 
 def move_by_cufile(extents: list[Extent], plan: Plan, region: DeviceRegion, workers: int) -> None:
-    """Files that cuFile does not know yet are registered, even those with no ranges."""
+    """Files that cuFile does not know yet are registered first."""
 
     def move_window(window: list[Extent]) -> None:
         rows, write = [], isinstance(window[0].place, ToFile)
