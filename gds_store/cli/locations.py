@@ -18,7 +18,7 @@ from gds_store import (
     StoreError,
     Unsupported,
 )
-from gds_store.layers import Layer
+from gds_store.layers import Cache
 from gds_store.paths import to_key
 from gds_store.services import urls
 
@@ -117,10 +117,10 @@ def locate(argument: str, options: Mapping[str, str]) -> Location:
         return Location(open_store(posixpath.join(".", root), {}), name, label, local)
 
 
-def open_store(url: str, options: Mapping[str, str], layers: Sequence[Layer] = ()) -> Store:
+def open_store(url: str, options: Mapping[str, str], caches: Sequence[Cache] = ()) -> Store:
     """A store for host memory. A bad option is a `StoreError` like any other."""
     try:
-        return Store(url, device="cpu", options=options, layers=layers)
+        return Store(url, device="cpu", options=options, layers=caches)
     except StoreError:
         raise
     except ValueError as error:

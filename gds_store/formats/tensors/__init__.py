@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from functools import partial
-from operator import itemgetter
 from typing import Any, Literal, Self, cast
 
 from gds_store import checks
@@ -153,7 +152,7 @@ class Tensors(Mapping[str, LazyArray]):
             wanted = {name: indices[name] for name in batch[0]}
             return make_all(maker, wanted, [self._entries[name] for name in wanted])
 
-        ahead = Ahead(read, itemgetter(1), Caller(), threads=io_depth())
+        ahead = Ahead(read, lambda batch: batch[1], Caller(), threads=io_depth())
 
         def top_up(room_bytes: int, least: int) -> None:
             while batches and (

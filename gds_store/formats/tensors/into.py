@@ -162,8 +162,14 @@ def _holds(array: Array, entry: Entry, index: Any) -> bool:
 def fences_of(arrays: Iterable[Array]) -> list[Fence]:
     """The work that is queued on them. What cannot be filled is left for the load to refuse."""
     fences: dict[Hashable, Fence] = {}
+    seen = set()
     for array in map(dtensors.local_part, arrays):
-        with suppress(AttributeError, TypeError, ValueError):
-            memory = borrow(place_of(array, stored_layout(array).dtype).flat, writable=True)
-            fences |= {fence[:2]: fence for fence in memory.fences}
+        # These libraries have one current stream on each device. Others name one for each array.
+        is_known = type(array).__module__.partition(".")[0] in ("numpy", "cupy", "torch")
+        key = (type(array), str(getattr(array, "device", ""))) if is_known else id(array)
+        if key not in seen:
+            with suppress(AttributeError, TypeError, ValueError):
+                memory = borrow(place_of(array, stored_layout(array).dtype).flat, writable=True)
+                fences |= {fence[:2]: fence for fence in memory.fences}
+                seen.add(key)
     return list(fences.values())
