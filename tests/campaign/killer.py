@@ -86,10 +86,12 @@ class Killer:
 
 
 def main(name, kills, seed, *place):
-    """Prints the counts, once so many kills have landed inside the victim's calls."""
+    """Prints the counts, once so many kills have landed inside calls, and one before a commit."""
     killer = Killer(getattr(victims, name)(*place), f"{seed} {name}")
     killer.finish()
-    while killer.counts["inside"] < kills:
+    for _ in range(20 * kills + 40):
         killer.kill()
+        if killer.counts["inside"] >= kills and (killer.counts["old"] or name == "CacheFill"):
+            break
     killer.finish()
     print(json.dumps(killer.counts))

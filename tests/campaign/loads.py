@@ -12,6 +12,8 @@ import gds_store as gs
 from tests.support import MIB, DeviceMemory, HostMemory
 
 GIB = 1 << 30
+# The least that a store takes, so that the short run too moves several times as much.
+STAGING_BYTES = 8 * MIB
 _excesses = [0]
 
 
@@ -42,7 +44,7 @@ def _compare(array, offset):
         assert np.array_equal(piece, _words(offset + at, piece.nbytes)), f"near {offset + at}"
 
 
-def _open(folder, route, **options):
+def _open(folder, route):
     """A store that has its libraries loaded, and fails if it takes another route."""
     if route == "host":
         memory = HostMemory()
@@ -55,7 +57,9 @@ def _open(folder, route, **options):
         assert transfer.route == route, transfer
 
     gds = "require" if route == "cufile" else "never"
-    store = gs.Store(folder, device=memory.device, gds=gds, on_transfer=check, **options)
+    store = gs.Store(
+        folder, device=memory.device, gds=gds, on_transfer=check, staging_bytes=STAGING_BYTES
+    )
     store.write("warm", memory.empty(4096))
     store.read("warm")
     return store, memory
@@ -71,7 +75,7 @@ def _check_ranges(store, offsets, sizes):
 def huge_file(folder, seed, route, hole_bytes, nbytes):
     """The host takes it in one call each way. A GPU takes it in pieces, as a small one must."""
     store, memory = _open(folder, route)
-    piece_bytes = nbytes if route == "host" else min(nbytes // 4, GIB // 4)
+    piece_bytes = nbytes if route == "host" else min(nbytes // 2, GIB // 4)
     starts = range(hole_bytes, hole_bytes + nbytes, piece_bytes)
     if route == "host":
         data = _words(hole_bytes, nbytes)

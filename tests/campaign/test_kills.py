@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from collections import Counter
 
 import pytest
 
@@ -46,7 +47,8 @@ def test_a_kill_leaves_the_old_object_or_the_new(victim, request, tmp_path, long
     ran = subprocess.run(command, cwd=support.REPOSITORY, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
 
-    counts = {"between": 0, "old": 0} | json.loads(ran.stdout)
+    counts = Counter(json.loads(ran.stdout))
+    assert counts["inside"] >= kills, counts
     tally("kills: inside a call", counts["inside"])
     tally(f"kills: inside a call, of {victim}", counts["inside"])
     tally("kills: inside a call, that left a draft or shards to be swept", counts["littered"])
@@ -54,4 +56,4 @@ def test_a_kill_leaves_the_old_object_or_the_new(victim, request, tmp_path, long
     if victim != "CacheFill":  # Its origin has the new version from the start.
         tally("kills: inside a write, before its commit", counts["old"])
         tally("kills: inside a write, after its commit", counts["inside"] - counts["old"])
-        assert counts["old"] or not long, "no kill came before a commit"
+        assert counts["old"], "no kill came before a commit"

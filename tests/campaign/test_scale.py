@@ -8,9 +8,10 @@ import subprocess
 import pytest
 
 from tests import support
+from tests.campaign.loads import GIB, STAGING_BYTES
 from tests.support import MIB
 
-GIB = 1 << 30
+SLACK_BYTES = 12 * MIB
 PROGRAM = """
     import json, sys
     from tests.campaign import loads
@@ -41,19 +42,19 @@ def route(request):
 
 def test_a_huge_file(run, route, tmp_path, long, tally):
     # The short run has its bytes beyond 4 GiB too, after a hole.
-    hole_bytes, nbytes = (0, 10 * GIB) if long else (4 * GIB - 8 * MIB, 16 * MIB)
+    hole_bytes, nbytes = (0, 10 * GIB) if long else (4 * GIB - 32 * MIB, 64 * MIB)
     if shutil.disk_usage(tmp_path).free < nbytes + GIB:
         pytest.skip(f"needs {nbytes >> 30} GiB of free disk")
     excess_bytes = run("huge_file", route, hole_bytes, nbytes)
-    assert excess_bytes < 256 * MIB
+    assert excess_bytes < STAGING_BYTES + SLACK_BYTES
     tally("scale: MiB written as one file, read back and compared", nbytes // MIB)
     tally(f"scale: MiB of memory beyond the buffers, huge file by {route}", excess_bytes // MIB)
 
 
 def test_very_many_ranges(run, route, long, tally):
-    count = 1_000_000 if long else 4000
+    count = 1_000_000 if long else 20_000
     excess_bytes = run("many_ranges", route, count)
-    assert excess_bytes < 160 * MIB + 100 * count
+    assert excess_bytes < STAGING_BYTES + SLACK_BYTES + 100 * count
     tally("scale: ranges read and compared", 2 * count)
     tally(f"scale: MiB of memory beyond the buffers, ranges by {route}", excess_bytes // MIB)
 

@@ -55,8 +55,8 @@ def test_nothing_grows_under_threads_asyncio_and_forks(tmp_path, site, s3, long,
         "routes": routes,
         "seed": seed,
         "torch": long and bool(support.optional("torch")),  # It takes seconds to import.
-        "rounds": 20 if long else 2,
-        "seconds": 30 if long else 1,
+        "rounds": 20 if long else 6,
+        "seconds": 30 if long else 0.2,
     }
     command = [sys.executable, "-m", "tests.campaign.soak", json.dumps(plan)]
     # Else glibc keeps ever more freed memory atop its threads' arenas, out of malloc_trim's reach.
