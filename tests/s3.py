@@ -2,6 +2,7 @@
 
 The server is SeaweedFS where `weed` is found, and otherwise moto's, which checks no credentials.
 S3_SERVER=MinIO or S3_SERVER=Garage chooses one that `make test-servers` has installed.
+`python -m tests.s3 COMMAND...` starts one server for all of pytest's workers in that command.
 Everything here goes through boto3, so it is independent of the code under test.
 """
 
@@ -17,8 +18,8 @@ import tempfile
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ KEY, SECRET, REGION = "dummy-key", "dummy-secret", "us-east-1"
 # Garage takes keys of this form only.
 GARAGE_KEYS = "GK" + "0" * 24, "0" * 64
 START_SECONDS = 90
+_SHARED = "SHARED_S3_SERVER"
 
 _ISOLATED = {
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -304,7 +306,8 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
 def s3_server() -> Iterator[Server]:
     if available() is None:
         importlib.import_module("tests.support").lacking("boto3, and SeaweedFS or moto[server]")
-    with serve() as server:
+    shared = os.environ.get(_SHARED)
+    with nullcontext(Server(*json.loads(shared))) if shared else serve() as server:
         yield server
 
 
@@ -313,3 +316,9 @@ def s3(s3_server: Server) -> Iterator[Prefix]:
     prefix = Prefix(s3_server)
     yield prefix
     prefix.clear()
+
+
+if __name__ == "__main__":
+    with serve() as server:
+        variables = os.environ | {_SHARED: json.dumps(astuple(server))}
+        sys.exit(subprocess.run(sys.argv[1:], env=variables).returncode)

@@ -48,7 +48,9 @@ def core_threads(name="gds-core"):
 
 
 def python_command(code, *arguments):
-    return [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    # By default the collector takes a third of the time in which PyTorch is imported.
+    program = f"import gc; gc.set_threshold(50_000)\n{textwrap.dedent(code)}"
+    return [sys.executable, "-c", program, *map(str, arguments)]
 
 
 def python(code, *arguments, **variables):

@@ -41,6 +41,7 @@ def test_the_server_and_its_data_go_when_the_parent_is_killed(tmp_path):
     code = """
         import sys
         from tests import s3
+        s3._make_bucket = lambda server: None  # It would wait for the server to warm up.
         with s3.serve() as server:
             print(server.pid, flush=True)
             sys.stdin.read()
