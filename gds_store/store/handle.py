@@ -63,7 +63,8 @@ class Handle:
         self.size = self._held.size
         self.head = b""
         try:
-            self.head = self.read(0, head_bytes)
+            if head_bytes:
+                self.head = self.read(0, head_bytes)
         except BaseException:
             self.close()
             raise

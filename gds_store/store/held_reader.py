@@ -121,7 +121,8 @@ class HeldReader:
     def close(self) -> None:
         shared, self._shared = self._shared, None
         if shared:
-            _registered.discard(shared)
+            if self._resting:
+                _registered.discard(shared)
             shared.close()
 
     def _open(self) -> _Shared:

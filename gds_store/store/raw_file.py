@@ -135,7 +135,9 @@ class RawFile(io.RawIOBase):
     ) -> host.Bytes | None:
         """From the held ranges or through the read-ahead, or None to read straight into place."""
         handle = self.handle
-        if not nbytes or (isinstance(target, Memory) and len(target.regions) > 1):
+        if not (nbytes and (self.held or self.ahead.most_bytes)):
+            return None
+        if isinstance(target, Memory) and len(target.regions) > 1:
             return None
         if target is not None and target.gpu:
             if nbytes >= _AHEAD_FOR_GPU_BYTES or handle.requires_gds:

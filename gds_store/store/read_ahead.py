@@ -31,7 +31,7 @@ class ReadAhead:
     def __init__(
         self, least_bytes: int = 1 << 20, most_bytes: int = 32 << 20, reach_bytes: int = 0
     ) -> None:
-        self._least_bytes, self._most_bytes = least_bytes, most_bytes
+        self._least_bytes, self.most_bytes = least_bytes, most_bytes
         self._reach_bytes = reach_bytes
         self._last: Span | None = None
         self.latest = _NO_WINDOW
@@ -45,7 +45,7 @@ class ReadAhead:
 
         None leaves the read to the caller: it is empty, passes the end, or lacks a whole window.
         """
-        if not (0 < nbytes <= file_bytes - offset and self._most_bytes):
+        if not 0 < nbytes <= file_bytes - offset:
             return None
         parts = []
         while nbytes:
@@ -77,16 +77,16 @@ class ReadAhead:
 
     def _make_room(self, nbytes: int) -> None:
         held = self._held[: _MOST_WINDOWS - 1]
-        while nbytes + sum(len(data) for _, data in held) > 2 * self._most_bytes:
+        while nbytes + sum(len(data) for _, data in held) > 2 * self.most_bytes:
             held.pop()
         self._held, self.latest = held, held[0] if held else _NO_WINDOW
 
     def _next_window(self, offset: int, nbytes: int, file_bytes: int) -> Span | None:
         size, last = self._least_bytes, self._last
-        if last and file_bytes <= self._most_bytes:
+        if last and file_bytes <= self.most_bytes:
             size = file_bytes
         elif last and -size <= offset - last.offset < max(2 * last.nbytes, self._reach_bytes):
-            size = min(_GROWTH * last.nbytes, self._most_bytes)
+            size = min(_GROWTH * last.nbytes, self.most_bytes)
         if nbytes >= (size := min(size, file_bytes)):
             self._last = Span(offset, nbytes)
             return None

@@ -273,10 +273,12 @@ class Store(StoreBase):
         if their `with` block raises. "ab" is not atomic: its bytes join the object as they are
         flushed.
         """
-        if mode not in ("rb", "wb", "xb", "ab"):
+        if mode == "rb":
+            return ReadFile(self, path)
+        if mode not in ("wb", "xb", "ab"):
             raise ValueError(f'mode must be "rb", "wb", "xb" or "ab", not {mode!r}')
         with Operation("open", path):
-            return ReadFile(self, path) if mode == "rb" else WriteFile(self, path, mode)
+            return WriteFile(self, path, mode)
 
     def list(self, path: StrPath = "", *, recursive: bool = False) -> Iterator[Entry]:
         """The files and directories in a directory, lazily and in no order.
