@@ -18,13 +18,13 @@ from gds_store.raw.services import Service, of_operator, opendal_forks
 
 from ._backend import Backend
 from ._errors import translating
-from ._foreign_files import AsyncForeignFile, ForeignFile, ForeignWriter
+from ._foreign_files import AsyncForeignFile, ForeignWriter
 from ._guard import Guard
 from ._keywords import check_names
 from ._listing import AsyncLister
 from ._paths import file_key_of
 from ._staging import PIECE_BYTES, pieces
-from ._store_files import Writing, threaded
+from ._store_files import Reading, Writing, threaded
 from .capability import Capability
 from .file import File
 from .layers import Layer
@@ -96,7 +96,7 @@ class Foreign(Backend):
     def _open(self, path: StrPath, mode: str, /, **options: Any) -> File:
         real = self._real.open(path, mode, **options)
         if real.readable():
-            return ForeignFile(real, self._guard)
+            return Reading(real, self._guard)
         writer = ForeignWriter(real, self._guard, self._real.capability().write_can_multi)
         mode = "ab" if options.get("append") else "wb"
         return Writing(WriteFile(self.store, file_key_of(path), mode, writer))

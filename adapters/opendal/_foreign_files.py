@@ -1,57 +1,16 @@
-"""The real package's files: a reader that fills any memory, and a writer for a store's file."""
+"""The real package's files: its reader for asyncio, and a writer for a store's file."""
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import opendal
 
 from gds_store.raw.services import Writer
 
 from ._guard import Guard
-from ._staging import fill
-from .file import AsyncFile, File, to_fill
-
-
-class ForeignFile(File):
-    def __init__(self, real: opendal.file.File, guard: Guard) -> None:
-        self._guard = guard
-        self._real: opendal.file.File | None = real
-
-    @property
-    def closed(self) -> bool:
-        return self._real is None
-
-    def close(self) -> None:
-        self._real = None
-
-    def readable(self) -> bool:
-        return not self.closed
-
-    def read(self, size: int | None = None) -> bytes:
-        return cast(bytes, self._call("read", _count(size)))
-
-    def readline(self, size: int | None = None) -> bytes:
-        return cast(bytes, self._call("readline", _count(size)))
-
-    def readinto(self, buffer: Any) -> int:
-        if self.closed:
-            return super().readinto(buffer)
-        if isinstance(buffer, bytearray | memoryview) and memoryview(buffer).format == "B":
-            return cast(int, self._call("readinto", buffer))
-        return fill(to_fill(buffer), self.read)
-
-    def seek(self, pos: int, whence: int = 0) -> int:
-        return cast(int, self._call("seek", pos, whence))
-
-    def tell(self) -> int:
-        return cast(int, self._call("tell"))
-
-    def _call(self, verb: str, *arguments: object) -> Any:
-        if self._real is None:
-            raise self._not_open_for("reading")
-        with self._guard:
-            return getattr(self._real, verb)(*arguments)
+from ._store_files import count
+from .file import AsyncFile
 
 
 class AsyncForeignFile(AsyncFile):
@@ -78,7 +37,7 @@ class AsyncForeignFile(AsyncFile):
                 case "closed":
                     return False
                 case "read":
-                    return await real.read(_count(*arguments))
+                    return await real.read(count(*arguments))
                 case "_write":
                     raise OSError("I/O operation failed for writing on read only file.")
             return await getattr(real, verb)(*arguments)
@@ -107,7 +66,3 @@ class ForeignWriter(Writer):
 
     def close(self) -> None:
         self._real = self._whole = None
-
-
-def _count(size: int | None) -> int | None:
-    return None if size is None or size < 0 else size

@@ -22,7 +22,7 @@ from . import _attributes, _keywords, _listing
 from ._backend import Backend
 from ._errors import also, translating
 from ._paths import file_key_of, key_of
-from ._store_files import Reading, Writing, threaded
+from ._store_files import Reading, Writing, narrowed, threaded
 from .capability import Capability
 from .file import File
 from .layers import CapabilityOverrideLayer, Layer, MimeGuessLayer
@@ -104,7 +104,8 @@ class Local(Backend):
             raise gs.Unsupported(f'mode must be "rb" or "wb", not {mode!r}')
         key = file_key_of(path)
         if mode == "rb":
-            return Reading(self.store.open(key), options.get("offset") or 0, options.get("size"))
+            offset, size = options.get("offset") or 0, options.get("size")
+            return Reading(narrowed(self.store.open(key), offset, size))
         exclusive = bool(options.get("if_not_exists"))
         appending = options.get("append") and not exclusive
         with self._creating(key, exclusive):

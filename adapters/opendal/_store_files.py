@@ -1,10 +1,10 @@
-"""The store's files, behind OpenDAL's interface."""
+"""Files of the store and of the real package, behind OpenDAL's interface."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Awaitable
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any, Self, cast
 
 from gds_store import OutOfRange
 from gds_store.raw import Moment, ReadFile, WriteFile
@@ -12,62 +12,69 @@ from gds_store.raw.memory import Memory
 from gds_store.raw.runtime import offload
 
 from ._errors import translating
+from ._staging import fill
 from .file import AsyncFile, File, to_fill
 
 
 class Reading(File):
-    """A range of one version, which looks like a whole file."""
+    """A file of the store's or of the real package's, with a context around each of its calls."""
 
-    def __init__(self, file: ReadFile, offset: int, size: int | None) -> None:
-        length = file.seek(0, os.SEEK_END)
-        if size and offset + size > length:
-            file.close()
-            raise OutOfRange(f"the file has {length} bytes", operation="open", path=file.name)
-        self._file = file
-        self._start = file.seek(offset)
-        self._size = max(length - offset, 0) if size is None else size
+    def __init__(self, file: Any, guard: AbstractContextManager[None] = translating) -> None:
+        self._file, self._guard = file, guard
 
     @property
     def closed(self) -> bool:
-        return self._file.closed
+        return self._file is None
 
     def close(self) -> None:
-        self._file.close()
+        file, self._file = self._file, None
+        if isinstance(file, ReadFile):  # The real one only needs dropping.
+            file.close()
 
     def readable(self) -> bool:
         return not self.closed
 
     def read(self, size: int | None = None) -> bytes:
-        with translating:
-            return self._file.read(self._clamp(size))
+        return cast(bytes, self._call("read", count(size)))
 
     def readline(self, size: int | None = None) -> bytes:
-        with translating:
-            return self._file.readline(self._clamp(size))
+        return cast(bytes, self._call("readline", count(size)))
 
     def readinto(self, buffer: Any) -> int:
         if self.closed:
             return super().readinto(buffer)
-        out = to_fill(buffer)
-        with translating:
-            return self._file.readinto(out.window(0, self._clamp(out.nbytes)))
+        if isinstance(self._file, ReadFile):
+            return cast(int, self._call("readinto", to_fill(buffer)))
+        if isinstance(buffer, bytearray | memoryview) and memoryview(buffer).format == "B":
+            return cast(int, self._call("readinto", buffer))
+        return fill(to_fill(buffer), self.read)
 
     def seek(self, pos: int, whence: int = 0) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self.tell(), os.SEEK_END: self._size}
-        if whence not in origins:
-            raise ValueError(f"whence must be 0, 1 or 2, not {whence}")
-        if (position := origins[whence] + pos) < 0:
-            raise OSError(f"cannot seek to {position}, before the start")
-        return self._file.seek(self._start + position) - self._start
+        return cast(int, self._call("seek", pos, whence))
 
     def tell(self) -> int:
-        if self.closed:
-            raise self._not_open_for("reading")
-        return self._file.tell() - self._start
+        return cast(int, self._call("tell"))
 
-    def _clamp(self, size: int | None) -> int:
-        left = max(self._size - self.tell(), 0)
-        return left if size is None or size < 0 else min(size, left)
+    def _call(self, verb: str, *arguments: object) -> Any:
+        if (file := self._file) is None:
+            raise self._not_open_for("reading")
+        with self._guard:
+            return getattr(file, verb)(*arguments)
+
+
+def narrowed(file: ReadFile, offset: int, size: int | None) -> ReadFile:
+    """A new file, in which a range of the object looks like all of it."""
+    length = file.raw.size
+    if size and offset + size > length:
+        file.close()
+        raise OutOfRange(f"the file has {length} bytes", operation="open", path=file.name)
+    file.raw.start = min(offset, length)
+    file.raw.size = length - file.raw.start if size is None else size
+    return file
+
+
+def count(size: int | None) -> int | None:
+    return None if size is None or size < 0 else size
 
 
 class Writing(File):

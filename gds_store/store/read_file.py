@@ -123,12 +123,12 @@ class ReadFile(io.BufferedReader):
         return read_ranges(self._handle, offsets, sizes, target, out)
 
     def _clamp(self, size: int | None) -> int:
-        left = max(self._handle.size - self.tell(), 0)
+        left = max(self.raw.size - self.tell(), 0)
         return left if size is None or operator.index(size) < 0 else min(operator.index(size), left)
 
     def _advance(self, nbytes: int, target: Allocator | Memory) -> Array:
         position = self.tell()
-        array = self.raw.read_at(min(position, self._handle.size), nbytes, target)
+        array = self.raw.read_at(min(position, self.raw.size), nbytes, target)
         self.seek(position + nbytes)
         return array
 
