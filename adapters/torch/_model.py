@@ -11,7 +11,7 @@ import torch
 
 from gds_store.raw import Location, locate, naming
 from gds_store.raw.formats import (
-    Maker,
+    ArrayFactory,
     Ranks,
     Rename,
     fill_state_dict,
@@ -81,7 +81,7 @@ class _Memory:
         self._slots = list(_slots(module))
         self._loose = list(_loose(module))
         self._storages: dict[Any, Any] = {}
-        self._makers: dict[Any, Maker] = {}
+        self._factories: dict[Any, ArrayFactory] = {}
         tensors = {id(tensor): tensor for *_, tensor in self._slots}
         if lazy := [path for path, *_, t in self._slots if torch.nn.parameter.is_lazy(t)]:
             raise ValueError(f"{listed(lazy)} have no shape yet; run the module once first")
@@ -91,7 +91,7 @@ class _Memory:
             device = min(real, key=str) if real else default
             self._real = real
         if device is not None:
-            self._device = Maker(device, "torch").array(_BYTE, (0,)).device
+            self._device = ArrayFactory(device, "torch").array(_BYTE, (0,)).device
         self.targets = {key: self._target(tensor) for key, tensor in tensors.items()}
 
     def unfilled(self, filled: set[int]) -> list[str]:
@@ -126,10 +126,10 @@ class _Memory:
 
     def _like(self, tensor: Any, device: Any) -> Any:
         if (old := tensor.untyped_storage()) not in self._storages:
-            maker = self._makers.get(device) or self._makers.setdefault(
-                device, Maker(device, "torch", together=True)
+            factory = self._factories.get(device) or self._factories.setdefault(
+                device, ArrayFactory(device, "torch", together=True)
             )
-            self._storages[old] = new = maker.array(_BYTE, (old.nbytes(),)).untyped_storage()
+            self._storages[old] = new = factory.array(_BYTE, (old.nbytes(),)).untyped_storage()
             if not tensor.is_meta:  # The file may lack it.
                 new.copy_(old)
         new = self._storages[old]

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.planner import LoadItemType
 
 from gds_store import Changed, NotFound, Unsupported
 from gds_store.raw import Handle, Location, Operation
-from gds_store.raw.formats import Entry, SavedTensors, fill, read_into
+from gds_store.raw.formats import ArrayEntry, SavedTensors, fill, read_into
 from gds_store.raw.runtime import for_each, io_depth
 
 from ._folder import Folder
@@ -136,7 +136,7 @@ def _fill(found: list[Any], planner: Any) -> None:
         for item, source in found
         if isinstance(source, bytes)
     ]
-    tensors = [(item, source) for item, source in found if isinstance(source, Entry)]
+    tensors = [(item, source) for item, source in found if isinstance(source, ArrayEntry)]
     for batch in [tensors] if in_place else ([pair] for pair in tensors):
         targets, reads = [planner.resolve_tensor(item).detach() for item, _ in batch], []
         for (item, entry), target in zip(batch, targets, strict=True):

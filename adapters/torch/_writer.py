@@ -20,7 +20,15 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from gds_store import AlreadyExists, Changed, Unsupported
 from gds_store.raw import Location
-from gds_store.raw.formats import Part, Permissions, Replacement, part_of, size_of, strictest, write
+from gds_store.raw.formats import (
+    Permissions,
+    Replacement,
+    SavedPart,
+    part_of,
+    size_of,
+    strictest,
+    write,
+)
 from gds_store.raw.runtime import and_finally
 
 from ._folder import Folder
@@ -189,7 +197,7 @@ def _permissions(folder: Folder, rank: int) -> Permissions | None:
     return strictest(folder.store, [*folder.manifests, *old])
 
 
-def _files(items: list[Any], planner: Any) -> Iterator[list[tuple[Any, list[Part]]]]:
+def _files(items: list[Any], planner: Any) -> Iterator[list[tuple[Any, list[SavedPart]]]]:
     chunks, nbytes = [], 0
     for item in items:
         if isinstance(data := planner.resolve_data(item), io.BytesIO):
@@ -210,7 +218,7 @@ def _files(items: list[Any], planner: Any) -> Iterator[list[tuple[Any, list[Part
 
 
 @functools.lru_cache(maxsize=1024)
-def _frame(dtype: torch.dtype, shape: torch.Size) -> tuple[Part, Part]:
+def _frame(dtype: torch.dtype, shape: torch.Size) -> tuple[SavedPart, SavedPart]:
     """What `torch.save` writes before and after such a tensor's bytes. They get no checksum."""
 
     class Around(io.BytesIO):

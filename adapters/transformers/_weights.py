@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gds_store.raw.formats import Maker, Tensors, fill, make, may_cast, read_into
+from gds_store.raw.formats import ArrayFactory, Tensors, fill, may_cast, read_into, read_tensors
 from gds_store.raw.memory import Caller, numpy_dtype
 from gds_store.raw.runtime import Ahead
 
@@ -36,7 +36,7 @@ class Weights:
         self._coming: deque[int] = deque()
         self._arrived: dict[int, dict[str, Any]] = {}
         self._next, self._reads_ahead = 0, True
-        self._lock, self._host = threading.Lock(), Maker("cpu", "torch", together=True)
+        self._lock, self._host = threading.Lock(), ArrayFactory("cpu", "torch", together=True)
         self._taking = threading.Lock()
         self._ahead = Ahead(self._read, len, Caller(), threads=_BATCHES_AHEAD)
         if device is not None:  # The first come while the model is being built.
@@ -66,8 +66,8 @@ class Weights:
     def empty(self, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
         """On the host it has huge pages, which are several times as quick to touch first."""
         with self._lock:
-            maker = self._host if str(device) == "cpu" else Maker(device, "torch")
-            return maker.array(numpy_dtype(dtype), shape)
+            factory = self._host if str(device) == "cpu" else ArrayFactory(device, "torch")
+            return factory.array(numpy_dtype(dtype), shape)
 
     def close(self) -> None:
         self._ahead.close()
@@ -88,8 +88,8 @@ class Weights:
         arrays: dict[str, Any] = {}
         for are_experts in (False, True):
             some = {name: ... for name in names if ("expert" in name) == are_experts}
-            maker = Maker(device, "torch", together=True)
-            arrays |= make(maker, some, [*map(self.tensors.entry, some)])
+            factory = ArrayFactory(device, "torch", together=True)
+            arrays |= read_tensors(factory, some, [*map(self.tensors.entry, some)])
         return arrays
 
 

@@ -11,7 +11,7 @@ import typer
 
 from gds_store import NotFound
 from gds_store.cache.tiers import absolute
-from gds_store.cache.tiers.folder import FORMAT, Entry, Folder
+from gds_store.cache.tiers.folder import FORMAT, CacheEntry, Folder
 from gds_store.cache.tiers.ledger import Ledger
 from gds_store.cli import locations
 from gds_store.cli.options import Options, merged
@@ -113,9 +113,9 @@ def verify(folder: _Path) -> None:
     disk = _open(folder)
     disk.index.audit()
     entries = list(disk.folder.entries())
-    damaged: list[Entry] = []
+    damaged: list[CacheEntry] = []
 
-    def check(entry: Entry) -> None:
+    def check(entry: CacheEntry) -> None:
         if not disk.has(entry):  # It has been evicted meanwhile.
             return
         if file := disk.open(entry, thorough=True):

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import cloudpickle
 import numpy as np
 
-from gds_store.flow.contract import Part
+from gds_store.flow.contract import UnreadPart
 from gds_store.flow.offload.batch import STORAGE, Batch, Column, empty
 from gds_store.flow.offload.mappings import keyed, keys_of
 from gds_store.memory import host
@@ -165,10 +165,10 @@ class _PartPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-class _RemotePart(Part):
+class _RemotePart(UnreadPart):
     """A stored array on a node. It raises `Unreadable`, which no kernel's error is taken for."""
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: UnreadPart) -> None:
         self.layout, self.label, self.portable = part.layout, part.label, part.portable
         self._part = part
 

@@ -20,7 +20,7 @@ QUEUE_BYTES = 128 << 20
 JOIN_TIMEOUT_SECONDS = 1.0
 
 
-class Part(ABC):
+class UnreadPart(ABC):
     """An array that is still in storage. Whoever is to work on it reads it, on any thread.
 
     Attributes:
@@ -95,7 +95,7 @@ class Operator(ABC):
 
     Attributes:
         name: For errors and reports.
-        takes_parts: Right after a source in storage, its values may be `Part`s.
+        takes_parts: Right after a source in storage, its values may be `UnreadPart`s.
         keeps_count: It gives one item for each that it takes.
     """
 

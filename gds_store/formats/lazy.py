@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gds_store.extras import need
-from gds_store.formats.arrays.catalog import Entry
+from gds_store.formats.arrays.catalog import ArrayEntry
 from gds_store.formats.arrays.chunked import Chunked
-from gds_store.formats.arrays.destinations import Maker, Place, place_of
+from gds_store.formats.arrays.destinations import ArrayFactory, Destination, destination_of
 from gds_store.formats.arrays.index import Picks
 from gds_store.formats.arrays.into import fill, read_into
 from gds_store.formats.arrays.pieces import Pieces
@@ -28,7 +28,7 @@ class ArraySource(NamedTuple):
         framework: None means NumPy's or CuPy's arrays, whatever the store's default is.
     """
 
-    entry: Entry | Pieces
+    entry: ArrayEntry | Pieces
     device: str
     framework: str | None
 
@@ -44,8 +44,8 @@ class ArraySource(NamedTuple):
 
     def read(self, index: Any) -> Array:
         entry, stored = self.entry, self.entry.stored
-        maker, selection = Maker(self.device, self.framework), select(stored, index)
-        kind = maker.kind(stored._replace(dtype=self.dtype))
+        factory, selection = ArrayFactory(self.device, self.framework), select(stored, index)
+        kind = factory.kind(stored._replace(dtype=self.dtype))
         if isinstance(entry, Chunked) and kind.dtype.hasobject:
             array = np.empty(selection.shape, kind.dtype)
             if array.size:
@@ -53,26 +53,32 @@ class ArraySource(NamedTuple):
                 entry.assemble(picks, array.reshape(picks.lengths))
         else:
             is_all = index is ...
-            place = maker.empty_for(stored, kind) if is_all else maker.empty(kind, selection.shape)
-            carry_out(self._reads(index, selection, place))
-            array = maker.finish(place, kind, selection.shape)
+            dest = (
+                factory.empty_for(stored, kind) if is_all else factory.empty(kind, selection.shape)
+            )
+            carry_out(self._reads(index, selection, dest))
+            array = factory.finish(dest, kind, selection.shape)
         terms = index if isinstance(index, tuple) else (index,)
-        is_item = maker.is_numpy and not array.shape and not any(term is ... for term in terms)
+        is_item = factory.is_numpy and not array.shape and not any(term is ... for term in terms)
         return array[()] if is_item else array
 
     def read_into(self, index: Any, out: Array) -> None:
         """Fill an array that has `dtype`, and the shape of what the index selects."""
         if self.dtype.hasobject:
             raise TypeError("items of varying length can only be read by indexing, into NumPy")
-        if isinstance(self.entry, Entry):
+        if isinstance(self.entry, ArrayEntry):
             fill([read_into(self.entry, index, out)])
         else:
-            fill(self._reads(index, select(self.entry.stored, index), place_of(out, self.dtype)))
+            fill(
+                self._reads(
+                    index, select(self.entry.stored, index), destination_of(out, self.dtype)
+                )
+            )
 
-    def _reads(self, index: Any, selection: Selection, place: Place) -> list[Read]:
-        if isinstance(entry := self.entry, Entry):
-            return [Read(entry, selection, place)]
-        return entry.reads(Picks.of(entry.stored.shape, index), place) if selection.nbytes else []
+    def _reads(self, index: Any, selection: Selection, dest: Destination) -> list[Read]:
+        if isinstance(entry := self.entry, ArrayEntry):
+            return [Read(entry, selection, dest)]
+        return entry.reads(Picks.of(entry.stored.shape, index), dest) if selection.nbytes else []
 
 
 class LazyArray:
@@ -82,12 +88,12 @@ class LazyArray:
     indexing raises `Changed`.
     """
 
-    def __init__(self, entry: Entry | Pieces, device: str, framework: str | None) -> None:
+    def __init__(self, entry: ArrayEntry | Pieces, device: str, framework: str | None) -> None:
         self._entry = entry
         self._device, self._framework = normalize(device, framework)
         devices.check(device)
         # For "auto" the host stands in: CUDA must not start here, as the caller may yet fork.
-        Maker("cpu", framework).kind(entry.stored)
+        ArrayFactory("cpu", framework).kind(entry.stored)
 
     @cached_property
     def source(self) -> ArraySource:

@@ -17,10 +17,10 @@ class _Lease:
 
 # Held from here, a pool outlives its pointers even when its owner and theirs are in one cycle.
 # A tuple lets go of its last item first.
-_lent: dict[weakref.ref[_Lease], tuple[Pool, Any]] = {}
+_lent: dict[weakref.ref[_Lease], tuple[DevicePool, Any]] = {}
 
 
-class Pool:
+class DevicePool:
     """A CuPy pool that hands all back to the driver once it and its last buffer are dropped.
 
     CuPy's alone would lose its free blocks for good, and would run the collector at each limit.

@@ -209,8 +209,8 @@ def test_weights_that_are_passed_by_do_not_pile_up(tmp_path, monkeypatch, sliced
         made.extend(map(weakref.ref, (arrays := real(*arguments)).values()))
         return arrays
 
-    made, real = [], (module := optional(f"{ADAPTER}._weights")).make
-    monkeypatch.setattr(module, "make", make)
+    made, real = [], (module := optional(f"{ADAPTER}._weights")).read_tensors
+    monkeypatch.setattr(module, "read_tensors", make)
     monkeypatch.setattr(module, "_BATCH_BYTES", 16)
     gs.save(path := tmp_path / "m.safetensors", {f"w{n}": torch.ones(2) * n for n in range(60)})
     with gs.open_tensors(path, device="cpu", framework="torch") as tensors:

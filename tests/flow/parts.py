@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gds_store.flow.contract import Operator, Part
+from gds_store.flow.contract import Operator, UnreadPart
 
 
 class TakesParts(Operator):
@@ -17,7 +17,7 @@ class TakesParts(Operator):
 
 
 def filled(part):
-    assert isinstance(part, Part)
+    assert isinstance(part, UnreadPart)
     part.read_into(out := np.empty(part.layout.shape, part.layout.dtype))
     return out
 

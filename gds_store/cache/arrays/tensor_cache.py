@@ -20,7 +20,7 @@ from gds_store.cache.arrays.copies import Copies
 from gds_store.cache.arrays.descriptions import Description
 from gds_store.cache.arrays.targets import Out, Target, check_target, outs_of
 from gds_store.cache.tiers import MISS, Stats, Tiers
-from gds_store.cache.tiers.folder import Entry
+from gds_store.cache.tiers.folder import CacheEntry
 from gds_store.cache.tiers.memory import Block, Key, MemoryTier, lock
 from gds_store.errors import Operation
 from gds_store.memory import devices, host
@@ -354,7 +354,9 @@ def _sink(tiers: weakref.ref[Tiers], key: Key, block: Block) -> None:
         copies.finish()
 
 
-def _write(disk: DiskTier, puts: Sequence[_Put], sources: Sequence[Memory]) -> list[Entry | None]:
+def _write(
+    disk: DiskTier, puts: Sequence[_Put], sources: Sequence[Memory]
+) -> list[CacheEntry | None]:
     items = []
     for put, source in zip(puts, sources, strict=True):
         if isinstance(region := source.regions[0], HostRegion):
@@ -383,5 +385,5 @@ def _is_current(disk: DiskTier, block: Block) -> bool:
     return True
 
 
-def _just_used(entry: Entry) -> Entry:
+def _just_used(entry: CacheEntry) -> CacheEntry:
     return entry._replace(protected=True, used=time.time_ns())

@@ -10,7 +10,7 @@ from gds_store.memory.blocks import BLOCK_BYTES
 from gds_store.ranges import Ranges, Span
 
 
-class Part(NamedTuple):
+class RangePart(NamedTuple):
     """A row of `Ranges.parts`."""
 
     position: int
@@ -19,7 +19,7 @@ class Part(NamedTuple):
 
 
 # By the number of a block, the parts that lie in it.
-Wanted: TypeAlias = dict[int, list[Part]]
+Wanted: TypeAlias = dict[int, list[RangePart]]
 
 
 def by_block(ranges: Ranges) -> Wanted:
@@ -28,7 +28,7 @@ def by_block(ranges: Ranges) -> Wanted:
         while nbytes:
             block, within = divmod(offset, BLOCK_BYTES)
             step = min(nbytes, BLOCK_BYTES - within)
-            wanted.setdefault(block, []).append(Part(position, offset, step))
+            wanted.setdefault(block, []).append(RangePart(position, offset, step))
             position, offset, nbytes = position + step, offset + step, nbytes - step
     return wanted
 
@@ -54,7 +54,7 @@ def take(wanted: Wanted, numbers: Iterable[int]) -> Wanted:
 def packed(numbers: Iterable[int], object_bytes: int) -> Wanted:
     """The parts that lay whole blocks end to end. Of the sorted blocks only the last is short."""
     return {
-        number: [Part(index * BLOCK_BYTES, *span_of(range(number, number + 1), object_bytes))]
+        number: [RangePart(index * BLOCK_BYTES, *span_of(range(number, number + 1), object_bytes))]
         for index, number in enumerate(numbers)
     }
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from gds_store.cache.objects import blocks
 from gds_store.cache.objects.versions import Versions, block_name, group_name
 from gds_store.cache.tiers import Tiers
-from gds_store.cache.tiers.folder import Entry
+from gds_store.cache.tiers.folder import CacheEntry
 from gds_store.cache.tiers.ledger import RUN_BYTES, cost_of, room_in
 from gds_store.cache.tiers.memory import Key, lock
 from gds_store.memory.blocks import BLOCK_BYTES, BlockPool
@@ -96,7 +96,7 @@ class CachedObject:
         key = self.key(block)
         return bool(self.tiers.host.peek(key) or self.tiers.device.peek(key))
 
-    def on_disk(self, numbers: Iterable[int]) -> dict[int, Entry]:
+    def on_disk(self, numbers: Iterable[int]) -> dict[int, CacheEntry]:
         """The entries that hold these blocks, by block."""
         disk, wanted = self.tiers.disk, set(numbers)
         if not (disk and wanted):

@@ -11,7 +11,7 @@ from gds_store import core, system
 from gds_store.cache.objects import blocks
 from gds_store.cache.objects.blocks import Wanted
 from gds_store.cache.objects.cached_object import CachedObject
-from gds_store.cache.tiers.folder import Entry
+from gds_store.cache.tiers.folder import CacheEntry
 from gds_store.cache.tiers.memory import Block, MemoryTier
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.host import HUGE_PAGE_BYTES
@@ -37,10 +37,10 @@ class Hits:
     """
 
     def __init__(self, cached: CachedObject, tuning: Tuning, *, counting: bool) -> None:
-        self.entries: dict[int, Entry] = {}
+        self.entries: dict[int, CacheEntry] = {}
         self._cached, self._tiers, self._tuning = cached, cached.tiers, tuning
         self._counting = counting
-        self._failed: set[Entry] = set()
+        self._failed: set[CacheEntry] = set()
 
     def search_disk(self, numbers: Iterable[int]) -> None:
         found = self._cached.on_disk(numbers)
@@ -87,7 +87,7 @@ class Hits:
         return self._by_files(wanted, partial(self._in_files, reader.locate), counting=False)
 
     def _by_files(self, wanted: Wanted, plan: Callable[[_Shares], Plan], counting: bool) -> Plans:
-        groups: dict[Entry, Wanted] = {}
+        groups: dict[CacheEntry, Wanted] = {}
         for number, parts in wanted.items():
             if entry := self.entries.get(number):
                 groups.setdefault(entry, {})[number] = parts
@@ -131,7 +131,7 @@ class Hits:
         ]
         return Plan(extents, workers)
 
-    def _is_sound(self, entry: Entry, file: core.File | None) -> bool:
+    def _is_sound(self, entry: CacheEntry, file: core.File | None) -> bool:
         """After it has been read. If not, this transfer does without it."""
         assert self._tiers.disk
         try:
@@ -143,7 +143,7 @@ class Hits:
         self._forget(entry)
         return False
 
-    def _forget(self, entry: Entry) -> None:
+    def _forget(self, entry: CacheEntry) -> None:
         self._failed.add(entry)
         for number in blocks.covering(entry.start, entry.nbytes):
             self.entries.pop(number, None)

@@ -10,7 +10,7 @@ from gds_store.cache.tiers.memory import Block, Charge, MemoryTier, lock
 from gds_store.errors import DeviceFull
 from gds_store.memory.allocators import reclaimers
 from gds_store.memory.cuda import Gpu
-from gds_store.memory.pools import Pool
+from gds_store.memory.pools import DevicePool
 from gds_store.memory.regions import DeviceView
 from gds_store.runtime.process import after_fork
 
@@ -24,7 +24,7 @@ class DeviceTier(MemoryTier):
 
     def _reset(self) -> None:
         super()._reset()
-        self._pool: Pool | None = None
+        self._pool: DevicePool | None = None
         with lock:
             _tiers.add(self)
 
@@ -62,7 +62,7 @@ class DeviceTier(MemoryTier):
 
     def _take(self, nbytes: int, gpu: Gpu, charge: Charge) -> Block:
         with lock:
-            pool = self._pool = self._pool or Pool(gpu.cuda, self.budget_bytes)
+            pool = self._pool = self._pool or DevicePool(gpu.cuda, self.budget_bytes)
         # A pool keeps the blocks of each stream apart, and no work is ever left queued on ours.
         with gpu.current(), gpu.cuda.cupy.cuda.Stream.null:
             pointer = pool.malloc(gpu, nbytes)

@@ -19,7 +19,7 @@ import xxhash
 
 from gds_store import core
 from gds_store.cache.tiers.claims import wait_until
-from gds_store.cache.tiers.folder import Entry, Folder, boot_id
+from gds_store.cache.tiers.folder import CacheEntry, Folder, boot_id
 from gds_store.cache.tiers.index import Index
 from gds_store.cache.tiers.ledger import RUN_BYTES, Ledger, cost_of
 from gds_store.errors import FormatError
@@ -59,27 +59,29 @@ class DiskTier:
             return int(self.index.look(lambda ledger: ledger.total("cost")))
         return 0
 
-    def find(self, name: str, start: int = 0, end: int = 1) -> list[Entry]:
+    def find(self, name: str, start: int = 0, end: int = 1) -> list[CacheEntry]:
         try:
             return self.index.look(lambda ledger: ledger.overlapping(name, start, end))
         except FAULTS:
             return []
 
-    def has(self, entry: Entry) -> bool:
+    def has(self, entry: CacheEntry) -> bool:
         """Whether no process has replaced, deleted or evicted it."""
         return os.access(self.folder.path_of(entry), os.F_OK)
 
-    def open(self, entry: Entry, *, thorough: bool = False) -> core.File | None:
+    def open(self, entry: CacheEntry, *, thorough: bool = False) -> core.File | None:
         """The entry's file, or None if it is gone or damaged. It is then dropped."""
         return self.open_many([entry], thorough=thorough)[0]
 
     def open_many(
-        self, entries: Sequence[Entry], *, thorough: bool = False
+        self, entries: Sequence[CacheEntry], *, thorough: bool = False
     ) -> list[core.File | None]:
         opened = core.open_files(map(self.folder.path_of, entries))
         return [self._validate(e, f, thorough) for e, f in zip(entries, opened, strict=True)]
 
-    def _validate(self, entry: Entry, file: core.File | int, thorough: bool) -> core.File | None:
+    def _validate(
+        self, entry: CacheEntry, file: core.File | int, thorough: bool
+    ) -> core.File | None:
         if isinstance(file, core.File):
             seal = _seal_of(file.inode, file.modified_ns)
             if (file.size, file.modified_ns) == (entry.nbytes, seal) and not thorough:
@@ -93,7 +95,7 @@ class DiskTier:
         self.drop(entry)
         return None
 
-    def drop(self, entry: Entry) -> None:
+    def drop(self, entry: CacheEntry) -> None:
         with suppress(*FAULTS):
             self.index.change(lambda ledger: ledger.remove([entry]))
 
@@ -113,7 +115,7 @@ class DiskTier:
 
     def shed(self, nbytes: int) -> None:
         """Evict so much. The files go before the index is written, so a full disk will do."""
-        gone: list[Entry] = []
+        gone: list[CacheEntry] = []
 
         def unlink(ledger: Ledger) -> None:
             left = nbytes
@@ -134,7 +136,7 @@ class DiskTier:
             if space.f_blocks and short > 0 and self.held_bytes >= short - _HEADROOM_BYTES:
                 self.shed(short)
 
-    def note_use(self, entries: Iterable[Entry], *, afresh: bool = False) -> bool:
+    def note_use(self, entries: Iterable[CacheEntry], *, afresh: bool = False) -> bool:
         """Protect entries that were used again. Whether that was news for any.
 
         With `afresh` those that were noted a moment ago become the newest too.
@@ -146,15 +148,15 @@ class DiskTier:
                 self.index.change(lambda ledger: ledger.protect(due, self.budget_bytes))
         return bool(due)
 
-    def store(self, items: Sequence[Item], *, protected: bool = False) -> list[Entry | None]:
+    def store(self, items: Sequence[Item], *, protected: bool = False) -> list[CacheEntry | None]:
         """The entries that they became, and None for each that there was no room for."""
         state = protected, time.time_ns()
         entries = [
-            Entry(name, start, sum(map(len, views)), _checksum(name, start, views), *state)
+            CacheEntry(name, start, sum(map(len, views)), _checksum(name, start, views), *state)
             for name, start, views in items
         ]
         self._make_room(sum(cost_of(e.nbytes) for e in entries if e.nbytes < self.budget_bytes))
-        files: dict[Entry, syscalls.Descriptor] = {}
+        files: dict[CacheEntry, syscalls.Descriptor] = {}
 
         def close_files() -> None:
             while files:
@@ -175,7 +177,7 @@ class DiskTier:
             if ledger.contested:
                 self._contested = time.time_ns()
 
-        def fill(entry: Entry, item: Item) -> Entry | None:
+        def fill(entry: CacheEntry, item: Item) -> CacheEntry | None:
             if entry not in files:
                 return None
             try:
@@ -190,7 +192,7 @@ class DiskTier:
                 return None
             return entry
 
-        def run() -> list[Entry | None]:
+        def run() -> list[CacheEntry | None]:
             try:
                 self.index.change(announce)
             except FAULTS as error:
@@ -224,7 +226,7 @@ def _seal(fd: int) -> None:
     os.utime(fd, ns=(status.st_atime_ns, _seal_of(status.st_ino, status.st_mtime_ns)))
 
 
-def _examine(file: core.File, entry: Entry) -> bool:
+def _examine(file: core.File, entry: CacheEntry) -> bool:
     """Wait for the file's writer, if it has one. Then seal it if it matches its checksum."""
     fd = file.fd
 

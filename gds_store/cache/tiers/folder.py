@@ -24,7 +24,7 @@ def boot_id() -> str:
     return system.boot_id() or os.urandom(16).hex()
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     """One file, which holds `nbytes` of the thing called `name`, from `start` on.
 
     Attributes:
@@ -89,16 +89,16 @@ class Folder:
                 os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
         os.makedirs(self.files, 0o700, exist_ok=True)
 
-    def path_of(self, entry: Entry) -> str:
+    def path_of(self, entry: CacheEntry) -> str:
         return f"{self.files}/{entry.file_name}"
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[CacheEntry]:
         """What the names of the files say. A file that is not ours is passed over."""
         with suppress(FileNotFoundError), os.scandir(self.files) as children:
             for child in children:
                 if match := _FILE_NAME.fullmatch(child.name):
-                    yield Entry(match[1], int(match[2]), int(match[3]), match[4])
+                    yield CacheEntry(match[1], int(match[2]), int(match[3]), match[4])
 
-    def unlink(self, entry: Entry) -> None:
+    def unlink(self, entry: CacheEntry) -> None:
         with suppress(FileNotFoundError):
             os.unlink(self.path_of(entry))

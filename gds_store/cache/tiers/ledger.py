@@ -13,7 +13,7 @@ from collections.abc import Generator, Iterable
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
-from gds_store.cache.tiers.folder import Entry, Folder
+from gds_store.cache.tiers.folder import CacheEntry, Folder
 from gds_store.cache.tiers.policy import PROTECTED_SHARE, Arrivals, earns_protection, slots
 from gds_store.memory.blocks import BLOCK_BYTES
 
@@ -70,32 +70,32 @@ class Ledger:
         self._folder = folder
         self.contested = False
 
-    def _select(self, clauses: str, *values: object) -> list[Entry]:
+    def _select(self, clauses: str, *values: object) -> list[CacheEntry]:
         rows = self._execute(f"SELECT {_COLUMNS} FROM entries {clauses}", values).fetchall()
-        return list(map(Entry._make, rows))
+        return list(map(CacheEntry._make, rows))
 
     def total(self, column: str) -> Any:
         return self._execute(f"SELECT {column} FROM totals").fetchall()[0][0]
 
-    def overlapping(self, name: str, start: int, end: int) -> list[Entry]:
+    def overlapping(self, name: str, start: int, end: int) -> list[CacheEntry]:
         clauses = "WHERE name = ? AND start > ? AND start < ? AND start + nbytes > ?"
         return self._select(clauses, name, start - RUN_BYTES, end, start)
 
-    def beginning(self, prefix: str) -> list[Entry]:
+    def beginning(self, prefix: str) -> list[CacheEntry]:
         return self._select("WHERE name >= ? AND name < ?", prefix, f"{prefix}~")
 
-    def in_order_of_eviction(self) -> Generator[Entry]:
+    def in_order_of_eviction(self) -> Generator[CacheEntry]:
         query = f"SELECT {_COLUMNS} FROM entries ORDER BY protected, used"
         with closing(self._execute(query)) as rows:
-            yield from map(Entry._make, rows)
+            yield from map(CacheEntry._make, rows)
 
-    def remove(self, entries: Iterable[Entry]) -> None:
+    def remove(self, entries: Iterable[CacheEntry]) -> None:
         for entry in entries:
             self._folder.unlink(entry)
             where = "name = ? AND start = ? AND nbytes = ? AND checksum = ?"
             self._execute(f"DELETE FROM entries WHERE {where}", entry[:4])
 
-    def add(self, entry: Entry, budget_bytes: int) -> bool:
+    def add(self, entry: CacheEntry, budget_bytes: int) -> bool:
         """Record an entry in place of those that it overlaps, unless it exceeds the budget."""
         replaced = self.overlapping(entry.name, entry.start, entry.start + entry.nbytes)
         self.remove(replaced)
@@ -110,7 +110,7 @@ class Ledger:
             self.protect([entry], budget_bytes)
         return True
 
-    def _arrive(self, entry: Entry, budget_bytes: int) -> bool:
+    def _arrive(self, entry: CacheEntry, budget_bytes: int) -> bool:
         """Record the arrival. Whether it earns the entry protection."""
         mark = zlib.crc32(f"{entry.name}-{entry.start}".encode())
         place = mark % slots(budget_bytes), mark
@@ -125,10 +125,10 @@ class Ledger:
         idle_since = sum(idlest.used for idlest in self._idlest_protected())
         return earns_protection(arrivals, PROTECTED_SHARE * budget_bytes - taken_bytes, idle_since)
 
-    def _idlest_protected(self) -> list[Entry]:
+    def _idlest_protected(self) -> list[CacheEntry]:
         return self._select("WHERE protected = 1 ORDER BY used LIMIT 1")
 
-    def _insert(self, entry: Entry) -> None:
+    def _insert(self, entry: CacheEntry) -> None:
         row = (*entry[:4], time.time_ns(), cost_of(entry.nbytes))
         self._execute("INSERT INTO entries VALUES (?, ?, ?, ?, 0, ?, ?)", row)
 
@@ -154,14 +154,14 @@ class Ledger:
         ):
             self.remove(oldest)
 
-    def protect(self, entries: Iterable[Entry], budget_bytes: int) -> None:
+    def protect(self, entries: Iterable[CacheEntry], budget_bytes: int) -> None:
         self._move(entries, protected=True)
         while self.total("protected_cost") > PROTECTED_SHARE * budget_bytes and (
             oldest := self._idlest_protected()
         ):
             self._move(oldest, protected=False)
 
-    def _move(self, entries: Iterable[Entry], *, protected: bool) -> None:
+    def _move(self, entries: Iterable[CacheEntry], *, protected: bool) -> None:
         for entry in entries:
             self._execute(
                 "UPDATE entries SET protected = ?, used = ? WHERE name = ? AND start = ?",
@@ -172,11 +172,11 @@ class Ledger:
         """Make the rows agree with the files, which a loss of power may have parted."""
         strays = set(self._folder.entries())
         for entry in self._select(""):
-            if (bare := Entry(*entry[:4])) in strays:
+            if (bare := CacheEntry(*entry[:4])) in strays:
                 strays.remove(bare)
             else:
                 self.remove([entry])
-        disputed: list[Entry] = []
+        disputed: list[CacheEntry] = []
         for entry in strays:
             if rivals := self.overlapping(entry.name, entry.start, entry.start + entry.nbytes):
                 disputed += [entry, *rivals]  # Nothing tells which is the newer.

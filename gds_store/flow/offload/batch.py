@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gds_store import core
-from gds_store.flow.contract import Part
+from gds_store.flow.contract import UnreadPart
 from gds_store.flow.offload.mappings import Keys, keyed, keys_of
 from gds_store.memory import host, rings
 from gds_store.memory.allocators import Array
@@ -29,8 +29,8 @@ class Column(NamedTuple):
     """The values of one argument of a kernel, for a batch. Nothing ever writes to them.
 
     Attributes:
-        values: A list of numbers, of NumPy arrays, of contiguous CuPy arrays or of `Part`s; or one
-            array in which they are stacked already. No stream is still working on them.
+        values: A list of numbers, of NumPy arrays, of contiguous CuPy arrays or of `UnreadPart`s;
+            or one array in which they are stacked already. No stream is still working on them.
         layout: That of one value.
         memory: "cpu", "cuda:N" or `STORAGE`.
     """
@@ -47,7 +47,7 @@ class Column(NamedTuple):
         """Fill a contiguous NumPy or CuPy array of the stacked layout. Parts are read at once."""
         values = self.values
         if self.memory == STORAGE:
-            rows: list[tuple[Part, Array]] = [(p, out[i, ...]) for i, p in enumerate(values)]
+            rows: list[tuple[UnreadPart, Array]] = [(p, out[i, ...]) for i, p in enumerate(values)]
             readers = min(len(rows), workers.io_depth())
             workers.for_each(lambda row: row[0].read_into(row[1]), rows, readers)
         elif self.memory != "cpu":
@@ -117,7 +117,7 @@ class Batch:
 
     @property
     def portable(self) -> bool:
-        """Whether it is all `Part`s that another machine may be able to read."""
+        """Whether it is all `UnreadPart`s that another machine may be able to read."""
         return all(map(_is_portable, self.columns))
 
     def moved_bytes(self, memory: str) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gds_store.flow.contract import Part
+from gds_store.flow.contract import UnreadPart
 from gds_store.flow.offload.batch import STORAGE, Batch, Column, each, plain_layout
 from gds_store.flow.offload.mappings import flattened, keys_of
 from gds_store.formats.tables.table import Table
@@ -37,8 +37,8 @@ def key_of(value: Any) -> object:
         return key
     if isinstance(value, np.generic):
         return kind, value.dtype
-    if isinstance(value, Part):
-        return Part, value.layout, value.portable
+    if isinstance(value, UnreadPart):
+        return UnreadPart, value.layout, value.portable
     if isinstance(value, int | float | complex):
         return kind
     if isinstance(value, Mapping | Table):
@@ -128,11 +128,11 @@ def _is_number(value: Any) -> bool:
 
 
 def _is_foreign(value: Any) -> bool:
-    return not (type(value) is np.ndarray or isinstance(value, Part) or _is_number(value))
+    return not (type(value) is np.ndarray or isinstance(value, UnreadPart) or _is_number(value))
 
 
 def _field(value: Any) -> tuple[Layout, str]:
-    if isinstance(value, Part):
+    if isinstance(value, UnreadPart):
         return value.layout, STORAGE
     if _is_number(value) and not isinstance(value, np.generic):
         number = next(dtype for kind, dtype in _NUMBERS.items() if isinstance(value, kind))

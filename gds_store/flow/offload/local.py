@@ -24,7 +24,7 @@ from gds_store.memory.arrays import contiguous, device_of, layout_of, plain
 from gds_store.memory.blocks import BlockPool
 from gds_store.memory.borrow import is_instance
 from gds_store.memory.cuda import Gpu
-from gds_store.memory.pools import Pool
+from gds_store.memory.pools import DevicePool
 from gds_store.runtime import workers
 from gds_store.runtime.pool import Task, ThreadPool
 
@@ -92,7 +92,7 @@ class _Lane:
 
     def __init__(self, gpu: Gpu) -> None:
         self._cupy = cupy = gpu.cuda.cupy
-        self._gpu, self._pool = gpu, Pool(gpu.cuda)
+        self._gpu, self._pool = gpu, DevicePool(gpu.cuda)
         handle = gpu.take_stream()
         protocol = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
         self.stream = cupy.cuda.Stream.from_external(protocol)

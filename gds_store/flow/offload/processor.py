@@ -44,7 +44,7 @@ class Processor(ABC):
 
     Attributes:
         name: Unique in the run; the report and `Static` use it. A remote processor gets the same
-            `Part`s for as long as it has the same name.
+            `UnreadPart`s for as long as it has the same name.
         memory: Where it holds batches: "cpu", "cuda:N" or `REMOTE`.
         depth: How many batches it wants in flight, so that transfers overlap its work.
         is_optional: Nobody said that the kernel runs here. If it fails, the others take over.
@@ -80,5 +80,5 @@ class Processor(ABC):
 class ProcessorPool(Protocol):
     """A source of remote processors, such as an `AcceleratorPool`."""
 
-    def _processors(self, kernel: Kernel) -> Sequence[Processor]:
+    def __gds_processors__(self, kernel: Kernel) -> Sequence[Processor]:
         """New processors for one run, which closes them."""

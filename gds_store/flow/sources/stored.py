@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from gds_store.flow.contract import QUEUE_BYTES, Item, Part, StageReport
+from gds_store.flow.contract import QUEUE_BYTES, Item, StageReport, UnreadPart
 from gds_store.flow.sources.feed import Feed
 from gds_store.memory.allocators import Allocator, Array
 from gds_store.memory.arrays import Layout
@@ -137,7 +137,7 @@ def _read_group(read: Callable[[list[int]], Iterable[Any]], group: _Group) -> _O
     return items, None
 
 
-class StoredPart(Part):
+class StoredPart(UnreadPart):
     def __init__(
         self, layout: Layout, label: str, portable: bool, fill: Callable[[Array], object]
     ) -> None:

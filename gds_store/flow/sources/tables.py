@@ -10,7 +10,7 @@ from dataclasses import replace
 from gds_store.errors import Operation
 from gds_store.flow.contract import QUEUE_BYTES, Item
 from gds_store.flow.sources.stored import Recorded
-from gds_store.formats.arrays.destinations import Maker
+from gds_store.formats.arrays.destinations import ArrayFactory
 from gds_store.formats.tables.builder import Builder
 from gds_store.formats.tables.pieces import Piece
 from gds_store.formats.tables.query import Query
@@ -94,8 +94,8 @@ class TableFeed(Recorded):
 
     def _build(self, draft: _Draft) -> Item:
         number, pieces = draft
-        maker, first = Maker(self.device, self.framework), 0
-        builder = Builder(self._scan, sum(piece.rows for piece in pieces), maker)
+        factory, first = ArrayFactory(self.device, self.framework), 0
+        builder = Builder(self._scan, sum(piece.rows for piece in pieces), factory)
         for rows, columns in pieces:
             for name, column in columns.items():
                 builder.put(first, name, column)

@@ -36,12 +36,12 @@ _ATTEMPTS = 8
 _HELD_SHARDS = 32
 
 
-class Entry(NamedTuple):
+class ArrayEntry(NamedTuple):
     file: Handle
     stored: Stored
     compressed: Compressed | Loaded | Special | None = None
 
-    def refiled(self, change: Callable[[Handle], Handle]) -> Entry:
+    def refiled(self, change: Callable[[Handle], Handle]) -> ArrayEntry:
         return self._replace(file=change(self.file))
 
 
@@ -114,14 +114,14 @@ class Catalog:
         if absent := [name for name in names if name not in self.names]:
             raise KeyError(f"the file lacks {listed(absent)}; it has {listed(list(self.names))}")
 
-    def entries(self, names: Sequence[str]) -> list[Entry]:
+    def entries(self, names: Sequence[str]) -> list[ArrayEntry]:
         file, (tensors, _, compressed) = self.file, self._header
         if self._stored_names is not None:
             names = [self._stored_names[name] for name in names]
         if self._arrays:
-            return [Entry(file, *array) for array in self._arrays.find(names)]
+            return [ArrayEntry(file, *array) for array in self._arrays.find(names)]
         if self._index is None:
-            return [Entry._make((file, tensors[name], compressed.get(name))) for name in names]
+            return [ArrayEntry._make((file, tensors[name], compressed.get(name))) for name in names]
         keys = dict.fromkeys(self._index[name] for name in names)
         self._open_shards([key for key in keys if key not in self._shards])
         for key in keys:
@@ -132,7 +132,7 @@ class Catalog:
             if name not in tensors:
                 cause = f"the index places {quoted(name)} in this shard, which lacks it"
                 raise FormatError(cause, path=file.path)
-            entries.append(Entry(file, tensors[name], compressed.get(name)))
+            entries.append(ArrayEntry(file, tensors[name], compressed.get(name)))
         return entries
 
     def _open_shards(self, keys: list[str]) -> None:

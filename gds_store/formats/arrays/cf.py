@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from gds_store.errors import Unsupported
-from gds_store.formats.arrays.catalog import Entry
-from gds_store.formats.arrays.destinations import Place
+from gds_store.formats.arrays.catalog import ArrayEntry
+from gds_store.formats.arrays.destinations import Destination
 from gds_store.formats.arrays.index import Picks
 from gds_store.formats.arrays.pieces import Pieces, Refile, reads_of
 from gds_store.formats.arrays.read import Read, carry_out
@@ -106,7 +106,7 @@ def _scaled_dtype(packed: np.dtype[Any], scale: Any, offset: Any) -> np.dtype[An
 class Decoded(Pieces):
     """An array whose stored items go to the device as they are, and become values there."""
 
-    def __init__(self, source: Entry | Pieces, decoding: Decoding) -> None:
+    def __init__(self, source: ArrayEntry | Pieces, decoding: Decoding) -> None:
         self._source, self._decoding, self.file = source, decoding, source.file
         shape = checked_shape(source.stored.shape, decoding.dtype.itemsize)
         self.stored = Stored(0, decoding.dtype, shape)
@@ -114,29 +114,29 @@ class Decoded(Pieces):
     def refiled(self, change: Refile) -> Self:
         return type(self)(self._source.refiled(change), self._decoding)
 
-    def reads(self, picks: Picks, place: Place) -> list[Read]:
+    def reads(self, picks: Picks, dest: Destination) -> list[Read]:
         decoding, lengths = self._decoding, picks.lengths
-        memory, stored = borrow(place.flat, writable=True), self._source.stored.dtype
+        memory, stored = borrow(dest.flat, writable=True), self._source.stored.dtype
         region, stored = memory.regions[0], stored.newbyteorder("=")
         gpu = None if isinstance(region, HostRegion) else region.gpu
         packed = None
         if stored == decoding.packed == decoding.dtype:
-            carry_out(reads_of(self._source, picks, place))
+            carry_out(reads_of(self._source, picks, dest))
         else:
             device = f"cuda:{gpu.index}" if gpu else "cpu"
             flat, _ = allocator(device, None).empty(math.prod(lengths) * stored.itemsize)
-            carry_out(reads_of(self._source, picks, Place(flat, stored)))
+            carry_out(reads_of(self._source, picks, Destination(flat, stored)))
             packed = flat.view(decoding.packed).reshape(lengths)
         memory.wait()
         view: Any = region.views[0]
         if gpu is None:
-            values = np.ndarray(lengths, place.dtype, view, place.start, place.strides)
+            values = np.ndarray(lengths, dest.dtype, view, dest.start, dest.strides)
             self._decode(np, packed, values)
             return []
         cupy = gpu.cuda.cupy
         with gpu.current():
-            pointer = cupy.asarray(view).data + place.start
-            self._decode(cupy, packed, cupy.ndarray(lengths, place.dtype, pointer, place.strides))
+            pointer = cupy.asarray(view).data + dest.start
+            self._decode(cupy, packed, cupy.ndarray(lengths, dest.dtype, pointer, dest.strides))
             cupy.cuda.get_current_stream().synchronize()
         return []
 

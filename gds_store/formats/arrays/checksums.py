@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gds_store.errors import FormatError
-from gds_store.formats.arrays.catalog import Entry
+from gds_store.formats.arrays.catalog import ArrayEntry
 from gds_store.memory import host
 from gds_store.memory.copies import copy
 from gds_store.memory.regions import Memory, host_memory
@@ -16,7 +16,7 @@ from gds_store.runtime.workers import check_cancelled
 _BLOCK_BYTES = 1 << 20
 
 
-def verify(entry: Entry, memory: Memory | None) -> None:
+def verify(entry: ArrayEntry, memory: Memory | None) -> None:
     """`memory` holds the bytes as the file does. Without one they are read again."""
     assert entry.stored.checksum
     found, expected = entry.stored.checksum
@@ -27,7 +27,7 @@ def verify(entry: Entry, memory: Memory | None) -> None:
         raise FormatError(cause, fix="Download or copy it again.", path=entry.file.path)
 
 
-def _blocks(entry: Entry, memory: Memory | None) -> Iterator[Any]:
+def _blocks(entry: ArrayEntry, memory: Memory | None) -> Iterator[Any]:
     file, stored, _ = entry
     if memory is not None and not memory.gpu:
         yield memory.regions[0].views[0]

@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple, Protocol, Self
 import numpy as np
 
 from gds_store import system
-from gds_store.formats.arrays.catalog import Entry
-from gds_store.formats.arrays.destinations import Place
+from gds_store.formats.arrays.catalog import ArrayEntry
+from gds_store.formats.arrays.destinations import Destination
 from gds_store.formats.arrays.index import Picks, part_of
 from gds_store.formats.arrays.pieces import Pieces, Refile
 from gds_store.formats.arrays.read import FEW_RUNS, Read, must_go_direct
@@ -92,27 +92,27 @@ class Chunked(Pieces):
         twin.file = change(self.file)
         return twin
 
-    def reads(self, picks: Picks, place: Place) -> list[Read]:
+    def reads(self, picks: Picks, dest: Destination) -> list[Read]:
         base, keys = self._keys(picks)
         is_plain = self._codec and not self._codec.decode
-        if is_plain and self._is_worth_ranges(picks, place, base, keys):
+        if is_plain and self._is_worth_ranges(picks, dest, base, keys):
             unchunked = _Unchunked(self)
-            return [Read(Entry(unchunked, self.stored), picks.selection(self.stored), place)]
-        memory, lengths = borrow(place.flat, writable=True), picks.lengths
-        if device_of(place.flat) == "cpu":
+            return [Read(ArrayEntry(unchunked, self.stored), picks.selection(self.stored), dest)]
+        memory, lengths = borrow(dest.flat, writable=True), picks.lengths
+        if device_of(dest.flat) == "cpu":
             memory.wait()
             view: Any = memory.regions[0].views[0]
-            self.assemble(picks, np.ndarray(lengths, place.dtype, view, place.start, place.strides))
+            self.assemble(picks, np.ndarray(lengths, dest.dtype, view, dest.start, dest.strides))
             return []
         for first, count in self._slabs(picks, keys):
             some = picks.only(0, range(first, first + count)) if lengths else picks
             out = np.ndarray(
                 some.lengths,
-                place.dtype,
-                host.empty(math.prod(some.lengths) * place.dtype.itemsize),
+                dest.dtype,
+                host.empty(math.prod(some.lengths) * dest.dtype.itemsize),
             )
             self.assemble(some, out, to_gpu=True)
-            (part_of(place, lengths, 0, first, count) if lengths else place).put(out)
+            (part_of(dest, lengths, 0, first, count) if lengths else dest).put(out)
         return []
 
     def find(self, numbers: Int64s) -> Int64s:
@@ -129,7 +129,9 @@ class Chunked(Pieces):
         (base,) = picks.keys(picks.first[None], still, self._edges, self.weights)
         return base, [picks.groups(i, self._edges, self.weights) for i in range(len(picks.moves))]
 
-    def _is_worth_ranges(self, picks: Picks, place: Place, base: int, keys: list[_Groups]) -> bool:
+    def _is_worth_ranges(
+        self, picks: Picks, dest: Destination, base: int, keys: list[_Groups]
+    ) -> bool:
         """Whether to read just the selected bytes, straight into place, and not whole chunks."""
         numbers = np.array([base])
         for groups in keys:
@@ -142,7 +144,7 @@ class Chunked(Pieces):
                 break
             run_bytes *= axis.length
         runs = selection.nbytes // min(run_bytes, self.granule()[1])
-        must = must_go_direct(self.file, place)
+        must = must_go_direct(self.file, dest)
         return must or runs <= max(FEW_RUNS, len(numbers) * self._chunk.nbytes // _RANGE_BYTES)
 
     def granule(self) -> tuple[int, int]:
@@ -190,7 +192,7 @@ class Chunked(Pieces):
         """Returns the tasks whose chunks the codec has left."""
         undecoded = []
 
-        def place(task: Any, number: int, data: Any) -> None:
+        def dest(task: Any, number: int, data: Any) -> None:
             index, within = _narrowed(picks, task)
             if data is None:
                 out[index] = codec.fill
@@ -201,7 +203,7 @@ class Chunked(Pieces):
                 out[index] = within.selection(self._chunk, origin).items_in(data)
 
         workers = min(len(jobs), system.cores()) if codec.decode else 1
-        for_each(lambda job: place(*job), jobs, workers)
+        for_each(lambda job: dest(*job), jobs, workers)
         return undecoded
 
     def _ask_owner(

@@ -30,7 +30,7 @@ _SPARE_BYTES = 48 << 20
 _SHARED_BYTES = 16 << 20
 
 
-class Place(NamedTuple):
+class Destination(NamedTuple):
     """Items in the contiguous array `flat`: packed in C order, or by `strides` from `start`."""
 
     flat: Array
@@ -106,28 +106,28 @@ def _converted(values: np.ndarray[Any, Any], dtype: DType, by_torch: bool) -> np
     return converted.reshape(values.shape)
 
 
-def place_of(array: Array, dtype: DType) -> Place:
+def destination_of(array: Array, dtype: DType) -> Destination:
     """The caller's array, whose items have this dtype.
 
     Raises:
         TypeError, ValueError: It cannot be filled.
     """
-    place = Place(array, dtype)
+    dest = Destination(array, dtype)
     if not is_contiguous(array):
         flat, strides, start = bounding_buffer(array, dtype.itemsize)
-        place = Place(flat, dtype, strides, start)
-    borrow(place.flat, writable=True)
-    return place
+        dest = Destination(flat, dtype, strides, start)
+    borrow(dest.flat, writable=True)
+    return dest
 
 
-class Kind(NamedTuple):
+class ResultDType(NamedTuple):
     """A stored dtype as it is returned: in NumPy's terms, and in the array library's own."""
 
     dtype: DType
     own: Any
 
 
-class Maker:
+class ArrayFactory:
     """The allocator of one call's new arrays, each with memory of its own.
 
     Args:
@@ -140,30 +140,30 @@ class Maker:
         self._framework = framework
         self._allocator = allocator(device, framework)
         self.fences = self._allocator.fences
-        self._kinds: dict[tuple[DType, str | None], Kind] = {}
+        self._kinds: dict[tuple[DType, str | None], ResultDType] = {}
         self._mappings = 0
         self._spare_bytes = _SPARE_BYTES
         self.can_copy = framework != "jax" and self._allocator.gpu is None
         self.on_gpu = self._allocator.gpu is not None
         self.is_numpy = framework is None and self._allocator.gpu is None
 
-    def kind(self, stored: Stored) -> Kind:
+    def kind(self, stored: Stored) -> ResultDType:
         """Raises `TypeError` or `ValueError`, with the way out, if the library lacks the dtype."""
         key = stored.dtype, stored.packed
         if not (kind := self._kinds.get(key)):
             kind = self._kinds[key] = self._kind(*key)
         return kind
 
-    def _kind(self, dtype: DType, packed: str | None) -> Kind:
+    def _kind(self, dtype: DType, packed: str | None) -> ResultDType:
         if self.is_numpy:
-            return Kind(dtype, dtype)
+            return ResultDType(dtype, dtype)
         native = dtype if dtype.isnative else dtype.newbyteorder("=")
         is_number = native.kind in "biufc" and native.char not in "gG"
         is_raw = native.kind == "V" and native.itemsize > 0 and self._framework is None
         try:
             if is_number or is_raw or native.type.__module__ == "ml_dtypes":
                 named = TORCH_F4 if packed == "F4" and self._framework == "torch" else native
-                return Kind(native, self._allocator.dtype(named))
+                return ResultDType(native, self._allocator.dtype(named))
         except TypeError:
             pass
         library = {None: "CuPy", "torch": "PyTorch", "jax": "JAX"}[self._framework]
@@ -172,11 +172,11 @@ class Maker:
             'load it as a NumPy array, with device="cpu" and no framework'
         )
 
-    def empty(self, kind: Kind, shape: tuple[int, ...]) -> Place:
+    def empty(self, kind: ResultDType, shape: tuple[int, ...]) -> Destination:
         flat, _ = self._allocator.empty(math.prod(shape) * kind.dtype.itemsize)
-        return Place(flat, kind.dtype)
+        return Destination(flat, kind.dtype)
 
-    def empty_for(self, stored: Stored, kind: Kind) -> Place:
+    def empty_for(self, stored: Stored, kind: ResultDType) -> Destination:
         """For a whole array, which is there to stay, so that no freed block is waiting for it.
 
         On the host a large one gets huge pages. Where that leaves it aligned, it also lies within
@@ -186,31 +186,31 @@ class Maker:
         skip = 0 if stored.offset % _ALIGNMENT_BYTES else stored.offset % PAGE_BYTES
         is_small = nbytes < host.HUGE_PAGE_BYTES
         if is_small and nbytes > host.SMALL_BYTES and self._shared is not None and self.can_copy:
-            return self._place(self._shared.take(skip + nbytes)[skip:], kind)
+            return self._wrap(self._shared.take(skip + nbytes)[skip:], kind)
         if self.is_numpy and is_small:
-            return Place(host.empty(nbytes), kind.dtype)
+            return Destination(host.empty(nbytes), kind.dtype)
         if is_small or self._allocator.gpu or self._mappings == _MAX_MAPPINGS:
-            return Place(self._allocator.empty(nbytes)[0], kind.dtype)
+            return Destination(self._allocator.empty(nbytes)[0], kind.dtype)
         self._mappings += 1
         padding = -(skip + nbytes) % host.HUGE_PAGE_BYTES
         if padding > min(self._spare_bytes, _MAX_PADDING_BYTES):
             padding = 0
         self._spare_bytes -= padding
-        return self._place(host.huge_pages(skip + nbytes + padding)[skip : skip + nbytes], kind)
+        return self._wrap(host.huge_pages(skip + nbytes + padding)[skip : skip + nbytes], kind)
 
-    def _place(self, flat: host.Bytes, kind: Kind) -> Place:
+    def _wrap(self, flat: host.Bytes, kind: ResultDType) -> Destination:
         is_torch = self._framework == "torch"
-        return Place(sys.modules["torch"].from_numpy(flat) if is_torch else flat, kind.dtype)
+        return Destination(sys.modules["torch"].from_numpy(flat) if is_torch else flat, kind.dtype)
 
     def array(self, dtype: DType, shape: tuple[int, ...]) -> Array:
         """A new array that is there to stay, whose items are not set."""
         kind = self.kind(stored := Stored(0, dtype, shape))
         return self.finish(self.empty_for(stored, kind), kind, shape)
 
-    def finish(self, place: Place, kind: Kind, shape: tuple[int, ...]) -> Array:
+    def finish(self, dest: Destination, kind: ResultDType, shape: tuple[int, ...]) -> Array:
         if self.is_numpy:
-            return np.ndarray(shape, kind.dtype, place.flat)
-        return self._allocator.finish(place.flat, kind.own, shape)
+            return np.ndarray(shape, kind.dtype, dest.flat)
+        return self._allocator.finish(dest.flat, kind.own, shape)
 
     def copied(self, data: Any, offset: int, stored: Stored) -> Array:
         """A small array on the host, from bytes that have been read. It takes a microsecond."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gds_store.formats.arrays.destinations import Place
+from gds_store.formats.arrays.destinations import Destination
 from gds_store.formats.arrays.selection import Axis, Selection, select, strides_in, strides_of
 from gds_store.formats.headers import Stored
 from gds_store.memory.borrow import borrow
@@ -115,10 +115,12 @@ def _grouped(keys: Int64s) -> Iterator[tuple[int, Int64s]]:
         yield int(keys[places[0]]), places
 
 
-def part_of(place: Place, lengths: list[int], axis: int, first: int, count: int) -> Place:
+def part_of(
+    dest: Destination, lengths: list[int], axis: int, first: int, count: int
+) -> Destination:
     """Of a place for a result of these lengths, so many places along one axis."""
-    strides = place.strides or strides_of(lengths, place.dtype.itemsize)
-    if place.strides or math.prod(lengths[:axis]) > 1:
-        return place._replace(strides=strides, start=place.start + first * strides[axis])
-    memory = borrow(place.flat, writable=True)
-    return Place(memory.stretches([first * strides[axis]], count * strides[axis]), place.dtype)
+    strides = dest.strides or strides_of(lengths, dest.dtype.itemsize)
+    if dest.strides or math.prod(lengths[:axis]) > 1:
+        return dest._replace(strides=strides, start=dest.start + first * strides[axis])
+    memory = borrow(dest.flat, writable=True)
+    return Destination(memory.stretches([first * strides[axis]], count * strides[axis]), dest.dtype)

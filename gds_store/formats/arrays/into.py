@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gds_store.formats.arrays.catalog import Entry
-from gds_store.formats.arrays.destinations import may_cast, place_of
+from gds_store.formats.arrays.catalog import ArrayEntry
+from gds_store.formats.arrays.destinations import destination_of, may_cast
 from gds_store.formats.arrays.read import Read, carry_out
 from gds_store.formats.arrays.selection import select
 from gds_store.formats.headers.safetensors import TORCH_F4
@@ -21,7 +21,7 @@ from gds_store.memory.borrow import is_instance
 
 def fill(reads: list[Read]) -> None:
     """Carry out reads from `read_into`, in as few transfers as can be."""
-    mark_changed([read.place.flat for read in reads])
+    mark_changed([read.dest.flat for read in reads])
     carry_out(reads)
 
 
@@ -33,14 +33,14 @@ def mark_changed(arrays: Iterable[Array]) -> None:
             sys.modules["torch"].autograd.graph.increment_version(tensors)
 
 
-def read_into(entry: Entry, index: Any, array: Array, cast: bool = False) -> Read:
+def read_into(entry: ArrayEntry, index: Any, array: Array, cast: bool = False) -> Read:
     """The read that fills an array, if that has the shape and dtype of what the index selects."""
     if isinstance(entry.compressed, Special):
         entry.compressed.opened()
     stored = entry.stored
     dtype, shape = stored_layout(array)
-    place = place_of(array, dtype)
-    whole = index is ... and not (stored.fortran or stored.strides or place.strides)
+    dest = destination_of(array, dtype)
+    whole = index is ... and not (stored.fortran or stored.strides or dest.strides)
     selection = None if whole else select(stored, index)
     if shape != (needed := (selection or stored).shape):
         raise ValueError(f"its shape is {shape}, and the file gives {needed}")
@@ -49,9 +49,9 @@ def read_into(entry: Entry, index: Any, array: Array, cast: bool = False) -> Rea
         if not (cast and possible):
             hint = "; see cast" if possible else ", which cannot be cast to it" if cast else ""
             raise ValueError(f"its dtype is {dtype}, and the file gives {stored.dtype}{hint}")
-    if selection and place.strides and len(selection.axes) != len(shape):
+    if selection and dest.strides and len(selection.axes) != len(shape):
         raise ValueError("it must be contiguous to be filled by an index array of several axes")
-    return Read(entry, selection, place)
+    return Read(entry, selection, dest)
 
 
 def stored_layout(array: Array) -> Layout:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from gds_store import checks
 from gds_store.errors import FormatError, Operation, Unsupported
-from gds_store.formats.arrays.catalog import Catalog, Entry, with_catalog
+from gds_store.formats.arrays.catalog import ArrayEntry, Catalog, with_catalog
 from gds_store.formats.arrays.hdf5 import dataset
 from gds_store.formats.arrays.pieces import Joined, Pieces
 from gds_store.formats.headers import Stored, checked_shape, listed, truncated
@@ -74,18 +74,18 @@ def open_array(
     return LazyArray(source, device, framework or settings.framework)
 
 
-def _named(store: Store, path: str, name: str | None, mask_and_scale: bool) -> Entry | Pieces:
-    def otherwise(file: Handle) -> Entry | Pieces | None:
+def _named(store: Store, path: str, name: str | None, mask_and_scale: bool) -> ArrayEntry | Pieces:
+    def otherwise(file: Handle) -> ArrayEntry | Pieces | None:
         start = dataset.start_of(file)
         return None if start is None else dataset.open_dataset(file, start, name, mask_and_scale)
 
-    def work(catalog: Catalog) -> Entry | Pieces:
+    def work(catalog: Catalog) -> ArrayEntry | Pieces:
         return _entry(catalog, name)
 
     return with_catalog("open_array", store, path, work, lasting=True, otherwise=otherwise)
 
 
-def _entry(catalog: Catalog, name: str | None) -> Entry:
+def _entry(catalog: Catalog, name: str | None) -> ArrayEntry:
     if catalog.is_array and name is not None:
         raise KeyError(f"a .npy file holds one array, which has no name such as {name!r}")
     names = list(catalog.names) if name is None else [name]
@@ -101,7 +101,7 @@ def _entry(catalog: Catalog, name: str | None) -> Entry:
     return entry
 
 
-def _raw(store: Store, path: str, dtype: Any, shape: Any, start: int | None) -> Entry:
+def _raw(store: Store, path: str, dtype: Any, shape: Any, start: int | None) -> ArrayEntry:
     dtype, offset = NUMPY.dtype(dtype), 0 if start is None else checks.natural("offset", start)
     given = [-1] if shape is None else shape if isinstance(shape, tuple | list) else [shape]
     lengths = [checks.integer("shape", length) for length in given]
@@ -122,4 +122,4 @@ def _raw(store: Store, path: str, dtype: Any, shape: Any, start: int | None) -> 
     shape = checked_shape([*lengths, *dtype.shape], dtype.base.itemsize)
     if (end := offset + (stored := Stored(offset, dtype.base, shape)).nbytes) > file.size:
         raise truncated("its shape", end, file.size)
-    return Entry(file, stored)
+    return ArrayEntry(file, stored)

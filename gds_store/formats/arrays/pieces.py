@@ -10,8 +10,8 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from gds_store.formats.arrays.catalog import Entry
-from gds_store.formats.arrays.destinations import Place
+from gds_store.formats.arrays.catalog import ArrayEntry
+from gds_store.formats.arrays.destinations import Destination
 from gds_store.formats.arrays.index import Picks, part_of
 from gds_store.formats.arrays.read import Read, carry_out, is_direct, staged
 from gds_store.formats.headers import Stored
@@ -34,7 +34,7 @@ class Pieces(ABC):
     stored: Stored
 
     @abstractmethod
-    def reads(self, picks: Picks, place: Place) -> list[Read]:
+    def reads(self, picks: Picks, dest: Destination) -> list[Read]:
         """Fill what it must itself, and return the reads for the rest. `picks` is not empty."""
 
     @abstractmethod
@@ -42,16 +42,16 @@ class Pieces(ABC):
         """The same, with each file changed."""
 
 
-def reads_of(source: Entry | Pieces, picks: Picks, place: Place) -> list[Read]:
-    if isinstance(source, Entry):
-        return [Read(source, picks.selection(source.stored), place)]
-    return source.reads(picks, place)
+def reads_of(source: ArrayEntry | Pieces, picks: Picks, dest: Destination) -> list[Read]:
+    if isinstance(source, ArrayEntry):
+        return [Read(source, picks.selection(source.stored), dest)]
+    return source.reads(picks, dest)
 
 
 class Joined(Pieces):
     """Arrays one after the other on the first axis."""
 
-    def __init__(self, parts: Sequence[Entry | Pieces]) -> None:
+    def __init__(self, parts: Sequence[ArrayEntry | Pieces]) -> None:
         self._parts, self.file, first = parts, parts[0].file, parts[0].stored
         for part in parts:
             dtype, shape = part.stored.dtype, part.stored.shape
@@ -71,11 +71,11 @@ class Joined(Pieces):
     def refiled(self, change: Refile) -> Self:
         return type(self)([part.refiled(change) for part in self._parts])
 
-    def reads(self, picks: Picks, place: Place) -> list[Read]:
+    def reads(self, picks: Picks, dest: Destination) -> list[Read]:
         axis = next((i for i, move in enumerate(picks.moves) if move.moved[0]), None)
         if axis is None:
             return self._of(
-                int(self._starts.searchsorted(picks.first[0], "right")) - 1, picks, place
+                int(self._starts.searchsorted(picks.first[0], "right")) - 1, picks, dest
             )
         # The other axes are not cut.
         edges = [self._starts, *[np.zeros(1, np.int64)] * (len(picks.first) - 1)]
@@ -84,34 +84,34 @@ class Joined(Pieces):
             some = picks.only(axis, places)
             if places[-1] - places[0] < len(places):
                 reads += self._of(
-                    number, some, part_of(place, lengths, axis, places[0], len(places))
+                    number, some, part_of(dest, lengths, axis, places[0], len(places))
                 )
-            elif read := self._scattering(number, some, place, axis, np.array(places)):
+            elif read := self._scattering(number, some, dest, axis, np.array(places)):
                 reads.append(read)
             else:
-                via = partial(staged, place=place, reason="the items are rearranged on the host")
-                block = host.empty(math.prod(some.shape) * place.dtype.itemsize)
-                carry_out(self._of(number, some, Place(block, place.dtype), via))
-                values = np.ndarray(some.shape, place.dtype, block)
+                via = partial(staged, dest=dest, reason="the items are rearranged on the host")
+                block = host.empty(math.prod(some.shape) * dest.dtype.itemsize)
+                carry_out(self._of(number, some, Destination(block, dest.dtype), via))
+                values = np.ndarray(some.shape, dest.dtype, block)
                 for i, at in enumerate(places):
-                    part_of(place, lengths, axis, at, 1).put(values.take([i], axis))
+                    part_of(dest, lengths, axis, at, 1).put(values.take([i], axis))
         return reads
 
     def _of(
-        self, number: int, picks: Picks, place: Place, change: Refile | None = None
+        self, number: int, picks: Picks, dest: Destination, change: Refile | None = None
     ) -> list[Read]:
         first = picks.first.copy()
         first[0] -= self._starts[number]
         part = self._parts[number].refiled(change) if change else self._parts[number]
-        return reads_of(part, picks._replace(first=first), place)
+        return reads_of(part, picks._replace(first=first), dest)
 
     def _scattering(
-        self, number: int, picks: Picks, place: Place, axis: int, places: np.ndarray
+        self, number: int, picks: Picks, dest: Destination, axis: int, places: np.ndarray
     ) -> Read | None:
         """Shuffled rows, as one read into all their places."""
-        if axis or place.strides or not isinstance(self._parts[number], Entry):
+        if axis or dest.strides or not isinstance(self._parts[number], ArrayEntry):
             return None
-        row_bytes = math.prod(picks.shape[1:]) * place.dtype.itemsize
-        rows = borrow(place.flat, writable=True).stretches((places * row_bytes).tolist(), row_bytes)
-        (read,) = self._of(number, picks, Place(rows, place.dtype))
+        row_bytes = math.prod(picks.shape[1:]) * dest.dtype.itemsize
+        rows = borrow(dest.flat, writable=True).stretches((places * row_bytes).tolist(), row_bytes)
+        (read,) = self._of(number, picks, Destination(rows, dest.dtype))
         return read if is_direct(read) else None

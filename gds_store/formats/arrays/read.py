@@ -16,8 +16,8 @@ import numpy as np
 
 from gds_store import system
 from gds_store.formats.arrays import checksums
-from gds_store.formats.arrays.catalog import Entry
-from gds_store.formats.arrays.destinations import Place
+from gds_store.formats.arrays.catalog import ArrayEntry
+from gds_store.formats.arrays.destinations import Destination
 from gds_store.formats.arrays.selection import Axis, Selection, offsets_of, select, strides_of
 from gds_store.memory import host
 from gds_store.memory.arrays import device_of
@@ -43,9 +43,9 @@ _Fetch: TypeAlias = Callable[[Int64s, int, memoryview], object]
 class Read(NamedTuple):
     """Without a selection, all of the array's items in the order in which they are stored."""
 
-    entry: Entry
+    entry: ArrayEntry
     selection: Selection | None
-    place: Place
+    dest: Destination
 
 
 class _Cover(NamedTuple):
@@ -65,7 +65,7 @@ class _Direct(NamedTuple):
     run_bytes: int
     outer: Sequence[Axis]
     runs: int
-    place: Place
+    dest: Destination
 
 
 _Transfer: TypeAlias = tuple[Handle, list[_Direct], Memory]
@@ -93,7 +93,7 @@ class _Later:
 
     def __init__(self) -> None:
         self._staged: list[Read] = []
-        self._checked: list[tuple[Entry, Memory | None]] = []
+        self._checked: list[tuple[ArrayEntry, Memory | None]] = []
 
     def transfers(self, reads: Iterable[Read]) -> list[_Transfer]:
         """Those of the reads that go straight into place. It keeps the others."""
@@ -108,10 +108,10 @@ class _Later:
             stored = read.entry.stored
             if stored.checksum and (read.selection or stored).nbytes >= stored.nbytes:
                 is_as_stored = runs and runs.run_bytes == stored.nbytes
-                memory = borrow(read.place.flat, writable=False) if is_as_stored else None
+                memory = borrow(read.dest.flat, writable=False) if is_as_stored else None
                 self._checked.append((read.entry, memory))
         return [
-            (file, group, _memory_of([runs.place for runs in group]))
+            (file, group, _memory_of([runs.dest for runs in group]))
             for file, all_runs in direct.items()
             for group in _groups(all_runs)
         ]
@@ -140,51 +140,51 @@ def is_direct(read: Read) -> bool:
     return _direct(read) is not None
 
 
-def _memory_of(places: list[Place]) -> Memory:
-    flats = [place.flat for place in places]
+def _memory_of(dests: list[Destination]) -> Memory:
+    flats = [dest.flat for dest in dests]
     if any(isinstance(flat, Memory) for flat in flats):
         return joined([borrow(flat, writable=True) for flat in flats])
     return borrow(flats, writable=True)
 
 
-def must_go_direct(file: Handle, place: Place) -> bool:
+def must_go_direct(file: Handle, dest: Destination) -> bool:
     """Whether bytes for this place may not pass through the host."""
-    return file.requires_gds and device_of(place.flat) != "cpu"
+    return file.requires_gds and device_of(dest.flat) != "cpu"
 
 
-def staged(file: Handle, place: Place, reason: str) -> Handle:
+def staged(file: Handle, dest: Destination, reason: str) -> Handle:
     """The handle for bytes that reach their place by way of host memory."""
-    return file if device_of(place.flat) == "cpu" else file.via_host(reason)
+    return file if device_of(dest.flat) == "cpu" else file.via_host(reason)
 
 
 def _via_host(read: Read) -> Read:
-    (file, stored, compressed), _, place = read
+    (file, stored, compressed), _, dest = read
     if compressed:
         reason = "the member is expanded on the host"
-    elif place.dtype == stored.dtype:
+    elif dest.dtype == stored.dtype:
         reason = "the items are rearranged on the host"
-    elif np.can_cast(stored.dtype, place.dtype, "equiv"):
+    elif np.can_cast(stored.dtype, dest.dtype, "equiv"):
         reason = "the byte order is converted on the host"
     else:
         reason = "the dtype is converted on the host"
-    return read._replace(entry=Entry(staged(file, place, reason), stored, compressed))
+    return read._replace(entry=ArrayEntry(staged(file, dest, reason), stored, compressed))
 
 
 def _direct(read: Read) -> _Direct | None:
-    (file, stored, compressed), selection, place = read
-    if compressed or place.strides or place.dtype != stored.dtype:
+    (file, stored, compressed), selection, dest = read
+    if compressed or dest.strides or dest.dtype != stored.dtype:
         return None
     if selection is None:
-        return _Direct(stored.offset, stored.nbytes, (), 1, place)
+        return _Direct(stored.offset, stored.nbytes, (), 1, dest)
     outer, run_bytes = [axis for axis in selection.axes if axis.length > 1], stored.dtype.itemsize
     while outer and outer[-1].step == run_bytes:
         run_bytes *= outer.pop().length
     runs = selection.nbytes // run_bytes
     crowded = run_bytes < _SHORT_RUN_BYTES and _cover(selection).ranges < runs
-    if (crowded or runs > MAX_RANGES) and not must_go_direct(file, place):
+    if (crowded or runs > MAX_RANGES) and not must_go_direct(file, dest):
         return None
     offset = selection.offset + sum(axis.bounds()[0] for axis in selection.axes if axis.length == 1)
-    return _Direct(offset, run_bytes, outer, runs, place)
+    return _Direct(offset, run_bytes, outer, runs, dest)
 
 
 def _groups(all_runs: list[_Direct]) -> list[list[_Direct]]:
@@ -211,45 +211,45 @@ def _transfer(transfer: _Transfer) -> None:
 
 
 def _stage(reads: list[Read]) -> None:
-    _memory_of([read.place for read in reads]).wait()
-    blocks: list[Iterator[tuple[_Fetch, Selection, Place]]] = []
+    _memory_of([read.dest for read in reads]).wait()
+    blocks: list[Iterator[tuple[_Fetch, Selection, Destination]]] = []
     for read in reads:
         file, _, compressed = read.entry
         if compressed:
             with compressed.opened(file) as expansion:
-                for block in _blocks(expansion.fetch, *selection_and_place(read)):
+                for block in _blocks(expansion.fetch, *selection_and_dest(read)):
                     _gather(*block)
                 expansion.verify()
         else:
-            blocks.append(_blocks(file.read_ranges, *selection_and_place(read)))
+            blocks.append(_blocks(file.read_ranges, *selection_and_dest(read)))
     nbytes = sum((read.selection or read.entry.stored).nbytes for read in reads)
     workers = _STAGING_THREADS if len(blocks) > 1 or nbytes > BLOCK_BYTES else 1
     for_each(lambda block: _gather(*block), chain.from_iterable(blocks), workers)
 
 
-def selection_and_place(read: Read) -> tuple[Selection, Place]:
+def selection_and_dest(read: Read) -> tuple[Selection, Destination]:
     """With axes for a whole array too, and a stride in the place for each axis."""
-    (_, stored, _), selection, place = read
+    (_, stored, _), selection, dest = read
     if selection is None:
         selection = select(stored._replace(shape=(math.prod(stored.shape),), fortran=False), ...)
-    if not place.strides:
+    if not dest.strides:
         lengths = [axis.length for axis in selection.axes]
-        place = place._replace(strides=strides_of(lengths, place.dtype.itemsize))
-    return selection, place
+        dest = dest._replace(strides=strides_of(lengths, dest.dtype.itemsize))
+    return selection, dest
 
 
 def _blocks(
-    fetch: _Fetch, selection: Selection, place: Place
-) -> Iterator[tuple[_Fetch, Selection, Place]]:
+    fetch: _Fetch, selection: Selection, dest: Destination
+) -> Iterator[tuple[_Fetch, Selection, Destination]]:
     cover, most_bytes = _cover(selection), max(BLOCK_BYTES, selection.dtype.itemsize)
     if max(selection.nbytes, cover.ranges * cover.nbytes) > most_bytes or cover.ranges > MAX_RANGES:
-        for half in halves(selection, place):
+        for half in halves(selection, dest):
             yield from _blocks(fetch, *half)
     else:
-        yield fetch, selection, place
+        yield fetch, selection, dest
 
 
-def _gather(fetch: _Fetch, selection: Selection, place: Place) -> None:
+def _gather(fetch: _Fetch, selection: Selection, dest: Destination) -> None:
     check_cancelled()
     axes, cover = list(selection.axes), _cover(selection)
     outer = [axes[i] for i in cover.outer]
@@ -258,7 +258,7 @@ def _gather(fetch: _Fetch, selection: Selection, place: Place) -> None:
     packed = strides_of([axis.length for axis in outer], cover.nbytes)
     for i, step in zip(cover.outer, packed, strict=True):
         axes[i] = Axis(axes[i].length, step)
-    place.put(selection._replace(offset=cover.lead, axes=tuple(axes)).items_in(block))
+    dest.put(selection._replace(offset=cover.lead, axes=tuple(axes)).items_in(block))
 
 
 def _pitch(axis: Axis) -> float:
@@ -284,9 +284,9 @@ def _cover(selection: Selection) -> _Cover:
     return _Cover(inner, outer, nbytes, lead, ranges)
 
 
-def halves(selection: Selection, place: Place) -> list[tuple[Selection, Place]]:
+def halves(selection: Selection, dest: Destination) -> list[tuple[Selection, Destination]]:
     """Cut across the axis that moves furthest in the file."""
-    assert place.strides
+    assert dest.strides
     axes = selection.axes
     i = max(range(len(axes)), key=lambda i: (axes[i].length > 1, _pitch(axes[i])))
     length, step, table = axes[i]
@@ -296,5 +296,5 @@ def halves(selection: Selection, place: Place) -> list[tuple[Selection, Place]]:
         cut = (*axes[:i], axis, *axes[i + 1 :])
         shape = tuple(axis.length for axis in cut)
         half = Selection(selection.offset + first * step, cut, selection.dtype, shape)
-        cuts.append((half, place._replace(start=place.start + first * place.strides[i])))
+        cuts.append((half, dest._replace(start=dest.start + first * dest.strides[i])))
     return cuts[::-1] if step < 0 else cuts

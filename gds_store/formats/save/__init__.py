@@ -14,7 +14,7 @@ from gds_store.errors import InvalidPath, Operation
 from gds_store.formats.headers.safetensors import INDEX_SUFFIX
 from gds_store.formats.save import files
 from gds_store.formats.save.checkpoint import Checkpoint, Shard
-from gds_store.formats.save.parts import Part, size_of, write
+from gds_store.formats.save.parts import SavedPart, size_of, write
 from gds_store.formats.save.snapshot import snapshot
 from gds_store.formats.tables.derived import refuse_bare
 from gds_store.formats.tables.table import Table
@@ -101,7 +101,7 @@ def save(
         if key.endswith(f".safetensors{INDEX_SUFFIX}"):
             raise InvalidPath("it names an index", fix=f'Leave out "{INDEX_SUFFIX}".')
         places = WriteOrder(store.service).places(key, key + INDEX_SUFFIX)
-    keep = list[Part] if wait else snapshot
+    keep = list[SavedPart] if wait else snapshot
 
     work: Callable[[], None]
     if _format_of(key, tensors, format) == "safetensors":
@@ -144,7 +144,7 @@ def _checkpoint(
     arrays: Mapping[str, Array],
     metadata: Mapping[str, str] | None,
     shard_bytes: int | None,
-    keep: Callable[[list[Part]], list[Part]],
+    keep: Callable[[list[SavedPart]], list[SavedPart]],
 ) -> Callable[[], None]:
     """Check everything and lay the files out. What is returned writes them."""
     if shard_bytes is not None:

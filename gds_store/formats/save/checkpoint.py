@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from gds_store.errors import IsADirectory, NotFound, StoreError
 from gds_store.formats.headers import safetensors
-from gds_store.formats.save.parts import Part, part_of, write
+from gds_store.formats.save.parts import SavedPart, part_of, write
 from gds_store.formats.save.permissions import Permissions, strictest
 from gds_store.formats.save.replacement import FileSet, Replacement
 from gds_store.runtime.workers import check_cancelled
@@ -29,7 +29,7 @@ _GLANCE_ENTRIES = 256
 
 class Shard(NamedTuple):
     names: list[str]
-    parts: list[Part]
+    parts: list[SavedPart]
 
 
 class Checkpoint(FileSet):
@@ -51,7 +51,7 @@ class Checkpoint(FileSet):
         theirs = re.compile(re.escape(self._name.removesuffix(".safetensors")) + _NUMBERED)
         return {self.folder + n for n in self._indexed() if self.is_data(n) or theirs.fullmatch(n)}
 
-    def replace_with_file(self, parts: list[Part]) -> None:
+    def replace_with_file(self, parts: list[SavedPart]) -> None:
         if self.stat(self._index) or self._shows_sharded_save():
             replacement = Replacement(self)
             return replacement.run(lambda: self._save_file(replacement, parts))
@@ -76,7 +76,7 @@ class Checkpoint(FileSet):
             )
         return False
 
-    def _save_file(self, replacement: Replacement, parts: list[Part]) -> None:
+    def _save_file(self, replacement: Replacement, parts: list[SavedPart]) -> None:
         def commit(publish_file: Callable[[], None]) -> None:
             def publish() -> None:
                 publish_file()

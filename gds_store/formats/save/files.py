@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gds_store.formats.headers import safetensors
-from gds_store.formats.save.parts import Part, part_of
+from gds_store.formats.save.parts import SavedPart, part_of
 from gds_store.memory.arrays import framework_of
 
 # From this much data on, it begins on a page, as O_DIRECT and cuFile like it to.
@@ -27,7 +27,7 @@ class Tensor(NamedTuple):
     name: str
     code: str
     shape: tuple[int, ...]
-    part: Part
+    part: SavedPart
 
 
 def tensor_of(name: object, array: Any) -> Tensor:
@@ -89,7 +89,7 @@ def split(tensors: Sequence[Tensor], shard_bytes: int) -> list[list[Tensor]]:
     return shards
 
 
-def safetensors_file(tensors: Sequence[Tensor], metadata: dict[str, str]) -> list[Part]:
+def safetensors_file(tensors: Sequence[Tensor], metadata: dict[str, str]) -> list[SavedPart]:
     header: dict[str, object] = {safetensors.METADATA_KEY: metadata} if metadata else {}
     header |= dict.fromkeys(tensor.name for tensor in tensors)
     # The format allows no gaps, so only this order aligns every tensor.
@@ -109,7 +109,7 @@ def safetensors_file(tensors: Sequence[Tensor], metadata: dict[str, str]) -> lis
     return [part_of(length + text), *(tensor.part for tensor in widest_first)]
 
 
-def npy_file(array: Any) -> list[Part]:
+def npy_file(array: Any) -> list[SavedPart]:
     part = part_of(array)
     dtype, shape = part.layout
     if dtype.hasobject:

@@ -18,7 +18,7 @@ from gds_store.store import Store
 SLAB_BYTES = 32 << 20
 
 
-class Part(NamedTuple):
+class SavedPart(NamedTuple):
     """An array, and the layout in which its values are stored, in C order.
 
     Attributes:
@@ -30,11 +30,11 @@ class Part(NamedTuple):
     ready: bool
 
 
-def part_of(array: Any, *, little_endian: bool = False) -> Part:
+def part_of(array: Any, *, little_endian: bool = False) -> SavedPart:
     """Raises `TypeError` or `ValueError` now for what could not be written later."""
     # The usual case at its shortest, for checkpoints of very many tensors.
     if type(array) is np.ndarray and array.dtype.kind in "biufc" and array.dtype.str[0] != ">":
-        return Part(array, Layout(array.dtype, array.shape), array.flags.c_contiguous)
+        return SavedPart(array, Layout(array.dtype, array.shape), array.flags.c_contiguous)
     array = _unwrapped(array)
     dtype, shape = layout_of(array)
     stored = dtype.newbyteorder("<") if little_endian and dtype.str[0] == ">" else dtype
@@ -42,7 +42,7 @@ def part_of(array: Any, *, little_endian: bool = False) -> Part:
         borrow(array, writable=False)
     else:
         device_of(array)
-    return Part(array, Layout(stored, shape), in_order and stored is dtype)
+    return SavedPart(array, Layout(stored, shape), in_order and stored is dtype)
 
 
 def _unwrapped(array: Any) -> Array:
@@ -53,7 +53,7 @@ def _unwrapped(array: Any) -> Array:
     return array.detach() if is_instance(array, "torch", "Tensor") else array
 
 
-def size_of(parts: Sequence[Part]) -> int:
+def size_of(parts: Sequence[SavedPart]) -> int:
     """Their bytes in all."""
     return sum(part.layout.nbytes for part in parts)
 
@@ -61,7 +61,7 @@ def size_of(parts: Sequence[Part]) -> int:
 def write(
     store: Store,
     path: str,
-    parts: Sequence[Part],
+    parts: Sequence[SavedPart],
     permissions: Permissions | None = None,
     commit: Callable[[Callable[[], None]], None] | None = None,
 ) -> None:
@@ -79,7 +79,7 @@ def write(
             commit(file.close)
 
 
-def runs(parts: Sequence[Part]) -> Iterator[list[Array]]:
+def runs(parts: Sequence[SavedPart]) -> Iterator[list[Array]]:
     """The bytes in order, as lists of contiguous arrays. Each list is emptied for the next."""
     run: list[Array] = []
     copied_bytes = 0

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from gds_store.formats.arrays.catalog import Entry
-from gds_store.formats.arrays.destinations import Maker, Place
+from gds_store.formats.arrays.catalog import ArrayEntry
+from gds_store.formats.arrays.destinations import ArrayFactory, Destination
 from gds_store.formats.arrays.index import part_of
 from gds_store.formats.arrays.read import Read, carry_out
 from gds_store.formats.headers import Stored
@@ -34,12 +34,12 @@ _TO_ARROW = "pyarrow.table(table) has it as it is"
 class Builder:
     """Make it on the thread whose streams are meant. Any threads may then `put` at once."""
 
-    def __init__(self, scan: Scan, rows: int, maker: Maker) -> None:
+    def __init__(self, scan: Scan, rows: int, factory: ArrayFactory) -> None:
         self._reads: list[Read] = []
         self._columns: dict[str, _Building] = {}
         for name, form in scan.forms.items():
             null, encoder = scan.nulls.get(name), scan.encoders.get(name)
-            context = _Context(name, maker, null, encoder, self._reads)
+            context = _Context(name, factory, null, encoder, self._reads)
             if form:
                 self._columns[name] = _building(form, rows, context)
             else:
@@ -63,15 +63,15 @@ class _Context(NamedTuple):
     """Of one column. `null` is the user's stand-in, and `reads` are those left to carry out."""
 
     name: str
-    maker: Maker
+    factory: ArrayFactory
     null: Any
     encoder: Encoder | None
     reads: list[Read]
 
     def upload(self, values: np.ndarray[Any, Any]) -> Array:
-        kind = self.maker.kind(Stored(0, values.dtype, ()))
-        (place := self.maker.empty(kind, values.shape)).put(values)
-        return self.maker.finish(place, kind, values.shape)
+        kind = self.factory.kind(Stored(0, values.dtype, ()))
+        (dest := self.factory.empty(kind, values.shape)).put(values)
+        return self.factory.finish(dest, kind, values.shape)
 
 
 class _Building(ABC):
@@ -125,40 +125,40 @@ class _Mask:
 class _Values(_Building):
     def __init__(self, form: Form, rows: int, context: _Context) -> None:
         self._form, self._rows, self._context, self._mask = form, rows, context, _Mask(rows)
-        self._times = form.times if context.maker.is_numpy else None
+        self._times = form.times if context.factory.is_numpy else None
         self._has_raw_nulls = False
         stored = Stored(0, form.dtype if self._times is None else np.dtype(np.int64), (rows,))
         try:
-            self._kind = context.maker.kind(stored)
+            self._kind = context.factory.kind(stored)
         except (TypeError, ValueError) as error:
             raise type(error)(f"column {context.name!r}: {error}") from None
-        self._place = context.maker.empty_for(stored, self._kind)
+        self._place = context.factory.empty_for(stored, self._kind)
         borrow(self._place.flat, writable=True).wait()
 
     def put(self, first: int, rows: Any) -> None:
         nulls, dtype = self._mask.put(first, rows), self._form.dtype
         if not (count := rows.rows if isinstance(rows, InFile) else len(rows)):
             return
-        place = self._place
+        dest = self._place
         if count < self._rows:
-            place = part_of(place, [self._rows], 0, first, count)
+            dest = part_of(dest, [self._rows], 0, first, count)
         if isinstance(rows, InFile):
-            entry = Entry(rows.file, Stored(rows.offset, dtype, (count,)))
-            self._context.reads.append(Read(entry, None, place))
+            entry = ArrayEntry(rows.file, Stored(rows.offset, dtype, (count,)))
+            self._context.reads.append(Read(entry, None, dest))
             if nulls is not None:
                 self._has_raw_nulls = True
             return
         values = values_of(rows, dtype)
         if nulls is not None:
-            values = np.where(nulls, place.dtype.type(self._null() or 0), values)
-        place.put(values)
+            values = np.where(nulls, dest.dtype.type(self._null() or 0), values)
+        dest.put(values)
 
     def finish(self) -> Column:
         valid = self._mask.finish(self._context)
         null = None if valid is None else self._null()
         if self._has_raw_nulls:
             _fill_nulls(self._place, valid, null or 0)
-        values = self._context.maker.finish(self._place, self._kind, (self._rows,))
+        values = self._context.factory.finish(self._place, self._kind, (self._rows,))
         encoder = self._context.encoder
         categories = encoder.categories if encoder else None
         return Column(self._form.kind, values, valid, null, categories, self._times)
@@ -288,15 +288,15 @@ def _as_floats(array: Any) -> Any:
     return None if items is None else lists_of(items, lengths_of(array), nulls_of(array))
 
 
-def _fill_nulls(place: Place, valid: Array, null: Any) -> None:
-    (values,) = borrow(place.flat, writable=True).regions
+def _fill_nulls(dest: Destination, valid: Array, null: Any) -> None:
+    (values,) = borrow(dest.flat, writable=True).regions
     (mask := borrow(valid, writable=False)).wait()
     views: list[Any] = [values.views[0], mask.regions[0].views[0]]
     if not (gpu := values.gpu):
-        np.asarray(views[0]).view(place.dtype)[~np.asarray(views[1]).view(bool)] = null
+        np.asarray(views[0]).view(dest.dtype)[~np.asarray(views[1]).view(bool)] = null
         return
     cupy = gpu.cuda.cupy
     with gpu.current():
-        items, flags = cupy.asarray(views[0]).view(place.dtype), cupy.asarray(views[1]).view(bool)
-        cupy.copyto(items, place.dtype.type(null), where=~flags)
+        items, flags = cupy.asarray(views[0]).view(dest.dtype), cupy.asarray(views[1]).view(bool)
+        cupy.copyto(items, dest.dtype.type(null), where=~flags)
         cupy.cuda.get_current_stream().synchronize()

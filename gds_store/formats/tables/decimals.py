@@ -27,8 +27,8 @@ def to_floats(decimals: Any) -> Any:
     words = np.frombuffer(decimals.buffers()[1], word, len(decimals) * count, start)
     low = words[::count].astype(np.int64)
     is_short = (low > -(10**_SAFE_DIGITS)) & (low < 10**_SAFE_DIGITS)
-    for place in range(1, count):
-        is_short &= words[place::count] == low >> 63
+    for dest in range(1, count):
+        is_short &= words[dest::count] == low >> 63
     if kind.scale in _EXACT_POWERS and (is_short if nulls is None else is_short | nulls).all():
         return pa.array(low / float(10**kind.scale), mask=nulls)
     floats = decimals.cast(pa.string()).cast(pa.float64())

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from gds_store.errors import Operation
-from gds_store.formats.arrays.destinations import Maker
+from gds_store.formats.arrays.destinations import ArrayFactory
 from gds_store.formats.tables.query import Query
 from gds_store.formats.tables.table import Table
 from gds_store.runtime.workers import check_cancelled, for_each, io_depth
@@ -46,16 +46,18 @@ def read_table(
 
     patterns = Patterns.of(url)
     settings = patterns.homes[0].store.settings
-    maker = Maker(settings.device if device is None else device, framework or settings.framework)
+    factory = ArrayFactory(
+        settings.device if device is None else device, framework or settings.framework
+    )
     with Operation("read_table", None):
-        scan = Scan(patterns, query, maker.on_gpu)
+        scan = Scan(patterns, query, factory.on_gpu)
         units, encoders = scan.units, scan.encoders
         most_bytes = max((unit.nbytes for unit in units), default=1) or 1
         fitting = max(settings.tuning.staging_bytes // most_bytes, 2)
         workers = min(len(units), settings.tuning.threads or io_depth(), fitting)
         # What has to wait: for the count of rows that pass, or for the strings before it.
         waiting: list[list[Piece]] = [[] for _ in units]
-        early = Builder(scan, scan.rows, maker) if filter is None else None
+        early = Builder(scan, scan.rows, factory) if filter is None else None
 
         def read(number: int) -> None:
             first, waiting[number] = units[number].first, scan.read(units[number])
@@ -67,7 +69,7 @@ def read_table(
 
         for_each(read, range(len(units)), workers)
         pieces = [piece for some in waiting for piece in some]
-        builder, first = early or Builder(scan, sum(piece.rows for piece in pieces), maker), 0
+        builder, first = early or Builder(scan, sum(piece.rows for piece in pieces), factory), 0
         for rows, found in pieces:
             check_cancelled()
             while found:

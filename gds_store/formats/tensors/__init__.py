@@ -10,14 +10,14 @@ from functools import partial
 from typing import Any, Literal, Self, cast
 
 from gds_store import checks
-from gds_store.formats.arrays.catalog import Catalog, Entry, with_catalog
-from gds_store.formats.arrays.destinations import Maker
+from gds_store.formats.arrays.catalog import ArrayEntry, Catalog, with_catalog
+from gds_store.formats.arrays.destinations import ArrayFactory
 from gds_store.formats.arrays.selection import select as selection_of
 from gds_store.formats.lazy import LazyArray
-from gds_store.formats.tensors.allocate import is_tiny, make
+from gds_store.formats.tensors.allocate import is_tiny, read_tensors
 from gds_store.formats.tensors.load import Select, choice_of, indices_of
 from gds_store.formats.tensors.runs import plain_sizes
-from gds_store.formats.tensors.shared_storage import make_tied
+from gds_store.formats.tensors.shared_storage import read_tied_tensors
 from gds_store.memory import devices, host
 from gds_store.memory.allocators import Array, normalize
 from gds_store.memory.caller import Caller
@@ -70,7 +70,7 @@ class Tensors(Mapping[str, LazyArray]):
             raise TypeError("the file holds one array, which has no name; use open_array")
         self._catalog, self._device, self._framework = catalog, device, framework
         self._entries = dict(zip(catalog.names, catalog.entries(list(catalog.names)), strict=True))
-        self._on_host: Maker | None = None
+        self._on_host: ArrayFactory | None = None
         self._ahead: tuple[OpenVersion | None, ReadAhead] = None, ReadAhead()
         self._is_open = True
 
@@ -117,7 +117,7 @@ class Tensors(Mapping[str, LazyArray]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def entry(self, name: str) -> Entry:
+    def entry(self, name: str) -> ArrayEntry:
         """Internal."""
         return self._entries[name]
 
@@ -145,12 +145,12 @@ class Tensors(Mapping[str, LazyArray]):
     def _ahead_of(
         self, indices: dict[str, Any], ahead_bytes: int
     ) -> Generator[tuple[str, Array], None, None]:
-        batches, maker = deque(self.batches(indices, ahead_bytes // _BATCHES)), self._maker()
-        make_all = make_tied if self._catalog.may_share else make
+        batches, factory = deque(self.batches(indices, ahead_bytes // _BATCHES)), self._factory()
+        read_all = read_tied_tensors if self._catalog.may_share else read_tensors
 
         def read(batch: tuple[list[str], int]) -> dict[str, Array]:
             wanted = {name: indices[name] for name in batch[0]}
-            return make_all(maker, wanted, [self._entries[name] for name in wanted])
+            return read_all(factory, wanted, [self._entries[name] for name in wanted])
 
         ahead = Ahead(read, lambda batch: batch[1], Caller(), threads=io_depth())
 
@@ -170,18 +170,18 @@ class Tensors(Mapping[str, LazyArray]):
                 top_up(ahead_bytes, 1)
                 yield last, arrays.pop(last)
 
-    def _maker(self) -> Maker:
+    def _factory(self) -> ArrayFactory:
         """A GPU's is bound to the current stream, so only the host's can be kept."""
-        if not (maker := self._on_host):
-            maker = Maker(self._device, self._framework)
-            self._on_host = maker if maker.can_copy else None
-        return maker
+        if not (factory := self._on_host):
+            factory = ArrayFactory(self._device, self._framework)
+            self._on_host = factory if factory.can_copy else None
+        return factory
 
-    def _whole(self, entry: Entry) -> Array | None:
+    def _whole(self, entry: ArrayEntry) -> Array | None:
         """A tiny tensor, from a window that grows while they are asked for in the file's order."""
         if not (self._is_open and is_tiny(entry.stored, *plain_sizes([entry]))):
             return None
-        if not (maker := self._maker()).can_copy:
+        if not (factory := self._factory()).can_copy:
             return None
         (file, stored, _), (held, ahead) = entry, self._ahead
         if held is not file:
@@ -192,7 +192,7 @@ class Tensors(Mapping[str, LazyArray]):
             return data
 
         data = ahead.read(stored.offset, stored.nbytes, file.size, fetch)
-        return maker.copied(
+        return factory.copied(
             fetch(stored.offset, stored.nbytes) if data is None else data, 0, stored
         )
 
@@ -200,13 +200,13 @@ class Tensors(Mapping[str, LazyArray]):
 class _Tensor(LazyArray):
     """A lazy array of `Tensors`, which serves a whole tiny tensor from its read-ahead."""
 
-    def __init__(self, tensors: Tensors, entry: Entry) -> None:
+    def __init__(self, tensors: Tensors, entry: ArrayEntry) -> None:
         self._tensors, self._entry = tensors, entry
         self._device, self._framework = tensors._device, tensors._framework
 
     def __getitem__(self, index: Any) -> Array:
         is_whole = index is ... or (type(index) is slice and index == slice(None))
-        array = self._tensors._whole(cast(Entry, self._entry)) if is_whole else None
+        array = self._tensors._whole(cast(ArrayEntry, self._entry)) if is_whole else None
         return super().__getitem__(index) if array is None else array
 
     def __reduce__(self) -> Any:

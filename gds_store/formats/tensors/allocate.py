@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gds_store.formats.arrays.catalog import Entry
-from gds_store.formats.arrays.destinations import Kind, Maker, Place
+from gds_store.formats.arrays.catalog import ArrayEntry
+from gds_store.formats.arrays.destinations import ArrayFactory, Destination, ResultDType
 from gds_store.formats.arrays.read import Read
 from gds_store.formats.arrays.selection import Selection, select
 from gds_store.formats.headers import Stored
@@ -18,23 +18,26 @@ from gds_store.formats.tensors.runs import plain_sizes, runs_of
 from gds_store.memory.allocators import Array
 from gds_store.ranges import Int64s
 
-_Wanted: TypeAlias = tuple[str, Entry, Selection | None, Kind]
+_Wanted: TypeAlias = tuple[str, ArrayEntry, Selection | None, ResultDType]
 
 # Up to here a further copy costs less than the steps that would put a tensor straight into place.
 TINY_BYTES = 32 << 10
 _RUN_BYTES = 1 << 20
 
 
-def make(
-    maker: Maker, indices: Mapping[str, Any], entries: Sequence[Entry], ranks: Ranks = ALONE
+def read_tensors(
+    factory: ArrayFactory,
+    indices: Mapping[str, Any],
+    entries: Sequence[ArrayEntry],
+    ranks: Ranks = ALONE,
 ) -> dict[str, Array]:
     """For each name, that index of its entry. All are checked before any is allocated."""
-    tiny_sizes = plain_sizes(entries) if maker.can_copy else [0] * len(entries)
+    tiny_sizes = plain_sizes(entries) if factory.can_copy else [0] * len(entries)
     others: list[_Wanted] = []
     for number, (name, index) in enumerate(indices.items()):
         stored = entries[number].stored
         try:
-            kind = maker.kind(stored)
+            kind = factory.kind(stored)
             if index is ... and is_tiny(stored, tiny_sizes[number]):
                 continue
             part = None if index is ... and not stored.strides else select(stored, index)
@@ -43,47 +46,52 @@ def make(
         tiny_sizes[number] = 0
         others.append((name, entries[number], part, kind))
 
-    places: dict[str, Place] = {}
+    dests: dict[str, Destination] = {}
 
     def allocated(some: list[_Wanted]) -> list[Read]:
         for name, (_, stored, _), part, kind in some:
-            places[name] = maker.empty(kind, part.shape) if part else maker.empty_for(stored, kind)
-        return [Read(entry, part, places[name]) for name, entry, part, _ in some]
+            dests[name] = (
+                factory.empty(kind, part.shape) if part else factory.empty_for(stored, kind)
+            )
+        return [Read(entry, part, dests[name]) for name, entry, part, _ in some]
 
     by_file = defaultdict(list)
     for wanted in others:
         by_file[wanted[1].file].append(wanted)
     blocks = _blocks(entries, tiny_sizes) if len(others) < len(entries) else []
-    if maker.on_gpu and len(by_file) > 1:  # Each allocation may be a slow call of the driver.
+    if factory.on_gpu and len(by_file) > 1:  # Each allocation may be a slow call of the driver.
         ranks.read_in_turn(map(allocated, by_file.values()))
     else:
         ranks.read([*allocated(others), *(read for read, _ in blocks)])
 
     names, arrays = list(indices), dict.fromkeys(indices)
     for name, (_, stored, _), part, kind in others:
-        place = places.pop(name)
+        dest = dests.pop(name)
         if stored.fortran and not part:
-            arrays[name] = maker.transposed(maker.finish(place, kind, stored.shape[::-1]))
+            arrays[name] = factory.transposed(factory.finish(dest, kind, stored.shape[::-1]))
         else:
-            arrays[name] = maker.finish(place, kind, (part or stored).shape)
+            arrays[name] = factory.finish(dest, kind, (part or stored).shape)
     while blocks:  # Each is freed as its copies are made.
         read, numbers = blocks.pop()
-        block, start = read.place.flat, read.entry.stored.offset
+        block, start = read.dest.flat, read.entry.stored.offset
         for number in numbers.tolist():
             stored = entries[number].stored
-            arrays[names[number]] = maker.copied(block, stored.offset - start, stored)
+            arrays[names[number]] = factory.copied(block, stored.offset - start, stored)
     return arrays
 
 
 def is_tiny(stored: Stored, plain_size: int) -> bool:
-    """Whether `Maker.copied` can make a tensor, given what `plain_sizes` says of it."""
+    """Whether `ArrayFactory.copied` can make a tensor, given what `plain_sizes` says of it."""
     return 0 < plain_size <= TINY_BYTES and stored.dtype.isnative and stored.shape != ()
 
 
-def _blocks(entries: Sequence[Entry], sizes: list[int]) -> list[tuple[Read, Int64s]]:
+def _blocks(entries: Sequence[ArrayEntry], sizes: list[int]) -> list[tuple[Read, Int64s]]:
     """For each run of tiny tensors, its read into a new block, and the numbers of its tensors."""
     keys = [entry.stored.offset // _RUN_BYTES for entry in entries]
     return [
-        (Read(run, None, Place(np.empty(run.stored.shape, np.uint8), run.stored.dtype)), numbers)
+        (
+            Read(run, None, Destination(np.empty(run.stored.shape, np.uint8), run.stored.dtype)),
+            numbers,
+        )
         for run, numbers in runs_of(entries, sizes, keys)
     ]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gds_store.errors import FormatError
-from gds_store.formats.arrays.catalog import Entry
+from gds_store.formats.arrays.catalog import ArrayEntry
 from gds_store.formats.headers import NAMELESS, Stored, pytorch, truncated, zips
 from gds_store.runtime.workers import for_each, io_depth
 from gds_store.store.handle import Handle
@@ -21,7 +21,9 @@ class SavedTensors:
         self._known: dict[tuple[int, bytes], Stored] = {}
         self._head_sizes: set[int] = set()
 
-    def find(self, file: Handle, spans: Sequence[tuple[int, int, bool]]) -> list[Entry | bytes]:
+    def find(
+        self, file: Handle, spans: Sequence[tuple[int, int, bool]]
+    ) -> list[ArrayEntry | bytes]:
         """For each offset and size, the entry of its tensor if the flag is set, else its bytes."""
         if (end := max(offset + size for offset, size, _ in spans)) > file.size:
             raise truncated("its data", end, file.size)
@@ -36,10 +38,10 @@ class SavedTensors:
         for_each(parse, range(len(spans)), io_depth() if file.store.remote else 1)
         return found
 
-    def _entry(self, file: Handle, offset: int, size: int, head: bytes) -> Entry:
+    def _entry(self, file: Handle, offset: int, size: int, head: bytes) -> ArrayEntry:
         for skip in tuple(self._head_sizes):
             if stored := self._known.get((size, head[:skip])):
-                return Entry(file, stored._replace(offset=offset + skip))
+                return ArrayEntry(file, stored._replace(offset=offset + skip))
         if not head.startswith(b"PK"):
             raise FormatError(
                 f"what lies at offset {offset} was not written by torch.save",
@@ -49,7 +51,7 @@ class SavedTensors:
         header = pytorch.read_header(archive) if pytorch.holds_pickle(archive) else None
         if not header or NAMELESS not in header.tensors:
             raise FormatError(f"there is no tensor at offset {offset}")
-        entry = Entry(file, header.tensors[NAMELESS], header.compressed.get(NAMELESS))
+        entry = ArrayEntry(file, header.tensors[NAMELESS], header.compressed.get(NAMELESS))
         skip = entry.stored.offset - offset
         if not entry.compressed and skip <= len(head) and b"/data.pkl" in head[:skip]:
             self._known[size, head[:skip]] = entry.stored

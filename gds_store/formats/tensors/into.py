@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from gds_store.formats.arrays.catalog import Catalog, Entry
-from gds_store.formats.arrays.destinations import Place, place_of
+from gds_store.formats.arrays.catalog import ArrayEntry, Catalog
+from gds_store.formats.arrays.destinations import Destination, destination_of
 from gds_store.formats.arrays.into import mark_changed, read_into, stored_layout
 from gds_store.formats.arrays.read import BLOCK_BYTES, Read, carry_out
 from gds_store.formats.headers import listed
@@ -27,7 +27,7 @@ from gds_store.memory.cuda import Fence
 from gds_store.ranges import Int64s
 
 
-def fill_named(
+def fill_tensors(
     catalog: Catalog,
     indices: Mapping[str, Any],
     given: Mapping[str, Array],
@@ -69,7 +69,7 @@ def fill_named(
 
     distinct = {tied_weights.identity(into[name]): read for name, read in reads.items()}
     runs = _run_reads(entries, arrays, starts, np.where(is_plain, sizes, 0))
-    mark_changed([*compress(arrays, is_plain.tolist()), *(r.place.flat for r in reads.values())])
+    mark_changed([*compress(arrays, is_plain.tolist()), *(r.dest.flat for r in reads.values())])
     ranks.read([*distinct.values(), *runs])
     _check_shared(reads, wanted, into)
 
@@ -100,7 +100,7 @@ def _sources(
 
 
 def _run_reads(
-    entries: Sequence[Entry], arrays: list[Array], starts: Int64s, sizes: Int64s
+    entries: Sequence[ArrayEntry], arrays: list[Array], starts: Int64s, sizes: Int64s
 ) -> list[Read]:
     """A read for each run of tensors, straight into their arrays. Those of size 0 are left out."""
     if not sizes.any():
@@ -111,7 +111,7 @@ def _run_reads(
     for run, numbers in runs_of(entries, sizes, keys):
         some = [arrays[number] for number in numbers.tolist()]
         memory = addresses.memory_at(some, starts[numbers].tolist(), sizes[numbers].tolist())
-        reads.append(Read(run, None, Place(memory, run.stored.dtype)))
+        reads.append(Read(run, None, Destination(memory, run.stored.dtype)))
     return reads
 
 
@@ -130,7 +130,7 @@ def _check_shared(
             )
 
 
-def _local_index(entry: Entry, index: Any, tensor: Any) -> Any:
+def _local_index(entry: ArrayEntry, index: Any, tensor: Any) -> Any:
     if index is not ...:
         raise ValueError("a DTensor takes its own part, so select can give it no index")
     if (shape := tuple(tensor.shape)) != entry.stored.shape:
@@ -138,7 +138,7 @@ def _local_index(entry: Entry, index: Any, tensor: Any) -> Any:
     return dtensors.local_index(tensor)
 
 
-def _holds(array: Array, entry: Entry, index: Any) -> bool:
+def _holds(array: Array, entry: ArrayEntry, index: Any) -> bool:
     """Whether it has the file's bytes. A whole tensor is compared a block of rows at a time."""
     dtype, shape = stored_layout(array)
     blocks: list[tuple[Any, Any]] = [(..., index)]
@@ -151,7 +151,7 @@ def _holds(array: Array, entry: Entry, index: Any) -> bool:
         read = read_into(entry, there, expected, cast=True)
         if is_instance(array, "torch", "Tensor") and expected.size:  # for the same rounding
             flat = sys.modules["torch"].from_numpy(expected.reshape(-1).view(np.uint8))
-            read = read._replace(place=Place(flat, dtype))
+            read = read._replace(dest=Destination(flat, dtype))
         carry_out([read])
         copy(borrow(part, writable=False), borrow(found, writable=True))
         if expected.tobytes() != found.tobytes():
@@ -169,7 +169,9 @@ def fences_of(arrays: Iterable[Array]) -> list[Fence]:
         key = (type(array), str(getattr(array, "device", ""))) if is_known else id(array)
         if key not in seen:
             with suppress(AttributeError, TypeError, ValueError):
-                memory = borrow(place_of(array, stored_layout(array).dtype).flat, writable=True)
+                memory = borrow(
+                    destination_of(array, stored_layout(array).dtype).flat, writable=True
+                )
                 fences |= {fence[:2]: fence for fence in memory.fences}
                 seen.add(key)
     return list(fences.values())

@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any, Literal, TypeAlias
 
 from gds_store.formats.arrays.catalog import Catalog, Rename, with_catalog
-from gds_store.formats.arrays.destinations import Maker
+from gds_store.formats.arrays.destinations import ArrayFactory
 from gds_store.formats.headers import NAMELESS, listed
 from gds_store.formats.headers.nested import EXTRA_STATE
-from gds_store.formats.tensors.allocate import make
-from gds_store.formats.tensors.into import fences_of, fill_named
+from gds_store.formats.tensors.allocate import read_tensors
+from gds_store.formats.tensors.into import fences_of, fill_tensors
 from gds_store.formats.tensors.ranks import Ranks
-from gds_store.formats.tensors.shared_storage import make_tied
+from gds_store.formats.tensors.shared_storage import read_tied_tensors
 from gds_store.memory.allocators import Array
 from gds_store.memory.borrow import settled
 from gds_store.memory.caller import Caller
@@ -75,10 +75,10 @@ def load(
             if cast:
                 raise ValueError("cast converts to the dtypes of into, which is not given")
             settings = store.settings
-            maker = Maker(
+            factory = ArrayFactory(
                 settings.device if device is None else device, framework or settings.framework
             )
-            work, fences = partial(_load, choice, maker, ranks), maker.fences
+            work, fences = partial(_load, choice, factory, ranks), factory.fences
         elif device is not None or framework is not None:
             raise ValueError("into has a device and a framework of its own; give neither with it")
         else:
@@ -133,11 +133,15 @@ def indices_of(catalog: Catalog, choice: _Choice, names: Iterable[str]) -> dict[
     return dict.fromkeys(filter(choice, names) if choice else names, ...)
 
 
-def _load(choice: _Choice, maker: Maker, ranks: Ranks, catalog: Catalog) -> tuple[Any, list[str]]:
+def _load(
+    choice: _Choice, factory: ArrayFactory, ranks: Ranks, catalog: Catalog
+) -> tuple[Any, list[str]]:
     indices = indices_of(catalog, choice, catalog.names)
     catalog.require(indices)
     entries = catalog.entries(list(indices))
-    arrays = (make_tied if catalog.may_share else make)(maker, indices, entries, ranks)
+    arrays = (read_tied_tensors if catalog.may_share else read_tensors)(
+        factory, indices, entries, ranks
+    )
     messages = []
     if catalog.is_pickle and catalog.metadata and choice is None:
         others = listed(list(catalog.metadata))
@@ -154,7 +158,7 @@ def _fill(
         raise TypeError(f"for this file into must be {needed}, not {type(into).__name__}")
     wanted = indices_of(catalog, choice, catalog.names)
     if catalog.is_array:
-        fill_named(catalog, {NAMELESS: ...}, {NAMELESS: into}, cast, ranks)
+        fill_tensors(catalog, {NAMELESS: ...}, {NAMELESS: into}, cast, ranks)
         return into, []
     indices = indices_of(catalog, choice, into)
     if choice is None and (extra := [name for name in indices if name.endswith(EXTRA_STATE)]):
@@ -163,7 +167,7 @@ def _fill(
             "unchanged; use gds_store.adapters.torch.load_model, or else pass select=list(into) "
             "and give the result to load_state_dict"
         )
-    fill_named(catalog, indices, into, cast, ranks)
+    fill_tensors(catalog, indices, into, cast, ranks)
     messages = []
     if unused := [name for name in wanted if name not in into]:
         messages.append(

@@ -24,14 +24,14 @@ from typing import Any, NamedTuple, Self, cast
 import numpy as np
 
 from gds_store.errors import Changed, DeviceError
-from gds_store.formats.arrays.destinations import Place
+from gds_store.formats.arrays.destinations import Destination
 from gds_store.formats.arrays.read import (
     Read,
     carry_out,
     carry_out_in_turn,
     halves,
     must_go_direct,
-    selection_and_place,
+    selection_and_dest,
 )
 from gds_store.formats.arrays.selection import Selection, strides_of
 from gds_store.memory import cuda
@@ -48,7 +48,7 @@ WINDOW_BYTES = 4 << 20
 # Where, as shares of its size, and how much of a local file the ranks compare.
 _SAMPLES, _SAMPLE_BYTES = (0.19, 0.43, 0.71, 0.97), 1024
 
-_Want = tuple[str, Selection, Place]  # The path. Only a rank's own places have memory.
+_Want = tuple[str, Selection, Destination]  # The path. Only a rank's own places have memory.
 
 
 class _Window(NamedTuple):
@@ -60,7 +60,7 @@ class _Window(NamedTuple):
     wants: list[list[int]]
 
 
-_Piece = tuple[int, Selection, Place]  # It begins so far into the block of its reader.
+_Piece = tuple[int, Selection, Destination]  # It begins so far into the block of its reader.
 _Buffer = tuple[Array, Memory]  # a tensor of bytes
 
 
@@ -144,8 +144,8 @@ class Ranks:
         is_able = self._device == "cpu" or not isinstance(cuda.probe(), DeviceError)
         offered = [read for read in reads if is_able and _can_share(read)]
         files = {read.entry.file.path: read.entry.file for read in offered}
-        mine: list[_Want] = [(read.entry.file.path, *selection_and_place(read)) for read in offered]
-        told = [(path, part, place._replace(flat=None)) for path, part, place in mine]
+        mine: list[_Want] = [(read.entry.file.path, *selection_and_dest(read)) for read in offered]
+        told = [(path, part, dest._replace(flat=None)) for path, part, dest in mine]
         # Copies on two machines may differ where nobody has looked, so each serves its own ranks.
         keys = [
             (file.path, repr(file.version), stored.offset) for (file, stored, _), _, _ in offered
@@ -256,10 +256,10 @@ def _fingerprints(file: Handle) -> Iterator[tuple[tuple[str, str | None], object
 
 
 def _can_share(read: Read) -> bool:
-    (file, stored, compressed), selection, place = read
+    (file, stored, compressed), selection, dest = read
     if compressed or stored.checksum or not (selection or stored).nbytes:
         return False
-    if must_go_direct(file, place):
+    if must_go_direct(file, dest):
         return False
     return not selection or all(axis.table is None for axis in selection.axes)
 
@@ -350,7 +350,7 @@ def _pack(block: Memory, pieces: list[_Piece], outbox: Memory) -> None:
 
 def _unpack(box: Memory, pieces: list[_Piece]) -> None:
     position = 0
-    for _, piece, place in pieces:
+    for _, piece, dest in pieces:
         lengths = tuple(axis.length for axis in piece.axes)
-        place.put_packed(box.stretches([position], piece.nbytes), piece.dtype, lengths)
+        dest.put_packed(box.stretches([position], piece.nbytes), piece.dtype, lengths)
         position += piece.nbytes

@@ -13,12 +13,12 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gds_store.formats.arrays.catalog import Entry
+from gds_store.formats.arrays.catalog import ArrayEntry
 from gds_store.formats.headers import Stored
 from gds_store.ranges import Int64s, run_starts
 
 
-def plain_sizes(entries: Sequence[Entry]) -> list[int]:
+def plain_sizes(entries: Sequence[ArrayEntry]) -> list[int]:
     """The size of each tensor whose items lie in the file as they do in memory, and else 0."""
     return [
         0 if compressed or fortran or checksum or strides else math.prod(shape) * dtype.itemsize
@@ -27,8 +27,8 @@ def plain_sizes(entries: Sequence[Entry]) -> list[int]:
 
 
 def runs_of(
-    entries: Sequence[Entry], sizes: ArrayLike, keys: ArrayLike
-) -> Iterator[tuple[Entry, Int64s]]:
+    entries: Sequence[ArrayEntry], sizes: ArrayLike, keys: ArrayLike
+) -> Iterator[tuple[ArrayEntry, Int64s]]:
     """Each run's bytes, and the numbers of its tensors in the file's order.
 
     A tensor whose size is given as 0 is in no run, and the tensors of a run have one key.
@@ -46,4 +46,7 @@ def runs_of(
     for first, end in pairwise([*np.flatnonzero(starts).tolist(), len(numbers)]):
         file, stored, _ = entries[numbers[first]]
         nbytes = int(table[3, first:end].sum())
-        yield Entry(file, Stored(stored.offset, np.dtype(np.uint8), (nbytes,))), numbers[first:end]
+        yield (
+            ArrayEntry(file, Stored(stored.offset, np.dtype(np.uint8), (nbytes,))),
+            numbers[first:end],
+        )

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from gds_store.errors import FormatError
-from gds_store.formats.arrays.catalog import Entry
-from gds_store.formats.arrays.destinations import Maker
+from gds_store.formats.arrays.catalog import ArrayEntry
+from gds_store.formats.arrays.destinations import ArrayFactory
 from gds_store.formats.arrays.selection import strides_of
 from gds_store.formats.headers import Stored, listed
 from gds_store.formats.headers.torch_load import Special
 from gds_store.formats.headers.zips import MAX_EXPANSION
-from gds_store.formats.tensors.allocate import make
+from gds_store.formats.tensors.allocate import read_tensors
 from gds_store.formats.tensors.ranks import ALONE, Ranks
 from gds_store.memory.allocators import Array
 from gds_store.memory.borrow import is_instance
@@ -23,16 +23,19 @@ from gds_store.memory.borrow import is_instance
 _FREE_COPY_BYTES = 64 << 20
 
 
-def make_tied(
-    maker: Maker, indices: Mapping[str, Any], entries: Sequence[Entry], ranks: Ranks = ALONE
+def read_tied_tensors(
+    factory: ArrayFactory,
+    indices: Mapping[str, Any],
+    entries: Sequence[ArrayEntry],
+    ranks: Ranks = ALONE,
 ) -> dict[str, Array]:
-    """As `make`, for a file of PyTorch's. Only whole tensors share; a part is a copy."""
+    """As `read_tensors`, for a file of PyTorch's. Only whole tensors share; a part is a copy."""
     reads = dict(zip(indices, entries, strict=True))
     whole = {name: entry for name, entry in reads.items() if indices[name] is ...}
     special = {}
     for name, (_, _, source) in reads.items():
         if isinstance(source, Special):
-            if not (name in whole and _is_torch(sample := _sample(maker))):
+            if not (name in whole and _is_torch(sample := _sample(factory))):
                 source.opened()
             special[name] = source.tensor.to("meta" if source.tensor.is_meta else sample.device)
     groups = list(_groups({n: e for n, e in whole.items() if n not in special}))
@@ -43,20 +46,20 @@ def make_tied(
         reads[first] = entry._replace(stored=entry.stored._replace(shape=(count,), strides=None))
     left_out = {*special, *(name for group in groups for name in list(group)[1:])}
     some = {name: index for name, index in indices.items() if name not in left_out}
-    arrays = make(maker, some, [reads[name] for name in some], ranks) | special
+    arrays = read_tensors(factory, some, [reads[name] for name in some], ranks) | special
     for group in groups:
         arrays |= _views(arrays[next(iter(group))], {n: e.stored for n, e in group.items()})
     return {name: arrays[name] for name in indices}
 
 
-def _groups(entries: dict[str, Entry]) -> Iterator[dict[str, Entry]]:
+def _groups(entries: dict[str, ArrayEntry]) -> Iterator[dict[str, ArrayEntry]]:
     """Tensors whose stretches overlap, and those that repeat their items; each group by offset."""
     alike = defaultdict(list)
     for name, (file, stored, source) in entries.items():
         if stored.nbytes:
             alike[file, source, stored.dtype, stored.packed].append(name)
     for (_, source, *_), names in alike.items():
-        groups: list[dict[str, Entry]] = []
+        groups: list[dict[str, ArrayEntry]] = []
         reach = 0
         for name in sorted(names, key=lambda name: entries[name].stored.offset):
             # A compressed storage would be expanded anew for each group.
@@ -105,9 +108,9 @@ def _views(flat: Any, tensors: dict[str, Stored]) -> dict[str, Array]:
     return {name: forms[stored] for name, stored in tensors.items()}
 
 
-def _sample(maker: Maker) -> Array:
-    kind = maker.kind(Stored(0, np.dtype(np.uint8), (0,)))
-    return maker.finish(maker.empty(kind, (0,)), kind, (0,))
+def _sample(factory: ArrayFactory) -> Array:
+    kind = factory.kind(Stored(0, np.dtype(np.uint8), (0,)))
+    return factory.finish(factory.empty(kind, (0,)), kind, (0,))
 
 
 def _is_torch(array: Array) -> bool:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gds_store.formats.arrays.catalog import Catalog, Rename, with_catalog
-from gds_store.formats.arrays.destinations import Maker
+from gds_store.formats.arrays.destinations import ArrayFactory
 from gds_store.formats.headers import listed, nested
 from gds_store.formats.tensors import tied_weights
 from gds_store.formats.tensors.dtensors import local_part
-from gds_store.formats.tensors.into import fill_named
+from gds_store.formats.tensors.into import fill_tensors
 from gds_store.formats.tensors.ranks import Ranks
-from gds_store.formats.tensors.shared_storage import make_tied
+from gds_store.formats.tensors.shared_storage import read_tied_tensors
 from gds_store.store import Store
 
 
@@ -56,10 +56,12 @@ def fill_state_dict(
                 "on a real device, or for a model of transformers use "
                 "adapters.transformers.from_pretrained"
             )
-        fill_named(catalog, indices, into, True, ranks)
+        fill_tensors(catalog, indices, into, True, ranks)
 
         names = [n for n in catalog.names if n not in into and (n in state or n.startswith(inside))]
-        read = make_tied(Maker("cpu", "torch"), dict.fromkeys(names, ...), catalog.entries(names))
+        read = read_tied_tensors(
+            ArrayFactory("cpu", "torch"), dict.fromkeys(names, ...), catalog.entries(names)
+        )
         rest = {name: nested.rebuilt(value, name, read.pop) for name, value in objects.items()}
         return missing, unexpected, {name: into[name] for name in indices} | rest | read
 

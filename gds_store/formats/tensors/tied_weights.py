@@ -27,7 +27,7 @@ class _Stretch(NamedTuple):
 
 def identity(array: Array) -> Hashable:
     """A key that is the same for arrays that are views of the same items."""
-    address, strides = _place(array)
+    address, strides = _address_and_strides(array)
     return (address, strides, array.shape, array.dtype) if address else id(array)
 
 
@@ -77,7 +77,7 @@ def _stretches(arrays: Mapping[str, Array]) -> list[_Stretch]:
     """By address. The host and all GPUs share one space of them."""
     found = []
     for name, array in arrays.items():
-        address, strides = _place(array)
+        address, strides = _address_and_strides(array)
         if address and (count := math.prod(array.shape)):
             steps = [(n - 1) * step for n, step in zip(array.shape, strides, strict=True)]
             start = address + sum(step for step in steps if step < 0)
@@ -86,7 +86,7 @@ def _stretches(arrays: Mapping[str, Array]) -> list[_Stretch]:
     return sorted(found)
 
 
-def _place(array: Any) -> tuple[int, tuple[int, ...]]:
+def _address_and_strides(array: Any) -> tuple[int, tuple[int, ...]]:
     """The address of its first item, or 0 if that is not known; and its strides in bytes."""
     if isinstance(array, np.ndarray):
         return array.ctypes.data, array.strides

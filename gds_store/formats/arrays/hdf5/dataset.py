@@ -18,7 +18,7 @@ import numpy as np
 
 from gds_store.errors import FormatError, Operation, StoreError, Unsupported
 from gds_store.formats.arrays import cf
-from gds_store.formats.arrays.catalog import Entry
+from gds_store.formats.arrays.catalog import ArrayEntry
 from gds_store.formats.arrays.chunked import Chunked, Codec, Grid
 from gds_store.formats.arrays.hdf5 import links, netcdf
 from gds_store.formats.arrays.hdf5.external import ByName
@@ -51,7 +51,7 @@ def start_of(file: Handle) -> int | None:
 
 def open_dataset(
     file: Handle, start: int, name: str | None, mask_and_scale: bool, depth: int = 0
-) -> Entry | Pieces:
+) -> ArrayEntry | Pieces:
     """`depth` counts the external links that have led to this file."""
     with root_of(Source(file, start), "the HDF5 file is truncated or damaged") as root:
         names = links.names(root) if name is None else [name]
@@ -72,7 +72,7 @@ def open_dataset(
 
 def _follow(
     file: Handle, link: links.Elsewhere, mask_and_scale: bool, depth: int
-) -> Entry | Pieces:
+) -> ArrayEntry | Pieces:
     """A file's contents never lead out of its store."""
     path = posixpath.normpath(posixpath.join(posixpath.dirname(file.path), link.file))
     if path.split("/")[0] in ("", ".."):
@@ -103,7 +103,7 @@ def _attributes(dataset: Any) -> dict[str, Any]:
     return found
 
 
-def _source(file: Handle, start: int, root: Any, found: links.Found) -> Entry | Pieces:
+def _source(file: Handle, start: int, root: Any, found: links.Found) -> ArrayEntry | Pieces:
     h5py, dataset = import_h5py(), found.dataset
     if not links.stays_inside(root, dataset):
         return _outside(file, found.path)
@@ -119,11 +119,11 @@ def _source(file: Handle, start: int, root: Any, found: links.Found) -> Entry | 
     elif items.hasobject or items.shape or not _is_unconverted(dataset):
         why = "HDF5 converts its items"
     elif not stored.nbytes:
-        return Entry(file, stored)
+        return ArrayEntry(file, stored)
     elif dataset.chunks is None:
         offset = dataset.id.get_offset() if plist.get_layout() == h5py.h5d.CONTIGUOUS else None
         if offset is not None and start + offset + stored.nbytes <= file.size:
-            return Entry(file, stored._replace(offset=start + offset))
+            return ArrayEntry(file, stored._replace(offset=start + offset))
         why = "the dataset is compact, virtual or unwritten"
 
     chunk = dataset.chunks + items.shape if dataset.chunks else _box(stored)
