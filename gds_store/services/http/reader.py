@@ -107,7 +107,7 @@ class HttpReader(UrlReader):
     def locate(self, request: Request) -> Plans:
         tuning, ranges = request.tuning, request.ranges
         place = Batch(partial(self._move, tuning))
-        # The workers are for a cache that asks for the ranges one by one.
+        # The workers tell a cache that it may run several such plans side by side.
         workers = by_requests(Remote(self.read), request, "").workers
         piece_bytes = tuning.request_bytes or request_bytes(ranges.nbytes)
         yield Plan([Extent(place, ranges, "ranged requests")], workers, piece_bytes)
