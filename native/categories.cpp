@@ -14,7 +14,7 @@ namespace {
 
 template <class Item> std::span<Item> typed_span(nb::handle buffer) {
   std::span<std::byte> bytes = bytes_of(buffer, !std::is_const_v<Item>);
-  return {static_cast<Item *>(static_cast<void *>(bytes.data())), bytes.size() / sizeof(Item)};
+  return {reinterpret_cast<Item *>(bytes.data()), bytes.size() / sizeof(Item)};
 }
 
 // A place in a hash table with linear probing, whose size is a power of two.

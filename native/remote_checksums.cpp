@@ -1,6 +1,7 @@
 #include "remote_checksums.h"
 
 #include <cstring>
+#include <optional>
 
 #ifdef __x86_64__
 #include <nmmintrin.h>

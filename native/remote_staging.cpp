@@ -24,8 +24,9 @@ void Staging::write(const Memory &memory, std::uint64_t position, std::span<cons
     failures_.push_back(&failure);
   try {
     if (!lanes_)
-      lanes_.emplace(caller_, *(ring_ = memory.ring),
-                     Lanes::Use{Direction::read, kLaneBytes, kSlotBytes, memory.staging_bytes});
+      lanes_ = std::make_unique<Lanes>(
+          caller_, *(ring_ = memory.ring),
+          Lanes::Use{Direction::read, kLaneBytes, kSlotBytes, memory.staging_bytes});
     while (!bytes.empty()) {
       std::size_t share = std::min(bytes.size(), kLaneBytes - filled_);
       std::memcpy(lanes_->wait(turn_) + filled_, bytes.data(), share);

@@ -4,7 +4,7 @@
 #include "ring.h"
 
 #include <exception>
-#include <optional>
+#include <memory>
 
 namespace gds::remote {
 
@@ -25,7 +25,7 @@ public:
   void read(const Memory &memory, std::uint64_t position, std::span<std::byte> out);
   void drain() noexcept;
 
-  bool holds_lanes() const { return lanes_.has_value(); }
+  bool holds_lanes() const { return bool(lanes_); }
   bool is_in_demand() const { return lanes_ && lanes_->in_demand(); }
 
 private:
@@ -45,7 +45,7 @@ private:
 
   Unchecked caller_;
   Ring *ring_ = nullptr;
-  std::optional<Lanes> lanes_;
+  std::unique_ptr<Lanes> lanes_;
   std::size_t turn_ = 0, filled_ = 0;
   std::vector<Run> runs_;                      // of the lane that is being filled
   std::vector<std::exception_ptr *> failures_; // of those who wrote since the last drain
