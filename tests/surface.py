@@ -38,7 +38,10 @@ RESULTS = {
 # Users' classes inherit from these modules what only code built on `gds_store.raw` calls.
 FOR_IMPLEMENTERS = {"gds_store.services.hooks", "gds_store.store.base"}
 # The reference leaves these to the page on `gds_store.raw`.
-RAW_MEMBERS = {"WriteFile": {"abandon", "close_during", "descriptor", "drop", "drop_at_exit"}}
+RAW_MEMBERS = {
+    "Flow": {"operators", "source"},
+    "WriteFile": {"abandon", "close_during", "descriptor", "drop", "drop_at_exit"},
+}
 SPECIAL = {"__call__", "__enter__", "__aenter__", "__getitem__", "__iter__", "__len__"}
 
 

@@ -70,6 +70,17 @@ def test_adapters_leave_cuda_and_the_command_line_alone(path):
         assert names[:2] != ["gds_store", "cli"]
 
 
+def test_adapters_stand_on_the_users_api_and_on_raw():
+    ours = {name_of(path) for path in PACKAGE.rglob("*.py")}
+    imported = {
+        ".".join(names if ".".join(names) in ours else names[:-1])
+        for path in ADAPTERS
+        for names in imports(path)
+    } & ours
+    assert {name for name in imported if not name.startswith("gds_store.raw")} == {"gds_store"}
+    assert len(imported) <= 8
+
+
 def test_no_modules_import_each_other():
     paths = {name_of(path): path for path in [*PACKAGE.rglob("*.py"), *ADAPTERS]}
 

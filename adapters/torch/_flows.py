@@ -13,15 +13,11 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
-from gds_store.checks import natural, positive
-from gds_store.flow.epoch import Consumer, EpochPlan, Even, Position
-from gds_store.flow.flow import Flow, parts_of
-from gds_store.formats.tables.table import Table
-from gds_store.formats.tables.tags import untagged
-from gds_store.memory.allocators import allocator, brought
-from gds_store.memory.arrays import plain
-from gds_store.memory.borrow import is_instance
-from gds_store.runtime.process import Process
+from gds_store import Flow
+from gds_store.raw import checks
+from gds_store.raw.flow import Consumer, EpochPlan, Even, Position, Table, untagged
+from gds_store.raw.memory import allocator, brought, is_instance, plain
+from gds_store.raw.runtime import Process
 
 from . import _callers, _drift
 from ._epochs import Epochs
@@ -77,7 +73,7 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
         if even not in ("repeat", "drop", None):
             raise ValueError(f'even must be "repeat", "drop" or None, not {even!r}')
         self._flow, self._even = flow, even
-        self._steps = None if steps is None else positive("steps", steps)
+        self._steps = None if steps is None else checks.positive("steps", steps)
         self._is_auto = isinstance(ranks, str) and ranks == "auto"
         self._rank = (0, 1) if self._is_auto or ranks is None else _rank_in(ranks)
         self._is_accelerated = False
@@ -125,7 +121,7 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
 
     def set_epoch(self, epoch: int) -> None:
         """The next loop is this epoch, and those after it count on."""
-        epoch = natural("epoch", epoch)
+        epoch = checks.natural("epoch", epoch)
         is_behind = self._steps is None and (_callers.epoch_of_trainer(self) or 0) > epoch
         if is_behind and not self._division(epoch, self._consumer()).is_counted:
             raise ValueError(_NO_EPOCH)
@@ -209,10 +205,11 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
         flow = self._flow(epoch) if callable(self._flow) else self._flow
         if not isinstance(flow, Flow):
             raise TypeError(f"the function must return a gds_store.Flow, not {type(flow).__name__}")
-        source, operators = parts_of(flow)
-        source = source if callable(self._flow) else source.in_epoch(epoch)
+        source = flow.source if callable(self._flow) else flow.source.in_epoch(epoch)
         source = source.on_host() if get_worker_info() else source
-        (division := EpochPlan(source, operators, self._even, self._steps)).check(consumer.ranks)
+        (division := EpochPlan(source, flow.operators, self._even, self._steps)).check(
+            consumer.ranks
+        )
         return division
 
     def _consumer(self) -> Consumer:
@@ -229,7 +226,7 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
 
     def _watch(self, group: Any) -> None:
         """Ranks with unequal counts begin their epochs at different steps, and are let be."""
-        has_epochs = callable(self._flow) or parts_of(self._flow)[0].seed is not None
+        has_epochs = callable(self._flow) or self._flow.source.seed is not None
         if has_epochs and (self._even or self._steps):
             _drift.watch(self._epochs, group)
 

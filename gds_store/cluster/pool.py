@@ -143,7 +143,8 @@ class AcceleratorPool:
             return
         atexit.unregister(self.close)
         with self._started:
-            self._membership.close([call for cache in self._caches for call in cache._leave()])
+            leaving = [call for cache in self._caches for call in cache.placement.leave()]
+            self._membership.close(leaving)
             self._requests.threads.close(0)
 
     def __enter__(self) -> Self:

@@ -35,16 +35,16 @@ class Flow:
     However a run ends, it leaves no thread or buffer, and no item is overwritten afterwards.
     """
 
-    __slots__ = ("_operators", "_source")
+    __slots__ = ("operators", "source")
 
     def __init__(self, source: Source, steps: tuple[Operator, ...] = (), /) -> None:
         if not isinstance(source, Source):
             raise TypeError("make a flow with from_files, from_iter or another from_ method")
-        self._source = source
-        self._operators = steps
+        self.source = source
+        self.operators = steps
 
     def __repr__(self) -> str:
-        return f"<Flow {' | '.join([self._source.name, *(step.name for step in self._operators)])}>"
+        return f"<Flow {' | '.join([self.source.name, *(step.name for step in self.operators)])}>"
 
     @staticmethod
     def from_files(
@@ -168,7 +168,7 @@ class Flow:
 
         Those are not read, nor given to a `map`, unless a `filter` or `flat_map` must count them.
         """
-        return Flow(self._source, operators.skipping(self._operators, natural("items", items)))
+        return Flow(self.source, operators.skipping(self.operators, natural("items", items)))
 
     def map(self, f: Callable[[Any], object], *, workers: int = 1) -> Flow:
         """`f(item)` for each item. Several `workers` are threads, which work a few items ahead."""
@@ -259,22 +259,17 @@ class Flow:
         from gds_store.flow.dask_bag import as_bag
 
         count = None if partitions is None else positive("partitions", partitions)
-        return as_bag(self._source, self._operators, count)
+        return as_bag(self.source, self.operators, count)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """A run as an Arrow stream, for DuckDB, Polars and pyarrow. Items are tables or dicts."""
         need("pyarrow", "an Arrow stream", "arrow")
         from gds_store.flow.arrow import reader_of
 
-        return reader_of(self._source, self._operators).__arrow_c_stream__(requested_schema)
+        return reader_of(self.source, self.operators).__arrow_c_stream__(requested_schema)
 
     def _then(self, step: Operator) -> Flow:
-        return Flow(self._source, (*self._operators, step))
+        return Flow(self.source, (*self.operators, step))
 
     def _run(self, consumer: str, progress: bool, on_report: OnReport | None) -> Executor:
-        return Executor(self._source, self._operators, consumer, progress, on_report)
-
-
-def parts_of(flow: Flow) -> tuple[Source, tuple[Operator, ...]]:
-    """A flow's source and operators, for an adapter that runs them in its own way."""
-    return flow._source, flow._operators  # noqa: SLF001
+        return Executor(self.source, self.operators, consumer, progress, on_report)

@@ -55,7 +55,7 @@ def write(store: Store, path: str, items: Iterator[Item], source_of: Labels) -> 
 
 def _first_bytes(memory: Memory, most_bytes: int) -> bytearray:
     if found := bytearray(min(memory.nbytes, most_bytes)):
-        copy(memory.prefix(len(found)), host_memory(memoryview(found)))
+        copy(memory.window(0, len(found)), host_memory(memoryview(found)))
     return found
 
 

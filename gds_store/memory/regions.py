@@ -97,10 +97,6 @@ class Memory:
         """Where it begins."""
         return self.regions[0].gpu
 
-    def prefix(self, nbytes: int) -> Memory:
-        """The first `nbytes` of it."""
-        return self.window(0, nbytes)
-
     def window(self, position: int, nbytes: int) -> Memory:
         """So many bytes from a position on."""
         regions: list[Region] = []

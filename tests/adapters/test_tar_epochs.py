@@ -8,8 +8,8 @@ import pytest
 
 import gds_store as gs
 from gds_store.flow.epoch import Consumer, EpochPlan, Position
-from gds_store.flow.flow import parts_of
 from gds_store.flow.sources import tars
+from tests.flow.parts import parts_of
 from tests.support import optional
 
 torch = optional("torch")

@@ -24,3 +24,7 @@ def filled(part):
 
 def through_parts(flow, use=filled):
     return flow._then(TakesParts(use)).collect()
+
+
+def parts_of(flow):
+    return flow.source, flow.operators

@@ -7,8 +7,8 @@ import pytest
 
 import gds_store as gs
 from gds_store.flow.epoch import Consumer, EpochPlan, Position
-from gds_store.flow.flow import parts_of
 from gds_store.flow.sources import tars
+from tests.flow.parts import parts_of
 from tests.formats.samples import to_numpy
 from tests.support import MIB, Watched, noise, optional
 

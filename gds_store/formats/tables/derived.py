@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gds_store.formats.tables.column import Column
-from gds_store.formats.tables.table import AnyMapping, Table, columns_in
+from gds_store.formats.tables.table import AnyMapping, Table
 from gds_store.formats.tables.tags import Tag, is_integer, tag_of, tagged, untagged
 from gds_store.memory.allocators import Array
 
@@ -47,7 +47,7 @@ class Argument(Table):
 
     def take(self, rows: Any) -> Table:
         self._require_single("take")
-        return Argument(columns_in(super().take(rows)), origin=self.origin)
+        return Argument(super().take(rows).typed_columns, origin=self.origin)
 
     def _shown(self, name: str, column: Column) -> Array:
         array, leaf = column.array(name), column.leaf
@@ -81,7 +81,7 @@ def as_dict(columns: dict[str, Column]) -> Derived:
 
 def argument(item: Any) -> Any:
     """An item as a flow's function is to get it."""
-    return Argument(columns_in(item)) if type(item) is Table else item
+    return Argument(item.typed_columns) if type(item) is Table else item
 
 
 def derived(given: Any, result: Any) -> Any:
@@ -89,7 +89,7 @@ def derived(given: Any, result: Any) -> Any:
     if type(given) not in (Argument, Derived):
         return result
     if type(result) is Argument:
-        return Table(columns_in(result))
+        return Table(result.typed_columns)
     return Derived(result, given.origin) if type(result) is dict else result
 
 
@@ -102,7 +102,7 @@ def apply(function: Callable[[Any], Any], item: Any) -> Any:
 
 def columns_of(item: AnyMapping) -> dict[str, Column]:
     if isinstance(item, Table):
-        return columns_in(item)
+        return item.typed_columns
     origin = item.origin if isinstance(item, Derived) else None
     return {name: _column(name, value, origin) for name, value in item.items()}
 

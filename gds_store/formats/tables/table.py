@@ -26,7 +26,7 @@ class Table:
     """
 
     def __init__(self, columns: dict[str, Column]) -> None:
-        self._columns = columns
+        self.typed_columns = columns
         # A column is the same object each time, by which it is known when a function returns it.
         self._arrays: dict[str, Array] = {}
         self.valid = {name: c.valid for name, c in columns.items() if c.valid is not None}
@@ -36,24 +36,24 @@ class Table:
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Table, (self._columns,)
+        return Table, (self.typed_columns,)
 
     def __getitem__(self, name: str) -> Array:
         if name not in self._arrays:
-            self._arrays.setdefault(name, self._shown(name, self._columns[name]))
+            self._arrays.setdefault(name, self._shown(name, self.typed_columns[name]))
         return self._arrays[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._columns
+        return name in self.typed_columns
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._columns)
+        return iter(self.typed_columns)
 
     def __len__(self) -> int:
-        return len(self._columns)
+        return len(self.typed_columns)
 
     def __repr__(self) -> str:
-        has_rows = any(column.kind is not None for column in self._columns.values())
+        has_rows = any(column.kind is not None for column in self.typed_columns.values())
         rows = f" of {self._length():,} rows" if has_rows else ""
         return f"<Table{rows}: {', '.join(map(str, self))}>"
 
@@ -61,17 +61,19 @@ class Table:
         """The table with its types and nulls, for DuckDB, Polars and pyarrow."""
         from gds_store.formats.tables.export import to_arrow
 
-        return to_arrow(self._columns).__arrow_c_stream__(requested_schema)
+        return to_arrow(self.typed_columns).__arrow_c_stream__(requested_schema)
 
     @property
     def nbytes(self) -> int:
         """Of the columns, with their masks and offsets."""
-        held = (a for column in self._columns.values() for a in (*column.arrays(), column.arrow))
+        held = (
+            a for column in self.typed_columns.values() for a in (*column.arrays(), column.arrow)
+        )
         return sum(getattr(array, "nbytes", 0) for array in held)
 
     def keys(self) -> KeysView[str]:
         """The columns' names."""
-        return self._columns.keys()
+        return self.typed_columns.keys()
 
     def values(self) -> list[Array]:
         """The columns."""
@@ -83,7 +85,7 @@ class Table:
 
     def get(self, name: str, default: Any = None) -> Array:
         """The column, if there is one of that name."""
-        return self[name] if name in self._columns else default
+        return self[name] if name in self.typed_columns else default
 
     def take(self, rows: Any) -> Table:
         """A table of some rows. Types, masks and categories go along.
@@ -100,14 +102,14 @@ class Table:
         if not index.size and index.dtype != bool:
             index = index.astype(np.int64)
         chosen = Rows(np.arange(self._length())[index])
-        return Table({name: column.take(chosen) for name, column in self._columns.items()})
+        return Table({name: column.take(chosen) for name, column in self.typed_columns.items()})
 
     def ragged(self, name: str) -> tuple[Array, Array]:
         """A list column as `(values, offsets)`: row `i` is `values[offsets[i]:offsets[i + 1]]`.
 
         A null row is empty, and false in `valid[name]`.
         """
-        column = self._columns[name]
+        column = self.typed_columns[name]
         if column.refusal:
             raise TypeError(f"column {name!r} {column.refusal}")
         if not column.items:
@@ -116,14 +118,10 @@ class Table:
         return self._shown(name, items), offsets
 
     def _length(self) -> int:
-        return max((column.length for column in self._columns.values()), default=0)
+        return max((column.length for column in self.typed_columns.values()), default=0)
 
     def _shown(self, name: str, column: Column) -> Array:
         return column.array(name)
 
 
 AnyMapping: TypeAlias = Mapping[Any, Any] | Table
-
-
-def columns_in(table: Table) -> dict[str, Column]:
-    return table._columns  # noqa: SLF001
