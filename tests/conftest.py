@@ -1,5 +1,6 @@
 """Fixtures for all tests. The same ones run on a real GPU, on the simulated one, or skip."""
 
+import gc
 import os
 import signal
 from types import SimpleNamespace
@@ -32,6 +33,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("suite")
+
+
+def pytest_collection_finish():
+    """Else each `gc.collect()` of a test would go through all of PyTorch and transformers."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
