@@ -10,6 +10,8 @@ _SHORTEST_SECONDS = 1e-9
 
 
 class Histogram:
+    """Counts of latencies in buckets, from which quantiles are estimated."""
+
     def __init__(self) -> None:
         self._bins: Counter[int] = Counter()
 

@@ -1,4 +1,4 @@
-"""What the operating system grants this process, and the calls that `os` does not wrap."""
+"""The resources that the system grants this process, and the calls that `os` does not wrap."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ _AFTER_JUMP_BYTES = 4 << 20
 
 
 class ReadingFile(ReadFile):
-    """A pickled copy opens the path anew, at the same position, if it is still this version."""
+    """A file to read. A pickled copy opens it anew at the same position, if it is unchanged."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class ReadingFile(ReadFile):
 
 
 class WritingFile(WriteFile):
-    """Without `autocommit`, `close` completes it and `commit` publishes it."""
+    """A file to write. Without `autocommit`, `close` completes it and `commit` publishes it."""
 
     _held: tuple[NewVersion, BaseException | None] | None = None
 

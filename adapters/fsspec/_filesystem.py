@@ -37,7 +37,7 @@ _FILE_HINTS = {"batch_size", "block_size", "cache_options", "cache_type", "fill_
 
 
 class _Checked(type(Tree)):  # type: ignore[misc]
-    """Sees each call of the class, where `__init__` sees none that fsspec has an instance for."""
+    """A metaclass that sees each call of the class, also those that fsspec's cache answers."""
 
     def __call__(cls, *arguments: Any, _relative_url: bool = False, **options: Any) -> Any:
         filesystem = super().__call__(*arguments, **options)

@@ -1,4 +1,4 @@
-"""What lies behind the filesystem: another one for its names, and stores for its bytes."""
+"""The targets behind the filesystem: another filesystem for names, and stores for bytes."""
 
 from __future__ import annotations
 
@@ -51,6 +51,8 @@ class Target:
 
 
 class Wrapped(Target):
+    """Another fsspec filesystem as the target."""
+
     def __init__(self, filesystem: Any, settings: dict[str, Any]) -> None:
         self.filesystem = filesystem
         self._settings = settings
@@ -66,6 +68,8 @@ class Wrapped(Target):
 
 
 class Local(Target):
+    """The local file system as the target."""
+
     is_local = True
 
     def __init__(self, settings: dict[str, Any]) -> None:

@@ -44,6 +44,8 @@ def _forwarded(name: str) -> Callable[..., Any]:
 
 
 class Tree(ChainedFileSystem):  # type: ignore[misc]
+    """The base of the filesystem, with the calls that it passes on to its target."""
+
     protocol = "gds"
     root_marker = "/"
 

@@ -1,4 +1,4 @@
-"""Stands in for `import opendal`, and adds arrays and GPU memory.
+"""A stand-in for `import opendal`, which adds arrays and GPU memory.
 
 The schemes "gds" and "fs" run on the store's own engine, and all others on the real package.
 """

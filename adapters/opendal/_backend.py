@@ -1,4 +1,4 @@
-"""What an operator stands on. The operators only bind streams and devices, and pass calls here."""
+"""The backend of an operator. The operators only bind streams and devices, and call it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .capability import Capability
 
 
 class Backend(ABC):
-    """It is immutable and picklable. Verbs go by OpenDAL's names, with OpenDAL's arguments."""
+    """OpenDAL's verbs for one scheme, with OpenDAL's arguments. It is immutable and picklable."""
 
     store: Store
     remote = True

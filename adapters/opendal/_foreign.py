@@ -37,6 +37,8 @@ Recipe = tuple[str | None, Any, Mapping[str, str]]
 
 
 class Foreign(Backend):
+    """The backend of the schemes that the real package serves."""
+
     def __init__(self, real: opendal.Operator, recipe: Recipe, layers: tuple[Layer, ...]) -> None:
         self._real, self._recipe, self._layers = real, recipe, layers
         self._async = real.to_async_operator()

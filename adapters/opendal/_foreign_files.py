@@ -14,6 +14,8 @@ from .file import AsyncFile
 
 
 class AsyncForeignFile(AsyncFile):
+    """The real package's asynchronous reader, as our `AsyncFile`."""
+
     _ONCE_CLOSED: ClassVar[dict[str, bool]] = {
         **dict.fromkeys(("readable", "seekable", "writable"), False),
         "closed": True,
@@ -44,7 +46,7 @@ class AsyncForeignFile(AsyncFile):
 
 
 class ForeignWriter(Writer):
-    """A real writer has no abort: to discard it is to drop it unclosed."""
+    """The real package's writer. It has no abort: to discard it is to drop it unclosed."""
 
     def __init__(self, real: opendal.file.File, guard: Guard, takes_parts: bool) -> None:
         self._real: Any = real

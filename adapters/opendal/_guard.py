@@ -1,4 +1,4 @@
-"""What goes around every call to the real package."""
+"""The guard around every call to the real package."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Guard:
-    """Refuses a forked child, in which the call would hang, and takes secrets out of errors."""
+    """A context that refuses a forked child, which would hang, and takes secrets out of errors."""
 
     def __init__(self, settings: Mapping[str, str]) -> None:
         self.settings = settings

@@ -46,7 +46,7 @@ def threaded(listing: Iterator[Entry]) -> AsyncLister:
 
 
 class AsyncLister(AsyncIterator[Entry]):
-    """As OpenDAL's: `anext` gives a future, and cancelling that loses no entry.
+    """A listing for asyncio. `anext` gives a future, and cancelling that loses no entry.
 
     `more` gives the next entries, and none at the end.
     """

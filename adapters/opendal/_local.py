@@ -37,7 +37,10 @@ _CONDITIONS = ("version", "if_match", "if_none_match", "if_modified_since", "if_
 
 
 class Local(Backend):
-    """Of the options that its verbs ignore, some tune requests and some set HTTP headers."""
+    """The backend of "gds" and "fs".
+
+    Of the options that its verbs ignore, some tune requests and some set HTTP headers.
+    """
 
     remote = False
 

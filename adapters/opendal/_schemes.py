@@ -1,4 +1,4 @@
-"""Finds the backend that a scheme, a URI or a config names."""
+"""The look-up of the backend that a scheme, a URI or a config names."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Moves any memory to and from `bytes`, which are all that the real package takes soundly."""
+"""Copies of any memory to and from `bytes`, which are all that the real package takes soundly."""
 
 from __future__ import annotations
 

@@ -78,6 +78,8 @@ def count(size: int | None) -> int | None:
 
 
 class Writing(File):
+    """A writing file of the store's, as OpenDAL's `File`."""
+
     def __init__(self, file: WriteFile) -> None:
         self._file = file
 
@@ -120,6 +122,8 @@ class Writing(File):
 
 
 class Threaded(AsyncFile):
+    """A `File` for asyncio, whose calls run on threads."""
+
     def __init__(self, file: File, remote: bool) -> None:
         super().__init__()
         self._file, self._remote = file, remote

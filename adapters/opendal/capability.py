@@ -1,4 +1,4 @@
-"""What an operator can do."""
+"""The capability flags of an operator."""
 
 from __future__ import annotations
 

@@ -37,7 +37,7 @@ class Layer:
 
 
 class RetryLayer(Layer):
-    """Repeats what fails for a transient reason, up to `max_times` times."""
+    """A layer that repeats what fails for a transient reason, up to `max_times` times."""
 
     def __init__(
         self,
@@ -52,14 +52,14 @@ class RetryLayer(Layer):
 
 
 class TimeoutLayer(Layer):
-    """Limits the seconds that a request may take."""
+    """A layer that limits the seconds that a request may take."""
 
     def __init__(self, timeout: float | None = None, io_timeout: float | None = None) -> None:
         super().__init__(_real.TimeoutLayer, timeout, io_timeout)
 
 
 class ConcurrentLimitLayer(Layer):
-    """Limits the requests under way at once, across the operators that share it."""
+    """A layer that limits the requests under way at once, across the operators that share it."""
 
     def __init__(self, limit: int) -> None:
         super().__init__(_real.ConcurrentLimitLayer, limit)
@@ -67,14 +67,14 @@ class ConcurrentLimitLayer(Layer):
 
 
 class MimeGuessLayer(Layer):
-    """Fills in a missing content type from the path's extension."""
+    """A layer that fills in a missing content type from the path's extension."""
 
     def __init__(self) -> None:
         super().__init__(_real.MimeGuessLayer)
 
 
 class CapabilityOverrideLayer(Layer):
-    """Changes what `capability()` reports, by entries such as "copy=false,presign=true"."""
+    """A layer that changes what `capability()` reports, as in "copy=false,presign=true"."""
 
     def __init__(self, overrides: str) -> None:
         super().__init__(_real.CapabilityOverrideLayer, overrides)

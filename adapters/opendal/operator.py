@@ -29,6 +29,8 @@ __all__ = ["AsyncOperator", "Operator"]
 
 
 class BaseOperator:
+    """The members that both kinds of operator share."""
+
     def __init__(self, scheme: str | Scheme | Backend, **kwargs: str) -> None:
         if not isinstance(scheme, Backend):
             scheme = _schemes.from_scheme(scheme, kwargs)

@@ -1,4 +1,4 @@
-"""What operators return.
+"""The types that operators return.
 
 Python cannot construct the real `Metadata` and `Entry`, so local files have these. The real ones
 count as instances, so that `isinstance` holds on every scheme.
@@ -18,7 +18,7 @@ __all__ = ["Entry", "EntryMode", "Metadata", "PresignedRequest"]
 
 @dataclass(frozen=True, eq=False)
 class Metadata(ABC):
-    """What is known of a file or a directory."""
+    """The metadata of a file or a directory."""
 
     mode: EntryMode
     content_length: int = 0

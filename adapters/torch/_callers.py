@@ -1,4 +1,4 @@
-"""What a dataset must know of the loaders and trainers above it, and they do not tell it.
+"""The loaders and trainers above a dataset, which it finds on the call stack.
 
 It is read from the call stack, which a forked worker inherits. tests/campaign/test_training.py
 holds each of these to the real library.
@@ -17,7 +17,7 @@ _FIT_LOOPS = "lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_lo
 
 
 class Batching(NamedTuple):
-    """How a DataLoader makes batches. Each worker ends with a short batch of its own."""
+    """A DataLoader's batch settings. Each worker ends with a short batch of its own."""
 
     workers: int = 1
     size: int = 1

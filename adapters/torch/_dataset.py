@@ -11,7 +11,7 @@ from gds_store.raw.formats import LazyArray
 
 
 class ArrayDataset(Dataset):  # type: ignore[misc]
-    """Sample `i` is row `i` of one array from `open_array`, or a tuple of the rows of several.
+    """A dataset whose sample `i` is row `i` of a lazy array, or a tuple of the rows of several.
 
     Tensors are on their array's device. In a worker process, whose results are sent through
     shared memory, they are on the host.

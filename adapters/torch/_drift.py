@@ -29,7 +29,7 @@ class _Watched:
 
 
 class _Watcher:
-    """Posts the counts that have moved, and at the next step reads those of the next rank."""
+    """A hook that posts the counts that have moved, and a step later reads the next rank's."""
 
     def __init__(self) -> None:
         self.watched: WeakKeyDictionary[Epochs, _Watched] = WeakKeyDictionary()

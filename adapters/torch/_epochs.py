@@ -44,7 +44,7 @@ class _Count:
 
 
 class Epochs:
-    """Gives each loop over a dataset the next epoch, and all workers of one loop the same.
+    """A counter that gives each loop the next epoch, and all workers of one loop the same.
 
     A worker has a copy of the dataset, which is dropped after one loop or never brought up to date.
     So the count lies in a nameless file, which they inherit. Ranks may inherit it too, and each

@@ -37,7 +37,7 @@ _NO_EPOCH = (
 
 
 class FlowDataset(IterableDataset):  # type: ignore[misc]
-    """Each item of a flow goes to one worker of one rank, with its arrays as tensors.
+    """A flow as a dataset. Each item goes to one worker of one rank, with tensors for arrays.
 
     The flow is divided at its source, so each runs the operators on its own share. In a worker the
     source gives host memory. Each loop over the dataset is an epoch, in which a source with a

@@ -1,4 +1,4 @@
-"""Fills a module from a checkpoint, and gives memory to its meta tensors."""
+"""`load_model`, which fills a module from a checkpoint and gives memory to its meta tensors."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reads a distributed checkpoint by byte range."""
+"""The reader of distributed checkpoints, which reads by byte range."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _ATTEMPTS = 8
 
 
 class CheckpointReader(StorageReader):  # type: ignore[misc]
-    """For `torch.distributed.checkpoint.load`. A rank reads just its ranges, into its tensors.
+    """A reader for `torch.distributed.checkpoint.load`. A rank reads just its own ranges.
 
     It takes what PyTorch's own writer or `CheckpointWriter` saved, on any number of ranks. From
     `.metadata` it unpickles the checkpoint's own classes alone, and values that are no tensors pass

@@ -1,4 +1,4 @@
-"""Writes a distributed checkpoint, straight from its tensors."""
+"""The writer of distributed checkpoints, which writes straight from the tensors."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class _Staged(NamedTuple):
 
 
 class CheckpointWriter(StorageWriter, BlockingAsyncStager):  # type: ignore[misc]
-    """For `torch.distributed.checkpoint.save` and `async_save`, in PyTorch's own format.
+    """A writer for `torch.distributed.checkpoint.save` and `async_save`, in PyTorch's format.
 
     Each save has new files, and takes effect when its `.metadata` replaces the old one, durably.
     Only then are the old files deleted. So whichever rank is killed, one whole save is left.

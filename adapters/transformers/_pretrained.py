@@ -1,4 +1,4 @@
-"""Gives transformers a model's settings, and weights that are read when it asks for them."""
+"""`from_pretrained`, which gives transformers a model's settings, and weights read on demand."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ NO_SUCH_KEY = (NotFound, IsADirectory, NotADirectory)
 
 
 class Dispatcher:
-    """Reads on threads. Small local files that are asked for together share one call."""
+    """A queue of reads for threads. Small local files asked for together share one call."""
 
     def __init__(self) -> None:
         self._batches: dict[tuple[asyncio.AbstractEventLoop, Allocator], _Batch] = {}

@@ -47,7 +47,9 @@ def reader_of(source: Source, steps: tuple[Operator, ...]) -> Any:
 
 
 class _Drawn(Iterator[Any]):
-    """An engine's threads go on drawing after its query has ended.
+    """A flow's items, as a query engine's threads draw them.
+
+    An engine's threads go on drawing after its query has ended.
 
     One that is in Python when the interpreter ends aborts the process or hangs it. So at exit the
     streams fail, which stops those threads, and the exit waits until they have been quiet.

@@ -11,7 +11,7 @@ __all__ = ["Adaptive", "Fixed", "Single", "Timed"]
 
 @_dataclasses.dataclass(frozen=True)
 class Single:
-    """Each item is a batch."""
+    """The policy that makes each item a batch."""
 
 
 @_dataclasses.dataclass(frozen=True)

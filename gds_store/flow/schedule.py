@@ -34,7 +34,7 @@ class Static:
 
 @_dataclasses.dataclass(frozen=True)
 class WorkStealing:
-    """Batches queue at the quickest processor, and one with room steals from a queue's far end.
+    """A schedule in which batches queue at the quickest processor, and others steal from it.
 
     It leaves a batch alone that, at its recent pace, it would finish later than the victim.
     """
@@ -42,7 +42,7 @@ class WorkStealing:
 
 @_dataclasses.dataclass(frozen=True)
 class Predictive:
-    """Each batch goes where it would finish first, by measured costs of launch, copy and compute.
+    """A schedule by earliest finish, from measured costs of launch, copy and compute.
 
     Bytes that are in a processor's memory already, and results that stay there, cost no copy.
     """
@@ -50,4 +50,4 @@ class Predictive:
 
 @_dataclasses.dataclass(frozen=True)
 class Feedback:
-    """Each batch goes where it would finish first, by a moving average of each processor's rate."""
+    """A schedule by earliest finish, from a moving average of each processor's rate."""

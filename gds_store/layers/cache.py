@@ -15,7 +15,7 @@ from gds_store.services.contract import Service
 
 
 class Cache:
-    """Keeps the blocks that reads fetch, within a budget of bytes for each tier.
+    """A layer that keeps the blocks that reads fetch, within a budget of bytes for each tier.
 
     One cache may serve several stores. A pickled copy shares the disk, but not the memory.
 

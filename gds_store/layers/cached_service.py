@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 
 class CachedService(Layered):
+    """A service behind a `Cache`."""
+
     # The origin's short reads would go past the cache.
     open_or_read = Service.open_or_read
     read_short = Service.read_short

@@ -1,4 +1,4 @@
-"""Counts the calls to a service, with their bytes and their latency."""
+"""The layer that counts the calls to a service, with their bytes and their latency."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Repeats the calls that failed for a reason that may pass."""
+"""The layer that repeats the calls that failed for a reason that may pass."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _UNREPEATABLE = ("write", "commit", "rename")
 
 
 class Retry(Layer):
-    """Retries broken connections, timeouts and a server's 5xx and 429, with backoff and jitter.
+    """A layer that retries broken connections, timeouts, 5xx and 429, with backoff and jitter.
 
     A read goes on at the range that failed, and an upload at the part. Remote stores have one of
     these unless they are given another.

@@ -1,4 +1,4 @@
-"""Makes the arrays that reads return, on a device and in a framework."""
+"""The allocators of the arrays that reads return, for each device and framework."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ reclaimers: list[Callable[[Gpu, int], bool]] = []
 
 
 class Allocator:
-    """NumPy arrays, and the base of the others. It may be used from any thread."""
+    """The allocator of NumPy arrays, and the base of the others. Any thread may use it."""
 
     gpu: Gpu | None = None
     fences: Sequence[Fence] = ()  # what a new array waits for
@@ -195,7 +195,7 @@ class _Torch(Allocator):
 
 
 class _Jax(Allocator):
-    """JAX arrays are immutable, so another library's array is filled and then handed over."""
+    """The allocator of JAX's arrays. They are immutable, so another library's is filled first."""
 
     def __init__(self, gpu: Gpu | None) -> None:
         self.gpu = gpu

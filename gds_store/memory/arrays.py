@@ -1,4 +1,4 @@
-"""What an array of any library is: its layout, its device and its framework."""
+"""The layout, device and framework of an array of any library."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from gds_store.memory.regions import DeviceRegion
 
 
 class Layout(NamedTuple):
+    """An array's dtype and shape."""
+
     dtype: DType
     shape: tuple[int, ...]
 

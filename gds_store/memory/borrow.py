@@ -1,4 +1,4 @@
-"""Turns the caller's arrays, of any library, into `Memory`."""
+"""`borrow`, which describes the caller's arrays, of any library, as `Memory`."""
 
 from __future__ import annotations
 

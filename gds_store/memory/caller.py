@@ -1,4 +1,4 @@
-"""Carries the current GPU and stream of a thread over to the threads that work for it."""
+"""The caller's current GPU and streams, carried over to the threads that work for it."""
 
 from __future__ import annotations
 

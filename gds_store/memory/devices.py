@@ -1,4 +1,4 @@
-"""What the `device` option means."""
+"""The names of devices, and the GPU that each means."""
 
 from __future__ import annotations
 

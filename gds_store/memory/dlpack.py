@@ -1,4 +1,4 @@
-"""Reads where an array lies from its DLPack capsule, whatever its dtype."""
+"""DLPack capsules, read for where an array lies, whatever its dtype."""
 
 from __future__ import annotations
 
@@ -45,6 +45,8 @@ _pointer = _capsule_function("PyCapsule_GetPointer", ctypes.c_void_p)
 
 
 class Export(NamedTuple):
+    """An array as its DLPack capsule describes it."""
+
     address: int
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None  # in bytes

@@ -16,7 +16,7 @@ _NO_DEVICE = 100
 
 
 class NoGpu(DeviceError):
-    """The machine has no GPU for this process, as opposed to one that does not work."""
+    """The error for a machine with no GPU for this process, as opposed to a broken one."""
 
 
 def after_fork() -> DeviceError:

@@ -57,7 +57,7 @@ def huge_pages(nbytes: int) -> Bytes:
 
 
 class Arena:
-    """Cuts blocks from slabs of huge pages. A slab is freed with the last of its blocks."""
+    """An allocator of blocks from slabs of huge pages. A slab is freed with its last block."""
 
     def __init__(self, slab_bytes: int) -> None:
         self._slab_bytes = slab_bytes

@@ -12,7 +12,7 @@ from gds_store.memory.cuda import Cuda, Gpu
 
 
 class _Lease:
-    """It lives as long as a buffer is in use."""
+    """A token that lives as long as a buffer is in use."""
 
 
 # Held from here, a pool outlives its pointers even when its owner and theirs are in one cycle.
@@ -42,7 +42,7 @@ class DevicePool:
 
 
 class _Blocks:
-    """What a pool has taken from the driver."""
+    """The blocks that a pool has taken from the driver."""
 
     def __init__(self, cuda: Cuda, limit_bytes: int | None) -> None:
         self._cuda, self._limit_bytes = cuda, limit_bytes

@@ -63,11 +63,15 @@ class _Views(Generic[View]):
 
 
 class HostRegion(_Views[memoryview]):
+    """Views of host memory."""
+
     __slots__ = ()
     gpu = None
 
 
 class DeviceRegion(_Views[DeviceView]):
+    """Views of one GPU's memory."""
+
     __slots__ = ("gpu",)
 
     def __init__(self, views: list[DeviceView], gpu: Gpu) -> None:

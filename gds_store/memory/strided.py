@@ -43,7 +43,7 @@ def bounding_buffer(array: Any, item_bytes: int) -> tuple[Any, tuple[int, ...], 
 
 
 class Items(NamedTuple):
-    """Where the items of an array lie in memory that is one view. Both numbers count bytes."""
+    """An array's items in memory that is one view. The start and the strides count bytes."""
 
     memory: Memory
     start: int

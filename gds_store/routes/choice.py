@@ -1,4 +1,4 @@
-"""Which route some bytes take, as a pure function of plain facts, and how that is told."""
+"""The choice of a route for some bytes, as a pure function of plain facts, and its report."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Choice(NamedTuple):
 
 
 class Facts(NamedTuple):
-    """What decides the route of an extent that goes to or from a GPU."""
+    """The facts that decide the route of an extent that goes to or from a GPU."""
 
     transfer_bytes: int
     uncached: bool

@@ -1,4 +1,4 @@
-"""Loads cuFile, and says whether it would move a GPU's bytes by DMA.
+"""cuFile: its loading, and the check that it would move a GPU's bytes by DMA.
 
 KvikIO finds the library, and its compatibility mode switches the route off. The core makes the
 calls: KvikIO's own do without cuFile unannounced, lose the errno, and each need the GIL.

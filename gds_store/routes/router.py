@@ -38,7 +38,7 @@ _Routed = list[tuple[Choice, Extent]]
 
 
 class Router:
-    """Runs the plans of one store, by its options.
+    """The router of one store, which runs plans by that store's options.
 
     Attributes:
         piece_bytes: If it is set, every transfer is cut into pieces of this size and no read is a

@@ -30,7 +30,7 @@ class Caller(Protocol):
 
 
 class Ahead(Generic[T, R]):
-    """Calls `work` on threads of its own, so that an idle consumer keeps none from other work.
+    """A queue of calls of `work`, on its own threads, so an idle consumer holds up no others.
 
     Iterate over `results` once; or else `put` and `take` by hand, and then `close` it.
 

@@ -59,7 +59,7 @@ def submit(
 
 
 class _Condition(threading.Condition):
-    """Its `with` runs no Python code, so Ctrl-C cannot leave it locked."""
+    """A condition whose `with` runs no Python code, so Ctrl-C cannot leave it locked."""
 
     __enter__ = property(attrgetter("_lock.__enter__"))
     __exit__ = property(attrgetter("_lock.__exit__"))
@@ -93,7 +93,7 @@ class Future(concurrent.futures.Future[T]):
 
 
 class _Call(Generic[T]):
-    """A cancelled call lets go of its work at once, but still passes through its turn."""
+    """A queued call. If cancelled it drops its work at once, but still passes through its turn."""
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class per_process(Generic[T]):
-    """Calling it gives this process's value, which `make` makes at the first call.
+    """A value for each process. Calling it gives this one's, which `make` makes at first.
 
     A forked child makes its own, and so does a pickled copy. The child never uses or drops its
     parent's value. Threads that race may each call `make`, but all get the same value.

@@ -22,7 +22,7 @@ _pool = per_process(lambda: ThreadPool("gds-store", max(MAX_THREADS, system.core
 
 
 class Cancelled(BaseException):
-    """Ends work whose scope was cancelled. Whoever cancelled it discards this."""
+    """The exception that ends work whose scope was cancelled. Whoever did that discards it."""
 
 
 class Scope:

@@ -1,4 +1,4 @@
-"""What a service implements. Paths are keys as `paths.to_key` spells them; memory is the host's.
+"""The interface of a service. Paths are keys as `paths.to_key` gives; memory is the host's.
 
 A service raises the library's errors or plain `OSError`s, which the store translates. A
 `ConnectionError` or a `TimeoutError` is a fault that may pass.

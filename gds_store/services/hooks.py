@@ -32,7 +32,7 @@ _LONG_IN_FLIGHT, _SHORT_IN_FLIGHT = 16, 64
 
 
 class Outdated(Changed):
-    """The version was gone before the reader was opened, so a new reader will do."""
+    """The error for a version that was gone before it was opened. A new reader will do."""
 
 
 class ReaderHooks:

@@ -1,4 +1,4 @@
-"""Tells remote services apart, by the settings that say where they are and never by a secret."""
+"""The identities of remote services, from the settings that locate them and never a secret."""
 
 from __future__ import annotations
 

@@ -38,7 +38,7 @@ _DIRECTORY = Metadata(0, True, None, None)
 
 
 class MemoryService(Service):
-    """Each instance is a tree of its own, and pickling one copies it."""
+    """Objects in this process. Each instance is a tree of its own, and pickling copies it."""
 
     def __init__(self) -> None:
         self._root: _Directory = {}

@@ -1,4 +1,4 @@
-"""What a service says of an object: its metadata, and which version of it this is."""
+"""An object's metadata, and its version."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Metadata(NamedTuple):
-    """What is known of a file or a directory.
+    """The metadata of a file or a directory.
 
     Attributes:
         size: In bytes; 0 for a directory.
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
 
 
 class Version(NamedTuple):
-    """Which content of an object is meant. Two are the same version if they are equal.
+    """The identity of an object's content. Two are the same version if they are equal.
 
     Attributes:
         size: In bytes.

@@ -1,4 +1,4 @@
-"""Keeps passwords, keys and signatures out of messages."""
+"""The redaction of passwords, keys and signatures from messages."""
 
 from __future__ import annotations
 

@@ -189,6 +189,8 @@ class AsyncStore:
 
 
 class Listing:
+    """A listing to await as a list, or to iterate with `async for`."""
+
     def __init__(self, start: Callable[[], Iterator[Entry]], remote: bool) -> None:
         self._start, self._remote = start, remote
 
@@ -246,6 +248,8 @@ class _AsyncFile(Generic[FileT]):
 
 
 class AsyncReadFile(_AsyncFile[ReadFile]):
+    """A `ReadFile` for asyncio."""
+
     async def close(self) -> None:
         await self._run(self._file.close)
 
@@ -275,6 +279,8 @@ class AsyncReadFile(_AsyncFile[ReadFile]):
 
 
 class AsyncWriteFile(_AsyncFile[WriteFile]):
+    """A `WriteFile` for asyncio."""
+
     def write(self, data: object, /, *, stream: object = None) -> Later[int]:
         return self._run(self._file.write, borrow(data, writable=False, stream=stream).marked())
 

@@ -1,4 +1,4 @@
-"""How a writing file comes to its end: during which exception, and after which of its wrappers."""
+"""The end of a writing file: during which exception it came, and after which wrappers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the verbs do, once the calling thread has described its memory.
+"""The engine, which carries out the verbs once the calling thread has described its memory.
 
 `Store`, its `aio` and its files are the public entry points. Streams and the current GPU belong to
 a thread, so those turn arrays into `Memory` and devices into allocators, and from there on the work
@@ -73,6 +73,8 @@ class Transfer(NamedTuple):
 
 
 class Settings(NamedTuple):
+    """A store's options, once they are checked."""
+
     device: str
     framework: str | None
     gds: str
@@ -81,6 +83,8 @@ class Settings(NamedTuple):
 
 
 class Engine:
+    """A service with its router and its order of writes, on which the verbs run."""
+
     def __init__(self, service: Service, settings: Settings) -> None:
         self.service = service
         self.settings = settings

@@ -1,4 +1,4 @@
-"""Finds the files that a glob matches, in any store."""
+"""Globs, matched against the files of any store."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where one object lies: a path, a URL, or a store and a path in it."""
+"""The location of one object: a path, a URL, or a store and a path in it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where a service's objects lie in the process's order of writes, whichever store names them."""
+"""The places of a service's objects in the process's order of writes, whatever their store."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _BUCKET = re.compile(r"\('(?:bucket|container)', '(.*?)'\)")
 
 
 class WriteOrder:
-    """Two objects that share a place only wait for each other, so in doubt they share one."""
+    """One service's places in the order. Sharing one only costs a wait, so in doubt they do."""
 
     def __init__(self, service: Service) -> None:
         self._service = bare(service)

@@ -144,7 +144,7 @@ def _each(locations: Any) -> Iterator[Any]:
 
 
 class _Locator:
-    """Opens one store for all the files of a folder."""
+    """A cache that opens one store for all the files of a folder."""
 
     def __init__(self) -> None:
         self.homes: dict[Home, int] = {}

@@ -1,4 +1,4 @@
-"""How much of a file is fetched for a short read, and how much of that is kept."""
+"""The read-ahead of a file: how much is fetched for a short read, and how much is kept."""
 
 from __future__ import annotations
 

@@ -39,7 +39,7 @@ T = TypeVar("T")
 
 
 class Store(StoreBase):
-    """Reads and writes the objects below one root, to and from host or GPU memory.
+    """The objects below one root, which it reads and writes to and from host or GPU memory.
 
     It is thread-safe and picklable. Paths are relative to the root, with "/" between names.
 

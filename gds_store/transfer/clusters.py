@@ -1,4 +1,4 @@
-"""Turns the ranges of a transfer into requests: long ones are cut, and short neighbours joined."""
+"""The requests for a transfer's ranges: long ones are cut, and short neighbours joined."""
 
 from __future__ import annotations
 

@@ -35,7 +35,7 @@ class Tuning(NamedTuple):
 
 
 class Request(NamedTuple):
-    """What a reader is asked for.
+    """A request to a reader.
 
     Attributes:
         gpu: Where the bytes go, if not to the host.

@@ -1,4 +1,4 @@
-"""How an array is described, and how it lies in a file of the disk tier."""
+"""The description of a cached array, and its layout in a file of the disk tier."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _PROCESS = os.urandom(8).hex()
 
 
 class Description(NamedTuple):
-    """What an array was when it was put."""
+    """An array's layout, framework and device, as they were when it was put."""
 
     layout: Layout
     framework: str | None

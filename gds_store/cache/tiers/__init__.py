@@ -39,7 +39,7 @@ class TierStats(NamedTuple):
 
 
 class Stats(NamedTuple):
-    """What one cache object has done.
+    """The statistics of one cache object.
 
     Attributes:
         misses: How many blocks or arrays no tier held.

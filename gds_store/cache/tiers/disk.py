@@ -47,6 +47,8 @@ Item: TypeAlias = tuple[str, int, Sequence[memoryview]]
 
 
 class DiskTier:
+    """The cache's files in one folder, and the index that keeps them within a budget."""
+
     def __init__(self, folder: Folder, budget_bytes: int) -> None:
         self.folder = folder
         self.budget_bytes = budget_bytes

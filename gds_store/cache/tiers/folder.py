@@ -45,6 +45,8 @@ class CacheEntry(NamedTuple):
 
 
 class Folder:
+    """A cache's folder, and the paths of its files."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self.marker = f"{path}/{_MARKER}{FORMAT}"

@@ -1,4 +1,4 @@
-"""What the index of the disk tier records, and how it keeps the budget.
+"""The ledger of the disk tier: the rows of its index, and how they keep the budget.
 
 A file loses its name before its row goes, and gets its bytes only after its row has come. So
 wherever a process is killed, the rows count at least what the files hold.

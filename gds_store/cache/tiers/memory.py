@@ -1,4 +1,4 @@
-"""What the tiers in host and in GPU memory share: entries by key, a budget, and eviction."""
+"""The base of the tiers in host and GPU memory: entries by key, a budget, and eviction."""
 
 from __future__ import annotations
 

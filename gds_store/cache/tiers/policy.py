@@ -1,4 +1,4 @@
-"""Which entries a tier protects. The memory tiers and the disk follow the same rule.
+"""The eviction policy: which entries a tier protects. Memory and disk follow the same rule.
 
 Eviction is a segmented LRU: an entry is on probation until it is used again, and a scan only
 replaces others that are. What comes back after its eviction is judged by its earlier arrivals,
@@ -15,7 +15,7 @@ _BYTES_PER_SLOT = 32 << 10
 
 
 class Arrivals(NamedTuple):
-    """When an entry last came into the tier, and the time before that. 0 means never."""
+    """The last two times at which an entry came into the tier. 0 means never."""
 
     last: int = 0
     earlier: int = 0

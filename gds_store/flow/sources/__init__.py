@@ -1,1 +1,1 @@
-"""Where the items of a flow come from."""
+"""The sources of a flow's items."""

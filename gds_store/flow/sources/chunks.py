@@ -1,4 +1,4 @@
-"""`from_chunks`."""
+"""The source of `from_chunks`: one file in chunks of whole records."""
 
 from __future__ import annotations
 

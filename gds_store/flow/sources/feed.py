@@ -1,4 +1,4 @@
-"""What a source is to a run."""
+"""The interface of a source, and of the feed that it opens for each run."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class Feed(ABC):
 
 
 class Source(NamedTuple):
-    """How to open a feed.
+    """A flow's source: its name, and a function that opens a feed.
 
     Attributes:
         open: Called on the thread that runs the flow, and pickles. If the source is shuffled,

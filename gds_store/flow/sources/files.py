@@ -1,4 +1,4 @@
-"""`from_files`."""
+"""The source of `from_files`: the files that match a pattern."""
 
 from __future__ import annotations
 
@@ -141,7 +141,7 @@ class WithPaths(Feed):
 
 @dataclass
 class _ListedFile:
-    """Any version of the listed size will do, but a pickled copy reads only the listed one.
+    """A listed file. Any version of its size will do, but a pickled copy reads only this one.
 
     Another machine may have quite another file under that path.
     """

@@ -1,4 +1,4 @@
-"""`from_iter`."""
+"""The source of `from_iter`: any iterable."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _NEAREST = 1000
 
 
 class Opener:
-    """Opens an iterable for each run, and an iterator for the first alone."""
+    """A function that opens an iterable for each run, and an iterator for the first alone."""
 
     def __init__(self, iterable: Iterable[object]) -> None:
         if not (isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__")):

@@ -1,4 +1,4 @@
-"""`from_rows`."""
+"""The source of `from_rows`: batches of the rows of an array."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ class _LazyFeed(_RowFeed):
 
 
 class _ZarrFeed(_RowFeed):
-    """Zarr reads and decodes by itself, into the memory that its settings name."""
+    """A Zarr array's rows. Zarr reads and decodes them, into the memory that its settings name."""
 
     def __init__(self, array: Any, rows: int, seed: int | None) -> None:
         super().__init__(Store("memory://", device=device_of(array[:0])))

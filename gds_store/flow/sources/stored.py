@@ -1,4 +1,4 @@
-"""What the sources in storage share: reading ahead, parts, and a record of the routes."""
+"""The base of the sources in storage: reading ahead, parts, and a record of the routes."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class Recorded(Feed):
 
 
 class StoredFeed(Recorded):
-    """So many items, each of which can be read by itself, on any thread."""
+    """A feed of a known number of items, each of which can be read by itself, on any thread."""
 
     count: int
 
@@ -138,6 +138,8 @@ def _read_group(read: Callable[[list[int]], Iterable[Any]], group: _Group) -> _O
 
 
 class StoredPart(UnreadPart):
+    """An unread part that a function fills."""
+
     def __init__(
         self, layout: Layout, label: str, portable: bool, fill: Callable[[Array], object]
     ) -> None:

@@ -1,4 +1,4 @@
-"""`from_tar`."""
+"""The source of `from_tar`: the samples of WebDataset shards."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class _Shard(NamedTuple):
 
 
 class _Sample(NamedTuple):
-    """Its members are views of a window, or else offsets and sizes in `file`."""
+    """One sample. Its members are views of a window, or else offsets and sizes in `file`."""
 
     members: dict[str, Any]
     nbytes: int
@@ -67,7 +67,7 @@ def _memory(arrays: list[host.Bytes]) -> Memory:
 
 
 class TarFeed(Recorded):
-    """Only a shard's headers tell where its samples lie, so shards are gone through in order.
+    """The samples of shards, in order, as only a shard's headers tell where they lie.
 
     A shard is streamed, unless it is local and only some samples are wanted. Then just its headers
     are read, and those samples.

@@ -37,6 +37,8 @@ _HELD_SHARDS = 32
 
 
 class ArrayEntry(NamedTuple):
+    """An array in an open file. `compressed` is the way to its bytes, if they are not plain."""
+
     file: Handle
     stored: Stored
     compressed: Compressed | Loaded | Special | None = None
@@ -46,7 +48,7 @@ class ArrayEntry(NamedTuple):
 
 
 class Catalog:
-    """Headers beyond the first are read only for the names that are asked for.
+    """The arrays of a file or checkpoint, by name. Shards' headers are read on demand.
 
     Attributes:
         is_array: It holds one array, which is `NAMELESS`.

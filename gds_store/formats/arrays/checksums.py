@@ -1,4 +1,4 @@
-"""Checks the CRC-32 of a .npz member whose array has been read whole."""
+"""The check of the CRC-32 of a .npz member whose array has been read whole."""
 
 from __future__ import annotations
 

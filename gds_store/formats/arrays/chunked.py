@@ -55,7 +55,7 @@ class Owner(Protocol):
 
 
 class Codec(NamedTuple):
-    """How the fast path makes items of chunks.
+    """The fast path's decoder of chunks.
 
     Attributes:
         fill: The value of the items of a missing chunk.

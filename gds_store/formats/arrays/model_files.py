@@ -1,4 +1,4 @@
-"""Finds the file that a path means: itself, the index in its place, or the model in a folder."""
+"""The file that a path means: itself, the index in its place, or the model in a folder."""
 
 from __future__ import annotations
 

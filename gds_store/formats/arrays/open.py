@@ -1,4 +1,4 @@
-"""Opens an array in a file of any format, or in several."""
+"""`open_array`, which opens an array in a file of any format, or in several."""
 
 from __future__ import annotations
 

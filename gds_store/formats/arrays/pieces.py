@@ -23,7 +23,7 @@ Refile: TypeAlias = Callable[[Handle], Handle]
 
 
 class Pieces(ABC):
-    """An array whose items do not lie as they are in one stretch of a file. It pickles.
+    """An array whose items lie in several stretches of storage, or are encoded. It pickles.
 
     Attributes:
         file: The first of its files.

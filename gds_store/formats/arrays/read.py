@@ -1,4 +1,4 @@
-"""Carries out the reads of one call: as few and as large as can be, and straight into place.
+"""The reads of one call, carried out as few large transfers and straight into place.
 
 What the routes cannot deliver as it lies in the file passes through a block on the host: other
 dtypes and byte orders, strided targets, compressed members, and items too close together to read
@@ -41,7 +41,7 @@ _Fetch: TypeAlias = Callable[[Int64s, int, memoryview], object]
 
 
 class Read(NamedTuple):
-    """Without a selection, all of the array's items in the order in which they are stored."""
+    """A read of an array's selected items into `dest`; without a selection, all as stored."""
 
     entry: ArrayEntry
     selection: Selection | None

@@ -1,4 +1,4 @@
-"""What an index, as NumPy understands it, selects of an array in a file."""
+"""Selections: what an index, as NumPy understands it, picks from an array in a file."""
 
 from __future__ import annotations
 

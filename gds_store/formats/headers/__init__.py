@@ -1,4 +1,4 @@
-"""What a header says of an array, and the checks that every format's header gets."""
+"""File headers: their description of an array, and the checks that all formats share."""
 
 from __future__ import annotations
 

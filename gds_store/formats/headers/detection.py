@@ -1,4 +1,4 @@
-"""Tells a file's format from its first bytes, or else what it is instead."""
+"""The detection of a file's format from its first bytes, or of what it is instead."""
 
 from __future__ import annotations
 

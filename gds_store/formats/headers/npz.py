@@ -14,7 +14,7 @@ _READABLE = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 
 
 class Arrays:
-    """A member's header is read only when it is asked for."""
+    """The arrays of an archive, by name. A member's header is read only when it is asked for."""
 
     def __init__(self, archive: Archive) -> None:
         self._archive, infos = archive, archive.infos

@@ -1,4 +1,4 @@
-"""Where the members of a zip archive lie. NumPy's .npz and PyTorch's files are such archives."""
+"""The members of a zip archive, such as NumPy's .npz and PyTorch's files."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _ENCRYPTED = 1
 
 
 class Member(NamedTuple):
-    """Its bytes are either `compressed`, or lie at `offset` in the file and begin with `head`."""
+    """One member. It is either `compressed`, or lies at `offset` and begins with `head`."""
 
     offset: int
     head: bytes
@@ -49,7 +49,7 @@ class _File(RawFile):
 
 
 class Archive:
-    """The whole file, or `size` bytes of it from `start`."""
+    """A zip archive: the whole file, or `size` bytes of it from `start`."""
 
     def __init__(self, file: Handle, start: int = 0, size: int | None = None) -> None:
         self.file = file

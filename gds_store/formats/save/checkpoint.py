@@ -1,4 +1,4 @@
-"""Replaces a safetensors checkpoint, plain or sharded, whole or not at all.
+"""The save of a safetensors checkpoint, plain or sharded, whole or not at all.
 
 A reader takes the plain file NAME if it exists, and else NAME.index.json. The order of the steps
 here leaves it the old checkpoint or the new one wherever they stop. docs/formats.md has the layout.
@@ -28,6 +28,8 @@ _GLANCE_ENTRIES = 256
 
 
 class Shard(NamedTuple):
+    """The tensors of one file of a checkpoint."""
+
     names: list[str]
     parts: list[SavedPart]
 

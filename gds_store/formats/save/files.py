@@ -1,4 +1,4 @@
-"""Lays arrays out as safetensors and .npy files: a header, and then the data."""
+"""The layout of safetensors and .npy files: a header, and then the data."""
 
 from __future__ import annotations
 

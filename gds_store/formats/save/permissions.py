@@ -16,7 +16,7 @@ _OWNERS_ACCESS = 0o600  # or the next save could not replace the file
 
 
 class Permissions(NamedTuple):
-    """Those of the file at `path`, with the mode in `status`."""
+    """The permissions of the file at `path`, with the mode in `status`."""
 
     path: str
     status: os.stat_result

@@ -1,4 +1,4 @@
-"""Puts pieces together as a table, on its device."""
+"""The builder, which puts pieces together as a table on its device."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _TO_ARROW = "pyarrow.table(table) has it as it is"
 
 
 class Builder:
-    """Make it on the thread whose streams are meant. Any threads may then `put` at once."""
+    """A table being filled. Make it on the thread whose streams are meant; any may `put`."""
 
     def __init__(self, scan: Scan, rows: int, factory: ArrayFactory) -> None:
         self._reads: list[Read] = []
@@ -60,7 +60,7 @@ class Builder:
 
 
 class _Context(NamedTuple):
-    """Of one column. `null` is the user's stand-in, and `reads` are those left to carry out."""
+    """One column's context. `null` is the user's stand-in, and `reads` are those left to do."""
 
     name: str
     factory: ArrayFactory
@@ -98,7 +98,7 @@ def _building_of_numbers(form: Form, rows: int, context: _Context) -> _Building:
 
 
 class _Mask:
-    """It takes memory once there is a null."""
+    """A column's validity mask, which takes memory only once there is a null."""
 
     def __init__(self, rows: int) -> None:
         self.valid: np.ndarray[Any, Any] | None = None

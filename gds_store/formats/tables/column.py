@@ -18,7 +18,7 @@ Indices = np.ndarray[Any, np.dtype[np.int64]]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Column:
-    """It has `values`, or is a list of `items`, or has no array form and gives a `refusal`.
+    """A column. It has `values`, or is a list of `items`, or has no array form and a `refusal`.
 
     Inside `map_gpu` each array has one more axis in front, for the tables of a batch.
 

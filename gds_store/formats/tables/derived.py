@@ -15,7 +15,7 @@ from gds_store.memory.allocators import Array
 
 
 class Origin(NamedTuple):
-    """What a function was given.
+    """The table that a function was given.
 
     Attributes:
         columns: By the id of each array that it took: that array, and its column.

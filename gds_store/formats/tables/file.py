@@ -1,4 +1,4 @@
-"""What a file of a table is to a scan, whichever its format."""
+"""The interface of a table's file, whichever its format."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Group(NamedTuple):
 
 
 class TableFile(ABC):
-    """Its names are those of `schema`, in which a struct is one field."""
+    """One file of a table. Its names are those of `schema`, in which a struct is one field."""
 
     handle: Handle
     schema: Any

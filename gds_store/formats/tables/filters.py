@@ -17,11 +17,11 @@ _MOST_TRIALS = 256  # of the types of partitions' keys
 
 
 class Misfit(ValueError):
-    """The filter does not fit these columns."""
+    """The error for a filter that does not fit these columns."""
 
 
 class Filter(NamedTuple):
-    """`schema` has the fields that the expression names, and no others."""
+    """A filter's expression. `schema` has the fields that it names, and no others."""
 
     expression: Any
     schema: Any

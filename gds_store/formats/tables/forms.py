@@ -23,7 +23,7 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType)
 
 
 class Form(NamedTuple):
-    """How a column is held.
+    """The form in which a column is held as arrays.
 
     Attributes:
         kind: Its pyarrow type.

@@ -40,6 +40,8 @@ class _Batch(NamedTuple):
 
 
 class IpcFile(TableFile):
+    """An Arrow IPC file with a footer, whose record batches can be read in any order."""
+
     def __init__(self, handle: Handle, tail: Held) -> None:
         self.handle = handle
         self.schema = _open(_file(handle, tail)).schema
@@ -227,7 +229,7 @@ def _message(handle: Handle, offset: int, header: host.Bytes) -> tuple[Any, int]
 
 
 class _Stream(RawFile):
-    """pyarrow takes the end of the file for the end of a stream, as it does the mark."""
+    """A file that notes running out, which pyarrow would take for the end of the stream."""
 
     has_run_out = False
 
@@ -241,11 +243,11 @@ class _Stream(RawFile):
 
 
 class _Found(Exception):
-    """Stops pyarrow at the read of a batch, and has its range."""
+    """An exception that stops pyarrow at the read of a batch, and has its range."""
 
 
 class _Finder(RawFile):
-    """It holds the dictionaries, which pyarrow reads before the first batch."""
+    """A file that finds where batches lie. It holds the dictionaries, which pyarrow reads first."""
 
     def __init__(self, handle: Handle, held: Held, guess: int) -> None:
         super().__init__(handle, ahead=0, held=held)
@@ -269,7 +271,7 @@ class _Finder(RawFile):
 
 
 class _Hollow(RawFile):
-    """Once it `is_hollow`, it notes what is missing, and gives zeros after what it has of that."""
+    """A file that, once it `is_hollow`, notes the bytes that it lacks and gives zeros for them."""
 
     def __init__(self, handle: Handle, held: Held) -> None:
         super().__init__(handle, ahead=0, held=_longest_last(held))

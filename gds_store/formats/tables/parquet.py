@@ -29,7 +29,9 @@ _LENGTH_BYTES = 4  # of each string that is not a code
 
 
 class ParquetFile(TableFile):
-    """Spark's and Hive's INT96 times are read as microseconds, unless `use_nanoseconds` is called.
+    """A Parquet file.
+
+    Spark's and Hive's INT96 times are read as microseconds, unless `use_nanoseconds` is called.
 
     They often reach the year 9999, which wraps round in pyarrow's own choice of nanoseconds.
     """

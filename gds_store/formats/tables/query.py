@@ -1,4 +1,4 @@
-"""What the user asks of a table."""
+"""The query: the columns, filter and nulls that the user asks of a table."""
 
 from __future__ import annotations
 

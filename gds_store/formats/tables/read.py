@@ -1,4 +1,4 @@
-"""Reads a whole table."""
+"""`read_table`, which reads a whole table."""
 
 from __future__ import annotations
 

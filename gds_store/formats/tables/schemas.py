@@ -14,7 +14,7 @@ from gds_store.formats.tables.forms import decoded_type, flat_fields, form_of
 
 
 class Schema:
-    """Types are only unified on demand, as columns that nobody reads need not agree.
+    """The files' common schema. Types are unified on demand, as unread columns need not agree.
 
     A field is what a file has at its top. It gives one column, or as a struct one for each of its.
 

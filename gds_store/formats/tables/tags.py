@@ -27,7 +27,7 @@ _CASTS = {"long", "int", "type"}
 
 
 class Tag(NamedTuple):
-    """Where an array's values come from.
+    """The column that an array's values come from.
 
     Attributes:
         name: That of the table's column.

@@ -15,7 +15,7 @@ _HEAD_BYTES = 1024  # An archive's pickle fits, and its data begins within.
 
 
 class SavedTensors:
-    """Finds the tensor in each archive. Those that begin alike lie alike, so few are parsed."""
+    """A finder of each archive's tensor. Those that begin alike lie alike, so few are parsed."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[int, bytes], Stored] = {}

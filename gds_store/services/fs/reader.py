@@ -33,7 +33,7 @@ GROWING = "inode "
 
 
 class FileReader(Reader):
-    """Holds the descriptor, so a file that replaces this one does not show."""
+    """A reader of one version of a file. It holds the descriptor, so no replacement shows."""
 
     def __init__(self, file: core.File) -> None:
         self.file = file

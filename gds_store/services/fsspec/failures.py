@@ -1,4 +1,4 @@
-"""Turns what an fsspec filesystem raises into the library's errors, without its secrets."""
+"""The translation of an fsspec filesystem's errors into the library's, without secrets."""
 
 from __future__ import annotations
 

@@ -205,7 +205,7 @@ def _metadata(info: Mapping[str, Any]) -> Metadata:
 
 
 class _Ranges(Reader):
-    """fsspec cannot pin a version, so it is checked after each transfer, unless URLs are signed."""
+    """A reader by ranges. fsspec pins no version, so each unsigned transfer ends in a check."""
 
     def __init__(self, service: FsspecService, path: str) -> None:
         self._service, self._path = service, path
@@ -278,7 +278,7 @@ class _OpenFile(_Ranges):
 
 
 class _Spooled(Writer):
-    """The filesystem sees nothing before the commit. A large object waits in a temporary file."""
+    """A writer that uploads at the commit. A large object waits in a temporary file."""
 
     note = "uploaded when complete"
 

@@ -20,7 +20,7 @@ _SPREAD_FROM_REQUESTS = 8
 
 
 class Send(Request):
-    """Any method, with a body from the host or a GPU.
+    """A request of any method, with a body from the host or a GPU.
 
     Attributes:
         answer: The server's, once it has been accepted.

@@ -41,7 +41,7 @@ def can_read(options: Mapping[str, str]) -> bool:
 
 
 class HubService(HttpService):
-    """`options` have OpenDAL's names."""
+    """One repository on the Hub. `options` have OpenDAL's names."""
 
     # The engine would ask the Hub for one file after the other, before it fetched any.
     read_short = Service.read_short

@@ -63,7 +63,7 @@ class _Head(Resource):
 
 
 class HubFile(Link):
-    """Ranges go to the link that the Hub gives, and it is asked again when that has expired.
+    """A file on the Hub. Ranges go to the link that the Hub gives, renewed when it expires.
 
     The question is a HEAD without a range: a link holds only for the range that it was asked with.
 

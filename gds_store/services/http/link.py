@@ -15,7 +15,7 @@ _COMPRESSED_SUFFIXES = ("gz", ".gzip", ".br", ".zst", ".zstd")
 
 
 class Link(Resource):
-    """It remembers where its redirects led, for as long as that place answers."""
+    """A plain URL. It remembers where its redirects led, for as long as that place answers."""
 
     def __init__(self, url: str, headers: Mapping[str, str], limits: Limits) -> None:
         self.limits = limits

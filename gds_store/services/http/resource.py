@@ -1,4 +1,4 @@
-"""How a service describes one object to the remote engine."""
+"""The resource: a service's description of one object, for the remote engine."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from gds_store.services.http.responses import refusal
 
 
 class Limits(NamedTuple):
-    """How often a request is made at most, and how long it may make no progress."""
+    """The most attempts at a request, and how long it may make no progress."""
 
     attempts: int = 1
     timeout_seconds: float | None = None
 
 
 class Keys(NamedTuple):
-    """What a request is signed with, by Signature Version 4."""
+    """The credentials that sign a request, by Signature Version 4."""
 
     access_key: str
     secret_key: str
@@ -32,7 +32,7 @@ class Keys(NamedTuple):
 
 
 class Target(NamedTuple):
-    """Where to send a request now.
+    """The URL and headers to send a request with now.
 
     Attributes:
         url: It is sent and signed as it is spelled.

@@ -1,4 +1,4 @@
-"""What an HTTP response says of an object, and the errors for those that will not do."""
+"""HTTP responses: what they say of an object, and the errors for those that will not do."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Contradiction(StorageFailure):
 
 
 class Validators(NamedTuple):
-    """What tells one version from another. `size` and `encoding` are None if they are unknown."""
+    """The headers that tell versions apart. `size` and `encoding` are None if unknown."""
 
     size: int | None
     etag: str | None

@@ -21,7 +21,7 @@ from gds_store.transfer.plans import Plans, Remote, Request
 
 
 class UrlReader(Reader):
-    """What all readers by HTTP have.
+    """The base of all readers by HTTP.
 
     Attributes:
         headers: Those of the answer that told the version, with names in lower case.
@@ -43,7 +43,7 @@ class UrlReader(Reader):
 
 
 class Streamed(UrlReader):
-    """The rest of a body is what the next read wants, so it stays open between them."""
+    """A reader of one long body, which stays open between reads, as the next wants its rest."""
 
     def __init__(self, resource: Resource, first: Body, *, is_open: bool) -> None:
         super().__init__(first.seen, first.headers)

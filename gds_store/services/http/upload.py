@@ -1,4 +1,4 @@
-"""Writes an object by the remote engine: in one PUT, or in parts that are in flight together."""
+"""Uploads by the remote engine: in one PUT, or in parts that are in flight together."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class _Put(Send):
 
 
 class MultipartWriter(Writer):
-    """A service adds its protocol. This cuts the parts, sums them up and sends them.
+    """A writer that cuts, checksums and sends parts. A service's subclass adds its protocol.
 
     A long write is sent from the caller's memory, and waits for its parts. Other writes are copied,
     and their parts stay in flight. Those copies of all the process's writers take at most eight

@@ -1,4 +1,4 @@
-"""What only OpenDAL's asynchronous operator does well, for any thread.
+"""Calls that only OpenDAL's asynchronous operator does well, made from any thread.
 
 It keeps many requests in flight with no thread of Python's for each. And the blocking lister
 holds the GIL while it waits for the server, and belongs to one thread.
@@ -27,7 +27,7 @@ _NAP_SECONDS = 0.03
 
 
 class _Loop(asyncio.SelectorEventLoop):
-    """It closes only once OpenDAL's thread has left the call that woke it.
+    """An event loop that closes only once OpenDAL's thread has left the call that woke it.
 
     That thread would crash the process if it were still in Python when the interpreter ends.
     """
@@ -99,6 +99,8 @@ def wait(call: Callable[[], Awaitable[T]]) -> T:
 
 
 class Lister:
+    """A listing by the asynchronous operator, taken a page at a time."""
+
     def __init__(self, operator: opendal.Operator, folder: str, **options: Any) -> None:
         self._start: Callable[[], Any] = lambda: operator.to_async_operator().list(
             folder, **options

@@ -20,7 +20,10 @@ _NAP_SECONDS, _NAPS_BETWEEN_LOOKS = 0.04, 5
 
 
 class AzureService(OpendalService):
-    """In a Data Lake account each folder is also an empty blob, which its metadata gives away."""
+    """An Azure container.
+
+    In a Data Lake account each folder is also an empty blob, which its metadata gives away.
+    """
 
     most_parts = 49_000
 

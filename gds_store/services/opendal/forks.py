@@ -1,4 +1,4 @@
-"""OpenDAL's threads do not survive a fork, and a child that calls it waits for them for ever."""
+"""The guard against forks: a child that called OpenDAL would wait for ever for its threads."""
 
 from __future__ import annotations
 

@@ -40,7 +40,7 @@ _REPLACED = "the object was replaced or deleted while it was read"
 
 
 class Client(Protocol):
-    """What a reader needs of its service."""
+    """The part of a service that a reader needs."""
 
     @property
     def can(self) -> Any: ...
@@ -52,7 +52,7 @@ class Client(Protocol):
 
 
 class ObjectReader(Reader):
-    """Pins the ETag where the service can, and otherwise looks again after each transfer."""
+    """A reader that pins the ETag where it can, and else looks again after each transfer."""
 
     def __init__(self, service: Client, key: str, metadata: Metadata) -> None:
         self.size = metadata.size

@@ -19,7 +19,7 @@ _UNSIZED_BYTES = 140 << 30
 
 
 class Client(Protocol):
-    """What a writer needs of its service."""
+    """The part of a service that a writer needs."""
 
     most_parts: int
 
@@ -32,7 +32,7 @@ class Client(Protocol):
 
 
 class ObjectWriter(Writer):
-    """One request for an object that fits into a part, and concurrent parts for a larger one.
+    """A writer by one request if the object fits into a part, and else by concurrent parts.
 
     OpenDAL's file commits when it is closed and cannot abort, so after a failure it is dropped.
     """

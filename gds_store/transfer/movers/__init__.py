@@ -1,4 +1,4 @@
-"""Carries out plans."""
+"""The movers, which carry out plans."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Calls a service's own `read` and `write`, on threads of Python's, where layers see each call."""
+"""The mover that calls a service's own `read` and `write`, on threads, where layers see it."""
 
 from __future__ import annotations
 

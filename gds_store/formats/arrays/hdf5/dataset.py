@@ -1,4 +1,4 @@
-"""Opens a dataset of an HDF5 or NetCDF-4 file, and decides who reads it.
+"""A dataset of an HDF5 or NetCDF-4 file, and the choice between our own reads and h5py.
 
 The fast path takes items that HDF5 would not convert, if they are contiguous, or in chunks with no
 filters but shuffle and gzip. h5py reads all else.

@@ -22,7 +22,7 @@ _FIX = "Open those, as a list if they follow one another."
 
 
 class ByName(H5pyReader):
-    """Reads boxes of such a dataset, from files of the same store that have not changed since."""
+    """A reader of boxes of such a dataset, from files of the same store that are unchanged."""
 
     def __init__(self, file: Handle, path: bytes) -> None:
         super().__init__(0, path, [], None)

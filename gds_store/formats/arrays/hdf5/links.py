@@ -1,4 +1,4 @@
-"""Finds a dataset of an HDF5 file by its name, one link at a time.
+"""The look-up of a dataset in an HDF5 file by its name, one link at a time.
 
 On a file object h5py takes every other file for this same one, and gives its values. So nothing
 that leads out of the file may reach h5py.

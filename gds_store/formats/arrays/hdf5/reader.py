@@ -101,7 +101,7 @@ class Source(RawFile):
 
 
 class H5pyReader:
-    """Reads boxes of one dataset with h5py. It holds nothing open between calls.
+    """A reader of boxes of one dataset, by h5py. It holds nothing open between calls.
 
     Args:
         path: Of the dataset, by hard links alone.
