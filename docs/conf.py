@@ -17,11 +17,11 @@ napoleon_use_ivar = True
 toc_object_entries_show_parents = "hide"
 
 
-def _is_internal(app: Any, what: str, name: str, member: Any, skip: bool, options: Any) -> Any:
+def _is_field(app: Any, what: str, name: str, member: Any, skip: bool, options: Any) -> Any:
     """A field is left to its class's list of attributes."""
     is_field = what == "class" and not (callable(member) or isinstance(member, property))
-    return True if is_field or str(member.__doc__).startswith("Internal.") else None
+    return True if is_field else None
 
 
 def setup(app: Any) -> None:
-    app.connect("autodoc-skip-member", _is_internal)
+    app.connect("autodoc-skip-member", _is_field)

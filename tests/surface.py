@@ -71,12 +71,8 @@ def members(kind):
             for name, value in vars(base).items():
                 if name in SPECIAL or not name.startswith("_"):
                     found[name] = getattr(kind, name, value)
-    return {
-        name: value
-        for name, value in found.items()
-        if name not in {*fields(kind), *RAW_MEMBERS.get(kind.__name__, ())}
-        and not described(value).startswith("Internal.")
-    }
+    hidden = {*fields(kind), *RAW_MEMBERS.get(kind.__name__, ())}
+    return {name: value for name, value in found.items() if name not in hidden}
 
 
 def fields(kind):

@@ -2,6 +2,8 @@
 
 import ast
 import graphlib
+import importlib
+import inspect
 
 import pytest
 
@@ -79,6 +81,15 @@ def test_adapters_stand_on_the_users_api_and_on_raw():
     } & ours
     assert {name for name in imported if not name.startswith("gds_store.raw")} == {"gds_store"}
     assert len(imported) <= 8
+
+
+@pytest.mark.parametrize("path", sorted(PACKAGE.glob("raw/*.py")), ids=lambda p: p.name)
+def test_raw_is_documented(path):
+    assert f"automodule:: {name_of(path)}\n" in (REPOSITORY / "docs/raw.md").read_text()
+    names = vars(importlib.import_module(name_of(path))).items()
+    code = {n: v for n, v in names if inspect.isfunction(v) or inspect.isclass(v)}
+    assert code
+    assert [name for name, value in code.items() if not value.__doc__] == []
 
 
 def test_no_modules_import_each_other():

@@ -9,7 +9,15 @@ from typing import Any
 
 import torch
 
-from gds_store.raw.formats import ArrayFactory, Tensors, fill, may_cast, read_into, read_tensors
+from gds_store.raw.formats import (
+    ArrayFactory,
+    Tensors,
+    batches,
+    fill,
+    may_cast,
+    read_into,
+    read_tensors,
+)
 from gds_store.raw.memory import Caller, numpy_dtype
 from gds_store.raw.runtime import Ahead
 
@@ -31,7 +39,7 @@ class Weights:
     def __init__(self, tensors: Tensors, device: torch.device | None) -> None:
         self.tensors, self.device = tensors, device
         in_order = dict.fromkeys(sorted(tensors, key=_naturally), ...)
-        self._batches = list(tensors.batches(in_order, _BATCH_BYTES))
+        self._batches = list(batches(tensors.entries, in_order, _BATCH_BYTES))
         self._numbers = {n: i for i, (names, _) in enumerate(self._batches) for n in names}
         self._coming: deque[int] = deque()
         self._arrived: dict[int, dict[str, Any]] = {}
@@ -44,7 +52,7 @@ class Weights:
 
     def state_dict(self) -> dict[str, _Weight]:
         kind = self._host.kind
-        return {n: _Weight(n, self, kind(self.tensors.entry(n).stored).own) for n in self.tensors}
+        return {n: _Weight(n, self, kind(self.tensors.entries[n].stored).own) for n in self.tensors}
 
     def take(self, name: str, device: Any) -> Any:
         number = self._numbers[name]
@@ -89,7 +97,7 @@ class Weights:
         for are_experts in (False, True):
             some = {name: ... for name in names if ("expert" in name) == are_experts}
             factory = ArrayFactory(device, "torch", together=True)
-            arrays |= read_tensors(factory, some, [*map(self.tensors.entry, some)])
+            arrays |= read_tensors(factory, some, [self.tensors.entries[n] for n in some])
         return arrays
 
 
@@ -102,7 +110,7 @@ class _Weight:
 
     def __init__(self, name: str, weights: Weights, dtype: torch.dtype) -> None:
         self._name, self._weights = name, weights
-        self._entry = weights.tensors.entry(name)
+        self._entry = weights.tensors.entries[name]
         self.dtype, self.shape = dtype, torch.Size(self._entry.stored.shape)
 
     def is_floating_point(self) -> bool:

@@ -40,7 +40,7 @@ class GdsStoreLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def download_model(self, model_config: Any) -> None:
         with self._open(model_config) as tensors:
-            paths = {tensors.entry(name).file.path for name in tensors}
+            paths = {tensors.entries[name].file.path for name in tensors}
             if "cache" in self._settings:
                 tensors.file.store.fill_caches(paths, None)
 

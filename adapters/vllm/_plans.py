@@ -28,7 +28,7 @@ def load_by_plan(model: Any, tensors: Tensors, names: list[str]) -> set[str] | N
             index = tuple(slice(start, stop) for start, stop in box)
             try:
                 shaped = target.view([stop - start for start, stop in box])
-                reads.append(read_into(tensors.entry(name), index, shaped, cast=True))
+                reads.append(read_into(tensors.entries[name], index, shaped, cast=True))
             except DeviceError:
                 raise
             except (RuntimeError, TypeError, ValueError):  # It has another order, or an odd dtype.
@@ -53,7 +53,7 @@ def _plan(model: Any, tensors: Tensors, names: list[str]) -> Any:
         if not direct.direct_reload_enabled():
             raise RuntimeError("these settings rule out vLLM's direct reload")
         kind = ArrayFactory("cpu", "torch").kind
-        metas = [ParamMeta(n, kind(tensors.entry(n).stored).own, tensors[n].shape) for n in names]
+        metas = [ParamMeta(n, kind(tensors.entries[n].stored).own, tensors[n].shape) for n in names]
         with torch.no_grad(), _leaving_no_record(model):
             direct.record_checkpoint_layout(model)
             direct.begin_direct_reload(model)

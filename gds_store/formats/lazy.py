@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,16 +88,10 @@ class LazyArray:
     """
 
     def __init__(self, entry: ArrayEntry | Pieces, device: str, framework: str | None) -> None:
-        self._entry = entry
-        self._device, self._framework = normalize(device, framework)
+        self.source = ArraySource(entry, *normalize(device, framework))
         devices.check(device)
         # For "auto" the host stands in: CUDA must not start here, as the caller may yet fork.
         ArrayFactory("cpu", framework).kind(entry.stored)
-
-    @cached_property
-    def source(self) -> ArraySource:
-        """Internal."""
-        return ArraySource(self._entry, self._device, self._framework)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from gds_store.formats.lazy import ArraySource, LazyArray
 from gds_store.formats.save.parts import SavedPart, part_of, size_of, write
 from gds_store.formats.save.permissions import Permissions, strictest
 from gds_store.formats.save.replacement import FileSet, Replacement
-from gds_store.formats.tensors import Tensors
+from gds_store.formats.tensors import Tensors, batches
 from gds_store.formats.tensors.allocate import read_tensors
 from gds_store.formats.tensors.archives import SavedTensors
 from gds_store.formats.tensors.dtensors import is_dtensor, local_part

@@ -176,5 +176,5 @@ def test_a_time_to_live_never_joins_an_old_header_to_new_data(tmp_path):
     assert array[:].tolist() == [0.5, 1.5, 2.5, 3.5]
     # As on another machine, whose own cache still vouches for the old version.
     travelled = pickle.loads(pickle.dumps(array))
-    travelled._entry.file.store = there
+    travelled.source.entry.file.store = there
     assert travelled[:].tolist() == [0.5, 1.5, 2.5, 3.5]

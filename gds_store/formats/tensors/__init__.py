@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-import copy
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from functools import partial
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, Self
 
 from gds_store import checks
 from gds_store.formats.arrays.catalog import ArrayEntry, Catalog, with_catalog
 from gds_store.formats.arrays.destinations import ArrayFactory
 from gds_store.formats.arrays.selection import select as selection_of
-from gds_store.formats.lazy import LazyArray
+from gds_store.formats.lazy import ArraySource, LazyArray
 from gds_store.formats.tensors.allocate import is_tiny, read_tensors
 from gds_store.formats.tensors.load import Select, choice_of, indices_of
 from gds_store.formats.tensors.runs import plain_sizes
 from gds_store.formats.tensors.shared_storage import read_tied_tensors
-from gds_store.memory import devices, host
+from gds_store.memory import devices
 from gds_store.memory.allocators import Array, normalize
 from gds_store.memory.caller import Caller
-from gds_store.memory.regions import host_memory
 from gds_store.runtime.ahead import Ahead
 from gds_store.runtime.workers import io_depth
 from gds_store.store.locations import Location, locate, naming
+from gds_store.store.raw_file import RawFile
 from gds_store.store.read_ahead import ReadAhead
-from gds_store.store.versions import OpenVersion
 
 _BATCHES = 4  # under way at once, in `iterate`
 
@@ -45,15 +43,8 @@ def open_tensors(
     )
     devices.check(options[0])
     with naming(url):
-        # Like an open file, they outlive the store's `close`.
-        return with_catalog(
-            "open_tensors",
-            copy.copy(store),
-            path,
-            partial(Tensors, *options),
-            lasting=True,
-            keep=True,
-        )
+        work = partial(Tensors, *options)
+        return with_catalog("open_tensors", store, path, work, lasting=True, keep=True)
 
 
 class Tensors(Mapping[str, LazyArray]):
@@ -69,9 +60,10 @@ class Tensors(Mapping[str, LazyArray]):
         if catalog.is_array:
             raise TypeError("the file holds one array, which has no name; use open_array")
         self._catalog, self._device, self._framework = catalog, device, framework
-        self._entries = dict(zip(catalog.names, catalog.entries(list(catalog.names)), strict=True))
+        self.entries = dict(zip(catalog.names, catalog.entries(list(catalog.names)), strict=True))
+        self.file = catalog.file
         self._on_host: ArrayFactory | None = None
-        self._ahead: tuple[OpenVersion | None, ReadAhead] = None, ReadAhead()
+        self._tiny: RawFile | None = None
         self._is_open = True
 
     @property
@@ -80,21 +72,21 @@ class Tensors(Mapping[str, LazyArray]):
         return dict(self._catalog.metadata)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self.entries)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self.entries)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._entries
+        return name in self.entries
 
     def __getitem__(self, name: str) -> LazyArray:
-        if name not in self._entries:
+        if name not in self.entries:
             self._catalog.require([name])
-        return _Tensor(self, self._entries[name])
+        return _Tensor(ArraySource(self.entries[name], self._device, self._framework), self._whole)
 
     def __repr__(self) -> str:
-        return f"<{len(self)} lazy tensors of {self._catalog.file.path!r}>"
+        return f"<{len(self)} lazy tensors of {self.file.path!r}>"
 
     def iterate(
         self, select: Select | None = None, *, ahead_bytes: int = 128 << 20
@@ -103,12 +95,12 @@ class Tensors(Mapping[str, LazyArray]):
 
         It holds at most `ahead_bytes` of arrays that it has yet to give, or else a single one.
         """
-        indices = indices_of(self._catalog, choice_of(select), self._entries)
+        indices = indices_of(self._catalog, choice_of(select), self.entries)
         self._catalog.require(indices)
         return self._ahead_of(indices, checks.positive("ahead_bytes", ahead_bytes))
 
     def close(self) -> None:
-        self._is_open, self._ahead = False, (None, ReadAhead())
+        self._is_open, self._tiny = False, None
         self._catalog.close()
 
     def __enter__(self) -> Self:
@@ -117,50 +109,24 @@ class Tensors(Mapping[str, LazyArray]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def entry(self, name: str) -> ArrayEntry:
-        """Internal."""
-        return self._entries[name]
-
-    @property
-    def file(self) -> OpenVersion:
-        """Internal. The one that the location turned out to mean."""
-        return self._catalog.file
-
-    def batches(
-        self, indices: Mapping[str, Any], most_bytes: int
-    ) -> Iterator[tuple[list[str], int]]:
-        """Internal. Neighbours that fit in so many bytes, or else one alone, with their size."""
-        names, total = list[str](), 0
-        for name, index in indices.items():
-            stored = self._entries[name].stored
-            nbytes = (stored if index is ... else selection_of(stored, index)).nbytes
-            if names and total + nbytes > most_bytes:
-                yield names, total
-                names, total = [], 0
-            names.append(name)
-            total += nbytes
-        if names:
-            yield names, total
-
     def _ahead_of(
         self, indices: dict[str, Any], ahead_bytes: int
     ) -> Generator[tuple[str, Array], None, None]:
-        batches, factory = deque(self.batches(indices, ahead_bytes // _BATCHES)), self._factory()
+        coming = deque(batches(self.entries, indices, ahead_bytes // _BATCHES))
+        factory = self._factory()
         read_all = read_tied_tensors if self._catalog.may_share else read_tensors
 
         def read(batch: tuple[list[str], int]) -> dict[str, Array]:
             wanted = {name: indices[name] for name in batch[0]}
-            return read_all(factory, wanted, [self._entries[name] for name in wanted])
+            return read_all(factory, wanted, [self.entries[name] for name in wanted])
 
         ahead = Ahead(read, lambda batch: batch[1], Caller(), threads=io_depth())
 
         def top_up(room_bytes: int, least: int) -> None:
-            while batches and (
-                len(ahead) < least or ahead.held_bytes + batches[0][1] <= room_bytes
-            ):
-                ahead.put(batches.popleft())
+            while coming and (len(ahead) < least or ahead.held_bytes + coming[0][1] <= room_bytes):
+                ahead.put(coming.popleft())
 
-        sizes = [nbytes for _, nbytes in batches]
+        sizes = [nbytes for _, nbytes in coming]
         with closing(ahead):
             top_up(ahead_bytes, 1)
             for nbytes in sizes:
@@ -183,31 +149,39 @@ class Tensors(Mapping[str, LazyArray]):
             return None
         if not (factory := self._factory()).can_copy:
             return None
-        (file, stored, _), (held, ahead) = entry, self._ahead
-        if held is not file:
-            self._ahead = file, (ahead := ReadAhead(1, 4 << 20))
+        (handle, stored, _), file = entry, self._tiny
+        if file is None or file.handle is not handle:
+            file = self._tiny = RawFile(handle, ahead=ReadAhead(1, 4 << 20))
+        return factory.copied(file.read_at(stored.offset, stored.nbytes, None), 0, stored)
 
-        def fetch(offset: int, nbytes: int) -> host.Bytes:
-            file.read_ranges([offset], nbytes, host_memory((data := host.empty(nbytes)).data))
-            return data
 
-        data = ahead.read(stored.offset, stored.nbytes, file.size, fetch)
-        return factory.copied(
-            fetch(stored.offset, stored.nbytes) if data is None else data, 0, stored
-        )
+def batches(
+    entries: Mapping[str, ArrayEntry], indices: Mapping[str, Any], most_bytes: int
+) -> Iterator[tuple[list[str], int]]:
+    """The names of neighbours whose parts fit in so many bytes, or one alone, with their size."""
+    names, total = list[str](), 0
+    for name, index in indices.items():
+        stored = entries[name].stored
+        nbytes = (stored if index is ... else selection_of(stored, index)).nbytes
+        if names and total + nbytes > most_bytes:
+            yield names, total
+            names, total = [], 0
+        names.append(name)
+        total += nbytes
+    if names:
+        yield names, total
 
 
 class _Tensor(LazyArray):
     """A lazy array of `Tensors`, which serves a whole tiny tensor from its read-ahead."""
 
-    def __init__(self, tensors: Tensors, entry: ArrayEntry) -> None:
-        self._tensors, self._entry = tensors, entry
-        self._device, self._framework = tensors._device, tensors._framework
+    def __init__(self, source: ArraySource, whole: Callable[[Any], Array | None]) -> None:
+        self.source, self._whole = source, whole
 
     def __getitem__(self, index: Any) -> Array:
         is_whole = index is ... or (type(index) is slice and index == slice(None))
-        array = self._tensors._whole(cast(ArrayEntry, self._entry)) if is_whole else None
-        return super().__getitem__(index) if array is None else array
+        array = self._whole(self.source.entry) if is_whole else None
+        return self.source.read(index) if array is None else array
 
     def __reduce__(self) -> Any:
-        return LazyArray, (self._entry, self._device, self._framework)
+        return LazyArray, tuple(self.source)
