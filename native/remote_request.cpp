@@ -9,6 +9,8 @@ namespace gds::remote {
 namespace {
 
 constexpr std::size_t kLongBytes = 1 << 20;
+// So short a body comes with its headers, and one report does for both.
+constexpr std::size_t kPromptBytes = 64 << 10;
 constexpr std::size_t kStreamPieceBytes = 256 << 10, kMostUnreadBytes = 4 << 20;
 
 Contents allocate(std::size_t nbytes) {
@@ -97,7 +99,7 @@ Fault Collect::accept(Answer &answer) {
   piece_ = allocate(piece_bytes_);
   if (in_pieces_) // Its reader may take any time, and must not keep others waiting.
     job->stop_counting(*this);
-  if (streams_) {
+  if (in_pieces_ || (streams_ && piece_bytes_ > kPromptBytes)) {
     Report report;
     report.answer = answer;
     job->tell(*this, std::move(report));

@@ -92,8 +92,8 @@ private:
 class Collect final : public Request {
 public:
   // Without a range it asks for the whole object. A body of up to `most_bytes` comes in one piece.
-  // If it `streams`, the headers are reported at once, and a longer body comes in several pieces,
-  // as fast as Python takes them; if not, a longer body is unwanted.
+  // If it `streams`, the headers are reported ahead of all but a short body, and a longer one comes
+  // in pieces, as fast as Python takes them; if not, a longer body is unwanted.
   Collect(std::string range, std::size_t most_bytes, bool streams);
 
   std::string range() const override { return range_; }

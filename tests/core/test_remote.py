@@ -49,7 +49,7 @@ def new_job(most_in_flight=0):
 
 
 def target_of(site, method="GET"):
-    return curl.prepare(Target(site.url), method, 0, False)
+    return curl.prepare(Target(site.url), method, 0, curl.environment(), False)
 
 
 def start_fetch(job, site, memory, ranges, piece_bytes=MIB // 4, view_count=1):

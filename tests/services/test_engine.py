@@ -213,15 +213,15 @@ def test_signatures_are_botocores():
         query = "&".join(
             f"{n}={quote(text(), safe='')}" for n in rng.sample("ba_A", rng.randrange(3))
         )
-        host = rng.choice(["https://b.example", "https://b.example:443", "http://[::1]:9000"])
+        host = rng.choice(["https://b.example", "https://b.example:444", "http://[::1]:9000"])
         url = f"{host}/{quote(text())}{'?' * bool(query)}{query}"
         headers = {"x-amz-meta-a": text("a  b"), "if-none-match": "*"} if rng.random() < 0.5 else {}
         keys = Keys(
             "id", text() + "s", rng.choice([None, "token"]), "eu-1", rng.choice(["s3", "x"])
         )
-        ours = sigv4.sign(
-            method := rng.choice(["GET", "PUT"]), urlsplit(url), headers, keys, now.timestamp()
-        )
+        method, (_, netloc, path, _, _) = rng.choice(["GET", "PUT"]), urlsplit(url)
+        headers["host"] = netloc
+        ours = sigv4.sign(method, path, query, headers, keys, now.timestamp())
 
         sent = {
             name: value for name, value in ours.items() if name not in ("authorization", "host")

@@ -34,7 +34,7 @@ class _Stream(Request):
     def hear(self, report: core.Report, target: Target) -> None:
         if self.answer is None:
             response = self.response(report, target)
-            if not report.ended:
+            if report.fault is core.Fault.NONE:
                 self.resource.accept(response)
             self.answer, self.headers = report.answer, response.headers
         if (piece := report.take_bytes()) is not None and len(piece):

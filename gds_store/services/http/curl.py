@@ -6,10 +6,12 @@ import functools
 import importlib.metadata
 import ipaddress
 import os
+import re
 import socket
 import ssl
 import time
 from contextlib import suppress
+from typing import TypeAlias
 from urllib.parse import quote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -19,6 +21,12 @@ from gds_store.runtime.threads import run_in_thread
 from gds_store.services.http import sigv4
 from gds_store.services.http.resource import Target
 
+Environment: TypeAlias = tuple[str | None, ...]
+
+# The scheme, host, path and query. `urlsplit` would take a tenth of a small object's time.
+_URL = re.compile(r"(https?)://([^/?#]*)([^?#]*)\??([^#]*)", re.IGNORECASE)
+_INVALID_URL = "the server is, or redirects to, an invalid URL"
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 _VARIABLES = (*_PROXIES, *map(str.upper, _PROXIES), "SSL_CERT_FILE", "SSL_CERT_DIR")
 _DEFAULT_HEADERS = {"user-agent": "gds-store", "accept-encoding": "identity"}
@@ -34,22 +42,31 @@ _BROKEN = (8, 18, 35, 52, 55, 56)
 _UNTRUSTED = (60, 77)
 
 
-def prepare(target: Target, method: str, number: int, spreads: bool) -> core.Target:
+def environment() -> Environment:
+    """What decides about proxies and authorities now."""
+    return tuple(map(os.environ.get, _VARIABLES))
+
+
+def prepare(
+    target: Target, method: str, number: int, variables: Environment, spreads: bool
+) -> core.Target:
     """If it `spreads`, new connections take the addresses of the server's name in turn."""
     url = quote(target.url, safe="%/:?#[]@!$&'()*+,;=", errors="surrogateescape")
-    parts = urlsplit(url)
+    if not (parts := _URL.match(url)):
+        raise StorageFailure(_INVALID_URL)
+    scheme, host = parts[1].lower(), parts[2]
     headers = {name.lower(): value for name, value in target.headers.items()}
     seconds = max(target.good_for_seconds, _LEAST_GOOD_SECONDS)
     if target.keys:
-        headers = sigv4.sign(method, parts, headers, target.keys, time.time())
+        headers.setdefault("host", host.removesuffix(_DEFAULT_PORTS[scheme]))
+        headers = sigv4.sign(method, parts[3], parts[4], headers, target.keys, time.time())
         seconds = min(seconds, _SIGNED_SECONDS)
     # libcurl drops a header that ends at its colon.
     lines = [f"{n}: {v}" if v else f"{n};" for n, v in (_DEFAULT_HEADERS | headers).items()]
     if not "".join(lines).isprintable():
         raise ValueError("a header holds characters that no HTTP header can")
     period = int(time.monotonic() // _ADDRESSES_SECONDS) if spreads else None
-    variables = tuple(map(os.environ.get, _VARIABLES))
-    network = _network(*parts[:2], target.authorities, target.proxy, period, variables)
+    network = _network(scheme, host, target.authorities, target.proxy, period, variables)
     return core.Target(network, url, lines, seconds, number)
 
 
@@ -68,7 +85,7 @@ def translate(target: Target, code: int, words: str) -> StorageFailure:
             fix = f"The authorities to trust were read from {target.authorities!r}."
         return StorageFailure(f"the certificate of {host} is not trusted ({words})", fix=fix)
     if code in _BAD_URL:
-        return StorageFailure("the server is, or redirects to, an invalid URL")
+        return StorageFailure(_INVALID_URL)
     return StorageFailure(f"the request to {host} failed ({words})")
 
 
@@ -86,7 +103,7 @@ def _network(
     authorities: str | bool,
     proxy: str | None,
     period: int | None,
-    variables: tuple[str | None, ...],
+    variables: Environment,
 ) -> core.Network:
     """The cache holds it while the `variables` and the `period` stay the same."""
     no_proxy = ""

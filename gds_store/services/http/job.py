@@ -87,6 +87,7 @@ class Job:
         self.core = core.Job(curl.library(), system.cores(), most_in_flight or 0, timeout_seconds)
         self.close = self.core.close
         self._attempts, self._spreads = limits.attempts, spreads
+        self._environment = curl.environment()
         self._numbers = itertools.count()
         self._targets: dict[int, Target] = {}
         self._requests: dict[int, Request] = {}
@@ -137,7 +138,7 @@ class Job:
     def _target(self, request: Request) -> core.Target:
         number = next(self._numbers)
         target = self._targets[number] = request.resource.target()
-        return curl.prepare(target, request.method, number, self._spreads)
+        return curl.prepare(target, request.method, number, self._environment, self._spreads)
 
     def _deal_with(self, report: core.Report) -> None:
         number, target = report.request, self._targets[report.target]

@@ -127,10 +127,7 @@ class HttpReader(UrlReader):
     def close(self) -> None:
         self._head = None
         if first := self._coming.take():
-            with first, suppress(OSError):
-                # So little is as good as here, and to cut it off would cost the connection.
-                if self._head_span and self._head_span.nbytes <= OPENING_BYTES + 1:
-                    first.next_piece()
+            first.close()
 
     def _move(self, tuning: Tuning, ranges: Ranges, plan: Plan, region: Region) -> int:
         at_hand, rest = NOTHING, ranges

@@ -10,21 +10,19 @@ import hashlib
 import hmac
 import time
 from collections.abc import Mapping
-from urllib.parse import SplitResult, quote, unquote_to_bytes
+from urllib.parse import quote, unquote_to_bytes
 
 from gds_store.services.http.resource import Keys
 
 _ALGORITHM = "AWS4-HMAC-SHA256"
-_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
 def sign(
-    method: str, url: SplitResult, headers: Mapping[str, str], keys: Keys, now: float
+    method: str, path: str, query: str, headers: Mapping[str, str], keys: Keys, now: float
 ) -> dict[str, str]:
-    """The headers, with those that sign them. All their names are in lower case."""
+    """The headers, with those that sign them. Their names are in lower case, and one is "host"."""
     stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))
     signed = {
-        "host": url.netloc.removesuffix(_DEFAULT_PORTS.get(url.scheme, "")),
         "x-amz-content-sha256": "UNSIGNED-PAYLOAD",
         **headers,
         "x-amz-date": stamp,
@@ -35,8 +33,8 @@ def sign(
     listed = ";".join(names)
     request = [
         method,
-        url.path or "/",
-        _canonical_query(url.query) if url.query else "",
+        path or "/",
+        _canonical_query(query) if query else "",
         *[f"{name}:{' '.join(signed[name].split())}" for name in names],
         "",
         listed,
