@@ -4,6 +4,7 @@
 # make test-vllm   load models by the real vLLM, in an environment of its own
 # make test-torch-cuda  run PyTorch's CUDA build on the simulated GPU
 # make test-oldest run the tests of other libraries on their oldest releases; a part of make test
+# make test-servers  run S3's tests on MinIO and on Garage, which micromamba installs
 # make gpu-wheels  gather what a machine with PyTorch and a GPU, but no network, lacks
 # make gpu-report  race and test on a GPU, in STAGES, into a folder; see docs/gpu-report.md
 # make bench       compare with other libraries
@@ -32,6 +33,7 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 JOBS := $(shell n=$$(nproc); echo $$((n < 8 ? n : 8)))
 SEAWEEDFS := $(HOME)/.cache/gds-store/seaweedfs
+SERVERS := $(HOME)/.cache/gds-store/servers
 NATIVE := $(wildcard native/*)
 CXX_FILES := $(filter %.cpp %.h,$(NATIVE))
 SANITIZERS := address,undefined thread
@@ -50,8 +52,8 @@ SIMULATOR := $(if $(GPU),,tests/simgpu/run --gds)
 SHRINK ?= $(if $(GPU),1,256)
 CORE := $(VENV)/.core$(GPU)
 
-.PHONY: demo test test-oldest test-torch-cuda test-vllm check sanitize seaweedfs gpu-wheels \
-	gpu-report bench campaign wheel installs docs
+.PHONY: demo test test-oldest test-servers test-torch-cuda test-vllm check sanitize seaweedfs \
+	gpu-wheels gpu-report bench campaign wheel installs docs
 
 demo: $(VENV)/.demo$(GPU)
 	$(BIN)/python examples/round_trip.py
@@ -65,6 +67,12 @@ test: check docs sanitize seaweedfs
 
 test-oldest:
 	$(IN_VENV) tests/oldest/run
+
+test-servers: $(CORE)
+	test -x "$(SERVERS)/bin/minio" -a -x "$(SERVERS)/bin/garage" || \
+		micromamba create --quiet -y -p "$(SERVERS)" -c conda-forge minio-server garage
+	for server in MinIO Garage; do S3_SERVER=$$server $(IN_VENV) $(SIMULATOR) python -m pytest -q \
+		-k 's3- or test_server' tests/behaviour tests/services/s3 || exit; done
 
 test-torch-cuda: $(CORE)
 	$(IN_VENV) tests/simgpu/run-with-torch python -m pytest -q -n $(JOBS) -k 'not cpu' \

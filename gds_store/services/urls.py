@@ -141,6 +141,8 @@ def open_service(url: Any, options: Mapping[str, object]) -> Service:
 
     with Operation("open", redact(f"{scheme}://{rest}")):
         uri, resolved = settings.resolve(scheme, rest, _as_text(options))
+        if uri.startswith("s3://"):
+            return _of_bucket(uri, resolved)
         if uri == "hf://" and hub.can_read(resolved):
             return hub.HubService(resolved)
         return (AzureService if uri.startswith("azblob:") else OpendalService)(uri, resolved)
@@ -151,6 +153,17 @@ def of_operator(operator: Any, settings: Mapping[str, str]) -> Service:
     from gds_store.services.opendal.service import OpendalService
 
     return OpendalService(operator, settings)
+
+
+def _of_bucket(uri: str, given: Mapping[str, str]) -> Service:
+    from gds_store.services.opendal.service import OpendalService
+    from gds_store.services.s3 import options, settings
+    from gds_store.services.s3.service import S3Service
+
+    found = settings.resolve(uri, given)
+    if options.suit_botocore(found.bucket, found.options):
+        return S3Service(found)
+    return OpendalService(uri, found.options)
 
 
 def _of_filesystem(filesystem: Any, root: str) -> Service:

@@ -7,6 +7,7 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import opendal
 import pytest
 
 import gds_store as gs
@@ -16,13 +17,12 @@ from tests.support import MIB, Gate, core_threads, open_descriptors, watched
 gated = pytest.mark.on("fs-host", "direct-host", "direct-bounce", "memory-host", "s3-bounce")
 
 
-@pytest.mark.on("s3-host", "s3-bounce")  # For the core's workers see services/fs/test_reading.py.
+# Python's workers, as OpenDAL has them. For the core's see services/fs/test_reading.py.
+@pytest.mark.on("memory-host", "memory-bounce")
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, gs.StoreError])
-def test_a_call_raises_only_once_its_workers_have_stopped(
-    setup, seed, memory, set_piece_bytes, failure
-):
+def test_a_call_raises_only_once_its_workers_have_stopped(setup, memory, set_piece_bytes, failure):
     set_piece_bytes(4096)
-    seed("blob", 2 * MIB)
+    (operator := opendal.Operator("memory")).write("blob", bytes(2 * MIB))
     main, working = threading.main_thread(), set()
 
     def slow_or_failing(offset):
@@ -42,7 +42,7 @@ def test_a_call_raises_only_once_its_workers_have_stopped(
 
     out = memory.empty(2 * MIB)
     with pytest.raises(failure):
-        setup.open_store(layers=watched(slow_or_failing), threads=4).read_into("blob", out)
+        gs.Store(operator, layers=watched(slow_or_failing), threads=4).read_into("blob", out)
     assert not working
     assert memory.to_bytes(out)[MIB:] == b"\xee" * MIB
 

@@ -182,13 +182,10 @@ def test_directories_are_renamed_but_not_copied(store, seed, backend):
 
 
 def test_names_are_kept_exactly(store, setup, backend):
-    names = [name for name in NAMES if setup.service != "s3" or name == name.strip()]
-    for name in set(NAMES) - set(names):
-        with pytest.raises(gs.InvalidPath, match="trim"):
-            store.write(name, b"")
-    if setup.service == "s3":
-        # SeaweedFS itself makes a slash of the one, and moto cannot route the other.
-        names.remove("a\nb" if backend.server.kind == "moto" else "a\\b")
+    # SeaweedFS itself makes a slash of the one, and moto cannot route the other.
+    altered = {"SeaweedFS": "a\\b", "moto": "a\nb"}
+    kind = backend.server.kind if setup.service == "s3" else None
+    names = [name for name in NAMES if name != altered.get(kind)]
     for name in names:
         store.write(f"{name}/{name}", name.encode(), durable=False)
     assert backend.contents() == {f"{name}/{name}": name.encode() for name in names}

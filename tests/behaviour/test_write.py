@@ -11,15 +11,6 @@ import gds_store as gs
 from tests.support import MIB, HostMemory, noise, watched
 
 positions = st.sampled_from([0, 1, 4095, 4096, 4097, 8192]) | st.integers(0, 50_000)
-not_cufile = pytest.mark.on(
-    "fs-host",
-    "direct-host",
-    "direct-bounce",
-    "memory-host",
-    "memory-bounce",
-    "s3-host",
-    "s3-bounce",
-)
 
 
 @pytest.mark.parametrize("size", [0, 1, 4096, 70_001, 9 * MIB + 5])
@@ -121,7 +112,8 @@ def test_each_read_is_one_whole_version(store, setup, backend, memory, set_piece
     assert list(backend.contents()) == ["blob"]
 
 
-@not_cufile
+# To a layer an upload is one call. For a part that fails see services/s3/test_server.py.
+@pytest.mark.on("fs-host", "direct-host", "direct-bounce", "memory-host", "memory-bounce")
 @pytest.mark.parametrize("path", ["blob", "new/parents/blob"])
 def test_a_failure_halfway_leaves_what_was_there(
     setup, seed, backend, memory, path, set_piece_bytes

@@ -156,8 +156,11 @@ def test_each_hop_has_its_own_proxy(store, site, monkeypatch, variable):
 def bucket(request, s3):
     """A store on S3, and the server that stands between."""
     with servers.Server(servers.forward(s3.server.endpoint)) as relay:
-        if request.param == "opendal":
+        if request.param == "s3":
             url, options = s3.url, s3.options | {"endpoint": relay.url}
+        elif request.param == "opendal":  # botocore has no word for this option.
+            more = {"endpoint": relay.url, "disable_list_objects_v2": False}
+            url, options = s3.url, s3.options | more
         else:
             optional("s3fs")
             login = {"key": s3.options["access_key_id"], "secret": s3.options["secret_access_key"]}
@@ -179,15 +182,17 @@ def test_a_head_that_the_get_contradicts(bucket, s3, told):
 
 
 @pytest.mark.parametrize("bucket", ["opendal"], indirect=True)
-class TestBucket:
-    def test_a_head_that_calls_it_empty(self, bucket, s3):
-        test_a_head_that_the_get_contradicts(bucket, s3, 0)
+def test_a_head_that_calls_it_empty(bucket, s3):
+    test_a_head_that_the_get_contradicts(bucket, s3, 0)
 
+
+@pytest.mark.parametrize("bucket", ["s3"], indirect=True)
+class TestBucket:
     def test_a_short_range_from_the_wrong_place(self, bucket, s3):
         store, relay = bucket
         s3.put("k", b"0123456789")
         relay.fault = lambda request, answer: with_headers(
-            answer(request), {"Content-Range": "bytes 6-7/10"} if request.range else {}
+            answer(request), {"Content-Range": "bytes 6-8/10"} if request.range else {}
         )
         with pytest.raises(gs.StoreError, match="another range"):
             store.read("k", offset=2, size=2)

@@ -3,7 +3,6 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
-from urllib.parse import urlencode
 
 import opendal
 import pytest
@@ -16,6 +15,13 @@ from tests.servers import Response
 from tests.support import MIB, noise, python
 
 PAYLOAD = noise(25 * MIB + 1)
+
+
+@pytest.fixture
+def s3(s3):
+    """With an option that botocore has no word for, which selects OpenDAL's service."""
+    s3.options = s3.options | {"disable_list_objects_v2": "false"}
+    return s3
 
 
 @pytest.fixture
@@ -74,13 +80,6 @@ def test_a_name_that_is_both_an_object_and_a_prefix_is_deleted_whole():
         operator.write(path, b"x")
     gs.Store(operator).delete("d", recursive=True)
     assert [entry.path for entry in operator.scan("/") if entry.path != "/"] == ["dd"]
-
-
-@pytest.mark.parametrize("folder", ["why?", "why?not"])
-def test_a_store_and_a_save_agree_on_a_question_mark(s3, folder):
-    gs.save(f"{s3.url}/{folder}/x.npy?{urlencode(s3.options)}", b"x")
-    gs.Store(f"{s3.url}/{folder}", options=s3.options).write("y", b"y")
-    assert sorted(s3.contents()) == [f"{folder}/x.npy", f"{folder}/y"]
 
 
 def test_without_etags_a_change_is_found_afterwards(tmp_path):
@@ -218,33 +217,6 @@ def test_a_missing_bucket_is_named(s3):
         with pytest.raises(gs.StoreError, match="NoSuchBucket") as caught:
             call("blob")
         assert not isinstance(caught.value, ConnectionError)
-
-
-@pytest.mark.parametrize("source", ["environment", "files"])
-def test_credentials_come_from_where_aws_keeps_them(proxy, s3, tmp_path, source):
-    s3.put("blob", b"x")
-    key, secret = s3.options["access_key_id"], s3.options["secret_access_key"]
-    variables = {"AWS_ENDPOINT_URL": proxy.url, "AWS_CONFIG_FILE": str(tmp_path / "config")}
-    (tmp_path / "config").write_text("[profile lab]\nregion = eu-west-3\n")
-    if source == "environment":
-        variables |= {
-            "AWS_ACCESS_KEY_ID": key,
-            "AWS_SECRET_ACCESS_KEY": secret,
-            "AWS_REGION": "eu-west-3",
-        }
-    else:
-        (tmp_path / "keys").write_text(
-            f"[lab]\naws_access_key_id={key}\naws_secret_access_key={secret}\n"
-        )
-        variables |= {"AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "keys"), "AWS_PROFILE": "lab"}
-    code = """
-        import sys, gds_store
-        store = gds_store.Store(sys.argv[1], options={"disable_ec2_metadata": True})
-        print(store.stat("blob").size)
-    """
-    assert python(code, s3.url, **variables) == "1"
-    assert f"{key}/" in (signature := proxy.requests[0].headers["authorization"])
-    assert "/eu-west-3/" in signature
 
 
 @pytest.mark.parametrize(

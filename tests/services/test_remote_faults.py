@@ -111,8 +111,7 @@ def test_a_lasting_fault_is_one_error_after_the_attempts(remote, fault):
         remote.store(layers=[gs.layers.Retry(attempts=3)]).read("blob", size=5000)
     assert isinstance(caught.value, ConnectionError)
     # libcurl takes a hang-up on a kept connection for one that was stale, and connects anew.
-    # On S3 a signed URL gets one try before the bucket's own client.
-    expected = 3 + (fault == "hang-up" and remote.kind == "http") + (remote.kind == "s3")
+    expected = 3 + (fault == "hang-up")
     assert len(data_ranges(remote.proxy)) == expected
     assert "dummy-secret" not in "".join(traceback.format_exception(caught.value))
 
@@ -120,7 +119,8 @@ def test_a_lasting_fault_is_one_error_after_the_attempts(remote, fault):
 @pytest.mark.parametrize("remote", ["s3"], indirect=True)
 @pytest.mark.parametrize("verb", ["write", "copy"])
 def test_a_write_or_a_copy_pauses_as_the_server_asks(remote, monkeypatch, verb):
-    monkeypatch.setattr(retry, "_sleep", (pauses := []).append)
+    pauses, pause_after = [], retry.pause_after
+    monkeypatch.setattr(retry, "pause_after", lambda *told: pauses.append(pause_after(*told)) or 0)
     remote.proxy.fault = lambda request, answer: (
         Response(503, {"Retry-After": "7"})
         if request.method == "PUT" and len(pauses) < 2

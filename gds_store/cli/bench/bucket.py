@@ -53,10 +53,15 @@ class Bucket:
     """A remote folder as a program without this library sees it."""
 
     def __init__(self, url: str, options: Mapping[str, str]) -> None:
-        from gds_store.services.opendal.service import OpendalService  # It loads opendal.
+        # They load opendal and botocore.
+        from gds_store.services.opendal.service import OpendalService
+        from gds_store.services.s3.service import S3Service
 
         # The service only finds the credentials, and takes the secrets out of errors.
-        service = open_service(url, options).limited(1, _TIMEOUT_SECONDS)
+        service = open_service(url, options)
+        if isinstance(service, S3Service):
+            service = OpendalService("s3://", service.options_for_opendal())
+        service = service.limited(1, _TIMEOUT_SECONDS)
         if not isinstance(service, OpendalService):
             raise Unsupported("opendal does not serve this URL, so there is no plain way to it")
         self._operator, self._call = service.operator, service.call

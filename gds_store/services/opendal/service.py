@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC
 from functools import cached_property
 from itertools import islice
-from types import MappingProxyType
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -27,7 +26,7 @@ from gds_store.errors import (
 from gds_store.services import identities
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 from gds_store.services.http.signed import VALID_SECONDS, SignedReads
-from gds_store.services.opendal import aws, failures, forks
+from gds_store.services.opendal import failures, forks
 from gds_store.services.opendal.asynchronous import Lister, wait
 from gds_store.services.opendal.reader import GzipReader, ObjectReader
 from gds_store.services.opendal.upload import ObjectWriter
@@ -53,7 +52,6 @@ class OpendalService(Service):
 
     remote = True
     most_parts = 9000
-    _keys: Mapping[str, str] = MappingProxyType({})  # from botocore
 
     def __init__(self, source: str | opendal.Operator, options: Mapping[str, str]) -> None:
         self._source = source
@@ -70,8 +68,7 @@ class OpendalService(Service):
     def limited(self, attempts: int, timeout_seconds: float) -> Service:
         limited: OpendalService = copy.copy(self)
         limited._base, limited._limits = self._base, (attempts, timeout_seconds)
-        vars(limited).update(_root=self._root, _keys=self._keys, _find_keys=self._find_keys)
-        vars(limited).update(_variables=self._variables)
+        vars(limited).update(_root=self._root, _variables=self._variables)
         return limited
 
     @cached_property
@@ -82,23 +79,7 @@ class OpendalService(Service):
             return self._source
         if self._source == "hf://":
             return opendal.Operator("hf", **self._options)
-        return opendal.Operator.from_uri(self._source, **self._options, **self._keys)
-
-    @property
-    def _is_s3(self) -> bool:
-        """And the operator has no layers of the user's, which must see every request."""
-        return isinstance(self._source, str) and self._source.startswith("s3://")
-
-    @cached_property
-    def _find_keys(self) -> Callable[[], Mapping[str, str]]:
-        return aws.finder_of_keys(self._options) if self._is_s3 else dict
-
-    def _renew_keys(self) -> None:
-        """An operator cannot be given new keys, so it is made again."""
-        if (keys := self._find_keys()) != self._keys:
-            self._keys = keys
-            for name in ("_base", "operator", "persistent", "uploading"):
-                vars(self).pop(name, None)
+        return opendal.Operator.from_uri(self._source, **self._options)
 
     @cached_property
     def _root(self) -> str | None:
@@ -119,8 +100,7 @@ class OpendalService(Service):
         return identities.cloud_variables()
 
     def credentials_tag(self) -> str:
-        self._renew_keys()
-        settings = sorted({**self._options, **self._keys}.items())
+        settings = sorted(self._options.items())
         return identities.credentials_tag(settings, self._variables)
 
     @cached_property
@@ -155,13 +135,12 @@ class OpendalService(Service):
     def call(self, work: Callable[[], T]) -> T:
         """Call OpenDAL. Its own exception is dropped, as it may quote a secret."""
         forks.check()
-        self._renew_keys()
         try:
             return work()
         except Exception as error:
             if not (type(error) is OSError or type(error).__module__.startswith("opendal")):
                 raise
-            failure = failures.translate(error, {**self._options, **self._keys})
+            failure = failures.translate(error, self._options)
         raise failure
 
     def _require(self, capability: str, what: str) -> None:
@@ -204,12 +183,6 @@ class OpendalService(Service):
             return any(itself or path != folder for path, _ in found)
         return False
 
-    def names(self, key: str, prefix: str) -> Iterable[str]:
-        if not self._for_botocore:
-            return super().names(key, prefix)
-        start = f"{key}/{prefix}" if key else prefix
-        return [path.rstrip("/").rpartition("/")[2] for path, _ in self._entries(start, False)]
-
     def list(self, key: str, recursive: bool) -> Iterator[Entry]:
         self._require("list", "list")
         folder, found = _folder(key), False
@@ -229,28 +202,10 @@ class OpendalService(Service):
         if not found and not self.stat(key).is_dir:
             raise NotADirectory("it is a file")
 
-    @property
-    def _for_botocore(self) -> tuple[dict[str, str], tuple[int, float]] | None:
-        """The options and the limits, if botocore is to list."""
-        if not self._is_s3:
-            return None
-        self.call(tuple)
-        bucket, _, root = unquote(str(self._source).removeprefix("s3://")).partition("/")
-        named = {name: value for name, value in (("bucket", bucket), ("root", root)) if value}
-        found = {**self._options, **self._keys, **named}, self._limits or (1, 60)
-        return found if aws.can_list(*found) else None
-
     def _entries(
         self, prefix: str, recursive: bool, *, few: bool = False
     ) -> Iterator[tuple[str, Metadata]]:
         """A folder's path ends in "/"."""
-        if settings := self._for_botocore:
-            root = f"{settings[0].get('root', '').strip('/')}/".lstrip("/")
-            more: dict[str, Any] = {} if recursive else {"Delimiter": "/"}
-            more |= {"MaxKeys": 3} if few else {}
-            for key, found in aws.entries(root + prefix.lstrip("/"), *settings, **more):
-                yield key.removeprefix(root) or "/", found
-            return
         count, limit = (
             (2, 3 if self.can.list_with_limit else None) if few else (_PAGE_ENTRIES, None)
         )
@@ -310,7 +265,7 @@ class OpendalService(Service):
             request = self.call(lambda: wait(presign))
             return request.url, request.headers, seconds
 
-        return SignedReads(sign, metadata) if self._is_s3 else None
+        return SignedReads(sign, metadata) if str(self._source).startswith("s3://") else None
 
     def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
         self._require("write", "write")

@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, quote, unquote
 import opendal
 
 from gds_store.errors import InvalidPath, Unsupported
-from gds_store.services.opendal import aws, azure_settings
+from gds_store.services.opendal import azure_settings
 
 _ALIASES = {"gs": "gcs", "s3a": "s3", "huggingface": "hf", "cosn": "cos"}
 _ALIASES |= dict.fromkeys(azure_settings.SCHEMES, "azblob")
@@ -116,8 +116,6 @@ def _known_options(scheme: str) -> set[str]:
 
 def _from_environment(scheme: str, given: Mapping[str, str]) -> dict[str, str]:
     """What a cloud's own tools would find, and OpenDAL does not."""
-    if scheme == "s3":
-        return aws.settings(given)
     # As in Google's SDK, an emulator gets none of the credentials that it was not given.
     if scheme == "gcs" and "endpoint" not in given and (host := os.getenv("STORAGE_EMULATOR_HOST")):
         found = {"endpoint": (host if "://" in host else f"http://{host}").rstrip("/")}

@@ -1,0 +1,212 @@
+"""A prefix of an S3 bucket behind our contract."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any
+
+from gds_store.errors import (
+    AlreadyExists,
+    IsADirectory,
+    NotADirectory,
+    NotFound,
+    PermissionDenied,
+    Unsupported,
+)
+from gds_store.runtime.process import per_process
+from gds_store.runtime.threads import run_in_thread
+from gds_store.services import identities
+from gds_store.services.contract import Entry, Metadata, Writer
+from gds_store.services.http.resource import Resource
+from gds_store.services.http.service import ResourceService
+from gds_store.services.http.streams import UrlReader
+from gds_store.services.s3 import copies, deletion, failures, options
+from gds_store.services.s3.bucket import Answer, Bucket
+from gds_store.services.s3.objects import Get, checked
+from gds_store.services.s3.session import Session, environment, shared_session
+from gds_store.services.s3.settings import Settings
+from gds_store.services.s3.writer import S3Writer
+
+_DIRECTORY = Metadata(0, True, None, None)
+
+# A bucket remembers its region and keeps its connections, so stores share it.
+_buckets = per_process(lambda: functools.lru_cache(maxsize=64)(Bucket))
+
+
+class S3Service(ResourceService):
+    """Directories are prefixes. A name that is both an object and a prefix counts as the object.
+
+    It pickles as its settings. Each process finds the credentials for itself.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._pairs = tuple(settings.options.items())
+        self._session = per_process(functools.partial(_log_in, settings.options))
+        self._session()  # The environment may change before the first request.
+
+    def __repr__(self) -> str:
+        return repr(self._settings)
+
+    @property
+    def _bucket(self) -> Bucket:
+        return _buckets()(self._session(), self._settings.bucket, self._pairs, self.limits)
+
+    def _key(self, key: str) -> str:
+        return checked(self._settings.prefix + key)
+
+    def _folder(self, key: str) -> str:
+        return self._key(key and f"{key}/")
+
+    def identity(self, key: str) -> str | None:
+        return self._settings.identity and f"{self._settings.identity}/{key}"
+
+    def credentials_tag(self) -> str:
+        settings = sorted(self._options_with_keys().items())
+        return identities.credentials_tag(settings, self._session().variables)
+
+    def options_for_opendal(self) -> dict[str, str]:
+        """Those that lead OpenDAL to the same objects, for as long as the current keys last."""
+        found = self._options_with_keys()
+        found.pop("role_arn", None)  # The keys are the role's already.
+        return found | {"bucket": self._settings.bucket, "root": f"/{self._settings.prefix}"}
+
+    def _options_with_keys(self) -> dict[str, str]:
+        keys = zip(options.KEYS, self._bucket.login() or (), strict=False)
+        return self._settings.options | {name: value for name, value in keys if value}
+
+    def resource(self, key: str) -> Resource:
+        if not key:
+            raise IsADirectory("it is a directory")
+        return Get(self._bucket, self._key(key))
+
+    def open(self, key: str, offset: int, size: int | None) -> UrlReader:
+        try:
+            return super().open(key, offset, size)
+        except NotFound:
+            if self._is_prefix(key):
+                raise IsADirectory("it is a directory") from None
+            raise
+
+    def stat(self, key: str) -> Metadata:
+        if not key:
+            self._first_keys(key)  # A missing bucket or a bad login is an error.
+            return _DIRECTORY
+        try:
+            head = self._bucket.head(self._key(key))
+        except NotFound:
+            if self._is_prefix(key):
+                return _DIRECTORY
+            raise
+        return _metadata(head["ContentLength"], head)
+
+    def _is_object(self, key: str) -> bool | None:
+        """None if the server will not say: without the right to list, missing is "denied"."""
+        try:
+            return bool(self._bucket.head(self._key(key)))
+        except NotFound:
+            return False
+        except PermissionDenied:
+            return None
+
+    def _is_prefix(self, key: str) -> bool:
+        with suppress(PermissionDenied):  # The user need not have the right to list.
+            return bool(self._first_keys(key))
+        return False
+
+    def _first_keys(self, key: str) -> list[str]:
+        """Up to two of what the directory holds, which may be its own marker."""
+        found = self._scan(self._folder(key), Delimiter="/", MaxKeys=3)
+        return [name for name, _ in islice(found, 2)]
+
+    def _scan(self, prefix: str, **parameters: Any) -> Iterator[tuple[str, Metadata]]:
+        """Whole keys. That of a directory ends in "/"."""
+        for page in self._bucket.pages(prefix, **parameters):
+            for folder in page.get("CommonPrefixes", ()):
+                yield folder["Prefix"], _DIRECTORY
+            for item in page.get("Contents", ()):
+                is_marker = item["Key"].endswith("/")
+                yield item["Key"], _DIRECTORY if is_marker else _metadata(item.get("Size", 0), item)
+
+    def list(self, key: str, recursive: bool) -> Iterator[Entry]:
+        directories, found = {key}, False
+        parameters = {} if recursive else {"Delimiter": "/"}
+        for name, metadata in self._scan(self._folder(key), **parameters):
+            found, path = True, name.removeprefix(self._settings.prefix).removesuffix("/")
+            # A bucket lists no directories above its objects.
+            directory = path if metadata.is_dir else path.rpartition("/")[0]
+            while directory not in directories and len(directory) > len(key):
+                directories.add(directory)
+                yield Entry(directory, _DIRECTORY)
+                directory = directory.rpartition("/")[0]
+            if not metadata.is_dir:
+                yield Entry(path, metadata)
+        if key and not found and not self.stat(key).is_dir:
+            raise NotADirectory("it is a file")
+
+    def names(self, key: str, prefix: str) -> Iterable[str]:
+        folder = self._folder(key)
+        # A directory bucket lists only by a prefix that ends in "/".
+        start = folder if self._bucket.is_directory_bucket else folder + prefix
+        found = (name[len(folder) :].rstrip("/") for name, _ in self._scan(start, Delimiter="/"))
+        return [name for name in found if name and name.startswith(prefix)]
+
+    def delete(self, key: str, recursive: bool) -> None:
+        bucket, folder = self._bucket, self._folder(key)
+        is_object = self._is_object(key)
+        if is_object or (is_object is None and not recursive):
+            bucket.call("delete_object", Key=self._key(key))
+        if recursive:
+            deletion.delete_prefix(bucket, folder)
+        elif is_object is False and (held := self._first_keys(key)):
+            if held != [folder]:
+                raise IsADirectory("the directory is not empty", fix="Pass recursive=True.")
+            bucket.call("delete_object", Key=folder)
+
+    def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
+        # The commit decides. This spares an upload that cannot win, and some servers ignore that.
+        if if_not_exists and self._is_object(key):
+            raise AlreadyExists("it exists already")
+        return S3Writer(self._bucket, self._key(key), if_not_exists, nbytes)
+
+    def create_dir(self, key: str) -> None:
+        if not key:
+            return
+        if self._is_object(key):
+            raise AlreadyExists("a file has this path")
+        with closing(S3Writer(self._bucket, self._folder(key), False, 0)) as marker:
+            marker.commit()
+
+    def copy(self, source: str, target: str) -> None:
+        try:
+            head = self._bucket.head(self._key(source))
+        except NotFound:
+            if self._is_prefix(source):
+                raise IsADirectory("it is a directory") from None
+            raise
+        if source != target:
+            copies.copy(self._bucket, self._key(source), head, self._key(target))
+
+    def rename(self, source: str, target: str) -> None:
+        raise Unsupported("S3 cannot rename", fix="Copy, and then delete.")
+
+
+def _log_in(given: dict[str, str]) -> Session:
+    def look_for_keys() -> Session:
+        with failures.translating(given):
+            session = shared_session(given, environment())
+            session.credentials()
+            return session
+
+    return run_in_thread(look_for_keys)
+
+
+def _metadata(size: int, described: Answer) -> Metadata:
+    modified: datetime | None = described.get("LastModified")
+    # Some servers list fractions of a second, which no header has.
+    modified = modified and modified.astimezone(UTC).replace(microsecond=0)
+    return Metadata(size, False, modified, described.get("ETag"))

@@ -1,0 +1,50 @@
+"""A new object in a bucket: one PUT if it is small, and otherwise an upload in parts."""
+
+from __future__ import annotations
+
+from urllib.parse import quote
+
+from gds_store.errors import AlreadyExists, Changed
+from gds_store.services.http.resource import Resource
+from gds_store.services.http.upload import MultipartWriter, Part
+from gds_store.services.s3.bucket import Bucket
+from gds_store.services.s3.multipart import MARK, Upload, bears_mark, new_mark
+from gds_store.services.s3.objects import Put
+
+
+class S3Writer(MultipartWriter):
+    def __init__(self, bucket: Bucket, key: str, if_not_exists: bool, nbytes: int | None) -> None:
+        super().__init__(nbytes)
+        self._bucket = bucket
+        self._key = key
+        self._mark = new_mark() if if_not_exists else None
+        self._upload = Upload(bucket, key)
+
+    def whole(self, crc32c: str) -> Resource:
+        headers = {"if-none-match": "*", f"x-amz-meta-{MARK}": self._mark} if self._mark else {}
+        return Put(self._bucket, self._key, crc32c, headers)
+
+    def begin(self) -> None:
+        checksum = {"ChecksumAlgorithm": "CRC32C"} if self._bucket.sends_checksums else {}
+        self._upload.begin({}, **checksum)
+
+    def part(self, number: int, crc32c: str) -> Resource:
+        query = f"partNumber={number}&uploadId={quote(self._upload.id, safe='~')}"
+        return Put(self._bucket, self._key, crc32c, {}, query)
+
+    def complete(self, parts: list[Part]) -> None:
+        described = [{"PartNumber": part.number, "ETag": part.etag} for part in parts]
+        if self._bucket.sends_checksums:
+            for description, part in zip(described, parts, strict=True):
+                description["ChecksumCRC32C"] = part.crc32c
+        self._upload.complete(described, if_not_exists=bool(self._mark))
+
+    def abort(self) -> None:
+        self._upload.abort()
+
+    def commit(self) -> None:
+        try:
+            super().commit()
+        except Changed:  # The condition of the one PUT failed.
+            if not (self._mark and bears_mark(self._bucket, self._key, self._mark)):
+                raise AlreadyExists("it exists already") from None
