@@ -81,11 +81,6 @@ def fields(kind):
     return getattr(kind, "_fields", ())
 
 
-def described(value):
-    is_code = inspect.isroutine(value) or isinstance(value, type | property)
-    return inspect.cleandoc(value.__doc__ or "") if is_code else ""
-
-
 def signature(value):
     """Without annotations, whose spelling is free to change."""
     if isinstance(value, type) and not fields(value):

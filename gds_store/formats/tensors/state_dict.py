@@ -30,7 +30,7 @@ def fill_state_dict(
 
     Args:
         targets: The tensor to fill for each one of `state`, by that one's `id`.
-        unfilled: Names the meta tensors that would be left, given the `id`s that the file fills.
+        unfilled: Names the meta tensors that would be left, given the ids of those that are filled.
     """
 
     def fill(catalog: Catalog) -> tuple[list[str], list[str], dict[str, Any]]:

@@ -25,6 +25,7 @@ from gds_store.services import identities
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 from gds_store.services.fsspec.failures import translating
 from gds_store.services.http.signed import VALID_SECONDS, SignedReads
+from gds_store.services.metadata import Version
 from gds_store.services.secrets import redact
 from gds_store.transfer.plans import Plans, Request
 
@@ -219,6 +220,9 @@ class _Ranges(Reader):
 
     def version_tag(self) -> str | None:
         return identities.strong(self._version.etag) if self._tagged else None
+
+    def version(self, keep: bool = False) -> Version:
+        return Version.of(self._version)._replace(strong=self.version_tag() is not None)
 
     def _fetch(self, fs: Any, start: int, end: int) -> Any:
         return fs.cat_file(self._path, start=start, end=end)

@@ -26,6 +26,7 @@ from gds_store.services.hooks import by_requests
 from gds_store.services.http.responses import Contradiction
 from gds_store.services.http.signed import SignedReads
 from gds_store.services.identities import strong
+from gds_store.services.metadata import Version
 from gds_store.services.opendal.asynchronous import MOST_IN_FLIGHT, as_completed
 from gds_store.transfer.clusters import cluster
 from gds_store.transfer.plans import Extent, Plan, Plans, Remote, Request
@@ -67,6 +68,9 @@ class ObjectReader(Reader):
 
     def version_tag(self) -> str | None:
         return strong(self._metadata.etag)
+
+    def version(self, keep: bool = False) -> Version:
+        return Version.of(self._metadata)._replace(strong=self.version_tag() is not None)
 
     def locate(self, request: Request) -> Plans:
         yield by_requests(Remote(self.read), request, self._how)
