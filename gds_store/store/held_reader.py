@@ -60,7 +60,7 @@ class HeldReader:
 
     def __init__(self, service: Service, key: str, *, fresh: bool, lasting: bool) -> None:
         self._service, self._key = service, key
-        self._fresh, self._lasting, self._resting = fresh or lasting, lasting, False
+        self._fresh, self._lasting, self._is_registered = fresh or lasting, lasting, False
         # A local file's own tag has to wait for the clock, and changes with its mode or its links.
         self._by_stat = lasting and not service.remote
         self._version = self._stat() if self._by_stat else None
@@ -75,7 +75,7 @@ class HeldReader:
 
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self) | {"_shared": None, "_version": self.version()}
-        return state | {"_fresh": True, "_lasting": True, "_resting": True}
+        return state | {"_fresh": True, "_lasting": True, "_is_registered": False}
 
     def version(self) -> Version:
         if self._version is None:
@@ -95,21 +95,23 @@ class HeldReader:
         shared = self._shared
         if shared and (not self._lasting or shared.process.is_current) and shared.enter():
             try:
-                if self._resting and not self._service.remote:
+                if self._is_registered:  # It counts as closed, so the path must still lead to it.
                     self._require_same(shared.reader)
                 return engine.fill(shared.reader, ranges, target)
             finally:
                 shared.leave()
         if not self._lasting:
             raise ValueError("the file is closed")
+        if self._service.remote:
+            self._shared = self._reopen()
+            return self.fill(engine, ranges, target)
         with ExitStack() as closing:
             closing.callback((shared := self._reopen()).close)
             nbytes, array, choice = engine.fill(shared.reader, ranges, target)
-            is_registered = choice.route == "cufile" and len(_registered) < _MOST_REGISTERED
-            if self._service.remote or (is_registered and not self._shared):
-                if not self._service.remote:
-                    _registered.add(shared)
-                self._shared, self._resting = shared, True
+            has_room = len(_registered) < _MOST_REGISTERED and not self._shared
+            if choice.route == "cufile" and has_room:
+                _registered.add(shared)
+                self._shared, self._is_registered = shared, True
                 closing.pop_all()
         return nbytes, array, choice
 
@@ -121,7 +123,7 @@ class HeldReader:
     def close(self) -> None:
         shared, self._shared = self._shared, None
         if shared:
-            if self._resting:
+            if self._is_registered:
                 _registered.discard(shared)
             shared.close()
 

@@ -47,18 +47,17 @@ class Recorded(Feed):
         self.allocator = allocator or store.allocator()
         self.device = f"cuda:{self.allocator.gpu.index}" if self.allocator.gpu else "cpu"
         self.framework = store.settings.framework
-        is_recording = isinstance(store.settings.on_transfer, _Routes)
-        self.store = store if is_recording else recording(store)
+        routes = store.settings.on_transfer
+        self._routes = routes if isinstance(routes, _Routes) else _Routes(routes)
+        self.store = store if routes is self._routes else store.variant(on_transfer=self._routes)
         self.reading_seconds = 0.0
 
     def also(self, store: Store) -> Store:
         """A further store's variant for this run, whose routes are in the same report."""
-        routes = self.store.settings.on_transfer
-        assert isinstance(routes, _Routes)
-        return store.variant(on_transfer=routes.shared(store.settings.on_transfer))
+        return store.variant(on_transfer=_Routes(store.settings.on_transfer, self._routes))
 
     def report(self, name: str, items: int, awaited_seconds: float) -> StageReport:
-        note, seconds = str(self.store.settings.on_transfer), self.reading_seconds
+        note, seconds = str(self._routes), self.reading_seconds
         return StageReport(name, items, reading_seconds=seconds, note=note)
 
 
@@ -155,34 +154,26 @@ class StoredPart(UnreadPart):
 class _Routes:
     """An `on_transfer` that adds up the bytes of each route, and then calls the user's."""
 
-    def __init__(self, forward: Callable[[Transfer], object] | None) -> None:
+    def __init__(
+        self, forward: Callable[[Transfer], object] | None, other: _Routes | None = None
+    ) -> None:
+        """With `other`, it adds to the sums of that."""
         self._forward = forward
-        self._lock = Lock()
-        self._nbytes: Counter[tuple[str, str]] = Counter()
+        self.lock: Lock = other.lock if other else Lock()
+        self.nbytes: Counter[tuple[str, str]] = other.nbytes if other else Counter()
 
     def __call__(self, transfer: Transfer) -> None:
-        with self._lock:
-            self._nbytes[transfer.route, transfer.reason] += transfer.nbytes
+        with self.lock:
+            self.nbytes[transfer.route, transfer.reason] += transfer.nbytes
         if self._forward:
             self._forward(transfer)
-
-    def shared(self, forward: Callable[[Transfer], object] | None) -> _Routes:
-        """One that adds to the same sums."""
-        other = _Routes(forward)
-        vars(other).update(_lock=self._lock, _nbytes=self._nbytes)
-        return other
 
     def __reduce__(self) -> tuple[type[_Routes], tuple[object]]:
         return _Routes, (self._forward,)
 
     def __str__(self) -> str:
-        ways = self._nbytes.most_common()
+        ways = self.nbytes.most_common()
         return "; ".join(f"{n:,} bytes by {route} ({reason})" for (route, reason), n in ways if n)
-
-
-def recording(store: Store) -> Store:
-    """The same store for one run, whose report names the routes that its reads took."""
-    return store.variant(on_transfer=_Routes(store.settings.on_transfer))
 
 
 def checked_seed(seed: int | None) -> int | None:
