@@ -137,6 +137,7 @@ def open_service(url: Any, options: Mapping[str, object]) -> Service:
     from gds_store.services.http import hub
     from gds_store.services.opendal import settings
     from gds_store.services.opendal.azure import AzureService
+    from gds_store.services.opendal.google import GoogleService
     from gds_store.services.opendal.service import OpendalService
 
     with Operation("open", redact(f"{scheme}://{rest}")):
@@ -145,7 +146,8 @@ def open_service(url: Any, options: Mapping[str, object]) -> Service:
             return _of_bucket(uri, resolved)
         if uri == "hf://" and hub.can_read(resolved):
             return hub.HubService(resolved)
-        return (AzureService if uri.startswith("azblob:") else OpendalService)(uri, resolved)
+        kinds = {"azblob": AzureService, "gcs": GoogleService}
+        return kinds.get(uri.partition(":")[0], OpendalService)(uri, resolved)
 
 
 def of_operator(operator: Any, settings: Mapping[str, str]) -> Service:

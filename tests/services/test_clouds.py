@@ -1,18 +1,26 @@
 """Google and Azure, through OpenDAL, against the mocks of tests/clouds.py."""
 
+import base64
 import gzip
 import itertools
+import json
 import os
+import re
 import threading
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import opendal
 import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
 
 import gds_store as gs
 from gds_store.services.opendal import settings
+from gds_store.services.opendal.google import GoogleService
+from gds_store.services.opendal.service import OpendalService
 from tests import clouds, servers
 from tests.clouds import Blob
 from tests.servers import Response
@@ -149,6 +157,76 @@ def test_two_versions_are_never_mixed(cloud, by_operator):
         cloud.blobs["f"] = Blob(PAYLOAD[::-1])
         with pytest.raises(gs.Changed):
             file.read()
+
+
+def service_account():
+    pem = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    key = rsa.generate_private_key(65537, 2048).private_bytes(*pem, serialization.NoEncryption())
+    told = {"type": "service_account", "client_email": "a@example.com", "private_key": key.decode()}
+    return base64.b64encode(json.dumps(told).encode()).decode()
+
+
+@pytest.mark.parametrize(
+    ("cloud", "login", "mark"),
+    [
+        ("gcs", {"token": "t"}, "alt=media"),
+        ("gcs", {"skip_signature": True}, "alt=media"),
+        ("azblob", {"account_key": clouds.AZURE_KEY}, "sig="),
+        ("azblob", {"sas_token": "?sv=1&sig=s"}, "?sv=1&sig=s"),
+    ],
+    indirect=["cloud"],
+)
+def test_ranges_go_by_the_engine_where_a_url_can_be_had(cloud, login, mark):
+    for name in ("token", "account_key"):
+        cloud.options.pop(name, None)
+    cloud.options.update(login, root="d")
+    cloud.blobs["d/a #%41"], transfers = Blob(PAYLOAD), []
+    assert cloud.store(on_transfer=transfers.append).read("a #%41").tobytes() == PAYLOAD
+    assert "by libcurl" in transfers[0].reason
+    assert all(mark in r.target and r.headers["user-agent"] == "gds-store" for r in gets(cloud))
+
+
+@on_google
+def test_googles_signed_url_is_of_the_opened_version_and_the_very_name(cloud, monkeypatch):
+    """OpenDAL asks a fixed host for a service account's token, so here a token does the rest."""
+    signer = opendal.Operator(
+        "gcs", bucket="box", endpoint=cloud.server.url, **OFFLINE, credential=service_account()
+    )
+    cloud.blobs |= {"a": Blob(PAYLOAD), "a#b": Blob(PAYLOAD[::-1])}
+    service = GoogleService("gcs://box", cloud.options)
+    vars(service).update(_base=service._base, _options={"credential": "key"})
+    monkeypatch.setattr(
+        OpendalService, "_sign", partial(OpendalService._sign, OpendalService(signer, {}))
+    )
+    store = gs.Store(service, device="cpu", on_transfer=(transfers := []).append)
+    assert store.read("a").tobytes() == PAYLOAD
+    assert all("X-Goog-Signature" in request.target for request in gets(cloud))
+    assert store.read("a#b").tobytes() == PAYLOAD[::-1]
+    assert "cannot sign this name" in transfers[1].reason
+    with store.open("a") as file:
+        cloud.blobs["a"] = Blob(PAYLOAD[::-1])
+        with pytest.raises(gs.Changed):
+            file.read()
+
+
+@on_azure
+def test_a_refused_url_is_told_of_and_one_that_expires_is_signed_anew(cloud):
+    cloud.blobs["f"], transfers, count = Blob(PAYLOAD), [], itertools.count()
+    store = cloud.store(on_transfer=transfers.append)
+    cloud.server.fault = lambda r, answer: Response(403) if "sig=" in r.target else answer(r)
+    assert store.read("f").tobytes() == PAYLOAD
+    assert re.search("through OpenDAL, as .*403", transfers[0].reason)
+    cloud.server.fault = lambda r, answer: Response(403) if next(count) == 3 else answer(r)
+    assert store.read("f").tobytes() == PAYLOAD
+    assert "by libcurl" in transfers[1].reason
+
+
+def test_read_many_has_a_hundred_objects_in_flight(cloud):
+    cloud.blobs |= {f"{n}": Blob(b"x" * n) for n in range(101)}
+    cloud.server.fault = meeting(100, lambda request: True)
+    assert list(map(len, cloud.store().read_many(list(cloud.blobs)))) == list(range(101))
+    with pytest.raises(gs.NotFound, match="absent"):
+        cloud.store().read_many(["1", "absent"])
 
 
 def test_an_upload_keeps_as_many_parts_in_flight_as_staging_holds(cloud):

@@ -1,7 +1,6 @@
 import itertools
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import replace
 
 import opendal
@@ -143,22 +142,10 @@ def test_uploads_and_copies_get_time_for_their_bytes(s3, monkeypatch, nbytes):
     assert s3.contents()["copy"] == PAYLOAD[:nbytes]
 
 
-@pytest.mark.parametrize("fault", [None, "refused", "cut", "replaced"])
-def test_a_large_read_goes_by_a_signed_url_while_that_works(proxy, s3, fault):
-    def meddle(request, answer):
-        if "Signature" not in request.target or request.range[0] == 0 or not fault:
-            return answer(request)
-        if fault == "replaced":
-            s3.put("a b+é", noise(len(PAYLOAD), seed=1))
-            return answer(request)
-        return Response(403) if fault == "refused" else replace(answer(request), cut_at=9)
-
+def test_any_service_that_can_sign_a_url_is_read_by_it(proxy, s3):
     s3.put("a b+é", PAYLOAD)
-    proxy.fault, store = meddle, through(proxy, s3, threads=1, device="cpu")
-    with pytest.raises(gs.Changed) if fault == "replaced" else nullcontext():
-        assert store.read("a b+é").tobytes() == PAYLOAD
-    signed = ["Signature" in request.target for request in proxy.requests if request.range]
-    assert signed[:3] == [True, True, not fault]
+    assert through(proxy, s3, device="cpu").read("a b+é").tobytes() == PAYLOAD
+    assert {"Signature" in request.target for request in proxy.requests if request.range} == {True}
 
 
 def test_a_large_read_notices_another_range(proxy, s3):

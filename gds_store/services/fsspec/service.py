@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from gds_store.errors import (
@@ -24,10 +25,12 @@ from gds_store.memory import host
 from gds_store.services import identities
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 from gds_store.services.fsspec.failures import translating
-from gds_store.services.http.signed import VALID_SECONDS, SignedReads
+from gds_store.services.hooks import by_requests
+from gds_store.services.http.resource import Limits, Target
+from gds_store.services.http.signed import VALID_SECONDS, SignedReader
 from gds_store.services.metadata import Version
 from gds_store.services.secrets import redact
-from gds_store.transfer.plans import Plans, Request
+from gds_store.transfer.plans import Plans, Remote, Request
 
 # Each filesystem has its own words for these.
 _TAGS = ("ETag", "etag", "generation", "sha", "CRC")
@@ -41,6 +44,8 @@ class FsspecService(Service):
 
     Only an asynchronous filesystem is known to bear concurrent calls. Others get one at a time.
     """
+
+    limits = Limits(timeout_seconds=20.0)
 
     def __init__(self, filesystem: Any, root: str = "") -> None:
         if getattr(filesystem, "asynchronous", False):
@@ -62,7 +67,12 @@ class FsspecService(Service):
         return f"{type(self._filesystem).__name__}({redact(self._root)!r})"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return FsspecService, (self._filesystem, self._root)
+        return FsspecService, (self._filesystem, self._root), {"limits": self.limits}
+
+    def limited(self, attempts: int, timeout_seconds: float) -> Service:
+        limited = object.__new__(type(self))  # A copy would be made anew, with another lock.
+        vars(limited).update(vars(self), limits=Limits(attempts, timeout_seconds))
+        return limited
 
     def _path(self, key: str) -> str:
         return self._prefix + key if key else self._root
@@ -150,21 +160,22 @@ class FsspecService(Service):
 
     def reader(self, key: str) -> Reader:
         # All who open a file of memory:// share one position, even with an append under way.
-        by_ranges = self.remote or type(self._filesystem).protocol == "memory"
-        return (_Ranges if by_ranges else _OpenFile)(self, self._path(key))
+        path = self._path(key)
+        if not (self.remote or type(self._filesystem).protocol == "memory"):
+            return _OpenFile(self, path)
+        own = _Ranges(self, path)
+        if not (self._is_s3fs and own.size and own.version_tag()):
+            return own
+        stat, sign = partial(self.stat, key), partial(self._sign, path)
+        return SignedReader(own, own.metadata, stat, sign, self.limits)
 
-    def signed_reads(self, path: str, metadata: Metadata) -> SignedReads | None:
-        """Not where s3fs is told to reach the server in a way of its own."""
+    def _sign(self, path: str) -> Target:
         options = self._filesystem.storage_options
         own = {*(options.get("config_kwargs") or ()), *(options.get("client_kwargs") or ())}
-        if not (self._is_s3fs and metadata.size) or own & {"proxies", "verify", "client_cert"}:
-            return None
-
-        def sign() -> tuple[str, Mapping[str, str], float | None]:
-            with self.calling() as fs:
-                return fs.url(path, VALID_SECONDS), {}, fs.read_timeout
-
-        return SignedReads(sign, metadata)
+        if own & {"proxies", "verify", "client_cert"}:
+            raise Unsupported("s3fs has its own proxies or certificates")
+        with self.calling() as fs:
+            return Target(fs.url(path, VALID_SECONDS))
 
     def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
         # The commit decides. Without the right to list, a bucket denies what is missing.
@@ -210,34 +221,32 @@ class _Ranges(Reader):
 
     def __init__(self, service: FsspecService, path: str) -> None:
         self._service, self._path = service, path
-        self._version = _metadata(info := service.info(path))
+        self.metadata = _metadata(info := service.info(path))
         # A time or a CRC is too coarse to tell versions apart.
         self._tagged = any(info.get(name) for name in _TAGS if name != "CRC")
-        if self._version.is_dir:
+        if self.metadata.is_dir:
             raise IsADirectory("it is a directory")
-        self.size = self._version.size
-        self._signed = service.signed_reads(path, self._version) if self.version_tag() else None
+        self.size = self.metadata.size
 
     def version_tag(self) -> str | None:
-        return identities.strong(self._version.etag) if self._tagged else None
+        return identities.strong(self.metadata.etag) if self._tagged else None
 
     def version(self, keep: bool = False) -> Version:
-        return Version.of(self._version)._replace(strong=self.version_tag() is not None)
+        return Version.of(self.metadata)._replace(strong=self.version_tag() is not None)
 
     def _fetch(self, fs: Any, start: int, end: int) -> Any:
         return fs.cat_file(self._path, start=start, end=end)
 
     def locate(self, request: Request) -> Plans:
-        if not self._signed or self._signed.failed:  # Long requests would need staging.
-            request = request._replace(tuning=request.tuning._replace(request_bytes=None))
-        return super().locate(request)
+        # Long requests would need staging.
+        request = request._replace(tuning=request.tuning._replace(request_bytes=None))
+        yield by_requests(Remote(self.read), request, "ranged requests through fsspec")
 
     def read(self, offset: int, out: memoryview) -> None:
-        if not (self._signed and self._signed.read(offset, out)):
-            for at in range(0, len(out), _ONE_REQUEST_BYTES):
-                self._read_unsigned(offset + at, out[at : at + _ONE_REQUEST_BYTES])
+        for at in range(0, len(out), _ONE_REQUEST_BYTES):
+            self._read_piece(offset + at, out[at : at + _ONE_REQUEST_BYTES])
 
-    def _read_unsigned(self, offset: int, out: memoryview) -> None:
+    def _read_piece(self, offset: int, out: memoryview) -> None:
         # With one byte more, an object shows if it is longer than it was said.
         end = offset + len(out)
         try:
@@ -252,11 +261,9 @@ class _Ranges(Reader):
         host.copy(out, memoryview(data))
 
     def verify(self) -> None:
-        if self._signed and not self._signed.failed:
-            return
         with suppress(NotFound, NotADirectory):
             now = _metadata(self._service.info(self._path))
-            if (now.size, now.etag) == (self._version.size, self._version.etag):
+            if (now.size, now.etag) == (self.metadata.size, self.metadata.etag):
                 return
         raise Changed("it was replaced or deleted during the read")
 

@@ -6,16 +6,19 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
-from gds_store.errors import NotFound, StorageFailure
+from gds_store.errors import NotFound, StorageFailure, Unsupported
 from gds_store.runtime.workers import check_cancelled
 from gds_store.services.contract import Metadata
+from gds_store.services.http.resource import Target
 from gds_store.services.opendal.asynchronous import MOST_IN_FLIGHT, as_completed
 from gds_store.services.opendal.service import DIRECTORY, OpendalService
 from gds_store.services.retry import repeat
 
+# An anonymous request that names none gets the oldest, whose ETags are spelled otherwise.
+_API_VERSION = "2022-11-02"
 _NAP_SECONDS, _NAPS_BETWEEN_LOOKS = 0.04, 5
 
 
@@ -26,6 +29,19 @@ class AzureService(OpendalService):
     """
 
     most_parts = 49_000
+    unpacks_gzip = True
+
+    @property
+    def _may_sign(self) -> bool:
+        """OpenDAL claims that only of a SAS, but it makes one from an account's key too."""
+        return True
+
+    def _sign(self, key: str) -> Target:
+        options = self._options
+        if not (options.keys() & {"account_key", "sas_token"} or "skip_signature" in options):
+            raise Unsupported("only an account's key or a SAS can sign one")
+        target = super()._sign(key)
+        return target._replace(headers={**target.headers, "x-ms-version": _API_VERSION})
 
     def _describe(self, theirs: Any) -> Metadata:
         marks = {name.lower(): value for name, value in (theirs.user_metadata or {}).items()}
@@ -38,7 +54,7 @@ class AzureService(OpendalService):
         empty = [path for path, metadata in found.items() if not (metadata.size or metadata.is_dir)]
         stat = self.persistent.to_async_operator().stat
         with closing(as_completed(stat, empty, MOST_IN_FLIGHT)) as batches:
-            for path, answer in (pair for batch in batches for pair in batch):
+            for path, answer in chain.from_iterable(batches):
                 with suppress(NotFound):
                     found[path] = self._describe(self.call(answer.result))
         return iter(found.items())
@@ -62,7 +78,7 @@ class AzureService(OpendalService):
     def _delete_together(self, paths: Sequence[str]) -> None:
         delete = self.persistent.to_async_operator().delete
         with closing(as_completed(delete, paths, MOST_IN_FLIGHT)) as batches:
-            for _, answer in (pair for batch in batches for pair in batch):
+            for _, answer in chain.from_iterable(batches):
                 self.call(answer.result)
 
     def _copy(self, source: str, target: str, size: int, seconds: float) -> None:

@@ -24,12 +24,11 @@ from gds_store.ranges import Int64s, Ranges, Span
 from gds_store.services.contract import Metadata, Reader
 from gds_store.services.hooks import by_requests
 from gds_store.services.http.responses import Contradiction
-from gds_store.services.http.signed import SignedReads
 from gds_store.services.identities import strong
 from gds_store.services.metadata import Version
 from gds_store.services.opendal.asynchronous import MOST_IN_FLIGHT, as_completed
 from gds_store.transfer.clusters import cluster
-from gds_store.transfer.plans import Extent, Plan, Plans, Remote, Request
+from gds_store.transfer.plans import GAP_BYTES, Extent, Plan, Plans, Remote, Request
 
 T = TypeVar("T")
 
@@ -37,6 +36,7 @@ T = TypeVar("T")
 _PIECE_BYTES = 2 << 20
 _RETRIES_IN_FLIGHT = 16
 _MOST_PACKED_BYTES = 1 << 30
+_HOW = "ranged requests through OpenDAL"
 _REPLACED = "the object was replaced or deleted while it was read"
 
 
@@ -49,7 +49,6 @@ class Client(Protocol):
     def operator(self) -> Any: ...
     def call(self, work: Callable[[], T]) -> T: ...
     def stat_file(self, key: str) -> Metadata: ...
-    def signed_reads(self, key: str, metadata: Metadata) -> SignedReads | None: ...
 
 
 class ObjectReader(Reader):
@@ -61,8 +60,6 @@ class ObjectReader(Reader):
         self._key = key
         self._metadata = metadata
         self._etag = self.version_tag() if service.can.read_with_if_match else None
-        self._signed = service.signed_reads(key, metadata) if self._etag else None
-        self._how = "ranged requests through OpenDAL"
         if not self.size:  # No read would ever put that to the test.
             self._receive(partial(self._ask, service.operator, Span(0, 0)), 0)
 
@@ -73,12 +70,12 @@ class ObjectReader(Reader):
         return Version.of(self._metadata)._replace(strong=self.version_tag() is not None)
 
     def locate(self, request: Request) -> Plans:
-        yield by_requests(Remote(self.read), request, self._how)
+        yield by_requests(Remote(self.read), request, _HOW)
 
     def plans(self, request: Request) -> Plans:
         """OpenDAL's threads fetch the ranges, and each plan places those that have come."""
-        groups = cluster(request.ranges, Remote(self.read).gap_bytes, _PIECE_BYTES).groups()
-        if len(groups) < 2 or self._signed:
+        groups = cluster(request.ranges, GAP_BYTES, _PIECE_BYTES).groups()
+        if len(groups) < 2:
             yield from self.locate(request)
             return
         spans, tuning = list(map(_bounding_span, groups)), request.tuning
@@ -97,13 +94,13 @@ class ObjectReader(Reader):
                         failed[number] = answer
                     else:
                         place = Remote(partial(_copy_out, memoryview(answer.result()), span.offset))
-                        arrived.append(Extent(place, ranges, self._how))
+                        arrived.append(Extent(place, ranges, _HOW))
                 yield Plan(arrived, 1, 2 * _PIECE_BYTES)
                 if failed:
                     again = Remote(partial(self._replay, {spans[n]: failed[n] for n in failed}))
                     ranges = Ranges.of([row for n in failed for row in groups[n]])
                     workers = min(in_flight, _RETRIES_IN_FLIGHT)
-                    yield Plan([Extent(again, ranges, self._how)], workers, _PIECE_BYTES)
+                    yield Plan([Extent(again, ranges, _HOW)], workers, _PIECE_BYTES)
 
     def _replay(self, failures: dict[Span, Future[bytes]], offset: int, out: memoryview) -> None:
         """Fail as the request did, where the layers see it. A retry then asks anew."""
@@ -112,11 +109,9 @@ class ObjectReader(Reader):
         self.read(offset, out)
 
     def read(self, offset: int, out: memoryview) -> None:
-        small = len(out) == self.size < 16 << 20
-        if small or not (self._signed and self._signed.read(offset, out)):
-            span = Span(offset, len(out))
-            data = self._receive(lambda: self._ask(self._service.operator, span), len(out))
-            host.copy(out, memoryview(data))
+        span = Span(offset, len(out))
+        data = self._receive(lambda: self._ask(self._service.operator, span), len(out))
+        host.copy(out, memoryview(data))
 
     def _ask(self, operator: Any, span: Span) -> Any:
         # The last range is left open, so that an object shows if it is longer than it was said.
@@ -139,7 +134,7 @@ class ObjectReader(Reader):
         return data
 
     def verify(self) -> None:
-        if self._etag is None or (self._signed and self._signed.failed):
+        if self._etag is None:
             with suppress(NotFound):
                 if self._service.stat_file(self._key) == self._metadata:
                     return

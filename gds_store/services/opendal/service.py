@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import UTC
-from functools import cached_property
-from itertools import islice
+from functools import cached_property, partial
+from itertools import chain, islice
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
+import numpy as np
 import opendal
 
 from gds_store.errors import (
@@ -21,13 +21,16 @@ from gds_store.errors import (
     NotADirectory,
     NotFound,
     PermissionDenied,
+    StoreError,
     Unsupported,
 )
+from gds_store.memory.host import Bytes
 from gds_store.services import identities
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
-from gds_store.services.http.signed import VALID_SECONDS, SignedReads
+from gds_store.services.http.resource import Limits, Target
+from gds_store.services.http.signed import VALID_SECONDS, SignedReader
 from gds_store.services.opendal import failures, forks
-from gds_store.services.opendal.asynchronous import Lister, wait
+from gds_store.services.opendal.asynchronous import MOST_IN_FLIGHT, Lister, as_completed, wait
 from gds_store.services.opendal.reader import GzipReader, ObjectReader
 from gds_store.services.opendal.upload import ObjectWriter
 from gds_store.services.retry import repeat
@@ -39,8 +42,6 @@ _PAGE_ENTRIES = 1000
 _SLOWEST_COPY_BYTES_PER_SECOND = 1 << 20
 # OpenDAL limits a whole wait, which in an upload lasts as long as all the parts in flight take.
 _SLOW_WAIT_FACTOR, _PARTS_WAIT_FACTOR = 8, 16
-# Their SDKs unpack what is stored with Content-Encoding: gzip.
-_UNPACKING = ("gcs://", "azblob://")
 DIRECTORY = Metadata(0, True, None, None)
 
 
@@ -52,6 +53,8 @@ class OpendalService(Service):
 
     remote = True
     most_parts = 9000
+    # Whether the cloud's own SDK unpacks what is stored with Content-Encoding: gzip.
+    unpacks_gzip = False
 
     def __init__(self, source: str | opendal.Operator, options: Mapping[str, str]) -> None:
         self._source = source
@@ -247,25 +250,54 @@ class OpendalService(Service):
         return theirs
 
     def _is_packed(self, theirs: Any) -> bool:
-        return theirs.content_encoding == "gzip" and str(self._source).startswith(_UNPACKING)
+        return self.unpacks_gzip and theirs.content_encoding == "gzip"
 
     def reader(self, key: str) -> Reader:
-        theirs = self._find_file(key)
-        kind = GzipReader if self._is_packed(theirs) else ObjectReader
-        return kind(self, key, self._describe(theirs))
+        metadata = self._describe(theirs := self._find_file(key))
+        if self._is_packed(theirs):
+            return GzipReader(self, key, metadata)
+        own = ObjectReader(self, key, metadata)
+        if not (metadata.size and own.version_tag() and self._may_sign):
+            return own
+        stat, sign = partial(self.stat_file, key), partial(self._sign, key)
+        return SignedReader(own, metadata, stat, sign, Limits(*self._limits or ()))
 
-    def signed_reads(self, key: str, metadata: Metadata) -> SignedReads | None:
-        seconds = self._limits[1] if self._limits else None
+    @property
+    def _may_sign(self) -> bool:
+        """A user's operator has layers, which must see every request."""
+        return isinstance(self._source, str) and self._source != "hf://" and self.can.presign_read
 
-        async def presign() -> Any:
-            signing = self._base.to_async_operator().presign_read(key, VALID_SECONDS)
-            return await asyncio.wait_for(signing, seconds)
+    def _sign(self, key: str) -> Target:
+        def presign() -> Any:
+            return self.operator.to_async_operator().presign_read(key, VALID_SECONDS)
 
-        def sign() -> tuple[str, Mapping[str, str], float | None]:
-            request = self.call(lambda: wait(presign))
-            return request.url, request.headers, seconds
+        request = self.call(lambda: wait(presign))
+        return Target(request.url, request.headers)
 
-        return SignedReads(sign, metadata) if str(self._source).startswith("s3://") else None
+    def read_short(
+        self, keys: Sequence[str], most_bytes: int, workers: int
+    ) -> Sequence[Bytes | None]:
+        async def read(number: int) -> bytes | None:
+            theirs = await operator.stat(key := _exact(keys[number]))
+            # An empty object may stand for a folder.
+            if not 0 < theirs.content_length <= most_bytes or self._is_packed(theirs):
+                return None
+            data = await operator.read(key)
+            return data if len(data) == theirs.content_length else None
+
+        found: list[Bytes | None] = [None] * len(keys)
+        operator = self.call(lambda: self.operator.to_async_operator())
+        batches = as_completed(read, range(len(keys)), min(workers, MOST_IN_FLIGHT))
+        with closing(batches):
+            for number, answer in chain.from_iterable(batches):
+                try:
+                    if data := self.call(answer.result):
+                        found[number] = np.frombuffer(data, np.uint8).copy()
+                except (ConnectionError, TimeoutError):  # The others would fare no better.
+                    break
+                except StoreError:
+                    pass
+        return found
 
     def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
         self._require("write", "write")
