@@ -15,8 +15,12 @@ from gds_store.raw.runtime import offload
 from gds_store.raw.services import Service
 
 from ._errors import translating
-from ._paths import file_key_of
+from ._paths import file_key_of, key_of
 from .capability import Capability
+
+# How many of a verb's first arguments are paths that take a turn in the order of writes. The real
+# package, which serves the remote schemes, keeps no order.
+_CHANGED_PATHS = {"write": 1, "delete": 1, "remove_all": 1, "copy": 2, "rename": 2}
 
 
 class Backend(ABC):
@@ -32,7 +36,13 @@ class Backend(ABC):
     def start(self, verb: str, *arguments: Any, **options: Any) -> Awaitable[Any]:
         """Begin a verb. As in OpenDAL, it runs whether or not it is awaited."""
         work = functools.partial(self.call, verb, *arguments, **options)
-        return asyncio.get_running_loop().create_task(offload(work, remote=self.remote))
+
+        async def run() -> Any:
+            changed = () if self.remote else arguments[: _CHANGED_PATHS.get(verb, 0)]
+            places = self.store.engine.order.places(*map(key_of, changed)) if changed else ()
+            return await offload(work, remote=self.remote, places=places)
+
+        return asyncio.get_running_loop().create_task(run())
 
     @abstractmethod
     def layer(self, layer: Any) -> Backend: ...

@@ -179,7 +179,8 @@ class GdsStore(ZarrStore):
         return array if array.flags.c_contiguous else array.copy()
 
     async def delete(self, key: str) -> None:
-        await offload(self.delete_sync, key, remote=self._store.remote)
+        places = self._store.engine.order.places(to_key(self._prefix + key))
+        await offload(self.delete_sync, key, remote=self._store.remote, places=places)
 
     def delete_sync(self, key: str) -> None:
         self._check_writable()

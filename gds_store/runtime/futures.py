@@ -6,9 +6,9 @@ import concurrent.futures
 import importlib
 import logging
 import threading
-from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
+from itertools import product
 from operator import attrgetter
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -44,18 +44,29 @@ def submit(
     """Run `work` once the fences have passed, and in its turn among the writes to `places`.
 
     Until then it takes no thread. The interpreter does not exit before it is done. If no thread
-    can be had, the caller does it all now.
+    can be had, or the caller is a signal handler that holds up the turn, it is all done now.
 
     Args:
         remote: It may wait for a network, and so must not take a thread from local work.
         label: What the log calls it if it fails. None is for callers that always ask.
         pool: Threads for it, other than those that the process shares.
     """
-    future = Future[T](places)
-    pool = pool or _state().pools[remote, bool(future.turn.places)]
-    call = _Call(work, future, [fence for fence in fences if not fence.has_passed()], pool, label)
+    state, future = _state(), Future[T](places)
+    has_turn = bool(future.turn.places)
+    settlers = state.settlers[remote] if has_turn and not pool else None
+    call = _Call(work, future, pool or state.pools[remote, has_turn], settlers, label)
+    if fences := [fence for fence in fences if not fence.has_passed()]:
+        # Waits for the same streams take turns, so that they need one thread between them.
+        streams = frozenset(fence.stream for fence in fences)
+        watch = partial(_wait_for, fences)
+        call.watch = submit(watch, places=[(streams,)], label=None, pool=state.watchers)
     and_finally(call.begin, call.cancel_unless_begun)
     return future
+
+
+def _wait_for(fences: Iterable[Fence]) -> None:
+    for fence in fences:
+        fence.wait()
 
 
 class _Condition(threading.Condition):
@@ -93,36 +104,40 @@ class Future(concurrent.futures.Future[T]):
 
 
 class _Call(Generic[T]):
-    """A queued call. If cancelled it drops its work at once, but still passes through its turn."""
+    """The work behind a future. If cancelled it lets go at once, but still passes through its turn.
+
+    Attributes:
+        watch: The wait for its fences.
+    """
+
+    watch: Future[None] | None = None
 
     def __init__(
         self,
         work: Callable[[], T],
         future: Future[T],
-        fences: Sequence[Fence],
         pool: ThreadPool,
+        settlers: ThreadPool | None,
         label: str | None,
     ) -> None:
         # Whoever takes the job out settles the future: a thread, or else the cancellation.
         self._job = {0: (work, future)}
-        self._turn, self._fences, self._pool, self._label = future.turn, fences, pool, label
+        self._turn, self._pool, self._settlers, self._label = future.turn, pool, settlers, label
         self._passed, self._ended, self._once = Latch(), Latch(), threading.Lock()
-        self._failure: Exception | None = None
+        self._outcome: list[Callable[[], None]] = []
         self._has_begun = False
         future.add_done_callback(self._withdraw)
 
     def begin(self) -> None:
-        state = _state()
-        state.unfinished.add(self._ended)
-        pools = [self._pool, state.watchers] if self._fences else [self._pool]
-        if state.is_exiting or not all(pool.has_thread() for pool in pools):
-            self.wait_for_fences()
-            self._settle(partial(order.run, self._turn.places))
-            self._end()
+        _state().unfinished.add(self._ended)
+        if _state().is_exiting or not self._pool.has_thread() or self._turn.interrupts():
+            self._work(partial(order.run, self._turn.places))
+            self._settle()
         else:
             self._turn.join()
-            if self._fences:
-                state.watch(frozenset(fence.stream for fence in self._fences), self)
+            if self.watch:
+                passed = self._passed  # A callback that held this call would make a cycle.
+                self.watch.add_done_callback(lambda _: passed.set())
             else:
                 self._passed.set()
             self._queue()
@@ -134,15 +149,6 @@ class _Call(Generic[T]):
             self._job.clear()
             self._passed.set()
             self._queue()
-
-    def wait_for_fences(self) -> None:
-        try:
-            for fence in self._fences:
-                fence.wait()
-        except Exception as error:
-            self._failure = error
-        self._fences = ()
-        self._passed.set()
 
     def _withdraw(self, future: concurrent.futures.Future[T]) -> None:
         if self._job.pop(0, None):
@@ -157,30 +163,36 @@ class _Call(Generic[T]):
         order.when_all([*self._turn.earlier, self._passed], start)
 
     def _serve(self) -> None:
-        if self._once.acquire(blocking=False):
-            and_finally(partial(self._settle, self._turn.run), self._end)
+        if not self._once.acquire(blocking=False):
+            return
+        self._work(self._turn.run)
+        self._turn.leave()
+        # The future's callbacks may wait for later turns, and must leave those a thread.
+        is_full = self._pool.unfinished >= self._pool.most
+        if not (is_full and self._settlers and self._settlers.try_start(self._settle)):
+            self._settle()
 
-    def _settle(self, run: Callable[[Callable[[], T]], Any]) -> None:
+    def _work(self, run: Callable[[Callable[[], T]], Any]) -> None:
         work, future = self._job.pop(0, (None, None))
         if not (work and future and future.set_running_or_notify_cancel()):
             return
         try:
-            if self._failure:
-                raise self._failure
-            settle = partial(future.set_result, run(work))
+            if self.watch:
+                self.watch.result()
+            self._outcome.append(partial(future.set_result, run(work)))
         except BaseException as error:
             if self._label:
                 log.error("%s failed: %s", self._label, error)
-            settle = partial(future.set_exception, error)
-        del work, future  # The buffers are the caller's again.
-        self._turn.leave()  # A callback of the future may write to the same place.
-        settle()
-        del settle  # An error's traceback holds this frame.
+            self._outcome.append(partial(future.set_exception, error))
+        del work, future  # An error's traceback holds this frame.
 
-    def _end(self) -> None:
-        self._turn.leave()
-        _state().unfinished.discard(self._ended)
-        self._ended.set()
+    def _settle(self) -> None:
+        try:
+            if self._outcome:
+                self._outcome.pop()()
+        finally:
+            _state().unfinished.discard(self._ended)
+            self._ended.set()
 
 
 class _State:
@@ -189,32 +201,15 @@ class _State:
     Attributes:
         pools: By whether the work is remote, and whether it has a turn. Other work may wait for a
             turn, and so must not take the last thread that could do it.
+        settlers: By whether the work is remote. They give results for a pool that is full.
     """
 
     def __init__(self) -> None:
-        kinds = [(remote, ordered) for remote in (False, True) for ordered in (False, True)]
-        self.pools = {kind: ThreadPool("gds-background", MAX_THREADS) for kind in kinds}
-        self.watchers = ThreadPool("gds-background", MAX_THREADS)
+        threads = partial(ThreadPool, "gds-background", MAX_THREADS)
+        self.pools = {kind: threads() for kind in product((False, True), repeat=2)}
+        self.settlers, self.watchers = {False: threads(), True: threads()}, threads()
         self.unfinished: set[Latch] = set()
         self.is_exiting = False
-        self._lines: dict[Hashable, deque[_Call[Any]]] = {}
-        self._lock = threading.RLock()
-
-    def watch(self, streams: Hashable, call: _Call[Any]) -> None:
-        """Calls that wait for the same streams stand in one line, and a thread watches its head."""
-        with self._lock:
-            if streams not in self._lines:
-                self.watchers.start(partial(self._watch, streams))
-            self._lines.setdefault(streams, deque()).append(call)
-
-    def _watch(self, streams: Hashable) -> None:
-        while True:
-            with self._lock:
-                if not self._lines.get(streams):
-                    self._lines.pop(streams, None)
-                    return
-                call = self._lines[streams].popleft()
-            call.wait_for_fences()
 
 
 _state = per_process(_State)

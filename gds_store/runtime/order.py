@@ -2,11 +2,13 @@
 
 A place is a path, as a tuple of names. It touches itself, the folders above it and all below it.
 A write waits only for the latest at each such place, which has waited for those before.
+A place that begins with None is a guess: two writes that share one may be to different objects.
 """
 
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import TypeAlias, TypeVar
@@ -39,6 +41,11 @@ class Turn(Scope):
         self.places, self.number = frozenset(places), 0
         self.earlier: list[Latch] = []
         self.done = Latch()
+
+    def interrupts(self) -> bool:
+        """Whether the main thread is within a turn at these places, as a signal handler may be."""
+        is_main = threading.get_ident() == threading.main_thread().ident
+        return is_main and any(own.places & self.places for own in _held())
 
     def join(self) -> None:
         with _lock:
@@ -95,7 +102,7 @@ def run(places: Iterable[Place], work: Callable[[], T]) -> T | None:
         wait(turn.places)
         result = work()
         for own in held:
-            own.cancelled |= bool(own.places & turn.places)
+            own.cancelled |= any(place[0] is not None for place in own.places & turn.places)
         return result
 
     def in_turn() -> T:

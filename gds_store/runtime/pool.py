@@ -7,11 +7,11 @@ held for ever. That executor also refuses work once the main thread has ended.
 from __future__ import annotations
 
 import _thread
+import logging
 import math
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -167,8 +167,10 @@ class ThreadPool:
     def _serve(self, ended: Latch) -> None:
         _here.pool = self
         while work := self._queue.get():
-            with suppress(SystemExit):  # A user's callback must not take the thread with it.
+            try:
                 work()
+            except BaseException:  # A user's callback must not take the thread with it.
+                logging.getLogger("gds_store").exception("a callback raised")
             del work
             with self._lock:
                 self.unfinished -= 1

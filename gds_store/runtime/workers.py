@@ -120,30 +120,14 @@ def for_each_made(task: Callable[[T], object], items: Iterable[T], workers: int)
             made.put(item)
             check_cancelled()
 
-    _Loop(task, iter(made.get, None), make, partial(made.put, None)).lead(workers - 1)
-
-
-def _nothing() -> None:
-    pass
+    _Loop(task, iter(made.get, None)).lead(workers - 1, make, partial(made.put, None))
 
 
 class _Loop:
-    """One call of `for_each`, which threads of the pool may join.
+    """One call of `for_each`, which threads of the pool may join."""
 
-    Args:
-        make: What the caller does before it works on the items.
-        end: Ends the items, where drawing one may wait for `make`. It must bear repeating.
-    """
-
-    def __init__(
-        self,
-        task: Callable[[Any], object],
-        items: Iterable[Any],
-        make: Callable[[], object] = _nothing,
-        end: Callable[[], object] = _nothing,
-    ) -> None:
-        self._make, self._end = make, end
-        self._steps: Iterator[tuple[Callable[[Any], object], Any]] = ((task, i) for i in items)
+    def __init__(self, task: Callable[[Any], object], items: Iterable[Any]) -> None:
+        self._steps: Iterator[Callable[[], object]] = (partial(task, item) for item in items)
         self._errors: list[BaseException] = []
         self._scope = Scope()
         self._lock = threading.Lock()
@@ -151,10 +135,31 @@ class _Loop:
         self._helpers = 0
         self._left: SimpleQueue[None] = SimpleQueue()
 
-    def lead(self, helpers: int) -> None:
-        """Do the caller's part, wait until every helper has left, and raise the first error."""
+    def lead(
+        self,
+        helpers: int,
+        make: Callable[[], object] = lambda: None,
+        end: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Do the caller's part, wait until every helper has left, and raise the first error.
+
+        Args:
+            make: What the caller does before it works on the items.
+            end: Ends the items, where drawing one may wait for `make`. It must bear repeating.
+        """
+
+        def work() -> None:
+            pool = _pool()
+            pool.most = max(pool.most, helpers)
+            # Some wait in line for a busy pool, but the line must not grow without end.
+            for _ in range(min(helpers, int(3 * pool.most) - pool.unfinished)):
+                pool.try_start(self.help)
+            make()
+            end()
+            self._drain()
+
         try:
-            and_finally(partial(self._work, partial(self._begin, helpers)), self._join)
+            and_finally(partial(self._work, work), partial(self._join, end))
         except BaseException as error:
             self._fail(error)
         if self._errors:
@@ -177,16 +182,6 @@ class _Loop:
         except BaseException as error:
             self._fail(error)
 
-    def _begin(self, helpers: int) -> None:
-        pool = _pool()
-        pool.most = max(pool.most, helpers)
-        # Some wait in line for a busy pool, but the line must not grow without end.
-        for _ in range(min(helpers, int(3 * pool.most) - pool.unfinished)):
-            pool.try_start(self.help)
-        self._make()
-        self._end()
-        self._drain()
-
     def _drain(self) -> None:
         while True:
             with self._lock:
@@ -194,7 +189,7 @@ class _Loop:
             if step is None or self._errors:
                 return
             self._scope.check()
-            step[0](step[1])
+            step()
 
     def _fail(self, error: BaseException) -> None:
         # Ctrl-C outranks a failure, and a failure the cancellations that follow from it.
@@ -202,12 +197,12 @@ class _Loop:
         self._errors.insert(0 if urgent else len(self._errors), error)
         self._scope.cancelled = True
 
-    def _join(self) -> None:
-        self._end()
+    def _join(self, end: Callable[[], object]) -> None:
+        end()
         with self._lock:
             self._open = False
             # The loop may stay queued for a busy pool, and must keep nothing alive meanwhile.
-            self._steps, self._make, self._end = iter(()), _nothing, _nothing
+            self._steps = iter(())
         while self._helpers:
             try:
                 self._left.get()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from collections.abc import Mapping
 
 from gds_store.services.secrets import redact
@@ -26,6 +27,9 @@ _CLOUD_VARIABLES = (
     *("AWS_", "AZURE_", "GOOGLE_", "CLOUDSDK_", "HF_", "HOME"),
     *("ALIBABA_", "OSS_", "TENCENTCLOUD_", "TKE_", "HUAWEI_"),
 )
+# What `site` gives: the scheme, and the settings that lead to the server.
+_SITE = re.compile(r"(\w+) \[(.*?)\] ")
+_BUCKET = re.compile(r"\('(?:bucket|container)', '(.*?)'\)")
 
 
 def site(scheme: str, settings: Mapping[str, str | None]) -> str | None:
@@ -43,6 +47,13 @@ def site(scheme: str, settings: Mapping[str, str | None]) -> str | None:
         variables = _ENDPOINT_VARIABLES.get(scheme, ())
         facts |= {name: redact(os.environ.get(name, "")) for name in variables}
     return f"{scheme} {[fact for fact in facts.items() if fact[1]]} "
+
+
+def path_of(identity: str) -> tuple[str, ...]:
+    """Its names, less the region, profile and host: others may reach the same bucket."""
+    if found := _SITE.match(identity):
+        identity = "/".join([found[1], *_BUCKET.findall(found[2]), identity[found.end() :]])
+    return tuple(filter(None, identity.split("/")))
 
 
 def credentials_tag(*settings: object) -> str:

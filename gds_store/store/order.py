@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-import re
 from functools import cached_property
 
 from gds_store.layers.layer import Layered
 from gds_store.paths import StrPath, to_key
 from gds_store.runtime import order
 from gds_store.services.contract import Service
+from gds_store.services.identities import path_of
 from gds_store.services.memory import MemoryService
-
-# How `identities.site` begins an identity: the scheme, and the settings that lead to the server.
-_SITE = re.compile(r"(\w+) \[(.*?)\] ")
-_BUCKET = re.compile(r"\('(?:bucket|container)', '(.*?)'\)")
 
 
 class WriteOrder:
-    """One service's places in the order. Sharing one only costs a wait, so in doubt they do."""
+    """Two objects that share a place only wait for each other, so in doubt they share one."""
 
     def __init__(self, service: Service) -> None:
         self._service = bare(service)
 
     def places(self, *keys: str) -> set[order.Place]:
         """Each key as it is spelt below the root, and as the service resolves its links."""
+        service = self._service
         places = {(*self._root, *key.split("/")) for key in keys}
-        for key in keys:
-            if identity := self._service.identity(key):
-                places.add(_place(identity))
-            elif not isinstance(self._service, MemoryService):
-                places.add(("any root", key.rpartition("/")[2]))
+        for key in () if isinstance(service, MemoryService) else keys:
+            # An object with no identity may be any other of its name, so it is the folder of those.
+            namesakes = None, service.remote, "name", key.rpartition("/")[2]
+            if identity := service.identity(key):
+                places |= {path := path_of(identity), (*namesakes, path)}
+            else:
+                places |= {namesakes, (None, service.remote, "key", *key.split("/"))}
         return places
 
     def wait(self, *keys: str) -> None:
@@ -39,9 +38,8 @@ class WriteOrder:
 
     @cached_property
     def _root(self) -> order.Place:
-        if identity := self._service.identity(""):
-            return _place(identity)
-        return (self._service if isinstance(self._service, MemoryService) else "unknown",)
+        identity = self._service.identity("")
+        return path_of(identity) if identity else (self._service,)
 
 
 def marker_in(folder: StrPath) -> str:
@@ -54,9 +52,3 @@ def bare(service: Service) -> Service:
     while isinstance(service, Layered):
         service = service.inner
     return service
-
-
-def _place(identity: str) -> order.Place:
-    if site := _SITE.match(identity):  # Other regions, profiles or hosts may reach the same bucket.
-        identity = "/".join([site[1], *_BUCKET.findall(site[2]), identity[site.end() :]])
-    return tuple(filter(None, identity.split("/")))

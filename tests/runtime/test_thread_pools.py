@@ -118,6 +118,23 @@ def test_work_is_done_though_threads_are_refused(monkeypatch, refused):
     assert (threading.get_ident() in workers) == refused.startswith("_thread")
 
 
+def test_a_callback_that_raises_costs_no_thread(caplog):
+    def callback(future):
+        raise asyncio.CancelledError
+
+    pool, gate = ThreadPool("test", 1), Latch()
+    futures.submit(gate.wait, pool=pool).add_done_callback(callback)
+    gate.set()
+    assert futures.submit(tuple, pool=pool).result(10) == ()
+    assert "a callback raised" in caplog.text
+    pool.close()
+
+
+def test_a_fence_that_fails_fails_its_call():
+    (fence := Fence()).wait = lambda: 1 / 0
+    assert isinstance(futures.submit(tuple, fences=[fence]).exception(10), ZeroDivisionError)
+
+
 def test_a_shielded_clean_up_outlasts_a_cancellation():
     def work():
         scope.cancelled = True

@@ -12,10 +12,14 @@ import fsspec
 import numpy as np
 import pytest
 from gds_store.adapters import opendal
+from gds_store.adapters.zarr import GdsStore as ZarrStore
+from zarr.core.buffer import cpu
 
 import gds_store as gs
 from gds_store.runtime import order
+from gds_store.runtime.workers import MAX_THREADS
 from gds_store.services import identities
+from gds_store.services.fs.service import FsService
 from gds_store.services.memory import MemoryService
 from gds_store.store.order import WriteOrder
 from tests.support import Gate, watched
@@ -104,6 +108,71 @@ def test_the_settings_that_reach_a_bucket_are_no_part_of_an_objects_place():
     assert plain == places("bucket/d", "k", region="eu-west-1", profile="other")
     assert plain == places("d", "k", bucket="bucket", endpoint="http://[::1]:9")
     assert not plain & places("other", "d/k")
+
+
+class Nameless(FsService):
+    def identity(self, key):
+        return None
+
+
+def test_a_service_that_does_not_say_where_it_is_keeps_the_order_with_those_that_do(tmp_path, gate):
+    future = gs.Store(tmp_path, layers=watched(gate)).write("d/k", b"old", wait=False)
+    soon(gate)
+    gs.Store(Nameless(str(tmp_path / "d"))).write("k", b"new")
+    future.result()
+    assert (tmp_path / "d/k").read_bytes() == b"new"
+
+
+@pytest.mark.parametrize("adapter", ["opendal", "zarr"])
+def test_the_adapters_async_verbs_keep_the_order(tmp_path, gate, adapter):
+    async def main():
+        if adapter == "opendal":
+            operator = opendal.AsyncOperator("fs", root=str(tmp_path))
+            calls = operator.write("k", bytes(1 << 20)), operator.delete("k")
+            calls += operator.delete("j"), operator.write("j", b"new")
+        else:
+            store, value = ZarrStore(str(tmp_path)), cpu.Buffer.from_bytes(b"new")
+            calls = (
+                store.set("k", value),
+                store.delete("k"),
+                store.delete("j"),
+                store.set("j", value),
+            )
+        await asyncio.gather(*calls)
+
+    held = gs.Store(tmp_path, layers=watched(gate))
+    futures = [held.write(key, b"old", wait=False) for key in "jk"]
+    soon(gate)
+    asyncio.run(main())
+    assert not wait(futures, 30).not_done
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"j": b"new"}
+
+
+def test_callbacks_that_wait_for_a_later_write_leave_it_a_thread(gate):
+    held, store = gs.Store("memory://", layers=watched(gate)), gs.Store("memory://")
+    futures = [held.write(str(n), b"", wait=False) for n in range(MAX_THREADS + 9)]
+    for future in futures:
+        future.add_done_callback(lambda _: store.write("status", b"new"))
+    futures.append(store.write("status", b"old", wait=False))
+    gate.opened.set()
+    assert not wait(futures, 10).not_done
+
+
+def test_a_signal_handler_may_wait_for_a_background_save_of_what_it_interrupts(tmp_path):
+    def handler(_):
+        gs.save(tmp_path / "k", np.array(2), wait=False).result(10)
+
+    gs.save((gs.Store(tmp_path, layers=watched(handler)), "k"), np.array(1))
+    assert np.load(tmp_path / "k") == 2
+
+
+def test_a_save_does_not_give_way_to_one_that_only_has_its_name(tmp_path):
+    def handler(_):
+        gs.save((gs.Store(folder), "b/k"), np.array(2))
+
+    folder = Nameless(str(tmp_path))
+    gs.save((gs.Store(folder, layers=watched(handler)), "a/k"), np.array(1))
+    assert [np.load(tmp_path / name / "k") for name in "ab"] == [1, 2]
 
 
 def test_other_objects_and_the_making_of_their_folder_do_not_wait(tmp_path, gate):
