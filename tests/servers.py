@@ -74,6 +74,8 @@ def forward(endpoint):
             )
             response = connection.getresponse()
             headers = {k: v for k, v in response.getheaders() if k.lower() not in _HOP_BY_HOP}
+            if length := headers.pop("content-length", None):  # as Garage spells it
+                headers["Content-Length"] = length
             return Response(response.status, headers, response.read())
 
     return answer

@@ -150,6 +150,7 @@ def test_a_writer_whose_write_failed_cannot_publish(setup, seed, backend):
 
 
 @on_host
+@pytest.mark.conditional_writes
 def test_exclusive_mode_fails_at_open_or_else_at_close(store, backend):
     first, second = store.open("blob", "xb"), store.open("blob", "xb")
     first.write(b"first")

@@ -69,6 +69,7 @@ def test_if_not_exists_keeps_the_old_object(store, seed, backend, memory):
     assert backend.contents() == {"blob": payload}
 
 
+@pytest.mark.conditional_writes
 def test_exactly_one_racing_creator_wins(store, backend, memory):
     start = threading.Barrier(8)
 

@@ -23,6 +23,7 @@ from gds_store.errors import (
 from gds_store.services.contract import Metadata
 from gds_store.services.identities import strong
 
+_PAST_THE_END = HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _OVERLOADED_STATUSES = (429, 503)
 # As in: RateLimit: "resolvers";r=0;t=55
@@ -62,6 +63,9 @@ def error_of(fault: core.Fault, answer: core.Answer, known: Validators | None) -
         case core.Fault.OTHER_RANGE:
             if known and answer.size not in (None, known.size):
                 return Changed(f"the object had {known.size} bytes, and then {answer.size}")
+            # MinIO tells no size when a range lies past the end.
+            if known and answer.size is None and answer.status == _PAST_THE_END:
+                return Changed(f"the object had {known.size} bytes, and now has fewer")
             return Contradiction("the server sent another range than the one asked for")
         case core.Fault.REPLACED:
             return Changed("the object was replaced while it was read")

@@ -132,6 +132,14 @@ def test_an_abort_that_fails_is_logged_and_hides_no_error(mock, caplog):
     assert "the parts of 'k' stay in the bucket" in caplog.text
 
 
+def test_an_object_that_shrinks_has_changed_even_if_no_size_is_told(mock):
+    mock.objects["k"] = LARGE
+    with mock.store().open("k") as file:
+        mock.fault = lambda request, answer: error(416, "InvalidRange")
+        with pytest.raises(gs.Changed):
+            file.read_ranges([10 * MIB], 5)
+
+
 def test_a_listing_outlasts_some_seconds_of_slow_down(mock, pauses):
     mock.objects["k"] = SMALL
     mock.fault = lambda r, answer: error(503, "SlowDown") if sum(pauses) < 6 else answer(r)

@@ -82,6 +82,7 @@ def test_a_file_whose_block_raises_is_aborted(s3):
     assert (s3.contents(), s3.uploads()) == ({}, [])
 
 
+@pytest.mark.conditional_writes
 def test_of_two_large_exclusive_uploads_one_wins(s3):
     store = gs.Store(s3.url, options=s3.options)
     first, second = store.open("blob", "xb"), store.open("blob", "xb")
