@@ -204,7 +204,9 @@ Report Attempt::report(int code) {
     bool has_own_words = code == Curl::kCannotConnect && os_code;
     report.words = has_own_words ? std::strerror(int(os_code)) : curl().describe(report.code);
   }
-  if (answer_.status == 429 || answer_.status == 503 || report.code == Curl::kTimedOut)
+  // There may be no connection because the server has too many, or the process no descriptor left.
+  if (answer_.status == 429 || answer_.status == 503 || report.code == Curl::kTimedOut ||
+      report.code == Curl::kCannotConnect)
     server_.push_back();
   else if (fault_ == Fault::none)
     server_.count_body(received_, seconds_between(began_, progressed_));

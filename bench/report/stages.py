@@ -6,7 +6,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 # A process for each, as a fault on a GPU fails all that its process does afterwards.
-GPU_TESTS = ("routes", "models", "streams", "capture", "jax", "training", "tables", "nccl")
+GPU_TESTS = (
+    "routes",
+    "remote",
+    "models",
+    "streams",
+    "capture",
+    "jax",
+    "training",
+    "tables",
+    "nccl",
+)
 # Of the tests that also run on the simulator, those that a real driver is likeliest to fail.
 DEVICE_TESTS = (
     *("tests/core", "tests/memory", "tests/routes"),

@@ -55,7 +55,8 @@ class Store(StoreBase):
         layers: Each wraps the service in another, the first innermost. A remote service gets a
             `Retry` unless there is one.
         options: The service's own settings, under OpenDAL's names.
-        threads: The most threads for one transfer. The default follows the machine.
+        threads: The most threads, or remote requests, for one transfer. The default follows the
+            machine and the network.
         staging_bytes: The most staging memory to use: 128 MiB by default, and at least 8 MiB.
         on_transfer: Called with the `Transfer` of each read and write, maybe on another thread.
 

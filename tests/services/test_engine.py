@@ -201,6 +201,20 @@ def test_few_descriptors_are_enough_and_an_exit_amid_a_body_is_clean(store, site
     assert python(code, site.url) == "53"
 
 
+def test_a_program_that_has_used_most_of_its_descriptors_still_reads(store, site):
+    code = """
+        import os, resource, sys, gds_store
+        store = gds_store.Store(sys.argv[1], device="cpu")
+        store.read_many(["blob"]), store.read_ranges("blob", [0, 1 << 20], 1)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        while os.dup(0) < 1000:
+            pass
+        print(len(store.read_ranges("blob", [*range(0, 7 << 20, 140_000)], 1)))
+    """
+    site.fault = lambda request, answer: (time.sleep(0.05), answer(request))[1]
+    assert python(code, site.url) == "53"
+
+
 def test_signatures_are_botocores():
     auth, requests = optional("botocore.auth"), optional("botocore.awsrequest")
     credentials = optional("botocore.credentials")
