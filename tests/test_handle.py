@@ -9,6 +9,7 @@ import pytest
 
 import gds_store as gs
 from gds_store.raw import Handle, RawFile
+from tests.servers import Server, files
 
 DATA = np.random.default_rng(0).bytes(5000)
 
@@ -124,3 +125,13 @@ def test_a_stretch_reads_as_its_bytes_do(seed):
             count = ours.readinto(out := bytearray(nbytes))
             assert out[:count] == expected
         assert ours.tell() == theirs.tell()
+
+
+def test_a_remote_model_is_opened_by_one_request(tmp_path):
+    tensors = {f"layers.{n}.weight": np.full(1000, n, "f4") for n in range(200)}
+    gs.save(tmp_path / "m.safetensors", tensors)
+    with Server(files(tmp_path)) as site:
+        opened = gs.open_tensors(f"{site.url}/m.safetensors", device="cpu")
+        assert len(site.requests) == 1
+        assert opened["layers.199.weight"][-1] == 199
+        opened.close()

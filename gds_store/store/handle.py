@@ -21,7 +21,6 @@ from gds_store.ranges import Ranges, ranges_within, span_within
 from gds_store.routes.choice import HOST, Choice
 from gds_store.services.metadata import Version
 from gds_store.store.base import StoreBase
-from gds_store.store.engine import Settings
 from gds_store.store.held_reader import HeldReader
 from gds_store.transfer.plans import Request, Tuning
 
@@ -59,7 +58,9 @@ class Handle:
         self.staging: Choice | None = None
         with Operation("open", path):
             key = to_readable_key(path)
-            self._held = HeldReader(store.service, key, fresh=fresh, lasting=lasting)
+            self._held = HeldReader(
+                store.service, key, fresh=fresh, lasting=lasting, has_header=head_bytes > 0
+            )
         self.size = self._held.size
         self.head = b""
         try:
@@ -88,11 +89,6 @@ class Handle:
         """Which one is open. If it has a tag, another machine can tell it from other files."""
         with Operation("read", self.path):
             return self._held.version()
-
-    @property
-    def settings(self) -> Settings:
-        """Those of its store."""
-        return self.store.settings
 
     @property
     def requires_gds(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, cast
 
 from gds_store.errors import Changed
 from gds_store.memory.allocators import Allocator, Array
@@ -19,6 +19,7 @@ from gds_store.store.base import revalidate
 from gds_store.store.engine import Engine
 
 _GONE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
+_HEADER_BYTES = 64 << 10  # Most headers fit, and come as quickly as their first bytes alone.
 # Registering a file with cuFile is dear, so this many stay open between reads although they rest.
 _MOST_REGISTERED = 32
 _registered: weakref.WeakSet[_Shared] = weakref.WeakSet()
@@ -58,13 +59,15 @@ class _Shared:
 class HeldReader:
     """The state that a `Handle` shares with its variants. The arguments are as for that."""
 
-    def __init__(self, service: Service, key: str, *, fresh: bool, lasting: bool) -> None:
+    def __init__(
+        self, service: Service, key: str, *, fresh: bool, lasting: bool, has_header: bool
+    ) -> None:
         self._service, self._key = service, key
         self._fresh, self._lasting, self._is_registered = fresh or lasting, lasting, False
         # A local file's own tag has to wait for the clock, and changes with its mode or its links.
         self._by_stat = lasting and not service.remote
         self._version = self._stat() if self._by_stat else None
-        self._shared: _Shared | None = (shared := self._open())
+        self._shared: _Shared | None = (shared := self._open(has_header))
         if lasting and not self._by_stat:
             self._version = shared.reader.version()
             if self._version.tag is None:  # Only a `stat` from before the opening proves anything.
@@ -127,10 +130,14 @@ class HeldReader:
                 _registered.discard(shared)
             shared.close()
 
-    def _open(self) -> _Shared:
+    def _open(self, has_header: bool = False) -> _Shared:
         if self._fresh:
             revalidate(self._service, self._key)
             self._fresh = False
+        if has_header and self._service.remote:
+            # With a limit of no bytes it gives a reader, whose first request may bring the range.
+            found = self._service.open_or_read(self._key, 0, _HEADER_BYTES, 0)
+            return _Shared(cast(Reader, found))
         return _Shared(self._service.reader(self._key))
 
     def _reopen(self) -> _Shared:

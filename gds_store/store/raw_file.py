@@ -106,7 +106,7 @@ class RawFile(io.RawIOBase):
         if target is None or target is BYTES:
             return data if target is None else data.tobytes()
         own = data if isinstance(target, Memory) else data.copy()
-        return target.take(own, self.handle.settings.tuning.staging_bytes)
+        return target.take(own, self.handle.store.settings.tuning.staging_bytes)
 
     def read_through(self, handle: Handle) -> None:
         """Go on with a variant of the handle, whose transfers then tell of all further bytes."""

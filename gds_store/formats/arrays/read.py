@@ -127,7 +127,7 @@ def _at_once(transfers: list[_Transfer]) -> int:
     """A large transfer keeps the storage busy by itself, and may use all the staging memory."""
     if not transfers:
         return 2
-    staging_bytes = transfers[0][0].settings.tuning.staging_bytes
+    staging_bytes = transfers[0][0].store.settings.tuning.staging_bytes
     fitting = staging_bytes // max(
         memory.nbytes + _PLAN_BYTES * sum(runs.runs for runs in group)
         for _, group, memory in transfers
