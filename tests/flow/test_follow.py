@@ -100,6 +100,7 @@ def test_an_object_that_grows_in_a_bucket(s3, monkeypatch):
     s3.put("log", b"abcdef")
     assert next(chunks) == b"cd"
     s3.put("log", b"Abcdefgh")
+    assert next(chunks) == b"ef"  # It came with the opening of the old version.
     with pytest.raises(gs.Changed, match="rewritten"):
         next(chunks)
 

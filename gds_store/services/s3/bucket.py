@@ -170,10 +170,9 @@ class Bucket:
 
     def _current_login(self) -> tuple[str, str, str | None]:
         self._client()  # It raises if there are no credentials.
-        try:
-            frozen = self._session.credentials().get_frozen_credentials()
-        except RuntimeError as error:  # The new keys have expired too.
-            raise PermissionDenied(str(error).rstrip(".")) from None
+        frozen = self._session.credentials().get_frozen_credentials()
+        if not f"{frozen.access_key}{frozen.token}".isprintable():
+            raise PermissionDenied(failures.UNPRINTABLE)
         return frozen.access_key, frozen.secret_key, frozen.token
 
     def _create_session(self) -> tuple[str, str, str | None]:

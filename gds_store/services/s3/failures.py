@@ -37,6 +37,7 @@ _FIXES = {
     "InvalidObjectState": "Restore the object from its archive first.",
     "RequestTimeTooSkewed": "Set this machine's clock.",
 }
+UNPRINTABLE = "the credentials hold characters that no HTTP header can"
 _NO_KEYS = (
     exceptions.NoCredentialsError,
     exceptions.PartialCredentialsError,
@@ -98,17 +99,28 @@ def translating(options: Mapping[str, str]) -> Iterator[None]:
         yield
     except (exceptions.ClientError, exceptions.BotoCoreError, parsers.ResponseParserError) as error:
         raise _translate(error, options) from None
+    except StoreError:
+        raise
+    except (OSError, RuntimeError) as error:
+        # A token's file or a program is missing, which must not pass for a missing object; or
+        # the renewed keys have expired too.
+        if isinstance(error, RuntimeError) and "expired" not in str(error):
+            raise
+        raise PermissionDenied(f"the credentials cannot be had ({error})") from None
 
 
 def _translate(error: Exception, options: Mapping[str, str]) -> StoreError:
     if isinstance(error, exceptions.ClientError):
         said, answer = error.response.get("Error", {}), error.response.get("ResponseMetadata", {})
         code, message = said.get("Code") or "", scrub(said.get("Message") or "", options)
-        return refusal(answer["HTTPStatusCode"], answer.get("HTTPHeaders", {}), code, message)
+        status, headers = answer.get("HTTPStatusCode", 400), answer.get("HTTPHeaders", {})
+        return refusal(status, headers, code, message)
     words = scrub(str(error), options).partition("\n")[0][:300]
     if isinstance(error, exceptions.NoCredentialsError):
         fix = "Log in as for AWS's tools. For a public bucket, set the option skip_signature."
         return PermissionDenied("no credentials were found", fix=fix)
+    if "Invalid header value" in words:  # It goes on to quote the value.
+        return PermissionDenied(UNPRINTABLE)
     if isinstance(error, _NO_KEYS):
         return PermissionDenied(f"the credentials cannot be had ({words})")
     if isinstance(error, exceptions.ReadTimeoutError | exceptions.ConnectTimeoutError):

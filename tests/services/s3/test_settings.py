@@ -124,6 +124,23 @@ def test_no_request_is_made_under_another_identity(mock, configure, tmp_path, mo
     assert not mock.requests
 
 
+@pytest.mark.parametrize("trouble", ["a missing token file", "stale keys", "a line break"])
+def test_broken_credentials_are_no_missing_object(mock, configure, tmp_path, monkeypatch, trouble):
+    keys = {"Version": 1, "AccessKeyId": "K", "SecretAccessKey": "s", "SessionToken": "hush\nhush"}
+    keys["Expiration"] = in_minutes(-5 if trouble == "stale keys" else 60)
+    (tmp_path / "keys").write_text(json.dumps(keys))
+    if trouble == "a missing token file":
+        configure(f"[default]; role_arn = {ARN}; web_identity_token_file = {tmp_path}/gone")
+    else:
+        configure(f"[default]; credential_process = cat {tmp_path}/keys")
+    store = gs.Store("s3://bucket")
+    for verb in (store.exists, store.read):
+        with pytest.raises(gs.PermissionDenied, match="credentials") as caught:
+            verb("k")
+        assert "hush" not in str(caught.value)
+    assert not mock.requests
+
+
 def test_a_store_keeps_the_keys_that_it_began_with_and_its_pickle_has_none(mock, monkeypatch):
     stores = []
     for name in ("ONE", "TWO"):
