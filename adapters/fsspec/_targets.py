@@ -13,7 +13,7 @@ from fsspec.utils import stringify_path
 
 from gds_store import NotFound, Store, StoreError, Unsupported
 from gds_store.raw import WriteFile, redact
-from gds_store.raw.services import DRAFT_PREFIX, FsspecService, local_path, restrict
+from gds_store.raw.services import DRAFT_PREFIX, local_path, of_filesystem, restrict
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ class Wrapped(Target):
         self._relative, self._absolute = self._store(""), self._store("/")
 
     def _store(self, root: str) -> Store:
-        return Store(FsspecService(self.filesystem, root), **self._settings)
+        return Store(of_filesystem(self.filesystem, root), **self._settings)
 
     def locate(self, path: str) -> tuple[Store, str]:
         if "://" in path:  # A URL is no path within a store, but it can be the root of one.

@@ -108,7 +108,7 @@ def open_service(url: Any, options: Mapping[str, object]) -> Service:
         return of_operator(url if isinstance(url, opendal.Operator) else url.to_operator(), {})
     if (fsspec := sys.modules.get("fsspec")) and isinstance(url, fsspec.AbstractFileSystem):
         _check_options("a ready-made filesystem", options)
-        return _of_filesystem(url, "")
+        return _of_any_filesystem(url, "")
     if not isinstance(url, str | os.PathLike) or not isinstance(os.fspath(url), str):
         raise TypeError(
             f"a store opens a path, a URL, an operator or a filesystem, not {type(url).__name__}"
@@ -121,7 +121,7 @@ def open_service(url: Any, options: Mapping[str, object]) -> Service:
     if scheme == "fsspec":
         from fsspec import url_to_fs
 
-        return _of_filesystem(*url_to_fs(rest, **options))
+        return _of_any_filesystem(*url_to_fs(rest, **options))
     if scheme == "memory":
         _check_options(scheme, options, "root")
         if rest.strip("/") or options.get("root") not in (None, "", "/"):
@@ -168,12 +168,23 @@ def _of_bucket(uri: str, given: Mapping[str, str]) -> Service:
     return OpendalService(uri, found.options)
 
 
-def _of_filesystem(filesystem: Any, root: str) -> Service:
-    from gds_store.services.fsspec.service import FsspecService
-
+def _of_any_filesystem(filesystem: Any, root: str) -> Service:
     if type(filesystem).__name__ == "LocalFileSystem":
         return FsService(root or "/")
-    return FsspecService(filesystem, root or filesystem.root_marker)
+    return of_filesystem(filesystem, root or filesystem.root_marker)
+
+
+def of_filesystem(filesystem: Any, root: str) -> Service:
+    """The service for the objects below a path of an fsspec filesystem."""
+    from gds_store.services.fsspec.service import FsspecService
+
+    # A subclass may read or write in a way of its own.
+    if type(filesystem) is getattr(sys.modules.get("s3fs"), "S3FileSystem", None):
+        from gds_store.services.fsspec import s3
+
+        if s3.our_options(filesystem) is not None:
+            return s3.S3fsService(filesystem, root)
+    return FsspecService(filesystem, root)
 
 
 def split(url: str | os.PathLike[str]) -> tuple[str, str]:

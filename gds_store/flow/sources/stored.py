@@ -29,6 +29,8 @@ from gds_store.store.engine import Transfer
 # Handing a small local read to a thread costs more than the read, so they go in groups.
 _GROUP_BYTES = 1 << 20
 _GROUP_ITEMS = 32
+# A remote read mostly waits for its answer.
+_REMOTE_THREADS = 64
 
 _Group = tuple[list[int], int]
 _Outcome = tuple[list[Item], Exception | None]
@@ -103,7 +105,9 @@ class StoredFeed(Recorded):
     def _outcomes(
         self, read: Callable[[_Group], _Outcome], numbers: range, caller: Caller
     ) -> Generator[_Outcome, None, None]:
-        threads = self.store.settings.tuning.threads or io_depth()
+        threads = self.store.settings.tuning.threads or (
+            _REMOTE_THREADS if self.store.remote else io_depth()
+        )
         ahead = Ahead(
             read, lambda g: g[1], caller, threads=threads, least=2, limit_bytes=QUEUE_BYTES
         )

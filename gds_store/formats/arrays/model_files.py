@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from gds_store.errors import (
     Changed,
@@ -22,11 +22,13 @@ from gds_store.formats.headers import quoted
 from gds_store.formats.headers.detection import HEAD_BYTES, format_of, is_json
 from gds_store.formats.headers.safetensors import INDEX_SUFFIX
 from gds_store.paths import to_key
+from gds_store.runtime.workers import for_each
 from gds_store.store import Store
 from gds_store.store.handle import Handle
 
 _MODEL, _PYTORCH_MODEL = "model.safetensors", "pytorch_model.bin"
 _SHARD = re.compile(r"-\d+-of-\d+\b").search
+_SUFFIX = re.compile(r"\.[A-Za-z]\w*$").search
 _REVISION = re.compile(rb"\w[\w.-]*").fullmatch
 
 
@@ -38,6 +40,15 @@ def find(store: Store, path: str, *, lasting: bool) -> Handle:
     store = store.snapshot()
     finder = _Finder(store, lambda key: Handle(store, key, lasting=lasting, head_bytes=HEAD_BYTES))
     key = to_key(path)
+    with closing(finder):
+        # In a bucket each miss is a wait or two, so what may be a folder is looked into at once.
+        if store.remote and key and not _SUFFIX(key):
+            model = posixpath.join(key, _MODEL)
+            finder.open_ahead([path, model, model + INDEX_SUFFIX])
+        return _find(finder, store, path, key)
+
+
+def _find(finder: _Finder, store: Store, path: str, key: str) -> Handle:
     try:
         file = finder.open(path)
     except IsADirectory:
@@ -67,7 +78,29 @@ def find(store: Store, path: str, *, lasting: bool) -> Handle:
 class _Finder:
     def __init__(self, store: Store, open_file: Callable[[str], Handle]) -> None:
         self._store = store
-        self.open = open_file
+        self._open_file = open_file
+        self._opened_ahead: dict[str, Handle | StoreError] = {}
+
+    def open_ahead(self, paths: list[str]) -> None:
+        def open_one(path: str) -> None:
+            try:
+                self._opened_ahead[path] = self._open_file(path)
+            except StoreError as error:
+                self._opened_ahead[path] = error
+
+        for_each(open_one, paths, len(paths))
+
+    def open(self, path: str) -> Handle:
+        found = self._opened_ahead.pop(path, None) or self._open_file(path)
+        if isinstance(found, StoreError):
+            raise found
+        return found
+
+    def close(self) -> None:
+        """Close what was opened ahead in vain."""
+        while self._opened_ahead:
+            if isinstance(found := self._opened_ahead.popitem()[1], Handle):
+                found.close()
 
     def first(self, *keys: str) -> Handle | None:
         denied = [PermissionDenied] if self._store.remote else []

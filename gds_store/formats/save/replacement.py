@@ -34,7 +34,7 @@ from gds_store.errors import (
 )
 from gds_store.formats.save import claims
 from gds_store.runtime.process import after_fork
-from gds_store.runtime.workers import and_finally, check_cancelled
+from gds_store.runtime.workers import and_finally, check_cancelled, for_each, io_depth
 from gds_store.services.contract import Metadata
 from gds_store.store import Store
 from gds_store.store.order import bare
@@ -205,8 +205,7 @@ class Replacement:
             if self._is_locked:
                 store.delete(self._path(self.token, _LOCK))
             store.delete(self._path(self.token, _CLAIM))
-            for path in doomed - self.files.named() if self._has_published else self.written:
-                store.delete(path)
+            self._delete(doomed - self.files.named() if self._has_published else self.written)
             self._sweep(self.files.names())
 
     def _lock(self) -> bool:
@@ -267,8 +266,16 @@ class Replacement:
             return
         # In this order, as a save has its lock before it can lose its claim and still commit.
         if not self._markers(files.names(), _CLAIM) and not self._holders():
-            for path in found - files.named():
-                files.store.delete(path)
+            self._delete(found - files.named())
+
+    def _delete(self, paths: set[str]) -> None:
+        store = self.files.store
+        # A save that was cancelled could start no loop on threads, and has to clean up too.
+        if store.remote and self._has_published:
+            for_each(store.delete, paths, min(len(paths), io_depth()))
+        else:
+            for path in paths:
+                store.delete(path)
 
     def _listing(self) -> list[str]:
         with suppress(*_REFUSALS):

@@ -67,7 +67,7 @@ class FsspecService(Service):
         return f"{type(self._filesystem).__name__}({redact(self._root)!r})"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return FsspecService, (self._filesystem, self._root), {"limits": self.limits}
+        return type(self), (self._filesystem, self._root), {"limits": self.limits}
 
     def limited(self, attempts: int, timeout_seconds: float) -> Service:
         limited = object.__new__(type(self))  # A copy would be made anew, with another lock.

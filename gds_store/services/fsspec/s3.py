@@ -1,0 +1,118 @@
+"""An s3fs filesystem whose objects our own S3 service reads and writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from gds_store.memory.host import Bytes
+from gds_store.services.contract import Reader, Service, Writer
+from gds_store.services.fsspec.service import FsspecService
+from gds_store.services.s3 import options, settings
+from gds_store.services.s3.service import S3Service
+from gds_store.transfer.plans import Plan, Tuning
+
+# The options of s3fs, and then those of its `client_kwargs`, by our names.
+_NAMES = {
+    "key": "access_key_id",
+    "secret": "secret_access_key",
+    "token": "session_token",
+    "endpoint_url": "endpoint",
+    "profile": "profile",
+    "anon": "skip_signature",
+    "requester_pays": "enable_request_payer",
+}
+_CLIENT_NAMES = {
+    "aws_access_key_id": "access_key_id",
+    "aws_secret_access_key": "secret_access_key",
+    "aws_session_token": "session_token",
+    "endpoint_url": "endpoint",
+    "region_name": "region",
+}
+# They bear on neither which bytes are read nor how an object is stored.
+_IDLE = {
+    *("default_block_size", "default_cache_type", "default_fill_cache", "max_concurrency"),
+    *("use_listings_cache", "listings_expiry_time", "max_paths", "skip_instance_cache"),
+    *("client_kwargs", "cache_regions"),
+}
+
+
+def our_options(filesystem: Any) -> dict[str, str] | None:
+    """Those that lead to the same objects as the same user. None if it has any that we lack."""
+    given: Mapping[str, Any] = filesystem.storage_options
+    client = given.get("client_kwargs") or {}
+    others = {name for name, value in given.items() if value not in (None, {})} - _IDLE
+    if filesystem.storage_args or others - _NAMES.keys() or client.keys() - _CLIENT_NAMES.keys():
+        return None
+    pairs = [(ours, client.get(theirs)) for theirs, ours in _CLIENT_NAMES.items()]
+    pairs += [(ours, given.get(theirs)) for theirs, ours in _NAMES.items()]
+    found = {name: "true" if value is True else str(value) for name, value in pairs if value}
+    return found if ("access_key_id" in found) == ("secret_access_key" in found) else None
+
+
+class S3fsService(FsspecService):
+    """The names stay with s3fs, and so do appends, versions and access points."""
+
+    def __init__(self, filesystem: Any, root: str = "") -> None:
+        super().__init__(filesystem, root)
+        self._options = our_options(filesystem) or {}
+        self._buckets: dict[str, S3Service | None] = {}
+
+    def _ours(self, key: str) -> tuple[Service, str] | None:
+        """Our service for the key's bucket, and the key in that."""
+        bucket, _, inner = (path := self._path(key)).partition("/")
+        if not (bucket and inner) or ":" in bucket or "?versionId=" in path:
+            return None
+        if bucket not in self._buckets:
+            found = settings.resolve(f"s3://{bucket}", self._options)
+            suits = options.suit_botocore(bucket, found.options)
+            self._buckets[bucket] = S3Service(found) if suits else None
+        if not (service := self._buckets[bucket]):
+            return None
+        attempts, timeout_seconds = self.limits
+        return service.limited(attempts, timeout_seconds or 0), inner
+
+    def reader(self, key: str) -> Reader:
+        return ours[0].reader(ours[1]) if (ours := self._ours(key)) else super().reader(key)
+
+    def open_or_read(
+        self, key: str, offset: int, size: int | None, most_bytes: int
+    ) -> Reader | Bytes:
+        if ours := self._ours(key):
+            return ours[0].open_or_read(ours[1], offset, size, most_bytes)
+        return super().reader(key)
+
+    def read_short(
+        self, keys: Sequence[str], most_bytes: int, workers: int
+    ) -> Sequence[Bytes | None]:
+        places = [place for place in map(self._ours, keys) if place]
+        buckets = {self._path(key).partition("/")[0] for key in keys}
+        if len(places) < len(keys) or len(buckets) != 1:
+            return super().read_short(keys, most_bytes, workers)
+        return places[0][0].read_short([inner for _, inner in places], most_bytes, workers)
+
+    def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
+        if not (ours := self._ours(key)):
+            return super().writer(key, if_not_exists=if_not_exists, durable=durable, nbytes=nbytes)
+        inner = ours[0].writer(ours[1], if_not_exists=if_not_exists, durable=durable, nbytes=nbytes)
+        return _Forgetting(inner, partial(self.forget, self._path(key)))
+
+
+class _Forgetting(Writer):
+    """s3fs keeps listings, which a commit behind its back would leave stale."""
+
+    def __init__(self, inner: Writer, forget: Callable[[], None]) -> None:
+        self._inner, self._forget = inner, forget
+
+    def plan(self, offset: int, nbytes: int, tuning: Tuning) -> Plan:
+        return self._inner.plan(offset, nbytes, tuning)
+
+    def commit(self) -> None:
+        try:
+            self._inner.commit()
+        finally:
+            self._forget()
+
+    def close(self) -> None:
+        self._inner.close()
