@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import shutil
 import zlib
@@ -19,7 +20,6 @@ from bench.bucket import Bucket, Model, limits, peers, serve
 from bench.bucket.race import gigabits, installed, milliseconds, race, run
 from bench.harness import GIB, OURS, equal, noise, shrunk
 from gds_store.memory import cuda
-from tests import models
 
 SIZE = shrunk(GIB)
 OBSTORE = f"obstore, {peers.IN_FLIGHT} at a time"
@@ -83,7 +83,7 @@ def stalls(folder: Path) -> None:
 
 def gpt2(folder: Path) -> None:
     """Target: 12 Gb/s, and ahead of Run:ai's streamer."""
-    if not (weights := models.cached("gpt2")):
+    if not (weights := importlib.import_module("tests.models").cached("gpt2")):
         print("\nGPT-2 is absent; `python -m tests.models` fetches it")
         return
     (folder / "gpt2").mkdir()
@@ -116,7 +116,7 @@ def write(folder: Path) -> None:
             if not checksummed:
                 print("  an upload had no true checksum")
             store.delete("large")
-            return crc == zlib.crc32(data)
+            return crc == zlib.crc32(data.data)
 
         writers: dict[str, Any] = {OURS: partial(store.write, "large", data)}
         if installed("awscrt"):

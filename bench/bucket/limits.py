@@ -52,7 +52,7 @@ def _fill_link(title: str, folder: Path, model: Model, ranks: int, files: int, n
         readers = [pool.submit(_read, bucket.options, keys, start) for _ in range(ranks)]
         began, ended, crcs = zip(*(reader.result() for reader in readers), strict=True)
         log = bucket.take_log()
-    if set(crcs) != {zlib.crc32(data)}:
+    if set(crcs) != {zlib.crc32(data.data)}:
         raise SystemExit("wrong bytes")
     seconds, total = (max(ended) - min(began)) / model.slowdown, ranks * data.nbytes
     print(f"\n{title} (modelled, time slowed {model.slowdown:g}x)")

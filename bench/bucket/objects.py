@@ -11,7 +11,7 @@ import hashlib
 import itertools
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from html import escape, unescape
 from pathlib import Path
 from typing import NamedTuple
@@ -166,7 +166,7 @@ def _checksums(request: Request) -> dict[str, str]:
 
 def _has_true_checksum(upload: Request) -> bool:
     data = b"".join(upload.body)
-    digests = {
+    digests: dict[str, Callable[[], bytes]] = {
         "content-md5": lambda: hashlib.md5(data).digest(),
         "x-amz-checksum-crc32": lambda: zlib.crc32(data).to_bytes(4),
         "x-amz-checksum-crc32c": lambda: google_crc32c.value(data).to_bytes(4),
