@@ -8,7 +8,6 @@ import logging
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
-from itertools import product
 from operator import attrgetter
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -52,9 +51,10 @@ def submit(
         pool: Threads for it, other than those that the process shares.
     """
     state, future = _state(), Future[T](places)
-    has_turn = bool(future.turn.places)
-    settlers = state.settlers[remote] if has_turn and not pool else None
-    call = _Call(work, future, pool or state.pools[remote, has_turn], settlers, label)
+    settlers = None
+    if future.turn.places and not pool:
+        pool, settlers = order.pools()[remote], state.settlers[remote]
+    call = _Call(work, future, pool or state.pools[remote], settlers, label)
     if fences := [fence for fence in fences if not fence.has_passed()]:
         # Waits for the same streams take turns, so that they need one thread between them.
         streams = frozenset(fence.stream for fence in fences)
@@ -167,7 +167,7 @@ class _Call(Generic[T]):
             return
         self._work(self._turn.run)
         self._turn.leave()
-        # The future's callbacks may wait for later turns, and must leave those a thread.
+        # The future's callbacks may wait for later turns, and would each add a thread to the pool.
         is_full = self._pool.unfinished >= self._pool.most
         if not (is_full and self._settlers and self._settlers.try_start(self._settle)):
             self._settle()
@@ -199,15 +199,15 @@ class _State:
     """One process's threads for futures.
 
     Attributes:
-        pools: By whether the work is remote, and whether it has a turn. Other work may wait for a
-            turn, and so must not take the last thread that could do it.
-        settlers: By whether the work is remote. They give results for a pool that is full.
+        pools: For local work and for remote work that has no turn. It may wait for one, and so
+            does not share their threads.
+        settlers: Likewise two. They give the results of turns whose own pool is full.
     """
 
     def __init__(self) -> None:
         threads = partial(ThreadPool, "gds-background", MAX_THREADS)
-        self.pools = {kind: threads() for kind in product((False, True), repeat=2)}
-        self.settlers, self.watchers = {False: threads(), True: threads()}, threads()
+        self.pools, self.settlers = (threads(), threads()), (threads(), threads())
+        self.watchers = threads()
         self.unfinished: set[Latch] = set()
         self.is_exiting = False
 

@@ -14,9 +14,9 @@ from functools import partial
 from typing import TypeAlias, TypeVar
 
 from gds_store.errors import Changed
-from gds_store.runtime.pool import Latch
-from gds_store.runtime.process import after_fork, fork_safe_lock
-from gds_store.runtime.workers import Cancelled, Scope, and_finally, current_scopes
+from gds_store.runtime.pool import Latch, ThreadPool
+from gds_store.runtime.process import after_fork, fork_safe_lock, per_process
+from gds_store.runtime.workers import MAX_THREADS, Cancelled, Scope, and_finally, current_scopes
 
 T = TypeVar("T")
 Place: TypeAlias = tuple[Hashable, ...]
@@ -27,6 +27,8 @@ _below: dict[Place, set[Turn]] = {}
 _lock, _numbers = fork_safe_lock(), itertools.count()
 after_fork(pending.clear)
 after_fork(_below.clear)
+# The threads for local turns and for remote ones. A layer or a callback on one may write, and wait.
+pools = per_process(lambda: [ThreadPool("gds-background", MAX_THREADS) for _ in range(2)])
 
 
 class Turn(Scope):
@@ -83,9 +85,11 @@ def wait(places: Iterable[Place]) -> None:
     with _lock:
         turns = _touching(places)
     held = _held()
+    own_pools = (pool.wait_for_own for pool in pools() if pool.owns_this_thread)
+    wait_for: Callable[[Latch], object] = next(own_pools, Latch.wait)
     for turn in turns:
         if all(turn.number < own.number for own in held):
-            turn.done.wait()
+            wait_for(turn.done)
     for own in held if turns else ():
         for latch in own.earlier:
             latch.wait()

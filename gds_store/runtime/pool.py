@@ -91,7 +91,7 @@ class ThreadPool:
 
     def __init__(self, name: str, most: float = math.inf) -> None:
         self.most, self.unfinished, self.process = most, 0, Process()
-        self._name, self._is_closed = name, False
+        self._name, self._is_closed, self._blocked = name, False, 0
         self._lock = threading.RLock()  # A signal handler may use the pool too.
         self._threads: dict[threading.Thread, Latch] = {}
         self._queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
@@ -131,6 +131,16 @@ class ThreadPool:
         if not self.try_start(task.run):
             task.run()
         return task
+
+    def wait_for_own(self, done: Latch) -> None:
+        """Wait on one of its threads. If all of them would then wait so, it gets one more."""
+        with self._lock:
+            self._blocked += 1
+            if self._blocked == len(self._threads):
+                self._spawn()
+        done.wait()
+        with self._lock:
+            self._blocked -= 1
 
     def close(self, timeout_seconds: float | None = None) -> None:
         """End the threads after the work that is queued, and wait for each. It bears repeating."""

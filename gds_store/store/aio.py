@@ -196,11 +196,9 @@ class Listing:
 
     async def __aiter__(self) -> AsyncIterator[Entry]:
         entries = await offload(self._start, remote=self._remote)
-
-        def next_page() -> list[Entry]:
-            return list(islice(entries, _ENTRIES_AT_ONCE))
-
-        while some := await offload(next_page, remote=self._remote):
+        while some := await offload(
+            list[Entry], islice(entries, _ENTRIES_AT_ONCE), remote=self._remote
+        ):
             for entry in some:
                 yield entry
 
@@ -212,18 +210,27 @@ class Listing:
 
 
 class _AsyncFile(Generic[FileT]):
+    """Calls that use the file's position take turns, as calls that change one object do."""
+
     def __init__(self, file: FileT, engine: Engine) -> None:
         self._file: FileT = file
-        self._engine = engine
+        self._engine, self._remote = engine, engine.service.remote
 
     def _run(self, work: Callable[..., T], *arguments: object) -> Later[T]:
-        return offload(work, *arguments, remote=self._engine.service.remote)
+        return offload(work, *arguments, remote=self._remote, places=[(self._file,)])
 
-    def _end(self, work: Callable[..., T], *arguments: object) -> Later[T]:
+    async def _end(
+        self, end: Callable[[BaseException | None], object], error: BaseException | None
+    ) -> None:
         """Closing a writing file publishes it, which takes its turn as any write does."""
-        engine, file = self._engine, self._file
-        places = engine.order.places(to_key(file.name)) if isinstance(file, WriteFile) else ()
-        return offload(work, *arguments, remote=engine.service.remote, places=places)
+        places: set[Place] = {(file := self._file,)}
+        if isinstance(file, WriteFile):
+            places |= self._engine.order.places(to_key(file.name))
+        try:
+            await offload(end, error, remote=self._remote, places=places)
+        except asyncio.CancelledError as cancelled:  # It may have come before the thread began.
+            end(cancelled)
+            raise
 
     @property
     def closed(self) -> bool:
@@ -239,12 +246,9 @@ class _AsyncFile(Generic[FileT]):
         self._file.__enter__()
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
-        try:
-            await self._end(self._file.__exit__, *exception)
-        except asyncio.CancelledError as cancelled:  # It may have come before the thread began.
-            self._file.__exit__(type(cancelled), cancelled, None)
-            raise
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        file = self._file
+        await self._end(lambda e: file.__exit__(None if e is None else type(e), e, None), error)
 
 
 class AsyncReadFile(_AsyncFile[ReadFile]):
@@ -275,7 +279,8 @@ class AsyncReadFile(_AsyncFile[ReadFile]):
         stream: object = None,
     ) -> Later[Array]:
         target = self._engine.target(out, device, stream).marked()
-        return self._run(read_ranges, self._file.raw.handle, offsets, sizes, target, out)
+        handle = self._file.raw.handle
+        return offload(read_ranges, handle, offsets, sizes, target, out, remote=self._remote)
 
 
 class AsyncWriteFile(_AsyncFile[WriteFile]):
@@ -288,9 +293,4 @@ class AsyncWriteFile(_AsyncFile[WriteFile]):
         await self._run(self._file.flush)
 
     async def close(self) -> None:
-        error = sys.exception()
-        try:
-            await self._end(self._file.close_during, error)
-        except asyncio.CancelledError as cancelled:  # It may have come before the thread began.
-            self._file.close_during(cancelled)
-            raise
+        await self._end(self._file.close_during, sys.exception())

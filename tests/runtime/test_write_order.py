@@ -132,6 +132,7 @@ def test_the_adapters_async_verbs_keep_the_order(tmp_path, gate, adapter):
             calls += operator.delete("j"), operator.write("j", b"new")
         else:
             store, value = ZarrStore(str(tmp_path)), cpu.Buffer.from_bytes(b"new")
+            store.delete_sync = lambda key: (time.sleep(0.05), ZarrStore.delete_sync(store, key))
             calls = (
                 store.set("k", value),
                 store.delete("k"),
@@ -148,6 +149,17 @@ def test_the_adapters_async_verbs_keep_the_order(tmp_path, gate, adapter):
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"j": b"new"}
 
 
+def test_the_calls_of_an_async_file_keep_their_order(tmp_path):
+    async def main(store):
+        file = await store.aio.open("k", "wb")
+        await asyncio.gather(*map(file.write, pieces), file.close())
+        file = await store.aio.open("k")
+        return await asyncio.gather(*(file.read(len(piece)) for piece in pieces), file.close())
+
+    pieces = [bytes([n]) * (1 << 20 if n % 20 == 0 else 9) for n in range(100)]
+    assert asyncio.run(main(gs.Store(tmp_path))) == [*pieces, None]
+
+
 def test_callbacks_that_wait_for_a_later_write_leave_it_a_thread(gate):
     held, store = gs.Store("memory://", layers=watched(gate)), gs.Store("memory://")
     futures = [held.write(str(n), b"", wait=False) for n in range(MAX_THREADS + 9)]
@@ -156,6 +168,22 @@ def test_callbacks_that_wait_for_a_later_write_leave_it_a_thread(gate):
     futures.append(store.write("status", b"old", wait=False))
     gate.opened.set()
     assert not wait(futures, 10).not_done
+
+
+def test_writes_that_wait_for_an_earlier_one_leave_it_a_thread(gate):
+    def report(transfer):
+        reporting.release()
+        store.write("status", b"new")
+
+    service, reporting = MemoryService(), threading.Semaphore(0)
+    store, reported = gs.Store(service), gs.Store(service, on_transfer=report)
+    futures = [gs.Store(service, layers=watched(gate)).write("status", b"old", wait=False)]
+    futures.append(store.write("status", b"old", wait=False))
+    futures += [reported.write(str(n), b"", wait=False) for n in range(MAX_THREADS + 3)]
+    assert all(reporting.acquire(timeout=10) for _ in range(MAX_THREADS - 1))
+    gate.opened.set()
+    assert not wait(futures, 10).not_done
+    assert store.read("status", device="cpu").tobytes() == b"new"
 
 
 def test_a_signal_handler_may_wait_for_a_background_save_of_what_it_interrupts(tmp_path):
