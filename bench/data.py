@@ -119,6 +119,41 @@ def tables(folder: Path) -> None:
             race(f"2 of 20 {kind} columns, from the modelled bucket, {INTO}", players, check, rate)
 
 
+def wide_tables(folder: Path) -> None:
+    """Target: as many columns a second at 10,000 as at 1,000."""
+    for count in (1000, 10_000):
+        table = pa.table({f"c{n}": np.arange(100) + n for n in range(count)})
+        pq.write_table(table, path := folder / f"{count}.parquet")
+
+        def by_pyarrow(path: Path = path) -> dict[str, Any]:
+            found = pq.read_table(path)
+            arrays = (column.to_numpy() for column in found.columns)
+            return dict(zip(found.column_names, arrays, strict=True))
+
+        def check(found: Any, count: int = count) -> bool:
+            return all(np.array_equal(found[f"c{n}"], np.arange(100) + n) for n in range(count))
+
+        race(
+            f"{count:,} Parquet columns of 100 rows, cached, into host memory",
+            {OURS: partial(gs.read_table, path, device="cpu"), "pyarrow": by_pyarrow},
+            check,
+            thousands(count),
+        )
+
+
+def distinct_strings(folder: Path) -> None:
+    """Target: at most twice pyarrow's CPU. It gives no codes, and we do."""
+    numbers = np.random.default_rng(0).integers(1 << 62, size=1_000_000)
+    table = pa.table({"id": [f"{number:032x}" for number in numbers.tolist()]})
+    pq.write_table(table, path := folder / "ids.parquet")
+    race(
+        "A Parquet column of a million distinct strings, cached, into host memory",
+        {OURS: partial(gs.read_table, path, device="cpu"), "pyarrow": partial(pq.read_table, path)},
+        lambda found: pa.table(found).equals(table),
+        thousands(len(table)),
+    )
+
+
 def hdf5(folder: Path) -> None:
     """Target: 5x."""
     values = noise(256 * MIB).view("u4").reshape(-1, 1024)
@@ -225,4 +260,4 @@ def memory(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    harness.main(tables, hdf5, shards, memory)
+    harness.main(tables, wide_tables, distinct_strings, hdf5, shards, memory)

@@ -43,7 +43,7 @@ def pricing_summary(url: str) -> Rows:
     names = ["l_returnflag", "l_linestatus", "l_quantity", "l_extendedprice", "l_discount", "l_tax"]
     flow = gs.Flow.from_table(url, columns=names, filter=shipped <= date(1998, 9, 2))
     flow = flow.map_gpu(charges)
-    return duckdb.sql(SUMMARY.format(rows="flow")).fetchall()
+    return list(duckdb.sql(SUMMARY.format(rows="flow")).fetchall())
 
 
 def revenue_change(url: str) -> Rows:
@@ -57,7 +57,7 @@ def revenue_change(url: str) -> Rows:
     names = ["l_extendedprice", "l_discount", "l_quantity"]
     flow = gs.Flow.from_table(url, columns=names, filter=in_1994)
     flow = flow.map_gpu(revenue)
-    return duckdb.sql("select sum(revenue) from flow").fetchall()
+    return list(duckdb.sql("select sum(revenue) from flow").fetchall())
 
 
 def by_duckdb_alone(url: str) -> tuple[Rows, Rows]:

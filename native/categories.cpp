@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <functional>
+#include <cstring>
 #include <span>
 #include <string_view>
 
@@ -15,6 +15,37 @@ namespace {
 template <class Item> std::span<Item> typed_span(nb::handle buffer) {
   std::span<std::byte> bytes = bytes_of(buffer, !std::is_const_v<Item>);
   return {reinterpret_cast<Item *>(bytes.data()), bytes.size() / sizeof(Item)};
+}
+
+template <class Word> std::uint64_t load_word(const char *at) {
+  Word word = 0;
+  std::memcpy(&word, at, sizeof word);
+  return word;
+}
+
+// std::hash takes a string's last bytes one by one, which for short ones is most of the work.
+// Here the last load overlaps the one before it.
+std::uint32_t hash_of(std::string_view word) {
+  constexpr std::uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
+  const char *start = word.data();
+  const std::size_t size = word.size();
+  std::uint64_t hash = size * kGoldenRatio;
+  auto mix = [&hash](std::uint64_t bits) {
+    auto product = static_cast<__uint128_t>(hash ^ bits) * kGoldenRatio;
+    hash = static_cast<std::uint64_t>(product) ^ static_cast<std::uint64_t>(product >> 64U);
+  };
+  if (size > 8) {
+    for (std::size_t at = 0; at + 8 < size; at += 8)
+      mix(load_word<std::uint64_t>(start + at));
+    mix(load_word<std::uint64_t>(start + size - 8));
+  } else if (size >= 4) {
+    mix(load_word<std::uint32_t>(start) << 32U | load_word<std::uint32_t>(start + size - 4));
+  } else {
+    for (std::size_t at = 0; at < size; at++)
+      mix(load_word<std::uint8_t>(start + at));
+  }
+  mix(0);
+  return static_cast<std::uint32_t>(hash);
 }
 
 // A place in a hash table with linear probing, whose size is a power of two.
@@ -62,16 +93,17 @@ std::uint32_t encode_strings(nb::handle offsets, nb::handle data, nb::handle out
                         .count = count};
   PythonCaller caller;
   caller.release_gil();
-  // The slots of so many strings are fetched from memory at once.
-  std::array<std::uint32_t, 32> hashes{};
-  for (std::size_t first = 0; first < codes.size(); first += hashes.size()) {
-    std::size_t some = std::min(hashes.size(), codes.size() - first);
-    for (std::size_t i = 0; i < some; i++) {
-      hashes[i] = static_cast<std::uint32_t>(std::hash<std::string_view>()(words[first + i]));
-      __builtin_prefetch(&dictionary.slots[hashes[i] & (dictionary.slots.size() - 1)]);
+  // A string's slot is fetched from memory while so many before it get their codes.
+  constexpr std::size_t kLead = 32;
+  std::array<std::uint32_t, kLead> hashes{};
+  for (std::size_t i = 0; i < codes.size() + kLead; i++) {
+    std::uint32_t &hash = hashes[i % kLead];
+    if (i >= kLead)
+      codes[i - kLead] = dictionary.code_of(words[i - kLead], hash);
+    if (i < codes.size()) {
+      hash = hash_of(words[i]);
+      __builtin_prefetch(&dictionary.slots[hash & (dictionary.slots.size() - 1)]);
     }
-    for (std::size_t i = 0; i < some; i++)
-      codes[first + i] = dictionary.code_of(words[first + i], hashes[i]);
   }
   return dictionary.count;
 }

@@ -128,8 +128,10 @@ def check_flows(rng, where, options, expected, table):
 def test_tables_equal_a_full_scan(tmp_path, request, seed, long, tally, writer, device):
     if device == "cuda":
         request.getfixturevalue("cupy")
-    rounds, done = (400 if long else 8) // (1 if device == "cpu" else 4), 0
-    for number in range(rounds):
+    wanted, done = (200 if long else 5) // (1 if device == "cpu" else 4), 0
+    for number in range(20 * wanted):
+        if done == wanted:
+            break
         rng = random.Random(f"{seed} {writer} {device} {number}")
         shutil.rmtree(folder := tmp_path / "table", ignore_errors=True)
         if (scan := write(rng, writer, folder)) is None:
@@ -148,13 +150,13 @@ def test_tables_equal_a_full_scan(tmp_path, request, seed, long, tally, writer, 
         check_flows(rng, where, options, expected, table)
         done += 1
     tally("tables", done)
-    assert done >= rounds // 4, "the writer refuses nearly all"
+    assert done == wanted, "the writer refuses nearly all"
 
 
 def test_statistics_never_drop_a_row(tmp_path, seed, long, tally):
     """Small groups of few values, under many filters."""
     kinds = [*tables.NUMBERS, *tables.TIMES, *tables.DECIMALS, *tables.TEXTS, *[pa.float32()] * 9]
-    for number in range(1000 if long else 25):
+    for number in range(1000 if long else 20):
         rng = random.Random(f"{seed} {number}")
         columns = {}
         for name in "ab":

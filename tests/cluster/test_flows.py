@@ -8,7 +8,7 @@ import pytest
 
 import gds_store as gs
 from gds_store.formats.headers.detection import HEAD_BYTES
-from tests.support import MIB, noise
+from tests.support import MIB, noise, optional
 
 CHUNK = 1 << 16
 SINGLE = gs.batching.Single()
@@ -66,6 +66,14 @@ def test_nodes_are_processors_for_every_scheduler(pool, cluster, schedule):
     stage, kind = reports[0].stages[1], "gpu" if cluster.gpus else "cpu"
     assert stage.shares.keys() == {f"{kind}@a", f"{kind}@b"}
     assert stage.copying_seconds > 0
+
+
+def test_a_table_comes_back_with_its_strings_times_and_nulls(pool, tmp_path):
+    pa = optional("pyarrow")
+    table = pa.table({"city": ["Lima", None, "Oslo"], "on": pa.array([1, 2, 3], pa.date32())})
+    optional("pyarrow.parquet").write_table(table, tmp_path / "t")
+    flow = gs.Flow.from_table(tmp_path / "t", rows=2)
+    assert pa.table(flow.map_gpu(lambda t: {**t}, devices=[], pool=pool)) == table
 
 
 def test_items_on_the_clients_gpu_come_back_there(cupy, pool):

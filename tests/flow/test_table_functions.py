@@ -57,6 +57,11 @@ def test_rows_chosen_by_hand_or_by_take_keep_their_meaning(flow):
     assert pa.table(flow.map(lambda t: {**t.take(t["n"] > 0)})) == TABLE.slice(1)
 
 
+def test_single_rows_keep_their_strings(flow):
+    rows = flow.flat_map(lambda t: ({"town": t["city"][row]} for row in range(2)))
+    assert pa.table(rows)["town"] == TABLE["city"]
+
+
 def test_what_is_computed_from_a_null_is_null(through):
     assert through(lambda t: {"twice": t["tip"] * 2}) == {"twice": [20, None, math.inf, 40]}
 

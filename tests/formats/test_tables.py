@@ -386,6 +386,8 @@ def test_a_structs_fields_are_columns(tmp_path):
     pq.write_table(pa.table({"s": rows, "n": [1, 2]}), path := tmp_path / "t")
     assert list(gs.read_table(path, columns=["s"])) == ["s.a", "s.b.c"]
     assert pa.table(gs.read_table(path, columns=["s.b"])).to_pydict() == {"s.b.c": ["x", None]}
+    pq.write_table(pa.table({"s": [None], "n": [0]}), tmp_path / "empty")
+    assert list(gs.read_table(tmp_path)) == ["s.a", "s.b.c", "n"]
     pq.write_table(pa.table({"s": rows, "s.a": [1, 2]}), path)
     with pytest.raises(TypeError, match="several columns of that name"):
         gs.read_table(path)["s.a"]

@@ -17,6 +17,7 @@ from gds_store.memory import host
 
 _MOST_CODES = (1 << 31) - 1
 _LEAST_SLOTS = 64
+_GROWTH, _MOST_SPARE_BYTES = 16, 1 << 30
 
 
 class _Strings(NamedTuple):
@@ -37,10 +38,13 @@ class Categories(Sequence[Any]):
 
     They stay in Arrow's layout, as Python's objects would cost far more than reading them did.
     Threads may read it while it grows.
+
+    Args:
+        rows: About how many strings are to come, which bounds the room that it makes ahead.
     """
 
-    def __init__(self, kind: Any) -> None:
-        self._kind = kind
+    def __init__(self, kind: Any, rows: int = 0) -> None:
+        self._kind, self._rows = kind, rows
         self._strings = _Strings(0, np.zeros(1, np.int64), host.empty(0))
         self._slots = np.zeros(_LEAST_SLOTS, np.uint64)
         self._lock = threading.Lock()
@@ -147,24 +151,33 @@ class Categories(Sequence[Any]):
         if (length := known.length + count) > _MOST_CODES:
             cause = f"a column may have {_MOST_CODES:,} distinct strings, and this one has more"
             raise Unsupported(cause, fix="Leave it out of columns.")
+        # Growing is as dear as encoding, so it makes room for many more.
+        ahead = max(min(_GROWTH * known.length, self._rows) / length, 1)
         if 3 * length > 2 * len(self._slots):
-            slots = host.empty(8 << (3 * length // 2).bit_length()).view(np.uint64)
-            slots.fill(0)
+            slots = _zeros(1 << int(1.5 * length * ahead).bit_length(), np.uint64)
             core.rehash_strings(self._slots.data, slots.data)
             self._slots = slots
         return known._replace(
-            offsets=_grown(known.offsets, known.length + 1, count),
-            data=_grown(known.data, known.data_bytes, nbytes),
+            offsets=_grown(known.offsets, known.length + 1, count, ahead),
+            data=_grown(known.data, known.data_bytes, nbytes, ahead),
         )
 
 
-def _grown(array: np.ndarray[Any, Any], used: int, more: int) -> np.ndarray[Any, Any]:
-    """Pages that are never touched cost nothing, so it grows in large steps."""
+def _grown(array: np.ndarray[Any, Any], used: int, more: int, ahead: float) -> np.ndarray[Any, Any]:
     if used + more <= len(array):
         return array
-    larger: np.ndarray[Any, Any] = host.empty(4 * (used + more) * array.itemsize).view(array.dtype)
+    # Pages that are never touched cost nothing, but the system refuses a mapping beyond its memory.
+    spare = min(int((ahead - 1) * (used + more)), _MOST_SPARE_BYTES // array.itemsize)
+    larger = _zeros(2 * (used + more) + spare, array.dtype)
     larger[:used] = array[:used]
     return larger
+
+
+def _zeros(count: int, dtype: Any) -> np.ndarray[Any, Any]:
+    nbytes = count * np.dtype(dtype).itemsize
+    if nbytes < host.HUGE_PAGE_BYTES:
+        return np.zeros(count, dtype)
+    return np.ndarray(count, dtype, host.huge_pages(nbytes))  # A new mapping is zeros.
 
 
 def _arrow(strings: _Strings) -> Any:

@@ -73,9 +73,10 @@ def translating(name: str) -> Iterator[None]:
         raise
     except MemoryError:
         raise
-    except (pa.ArrowNotImplementedError, pa.ArrowCapacityError) as error:
-        raise Unsupported(f"pyarrow cannot read it ({_brief(error)})", path=name) from error
     except (pa.ArrowException, OSError, EOFError, UnicodeDecodeError) as error:
+        is_limit = isinstance(error, pa.ArrowNotImplementedError | pa.ArrowCapacityError)
+        if is_limit or "offset overflow" in str(error):  # 2 GiB of strings within one list column
+            raise Unsupported(f"pyarrow cannot read it ({_brief(error)})", path=name) from error
         cause = f"the table is truncated or damaged ({_brief(error)})"
         raise FormatError(cause, path=name) from error
 

@@ -118,13 +118,15 @@ class IpcFile(TableFile):
     def _decoded(self, handle: Handle, numbers: list[int], names: list[str]) -> list[Any]:
         """A dry run tells which bytes pyarrow wants, so that they come in one transfer."""
         fields = sorted(map(self.schema.get_field_index, names))
+        if self._batches[numbers[0]].header[:4].tobytes() != _MARKER:
+            fields = []  # All: pyarrow 18 cannot choose fields in a file of Arrow 0.14.
         reader = _open(source := self._hollow(numbers), fields)
         source.is_hollow = True
         for number in numbers:
             with suppress(pa.ArrowException, OSError):
                 reader.get_batch(number)
         reader = _open(_file(handle, [*source.held, *fetch(handle, source.asked)]), fields)
-        return [reader.get_batch(number) for number in numbers]
+        return [reader.get_batch(number).select(names) for number in numbers]
 
     def _hollow(self, numbers: list[int]) -> _Hollow:
         headers = [(self._batches[n].offset, self._batches[n].header) for n in numbers]

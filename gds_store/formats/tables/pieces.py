@@ -44,8 +44,8 @@ class Piece(NamedTuple):
 class Encoder:
     """Puts codes in place of one column's strings. Give it the pieces in order."""
 
-    def __init__(self, form: Form, null: str | bytes | None) -> None:
-        self.categories, self._null = Categories(form.leaf.kind), null
+    def __init__(self, form: Form, null: str | bytes | None, rows: int) -> None:
+        self.categories, self._null = Categories(form.leaf.kind, rows), null
         self._dictionary: Any = None  # the latest, which the next batch often has too
         self._dictionary_codes: Any = None
 

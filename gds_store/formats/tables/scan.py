@@ -69,13 +69,13 @@ class Scan:
             for name, kind in self.types.items()
         }
         self.nulls = stand_ins(query.nulls, self.forms)
+        self.units = self._units(kept)
+        self.rows = sum(unit.rows for unit in self.units)
         self.encoders = {
-            name: Encoder(form, self.nulls.get(name))
+            name: Encoder(form, self.nulls.get(name), self.rows)
             for name, form in self.forms.items()
             if form and form.is_text
         }
-        self.units = self._units(kept)
-        self.rows = sum(unit.rows for unit in self.units)
 
     def read(self, unit: Unit) -> list[Piece]:
         """For each of its groups in which any pass the filter, those rows."""

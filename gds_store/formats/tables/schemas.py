@@ -36,14 +36,18 @@ class Schema:
 
     def select(self, names: list[str] | None, keys: Mapping[str, object]) -> list[str]:
         """The columns that these names mean, among the files' and the partitions' `keys`."""
-        every = {**self.fields, **keys}
-        if names is None:
-            return list(every)
-        members: dict[str, list[str]] = {}
+        members: dict[str, list[str]] = {}  # of each struct
         for column, field in self.fields.items():
             struct = column
             while len(struct := struct.rpartition(".")[0]) >= max(len(field), 1):
                 members.setdefault(struct, []).append(column)
+        # A file may have a column of nothing but nulls where others have a struct.
+        hollow = {name for name in members if self._column_types.get(name) == [pa.null()]}
+        places = {field: place for place, field in enumerate(self._field_types)}
+        own = sorted(self.fields, key=lambda column: places[self.fields[column]])
+        every = dict.fromkeys(column for column in (*own, *keys) if column not in hollow)
+        if names is None:
+            return list(every)
         if absent := [name for name in names if name not in every and name not in members]:
             raise KeyError(f"the table lacks {listed(absent)}; it has {listed(list(every))}")
         chosen = (column for name in names for column in (name, *members.get(name, ())))

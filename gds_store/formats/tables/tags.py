@@ -16,14 +16,14 @@ import numpy as np
 from gds_store.memory.allocators import Array
 from gds_store.memory.borrow import is_instance
 
-# Of these operations the results are some of the operand's values.
-_SELECTIONS = {"__getitem__", "copy", "clone", "reshape"}
+# Of these operations the results are some of the first operand's values.
+_SELECTIONS = {"__getitem__", "take", "repeat", "flip", "copy", "clone", "reshape"}
 # These keep a time a time, as they do for NumPy's.
 _EXTREMES = {"min", "max", "amin", "amax", "minimum", "maximum"}
 _SUMS = {"add", "__add__", "__radd__", "__iadd__", "add_"}
 _DIFFERENCES = {"subtract", "sub", "__sub__", "__isub__", "sub_"}
-# These are PyTorch's `astype`, which says that numbers are meant.
-_CASTS = {"long", "int", "type"}
+# These give numbers, whatever the dtype. The first are PyTorch's `astype`.
+_NUMBERS = {"long", "int", "type", "argsort", "argmin", "argmax", "nonzero", "searchsorted"}
 
 
 class Tag(NamedTuple):
@@ -53,6 +53,8 @@ def tagged(array: Array, tag: Tag) -> Array:
     """A view with the tag. JAX's arrays cannot have one."""
     if isinstance(array, np.ndarray):
         view: Any = array.view(_NumPy)
+    elif isinstance(array, np.int32):
+        view = _Code(array)
     elif is_instance(array, "cupy", "ndarray"):
         view = array.view(type=_cupy_class())
     elif is_instance(array, "torch", "Tensor"):
@@ -87,7 +89,7 @@ def _apply(name: str, function: Callable[..., Any], args: Any, options: dict[str
     """Call it with plain arrays, and tag the result if it is made of a tagged operand's values."""
     plain = untagged(args)
     result = function(*plain, **{key: untagged(value) for key, value in options.items()})
-    if name in _CASTS or not hasattr(result, "dtype"):
+    if name in _NUMBERS or not hasattr(result, "dtype"):
         return result
     tag = _tag_after(name, args, result.dtype)
     target = next(_operands(options.get("out")), None)
@@ -102,7 +104,7 @@ def _apply(name: str, function: Callable[..., Any], args: Any, options: dict[str
 
 
 def _tag_after(name: str, args: Any, dtype: Any) -> Tag | None:
-    sources = args[:1] if name == "__getitem__" else args  # Codes may index a lookup table.
+    sources = args[:1] if name in _SELECTIONS else args  # Codes may index a lookup table.
     tags = [tag for operand in _operands(sources) if (tag := tag_of(operand))]
     if not tags:
         return None
@@ -112,7 +114,8 @@ def _tag_after(name: str, args: Any, dtype: Any) -> Tag | None:
     if are_times and is_shift and is_integer(first.dtype) and is_integer(dtype):
         return first._replace(dtype=dtype)
     keeps_kind = name in _SELECTIONS or (are_times and (is_shift or name in _EXTREMES))
-    is_exact = bool(keeps_kind) and all(tag.is_exact for tag in tags)
+    is_instant = are_times and getattr(dtype, "kind", None) == "M"  # NumPy itself vouches for it.
+    is_exact = bool(keeps_kind or is_instant) and all(tag.is_exact for tag in tags)
     return next((tag._replace(is_exact=is_exact) for tag in tags if tag.dtype == dtype), None)
 
 
@@ -138,7 +141,8 @@ class _Tagged:
 
 
 class _LikeNumPy(_Tagged):
-    __getitem__, copy, reshape = map(_method, ("__getitem__", "copy", "reshape"))
+    __getitem__, take, repeat = _method("__getitem__"), _method("take"), _method("repeat")
+    copy, reshape = _method("copy"), _method("reshape")
     min, max = _method("min"), _method("max")
 
     def __array_finalize__(self, source: object) -> None:
@@ -156,9 +160,18 @@ class _LikeNumPy(_Tagged):
         return self.without_tag().astype(*args, **options)
 
 
-class _NumPy(_LikeNumPy, np.ndarray):  # type: ignore[misc]
+class _NumPy(_LikeNumPy, np.ndarray):
     def without_tag(self) -> Array:
         return self.view(np.ndarray)
+
+
+class _Code(np.int32, _Tagged):
+    """One item of a NumPy array of codes. NumPy takes the dtype from the first base."""
+
+    __reduce_ex__ = _Tagged.__reduce_ex__
+
+    def without_tag(self) -> Array:
+        return np.int32(int(self))
 
 
 @functools.cache
