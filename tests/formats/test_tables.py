@@ -212,7 +212,7 @@ def test_engines_take_a_flow_as_it_is(tmp_path):
     ]
     assert optional("polars").DataFrame(flow)["at"].to_list() == frame()["at"]
     stream = pa.RecordBatchReader.from_stream(flow) if pa.__version__.startswith("18.") else flow
-    ds.write_dataset(stream, tmp_path / "out", format="parquet")
+    ds.write_dataset(stream, tmp_path / "out", format="parquet", use_threads=False)
     assert pq.read_table(tmp_path / "out").drop_columns("twice").to_pydict() == table.to_pydict()
     dicts = gs.Flow.from_iter([{"a": np.arange(2)}, {"a": np.arange(1, dtype="i1")}])
     assert pa.table(dicts)["a"].to_pylist() == [0, 1, 0]
