@@ -215,17 +215,18 @@ class _AsyncFile(Generic[FileT]):
     def __init__(self, file: FileT, engine: Engine) -> None:
         self._file: FileT = file
         self._engine, self._remote = engine, engine.service.remote
+        self._place: Place = (object(),)  # Not the file, which a finished turn must not keep alive.
 
     def _run(self, work: Callable[..., T], *arguments: object) -> Later[T]:
-        return offload(work, *arguments, remote=self._remote, places=[(self._file,)])
+        return offload(work, *arguments, remote=self._remote, places=[self._place])
 
     async def _end(
         self, end: Callable[[BaseException | None], object], error: BaseException | None
     ) -> None:
         """Closing a writing file publishes it, which takes its turn as any write does."""
-        places: set[Place] = {(file := self._file,)}
-        if isinstance(file, WriteFile):
-            places |= self._engine.order.places(to_key(file.name))
+        places = {self._place}
+        if isinstance(self._file, WriteFile):
+            places |= self._engine.order.places(to_key(self._file.name))
         try:
             await offload(end, error, remote=self._remote, places=places)
         except asyncio.CancelledError as cancelled:  # It may have come before the thread began.

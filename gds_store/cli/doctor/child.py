@@ -9,8 +9,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,21 +86,26 @@ def run_in_child(
         "_serve(steps)"
     )
     with output.open("wb") as sink:
-        child = subprocess.Popen(
-            [sys.executable, "-P", "-c", program, journal, *arguments],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment},
-            stdin=subprocess.DEVNULL,
-            stdout=sink,
-            stderr=sink,
-        )
+        streams = {"stdin": subprocess.DEVNULL, "stdout": sink, "stderr": sink}
+        with interpreter([program, str(journal), *arguments], environment, **streams) as child:
+            status = _wait_while_it_progresses(child, journal, step_seconds)
+    return _outcome(journal.read_text(), _describe_exit(status, step_seconds), _last_line(output))
+
+
+@contextmanager
+def interpreter(
+    program: Sequence[str], environment: Mapping[str, str], **streams: Any
+) -> Iterator[subprocess.Popen[bytes]]:
+    """A new Python that runs code with arguments, and is killed at the end of the block."""
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
+    child = subprocess.Popen([sys.executable, "-P", "-c", *program], env=variables, **streams)
     try:
-        status = _wait_while_it_progresses(child, journal, step_seconds)
+        yield child
     finally:
         child.kill()
         # A process that is stuck inside a driver outlives SIGKILL.
         with suppress(subprocess.TimeoutExpired):
-            child.wait(_KILL_SECONDS)
-    return _outcome(journal.read_text(), _describe_exit(status, step_seconds), _last_line(output))
+            child.communicate(timeout=_KILL_SECONDS)
 
 
 def _serve(steps: Callable[..., None]) -> None:

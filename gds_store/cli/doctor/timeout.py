@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import errno
-import os
 import pickle
-import subprocess
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from subprocess import DEVNULL, PIPE, TimeoutExpired
 from typing import ParamSpec, TypeVar, cast
 
+from gds_store.cli.doctor.child import interpreter
 from gds_store.errors import StorageFailure
 
 SECONDS = 30.0
-_KILL_SECONDS = 2.0
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -28,22 +26,13 @@ def with_timeout(function: Callable[_P, _T], *arguments: _P.args, **keywords: _P
     Raises:
         StorageFailure: It took longer than `SECONDS`, or its process died.
     """
-    child = subprocess.Popen(
-        [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-    )
+    program, call = f"from {__name__} import _serve; _serve()", (function, arguments, keywords)
     try:
-        answer, _ = child.communicate(pickle.dumps((function, arguments, keywords)), SECONDS)
-    except subprocess.TimeoutExpired:
+        with interpreter([program], {}, stdin=PIPE, stdout=PIPE, stderr=DEVNULL) as child:
+            answer, _ = child.communicate(pickle.dumps(call), SECONDS)
+    except TimeoutExpired:
         cause, fix = f"it gave no answer for {SECONDS:g} s", "Check that its server is up."
         raise StorageFailure(cause, fix=fix, errno=errno.ETIMEDOUT) from None
-    finally:
-        child.kill()
-        with suppress(subprocess.TimeoutExpired):
-            child.communicate(timeout=_KILL_SECONDS)
     if child.returncode:
         raise StorageFailure(f"the process that looked at it ended with status {child.returncode}")
     result, error = pickle.loads(answer)
