@@ -41,8 +41,8 @@ BENCHMARKS := local remote adapters file_clients loading models data saving zarr
 	experiments pool encryption
 export HF_HUB_DISABLE_TELEMETRY := 1
 # pip compiles nothing, so what gets imported must be compiled once, and not in every subprocess.
-IN_VENV := env -u PYTHONDONTWRITEBYTECODE PYTHONPYCACHEPREFIX="$(abspath $(VENV))/bytecode" \
-	PATH="$(BIN):$$PATH"
+IN_VENV := env -u MAKEFLAGS -u PYTHONDONTWRITEBYTECODE \
+	PYTHONPYCACHEPREFIX="$(abspath $(VENV))/bytecode" PATH="$(BIN):$$PATH"
 
 # "cuda12" or "cuda13", by the driver; empty without a GPU.
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && \
@@ -52,18 +52,25 @@ SIMULATOR := $(if $(GPU),,tests/simgpu/run --gds)
 SHRINK ?= $(if $(GPU),1,256)
 CORE := $(VENV)/.core$(GPU)
 
-.PHONY: demo test test-oldest test-servers test-torch-cuda test-vllm check sanitize seaweedfs \
-	gpu-wheels gpu-report bench campaign wheel installs docs
+.PHONY: demo test test-suite test-real-cufile test-oldest test-servers test-torch-cuda test-vllm \
+	check sanitize seaweedfs gpu-wheels gpu-report bench campaign wheel installs docs
 
 demo: $(VENV)/.demo$(GPU)
 	$(BIN)/python examples/round_trip.py
 
-test: check docs sanitize seaweedfs
+# Two at a time, the longest first. The oldest libraries are tested while the rest is installed.
+test:
+	$(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-directory \
+		test-suite test-oldest sanitize check docs test-real-cufile
+
+test-suite: $(CORE) seaweedfs
 	$(BIN)/python tests/models.py
-	$(IN_VENV) $(SIMULATOR) python -m pytest -q -n $(JOBS)
+	$(IN_VENV) python -m tests.s3 $(SIMULATOR) python -m pytest -q -n $(JOBS)
+
+# On a GPU the suite itself meets NVIDIA's cuFile.
+test-real-cufile: $(CORE)
 	$(if $(GPU),,$(IN_VENV) $(SIMULATOR) --real-cufile --claim-dma python -m pytest -q -n $(JOBS) \
 		-k cufile tests/behaviour tests/routes tests/services/fs tests/simgpu/test_cufile.py)
-	$(MAKE) test-oldest
 
 test-oldest:
 	$(IN_VENV) tests/oldest/run
