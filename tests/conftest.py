@@ -146,4 +146,16 @@ def make_setup(request, tmp_path, tmp_path_factory):
 @pytest.fixture
 def set_piece_bytes(monkeypatch):
     """Has every plan cut this finely, so that small files have many pieces."""
-    return lambda piece_bytes: monkeypatch.setattr(Router, "piece_bytes", piece_bytes)
+    asked, used, move = set(), set(), Router._move
+
+    def watched(router, region, tally, write, plan):
+        used.add(plan.piece_bytes)
+        move(router, region, tally, write, plan)
+
+    def set_to(piece_bytes):
+        asked.add(piece_bytes)
+        monkeypatch.setattr(Router, "piece_bytes", piece_bytes)
+        monkeypatch.setattr(Router, "_move", watched)
+
+    yield set_to
+    assert not asked or asked & used, "no plan was run in such pieces"

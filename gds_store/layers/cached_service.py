@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from functools import partial
 from typing import TypeVar
 
@@ -16,7 +15,7 @@ from gds_store.runtime.process import Process
 from gds_store.runtime.workers import and_finally
 from gds_store.services.contract import Reader, Service, Writer
 from gds_store.services.metadata import Version
-from gds_store.transfer.plans import Plans, Request
+from gds_store.transfer.plans import Plan, Plans, Request
 
 T = TypeVar("T")
 
@@ -26,7 +25,6 @@ class CachedService(Layered):
 
     # The origin's short reads would go past the cache.
     open_or_read = Service.open_or_read
-    read_short = Service.read_short
 
     def __init__(self, inner: Service, shared: Shared) -> None:
         super().__init__(inner, Layer())
@@ -40,12 +38,8 @@ class CachedService(Layered):
         uncached: Service = self.inner.growing()
         return uncached
 
-    def snapshot(self) -> Service:
-        inner = self.inner.snapshot()
-        return self if inner is self.inner else CachedService(inner, self.shared)
-
-    def limited(self, attempts: int, timeout_seconds: float) -> Service:
-        return CachedService(self.inner.limited(attempts, timeout_seconds), self.shared)
+    def _over(self, inner: Service) -> Service:
+        return CachedService(inner, self.shared)
 
     def _identity(self, key: str) -> str:
         # Of a service that does not say where it is, any copy may come to hold other bytes.
@@ -68,7 +62,7 @@ class CachedService(Layered):
         try:
             if not (version := origin.version(keep=True)).strong:
                 if not versions.ttl_seconds:
-                    return _UncachedReader(origin)
+                    return ForwardingReader(origin, _as_uncached)
                 version = Version(origin.size, os.urandom(16).hex())
             versions.remember(identity, asker, version, checked, changes)
             return _CachedReader(CachedObject(self.shared, identity, version, origin))
@@ -149,17 +143,7 @@ class _CachedReader(Reader):
         self._cached.close()
 
 
-class _UncachedReader(ForwardingReader):
-    def locate(self, request: Request) -> Plans:
-        return _remarked(self.inner.locate(request))
-
-    def plans(self, request: Request) -> Plans:
-        return _remarked(self.inner.plans(request))
-
-
-def _remarked(plans: Plans) -> Plans:
+def _as_uncached(plan: Plan) -> Plan:
     remark = "not cached, as nothing tells this version of the object from another"
-    with closing(plans):
-        for plan in plans:
-            extents = [extent._replace(how=f"{extent.how}; {remark}") for extent in plan.extents]
-            yield plan._replace(extents=extents)
+    extents = [extent._replace(how=f"{extent.how}; {remark}") for extent in plan.extents]
+    return plan._replace(extents=extents)

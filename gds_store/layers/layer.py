@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from functools import partial
 from itertools import chain, islice
+from time import perf_counter
 from typing import NamedTuple, TypeVar
 
+from gds_store.errors import StorageFailure
 from gds_store.memory.host import Bytes
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 from gds_store.services.metadata import Version
-from gds_store.transfer.plans import Plan, Plans, Request, Tuning
+from gds_store.transfer.plans import Plan, Plans, Request, Tuning, amended
 
 T = TypeVar("T")
 
@@ -20,8 +22,7 @@ class Call(NamedTuple):
 
     Attributes:
         operation: "stat", "list", "delete", "create_dir", "copy" or "rename"; for a read, "open",
-            "read" and "verify"; for a write, "create", "write" and "commit"; "read_many" for a
-            batch of small objects. More may come.
+            "read" and "verify"; for a write, "create", "write" and "commit". More may come.
         path: The path, or the first of several.
         nbytes: How many bytes a "read" or a "write" moves. A large transfer makes many calls.
     """
@@ -43,25 +44,43 @@ class Layer:
 
 
 class Layered(Service):
-    """A service whose calls go through a layer."""
+    """A service whose calls go through a layer.
 
-    def __init__(self, inner: Service, layer: Layer) -> None:
+    A batch of small objects is one call to the service, and a layer is promised the calls of each
+    object. So under a layer they are read one by one, unless it can do without guarding them.
+
+    Args:
+        passes_batches: The layer refuses nothing, and adds nothing to a call that succeeds.
+        record: Is told afterwards of each call that a batch stood for, and of its seconds.
+    """
+
+    def __init__(
+        self,
+        inner: Service,
+        layer: Layer,
+        *,
+        passes_batches: bool = False,
+        record: Callable[[Call, float], None] | None = None,
+    ) -> None:
         self.remote = inner.remote
         self.inner = inner
-        self._layer = layer
+        self._layer, self._passes_batches, self._record = layer, passes_batches, record
 
     def __repr__(self) -> str:
         return repr(self.inner)
 
+    def _over(self, inner: Service) -> Service:
+        return Layered(inner, self._layer, passes_batches=self._passes_batches, record=self._record)
+
     def growing(self) -> Service:
-        return Layered(self.inner.growing(), self._layer)
+        return self._over(self.inner.growing())
 
     def snapshot(self) -> Service:
         inner = self.inner.snapshot()
-        return self if inner is self.inner else Layered(inner, self._layer)
+        return self if inner is self.inner else self._over(inner)
 
     def limited(self, attempts: int, timeout_seconds: float) -> Service:
-        return Layered(self.inner.limited(attempts, timeout_seconds), self._layer)
+        return self._over(self.inner.limited(attempts, timeout_seconds))
 
     def identity(self, key: str) -> str | None:
         return self.inner.identity(key)
@@ -109,33 +128,25 @@ class Layered(Service):
         )
         if isinstance(found, Reader):
             return _Reader(found, self._layer, key)
-        self._show_read(key, len(found))
+        for call in _after_open(key, found):  # The layer may still count or refuse the bytes.
+            self._layer.around(call, lambda: None)
         return found
 
     def read_short(
         self, keys: Sequence[str], most_bytes: int, workers: int
     ) -> Sequence[Bytes | None]:
-        """What the layer refuses is left to a read of its own, whose error names the path."""
-        found: Sequence[Bytes | None] = [None] * len(keys)
-        with suppress(OSError):
-            found = self._layer.around(
-                Call("read_many", keys[0]), lambda: self.inner.read_short(keys, most_bytes, workers)
-            )
-        return [self._admit(key, data) for key, data in zip(keys, found, strict=True)]
-
-    def _admit(self, key: str, data: Bytes | None) -> Bytes | None:
-        if data is not None:
-            with suppress(OSError):
-                self._layer.around(Call("open", key), _done)
-                self._show_read(key, len(data))
-                return data
-        return None
-
-    def _show_read(self, key: str, nbytes: int) -> None:
-        """Let the layer count or refuse the bytes that came with the call before."""
-        if nbytes:
-            self._layer.around(Call("read", key, nbytes), _done)
-        self._layer.around(Call("verify", key), _done)
+        if not self._passes_batches:
+            return [None] * len(keys)
+        started = perf_counter()
+        found = self.inner.read_short(keys, most_bytes, workers)
+        if self._record:
+            seconds_each = (perf_counter() - started) / len(keys)
+            for key, data in zip(keys, found, strict=True):
+                if data is not None:
+                    self._record(Call("open", key), seconds_each)
+                    for call in _after_open(key, data):
+                        self._record(call, 0.0)
+        return found
 
     def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
         def create() -> Writer:
@@ -150,25 +161,29 @@ class Layered(Service):
         return _Writer(inner, self._layer, key), size
 
 
-def _done() -> None:
-    """The `proceed` of a step that an earlier call has taken already."""
+def _after_open(key: str, data: Bytes) -> Iterator[Call]:
+    """The other calls of a read whose bytes came with "open"."""
+    if len(data):
+        yield Call("read", key, len(data))
+    yield Call("verify", key)
 
 
 class ForwardingReader(Reader):
-    """A reader that passes every call on to another."""
+    """A reader that passes every call on to another, and amends each of its plans."""
 
-    def __init__(self, inner: Reader) -> None:
+    def __init__(self, inner: Reader, amend: Callable[[Plan], Plan]) -> None:
         self.size = inner.size
         self.inner = inner
+        self._amend = amend
 
     def locate(self, request: Request) -> Plans:
-        return self.inner.locate(request)
+        return amended(self.inner.locate(request), self._amend)
 
     def plans(self, request: Request) -> Plans:
-        return self.inner.plans(request)
+        return amended(self.inner.plans(request), self._amend)
 
     def prefetch(self, request: Request) -> Plans:
-        return self.inner.prefetch(request)
+        return amended(self.inner.prefetch(request), self._amend)
 
     def version_tag(self) -> str | None:
         return self.inner.version_tag()
@@ -189,26 +204,28 @@ class ForwardingReader(Reader):
 
 class _Reader(ForwardingReader):
     def __init__(self, inner: Reader, layer: Layer, key: str) -> None:
-        super().__init__(inner)
+        around = partial(_read_within, layer, key)
+        super().__init__(inner, lambda plan: plan.within(around))
         self._layer = layer
         self._key = key
-
-    def plans(self, request: Request) -> Plans:
-        return self._within_layer(self.inner.plans(request))
-
-    def prefetch(self, request: Request) -> Plans:
-        return self._within_layer(self.inner.prefetch(request))
 
     def verify(self) -> None:
         self._layer.around(Call("verify", self._key), self.inner.verify)
 
-    def _within_layer(self, plans: Plans) -> Plans:
-        with closing(plans):
-            for plan in plans:
-                yield plan.within(self._around_read)
 
-    def _around_read(self, nbytes: int, read: Callable[[], None]) -> None:
-        self._layer.around(Call("read", self._key, nbytes), read)
+def _read_within(layer: Layer, key: str, nbytes: int, read: Callable[[], None]) -> None:
+    """A read that was skipped, or whose error was swallowed, would leave a cache wrong for good."""
+    filled = False
+
+    def proceed() -> None:
+        nonlocal filled
+        filled = False
+        read()
+        filled = True
+
+    layer.around(Call("read", key, nbytes), proceed)
+    if not filled:
+        raise StorageFailure(f"the layer {type(layer).__name__} returned without the read's bytes")
 
 
 class _Writer(Writer):

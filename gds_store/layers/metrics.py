@@ -8,8 +8,9 @@ from time import perf_counter
 from typing import NamedTuple, TypeVar
 
 from gds_store.histogram import Histogram
-from gds_store.layers.layer import Call, Layer
+from gds_store.layers.layer import Call, Layer, Layered
 from gds_store.runtime.process import fork_safe_lock
+from gds_store.services.contract import Service
 
 T = TypeVar("T")
 
@@ -60,6 +61,10 @@ class Metrics(Layer):
         self._on_call = on_call
         self._tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
 
+    def __call__(self, service: Service) -> Service:
+        only_counts = type(self).around is Metrics.around  # A subclass may guard, too.
+        return Layered(service, self, passes_batches=only_counts, record=self._record)
+
     def snapshot(self) -> dict[str, Totals]:
         """The totals by operation, for those that have been called."""
         with _lock:
@@ -81,10 +86,10 @@ class Metrics(Layer):
         except BaseException as error:
             self._record(call, perf_counter() - started, error)
             raise
-        self._record(call, perf_counter() - started, None)
+        self._record(call, perf_counter() - started)
         return result
 
-    def _record(self, call: Call, seconds: float, error: BaseException | None) -> None:
+    def _record(self, call: Call, seconds: float, error: BaseException | None = None) -> None:
         with _lock:
             tally = self._tallies[call.operation]
             tally.latencies.add(seconds)

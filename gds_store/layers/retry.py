@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from gds_store import checks
-from gds_store.layers.layer import Call, Layer
+from gds_store.layers.layer import Call, Layer, Layered
 from gds_store.services.contract import Service
 from gds_store.services.retry import repeat
 
@@ -39,7 +39,9 @@ class Retry(Layer):
         return f"Retry(attempts={self._attempts}, timeout_seconds={self._timeout_seconds})"
 
     def __call__(self, service: Service) -> Service:
-        return super().__call__(service.limited(self._attempts, self._timeout_seconds))
+        limited = service.limited(self._attempts, self._timeout_seconds)
+        # What fails in a batch is read again by itself. A subclass may guard more than we do.
+        return Layered(limited, self, passes_batches=type(self).around is Retry.around)
 
     def around(self, call: Call, proceed: Callable[[], T]) -> T:
         return repeat(proceed, 1 if call.operation in _UNREPEATABLE else self._attempts)

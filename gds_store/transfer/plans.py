@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from typing import NamedTuple, TypeAlias
 
 from gds_store import core
@@ -157,3 +158,8 @@ class Plan(NamedTuple):
 
 # Each is run before the next is drawn, and what it names is leased until then. Close it at the end.
 Plans: TypeAlias = Generator[Plan, None, None]
+
+
+def amended(plans: Plans, amend: Callable[[Plan], Plan]) -> Plans:
+    with closing(plans):
+        yield from map(amend, plans)

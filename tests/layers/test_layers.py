@@ -1,5 +1,6 @@
 import asyncio
 import pickle
+from contextlib import suppress
 
 import pytest
 
@@ -97,16 +98,16 @@ def small_files(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_a_layer_sees_short_reads_and_leaves_them_short(small_files):
+def test_a_layer_sees_short_reads_and_leaves_them_short(small_files, monkeypatch):
     calls = []
     layers = [Retry(), Metrics(on_call=lambda call, *_: calls.append(call))]
     store = gs.Store(small_files, layers=layers, device="cpu")
     assert store.read("2", offset=50).tobytes() == noise(200)[50:]
     assert calls == [("open", "2", 0), ("read", "2", 150), ("verify", "2", 0)]
     calls.clear()
+    monkeypatch.delattr(gs.layers.layer.Layered, "open_or_read")  # They go as one batch.
     assert [array.tobytes() for array in store.read_many(["0", "1"])] == [b"", noise(100)]
     assert calls == [
-        ("read_many", "0", 0),
         *[("open", "0", 0), ("verify", "0", 0)],
         *[("open", "1", 0), ("read", "1", 100), ("verify", "1", 0)],
     ]
@@ -122,7 +123,46 @@ def test_a_layer_refuses_and_retries_short_reads(small_files, pauses, operation)
         store.read_many(["1"])
     layers = [Failing(operation, ConnectionError, 3), Retry()]
     (array,) = gs.Store(small_files, layers=layers, device="cpu").read_many(["1"])
-    assert (array.tobytes(), len(pauses)) == (noise(100), 2)
+    assert (array.tobytes(), len(pauses)) == (noise(100), 3)
+
+
+@pytest.mark.parametrize("base", [Layer, Retry, Metrics])
+def test_a_guard_sees_each_path_of_a_read_many_before_it_is_fetched(small_files, base):
+    class Guard(base):
+        def around(self, call, proceed):
+            assert call.operation in ("open", "read", "verify")
+            if call.path == "2":
+                raise LookupError("not for you")
+            return super().around(call, proceed)
+
+    fetched = set()
+    layers = [Metrics(on_call=lambda call, *_: fetched.add(call.path)), Guard(), Retry()]
+    store = gs.Store(small_files, layers=layers, device="cpu")
+    assert store.read_many(["1"])[0].tobytes() == noise(100)
+    with pytest.raises(LookupError):
+        store.read_many(["1", "2"])
+    assert fetched == {"1"}
+
+
+def test_a_layer_that_swallows_an_error_leaves_no_wrong_bytes_in_a_cache():
+    class Lenient(Layer):
+        def around(self, call, proceed):
+            with suppress(ConnectionError):
+                return proceed()
+
+    store = gs.Store(
+        "memory://",
+        device="cpu",
+        layers=[
+            Failing("read", ConnectionError, 1),
+            gs.layers.Cache(host_bytes=MIB, ttl_seconds=60),
+            Lenient(),
+        ],
+    )
+    store.write("f", noise(1000))
+    with pytest.raises(gs.StoreError, match="Lenient returned without"):
+        store.read("f")
+    assert store.read("f").tobytes() == noise(1000)
 
 
 def test_latency_percentiles(monkeypatch):
