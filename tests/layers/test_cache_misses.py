@@ -53,9 +53,31 @@ def test_batches_are_fetched_side_by_side(origin):
     assert reads(origin) == [8 * MIB] * 4
 
 
+@pytest.mark.parametrize(("tier", "into"), [("disk", False), ("host", True)])
+def test_staging_does_not_limit_what_a_server_is_asked_for_at_once(origin, site, tier, into):
+    (site.root / "f").write_bytes(payload := noise(48 * MIB))
+    origin.before_read = threading.Barrier(6, timeout=30).wait
+    layers, out = [origin, origin.cache(tier, 128 * MIB)], bytearray(len(payload))
+    store = gs.Store(site.url, layers=layers, device="cpu", staging_bytes=8 * MIB)
+    if into:
+        store.read_into("f", out)
+    assert (out if into else store.read("f").tobytes()) == payload
+    assert reads(origin) == [8 * MIB] * 6
+
+
+def test_blocks_that_were_fetched_in_place_are_kept_by_both_tiers(origin, monkeypatch):
+    monkeypatch.delattr("gds_store.memory.host.copy")
+    payload, cache = origin.put("f", 11 * MIB + 5), origin.cache(host_bytes=64 * MIB)
+    store, out = origin.store(cache), bytearray(len(payload) - 3)
+    store.read_into("f", out, offset=3)
+    assert (out, store.read("f").tobytes()) == (payload[3:], payload)
+    assert origin.store(origin.cache()).read("f").tobytes() == payload
+    assert origin.read_bytes == cache.stats().host.hit_bytes == len(payload)
+
+
 def test_concurrent_misses_share_the_staging(origin, monkeypatch):
     payloads = {str(n): origin.put(str(n), 4 * MIB, n) for n in range(6)}
-    store, held = origin.store(origin.cache("host"), staging_bytes=8 * MIB), []
+    store, held = origin.store(origin.cache("disk"), staging_bytes=8 * MIB), []
     waiting, wait_until = threading.Event(), claims.wait_until
     monkeypatch.setattr(
         claims, "wait_until", lambda done, limit: wait_until(lambda: done() or waiting.set(), limit)

@@ -11,8 +11,9 @@ from gds_store.cache.objects.versions import Versions, block_name, group_name
 from gds_store.cache.tiers import Tiers
 from gds_store.cache.tiers.folder import CacheEntry
 from gds_store.cache.tiers.ledger import RUN_BYTES, cost_of, room_in
-from gds_store.cache.tiers.memory import Key, lock
+from gds_store.cache.tiers.memory import Block, Key, MemoryTier, lock
 from gds_store.memory.blocks import BLOCK_BYTES, BlockPool
+from gds_store.memory.cuda import Gpu
 from gds_store.memory.rings import STAGING_BYTES
 from gds_store.ranges import Ranges, Span
 from gds_store.services.contract import Reader
@@ -91,6 +92,17 @@ class CachedObject:
         if self.tiers.disk and self.fits_on_disk:
             return max(1, min(most, self.tiers.disk.budget_bytes // (8 * BLOCK_BYTES)))
         return most
+
+    def reserve(
+        self, tier: MemoryTier, numbers: Iterable[int], gpu: Gpu | None, *, insist: bool
+    ) -> dict[int, Block]:
+        """New memory for the first of these blocks, as far as the tier has room."""
+        new = {}
+        for number in numbers:
+            if not (block := tier.reserve(self.span(number).nbytes, gpu, insist=insist)):
+                break
+            new[number] = block
+        return new
 
     def in_memory(self, block: int) -> bool:
         key = self.key(block)

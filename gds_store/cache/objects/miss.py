@@ -12,18 +12,20 @@ from gds_store.cache.objects.cached_object import CachedObject
 from gds_store.cache.objects.hits import Hits
 from gds_store.cache.tiers import MISS
 from gds_store.cache.tiers.claims import Claim
+from gds_store.cache.tiers.memory import Block
 from gds_store.errors import GdsUnavailable
 from gds_store.memory import host
 from gds_store.memory.blocks import BLOCK_BYTES
 from gds_store.memory.regions import HostRegion
 from gds_store.ranges import Ranges
 from gds_store.runtime.workers import for_each, io_depth
-from gds_store.transfer.plans import Extent, InFile, Plan, Plans, Request
+from gds_store.transfer.plans import Batch, Extent, InFile, Plan, Plans, Request, amended
 
 _MISSED = "from the origin, as the cache missed"
-# Batches in flight, so that the origin is kept busy while some are being stored.
+# Batches that share the staging, so that the origin is kept busy while some are being stored.
 _BRANCHES = 4
-# A read that needs no staging is cut into no more batches than this.
+# Where memory allows, a read is cut into no more batches than this. The remote engine gets them
+# all at once, as a far bucket needs hundreds of requests in flight.
 _MOST_BATCHES = 16
 # How often a file is put on the disk for cuFile, if it is gone again before it has been read.
 _ATTEMPTS = 3
@@ -70,13 +72,21 @@ class Miss:
             return
         at_origin, run_blocks = self._origin_plan(wanted), self._cached.run_blocks
         self._how = at_origin.extents[0].how
-        room = self._tuning.staging_bytes // BLOCK_BYTES
+        staged = self._tuning.staging_bytes // BLOCK_BYTES
         if self._disk and self._needs_files:  # No file may be evicted before it has been read.
-            room = min(room, self._disk.budget_bytes // (8 * BLOCK_BYTES))
-        branches = max(1, min(_BRANCHES, at_origin.workers, room // run_blocks))
-        step = self._staged_blocks = max(1, room // branches // run_blocks) * run_blocks
-        if self._request.out:
-            step = max(step, len(wanted) // _MOST_BATCHES // run_blocks * run_blocks)
+            staged = min(staged, self._disk.budget_bytes // (8 * BLOCK_BYTES))
+        # So many blocks may be on their way. In the caller's new array they need no room of ours.
+        room = max(staged, len(wanted) if self._request.out else self._room_in_tier())
+
+        def share(count: int, branches: int) -> int:
+            return max(1, count // branches // run_blocks) * run_blocks
+
+        most = _MOST_BATCHES if isinstance(at_origin.extents[0].place, Batch) else _BRANCHES
+        branches = max(1, min(most, at_origin.workers, room // run_blocks))
+        self._staged_blocks = share(staged, min(branches, _BRANCHES))
+        step = min(share(room, branches), share(len(wanted), _MOST_BATCHES))
+        step = max(step, self._staged_blocks)
+        branches = max(1, min(branches, -(-room // step)))
         numbers = sorted(wanted)
         batches = [
             self._batch(blocks.take(wanted, numbers[first : first + step]))
@@ -99,60 +109,80 @@ class Miss:
         if not self._needs_files:
             yield from self._hits.in_memory(mine, self._request.gpu)
         yield from self._hits.on_disk(mine)
-        if mine and (out := self._request.out) and self._are_whole(mine):
-            yield from self._fill(mine, out, into=None)
-            return
-        left |= blocks.take(mine, sorted(mine)[self._staged_blocks :])
-        for _ in range(_ATTEMPTS):
+        if (out := self._request.out) and (whole := self._take_whole(mine)):
+            left |= mine
+            yield from self._fill(whole, HostRegion([out]), {}, is_ours=False)
+        elif new := self._reserve(mine):
+            yield from self._serve_from(HostRegion([b.view for b in new.values()]), mine, new)
+        else:
+            left |= blocks.take(mine, sorted(mine)[self._staged_blocks :])
+            for _ in range(_ATTEMPTS):
+                if nbytes := sum(self._cached.span(number).nbytes for number in mine):
+                    claim.take_staging(nbytes, self._tuning.staging_bytes)
+                    take = self._cached.shared.staging.take
+                    yield from self._serve_from(HostRegion([take(nbytes).data]), mine, {})
             if mine:
-                yield from self._serve_staged(claim, mine)
-        if mine:
-            yield from self._pass_through(mine)
+                yield from self._pass_through(mine)
 
-    def _are_whole(self, wanted: Wanted) -> bool:
-        """Whether the read takes each block whole, and lays neighbours side by side."""
-        is_one_range = len(self._request.ranges.parts) == 1
-        span = self._cached.span
-        return is_one_range and all(part.nbytes == span(n).nbytes for n, (part,) in wanted.items())
+    def _take_whole(self, wanted: Wanted) -> Wanted:
+        """Move out the blocks that a read of one range takes whole, unless staging saves a turn."""
+        if len(self._request.ranges.parts) > 1:
+            return {}
+        whole = [n for n, (part,) in wanted.items() if part.nbytes == self._cached.span(n).nbytes]
+        return {} if len(whole) < len(wanted) <= self._staged_blocks else blocks.take(wanted, whole)
 
-    def _serve_staged(self, claim: Claim, wanted: Wanted) -> Plans:
+    def _room_in_tier(self) -> int:
+        """How many blocks the host tier can have filled in place. Half is left to other reads."""
+        serves = self.to_host and not self._needs_files
+        return self._tiers.host.unprotected_bytes // BLOCK_BYTES // 2 if serves else 0
+
+    def _reserve(self, wanted: Wanted) -> dict[int, Block]:
+        """New blocks of the host tier in order, for all of these or for none."""
+        if len(wanted) > self._room_in_tier():
+            return {}
+        new = self._cached.reserve(self._tiers.host, sorted(wanted), None, insist=self._protect)
+        return new if len(new) == len(wanted) else {}
+
+    def _serve_from(self, memory: HostRegion, wanted: Wanted, new: dict[int, Block]) -> Plans:
         """By memory of our own, since the caller could change its memory before it is kept."""
         numbers = sorted(wanted)
-        nbytes = sum(self._cached.span(number).nbytes for number in numbers)
-        claim.take_staging(nbytes, self._tuning.staging_bytes)
-        staging = HostRegion([view := self._cached.shared.staging.take(nbytes).data])
-        yield from self._fill(blocks.packed(numbers, self._cached.size), view, into=staging)
+        yield from self._fill(blocks.packed(numbers, self._cached.size), memory, new, is_ours=True)
         if self._needs_files:
             yield from self._checked(self._hits.on_disk(wanted, counting=False))
         else:
-            extent = Extent(staging, blocks.take_packed(wanted, numbers), self._how, _MISSED)
+            extent = Extent(memory, blocks.take_packed(wanted, numbers), self._how, _MISSED)
             yield Plan([extent], self._share(self._tuning.threads or system.cores()))
 
-    def _fill(self, whole: Wanted, memory: memoryview, into: HostRegion | None) -> Plans:
-        """Fetch whole blocks to their positions in the memory, and copy them to the tiers."""
+    def _fill(
+        self, whole: Wanted, memory: HostRegion, new: dict[int, Block], *, is_ours: bool
+    ) -> Plans:
+        """Fetch whole blocks into the memory, and keep them. It may be that of `new` blocks."""
         threads, staging_bytes = self._tuning.threads, self._tuning.staging_bytes
         tuning = self._tuning._replace(
             threads=threads and self._share(threads), staging_bytes=self._share(staging_bytes)
         )
         origin, ranges = self._cached.origin(), blocks.ranges_in(whole)
-        with closing(origin.plans(Request(ranges, tuning, out=memory))) as plans:
-            for plan in plans:
-                yield plan.redirected(into, counted=False) if into else _missed(plan)
+        out = memory.views[0] if len(memory.views) == 1 else None
+        amend = partial(Plan.redirected, into=memory, counted=False) if is_ours else _missed
+        yield from amended(origin.plans(Request(ranges, tuning, out=out)), amend)
         origin.verify()
         self._tiers.count(MISS, len(whole), ranges.nbytes)
         runs = blocks.runs(whole, self._cached.run_blocks)
         workers = self._share(threads or (io_depth() if self._disk else system.cores()))
-        for_each(partial(self._keep, whole, memory), runs, min(len(runs), workers))
+        for_each(partial(self._keep, whole, memory, new), runs, min(len(runs), workers))
 
-    def _keep(self, whole: Wanted, memory: memoryview, run: range) -> None:
+    def _keep(self, whole: Wanted, memory: HostRegion, new: dict[int, Block], run: range) -> None:
+        tier = self._tiers.host
         for number in run if self.to_host else ():
             ((position, _, nbytes),) = whole[number]
-            if block := self._tiers.host.reserve(nbytes):
-                host.copy(block.view, memory[position : position + nbytes])
-                self._tiers.host.insert(self._cached.key(number), block, protect=self._protect)
+            block = new.get(number)
+            if not block and (block := tier.reserve(nbytes, insist=self._protect)):
+                host.copy(block.view, *memory.window(position, nbytes))
+            if block:
+                tier.insert(self._cached.key(number), block, protect=self._protect)
         if self._disk:
             offset, nbytes = blocks.span_of(run, self._cached.size)
-            item = self._cached.name, offset, [memory[whole[run.start][0].position :][:nbytes]]
+            item = self._cached.name, offset, memory.window(whole[run.start][0].position, nbytes)
             (entry,) = self._disk.store([item], protected=self._protect)
             if entry:
                 self._hits.entries.update(dict.fromkeys(run, entry))
@@ -166,15 +196,7 @@ class Miss:
         wanted.clear()
 
     def _checked(self, plans: Plans) -> Plans:
-        with closing(plans):
-            for plan in plans:
-                in_files = plan.into or all(isinstance(e.place, InFile) for e in plan.extents)
-                if self._needs_files and not in_files:
-                    raise GdsUnavailable(
-                        "the bytes do not lie in a local file, and the cache has no room on a disk",
-                        fix='Give the cache a disk with free room, or use gds="auto".',
-                    )
-                yield _missed(plan)
+        return amended(plans, _in_files if self._needs_files else _missed)
 
     def _origin_plan(self, wanted: Wanted) -> Plan:
         """How the origin would give as many blocks."""
@@ -193,3 +215,12 @@ class Miss:
 
 def _missed(plan: Plan) -> Plan:
     return plan._replace(extents=[extent._replace(origin=_MISSED) for extent in plan.extents])
+
+
+def _in_files(plan: Plan) -> Plan:
+    if not (plan.into or all(isinstance(extent.place, InFile) for extent in plan.extents)):
+        raise GdsUnavailable(
+            "the bytes do not lie in a local file, and the cache has no room on a disk",
+            fix='Give the cache a disk with free room, or use gds="auto".',
+        )
+    return _missed(plan)

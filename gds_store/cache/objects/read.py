@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
+from functools import partial
 
 from gds_store.cache.objects import blocks
 from gds_store.cache.objects.blocks import Wanted
@@ -14,7 +15,7 @@ from gds_store.cache.tiers.claims import Claim
 from gds_store.cache.tiers.memory import Block, MemoryTier
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import region_of
-from gds_store.transfer.plans import Plan, Plans, Request
+from gds_store.transfer.plans import Plan, Plans, Request, amended
 
 # So many blocks are promoted from the disk to the host tier at a time.
 _PROMOTED_BLOCKS = 64
@@ -144,18 +145,11 @@ class CachedRead:
         source: Callable[[Wanted], Plans],
     ) -> Generator[Plan, None, dict[int, Block]]:
         """Fill new blocks of a tier from below, as far as there is room. Returns those filled."""
-        new: dict[int, Block] = {}
-        for number in numbers:
-            nbytes = self._cached.span(number).nbytes
-            if not (block := tier.reserve(nbytes, gpu, insist=self._prefetching and bool(gpu))):
-                break
-            new[number] = block
+        new = self._cached.reserve(tier, numbers, gpu, insist=self._prefetching and bool(gpu))
         unfilled = blocks.packed(new, self._cached.size)
         into = region_of([block.view for block in new.values()], gpu)
-        with closing(source(unfilled)) as plans:
-            for plan in plans:
-                # The route of a read is the one by which its bytes reach the GPU.
-                yield plan.redirected(into, counted=bool(gpu))
+        # The route of a read is the one by which its bytes reach the GPU.
+        yield from amended(source(unfilled), partial(Plan.redirected, into=into, counted=bool(gpu)))
         self._cached.verify()
         filled = {number: block for number, block in new.items() if number not in unfilled}
         for number, block in filled.items():

@@ -24,6 +24,7 @@ from gds_store.cache.tiers.index import Index
 from gds_store.cache.tiers.ledger import RUN_BYTES, Ledger, cost_of
 from gds_store.errors import FormatError
 from gds_store.memory import host
+from gds_store.memory.regions import HostRegion
 from gds_store.runtime.workers import and_finally
 from gds_store.services.fs import syscalls
 from gds_store.system import PAGE_BYTES
@@ -250,10 +251,14 @@ def _examine(file: core.File, entry: CacheEntry) -> bool:
 
 
 def _write(fd: int, views: Sequence[memoryview]) -> None:
-    first = views[0]
-    direct = len(first) >= _DIRECT_FROM_BYTES and not host.address_of(first) % PAGE_BYTES
-    pages = first[: direct * (len(first) - len(first) % PAGE_BYTES)]
+    """The whole pages at the start bypass the page cache, if they are many."""
+    region, direct_bytes = HostRegion(list(views)), 0
+    for view in views if region.nbytes >= _DIRECT_FROM_BYTES else ():
+        if direct_bytes % PAGE_BYTES or host.address_of(view) % PAGE_BYTES:
+            break
+        direct_bytes += len(view)
+    direct_bytes -= direct_bytes % PAGE_BYTES
     # The end goes first, so that a truncation between the two writes leaves the file short.
-    syscalls.write_at(fd, [view for view in (first[len(pages) :], *views[1:]) if view], len(pages))
-    if pages:
-        syscalls.write_at(fd, [pages], 0, direct=True)
+    syscalls.write_at(fd, region.window(direct_bytes, region.nbytes - direct_bytes), direct_bytes)
+    if direct_bytes:
+        syscalls.write_at(fd, region.window(0, direct_bytes), 0, direct=True)

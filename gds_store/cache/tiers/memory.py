@@ -112,6 +112,10 @@ class MemoryTier:
                 if len(key) > 1:
                     self._groups.setdefault(key[0], set()).add(key)
 
+    @property
+    def unprotected_bytes(self) -> int:
+        return self.budget_bytes - self._protected_bytes
+
     def peek(self, key: Key) -> Block | None:
         with lock:
             return self._protected.get(key) or self._probation.get(key)
