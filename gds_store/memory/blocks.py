@@ -17,7 +17,7 @@ from gds_store.runtime.process import fork_safe_lock
 BLOCK_BYTES = 1 << 20
 # For less, malloc is quicker, and what it keeps of them does not matter.
 _POOLED_FROM_BYTES = 256 << 10
-_SLAB_BYTES = 32 << 20
+SLAB_BYTES = 32 << 20
 _MOST_SPARE_BYTES = 8 << 20
 
 _lock = fork_safe_lock()
@@ -51,16 +51,23 @@ class BlockPool:
             return host.empty(nbytes)
         # Rounded up, so that arrays of nearly one size can share blocks.
         step = 1 << (nbytes.bit_length() - 4)
-        return self._lend(nbytes + -nbytes % step, nbytes)
+        return self._lend(self._block(nbytes + -nbytes % step), nbytes)
 
     def clear(self) -> None:
         """Free the spare blocks, and leave those in use to their users."""
         with _lock:
             self._lent, self._returned, self._spare = set(), deque(), []
 
-    def _lend(self, block_bytes: int, nbytes: int) -> Bytes:
-        if (block := self._reuse(block_bytes)) is None:
-            block = self._allocate(block_bytes)
+    def trim(self) -> None:
+        """Free what has been returned, as far as it is more than may be spare."""
+        if self._returned:
+            self._reuse(0)
+
+    def _block(self, nbytes: int) -> Bytes:
+        block = self._reuse(nbytes)
+        return self._allocate(nbytes) if block is None else block
+
+    def _lend(self, block: Bytes, nbytes: int) -> Bytes:
         # Every view of this array keeps its base alive, which is not so of a slice of `block`.
         array = np.frombuffer(block.data, np.uint8, nbytes)
         loan = _Loan(array.base, self._returned.append)
@@ -72,8 +79,9 @@ class BlockPool:
         """The last freed block of this size, if any. It also frees those beyond the bound."""
         with _lock:
             while self._returned:
-                self._lent.discard(loan := self._returned.popleft())
-                self._spare.append(loan.block)
+                if (loan := self._returned.popleft()) in self._lent:
+                    self._lent.remove(loan)
+                    self._spare.append(loan.block)
             spare, found = self._spare, None
             for index in reversed(range(len(spare))):
                 if len(spare[index]) == nbytes:
@@ -106,20 +114,15 @@ class CachePool(BlockPool):
 
     def __init__(self, budget_bytes: int) -> None:
         super().__init__(min(budget_bytes // 64, _MOST_SPARE_BYTES))
-        self._slabs = host.Arena(_SLAB_BYTES) if budget_bytes >= 2 * _SLAB_BYTES else None
+        self._slabs = host.Arena(SLAB_BYTES) if budget_bytes >= 2 * SLAB_BYTES else None
         self._holes: list[Bytes] = []  # the free places in the slabs
 
     def take(self, nbytes: int) -> Bytes:
         """Uninitialised memory, with no alignment."""
         if nbytes >= _POOLED_FROM_BYTES:
-            return self._lend(nbytes, nbytes)
-        self.trim()
+            return self._lend(self._block(nbytes), nbytes)
+        self.trim()  # This takes its share of the budget.
         return np.empty(nbytes, np.uint8)
-
-    def trim(self) -> None:
-        """Free what has been returned, as other memory is about to take its share of the budget."""
-        if self._returned:
-            self._reuse(0)
 
     def _allocate(self, nbytes: int) -> Bytes:
         if self._slabs and nbytes == BLOCK_BYTES:

@@ -265,8 +265,9 @@ def test_eight_ranks_fetch_a_model_once(site, tmp_path):
         print({process.join() or process.exitcode for process in ranks})
     """
     assert python(code, site.url, tmp_path) == "{0}"
-    # Each rank asks for one byte, to learn the version.
-    assert sum(end - start for start, end in (r.range for r in site.requests)) == 20 * MIB + 8
+    # Each rank asks for a few bytes, to learn the version.
+    asked = sum(end - start for start, end in (r.range for r in site.requests))
+    assert 20 * MIB < asked < 20 * MIB + (64 << 10)
 
 
 WORKERS = """

@@ -54,8 +54,10 @@ def test_batches_are_fetched_side_by_side(origin):
 
 
 @pytest.mark.parametrize(("tier", "into"), [("disk", False), ("host", True)])
-def test_staging_does_not_limit_what_a_server_is_asked_for_at_once(origin, site, tier, into):
-    (site.root / "f").write_bytes(payload := noise(48 * MIB))
+def test_staging_does_not_limit_what_a_server_is_asked_for_at_once(
+    origin, site, tmp_path, tier, into
+):
+    (tmp_path / "f").write_bytes(payload := noise(48 * MIB))
     origin.before_read = threading.Barrier(6, timeout=30).wait
     layers, out = [origin, origin.cache(tier, 128 * MIB)], bytearray(len(payload))
     store = gs.Store(site.url, layers=layers, device="cpu", staging_bytes=8 * MIB)

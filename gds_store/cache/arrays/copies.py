@@ -53,5 +53,6 @@ def _is_one(memory: Memory) -> bool:
 
 
 def _joined(memories: tuple[Memory, ...]) -> Memory:
+    """Each keeps its regions, so that `copy` can tell the small from the pinned."""
     fences = {fence[:2]: fence for memory in memories for fence in memory.fences}
     return Memory([region for memory in memories for region in memory.regions], [*fences.values()])

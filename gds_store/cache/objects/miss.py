@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import closing
 from functools import partial
 
@@ -19,6 +20,7 @@ from gds_store.memory.blocks import BLOCK_BYTES
 from gds_store.memory.regions import HostRegion
 from gds_store.ranges import Ranges
 from gds_store.runtime.workers import for_each, io_depth
+from gds_store.transfer.clusters import request_bytes
 from gds_store.transfer.plans import Batch, Extent, InFile, Plan, Plans, Request, amended
 
 _MISSED = "from the origin, as the cache missed"
@@ -70,30 +72,37 @@ class Miss:
         if not self.keeps:
             yield from self._pass_through(wanted)
             return
-        at_origin, run_blocks = self._origin_plan(wanted), self._cached.run_blocks
+        at_origin = self._origin_plan(wanted)
         self._how = at_origin.extents[0].how
-        staged = self._tuning.staging_bytes // BLOCK_BYTES
-        if self._disk and self._needs_files:  # No file may be evicted before it has been read.
-            staged = min(staged, self._disk.budget_bytes // (8 * BLOCK_BYTES))
-        # So many blocks may be on their way. In the caller's new array they need no room of ours.
-        room = max(staged, len(wanted) if self._request.out else self._room_in_tier())
-
-        def share(count: int, branches: int) -> int:
-            return max(1, count // branches // run_blocks) * run_blocks
-
-        most = _MOST_BATCHES if isinstance(at_origin.extents[0].place, Batch) else _BRANCHES
-        branches = max(1, min(most, at_origin.workers, room // run_blocks))
-        self._staged_blocks = share(staged, min(branches, _BRANCHES))
-        step = min(share(room, branches), share(len(wanted), _MOST_BATCHES))
-        step = max(step, self._staged_blocks)
-        branches = max(1, min(branches, -(-room // step)))
-        numbers = sorted(wanted)
+        numbers, step = sorted(wanted), self._divide(len(wanted), at_origin)
         batches = [
             self._batch(blocks.take(wanted, numbers[first : first + step]))
             for first in range(0, len(numbers), step)
         ]
-        self._branches = min(branches, len(batches))
         yield Plan([], self._branches, branches=batches)
+
+    def _divide(self, count: int, at_origin: Plan) -> int:
+        """Settle how so many blocks are fetched. Returns how many make a batch."""
+        tuning, run_blocks = self._tuning, self._cached.run_blocks
+        staged = tuning.staging_bytes // BLOCK_BYTES
+        if self._disk and self._needs_files:  # No file may be evicted before it has been read.
+            staged = min(staged, self._disk.budget_bytes // (8 * BLOCK_BYTES))
+        # So many blocks may be on their way. In the caller's new array they need no room of ours.
+        room = max(staged, count if self._request.out else self._room_in_tier())
+
+        def whole_runs(block_count: int) -> int:
+            return max(1, block_count // run_blocks) * run_blocks
+
+        branches = min(_BRANCHES, at_origin.workers)
+        self._staged_blocks = whole_runs(staged // branches)
+        if isinstance(at_origin.extents[0].place, Batch):
+            branches = min(_MOST_BATCHES, tuning.threads or _MOST_BATCHES)
+            # Requests as long as one transfer of all that is on its way would make.
+            nbytes = tuning.request_bytes or request_bytes(min(count, room) * BLOCK_BYTES)
+            self._tuning = tuning._replace(request_bytes=nbytes)
+        step = max(self._staged_blocks, whole_runs(min(room // branches, count // _MOST_BATCHES)))
+        self._branches = max(1, min(branches, math.ceil(min(count, room) / step)))
+        return step
 
     def _batch(self, left: Wanted) -> Plans:
         lock_file = self._disk.folder.marker if self._disk else None

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import weakref
 from contextlib import suppress
 
-from gds_store.cache.tiers.memory import Block, Charge, MemoryTier, lock
+from gds_store.cache.tiers.memory import Block, Charge, MemoryTier, all_tiers, lock
 from gds_store.errors import DeviceFull
 from gds_store.memory.allocators import reclaimers
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.pools import DevicePool
 from gds_store.memory.regions import DeviceView
-from gds_store.runtime.process import after_fork
-
-_tiers: weakref.WeakSet[DeviceTier] = weakref.WeakSet()
 
 
 class DeviceTier(MemoryTier):
@@ -25,8 +21,6 @@ class DeviceTier(MemoryTier):
     def _reset(self) -> None:
         super()._reset()
         self._pool: DevicePool | None = None
-        with lock:
-            _tiers.add(self)
 
     def clear(self) -> None:
         super().clear()
@@ -69,8 +63,7 @@ class DeviceTier(MemoryTier):
         return Block(DeviceView(pointer.ptr, nbytes, (pointer, charge)), gpu, charge)
 
     def abandon(self) -> None:
-        """In a forked child, which can neither use nor free its parent's device memory."""
-        if self._pool:
+        if self._pool:  # The child cannot even free it.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars(self))))
             self.budget_bytes = 0
             self._reset()
@@ -78,14 +71,8 @@ class DeviceTier(MemoryTier):
 
 def _give_way(gpu: Gpu, nbytes: int) -> bool:
     with lock:
-        tiers = list(_tiers)
+        tiers = [tier for tier in all_tiers if isinstance(tier, DeviceTier)]
     return sum(tier.give_way(gpu, nbytes) for tier in tiers) > 0
 
 
-def _abandon_all() -> None:
-    for tier in tuple(_tiers):
-        tier.abandon()
-
-
 reclaimers.append(_give_way)
-after_fork(_abandon_all)

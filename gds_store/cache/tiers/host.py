@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import weakref
-
 from gds_store.cache.tiers.memory import Block, Charge, MemoryTier, lock
 from gds_store.errors import DeviceError
-from gds_store.memory import host, pinned
-from gds_store.memory.blocks import CachePool
+from gds_store.memory import host
+from gds_store.memory.blocks import SLAB_BYTES, CachePool
 from gds_store.memory.copies import PINNED_FROM_BYTES
 from gds_store.memory.cuda import Gpu
-from gds_store.memory.pinned import SLAB_BYTES
-from gds_store.runtime.process import after_fork
-
-_pinning_tiers: weakref.WeakSet[HostTier] = weakref.WeakSet()
+from gds_store.memory.pinned import PinnedPool, Slab
 
 
 class HostTier(MemoryTier):
@@ -21,20 +16,20 @@ class HostTier(MemoryTier):
 
     def _reset(self) -> None:
         super()._reset()
-        self._pool, self._slabs = CachePool(self.budget_bytes), pinned.Slabs()
+        self._pool, self._pinned = CachePool(self.budget_bytes), PinnedPool()
         self._pins = self.budget_bytes >= 2 * SLAB_BYTES
         self._has_pinned = False
 
     def recount(self) -> None:
         with lock:
             super().recount()
-            self._slabs.recount()
+            self._pinned.recount()
 
     def clear(self) -> None:
-        slabs = self._slabs  # They are freed once the lock is.
+        slabs = self._pinned  # They are freed once the lock is.
         with lock:
             super().clear()
-            self._pool, self._slabs = CachePool(self.budget_bytes), pinned.Slabs()
+            self._pool, self._pinned = CachePool(self.budget_bytes), PinnedPool()
         del slabs
 
     def _allocate(self, nbytes: int, gpu: Gpu | None, charge: Charge) -> Block:
@@ -42,13 +37,17 @@ class HostTier(MemoryTier):
         while self._has_pinned:
             self._pool.trim()
             with lock:
-                if pins and (taken := self._slabs.take(nbytes)):
-                    return Block(taken[0], None, charge, taken[1])
+                if pins and (block := self._in_slab(nbytes, charge)):
+                    return block
+                self._pinned.trim()
                 self._count_freed()
                 # The gaps in the slabs count against the budget, but for one slab's worth.
-                if self._charged_bytes + self._slabs.idle_bytes <= self.budget_bytes + SLAB_BYTES:
+                if (
+                    self._charged_bytes + self._pinned.gaps.total()
+                    <= self.budget_bytes + SLAB_BYTES
+                ):
                     break
-                if not ((freed := self._slabs.trim()) or self._empty_a_slab()):
+                if not ((freed := self._pinned.remove_unused()) or self._empty_a_slab()):
                     break
             del freed
         if gpu and pins and (block := self._in_new_slab(nbytes, gpu, charge)):
@@ -57,8 +56,8 @@ class HostTier(MemoryTier):
 
     def _empty_a_slab(self) -> bool:
         """Move the entries of the slab with the most gaps to pageable memory, if it has any."""
-        blocks, gaps = (*self._probation.values(), *self._protected.values()), self._slabs.gaps()
-        sparse = [block.slab for block in blocks if gaps[block.slab]]
+        blocks, gaps = (*self._probation.values(), *self._protected.values()), self._pinned.gaps
+        sparse = [block.slab for block in blocks if block.slab in gaps]
         emptiest = max(sparse, key=gaps.__getitem__, default=None)
         for block in blocks if sparse else ():
             if block.slab is emptiest:
@@ -67,28 +66,24 @@ class HostTier(MemoryTier):
                 block.slab = None
         return bool(sparse)
 
+    def _in_slab(self, nbytes: int, charge: Charge) -> Block | None:
+        found = self._pinned.find(nbytes)
+        return Block(found[0].data, None, charge, found[1]) if found else None
+
     def _in_new_slab(self, nbytes: int, gpu: Gpu, charge: Charge) -> Block | None:
         try:
-            slab = pinned.new_slab(gpu, nbytes)
+            slab = Slab(gpu, nbytes)
         except DeviceError:  # The driver pins no more. The ring serves the other blocks.
             self._pins = False
             return None
         with lock:
             self._has_pinned = True
-            _pinning_tiers.add(self)
-            return Block(self._slabs.take_from(slab, nbytes), None, charge, slab.slab)
+            self._pinned.add(slab)
+            return self._in_slab(nbytes, charge)
 
     def abandon(self) -> None:
-        """In a forked child, which does not have its parent's pinned memory."""
-        for key, block in (*self._probation.items(), *self._protected.items()):
-            if block.slab:
-                self.discard(key)
-        self._slabs, self._pins = pinned.Slabs(), False
-
-
-def _abandon_pinned() -> None:
-    for tier in tuple(_pinning_tiers):
-        tier.abandon()
-
-
-after_fork(_abandon_pinned)
+        if self._has_pinned:
+            for key, block in (*self._probation.items(), *self._protected.items()):
+                if block.slab:
+                    self.discard(key)
+            self._pinned, self._pins = PinnedPool(), False

@@ -12,7 +12,7 @@ from gds_store.cache.tiers.policy import PROTECTED_SHARE, Arrivals, earns_protec
 from gds_store.memory.blocks import BLOCK_BYTES
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import Memory, Region, region_of
-from gds_store.runtime.process import fork_safe_lock
+from gds_store.runtime.process import after_fork, fork_safe_lock
 from gds_store.runtime.workers import and_finally
 
 P = ParamSpec("P")
@@ -26,6 +26,7 @@ Key: TypeAlias = tuple[object, ...]
 
 # One for all tiers, so that an entry moves between two in one step, and a fork can wait for it.
 lock = fork_safe_lock()
+all_tiers: weakref.WeakSet[MemoryTier] = weakref.WeakSet()
 
 
 class Charge:
@@ -42,7 +43,7 @@ class Block:
 
     __slots__ = ("charge", "gpu", "slab", "tag", "used", "view")
 
-    def __init__(self, view: Any, gpu: Gpu | None, charge: Charge, slab: object = None) -> None:
+    def __init__(self, view: Any, gpu: Gpu | None, charge: Charge, slab: Any = None) -> None:
         self.view = view  # a memoryview on the host, a DeviceView on a GPU
         self.gpu = gpu
         self.charge = charge
@@ -86,6 +87,8 @@ class MemoryTier:
         self.budget_bytes = budget_bytes
         self.spill: Callable[[Key, Block], None] | None = None
         self._reset()
+        with lock:
+            all_tiers.add(self)
 
     def _reset(self) -> None:
         self.held_bytes = self._protected_bytes = self._charged_bytes = 0
@@ -234,3 +237,15 @@ class MemoryTier:
 
     def _allocate(self, nbytes: int, gpu: Gpu | None, charge: Charge) -> Block:
         raise NotImplementedError
+
+    def abandon(self) -> None:
+        """In a forked child: give up the memory that only the parent can use."""
+        raise NotImplementedError
+
+
+def _abandon_all() -> None:
+    for tier in tuple(all_tiers):
+        tier.abandon()
+
+
+after_fork(_abandon_all)
