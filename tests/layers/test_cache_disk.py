@@ -259,15 +259,16 @@ def test_eight_ranks_fetch_a_model_once(site, tmp_path):
             start.wait()
             cache = gs.layers.Cache(disk=f"{folder}/cache", disk_bytes=1 << 30)
             assert gs.Store(url, device="cpu", layers=[cache]).read("model").tobytes() == expected
+            with fetched.get_lock():
+                fetched.value += cache.stats().fetched_bytes
 
+        fetched = context.Value("q")
         ranks = [context.Process(target=rank) for _ in range(8)]
         [process.start() for process in ranks]
-        print({process.join() or process.exitcode for process in ranks})
+        print({process.join() or process.exitcode for process in ranks}, fetched.value)
     """
-    assert python(code, site.url, tmp_path) == "{0}"
-    # Each rank asks for a few bytes, to learn the version.
-    asked = sum(end - start for start, end in (r.range for r in site.requests))
-    assert 20 * MIB < asked < 20 * MIB + (64 << 10)
+    # By the caches' count, as the server's includes the second tries of late requests.
+    assert python(code, site.url, tmp_path) == f"{{0}} {20 * MIB}"
 
 
 WORKERS = """

@@ -139,7 +139,7 @@ def test_a_few_hot_entries_do_not_keep_their_slabs_from_larger_ones(cupy):
 
 
 def test_ctrl_c_loses_no_part_of_a_slab(simgpu, cupy, monkeypatch):
-    def interrupted(*arguments, **options):
+    def interrupted(*arguments):
         raise KeyboardInterrupt
 
     on_gpu, before = cupy.asarray(VALUES), slab_bytes(simgpu)
@@ -149,7 +149,7 @@ def test_ctrl_c_loses_no_part_of_a_slab(simgpu, cupy, monkeypatch):
             cache.put("b", on_gpu)
             cache.delete("a")
             with monkeypatch.context() as patch:
-                patch.setattr(pinned.PinnedPool, "_mark", interrupted)
+                patch.setattr(pinned.PinnedPool, "_lend", interrupted)
                 with pytest.raises(KeyboardInterrupt):
                     cache.put("a", on_gpu)
         check([cache.get("b")])
