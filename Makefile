@@ -72,7 +72,7 @@ test-real-cufile: $(CORE)
 	$(if $(GPU),,$(IN_VENV) $(SIMULATOR) --real-cufile --claim-dma python -m pytest -q -n $(JOBS) \
 		-k cufile tests/behaviour tests/routes tests/services/fs tests/simgpu/test_cufile.py)
 
-test-oldest:
+test-oldest: seaweedfs
 	$(IN_VENV) tests/oldest/run
 
 test-servers: $(CORE)
