@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from itertools import groupby
 from typing import Annotated, NamedTuple
 
@@ -199,14 +199,16 @@ def _create_dir(source: Location, target: Location) -> None:
         target.store.create_dir(target.path)
 
 
-def _create_file(source: Location, target: Location, umask: int) -> WriteFile:
+def _create_file(
+    source: Location, target: Location, umask: int
+) -> AbstractContextManager[WriteFile]:
     """A file that is replaced keeps its own mode. A link has none to keep."""
     if (
         source.local
         and (path := target.local)
         and (os.path.islink(path) or not os.path.exists(path))
     ):
-        return modes.create_file(path, like=source.local, umask=umask)
+        return modes.create_file(target.store, target.path, like=source.local, umask=umask)
     return target.store.open(target.path, "wb")
 
 

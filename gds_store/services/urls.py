@@ -35,7 +35,7 @@ _FOREIGN = (
 
 
 class Url(NamedTuple):
-    """`scheme` is in lower case; None for a local path, and "fsspec" for a chain of its."""
+    """A parsed URL. `scheme` is in lower case: None for a local path, "fsspec" for a chain."""
 
     scheme: str | None
     rest: str

@@ -210,7 +210,7 @@ class Listing:
 
 
 class _AsyncFile(Generic[FileT]):
-    """Calls that use the file's position take turns, as calls that change one object do."""
+    """The base of files for asyncio. Calls that use the position take turns."""
 
     def __init__(self, file: FileT, engine: Engine) -> None:
         self._file: FileT = file

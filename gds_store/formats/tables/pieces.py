@@ -32,7 +32,10 @@ class InFile(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Each of its columns is `InFile`, or a chunked array that is `simplified` if it has a form."""
+    """Some rows of a table.
+
+    Each of its columns is `InFile`, or a chunked array that is `simplified` if it has a form.
+    """
 
     rows: int
     columns: dict[str, Any]
@@ -42,7 +45,7 @@ class Piece(NamedTuple):
 
 
 class Encoder:
-    """Puts codes in place of one column's strings. Give it the pieces in order."""
+    """The encoder of one column's strings as codes. Give it the pieces in order."""
 
     def __init__(self, form: Form, null: str | bytes | None, rows: int) -> None:
         self.categories, self._null = Categories(form.leaf.kind, rows), null

@@ -1,4 +1,4 @@
-"""What a read of a table has to fetch and decode, in units that threads can take."""
+"""The scan of a table: what must be fetched and decoded, in units that threads can take."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Unit(NamedTuple):
 
 
 class Scan:
-    """It reads the footers of the files that the filter does not rule out.
+    """The plan of a table's read, from the footers of the files that the filter leaves.
 
     Attributes:
         types, forms: Of each chosen column. The form is None for one that has no array form.

@@ -52,7 +52,7 @@ def our_options(filesystem: Any) -> dict[str, str] | None:
 
 
 class S3fsService(FsspecService):
-    """The names stay with s3fs, and so do appends, versions and access points."""
+    """An s3fs service. The names stay with s3fs, and so do appends, versions and access points."""
 
     def __init__(self, filesystem: Any, root: str = "") -> None:
         super().__init__(filesystem, root)
@@ -100,7 +100,7 @@ class S3fsService(FsspecService):
 
 
 class _Forgetting(Writer):
-    """s3fs keeps listings, which a commit behind its back would leave stale."""
+    """A writer that clears s3fs's listings, which a commit behind its back would leave stale."""
 
     def __init__(self, inner: Writer, forget: Callable[[], None]) -> None:
         self._inner, self._forget = inner, forget

@@ -44,7 +44,7 @@ class _Stream(Request):
 
 
 class Body:
-    """It is there once the headers are, and its bytes keep coming in the background.
+    """A response's body. It exists once the headers are in, and keeps coming in the background.
 
     A body that is no longer than what was asked for comes as one piece.
 

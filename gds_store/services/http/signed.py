@@ -54,7 +54,9 @@ class _SignedUrl(Resource):
 
 
 class SignedReader(Reader):
-    """The first transfer decides whether the engine or the client reads, and each one says which.
+    """A reader of one version, at a signed URL.
+
+    The first transfer decides whether the engine or the client reads, and each one says which.
 
     Args:
         own: The client's reader of the version that has this `metadata`.

@@ -13,7 +13,7 @@ _ENDPOINT = "https://storage.googleapis.com"
 
 
 class GoogleService(OpendalService):
-    """With a token or for a public bucket, the engine asks for the same URL as OpenDAL."""
+    """A Google bucket. With a token, or if it is public, the engine asks for OpenDAL's URL."""
 
     unpacks_gzip = True
 

@@ -46,7 +46,7 @@ DIRECTORY = Metadata(0, True, None, None)
 
 
 class OpendalService(Service):
-    """Made from a URI and options, it pickles as those; made from an operator, as that does.
+    """An OpenDAL service. It pickles as its URI and options, or as the operator it was given.
 
     It never appends. OpenDAL claims that of every S3 server, but most would overwrite instead.
     """

@@ -42,11 +42,11 @@ class Template(NamedTuple):
 
 
 class _Described(Exception):
-    """Carries a request out of botocore before it is signed and sent."""
+    """An exception that carries a request out of botocore before it is signed and sent."""
 
 
 class Bucket:
-    """Threads share it. It belongs to one process."""
+    """A bucket's client. Threads share it, and it belongs to one process."""
 
     def __init__(self, session: Session, name: str, pairs: Pairs, limits: Limits) -> None:
         self.name = name

@@ -1,4 +1,4 @@
-"""Deletes all that lies under a prefix, a page of the listing at a time."""
+"""The deletion of all that lies under a prefix, a page of the listing at a time."""
 
 from __future__ import annotations
 

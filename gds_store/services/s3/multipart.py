@@ -46,6 +46,8 @@ def bears_mark(bucket: Bucket, key: str, mark: str) -> bool:
 
 
 class Upload:
+    """One upload in parts, from its beginning to its end."""
+
     def __init__(self, bucket: Bucket, key: str) -> None:
         self.id = ""
         self._bucket = bucket

@@ -1,4 +1,4 @@
-"""Where a store's objects lie, by its URL, its options and the user's AWS settings."""
+"""A store's endpoint, region and bucket, from its URL, its options and the AWS settings."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gds_store.services.s3.session import Pairs, environment, shared_session
 
 
 class Settings(NamedTuple):
-    """It holds no key from the environment, so it may be pickled.
+    """The settings of one store. They hold no key from the environment, so they may be pickled.
 
     Attributes:
         prefix: Of every key; empty, or ending in "/".

@@ -13,6 +13,8 @@ from gds_store.services.s3.objects import Put
 
 
 class S3Writer(MultipartWriter):
+    """A writer of one object in a bucket."""
+
     def __init__(self, bucket: Bucket, key: str, if_not_exists: bool, nbytes: int | None) -> None:
         super().__init__(nbytes)
         self._bucket = bucket
