@@ -139,6 +139,22 @@ def test_a_load_gets_past_a_cached_index_whose_shards_are_gone(tmp_path):
     assert [tensor[0] for tensor in gs.load(location).values()] == [2, 2]
 
 
+def test_a_remembered_shard_is_not_mixed_with_those_of_another_saver(tmp_path):
+    def save_under_the_same_names(version):
+        for name in "ab":
+            gs.save(tmp_path / f"{name}.safetensors", {name: np.full(2, version)})
+        (tmp_path / INDEX).write_text(
+            '{"weight_map": {"a": "a.safetensors", "b": "b.safetensors"}}'
+        )
+
+    cache = gs.layers.Cache(host_bytes=8 << 20, ttl_seconds=3600)
+    location = gs.Store(tmp_path, device="cpu", layers=[cache]), NAME
+    save_under_the_same_names(1)
+    assert gs.load(location, select="a")["a"][0] == 1
+    save_under_the_same_names(2)
+    assert [tensor[0] for tensor in gs.load(location).values()] == [2, 2]
+
+
 def test_shards_stay_if_the_upload_of_their_index_is_interrupted(s3):
     def interrupt(call):
         if call == ("commit", INDEX, 0):

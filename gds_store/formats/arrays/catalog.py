@@ -143,11 +143,10 @@ class Catalog:
         absent: dict[str, OSError] = {}
 
         def open_shard(key: str) -> None:
-            path = posixpath.join(folder, key)
+            path, lasting = posixpath.join(folder, key), self.file.lasting or key in resting
             try:
-                file = Handle(
-                    store, path, lasting=self.file.lasting or key in resting, head_bytes=HEAD_BYTES
-                )
+                # Other savers use their names again, and a cache may remember just some shards.
+                file = Handle(store, path, fresh=True, lasting=lasting, head_bytes=HEAD_BYTES)
             except (NotFound, NotADirectory, IsADirectory) as error:
                 absent[path] = error
                 return

@@ -108,4 +108,4 @@ def _version(path: str) -> Version | None:
         status = os.stat(path)
     except FileNotFoundError:
         return None
-    return Version(status.st_size, str(status.st_mtime_ns))
+    return Version(status.st_size, f"{status.st_ino}-{status.st_mtime_ns}")
