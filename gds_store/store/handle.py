@@ -28,7 +28,8 @@ from gds_store.transfer.plans import Request, Tuning
 class Handle:
     """An open version of an object. Reads give that version or raise `Changed`.
 
-    Threads may read at once. A pickled copy opens the object again, and is lasting.
+    Threads may read at once. A pickled copy opens the object again, and is lasting. Where the
+    service has no tags for versions, only a lasting handle can be pickled.
 
     Args:
         fresh: Ask the origin which version is current, even if a cache's has time to live.

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from contextlib import ExitStack, suppress
 from typing import Any, cast
 
-from gds_store.errors import Changed
+from gds_store.errors import Changed, Unsupported
 from gds_store.memory.allocators import Allocator, Array
 from gds_store.memory.regions import Memory
 from gds_store.ranges import Ranges
@@ -26,34 +25,40 @@ _registered: weakref.WeakSet[_Shared] = weakref.WeakSet()
 
 
 class _Shared:
-    """A reader that threads share. It outlives `close` until the reads under way are over."""
+    """A reader that threads share. It outlives `close` until the reads under way are over.
+
+    It has no lock, which a fork could leave held: each of its steps on a list is atomic.
+    """
+
+    _unclosed: list[Reader] | None = None  # for one that was stopped at its start
 
     def __init__(self, reader: Reader) -> None:
-        self.reader, self.process = reader, Process()
-        self._lock = threading.Lock()
-        self._users, self._is_open = 1, True
+        self.reader, self.process, self.is_open = reader, Process(), True
+        self._users: list[None] = []
+        self._unclosed = [reader]
 
     def enter(self) -> bool:
-        """Whether it is still open, and so must be left."""
-        with self._lock:
-            self._users += self._is_open
-            return self._is_open
+        """Whether it is still open. It must be left either way."""
+        self._users.append(None)
+        return self.is_open
 
     def leave(self) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self.reader.close()
+        self._users.pop()
+        if not self.is_open:
+            self.close()
 
     def close(self) -> None:
-        with self._lock:
-            was_open, self._is_open = self._is_open, False
-        if was_open:
-            self.leave()
+        self.is_open = False
+        if self._unclosed and not self._users:
+            try:
+                reader = self._unclosed.pop()
+            except IndexError:  # Another thread was quicker.
+                return
+            reader.close()
 
     def __del__(self) -> None:
-        if getattr(self, "_is_open", False):
-            self.close()
+        if self._unclosed:
+            self._unclosed.pop().close()
 
 
 class HeldReader:
@@ -77,8 +82,12 @@ class HeldReader:
         self.size = shared.reader.size
 
     def __getstate__(self) -> dict[str, Any]:
-        state = vars(self) | {"_shared": None, "_version": self.version()}
-        return state | {"_fresh": True, "_lasting": True, "_is_registered": False}
+        if self.version().tag is None and not self._lasting:
+            self.reader.verify()
+            cause = "nothing would tell a copy whether the object is still this version"
+            raise Unsupported(cause, fix="Open it with lasting=True.", path=self._key)
+        copied = {"_shared": None, "_fresh": True, "_lasting": True, "_is_registered": False}
+        return vars(self) | copied
 
     def version(self) -> Version:
         if self._version is None:
@@ -96,11 +105,13 @@ class HeldReader:
     ) -> tuple[int, Array, Choice]:
         """As `Engine.fill`."""
         shared = self._shared
-        if shared and (not self._lasting or shared.process.is_current) and shared.enter():
+        if shared and (not self._lasting or shared.process.is_current):
+            is_open = shared.enter()
             try:
-                if self._is_registered:  # It counts as closed, so the path must still lead to it.
-                    self._require_same(shared.reader)
-                return engine.fill(shared.reader, ranges, target)
+                if is_open:
+                    if self._is_registered:  # It counts as closed, so the path must lead to it.
+                        self._require_same(shared.reader)
+                    return engine.fill(shared.reader, ranges, target)
             finally:
                 shared.leave()
         if not self._lasting:

@@ -49,7 +49,7 @@ class RawFile(io.RawIOBase):
         self.handle, self.start = handle, start
         self.size = handle.size - start if size is None else size
         self.ahead = ReadAhead(ahead, ahead) if isinstance(ahead, int) else ahead
-        self.held = sorted(held, key=itemgetter(0))
+        self.held = sorted(held, key=itemgetter(0)) if held else []
         self._position = 0
 
     def readable(self) -> bool:

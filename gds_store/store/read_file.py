@@ -24,6 +24,7 @@ from gds_store.store.raw_file import RawFile
 from gds_store.store.read_ahead import ReadAhead
 
 _BUFFER_BYTES = 64 << 10
+_NO_AHEAD = ReadAhead(0, 0)  # It never holds a window, so all local files share it.
 
 
 class _OwnFile(RawFile):
@@ -60,8 +61,10 @@ class ReadFile(io.BufferedReader):
         self._handle = handle = Handle(store, path)
         self._reopen: Callable[[], ReadFile] = partial(ReadFile, handle.store, path)
         self._position_lock = threading.RLock()
-        file = _OwnFile(handle, ahead=(ahead or ReadAhead()) if store.remote else 0)
-        super().__init__(file, buffer_bytes if store.remote else min(buffer_bytes, file.size or 1))
+        if store.remote:
+            super().__init__(_OwnFile(handle, ahead=ahead or ReadAhead()), buffer_bytes)
+        else:
+            super().__init__(_OwnFile(handle, ahead=_NO_AHEAD), min(buffer_bytes, handle.size or 1))
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """The copy opens the path anew, at the same position, if it is still this version."""
