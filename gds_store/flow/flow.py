@@ -72,12 +72,10 @@ class Flow:
         if follow and seed is not None:
             raise ValueError("files that have yet to come cannot be shuffled")
         opener: partial[Any] = (
-            partial(live.FolderFeed, *where.only())
+            partial(live.FolderFeed, *where.only(), with_paths)
             if follow
-            else partial(files.open_files, where, seed=seed)
+            else partial(files.open_files, where, with_paths, seed=seed)
         )
-        if with_paths:
-            opener = partial(files.WithPaths, opener.func, *opener.args, **opener.keywords)
         return Flow(Source("from_files", opener, is_counted=not follow))
 
     @staticmethod

@@ -3,6 +3,7 @@
 import glob
 import os
 import pickle
+import tarfile
 
 import numpy as np
 import pytest
@@ -257,3 +258,12 @@ def test_a_header_is_not_read_as_records(tmp_path):
     (records,) = gs.Flow.from_chunks(where, record_bytes=4, offset=128).collect()
     (whole,) = gs.Flow.from_chunks(where).collect()
     assert records.tobytes() == whole[128:].tobytes() == values.tobytes()
+
+
+def test_a_shard_that_was_packed_anew_is_read_whatever_a_cache_remembers(tmp_path):
+    store = gs.Store(tmp_path, layers=[gs.layers.Cache(host_bytes=8 << 20, ttl_seconds=3600)])
+    for samples in (1, 40):
+        with tarfile.open(tmp_path / "a.tar", "w") as archive:
+            for number in range(samples):
+                archive.addfile(tarfile.TarInfo(f"{number}.txt"))
+        assert len(list(gs.Flow.from_tar((store, "a.tar")))) == samples

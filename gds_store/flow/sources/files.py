@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import hashlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -13,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from gds_store.errors import Changed, Operation
-from gds_store.flow.contract import Item, StageReport
-from gds_store.flow.sources.feed import Feed
+from gds_store.flow.contract import Item
 from gds_store.flow.sources.stored import StoredFeed, StoredPart, shuffled, travels
 from gds_store.formats.arrays.open import open_array
 from gds_store.formats.tensors.load import load
@@ -33,24 +31,29 @@ _BYTE = np.dtype(np.uint8)
 _TENSOR_SUFFIXES = (".npy", ".npz", ".safetensors")
 
 
-def open_files(patterns: Patterns, *, seed: int | None) -> FileFeed:
+def open_files(patterns: Patterns, with_paths: bool, *, seed: int | None) -> FileFeed:
     found = patterns.find("from_files")
     found = [found[number] for number in shuffled(len(found), seed)]
     others = {n: patterns.homes[match.home] for n, match in enumerate(found) if match.home}
-    return FileFeed(*patterns.homes[0], [match.entry for match in found], others)
+    return FileFeed(*patterns.homes[0], [match.entry for match in found], with_paths, others)
 
 
 class FileFeed(StoredFeed):
     """Whole files. `others` has, by their numbers, the homes of those that lie in another store."""
 
     def __init__(
-        self, store: Store, prefix: str, entries: list[Entry], others: dict[int, Home] | None = None
+        self,
+        store: Store,
+        prefix: str,
+        entries: list[Entry],
+        with_paths: bool,
+        others: dict[int, Home],
     ) -> None:
         super().__init__(store)
-        self.count = len(entries)
+        self.count, self._with_paths = len(entries), with_paths
         self._homes = [Home(self.store, prefix)] * len(entries)
         recorded = cache(lambda home: Home(self.also(home.store), home.prefix))
-        for number, home in (others or {}).items():
+        for number, home in others.items():
             self._homes[number] = recorded(home)
         self._paths = [entry.path for entry in entries]
         self._sizes = [entry.metadata.size for entry in entries]
@@ -67,7 +70,15 @@ class FileFeed(StoredFeed):
         return self._sizes[number]
 
     def label(self, number: int) -> str:
-        return repr(self._homes[number].prefix + self._paths[number])
+        return repr(self._name(number))
+
+    def items(self, share: slice, as_parts: bool, caller: Caller) -> Generator[Item, None, None]:
+        if not self._with_paths:
+            yield from super().items(share, as_parts, caller)
+            return
+        with closing(super().items(share, False, caller)) as items:
+            for value, number in items:
+                yield (self._name(number), value), number
 
     def read(self, number: int) -> Any:
         store, path = self._homes[number].store, self._paths[number]
@@ -108,35 +119,20 @@ class FileFeed(StoredFeed):
             versioned = version.tag is not None
         return StoredPart(layout, self.label(number), portable and versioned, fill)
 
+    def _name(self, number: int) -> str:
+        return self._homes[number].prefix + self._paths[number]
+
     def _ends_with(self, number: int, suffixes: tuple[str, ...]) -> bool:
-        return (self._paths[number] or self._homes[number].prefix).lower().endswith(suffixes)
+        return self._name(number).lower().endswith(suffixes)
 
 
-class WithPaths(Feed):
-    """The items of a feed of files, each in a pair after its path."""
-
-    def __init__(self, opener: Callable[..., Feed], *arguments: object, **options: object) -> None:
-        self._files = files = opener(*arguments, **options)
-        self.version, self.count = files.version, files.count
-        self.device, self.framework = files.device, files.framework
-
-    def items(self, share: slice, as_parts: bool, caller: Caller) -> Generator[Item, None, None]:
-        with closing(self._files.items(share, False, caller)) as items:
-            for value, number in items:
-                # A file's label is its path in quotes.
-                yield (ast.literal_eval(self.label(number)), value), number
-
-    def identity(self) -> object:
-        return self._files.identity()
-
-    def label(self, number: int) -> str:
-        return self._files.label(number)
-
-    def report(self, name: str, items: int, awaited_seconds: float) -> StageReport:
-        return self._files.report(name, items, awaited_seconds)
-
-    def close(self) -> None:
-        self._files.close()
+def open_listed(store: Store, path: str, size: int, *, lasting: bool = False) -> Handle:
+    """A file that a listing has found. That passes by a cache, which may remember an older one."""
+    for fresh in (False, True):
+        if (file := Handle(store, path, fresh=fresh, lasting=lasting)).size == size:
+            return file
+        file.close()
+    raise Changed("its size changed after it was listed")
 
 
 @dataclass
@@ -156,9 +152,10 @@ class _ListedFile:
 
     def fill(self, out: Array) -> None:
         # Opened only now, as a batch may have more parts than a process has descriptors.
-        with Handle(self.store, self.path) as file, Operation("read", self.path):
-            if file.size != self.listed.size:
-                raise Changed("its size changed after it was listed")
+        with (
+            Operation("read", self.path),
+            open_listed(self.store, self.path, self.listed.size) as file,
+        ):
             if self.has_travelled:
                 now = self.store.stat(self.path)
                 # A listing may give a time where `stat` gives an ETag too.

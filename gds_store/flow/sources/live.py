@@ -151,9 +151,9 @@ class LogFeed(_Live):
 class FolderFeed(_Live):
     """Each file that matches, once it is complete, and then those that come."""
 
-    def __init__(self, store: Store, pattern: str, prefix: str) -> None:
+    def __init__(self, store: Store, pattern: str, prefix: str, with_paths: bool) -> None:
         super().__init__(store)
-        self._pattern, self._prefix = pattern, prefix
+        self._pattern, self._prefix, self._with_paths = pattern, prefix, with_paths
         self._paths: list[str] = []
 
     def label(self, number: int) -> str:
@@ -176,7 +176,7 @@ class FolderFeed(_Live):
             first = len(self._paths)
             self._paths += [entry.path for entry in ready]
             given |= dict(ready)
-            feed = FileFeed(self.store, self._prefix, ready)
+            feed = FileFeed(self.store, self._prefix, ready, self._with_paths, {})
             with closing(feed.items(slice(None), False, caller)) as items:
                 for value, number in items:
                     self._require_unchanged(ready[number])

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gds_store.errors import Changed, Operation
+from gds_store.errors import Operation
 from gds_store.flow.contract import QUEUE_BYTES, Item
+from gds_store.flow.sources.files import open_listed
 from gds_store.flow.sources.stored import Recorded, shuffled
 from gds_store.formats.headers import tar
 from gds_store.memory import host
@@ -166,7 +167,7 @@ class TarFeed(Recorded):
                         found = tar.samples(_streamed(windows), is_streamed=True)
                         yield from (_Sample(members, nbytes, None) for members, nbytes in found)
                         continue
-                    file = _open(shard, lasting=True)
+                    file = open_listed(shard.store, shard.path, shard.size, lasting=True)
                     staged = self._staged(file)
                     try:
                         found = tar.samples(RawFile(file, ahead=1024), is_streamed=False)
@@ -250,7 +251,7 @@ class TarFeed(Recorded):
 
         def spans() -> Iterator[tuple[Any, int, int]]:
             for shard in shards:
-                opened = _once(partial(_open, shard, lasting=False))
+                opened = _once(partial(open_listed, shard.store, shard.path, shard.size))
                 for offset in range(0, shard.size or 1, step):
                     yield opened, offset, min(step, shard.size - offset)
 
@@ -261,14 +262,6 @@ class TarFeed(Recorded):
             yield from ahead.results(spans())
         finally:
             self.reading_seconds += ahead.seconds
-
-
-def _open(shard: _Shard, *, lasting: bool) -> Handle:
-    file = Handle(shard.store, shard.path, lasting=lasting)
-    if file.size != shard.size:
-        file.close()
-        raise Changed("its size changed after it was listed", path=shard.name)
-    return file
 
 
 def _streamed(windows: Iterator[tuple[Handle, host.Bytes]]) -> RawFile:
