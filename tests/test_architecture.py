@@ -8,6 +8,7 @@ import inspect
 import pytest
 
 from tests.support import REPOSITORY, python
+from tests.surface import RAW_MEMBERS
 
 # From the bottom up. A part may import itself and those before it.
 PARTS = [
@@ -90,6 +91,15 @@ def test_raw_is_documented(path):
     code = {n: v for n, v in names if inspect.isfunction(v) or inspect.isclass(v)}
     assert code
     assert [name for name, value in code.items() if not value.__doc__] == []
+
+
+def test_raw_stays_small_and_has_what_the_reference_leaves_to_it():
+    page = (REPOSITORY / "docs/raw.md").read_text()
+    names = vars(importlib.import_module("gds_store.raw")).keys() - {"clients", "pytorch"}
+    names = [name for name in names if not name.startswith("_")]
+    assert len(names) <= 25
+    assert [name for name in names if f"`{name}`" not in page] == []
+    assert all(f"{kind}.{name}" in page for kind, some in RAW_MEMBERS.items() for name in some)
 
 
 def test_no_modules_import_each_other():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.raw import Handle, RawFile
+from gds_store.raw import Handle, RawFile, array_at
 from tests.servers import Server, files
 
 DATA = np.random.default_rng(0).bytes(5000)
@@ -135,3 +135,36 @@ def test_a_remote_model_is_opened_by_one_request(tmp_path):
         assert len(site.requests) == 1
         assert opened["layers.199.weight"][-1] == 199
         opened.close()
+
+
+def test_a_version_that_nothing_tells_from_the_next_is_not_pickled():
+    with pytest.raises(gs.Unsupported, match="lasting=True"):
+        pickle.dumps(Handle(gs.Store(Shelf(tagged=False)), "f"))
+
+
+def test_a_close_lets_a_read_finish_and_then_closes_once(monkeypatch):
+    handle, closed = Handle(gs.Store(Shelf(True)), "f"), []
+
+    def read(reader, offset, out):
+        handle.close()
+        out[:] = b"open" if not closed else b"shut"
+
+    monkeypatch.setattr(ShelfReader, "read", read)
+    monkeypatch.setattr(ShelfReader, "close", lambda reader: closed.append(True))
+    assert handle.read(0, 4) == b"open"
+    assert closed == [True]
+    handle.close()
+    assert closed == [True]
+
+
+def test_a_format_s_array_is_checked_and_has_its_store_s_device():
+    (store := gs.Store("memory://", device="cpu")).write("f", DATA)
+    with Handle(store, "f", lasting=True) as file:
+        array = array_at(file, 3, ">u2", np.array([4, 5]))
+        for shape in (2500,), (-1,):
+            with pytest.raises(gs.FormatError, match="'f'"):
+                array_at(file, 3, "u2", shape)
+    assert isinstance(rows := array[1:], np.ndarray)
+    assert rows.tolist() == np.frombuffer(DATA, ">u2", 15, 13).reshape(3, 5).tolist()
+    with pytest.raises(ValueError, match="lasting=True"):
+        array_at(Handle(store, "f"), 0, "u1", (1,))

@@ -9,15 +9,8 @@ from contextlib import closing, suppress
 from typing import Any, Self
 
 from gds_store import Store
-from gds_store.raw import (
-    NewVersion,
-    Operation,
-    ReadAhead,
-    ReadFile,
-    WriteFile,
-    close_wrappers,
-    redact,
-)
+from gds_store.raw import Operation, redact
+from gds_store.raw.clients import NewVersion, ReadAhead, ReadFile, WriteFile, close_wrappers
 
 _AFTER_JUMP_BYTES = 4 << 20
 

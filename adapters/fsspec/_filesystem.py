@@ -20,10 +20,8 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import isfilelike
 
 from gds_store import Changed, InvalidPath, Store, Unsupported
-from gds_store.raw import Handle, redact
-from gds_store.raw.memory import Array
-from gds_store.raw.runtime import for_each, io_depth
-from gds_store.raw.services import without_secrets
+from gds_store.raw import Array, Handle, for_each, io_depth, redact
+from gds_store.raw.clients import without_secrets
 
 from ._files import CompressingFile, ReadingFile, WritingFile, WritingText
 from ._targets import Local, Target, Wrapped, keep_private, require_existing, spell_local

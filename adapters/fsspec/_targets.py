@@ -12,8 +12,8 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import stringify_path
 
 from gds_store import NotFound, Store, StoreError, Unsupported
-from gds_store.raw import WriteFile, redact
-from gds_store.raw.services import DRAFT_PREFIX, local_path, of_filesystem, restrict
+from gds_store.raw import redact
+from gds_store.raw.clients import DRAFT_PREFIX, WriteFile, local_path, of_filesystem, restrict
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import stringify_path
 
 from gds_store.raw import Operation, redact
-from gds_store.raw.services import translating_fsspec
+from gds_store.raw.clients import translating_fsspec
 
 from ._targets import Target
 

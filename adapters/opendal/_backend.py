@@ -5,14 +5,13 @@ from __future__ import annotations
 import asyncio
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from gds_store import Store, Transfer
-from gds_store.raw import StrPath
-from gds_store.raw.memory import Allocator, Array, Memory
-from gds_store.raw.runtime import offload
-from gds_store.raw.services import Service
+from gds_store.raw import Allocator, Array, Memory, StrPath, offload
+from gds_store.raw.clients import Service
 
 from ._errors import translating
 from ._paths import file_key_of, key_of
@@ -28,6 +27,7 @@ class Backend(ABC):
 
     store: Store
     remote = True
+    guard: AbstractContextManager[None] = translating  # around the calls of a reading file
 
     @abstractmethod
     def call(self, verb: str, *arguments: Any, **options: Any) -> Any:
@@ -43,6 +43,9 @@ class Backend(ABC):
             return await offload(work, remote=self.remote, places=places)
 
         return asyncio.get_running_loop().create_task(run())
+
+    def in_thread(self, work: Callable[..., Any], *arguments: Any) -> Awaitable[Any]:
+        return asyncio.get_running_loop().create_task(offload(work, *arguments, remote=self.remote))
 
     @abstractmethod
     def layer(self, layer: Any) -> Backend: ...

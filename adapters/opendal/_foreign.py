@@ -11,10 +11,8 @@ from urllib.parse import parse_qsl
 import opendal
 
 from gds_store import Store
-from gds_store.raw import Moment, StrPath, WriteFile
-from gds_store.raw.memory import Memory
-from gds_store.raw.runtime import check_cancelled
-from gds_store.raw.services import Service, of_operator, opendal_forks
+from gds_store.raw import Memory, StrPath, check_cancelled, copy
+from gds_store.raw.clients import BYTES, Moment, Service, WriteFile, of_operator, opendal_forks
 
 from ._backend import Backend
 from ._errors import translating
@@ -23,10 +21,8 @@ from ._guard import Guard
 from ._keywords import check_names
 from ._listing import AsyncLister
 from ._paths import file_key_of
-from ._staging import PIECE_BYTES, pieces
-from ._store_files import Reading, Writing, threaded
 from .capability import Capability
-from .file import File
+from .file import PIECE_BYTES, File, threaded
 from .layers import Layer
 
 _MOST_PARTS = 10_000  # in an upload to S3 and its like
@@ -39,10 +35,12 @@ Recipe = tuple[str | None, Any, Mapping[str, str]]
 class Foreign(Backend):
     """The backend of the schemes that the real package serves."""
 
+    guard: Guard
+
     def __init__(self, real: opendal.Operator, recipe: Recipe, layers: tuple[Layer, ...]) -> None:
         self._real, self._recipe, self._layers = real, recipe, layers
         self._async = real.to_async_operator()
-        self._guard = _guard_for(recipe)
+        self.guard = _guard_for(recipe)
 
     @staticmethod
     def open(recipe: Recipe, layers: tuple[Layer, ...] = ()) -> Foreign:
@@ -63,7 +61,7 @@ class Foreign(Backend):
         return Store(self.storage())
 
     def layer(self, layer: Any) -> Foreign:
-        with self._guard:
+        with self.guard:
             if isinstance(layer, Layer):
                 return Foreign(self._real.layer(layer.real), self._recipe, (*self._layers, layer))
             return Foreign(self._real.layer(layer), self._recipe, self._layers)
@@ -72,19 +70,19 @@ class Foreign(Backend):
         return self._real.capability()  # type: ignore[return-value]
 
     def storage(self) -> Service:
-        return of_operator(self._real, self._guard.settings)
+        return of_operator(self._real, self.guard.settings)
 
     def describe(self) -> str:
         return repr(self._real).removeprefix("Operator")
 
     def call(self, verb: str, *arguments: Any, **options: Any) -> Any:
-        with self._guard:
+        with self.guard:
             if verb == "write" and isinstance(arguments[1], Memory):
                 return self._write(*arguments, **options)
             if verb == "open":
                 return self._open(*arguments, **_given(options))
             result = getattr(self._real, verb)(*arguments, **options)
-        return self._guard.each(result) if verb in ("list", "scan") else result
+        return self.guard.each(result) if verb in ("list", "scan") else result
 
     def start(self, verb: str, *arguments: Any, **options: Any) -> Awaitable[Any]:
         if verb == "write" and isinstance(arguments[1], Memory):
@@ -95,29 +93,30 @@ class Foreign(Backend):
             return loop.create_task(threaded(started, Moment(), remote=True))
         return loop.create_task(self._call_async(verb, arguments, options))
 
-    def _open(self, path: StrPath, mode: str, /, **options: Any) -> File:
+    def _open(self, path: StrPath, mode: str, /, **options: Any) -> Any:
         real = self._real.open(path, mode, **options)
         if real.readable():
-            return Reading(real, self._guard)
-        writer = ForeignWriter(real, self._guard, self._real.capability().write_can_multi)
+            return real
+        writer = ForeignWriter(real, self.guard, self._real.capability().write_can_multi)
         mode = "ab" if options.get("append") else "wb"
-        return Writing(WriteFile(self.store, file_key_of(path), mode, writer))
+        return WriteFile(self.store, file_key_of(path), mode, writer)
 
     async def _call_async(self, verb: str, arguments: Any, options: dict[str, Any]) -> Any:
-        with self._guard:
+        with self.guard:
             if verb == "open":
                 file = await self._async.open(*arguments, **_given(options))
-                return AsyncForeignFile(file, self._guard)
+                return AsyncForeignFile(file, self.guard)
             result = await getattr(self._async, verb)(*arguments, **options)
         if verb in ("list", "scan"):
-            return AsyncLister(functools.partial(self._guard.next_of, aiter(result)))
+            return AsyncLister(functools.partial(self.guard.next_of, aiter(result)))
         return None if result == () else result  # which is how it spells None in asyncio
 
     def _write(self, path: StrPath, data: Memory, **options: Any) -> None:
         check_names("write", options)
         given = _given(options)
         if data.nbytes <= PIECE_BYTES or not self._real.capability().write_can_multi:
-            whole = b"".join(pieces(data))
+            whole, memory = BYTES.empty(data.nbytes)
+            copy(data, memory)
             check_cancelled()
             self._real.write(path, whole, **given)
         elif given.keys() <= {"if_not_exists"}:
@@ -127,7 +126,7 @@ class Foreign(Backend):
         else:  # A store knows nothing of content types and the like.
             chunk = max(PIECE_BYTES, data.nbytes // _MOST_PARTS + 1)
             tuning = {"chunk": chunk, "concurrent": _CONCURRENT_PARTS}
-            with self.call("open", path, "wb", **tuning | given) as file:
+            with File(self._open(path, "wb", **tuning | given)) as file:
                 file.write(data)
                 check_cancelled()
 

@@ -6,11 +6,10 @@ from typing import Any, ClassVar
 
 import opendal
 
-from gds_store.raw.services import Writer
+from gds_store.raw.clients import Writer
 
 from ._guard import Guard
-from ._store_files import count
-from .file import AsyncFile
+from .file import AsyncFile, count
 
 
 class AsyncForeignFile(AsyncFile):
@@ -22,15 +21,14 @@ class AsyncForeignFile(AsyncFile):
     }
 
     def __init__(self, real: opendal.file.AsyncFile, guard: Guard) -> None:
-        super().__init__()
+        super().__init__(real, remote=True)
         self._guard = guard
-        self._real: Any = real
 
     async def _call(self, verb: str, *arguments: Any) -> Any:
         if verb in ("_close_during", "_end"):
-            self._real = None
+            self._file = None
             return None
-        if (real := self._real) is None:
+        if (real := self._file) is None:
             if verb not in self._ONCE_CLOSED:
                 raise OSError("I/O operation failed on closed file.")
             return self._ONCE_CLOSED[verb]
@@ -40,7 +38,7 @@ class AsyncForeignFile(AsyncFile):
                     return False
                 case "read":
                     return await real.read(count(*arguments))
-                case "_write":
+                case "write":
                     raise OSError("I/O operation failed for writing on read only file.")
             return await getattr(real, verb)(*arguments)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import TypeVar
 
-from gds_store.raw.services import opendal_forks, scrub
+from gds_store.raw.clients import opendal_forks, scrub
 
 from ._errors import translating
 

@@ -5,15 +5,11 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from itertools import islice
 
 import gds_store as gs
-from gds_store.raw.runtime import offload
 
 from ._errors import translating
 from .types import Entry, EntryMode, Metadata
-
-_ENTRIES_AT_ONCE = 256
 
 
 def metadata(
@@ -39,10 +35,6 @@ def entries(store: gs.Store, key: str, is_dir: bool, recursive: bool) -> Iterato
                 yield from _directory(store, found.path, True)
             else:
                 yield _entry(found)
-
-
-def threaded(listing: Iterator[Entry]) -> AsyncLister:
-    return AsyncLister(lambda: offload(list, islice(listing, _ENTRIES_AT_ONCE), remote=False))
 
 
 class AsyncLister(AsyncIterator[Entry]):

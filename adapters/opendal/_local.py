@@ -8,23 +8,23 @@ import operator
 import os
 from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from typing import Any
 
 from opendal import exceptions
 
 import gds_store as gs
 from gds_store import Store
-from gds_store.raw import Moment, Operation, StrPath, names_directory
-from gds_store.raw.memory import Memory
-from gds_store.raw.services import Service
+from gds_store.raw import Memory, Operation, StrPath, offload
+from gds_store.raw.clients import Moment, ReadFile, Service, names_directory
 
 from . import _attributes, _keywords, _listing
 from ._backend import Backend
 from ._errors import also, translating
+from ._listing import AsyncLister
 from ._paths import file_key_of, key_of
-from ._store_files import Reading, Writing, narrowed, threaded
 from .capability import Capability
-from .file import File
+from .file import threaded
 from .layers import CapabilityOverrideLayer, Layer, MimeGuessLayer
 from .types import Entry, Metadata
 
@@ -34,6 +34,7 @@ _CAPABILITIES = (
     *("write_can_multi", "write_with_if_not_exists", "write_with_user_metadata"),
 )
 _CONDITIONS = ("version", "if_match", "if_none_match", "if_modified_since", "if_unmodified_since")
+_ENTRIES_AT_ONCE = 256
 
 
 class Local(Backend):
@@ -102,13 +103,13 @@ class Local(Backend):
             with self._creating(key, exclusive):
                 self.store.write(key, data, if_not_exists=exclusive)
 
-    def open(self, path: StrPath, mode: str, /, **options: Any) -> File:
+    def open(self, path: StrPath, mode: str, /, **options: Any) -> Any:
         if mode not in ("rb", "wb"):
             raise gs.Unsupported(f'mode must be "rb" or "wb", not {mode!r}')
         key = file_key_of(path)
         if mode == "rb":
             offset, size = options.get("offset") or 0, options.get("size")
-            return Reading(narrowed(self.store.open(key), offset, size))
+            return _narrowed(self.store.open(key), offset, size)
         exclusive = bool(options.get("if_not_exists"))
         appending = options.get("append") and not exclusive
         with self._creating(key, exclusive):
@@ -120,7 +121,7 @@ class Local(Backend):
                 draft = file.descriptor()
                 _attributes.update(self._path(key) if appending else draft, user_metadata)
             on_failure.pop_all()
-        return Writing(file)
+        return file
 
     def stat(self, path: StrPath, **ignored: object) -> Metadata:
         key = key_of(path)
@@ -135,7 +136,7 @@ class Local(Backend):
 
     def exists(self, path: StrPath) -> bool:
         with suppress(exceptions.NotFound):
-            return self.store.exists(_spelt(path))
+            return self.store.exists(_normalized(path))
         return False
 
     def list(
@@ -161,7 +162,7 @@ class Local(Backend):
                 if entry.path != "/":
                     self.store.delete(entry.path.removesuffix("/"), recursive=True)
         else:
-            self.store.delete(_spelt(path), recursive=bool(recursive))
+            self.store.delete(_normalized(path), recursive=bool(recursive))
 
     def remove_all(self, path: StrPath) -> None:
         self.delete(path, recursive=True)
@@ -221,7 +222,18 @@ def _check_options(verb: str, path: StrPath, options: Mapping[str, Any]) -> None
             raise OverflowError(f"{name} cannot be negative")
 
 
-def _spelt(path: StrPath) -> str:
+def _narrowed(file: ReadFile, offset: int, size: int | None) -> ReadFile:
+    """A new file, in which a range of the object looks like all of it."""
+    length = file.raw.size
+    if size and offset + size > length:
+        file.close()
+        raise gs.OutOfRange(f"the file has {length} bytes", operation="open", path=file.name)
+    file.raw.start = min(offset, length)
+    file.raw.size = length - file.raw.start if size is None else size
+    return file
+
+
+def _normalized(path: StrPath) -> str:
     """The key, with a final "/" if the path can only mean a directory."""
     key = key_of(path)
     return f"{key}/" if key and names_directory(path) else key
@@ -236,4 +248,5 @@ def _distinct(source: StrPath, target: StrPath) -> tuple[str, str]:
 
 
 async def _lister(started: Awaitable[Iterator[Entry]]) -> AsyncIterator[Entry]:
-    return _listing.threaded(await started)
+    listing = await started
+    return AsyncLister(lambda: offload(list, islice(listing, _ENTRIES_AT_ONCE), remote=False))

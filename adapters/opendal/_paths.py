@@ -7,7 +7,8 @@ import os
 from opendal import exceptions
 
 from gds_store import InvalidPath, IsADirectory
-from gds_store.raw import StrPath, names_directory
+from gds_store.raw import StrPath
+from gds_store.raw.clients import names_directory
 
 from ._errors import also
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import opendal.layers as _real
 
 import gds_store as gs
-from gds_store.raw.runtime import per_process
+from gds_store.raw.clients import per_process
 
 __all__ = [
     "CapabilityOverrideLayer",

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterator, Awaitable, Iterator
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 from gds_store import Transfer
-from gds_store.raw import StrPath
-from gds_store.raw.memory import Array, allocator, borrow
-from gds_store.raw.runtime import offload
-from gds_store.raw.services import Service
+from gds_store.raw import Array, StrPath, allocator, borrow
+from gds_store.raw.clients import Service
 
 from . import _keywords, _schemes
 from ._backend import Backend
-from ._staging import payload
 from .capability import Capability
-from .file import AsyncFile, File
+from .file import AsyncFile, File, payload
 from .layers import Layer
 from .types import Entry, Metadata, PresignedRequest
 
@@ -97,7 +93,7 @@ class Operator(BaseOperator):
 
     def open(self, path: StrPath, mode: str, **kwargs: Unpack[_keywords.Open]) -> File:
         """`mode` is "rb" or "wb"."""
-        return cast(File, self._backend.call("open", path, mode, **kwargs))
+        return File(self._backend.call("open", path, mode, **kwargs), self._backend.guard)
 
     def stat(self, path: StrPath, **options: Unpack[_keywords.Stat]) -> Metadata:
         return cast(Metadata, self._backend.call("stat", path, **options))
@@ -151,22 +147,14 @@ class AsyncOperator(BaseOperator):
     def read_array(
         self, path: StrPath, *, offset: int = 0, size: int | None = None, device: str | None = None
     ) -> Awaitable[Array]:
-        loop = asyncio.get_running_loop()
         target = allocator("auto" if device is None else device, None)
-        return loop.create_task(
-            offload(
-                self._backend.read_array, path, offset, size, target, remote=self._backend.remote
-            )
-        )
+        return self._backend.in_thread(self._backend.read_array, path, offset, size, target)
 
     def read_into(
         self, path: StrPath, out: object, *, offset: int = 0, stream: object = None
     ) -> Awaitable[Transfer]:
-        loop = asyncio.get_running_loop()
         memory = borrow(out, writable=True, stream=stream)
-        return loop.create_task(
-            offload(self._backend.read_into, path, offset, memory, remote=self._backend.remote)
-        )
+        return self._backend.in_thread(self._backend.read_into, path, offset, memory)
 
     def write(
         self, path: StrPath, bs: object, **options: Unpack[_keywords.Write]

@@ -7,9 +7,10 @@ from gds_store.raw import need as _need
 
 _need("torch", "gds_store.adapters.torch", "torch")
 
+from gds_store.raw.pytorch import load_model
+
 from ._dataset import ArrayDataset
 from ._flows import FlowDataset
-from ._model import load_model
 
 if TYPE_CHECKING:
     from ._reader import CheckpointReader

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import Dataset, get_worker_info
 
-from gds_store.raw.formats import LazyArray
+from gds_store.raw.pytorch import LazyArray
 
 
 class ArrayDataset(Dataset):  # type: ignore[misc]

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from gds_store.raw.runtime import Process
+from gds_store.raw.pytorch import Process
 
 _REMEMBERED = 16
 

@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
-import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 from gds_store import Flow
-from gds_store.raw import checks
-from gds_store.raw.flow import Consumer, EpochPlan, Even, Position, Table, untagged
-from gds_store.raw.memory import allocator, brought, is_instance, plain
-from gds_store.raw.runtime import Process
+from gds_store.raw.pytorch import Consumer, EpochPlan, Even, Position, Process, as_tensors, checks
 
 from . import _callers, _drift
 from ._epochs import Epochs
@@ -198,7 +193,7 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
             for number, item in enumerate(items):
                 if number == batch:  # A look at the first batch, as one rank may take, is no epoch.
                     self._epochs.passed(epoch)
-                yield _as_tensors(item)
+                yield as_tensors(item)
         self._epochs.passed(epoch)
 
     def _division(self, epoch: int, consumer: Consumer) -> EpochPlan:
@@ -207,9 +202,8 @@ class FlowDataset(IterableDataset):  # type: ignore[misc]
             raise TypeError(f"the function must return a gds_store.Flow, not {type(flow).__name__}")
         source = flow.source if callable(self._flow) else flow.source.in_epoch(epoch)
         source = source.on_host() if get_worker_info() else source
-        (division := EpochPlan(source, flow.operators, self._even, self._steps)).check(
-            consumer.ranks
-        )
+        division = EpochPlan(source, flow.operators, self._even, self._steps)
+        division.check(consumer.ranks)
         return division
 
     def _consumer(self) -> Consumer:
@@ -244,34 +238,3 @@ def _rank_in(group: Any) -> tuple[int, int]:
         words = 'ranks must be "auto", None, or a process group that this rank is in'
         raise TypeError(f"{words}, not {group!r}")
     return dist.get_rank(group), dist.get_world_size(group)
-
-
-def _as_tensors(value: Any) -> Any:
-    if isinstance(value, Table) and (value.valid or value.categories):
-        raise TypeError(
-            "a DataLoader would drop a table's masks, and each worker has codes of its own for "
-            "strings; map the table to a dict of what the model needs"
-        )
-    value = untagged(value)
-    if isinstance(value, Mapping | Table):
-        return {key: _as_tensors(member) for key, member in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_as_tensors, value))
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(map(_as_tensors, value))
-    if is_instance(value, "cupy", "ndarray"):
-        # `record_stream` protects only memory that PyTorch has allocated.
-        device = f"cuda:{value.device.id}" if torch.cuda.is_available() else "cpu"
-        return brought(allocator(device, "torch"), plain(value))
-    if isinstance(value, np.ndarray) and hasattr(torch, value.dtype.name) and value.size:
-        data = np.require(plain(value), value.dtype.newbyteorder("="), "W").reshape(-1)
-        return (
-            torch.from_numpy(data.view(np.uint8))
-            .view(getattr(torch, data.dtype.name))
-            .view(value.shape)
-        )
-    return (
-        torch.from_numpy(value)
-        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
-        else value
-    )

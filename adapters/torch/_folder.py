@@ -15,7 +15,7 @@ from torch.distributed.checkpoint import metadata, planner
 
 from gds_store import FormatError, InvalidPath, NotFound
 from gds_store.raw import Location, locate, redact, to_key
-from gds_store.raw.formats import FileSet
+from gds_store.raw.pytorch import FileSet
 
 _ADMITTED = {
     metadata.__name__: {*metadata.__all__, "_MEM_FORMAT_ENCODING"},

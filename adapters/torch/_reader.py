@@ -14,9 +14,8 @@ from torch.distributed.checkpoint.metadata import StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType
 
 from gds_store import Changed, NotFound, Unsupported
-from gds_store.raw import Handle, Location, Operation
-from gds_store.raw.formats import ArrayEntry, SavedTensors, fill, read_into
-from gds_store.raw.runtime import for_each, io_depth
+from gds_store.raw import Handle, Location, Operation, for_each, io_depth
+from gds_store.raw.pytorch import SavedTensors, fill, read_into
 
 from ._folder import Folder
 from ._values import vetted
@@ -110,7 +109,8 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
                 (at.offset, at.length, i.type != LoadItemType.BYTE_IO) for i, at in wanted[path]
             ]
             with Operation("load", path):
-                file = closing.enter_context(Handle(self._folder.store, path))
+                # PyTorch's own writer uses its names again.
+                file = closing.enter_context(Handle(self._folder.store, path, fresh=True))
                 found[path] = chunks.find(file, spans)
 
         for_each(open_file, wanted, min(len(wanted), io_depth()))
@@ -136,7 +136,7 @@ def _fill(found: list[Any], planner: Any) -> None:
         for item, source in found
         if isinstance(source, bytes)
     ]
-    tensors = [(item, source) for item, source in found if isinstance(source, ArrayEntry)]
+    tensors = [(item, source) for item, source in found if not isinstance(source, bytes)]
     for batch in [tensors] if in_place else ([pair] for pair in tensors):
         targets, reads = [planner.resolve_tensor(item).detach() for item, _ in batch], []
         for (item, entry), target in zip(batch, targets, strict=True):

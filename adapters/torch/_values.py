@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint import DefaultLoadPlanner
 
-from gds_store.raw.formats import refusal
+from gds_store.raw.pytorch import refusal
 
 # A learning rate or a metric that has been through NumPy is one of its scalars.
 _NUMPY_NUMBERS = [

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch.distributed.checkpoint import StorageWriter, filesystem
 from torch.distributed.checkpoint.metadata import StorageMeta
@@ -19,17 +20,8 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
 
 from gds_store import AlreadyExists, Changed, Unsupported
-from gds_store.raw import Location
-from gds_store.raw.formats import (
-    Permissions,
-    Replacement,
-    SavedPart,
-    part_of,
-    size_of,
-    strictest,
-    write,
-)
-from gds_store.raw.runtime import and_finally
+from gds_store.raw import Array, Location
+from gds_store.raw.pytorch import Replacement, and_finally, write_arrays
 
 from ._folder import Folder
 
@@ -162,13 +154,13 @@ class CheckpointWriter(StorageWriter, BlockingAsyncStager):  # type: ignore[misc
     def _write_files(self, plan: Any, planner: Any) -> list[Any]:
         # The token is no part of the plan, which a planner may keep for the next save.
         folder, results, token = self._here.folder, [], uuid.uuid4().hex[:12]
-        permissions = _permissions(folder, plan.storage_data)
+        old = _old_files(folder, plan.storage_data)
         for number, chunks in enumerate(_files(plan.items, planner)):
             name, offset = f"__{plan.storage_data}_{number}.{token}.distcp", 0
-            write(folder.store, folder.path(name), [p for _, ps in chunks for p in ps], permissions)
+            write_arrays(folder.store, folder.path(name), [p for _, ps in chunks for p in ps], old)
             for item, parts in chunks:
                 # The format has this class in its pickle.
-                where = filesystem._StorageInfo(name, offset, size_of(parts))  # noqa: SLF001
+                where = filesystem._StorageInfo(name, offset, _nbytes(parts))  # noqa: SLF001
                 results.append(WriteResult(item.index, where.length, where))
                 offset += where.length
             chunks.clear()
@@ -180,37 +172,37 @@ class CheckpointWriter(StorageWriter, BlockingAsyncStager):  # type: ignore[misc
             cause = f"{min(lost)} is gone, or its rank sees another folder under this name"
             raise Changed(cause, fix="Give all ranks one shared folder.", path=folder.label)
         path = folder.metadata_path(self._here.own_rank)
-        permissions = None if folder.stat(path) else _permissions(folder, 0)
-        write(folder.store, path, [part_of(pickle.dumps(metadata))], permissions)
+        old = [] if folder.stat(path) else _old_files(folder, 0)
+        write_arrays(folder.store, path, [_array(pickle.dumps(metadata))], old)
 
 
 def _storage_meta(folder: Folder) -> Any:
     return StorageMeta(checkpoint_id=folder.label, save_id=str(uuid.uuid4()))
 
 
-def _permissions(folder: Folder, rank: int) -> Permissions | None:
-    """Of `.metadata` and of the files of this rank and the first, so that not all look at all."""
+def _old_files(folder: Folder, rank: int) -> list[str]:
+    """Whose permissions new files take: of this rank and the first, so that not all look at all."""
     if folder.store.remote:
-        return None
+        return []
     starts = "__0_", "__0.", f"__{rank}_"
     old = [folder.path(n) for n in folder.names() if n.startswith(starts) and folder.is_data(n)]
-    return strictest(folder.store, [*folder.manifests, *old])
+    return [*folder.manifests, *old]
 
 
-def _files(items: list[Any], planner: Any) -> Iterator[list[tuple[Any, list[SavedPart]]]]:
+def _files(items: list[Any], planner: Any) -> Iterator[list[tuple[Any, list[Array]]]]:
     chunks, nbytes = [], 0
     for item in items:
         if isinstance(data := planner.resolve_data(item), io.BytesIO):
-            parts = [part_of(data.getvalue())]
+            parts = [_array(data.getvalue())]
         elif data.layout != torch.strided or data.is_quantized:
             raise Unsupported(
                 f"{item.index.fqn!r} is sparse or quantized; save it as a dense tensor"
             )
         else:
             head, tail = _frame(data.dtype, data.shape)
-            parts = [head, part_of(data.view(torch.uint8) if data.itemsize == 1 else data), tail]
+            parts = [head, data.view(torch.uint8) if data.itemsize == 1 else data, tail]
         chunks.append((item, parts))
-        if (nbytes := nbytes + size_of(parts)) >= _FILE_BYTES:
+        if (nbytes := nbytes + _nbytes(parts)) >= _FILE_BYTES:
             yield chunks
             chunks, nbytes = [], 0
     if chunks:
@@ -218,7 +210,7 @@ def _files(items: list[Any], planner: Any) -> Iterator[list[tuple[Any, list[Save
 
 
 @functools.lru_cache(maxsize=1024)
-def _frame(dtype: torch.dtype, shape: torch.Size) -> tuple[SavedPart, SavedPart]:
+def _frame(dtype: torch.dtype, shape: torch.Size) -> tuple[Array, Array]:
     """What `torch.save` writes before and after such a tensor's bytes. They get no checksum."""
 
     class Around(io.BytesIO):
@@ -230,4 +222,12 @@ def _frame(dtype: torch.dtype, shape: torch.Size) -> tuple[SavedPart, SavedPart]
 
     with torch.serialization.skip_data():  # The tensor's pages are never touched.
         torch.save(torch.empty(shape, dtype=dtype, device="cpu"), around := Around())
-    return part_of(around.getvalue()[: around.gap]), part_of(around.getvalue()[around.gap :])
+    return _array(around.getvalue()[: around.gap]), _array(around.getvalue()[around.gap :])
+
+
+def _array(data: bytes) -> Array:
+    return np.frombuffer(data, np.uint8)
+
+
+def _nbytes(arrays: list[Array]) -> int:
+    return sum(array.nbytes for array in arrays)

@@ -13,13 +13,13 @@ import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 
 from gds_store import NotFound, PermissionDenied, Store, Unsupported, open_tensors
-from gds_store.raw import Location, Operation, locate, naming, redact, to_key
-from gds_store.raw.formats import INDEX_SUFFIX, Tensors, parse_json
-from gds_store.raw.memory import resolve_device
+from gds_store.raw import Location, Operation, allocator, locate, redact, to_key
+from gds_store.raw.pytorch import Tensors, Weights, naming, parse_json
 
-from ._weights import Weights
+from ._weights import state_dict
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
+_INDEX_SUFFIX = ".index.json"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 # With any of these transformers chooses each rank's device.
 _DISTRIBUTING = ("distributed_config", "device_mesh", "tp_plan", "tp_size")
@@ -52,7 +52,7 @@ def from_pretrained(model_class: Any, url: Location, *, device: Any = None, **op
         if options.get("device_map") is not None:
             raise ValueError("give either device or device_map")
         has_gpus = device != "auto" or torch.cuda.is_available()
-        gpu = resolve_device(device, "torch") if has_gpus else None
+        gpu = allocator(device, "torch").gpu if has_gpus else None
         device = torch.device(f"cuda:{gpu.index}" if gpu else "cpu")
     elif all(options.get(name) is None for name in ("device_map", *_DISTRIBUTING)):
         device = torch.get_default_device()
@@ -73,7 +73,7 @@ def from_pretrained(model_class: Any, url: Location, *, device: Any = None, **op
         weights = stack.enter_context(closing(Weights(tensors, device)))
         if not issubclass(model_class, PreTrainedModel):  # An Auto class would need a folder.
             model_class, options["config"] = _chosen(model_class, options["config"])
-        result = model_class.from_pretrained(None, state_dict=weights.state_dict(), **options)
+        result = model_class.from_pretrained(None, state_dict=state_dict(weights), **options)
     model = result[0] if isinstance(result, tuple) else result
     name = str(url[1]) if isinstance(url, tuple) else redact(str(url))
     model.name_or_path = model.config.name_or_path = name
@@ -87,7 +87,7 @@ def _open(store: Store, path: str) -> Tensors:
 
 
 def _stem(path: str) -> str:
-    return to_key(path).removesuffix(INDEX_SUFFIX)
+    return to_key(path).removesuffix(_INDEX_SUFFIX)
 
 
 def _meant(store: Store, found: str, config: Any) -> str | None:
@@ -106,7 +106,7 @@ def _meant(store: Store, found: str, config: Any) -> str | None:
         return None
     other = posixpath.join(folder, _WEIGHTS[1])
     with suppress(PermissionDenied):
-        if store.exists(other) or store.exists(other + INDEX_SUFFIX):
+        if store.exists(other) or store.exists(other + _INDEX_SUFFIX):
             return other
     cause = f"the folder holds neither {' nor '.join(_WEIGHTS)}"
     raise NotFound(cause, fix=f"If {name} is the model, name it in the URL.", path=folder)

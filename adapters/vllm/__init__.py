@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from gds_store.raw import check_release
+from gds_store.raw import need
 
 
 def register() -> None:
@@ -23,7 +23,7 @@ def _loader_class() -> Any:
     import vllm
 
     try:
-        check_release(vllm, "--load-format gds_store")
+        need("vllm", "--load-format gds_store", "vllm")
         from ._loader import GdsStoreLoader
     except Exception as error:
         from vllm.model_executor.model_loader.default_loader import DefaultModelLoader

@@ -17,8 +17,8 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 import gds_store as gs
 from gds_store import PermissionDenied, Store, open_tensors
-from gds_store.raw.formats import Tensors
-from gds_store.raw.services import split_url
+from gds_store.raw.clients import split_url
+from gds_store.raw.pytorch import Tensors
 
 from ._plans import load_by_plan
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gds_store import DeviceError
-from gds_store.raw.formats import ArrayFactory, Tensors, fill, read_into
+from gds_store.raw.pytorch import Tensors, fill, read_into, torch_dtype
 
 
 def load_by_plan(model: Any, tensors: Tensors, names: list[str]) -> set[str] | None:
@@ -52,8 +52,7 @@ def _plan(model: Any, tensors: Tensors, names: list[str]) -> Any:
 
         if not direct.direct_reload_enabled():
             raise RuntimeError("these settings rule out vLLM's direct reload")
-        kind = ArrayFactory("cpu", "torch").kind
-        metas = [ParamMeta(n, kind(tensors.entries[n].stored).own, tensors[n].shape) for n in names]
+        metas = [ParamMeta(n, torch_dtype(tensors.entries[n]), tensors[n].shape) for n in names]
         with torch.no_grad(), _leaving_no_record(model):
             direct.record_checkpoint_layout(model)
             direct.begin_direct_reload(model)

@@ -12,10 +12,8 @@ from zarr.buffer import gpu
 from zarr.core.buffer import BufferPrototype
 
 from gds_store import IsADirectory, NotADirectory, NotFound, Store, Transfer
-from gds_store.raw import Handle, clamped_span
-from gds_store.raw.memory import NUMPY, Allocator, Array, allocator
-from gds_store.raw.runtime import submit
-from gds_store.raw.services import FsService
+from gds_store.raw import Allocator, Array, Handle, allocator
+from gds_store.raw.clients import NUMPY, clamped_span, submit
 
 T = TypeVar("T")
 _Batch: TypeAlias = tuple[list[str], "asyncio.Task[list[Array | None]]"]
@@ -36,7 +34,7 @@ class Dispatcher:
     async def read(
         self, store: Store, path: str, request: ByteRequest | None, target: Allocator
     ) -> Array | None:
-        if request is None and isinstance(store.service, FsService):
+        if request is None and not store.remote:
             key = asyncio.get_running_loop(), target
             if key not in self._batches:
                 self._batches[key] = [], asyncio.create_task(self._send(store, target))

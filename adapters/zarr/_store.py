@@ -14,9 +14,7 @@ from zarr.core.buffer import Buffer, BufferPrototype, default_buffer_prototype
 from zarr.core.common import concurrent_map
 
 from gds_store import AlreadyExists, Entry, IsADirectory, NotFound, Store, Unsupported
-from gds_store.raw import StrPath, to_key
-from gds_store.raw.memory import Allocator, Array
-from gds_store.raw.runtime import io_depth, offload
+from gds_store.raw import Allocator, Array, StrPath, io_depth, offload, to_key
 
 from ._reading import NO_SUCH_KEY, Dispatcher, allocator_for, read, read_ranges
 

@@ -50,6 +50,16 @@ def test_either_side_reads_what_the_other_wrote(tmp_path, writer, reader, collec
     torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:Detected an existing checkpoint")
+def test_new_metadata_is_not_read_with_files_that_a_cache_remembers(tmp_path):
+    store = gs.Store(tmp_path, layers=[gs.layers.Cache(host_bytes=8 << 20, ttl_seconds=3600)])
+    for version in (1, 2):
+        dcp.save({"a": torch.full([3], version)}, checkpoint_id=tmp_path)
+        state = {"a": torch.full([3], 0)}
+        dcp.load(state, storage_reader=ours.CheckpointReader((store, "")))
+        assert state["a"].tolist() == [version] * 3
+
+
 def test_a_planner_that_reuses_one_buffer(tmp_path):
     class Doubling(dcp.DefaultLoadPlanner):
         buffer = torch.empty(3)

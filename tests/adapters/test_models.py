@@ -209,12 +209,12 @@ def test_weights_that_are_passed_by_do_not_pile_up(tmp_path, monkeypatch, sliced
         made.extend(map(weakref.ref, (arrays := real(*arguments)).values()))
         return arrays
 
-    made, real = [], (module := optional(f"{ADAPTER}._weights")).read_tensors
+    made, real = [], (module := optional("gds_store.formats.tensors.weights")).read_tensors
     monkeypatch.setattr(module, "read_tensors", make)
     monkeypatch.setattr(module, "_BATCH_BYTES", 16)
     gs.save(path := tmp_path / "m.safetensors", {f"w{n}": torch.ones(2) * n for n in range(60)})
     with gs.open_tensors(path, device="cpu", framework="torch") as tensors:
-        state = (weights := module.Weights(tensors, None)).state_dict()
+        state = optional(f"{ADAPTER}._weights").state_dict(weights := module.Weights(tensors, None))
         for n in range(0, 60, 2):
             assert not sliced or state[f"w{n + 1}"][:1] == n + 1
             assert state[f"w{n}"].to()[0] == n
@@ -227,8 +227,8 @@ def test_a_weight_that_stays_does_not_hold_the_pages_of_experts(tmp_path):
     saved = {name: torch.randn(1 << 17) for name in ("attention", "experts.0")}
     gs.save(path := tmp_path / "m.safetensors", saved)
     with gs.open_tensors(path, device="cpu", framework="torch") as tensors:
-        weights = optional(f"{ADAPTER}._weights").Weights(tensors, None)
-        found = {name: weight.to() for name, weight in weights.state_dict().items()}
+        weights = optional("gds_store.raw.pytorch").Weights(tensors, None)
+        found = {name: weights.get(name, "cpu", None) for name in tensors}
         weights.close()
     torch.testing.assert_close(found, saved, rtol=0, atol=0)
     assert abs(found["attention"].data_ptr() - found["experts.0"].data_ptr()) > 8 << 20

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from gds_store import checks
@@ -68,7 +70,31 @@ def open_array(
                 parts[number] = _raw(store, path, dtype, shape, offset)
 
     for_each(open_part, range(len(urls)), min(len(urls), io_depth()))
-    source = Joined(parts) if isinstance(url, list) else parts[0]
+    return _lazy(Joined(parts) if isinstance(url, list) else parts[0], device, framework)
+
+
+def array_at(
+    file: Handle,
+    offset: int,
+    dtype: Any,
+    shape: tuple[int, ...],
+    *,
+    device: str | None = None,
+    framework: Literal["torch", "jax"] | None = None,
+) -> LazyArray:
+    """The lazy array whose items lie in C order from that offset of a lasting handle.
+
+    Raises:
+        FormatError: No array has that shape, or the file ends before the array does.
+    """
+    if not file.lasting:
+        raise ValueError("a lazy array outlives its handle, so open that with lasting=True")
+    with Operation("open_array", file.path):
+        entry = _at(file, checks.natural("offset", offset), NUMPY.dtype(dtype), shape)
+    return _lazy(entry, device, framework)
+
+
+def _lazy(source: ArrayEntry | Pieces, device: str | None, framework: str | None) -> LazyArray:
     settings = source.file.store.settings
     device = settings.device if device is None else device
     return LazyArray(source, device, framework or settings.framework)
@@ -119,7 +145,11 @@ def _raw(store: Store, path: str, dtype: Any, shape: Any, start: int | None) -> 
         lengths[lengths.index(-1)], odd = divmod(file.size - offset, row_bytes)
         if odd:
             raise FormatError(f"it ends with {odd} bytes that are no whole row of {row_bytes}")
-    shape = checked_shape([*lengths, *dtype.shape], dtype.base.itemsize)
+    return _at(file, offset, dtype, lengths)
+
+
+def _at(file: Handle, offset: int, dtype: Any, lengths: Iterable[int]) -> ArrayEntry:
+    shape = checked_shape([*map(operator.index, lengths), *dtype.shape], dtype.base.itemsize)
     if (end := offset + (stored := Stored(offset, dtype.base, shape)).nbytes) > file.size:
         raise truncated("its shape", end, file.size)
     return ArrayEntry(file, stored)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gds_store.formats.save.permissions import Permissions
+from gds_store.formats.save.permissions import Permissions, strictest
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout, contiguous, device_of, is_contiguous, layout_of
 from gds_store.memory.borrow import borrow, is_instance
@@ -77,6 +77,11 @@ def write(
         if commit:
             file.flush()
             commit(file.close)
+
+
+def write_arrays(store: Store, path: str, arrays: Sequence[Array], like: Sequence[str]) -> None:
+    """Replace an object by the arrays' values in C order, no more open than the files `like`."""
+    write(store, path, [*map(part_of, arrays)], strictest(store, like))
 
 
 def runs(parts: Sequence[SavedPart]) -> Iterator[list[Array]]:

@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
-from gds_store.raw import Location, locate, naming
-from gds_store.raw.formats import (
-    ArrayFactory,
-    Ranks,
-    Rename,
-    fill_state_dict,
-    is_dtensor,
-    listed,
-    local_part,
-)
+from gds_store.formats.arrays.catalog import Catalog, Rename, with_catalog
+from gds_store.formats.arrays.destinations import ArrayFactory
+from gds_store.formats.headers import listed, nested
+from gds_store.formats.tensors import tied_weights
+from gds_store.formats.tensors.dtensors import is_dtensor, local_part
+from gds_store.formats.tensors.into import fill_tensors
+from gds_store.formats.tensors.ranks import Ranks
+from gds_store.formats.tensors.shared_storage import read_tied_tensors
+from gds_store.memory.borrow import is_instance
+from gds_store.store.locations import Location, locate, naming
 
 _BYTE = np.dtype(np.uint8)
 
 
 def load_model(
-    module: torch.nn.Module,
+    module: Any,
     url: Location,
     *,
     rename: Rename | None = None,
@@ -52,22 +53,64 @@ def load_model(
             tensor would be left without values.
     """
     with Ranks(group) as ranks:
-        if not isinstance(module, torch.nn.Module):
+        if not is_instance(module, "torch.nn", "Module"):
             raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
         store, path = locate(url)
         # This comes first, as it makes FSDP put its shards in the place of gathered parameters.
         state = module.state_dict(keep_vars=True)
         memory = _Memory(module, device, store.settings.device)
         with naming(url):
-            missing, unexpected, values = fill_state_dict(
-                store, path, state, memory.targets, memory.unfilled, rename, strict, ranks
-            )
+            fill = partial(_fill, state, memory, rename, strict, ranks)
+            found = with_catalog("load_model", store, path, fill, lasting=not ranks.is_alone)
+    missing, unexpected, values = found
     memory.install()
     # What is in place already is not copied. The copy keeps the versions of the modules' layouts.
     (loaded := copy.copy(state)).clear()
     loaded.update(values)
     module.load_state_dict(loaded, strict=False)
     return missing, unexpected
+
+
+def _fill(
+    state: Mapping[str, Any],
+    memory: _Memory,
+    rename: Rename | None,
+    strict: bool,
+    ranks: Ranks,
+    catalog: Catalog,
+) -> tuple[list[str], list[str], dict[str, Any]]:
+    """Returns the missing names, the unexpected ones, and the values of all others."""
+    catalog.rename(rename)
+    targets = memory.targets
+    into = {name: targets[id(t)] for name, t in state.items() if id(t) in targets}
+    local = {name: local_part(tensor) for name, tensor in into.items()}
+    covered = {*catalog.names, *tied_weights.stand_ins(local, catalog.names)}
+    objects = {n: v for n, v in catalog.metadata.items() if catalog.is_pickle and n in state}
+    inside = tuple(f"{name}." for name in objects)
+    missing = [name for name in state if name not in covered and name not in objects]
+    unexpected = [
+        name for name in catalog.names if name not in state and not name.startswith(inside)
+    ]
+    if strict and (missing or unexpected):
+        raise ValueError(
+            f"the file lacks {listed(missing)} of the module's names, and the module lacks "
+            f"{listed(unexpected)} of the file's; see rename and strict"
+        )
+    indices = {name: ... for name in into if name in covered}
+    if empty := memory.unfilled({id(state[name]) for name in indices}):
+        raise ValueError(
+            f"{listed(empty)} are meta tensors for which the file has no values; create them "
+            "on a real device, or for a model of transformers use "
+            "adapters.transformers.from_pretrained"
+        )
+    fill_tensors(catalog, indices, into, True, ranks)
+
+    names = [n for n in catalog.names if n not in into and (n in state or n.startswith(inside))]
+    read = read_tied_tensors(
+        ArrayFactory("cpu", "torch"), dict.fromkeys(names, ...), catalog.entries(names)
+    )
+    rest = {name: nested.rebuilt(value, name, read.pop) for name, value in objects.items()}
+    return missing, unexpected, {name: into[name] for name in indices} | rest | read
 
 
 class _Memory:
@@ -77,13 +120,14 @@ class _Memory:
         targets: By the `id` of the module's tensor.
     """
 
-    def __init__(self, module: torch.nn.Module, device: Any, default: str) -> None:
+    def __init__(self, module: Any, device: Any, default: str) -> None:
+        self._torch = sys.modules["torch"]
         self._slots = list(_slots(module))
         self._loose = list(_loose(module))
         self._storages: dict[Any, Any] = {}
         self._factories: dict[Any, ArrayFactory] = {}
         tensors = {id(tensor): tensor for *_, tensor in self._slots}
-        if lazy := [path for path, *_, t in self._slots if torch.nn.parameter.is_lazy(t)]:
+        if lazy := [path for path, *_, t in self._slots if self._torch.nn.parameter.is_lazy(t)]:
             raise ValueError(f"{listed(lazy)} have no shape yet; run the module once first")
         self._device = self._real = None
         if device is None and any(tensor.is_meta for tensor in tensors.values()):
@@ -103,13 +147,13 @@ class _Memory:
         for _, owner, name, old in self._slots:
             if (new := self.targets[id(old)]) is old:
                 continue
-            if not isinstance(old, torch.nn.Parameter):
+            if not isinstance(old, self._torch.nn.Parameter):
                 setattr(owner, name, new)
             elif not (old.is_meta or is_dtensor(old)):
                 old.data = new  # An optimizer may hold it.
             else:
                 if id(old) not in installed:
-                    installed[id(old)] = torch.nn.Parameter(new, old.requires_grad)
+                    installed[id(old)] = self._torch.nn.Parameter(new, old.requires_grad)
                     installed[id(old)].__class__ = type(old)
                     vars(installed[id(old)]).update(vars(old))
                 setattr(owner, name, installed[id(old)])
@@ -133,11 +177,11 @@ class _Memory:
             if not tensor.is_meta:  # The file may lack it.
                 new.copy_(old)
         new = self._storages[old]
-        view = torch.empty(0, dtype=tensor.dtype, device=new.device)
+        view = self._torch.empty(0, dtype=tensor.dtype, device=new.device)
         return view.set_(new, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def _slots(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str, Any]]:
+def _slots(module: Any) -> Iterator[tuple[str, Any, str, Any]]:
     """Every place that holds a parameter or a buffer: its path, its owner and its name there."""
     every = {"recurse": False, "remove_duplicate": False}
     for prefix, owner in module.named_modules():
@@ -145,11 +189,11 @@ def _slots(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str,
             yield f"{prefix}.{name}" if prefix else name, owner, name, tensor
 
 
-def _loose(module: torch.nn.Module) -> Iterator[str]:
+def _loose(module: Any) -> Iterator[str]:
     """The paths of meta tensors that are plain attributes, and so are in no checkpoint."""
     for prefix, owner in module.named_modules():
         for name, value in vars(owner).items():
-            if isinstance(value, torch.Tensor) and value.is_meta and value.numel():
+            if is_instance(value, "torch", "Tensor") and value.is_meta and value.numel():
                 # Pruning and the norms of weights derive theirs anew at each call.
                 is_derived = hasattr(owner, f"{name}_orig") or hasattr(owner, f"{name}_v")
                 if not is_derived:

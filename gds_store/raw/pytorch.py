@@ -1,0 +1,18 @@
+"""What the adapters for PyTorch, transformers and vLLM share with the formats and flows."""
+
+from gds_store import checks
+from gds_store.flow.epoch import Consumer, EpochPlan, Even, Position
+from gds_store.flow.tensors import as_tensors
+from gds_store.formats.arrays.into import fill, read_into
+from gds_store.formats.headers import parse_json
+from gds_store.formats.headers.torch_load import refusal
+from gds_store.formats.lazy import LazyArray
+from gds_store.formats.save.parts import write_arrays
+from gds_store.formats.save.replacement import FileSet, Replacement
+from gds_store.formats.tensors import Tensors
+from gds_store.formats.tensors.archives import SavedTensors
+from gds_store.formats.tensors.module import load_model
+from gds_store.formats.tensors.weights import Weights, torch_dtype
+from gds_store.runtime.process import Process
+from gds_store.runtime.workers import and_finally
+from gds_store.store.locations import naming
