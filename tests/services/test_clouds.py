@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import signal
 import threading
 from dataclasses import replace
 from functools import partial
@@ -374,3 +375,20 @@ def test_a_url_cannot_send_azures_tokens_elsewhere():
         settings.resolve("abfss", "box@me.dfs.example.com", {})
     with pytest.raises(ValueError, match="account 'me', and the option 'you'"):
         settings.resolve("abfss", "box@me.dfs.core.windows.net", {"account_name": "you"})
+
+
+@on_google
+def test_ctrl_c_ends_a_read_whose_ranges_stall(cloud):
+    def stall(request, answer):
+        if "range" not in request.headers:
+            return answer(request)
+        if next(arrivals) == 6:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return cloud.server.stall(request, answer)
+
+    cloud.blobs["f"], cloud.server.fault, arrivals = Blob(PAYLOAD), stall, itertools.count()
+    store = cloud.store(by_operator=True)
+    with pytest.raises(KeyboardInterrupt):
+        store.read("f")
+    cloud.server.fault = lambda request, answer: answer(request)
+    assert store.read("f").tobytes() == PAYLOAD
