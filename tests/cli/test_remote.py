@@ -85,14 +85,17 @@ def test_cp_downloads_each_byte_once_and_several_pieces_at_a_time(
         if takes_ranges and request.range and 0 < request.range[0] // piece_bytes < 4:
             together.wait()
         response = files(request if takes_ranges else replace(request, headers={}))
-        sent.append(len(response.body))
+        sent.append((request.range and request.range[1], len(response.body)))
         return response
 
     with web.Server(answer) as server:
         assert cli("cp", f"{server.url}/source", "copy") == (0, b"", [])
     assert Path("copy").read_bytes() == data
-    # Without ranges, a look at the size begins a download too.
-    assert sum(sent) < 1.01 * len(data) if takes_ranges else len(sent) <= 3
+    if takes_ranges:
+        # A late request gets a second one, which ends at the same byte. `stat` fetches one byte.
+        assert sum(dict(sorted(sent)).values()) == len(data) + 1
+    else:
+        assert len(sent) <= 3  # A look at the size begins a download too.
 
 
 def test_one_url_on_two_servers_names_two_objects(cli, s3):

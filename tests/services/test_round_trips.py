@@ -54,6 +54,11 @@ def together(proxy, count, is_guest):
     assert not barrier.broken
 
 
+def distinct(proxy):
+    """A request that is late gets a second one, which does not count."""
+    return len({(r.method, r.target, r.range and r.range[1]) for r in proxy.requests})
+
+
 def assert_loaded(found):
     assert {name: array[0] for name, array in found.items()} == {
         name: array[0] for name, array in TENSORS.items()
@@ -62,14 +67,14 @@ def assert_loaded(found):
 
 def test_a_file_takes_its_header_and_then_its_data(proxy):
     assert_loaded(gs.load((proxy.store, "plain/model.safetensors")))
-    assert len(proxy.requests) <= 2
+    assert distinct(proxy) <= 2
 
 
 @pytest.mark.parametrize(("folder", "most_requests"), [("plain", 6), ("sharded", 9)])
 def test_what_a_folder_may_hold_is_asked_for_at_once(proxy, folder, most_requests):
     with together(proxy, 3, lambda request: "list-type" not in request.target):
         assert_loaded(gs.load((proxy.store, folder)))
-    assert len(proxy.requests) <= most_requests
+    assert distinct(proxy) <= most_requests
 
 
 def test_shards_are_opened_at_once(proxy):
@@ -82,7 +87,7 @@ def test_the_old_shards_are_deleted_at_once(proxy):
     proxy.requests.clear()
     with together(proxy, 4, lambda r: r.method == "DELETE" and "-of-" in r.target):
         gs.save(where, TENSORS, shard_bytes=20_000, wait=False).result()
-    assert len(proxy.requests) <= 37
+    assert sum(request.method != "GET" for request in proxy.requests) <= 26
 
 
 def test_a_flow_asks_for_many_files_at_once(proxy):
