@@ -39,18 +39,24 @@ class PoolCache:
     """
 
     def __init__(
-        self, membership: Membership, name: str | None, device_bytes: int, host_bytes: int
+        self,
+        membership: Membership,
+        placements: weakref.WeakSet[Placement],
+        name: str | None,
+        device_bytes: int,
+        host_bytes: int,
     ) -> None:
         if not isinstance(name, str | None):
             raise TypeError(f"name must be a str, not {type(name).__name__}")
         tiers = Tiers(device_bytes, host_bytes, None, 0)
         budgets = tiers.device.budget_bytes, tiers.host.budget_bytes
         self._settings = f"device_bytes={budgets[0]}, host_bytes={budgets[1]}, {name=}"
-        self.placement = Placement(membership, name, budgets)
-        weakref.finalize(self, self.placement.leave).atexit = False
+        self._placement = Placement(membership, name, budgets)
+        weakref.finalize(self, self._placement.leave).atexit = False
+        placements.add(self._placement)
         membership.settle()
         membership.some()
-        self.placement.for_reading()
+        self._placement.for_reading()
 
     def __repr__(self) -> str:
         return f"PoolCache({self._settings})"
@@ -92,8 +98,8 @@ class PoolCache:
 
     def stats(self) -> Stats:
         """Summed over the nodes that answer, and over all clients of a shared cache."""
-        view = self.placement.for_reading()
-        each = self.placement.call(view.token, "stats", dict.fromkeys(view.nodes, ())).values()
+        view = self._placement.for_reading()
+        each = self._placement.call(view.token, "stats", dict.fromkeys(view.nodes, ())).values()
         device, on_host, disk = (
             TierStats(*(sum(stats[tier][field] for stats in each) for field in range(4)))
             for tier in range(3)
@@ -102,7 +108,7 @@ class PoolCache:
 
     def close(self) -> None:
         """Free its memory, unless another client has it open. Later use takes it up again."""
-        self.placement.dismiss()
+        self._placement.dismiss()
 
     def __enter__(self) -> Self:
         return self
@@ -114,11 +120,11 @@ class PoolCache:
         found: list[Value | None] = [None] * len(keys)
         pending: Sequence[int] = range(len(keys))
         for _ in range(_ATTEMPTS):
-            view, groups = self.placement.for_reading(), defaultdict[Node, list[int]](list)
+            view, groups = self._placement.for_reading(), defaultdict[Node, list[int]](list)
             for index in pending if view.owners else ():
                 groups[view.owners[keys[index][0]]].append(index)
             asked = {n: ([keys[i] for i in groups[n]],) for n in view.nodes if n in groups}
-            answers = self.placement.call(view.token, "read", asked)
+            answers = self._placement.call(view.token, "read", asked)
             for node, values in answers.items():
                 for index, value in zip(groups[node], values, strict=True):
                     found[index] = value
@@ -133,7 +139,7 @@ class PoolCache:
         nbytes = 0
         for key, description, array in puts:
             data = brought(NUMPY, plain(array)).reshape(-1).view(np.uint8)
-            writes.append((key, (_encode(description, self.placement.holder), as_sent(data))))
+            writes.append((key, (_encode(description, self._placement.holder), as_sent(data))))
             if (nbytes := nbytes + data.nbytes) >= _MESSAGE_BYTES:
                 self._write(writes)
                 writes, nbytes = [], 0
@@ -143,17 +149,17 @@ class PoolCache:
         for _ in range(_ATTEMPTS):
             if not writes:
                 return
-            view = self.placement.for_writing({key[0] for key, _ in writes})
+            view = self._placement.for_writing({key[0] for key, _ in writes})
             groups: dict[Node, Any] = {}
             for write in writes:
                 groups.setdefault(view.owners[write[0][0]], []).append(write)
-            done = self.placement.call(view.token, "write", {n: (w,) for n, w in groups.items()})
+            done = self._placement.call(view.token, "write", {n: (w,) for n, w in groups.items()})
             writes = [write for node in groups.keys() - done.keys() for write in groups[node]]
         if writes:
             raise DeviceError("the cache cannot be written, as its nodes keep changing")
 
     def _array(self, value: Value, out: object, device: str | None) -> Array:
-        description = _decode(value[0], self.placement.holder)
+        description = _decode(value[0], self._placement.holder)
         if out is None and not description.framework and (device or description.device) == "cpu":
             dtype, shape = description.layout
             array = np.ndarray(shape, dtype, value[1])

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from gds_store.cluster.cache import PoolCache
+    from gds_store.cluster.placement import Placement
     from gds_store.flow.offload.processor import Processor
 
 
@@ -56,7 +57,7 @@ class AcceleratorPool:
         self._requests = Requests(self._membership)
         self._started = ExitStack()
         self._open = [True]
-        self._caches: weakref.WeakSet[PoolCache] = weakref.WeakSet()
+        self._placements: weakref.WeakSet[Placement] = weakref.WeakSet()
         atexit.register(self.close)
         try:
             self._membership.settle()
@@ -109,8 +110,7 @@ class AcceleratorPool:
         """
         from gds_store.cluster.cache import PoolCache
 
-        self._caches.add(cache := PoolCache(self._membership, name, device_bytes, host_bytes))
-        return cache
+        return PoolCache(self._membership, self._placements, name, device_bytes, host_bytes)
 
     def array(self, array: LazyArray, *, chunks: Any = "auto") -> Any:
         """What `open_array` gave, as a `dask.array`. A worker reads a chunk into its own device.
@@ -143,7 +143,7 @@ class AcceleratorPool:
             return
         atexit.unregister(self.close)
         with self._started:
-            leaving = [call for cache in self._caches for call in cache.placement.leave()]
+            leaving = [call for placement in self._placements for call in placement.leave()]
             self._membership.close(leaving)
             self._requests.threads.close(0)
 

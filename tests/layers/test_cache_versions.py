@@ -1,5 +1,6 @@
 """An entry belongs to one version of one object of one service."""
 
+import itertools
 import os
 import re
 import tempfile
@@ -11,9 +12,11 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.cache.objects.path_map import PathMap
+from gds_store.cache.objects import versions
+from gds_store.cache.tiers import Tiers
 from gds_store.services.fs import reader
 from gds_store.services.fsspec.service import FsspecService
+from gds_store.services.metadata import Version
 from gds_store.services.urls import open_service
 from tests import servers
 from tests.support import MIB, noise
@@ -70,22 +73,23 @@ def test_a_time_to_live_holds_only_for_the_credentials_that_asked(origin, tier):
                 guest.read("f")
 
 
-def test_a_path_map_drops_what_lies_below_and_keeps_nothing_else():
-    paths, random = PathMap(20), np.random.default_rng(0)
-    model = {}
-    for step in range(2000):
-        names = list(random.choice(["", "a", "b", "ab"], 3))
-        if random.random() < 0.9:
-            paths.put(path := "/".join(names), step)
-            model.pop(path, None)
-            model = dict([*model.items(), (path, step)][-20:])
+@pytest.mark.parametrize("most", [4, 1000])
+def test_a_change_of_a_folder_ends_the_versions_below_it_and_no_others(monkeypatch, most):
+    monkeypatch.setattr(versions, "_FEWEST_REMEMBERED", most)
+    known, model = versions.Versions(Tiers(0, 0, None, 0), 1000), {}
+    random, files = np.random.default_rng(0), [*map("/".join, itertools.product("ab", repeat=4))]
+    for step in range(300):
+        path = str(random.choice(files))
+        if random.random() < 0.8:
+            model[path] = Version(step, "tag", True)
+            known.remember(path, "", model[path], time.time(), known.changes)
         else:
-            paths.drop(path := "/".join(names[: random.integers(1, 4)]))
-            model = {p: value for p, value in model.items() if not f"{p}/".startswith(f"{path}/")}
-        assert paths._values == model
-    for path in model:
-        paths.drop(path)
-    assert not paths._children
+            path = path[: random.choice([1, 3, 5, 7])]
+            known.invalidate(path, below=True)
+            model = {file: model[file] for file in model if not file.startswith(path)}
+        found = {file: version for file in files if (version := known.recall(file, ""))}
+        assert found == model if most > len(files) else found.items() <= model.items()
+        assert max(len(found), len(known._changed_folders)) <= most
 
 
 def test_a_file_too_new_for_a_coarse_clock_is_not_cached(origin, monkeypatch):

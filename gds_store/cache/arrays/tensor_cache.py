@@ -238,19 +238,18 @@ class TensorCache:
         return [target and target.finish() for target in targets]
 
     def _put(self, puts: Sequence[_Put]) -> None:
-        sources = [put.source for put in puts]
         disk = self._tiers.disk
-        entries = _write(disk, puts, sources) if disk else [None] * len(puts)
+        entries = _write(disk, puts) if disk else [None] * len(puts)
         copies = Copies()
-        for put, source, entry in zip(puts, sources, entries, strict=True):
+        for (key, description, source), entry in zip(puts, entries, strict=True):
             if copies.nbytes + source.nbytes > self._pending_bytes:
                 copies.finish()
             # Without a file, no other process could tell this one of a deletion.
             block = self._reserve(source.nbytes, source.gpu) if entry or not disk else None
             if block:
                 copies.add(source, block.memory())
-                block.tag = put.description, entry
-            copies.then(partial(self._place, put.key, block))
+                block.tag = description, entry
+            copies.then(partial(self._place, key, block))
         copies.finish()
 
     def _reserve(self, nbytes: int, gpu: Gpu | None) -> Block | None:
@@ -354,16 +353,14 @@ def _sink(tiers: weakref.ref[Tiers], key: Key, block: Block) -> None:
         copies.finish()
 
 
-def _write(
-    disk: DiskTier, puts: Sequence[_Put], sources: Sequence[Memory]
-) -> list[CacheEntry | None]:
+def _write(disk: DiskTier, puts: Sequence[_Put]) -> list[CacheEntry | None]:
     items = []
-    for put, source in zip(puts, sources, strict=True):
+    for key, description, source in puts:
         if isinstance(region := source.regions[0], HostRegion):
             view = region.views[0]
         else:
             copy(source, host_memory(view := host.empty(source.nbytes).data))
-        items.append((descriptions.disk_name(put.key), 0, [view, put.description.trailer()]))
+        items.append((descriptions.disk_name(key), 0, [view, description.trailer()]))
     entries = disk.store(items)
     if unfit := [index for index, entry in enumerate(entries) if not entry]:
         stand_ins = disk.store([(items[index][0], 0, [descriptions.stand_in()]) for index in unfit])

@@ -6,10 +6,10 @@ import hashlib
 import json
 import os
 import time
+from collections import OrderedDict
 from contextlib import closing, suppress
 from typing import NamedTuple
 
-from gds_store.cache.objects.path_map import PathMap
 from gds_store.cache.tiers import Tiers
 from gds_store.cache.tiers.memory import lock
 from gds_store.errors import FormatError
@@ -44,10 +44,6 @@ def _record_name(identity: str, asker: str = "") -> str:
     return _folder_name(identity) + _digest(identity, 32) + (asker and _digest(asker, 32))
 
 
-def _record_path(identity: str, asker: str) -> str:
-    return f"{identity}/\0{_digest(asker, 32)}"
-
-
 def _folder_name(identity: str) -> str:
     """How the names of the records of a path, and of all below it, begin."""
     return "v" + "".join(_digest(name, 4) for name in identity.split("/")[:_NAMED_FOLDERS])
@@ -65,15 +61,17 @@ class Versions:
         self.changes = 0
         self._tiers = tiers
         memory_bytes = tiers.host.budget_bytes + tiers.device.budget_bytes
-        most = max(_FEWEST_REMEMBERED, memory_bytes // _BYTES_PER_REMEMBERED)
-        self._remembered: PathMap[_Record] = PathMap(most)
+        self._most = max(_FEWEST_REMEMBERED, memory_bytes // _BYTES_PER_REMEMBERED)
+        # By identity and asker: what the disk did not take, and the `changes` before it.
+        self._remembered: OrderedDict[str, dict[str, tuple[_Record, int]]] = OrderedDict()
+        # The `changes` after each folder's last one, which spares that change a scan.
+        self._changed_folders: dict[str, int] = {}
         self._void_before = 0.0
 
     def recall(self, identity: str, asker: str) -> Version | None:
         """The version last seen with the asker's credentials, while it has time to live."""
         if self.ttl_seconds and (
-            record := self._read(_record_name(identity, asker))
-            or self._remembered.get(_record_path(identity, asker))
+            record := self._read(_record_name(identity, asker)) or self._in_memory(identity, asker)
         ):
             age = time.time() - record.checked
             if 0 <= age < self.ttl_seconds and record.checked > self._void_before:
@@ -91,9 +89,12 @@ class Versions:
         stored = self._tiers.disk and self._tiers.disk.store([item])[0]
         with lock:
             if stored:
-                self._remembered.drop(_record_path(identity, asker))
-            else:
-                self._remembered.put(_record_path(identity, asker), record)
+                self._remembered.get(identity, {}).pop(asker, None)
+            elif changes == self.changes:
+                self._remembered.setdefault(identity, {})[asker] = record, changes
+                self._remembered.move_to_end(identity)
+                if len(self._remembered) > self._most:
+                    self._remembered.popitem(last=False)
         if changes != self.changes:  # A write came between, which may have been to this object.
             self.revalidate(identity)
 
@@ -107,18 +108,32 @@ class Versions:
         group = group_name(identity)
         with lock:
             self.changes += 1
+            if below and self._remembered:
+                self._changed_folders[identity] = self.changes
+            if len(self._changed_folders) > self._most:
+                self._remembered.clear()
+                self._changed_folders.clear()
             self._tiers.device.discard_group(group)
             self._tiers.host.discard_group(group)
         self._forget(identity, [group, (_folder_name if below else _record_name)(identity)])
 
     def _forget(self, identity: str, prefixes: list[str]) -> None:
         with lock:
-            self._remembered.drop(identity)
+            self._remembered.pop(identity, None)
         if disk := self._tiers.disk:
             try:
                 disk.remove(prefixes)
             except (OSError, FormatError):
                 self._void_before = time.time()
+
+    def _in_memory(self, identity: str, asker: str) -> _Record | None:
+        with lock:
+            record, changes = self._remembered.get(identity, {}).get(asker, (None, 0))
+            while record and "/" in identity:
+                identity = identity.rpartition("/")[0]
+                if self._changed_folders.get(identity, 0) > changes:
+                    return None
+            return record
 
     def _read(self, name: str) -> _Record | None:
         if disk := self._tiers.disk:
