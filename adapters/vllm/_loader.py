@@ -1,4 +1,4 @@
-"""Loads each rank's slices where vLLM can say which they are, and whole tensors where it cannot."""
+"""vLLM's model loader. It loads each rank's slices if vLLM names them, or else whole tensors."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _SETTINGS = ("url", "options", "cache", "cache_bytes")
 
 
 class GdsStoreLoader(DefaultModelLoader):  # type: ignore[misc]
-    """It leaves to vLLM's own loader the check that every parameter has been loaded."""
+    """The loader. It leaves to vLLM's own the check that every parameter has been loaded."""
 
     def __init__(self, load_config: Any) -> None:
         self._settings = settings = dict(load_config.model_loader_extra_config or {})

@@ -1,4 +1,4 @@
-"""What the adapters for fsspec, OpenDAL and Zarr share with the files and services."""
+"""The names that the adapters for fsspec, OpenDAL and Zarr need of files and services."""
 
 from gds_store.memory.allocators import BYTES, NUMPY
 from gds_store.paths import names_directory

@@ -1,4 +1,4 @@
-"""What the adapters for PyTorch, transformers and vLLM share with the formats and flows."""
+"""The names that the adapters for PyTorch, transformers and vLLM need of formats and flows."""
 
 from gds_store import checks
 from gds_store.flow.epoch import Consumer, EpochPlan, Even, Position

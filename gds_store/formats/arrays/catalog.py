@@ -123,7 +123,8 @@ class Catalog:
         if self._arrays:
             return [ArrayEntry(file, *array) for array in self._arrays.find(names)]
         if self._index is None:
-            return [ArrayEntry._make((file, tensors[name], compressed.get(name))) for name in names]
+            new = tuple.__new__  # A named tuple's own constructor is written in Python.
+            return [new(ArrayEntry, (file, tensors[name], compressed.get(name))) for name in names]
         keys = dict.fromkeys(self._index[name] for name in names)
         self._open_shards([key for key in keys if key not in self._shards])
         for key in keys:
