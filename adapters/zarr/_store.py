@@ -6,6 +6,7 @@ import builtins
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
 from zarr.abc.store import ByteRequest
@@ -102,14 +103,7 @@ class GdsStore(ZarrStore):
             requests = [wanted[place][1] for place in places[key]]
             if len(requests) == 1:
                 found[places[key][0]] = await self.get(key, prototype, requests[0])
-            elif buffers := await offload(
-                self._ranges,
-                key,
-                requests,
-                prototype,
-                allocator_for(prototype),
-                remote=self._store.remote,
-            ):
+            elif buffers := await self._ranges_later(key, requests, prototype):
                 for place, buffer in zip(places[key], buffers, strict=True):
                     found[place] = buffer
 
@@ -120,18 +114,18 @@ class GdsStore(ZarrStore):
         self, key: str, byte_ranges: Requests, *, prototype: BufferPrototype, **tuning: object
     ) -> AsyncIterator[Sequence[tuple[int, Buffer | None]]]:
         """Zarr's newer releases ask so for the chunks of a shard."""
-        target = allocator_for(prototype)
-        yield _numbered(
-            key,
-            await offload(
-                self._ranges, key, byte_ranges, prototype, target, remote=self._store.remote
-            ),
-        )
+        yield _numbered(key, await self._ranges_later(key, byte_ranges, prototype))
 
     def get_ranges_sync(
         self, key: str, byte_ranges: Requests, *, prototype: BufferPrototype, **tuning: object
     ) -> Sequence[tuple[int, Buffer | None]]:
         return _numbered(key, self._ranges(key, byte_ranges, prototype, allocator_for(prototype)))
+
+    async def _ranges_later(
+        self, key: str, requests: Requests, prototype: BufferPrototype
+    ) -> builtins.list[Buffer] | None:
+        read = partial(self._ranges, key, requests, prototype, allocator_for(prototype))
+        return await offload(read, remote=self._store.remote)
 
     def _ranges(
         self, key: str, requests: Requests, prototype: BufferPrototype, target: Allocator

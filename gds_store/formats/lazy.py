@@ -68,11 +68,8 @@ class ArraySource(NamedTuple):
         if isinstance(self.entry, ArrayEntry):
             fill([read_into(self.entry, index, out)])
         else:
-            fill(
-                self._reads(
-                    index, select(self.entry.stored, index), destination_of(out, self.dtype)
-                )
-            )
+            dest = destination_of(out, self.dtype)
+            fill(self._reads(index, select(self.entry.stored, index), dest))
 
     def _reads(self, index: Any, selection: Selection, dest: Destination) -> list[Read]:
         if isinstance(entry := self.entry, ArrayEntry):

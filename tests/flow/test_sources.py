@@ -4,6 +4,7 @@ import glob
 import os
 import pickle
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -267,3 +268,12 @@ def test_a_shard_that_was_packed_anew_is_read_whatever_a_cache_remembers(tmp_pat
             for number in range(samples):
                 archive.addfile(tarfile.TarInfo(f"{number}.txt"))
         assert len(list(gs.Flow.from_tar((store, "a.tar")))) == samples
+
+
+def test_an_error_that_is_kept_holds_no_shard_open(tmp_path):
+    (tmp_path / "a.tar").write_bytes(b"no tar" * 1000)
+    with pytest.raises(gs.FormatError) as raised:
+        list(gs.Flow.from_tar(tmp_path / "a.tar"))
+    assert raised.value.__traceback__
+    held = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    assert str(tmp_path.resolve() / "a.tar") not in held

@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from functools import cache, partial
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 
@@ -168,8 +169,8 @@ class TarFeed(Recorded):
                         yield from (_Sample(members, nbytes, None) for members, nbytes in found)
                         continue
                     file = open_listed(shard.store, shard.path, shard.size, lasting=True)
-                    staged = self._staged(file)
                     try:
+                        staged = self._staged(file)
                         found = tar.samples(RawFile(file, ahead=1024), is_streamed=False)
                         yield from (_Sample(members, nbytes, staged) for members, nbytes in found)
                     finally:
@@ -242,11 +243,14 @@ class TarFeed(Recorded):
     ) -> Generator[tuple[Handle, host.Bytes], None, None]:
         """All the bytes of the shards, each window after its handle. An empty shard has one too."""
         step = WINDOW_BYTES // min(lanes, 4)
+        # Each closes once its windows have been read, but an error's frames would keep some open.
+        files = WeakSet[Handle]()
 
         def read(window: tuple[Any, int, int]) -> tuple[Handle, host.Bytes]:
             opened, offset, nbytes = window
             data = pool.take(nbytes)
-            self._staged(file := opened()).read_into(data, offset)
+            files.add(file := opened())
+            self._staged(file).read_into(data, offset)
             return file, data
 
         def spans() -> Iterator[tuple[Any, int, int]]:
@@ -262,6 +266,8 @@ class TarFeed(Recorded):
             yield from ahead.results(spans())
         finally:
             self.reading_seconds += ahead.seconds
+            for file in list(files):
+                file.close()
 
 
 def _streamed(windows: Iterator[tuple[Handle, host.Bytes]]) -> RawFile:

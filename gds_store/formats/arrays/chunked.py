@@ -45,6 +45,11 @@ class Grid(NamedTuple):
     sizes: Int64s
 
 
+def chunk_counts(shape: tuple[int, ...], chunk: tuple[int, ...]) -> list[int]:
+    """How many chunks lie along each axis."""
+    return [-(-length // step) for length, step in zip(shape, chunk, strict=True)]
+
+
 class Owner(Protocol):
     """The library that owns the format."""
 
@@ -83,7 +88,7 @@ class Chunked(Pieces):
         self._codec, self._owner, self._why = codec, owner, why
         self.chunk, self.offsets = grid.chunk, grid.offsets
         self._chunk = Stored(0, stored.dtype, grid.chunk)
-        self._counts = [-(-n // c) for n, c in zip(stored.shape, grid.chunk, strict=True)]
+        self._counts = chunk_counts(stored.shape, grid.chunk)
         self._edges: Any = [_Edges(length) for length in grid.chunk]
         self.weights = np.array(strides_of(self._counts, 1))
 
@@ -192,7 +197,7 @@ class Chunked(Pieces):
         """Returns the tasks whose chunks the codec has left."""
         undecoded = []
 
-        def dest(task: Any, number: int, data: Any) -> None:
+        def decode(task: Any, number: int, data: Any) -> None:
             index, within = _narrowed(picks, task)
             if data is None:
                 out[index] = codec.fill
@@ -203,7 +208,7 @@ class Chunked(Pieces):
                 out[index] = within.selection(self._chunk, origin).items_in(data)
 
         workers = min(len(jobs), system.cores()) if codec.decode else 1
-        for_each(lambda job: dest(*job), jobs, workers)
+        for_each(lambda job: decode(*job), jobs, workers)
         return undecoded
 
     def _ask_owner(

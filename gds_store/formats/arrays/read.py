@@ -19,6 +19,7 @@ from gds_store.formats.arrays import checksums
 from gds_store.formats.arrays.catalog import ArrayEntry
 from gds_store.formats.arrays.destinations import Destination
 from gds_store.formats.arrays.selection import Axis, Selection, offsets_of, select, strides_of
+from gds_store.formats.headers import torch_load
 from gds_store.memory import host
 from gds_store.memory.arrays import device_of
 from gds_store.memory.borrow import borrow
@@ -159,7 +160,9 @@ def staged(file: Handle, dest: Destination, reason: str) -> Handle:
 
 def _via_host(read: Read) -> Read:
     (file, stored, compressed), _, dest = read
-    if compressed:
+    if isinstance(compressed, torch_load.Loaded):
+        reason = torch_load.ON_HOST
+    elif compressed:
         reason = "the member is expanded on the host"
     elif dest.dtype == stored.dtype:
         reason = "the items are rearranged on the host"

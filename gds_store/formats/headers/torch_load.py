@@ -16,6 +16,7 @@ from gds_store.ranges import Int64s
 from gds_store.store.handle import Handle
 from gds_store.store.raw_file import RawFile
 
+ON_HOST = "torch.load reads the file on the host"
 _REASON = re.compile(r"(?:.*WeightsUnpickler error:)?\s*(.*?)(\. |\n|$)", re.DOTALL).match
 
 
@@ -32,7 +33,7 @@ def check_release() -> None:
 
 def load(handle: Handle, start: int, size: int) -> Any:
     """The object that is saved in this stretch of a file, on the host."""
-    staged = handle.via_host("torch.load reads the file on the host", to_gpu=False)
+    staged = handle.via_host(ON_HOST, to_gpu=False)
     torch, file = pytorch(), _File(staged, start, size)
     try:
         return torch.load(file, map_location="cpu", weights_only=True, mmap=False)

@@ -19,7 +19,7 @@ import numpy as np
 from gds_store.errors import FormatError, Operation, StoreError, Unsupported
 from gds_store.formats.arrays import cf
 from gds_store.formats.arrays.catalog import ArrayEntry
-from gds_store.formats.arrays.chunked import Chunked, Codec, Grid
+from gds_store.formats.arrays.chunked import Chunked, Codec, Grid, chunk_counts
 from gds_store.formats.arrays.hdf5 import links, netcdf
 from gds_store.formats.arrays.hdf5.external import ByName
 from gds_store.formats.arrays.hdf5.reader import (
@@ -208,7 +208,7 @@ def _grid(
     table[:, 3:] = _origins(dataset, table[:, 3:])
     _check_chunks(dataset, table[:, 3:], table[:, 1])
     table = table[(table[:, 3:] < dataset.shape).all(axis=1)]  # It may have been shrunk.
-    counts = [-(-n // c) for n, c in zip(stored.shape, chunk, strict=True)]
+    counts = chunk_counts(stored.shape, chunk)
     numbers = table[:, 3:] // chunk[:axes] @ strides_of(counts, 1)[:axes]
     offsets, sizes, skipped = table[order := numbers.argsort(), :3].T
     if (offsets > file_bytes - start - sizes).any() or not np.diff(numbers[order]).all():
@@ -271,13 +271,13 @@ def _obstacle(stored: Stored, grid: Grid, filters: list[Any], skips: bool) -> st
 
 def _coordinates(stored: Stored, grid: Grid, numbers: Int64s) -> Int64s:
     """Of chunks in the grid, a row for each."""
-    counts = [-(-n // c) for n, c in zip(stored.shape, grid.chunk, strict=True)]
+    counts = chunk_counts(stored.shape, grid.chunk)
     return numbers[:, None] // strides_of(counts, 1) % counts
 
 
 def _codec(dataset: Any, stored: Stored, grid: Grid, codes: list[int]) -> Codec:
     fill, count = None, len(grid.numbers)
-    if count < math.prod(-(-n // c) for n, c in zip(stored.shape, grid.chunk, strict=True)):
+    if count < math.prod(chunk_counts(stored.shape, grid.chunk)):
         # Whether it is the fill value depends on other settings, so h5py reads one such item.
         missing = np.append(np.flatnonzero(grid.numbers != np.arange(count)), count)[:1]
         (origin,) = (_coordinates(stored, grid, missing) * grid.chunk).tolist()
