@@ -263,13 +263,17 @@ class Job:
         self,
         target: Target,
         version: object,
+        learns: bool,
         views: Sequence[Any],
         ring: Ring | None,
         staging_bytes: int,
         parts: NDArray[np.int64],
         bounds: list[int],
     ) -> int:
-        """A GET for the parts between each two bounds. Only failures are reported."""
+        """A GET for the parts between each two bounds. Only failures are reported.
+
+        If it `learns`, the first answer of at least the version's size fixes the version.
+        """
     def collect(
         self, target: Target, offset: int, nbytes: int, most_bytes: int, streams: bool, /
     ) -> int:

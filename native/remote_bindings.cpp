@@ -52,13 +52,12 @@ public:
       std::ignore = job_.release();
   }
 
-  std::uint64_t fetch(const Shared<Target> &target, nb::handle version, nb::handle views,
-                      Ring *ring, std::size_t staging_bytes, nb::handle array,
+  std::uint64_t fetch(const Shared<Target> &target, nb::handle version, bool learns,
+                      nb::handle views, Ring *ring, std::size_t staging_bytes, nb::handle array,
                       const std::vector<std::size_t> &bounds) {
     std::span<const Part> parts = parts_of(array);
-    auto scatter = std::make_shared<Scatter>(Scatter{version_of(version),
-                                                     {views_of(views, true), ring, staging_bytes},
-                                                     {parts.begin(), parts.end()}});
+    Memory memory{views_of(views, true), ring, staging_bytes};
+    auto scatter = std::make_shared<Scatter>(version_of(version), learns, std::move(memory), parts);
     std::vector<std::unique_ptr<Request>> requests;
     for (std::size_t i = 1; i < bounds.size(); i++) {
       if (bounds[i - 1] >= bounds[i] || bounds[i] > parts.size())
@@ -224,8 +223,8 @@ void bind(nb::module_ &module) {
   bind_laws(module);
   nb::class_<PythonJob>(module, "Job")
       .def(nb::init<nb::handle, std::size_t, std::size_t, double>())
-      .def("fetch", &PythonJob::fetch, "target"_a, "version"_a, "views"_a, "ring"_a.none(),
-           "staging_bytes"_a, "parts"_a, "bounds"_a)
+      .def("fetch", &PythonJob::fetch, "target"_a, "version"_a, "learns"_a, "views"_a,
+           "ring"_a.none(), "staging_bytes"_a, "parts"_a, "bounds"_a)
       .def("collect", &PythonJob::collect)
       .def("send", &PythonJob::send, "target"_a, "method"_a, "views"_a, "ring"_a.none(),
            "staging_bytes"_a)

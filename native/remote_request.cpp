@@ -33,7 +33,20 @@ std::string range_text(std::uint64_t offset, std::uint64_t end) {
   return std::to_string(offset) + "-" + std::to_string(end - 1);
 }
 
-Fetch::Fetch(std::shared_ptr<const Scatter> scatter, std::size_t first_part, std::size_t end_part)
+Fault Scatter::check(Answer &answer) {
+  std::scoped_lock lock(mutex_);
+  if (learns_) {
+    if (!answer.ranged || answer.version.size < version_.size)
+      return Fault::other_size;
+    version_ = answer.version, learns_ = false;
+  }
+  Fault fault = version_.compare(answer.version);
+  if (fault == Fault::none)
+    answer.version.size = version_.size;
+  return fault;
+}
+
+Fetch::Fetch(std::shared_ptr<Scatter> scatter, std::size_t first_part, std::size_t end_part)
     : scatter_(std::move(scatter)),
       parts_(std::span(scatter_->parts).subspan(first_part, end_part - first_part)),
       position_(parts_[0].offset) {
@@ -48,10 +61,10 @@ std::string Fetch::range() const { return range_text(std::min(position_, end_ - 
 Fault Fetch::accept(Answer &answer) {
   Fault fault = answer.locate();
   if (fault == Fault::none)
-    fault = scatter_->version.compare(answer.version);
+    fault = scatter_->check(answer);
   if (fault != Fault::none)
     return fault;
-  std::uint64_t size = scatter_->version.size.value_or(0), end = answer.end.value_or(size);
+  std::uint64_t size = answer.version.size.value_or(0), end = answer.end.value_or(size);
   if (answer.first > position_ || end <= position_ || end > size)
     return Fault::other_range;
   answer.end = answer_end_ = end;

@@ -6,6 +6,8 @@
 #include "remote_target.h"
 #include "small_files.h"
 
+#include <mutex>
+
 namespace gds::remote {
 
 class Job;
@@ -63,16 +65,29 @@ public:
 };
 
 // Ranges of one version of an object, in the order of their offsets, and the memory for them.
-struct Scatter {
-  Version version;
-  Memory memory;
-  std::vector<Part> parts;
+class Scatter : Immovable {
+public:
+  // If it `learns`, only a least size is known, and the first answer fixes the version.
+  Scatter(Version version, bool learns, Memory memory, std::span<const Part> parts)
+      : memory(std::move(memory)), parts(parts.begin(), parts.end()), version_(std::move(version)),
+        learns_(learns) {}
+
+  // Whether the answer is of that version. If so it has its size.
+  Fault check(Answer &answer);
+
+  const Memory memory;
+  const std::vector<Part> parts;
+
+private:
+  std::mutex mutex_;
+  Version version_;
+  bool learns_;
 };
 
 // One range that covers some of those parts. After a failure it goes on where it was.
 class Fetch final : public Request {
 public:
-  Fetch(std::shared_ptr<const Scatter> scatter, std::size_t first_part, std::size_t end_part);
+  Fetch(std::shared_ptr<Scatter> scatter, std::size_t first_part, std::size_t end_part);
 
   std::string range() const override;
   bool can_hedge(bool accepted) const override { return !accepted || is_sure_; }
@@ -81,7 +96,7 @@ public:
   bool conclude(Report &report) override;
 
 private:
-  std::shared_ptr<const Scatter> scatter_;
+  std::shared_ptr<Scatter> scatter_;
   std::span<const Part> parts_;
   std::size_t next_part_ = 0; // Those before it are complete.
   std::uint64_t position_, end_ = 0, accepted_at_ = 0, answer_end_ = 0;

@@ -119,6 +119,13 @@ class ServiceHooks(ABC, Generic[R]):
         """A reader; or, where one call can do it all, the bytes of a short range."""
         return self.reader(key)
 
+    def presumed_reader(self, key: str, offset: int, size: int) -> R | None:
+        """A reader for one transfer of this range, where it pays not to open the object first.
+
+        Its `size` is the end of the range. If it fails, a true reader will say why.
+        """
+        return None
+
     def read_short(
         self, keys: Sequence[str], most_bytes: int, workers: int
     ) -> Sequence[Bytes | None]:

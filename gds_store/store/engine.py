@@ -39,6 +39,7 @@ from gds_store.services.contract import Entry, Metadata, Reader, Service
 from gds_store.services.fs.reader import SMALL_BYTES, SMALL_HOW
 from gds_store.services.hooks import Outdated
 from gds_store.store.order import WriteOrder, marker_in
+from gds_store.store.unopened import read_unopened
 from gds_store.transfer.plans import Tuning
 
 if TYPE_CHECKING:
@@ -198,6 +199,9 @@ class Engine:
 
     def read_into(self, path: StrPath, offset: int, out: Memory) -> Transfer:
         started = perf_counter()
+        done = self.service.remote and read_unopened(self.service, self.router, path, offset, out)
+        if done:
+            return self.report(done[0], started, done[1])
         nbytes, _, choice = self._read_span("read_into", path, offset, out.nbytes, out)
         return self.report(nbytes, started, choice)
 

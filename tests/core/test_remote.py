@@ -59,7 +59,7 @@ def start_fetch(job, site, memory, ranges, piece_bytes=MIB // 4, view_count=1):
     cuts = [wanted.nbytes * n // view_count for n in range(view_count + 1)]
     views = [memory.empty(end - first, skew=1) for first, end in itertools.pairwise(cuts)]
     version = Validators(len(PAYLOAD), '"1"')
-    job.fetch(target_of(site), version, views, memory.ring, STAGING, parts, bounds)
+    job.fetch(target_of(site), version, False, views, memory.ring, STAGING, parts, bounds)
     return views
 
 

@@ -246,3 +246,37 @@ def test_signatures_are_botocores():
         to_sign = signer.string_to_sign(theirs, signer.canonical_request(theirs))
         assert ours["authorization"].endswith(f"Signature={signer.signature(to_sign, theirs)}"), url
         assert ours["x-amz-date"] == "20260304T050607Z"
+
+
+@pytest.fixture
+def bucket(site, tmp_path):
+    (tmp_path / "b").mkdir()
+    (tmp_path / "b" / "blob").write_bytes(PAYLOAD)
+    login = {"access_key_id": "id", "secret_access_key": "dummy", "region": "eu-1"}
+    return gs.Store("s3://b", options={"endpoint": site.url, **login}, device="cpu")
+
+
+def test_a_read_into_from_a_bucket_starts_all_its_requests_at_once(bucket, site):
+    together = threading.Barrier(3)
+    site.fault = lambda request, answer: (together.wait(20), answer(request))[1]
+    bucket.read_into("blob", out := bytearray(5 * MIB), offset=MIB)
+    assert (out, len(site.requests)) == (PAYLOAD[MIB : 6 * MIB], 3)
+
+
+def test_such_a_read_leaves_its_memory_alone_if_the_object_is_too_short(bucket):
+    with pytest.raises(gs.OutOfRange):
+        bucket.read_into("blob", out := bytearray(12 * MIB))
+    assert not any(out)
+
+
+def test_such_a_read_never_mixes_versions(bucket, site):
+    turns = itertools.count()
+
+    def old_at_first(request, answer):
+        response = answer(request)
+        old = {"headers": response.headers | {"ETag": '"old"'}, "body": bytes(len(response.body))}
+        return response if next(turns) else replace(response, **old)
+
+    site.fault = old_at_first
+    bucket.read_into("blob", out := bytearray(len(PAYLOAD)))
+    assert out == PAYLOAD

@@ -110,13 +110,15 @@ class Job:
         staging_bytes: int,
         parts: Int64s,
         bounds: list[int],
+        *,
+        learns: bool,
     ) -> None:
         """Once for a job: a request for the parts between each two of the bounds."""
         self._fetching = resource, version
         ring = region.gpu.ring if region.gpu else None
         views: list[Any] = region.views
         target = self._target(Request(resource))
-        self.core.fetch(target, version, views, ring, staging_bytes, parts, bounds)
+        self.core.fetch(target, version, learns, views, ring, staging_bytes, parts, bounds)
 
     def finish(self, most_unfinished: int = 0) -> None:
         while self.unfinished > most_unfinished:

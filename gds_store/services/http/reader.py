@@ -88,6 +88,8 @@ class HttpReader(UrlReader):
     If the version has no ETag and did not come with `headers`, the first answer fixes the ETag.
     """
 
+    _learns = False
+
     def __init__(
         self,
         resource: Resource,
@@ -158,7 +160,9 @@ class HttpReader(UrlReader):
 
         def run() -> None:
             parts, bounds, _ = clusters
-            job.fetch(resource, version, region, tuning.staging_bytes, parts, bounds)
+            job.fetch(
+                resource, version, region, tuning.staging_bytes, parts, bounds, learns=self._learns
+            )
             job.finish()
 
         and_finally(run, job.close)
@@ -180,3 +184,15 @@ class HttpReader(UrlReader):
             except NotFound:
                 raise Changed("the object was deleted while it was read") from None
         return self._pinned[0]
+
+
+class PresumedReader(HttpReader):
+    """For one transfer, whose requests all start at once. `size` is only what that needs.
+
+    The first answer fixes the version. No byte of an object that is shorter is written.
+    """
+
+    _learns = True
+
+    def __init__(self, resource: Resource, least_bytes: int) -> None:
+        super().__init__(resource, Validators(least_bytes, None), headers={})

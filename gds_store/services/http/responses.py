@@ -61,8 +61,9 @@ def error_of(fault: core.Fault, answer: core.Answer, known: Validators | None) -
         case core.Fault.NO_LENGTH:
             return Unsupported("the server tells no length, so a cut answer would pass for whole")
         case core.Fault.OTHER_RANGE:
-            if known and answer.size not in (None, known.size):
-                return Changed(f"the object had {known.size} bytes, and then {answer.size}")
+            # S3's 416 does not tell the size.
+            if known and (answer.size not in (None, known.size) or answer.end == 0):
+                return Changed(f"the object no longer has {known.size} bytes")
             # MinIO tells no size when a range lies past the end.
             if known and answer.size is None and answer.status == _PAST_THE_END:
                 return Changed(f"the object had {known.size} bytes, and now has fewer")

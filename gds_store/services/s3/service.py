@@ -21,6 +21,7 @@ from gds_store.runtime.process import per_process
 from gds_store.runtime.threads import run_in_thread
 from gds_store.services import identities
 from gds_store.services.contract import Entry, Metadata, Writer
+from gds_store.services.http.reader import FIRST_BYTES, PresumedReader
 from gds_store.services.http.resource import Resource
 from gds_store.services.http.service import ResourceService
 from gds_store.services.http.streams import UrlReader
@@ -91,6 +92,10 @@ class S3Service(ResourceService):
             if self._is_prefix(key):
                 raise IsADirectory("it is a directory") from None
             raise
+
+    def presumed_reader(self, key: str, offset: int, size: int) -> UrlReader | None:
+        # A bucket is sure to take ranges, and does not send each request on to another server.
+        return PresumedReader(self.resource(key), offset + size) if size > FIRST_BYTES else None
 
     def stat(self, key: str) -> Metadata:
         if not key:
