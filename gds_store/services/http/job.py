@@ -20,7 +20,8 @@ from gds_store.services.http.responses import Validators
 _MOST_TURNS = 10
 # A request that got this far before it broke has all its attempts anew.
 _PROGRESS_BYTES = 256 << 10
-_LONGEST_WAIT_SECONDS = 3600.0
+# Ctrl-C is noticed after this, which leaves time to close hundreds of connections within 50 ms.
+_LONGEST_WAIT_SECONDS = 0.02
 
 
 class Request:
