@@ -23,8 +23,9 @@ T = TypeVar("T")
 class CachedService(Layered):
     """A service behind a `Cache`."""
 
-    # The origin's short reads would go past the cache.
+    # The origin's short cuts would go past the cache.
     open_or_read = Service.open_or_read
+    presumed_reader = Service.presumed_reader
 
     def __init__(self, inner: Service, shared: Shared) -> None:
         super().__init__(inner, Layer())

@@ -24,7 +24,7 @@ class Call(NamedTuple):
         operation: "stat", "list", "delete", "create_dir", "copy" or "rename"; for a read, "open",
             "read" and "verify"; for a write, "create", "write" and "commit". More may come.
         path: The path, or the first of several.
-        nbytes: How many bytes a "read" or a "write" moves. A large transfer makes many calls.
+        nbytes: How many bytes a "read" or a "write" moves. A large transfer may make many.
     """
 
     operation: str
@@ -131,6 +131,11 @@ class Layered(Service):
         for call in _after_open(key, found):  # The layer may still count or refuse the bytes.
             self._layer.around(call, lambda: None)
         return found
+
+    def presumed_reader(self, key: str, offset: int, size: int) -> Reader | None:
+        if (inner := self.inner.presumed_reader(key, offset, size)) is None:
+            return None
+        return _Reader(self._layer.around(Call("open", key), lambda: inner), self._layer, key)
 
     def read_short(
         self, keys: Sequence[str], most_bytes: int, workers: int

@@ -20,8 +20,8 @@ _UNREPEATABLE = ("write", "commit", "rename")
 class Retry(Layer):
     """A layer that retries broken connections, timeouts, 5xx and 429, with backoff and jitter.
 
-    A read goes on at the range that failed, and an upload at the part. Remote stores have one of
-    these unless they are given another.
+    A read goes on where it broke, and an upload at the part. Remote stores have one of these
+    unless they are given another.
 
     Args:
         attempts: How often a request is made at most; 1 for no retry.

@@ -99,19 +99,25 @@ def test_one_missing_object_among_many_is_named(store):
         store.read_many(["blob", "gone", "blob"])
 
 
-def test_a_server_that_takes_few_at_once_gets_fewer(store, site):
-    room = threading.Semaphore(12)
+def test_a_server_that_said_it_has_too_many_gets_fewer(site):
+    store = gs.Store(site.url, device="cpu", layers=[gs.layers.Retry(attempts=1)])
+    site.fault = lambda request, answer: Response(503)
+    for _ in range(8):
+        with pytest.raises(ConnectionError, match="503"):
+            store.stat("a")
+        time.sleep(0.06)  # Refusals that come together count as one.
+    inside, most = [], []
 
-    def limited(request, answer):
-        if not room.acquire(blocking=False):
-            return Response(503)
-        time.sleep(0.01)
-        room.release()
+    def count(request, answer):
+        inside.append(1)
+        time.sleep(0.03)
+        most.append(len(inside))
+        inside.pop()
         return Response(200, {}, b"x")
 
-    site.fault = limited
-    layers = [gs.layers.Retry(attempts=20)]
-    assert len(gs.Store(site.url, device="cpu", layers=layers).read_many(["a"] * 300)) == 300
+    site.fault = count
+    store.read_many(["a"] * 40)
+    assert 1 < max(most) <= 16
 
 
 def test_the_default_attempts_outlast_seconds_of_overload():
