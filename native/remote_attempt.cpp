@@ -125,7 +125,7 @@ std::size_t Attempt::on_header(std::span<std::byte> line) {
   for (const auto &rival : rivals_)
     rival->lost_ = rival.get() != this;
   if (!sent_)
-    server_.count_wait(seconds_between(began_, progressed_));
+    server_.count_wait(started_, seconds_between(began_, progressed_));
   began_ = progressed_;
   set_moving(!send_);
   return line.size();
@@ -185,7 +185,8 @@ double Attempt::silent_seconds(Clock::time_point now) {
 
 bool Attempt::is_late(Clock::time_point now) {
   return request_.can_hedge(accepted_) &&
-         server_.is_late(received_, seconds_between(began_, now), silent_seconds(now));
+         server_.is_late(rivals_.front()->started_, received_, seconds_between(began_, now),
+                         silent_seconds(now));
 }
 
 Report Attempt::report(int code) {

@@ -65,7 +65,8 @@ private:
   bool has_enough_ = false, moving_ = false;
   std::uint64_t received_ = 0, sent_ = 0;
   int socket_ = -1, unsent_ = 0;
-  Clock::time_point began_ = Clock::now(), progressed_ = began_; // `began_` moves to the body.
+  const Clock::time_point started_ = Clock::now();
+  Clock::time_point began_ = started_, progressed_ = started_; // `began_` moves to the body.
 };
 
 } // namespace gds::remote

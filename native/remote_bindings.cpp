@@ -204,6 +204,7 @@ void bind_laws(nb::module_ &module) {
       .def("count_wait", &Hedging::count_wait)
       .def("count_body", &Hedging::count_body)
       .def("is_late", &Hedging::is_late)
+      .def("is_prompt_since", &Hedging::is_prompt_since)
       .def("spend", &Hedging::spend);
 }
 

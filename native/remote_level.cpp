@@ -67,13 +67,24 @@ void Hedging::count_body(std::uint64_t nbytes, double seconds) {
     rate_.add(double(nbytes) / seconds);
 }
 
+void Hedging::count_wait(double sent_at, double seconds) {
+  last_was_late_ = usual_wait() > 0 && seconds > patience();
+  latest_sent_at_ = std::max(latest_sent_at_, sent_at);
+  wait_.add(seconds);
+}
+
+double Hedging::patience() const {
+  return usual_wait() < kFarSeconds ? kNearPatienceSeconds : kUsualWaits * usual_wait();
+}
+
 bool Hedging::is_late(std::uint64_t nbytes, double seconds, double silent_seconds) const {
-  double wait = wait_.value(), rate = rate_.value();
-  if (wait == 0)
-    return false;
-  double patience = wait < kFarSeconds ? kNearPatienceSeconds : kUsualWaits * wait;
-  bool trickles = rate > 0 && seconds > patience + kUsualWaits * double(nbytes) / rate;
-  return trickles || silent_seconds > patience;
+  double rate = rate_.value();
+  bool trickles = rate > 0 && seconds > patience() + kUsualWaits * double(nbytes) / rate;
+  return usual_wait() > 0 && (trickles || silent_seconds > patience());
+}
+
+bool Hedging::is_prompt_since(double sent_at) const {
+  return !last_was_late_ && latest_sent_at_ >= sent_at - usual_wait() / 2;
 }
 
 bool Hedging::spend() {

@@ -56,17 +56,25 @@ private:
 class Hedging {
 public:
   void count_request();
-  void count_wait(double seconds) { wait_.add(seconds); }
+  // Times are in seconds, by any one clock.
+  void count_wait(double sent_at, double seconds);
   void count_body(std::uint64_t nbytes, double seconds);
 
   double usual_wait() const { return wait_.value(); }
   // For a request that has had so many bytes in so many seconds, and none in the last few.
   bool is_late(std::uint64_t nbytes, double seconds, double silent_seconds) const;
+  // Whether the server has answered in time what was sent as late as that. If not it is slow for
+  // all, and more requests would make it slower.
+  bool is_prompt_since(double sent_at) const;
   // Whether one more may be sent, which is then counted.
   bool spend();
 
 private:
+  double patience() const;
+
   Usual wait_, rate_;
+  double latest_sent_at_ = 0; // of those that were answered
+  bool last_was_late_ = false;
   std::size_t credit_ = 0; // in requests
 };
 

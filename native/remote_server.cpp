@@ -56,9 +56,9 @@ void Server::count_request() {
   hedging_.count_request();
 }
 
-void Server::count_wait(double seconds) {
+void Server::count_wait(Clock::time_point sent, double seconds) {
   std::scoped_lock lock(mutex_);
-  hedging_.count_wait(seconds);
+  hedging_.count_wait(seconds_between({}, sent), seconds);
 }
 
 void Server::count_body(std::uint64_t nbytes, double seconds) {
@@ -66,10 +66,12 @@ void Server::count_body(std::uint64_t nbytes, double seconds) {
   hedging_.count_body(nbytes, seconds);
 }
 
-bool Server::is_late(std::uint64_t nbytes, double seconds, double silent_seconds) {
+bool Server::is_late(Clock::time_point sent, std::uint64_t nbytes, double seconds,
+                     double silent_seconds) {
   std::scoped_lock lock(mutex_);
   // On a full link all are slow, and one more would only add to that.
-  return !level_.is_crowded() && hedging_.is_late(nbytes, seconds, silent_seconds);
+  return !level_.is_crowded() && hedging_.is_late(nbytes, seconds, silent_seconds) &&
+         (in_flight <= 1 || hedging_.is_prompt_since(seconds_between({}, sent)));
 }
 
 bool Server::spend_hedge() {

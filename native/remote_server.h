@@ -27,9 +27,9 @@ struct Server : Immovable {
   void push_back();
 
   void count_request();
-  void count_wait(double seconds);
+  void count_wait(Clock::time_point sent, double seconds);
   void count_body(std::uint64_t nbytes, double seconds);
-  bool is_late(std::uint64_t nbytes, double seconds, double silent_seconds);
+  bool is_late(Clock::time_point sent, std::uint64_t nbytes, double seconds, double silent_seconds);
   bool spend_hedge();
 
 private:

@@ -63,7 +63,7 @@ def test_it_gives_way_to_a_server_and_recovers():
 def hedging(wait, requests=0):
     law = _core.Hedging()
     for seconds in (wait, wait, 100 * wait):
-        law.count_wait(seconds)
+        law.count_wait(0, seconds)
     for _ in range(requests):
         law.count_request()
     return law
@@ -75,6 +75,15 @@ def hedging(wait, requests=0):
 )
 def test_a_request_is_late_after_three_usual_waits_of_a_far_server(wait, silent, late):
     assert hedging(wait).is_late(0, silent, silent) == late
+
+
+def test_a_server_that_is_slow_for_all_gets_no_second_requests():
+    (law := hedging(0.04)).count_wait(9.96, 0.04)
+    assert not law.is_prompt_since(10)
+    law.count_wait(10, 0.5)
+    assert not law.is_prompt_since(10)
+    law.count_wait(9.99, 0.05)
+    assert law.is_prompt_since(10)
 
 
 def test_nothing_is_late_at_an_unknown_server():
