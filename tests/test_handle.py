@@ -168,3 +168,12 @@ def test_a_format_s_array_is_checked_and_has_its_store_s_device():
     assert rows.tolist() == np.frombuffer(DATA, ">u2", 15, 13).reshape(3, 5).tolist()
     with pytest.raises(ValueError, match="lasting=True"):
         array_at(Handle(store, "f"), 0, "u1", (1,))
+
+
+@pytest.mark.parametrize("nbytes", [10, 9000])
+def test_a_short_read_refuses_a_file_that_was_rewritten_in_place(tmp_path, nbytes):
+    (tmp_path / "f").write_bytes(DATA)
+    with Handle(gs.Store(tmp_path), "f") as handle:
+        (tmp_path / "f").write_bytes(bytes(nbytes))
+        with pytest.raises(gs.Changed):
+            handle.read(0, 100)

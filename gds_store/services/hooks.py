@@ -54,6 +54,10 @@ class ReaderHooks:
     def catch_up(self) -> None:
         """Of a `growing` service: have `size` count what has been appended, if it can."""
 
+    def read_short(self, offset: int, nbytes: int) -> Bytes | None:
+        """A short range, verified, if one call with no plan can read it."""
+        return None
+
     def locate(self, request: Request) -> Plans:
         """Where the bytes lie now. It fetches nothing, and counts as no use."""
         yield by_requests(Remote(self.read), request, "ranged requests")

@@ -123,9 +123,21 @@ class Engine:
         self, reader: Reader, ranges: Ranges, target: Allocator | Memory
     ) -> tuple[int, Array, Choice]:
         """Read into the caller's memory, or else into a new array of bytes, which is returned."""
-        array, memory = _memory_for(ranges.nbytes, target)
+        nbytes = ranges.nbytes
+        if isinstance(target, Memory) and target.nbytes != nbytes:
+            raise ValueError(f"out has {target.nbytes} bytes, but the ranges have {nbytes}")
+        is_short = nbytes <= min(self._short_bytes(target), _SHORT_COPY_BYTES) and not target.gpu
+        if is_short and len(ranges.parts) == 1:
+            data = reader.read_short(ranges.parts.item(1), nbytes)
+            if data is not None:
+                return self._placed(data, target)
+        array, memory = target.empty(nbytes) if isinstance(target, Allocator) else (None, target)
         nbytes, choice = self.router.read(reader, ranges, memory, new=array is not None)
         return nbytes, array, choice
+
+    def _placed(self, data: Array, target: Allocator | Memory) -> tuple[int, Array, Choice]:
+        array = target.take(data, self.settings.tuning.staging_bytes)
+        return len(data), array, self._short_choices[target.gpu is not None]
 
     def _on_version(self, key: str, reader: Reader, work: Callable[[Reader], T]) -> T:
         """Work on the reader, and close it. If a cache's version was outdated, try anew."""
@@ -140,11 +152,6 @@ class Engine:
         with Operation(verb, path):
             key = to_readable_key(path)
             return self._on_version(key, self.service.reader(key), work)
-
-    def _fill_selected(
-        self, select: Callable[[int], Ranges], target: Allocator | Memory, reader: Reader
-    ) -> tuple[int, Array, Choice]:
-        return self.fill(reader, select(reader.size), target)
 
     def _read_span(
         self,
@@ -163,15 +170,14 @@ class Engine:
             elif isinstance(
                 found := self.service.open_or_read(key, offset, size, most_bytes), np.ndarray
             ):
-                array = target.take(found, self.settings.tuning.staging_bytes)
-                return len(found), array, self._short_choices[target.gpu is not None]
+                return self._placed(found, target)
             else:
                 reader = found
 
-            def select(object_bytes: int) -> Ranges:
-                return Ranges.one(*within(object_bytes, offset, size))
+            def fill(reader: Reader) -> tuple[int, Array, Choice]:
+                return self.fill(reader, Ranges.one(*within(reader.size, offset, size)), target)
 
-            return self._on_version(key, reader, partial(self._fill_selected, select, target))
+            return self._on_version(key, reader, fill)
 
     def _short_bytes(self, target: Allocator | Memory) -> int:
         """Up to which size a read may be done in one call, into new memory on the host."""
@@ -214,8 +220,11 @@ class Engine:
         out: object,
     ) -> Array:
         """Returns `out`, if that is what the target stands for."""
-        started, select = perf_counter(), partial(ranges_within, offsets=offsets, sizes=sizes)
-        fill = partial(self._fill_selected, select, target)
+
+        def fill(reader: Reader) -> tuple[int, Array, Choice]:
+            return self.fill(reader, ranges_within(reader.size, offsets, sizes), target)
+
+        started = perf_counter()
         nbytes, array, choice = self._opened("read_ranges", path, fill)
         self.report(nbytes, started, choice)
         return _finished(array, target) if out is None else out
@@ -379,15 +388,6 @@ class Engine:
             if names_directory(source) or names_directory(target):
                 self.stat(f"{old}/")
             self.service.rename(old, new)
-
-
-def _memory_for(nbytes: int, target: Allocator | Memory) -> tuple[Array, Memory]:
-    """A new array and its memory, or else None and the caller's."""
-    if isinstance(target, Allocator):
-        return target.empty(nbytes)
-    if target.nbytes != nbytes:
-        raise ValueError(f"out has {target.nbytes} bytes, but the ranges have {nbytes}")
-    return None, target
 
 
 def _finished(array: Array, target: Allocator | Memory) -> Array:

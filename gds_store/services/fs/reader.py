@@ -9,6 +9,7 @@ from contextlib import suppress
 from gds_store import core, system
 from gds_store.core import Access
 from gds_store.errors import Changed
+from gds_store.memory import host
 from gds_store.ranges import Ranges
 from gds_store.runtime.workers import io_depth
 from gds_store.services.contract import Reader
@@ -69,6 +70,12 @@ class FileReader(Reader):
 
     def close(self) -> None:
         self.file.close()
+
+    def read_short(self, offset: int, nbytes: int) -> host.Bytes | None:
+        data = host.empty(nbytes)
+        found = os.preadv(self.file.fd, [data.data], offset)
+        self.verify()
+        return data if found == nbytes else None
 
     def locate(self, request: Request) -> Plans:
         yield locate(self.file, request.ranges, request.tuning)
