@@ -69,12 +69,14 @@ Attempt::Attempt(Curl::Multi multi, Staging &staging, Request &request,
     describe_body(*send_);
   set(Curl::kHeaders, headers_.get());
   require_curl(curl().add(multi_, easy_.get()) ? Curl::kFailedInit : 0);
+  for (const auto &rival : rivals)
+    rival->set_late(false);
 }
 
 Attempt::~Attempt() {
   lost_ = true;
   curl().remove(multi_, easy_.get());
-  set_moving(false);
+  set_moving(false), set_late(false);
 }
 
 void Attempt::describe_network(const Network &network) {
@@ -171,6 +173,12 @@ void Attempt::set_moving(bool moving) {
   moving_ = moving;
 }
 
+void Attempt::set_late(bool late) {
+  if (late != late_)
+    server_.late += late ? 1 : -1;
+  late_ = late;
+}
+
 void Attempt::resume() {
   paused_ = false, progressed_ = Clock::now();
   curl().pause(easy_.get(), 0);
@@ -184,9 +192,11 @@ double Attempt::silent_seconds(Clock::time_point now) {
 }
 
 bool Attempt::is_late(Clock::time_point now) {
-  return request_.can_hedge(accepted_) &&
-         server_.is_late(rivals_.front()->started_, received_, seconds_between(began_, now),
-                         silent_seconds(now));
+  bool was_late = late_;
+  set_late(request_.can_hedge(accepted_) &&
+           server_.is_late(rivals_.front()->started_, received_, seconds_between(began_, now),
+                           silent_seconds(now)));
+  return was_late && late_;
 }
 
 Report Attempt::report(int code) {

@@ -25,6 +25,7 @@ public:
   void use_socket(int socket) { socket_ = socket; }
 
   double silent_seconds(Clock::time_point now);
+  // It says so only the second time, by when the server knows of all that are late.
   bool is_late(Clock::time_point now);
   // How it went, given libcurl's code.
   Report report(int code);
@@ -49,6 +50,7 @@ private:
   void describe_network(const Network &network);
   void describe_body(const Send &send);
   void set_moving(bool moving);
+  void set_late(bool late);
 
   Curl::Multi multi_;
   Staging &staging_;
@@ -62,7 +64,7 @@ private:
   Answer answer_;
   Fault fault_ = Fault::none;
   bool answered_ = false, accepted_ = false, lost_ = false, paused_ = false;
-  bool has_enough_ = false, moving_ = false;
+  bool has_enough_ = false, moving_ = false, late_ = false;
   std::uint64_t received_ = 0, sent_ = 0;
   int socket_ = -1, unsent_ = 0;
   const Clock::time_point started_ = Clock::now();

@@ -87,8 +87,8 @@ bool Hedging::is_prompt_since(double sent_at) const {
   return !last_was_late_ && latest_sent_at_ >= sent_at - usual_wait() / 2;
 }
 
-bool Hedging::spend() {
-  if (credit_ < kRequestsForAHedge)
+bool Hedging::spend(std::size_t late) {
+  if (credit_ < std::max<std::size_t>(late, 1) * kRequestsForAHedge)
     return false;
   credit_ -= kRequestsForAHedge;
   return true;

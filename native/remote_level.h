@@ -66,8 +66,9 @@ public:
   // Whether the server has answered in time what was sent as late as that. If not it is slow for
   // all, and more requests would make it slower.
   bool is_prompt_since(double sent_at) const;
-  // Whether one more may be sent, which is then counted.
-  bool spend();
+  // Whether one more may be sent, which is then counted. If there are more `late` ones than could
+  // get a second, they are no tail, and none does.
+  bool spend(std::size_t late);
 
 private:
   double patience() const;

@@ -76,7 +76,7 @@ bool Server::is_late(Clock::time_point sent, std::uint64_t nbytes, double second
 
 bool Server::spend_hedge() {
   std::scoped_lock lock(mutex_);
-  return hedging_.spend();
+  return hedging_.spend(late);
 }
 
 } // namespace gds::remote

@@ -19,6 +19,7 @@ struct Server : Immovable {
   std::atomic<std::uint64_t> moved_bytes = 0;
   std::atomic<std::size_t> in_flight = 0, turn = 0;
   std::atomic<int> moving = 0;           // attempts that are amid a body
+  std::atomic<int> late = 0;             // attempts that wait for a second
   std::atomic<bool> is_limiting = false; // The level kept a request waiting, when last asked.
 
   std::size_t level();

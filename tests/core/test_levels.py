@@ -99,4 +99,9 @@ def test_a_body_that_trickles_is_late():
 @pytest.mark.parametrize(("requests", "hedges"), [(9, 0), (10, 1), (129, 12), (100_000, 16)])
 def test_second_requests_are_a_tenth_at_most(requests, hedges):
     law = hedging(0.04, requests)
-    assert sum(law.spend() for _ in range(100)) == hedges
+    assert sum(law.spend(1) for _ in range(100)) == hedges
+
+
+def test_none_is_sent_if_too_many_are_late():
+    law = hedging(0.04, 40)
+    assert [law.spend(late) for late in (5, 4, 4, 3)] == [False, True, False, True]
