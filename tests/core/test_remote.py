@@ -157,12 +157,12 @@ def test_a_late_request_gets_a_second_and_the_loser_never_writes(site, memory, s
 
     site.fault = far
     with new_job() as job:
-        views = start_fetch(job, site, memory, [(0, 20 * 8192)], piece_bytes=8192)
+        views = start_fetch(job, site, memory, [(0, 60 * 8192)], piece_bytes=8192)
         assert not finish(job, site)
-        assert 21 <= len(site.requests) <= 22
+        assert 61 <= len(site.requests) <= 66
         release.set()
         time.sleep(0.02)
-    assert memory.to_bytes(views) == PAYLOAD[: 20 * 8192]
+    assert memory.to_bytes(views) == PAYLOAD[: 60 * 8192]
 
 
 @pytest.mark.parametrize("bound", [2, 0])
