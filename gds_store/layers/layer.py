@@ -94,6 +94,9 @@ class Layered(Service):
     def stat(self, key: str) -> Metadata:
         return self._layer.around(Call("stat", key), lambda: self.inner.stat(key))
 
+    def stat_file(self, key: str) -> Metadata:
+        return self._layer.around(Call("stat", key), lambda: self.inner.stat_file(key))
+
     def list(self, key: str, recursive: bool) -> Iterator[Entry]:
         def start() -> Iterator[Entry]:
             entries = iter(self.inner.list(key, recursive))

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 from gds_store.errors import Changed
 from gds_store.memory.host import Bytes
 from gds_store.ranges import Ranges
-from gds_store.services.metadata import Entry, Version
+from gds_store.services.metadata import Entry, Metadata, Version
 from gds_store.transfer.plans import (
     LONG_BYTES,
     PIECE_BYTES,
@@ -114,6 +114,9 @@ class ServiceHooks(ABC, Generic[R]):
     """The base of `Service`, whose readers are of the type `R`. It has the short cuts."""
 
     @abstractmethod
+    def stat(self, key: str) -> Metadata: ...
+
+    @abstractmethod
     def reader(self, key: str) -> R: ...
 
     def list(self, key: str, recursive: bool) -> Iterator[Entry]:
@@ -139,6 +142,10 @@ class ServiceHooks(ABC, Generic[R]):
     def has_writer(self, key: str) -> bool:
         """Whether a program is known to hold this file open for writing."""
         return False
+
+    def stat_file(self, key: str) -> Metadata:
+        """As `stat`, but a directory may count as missing, which spares a bucket a listing."""
+        return self.stat(key)
 
     def names(self, key: str, prefix: str) -> Iterable[str]:
         """Those in a directory that begin so, which may be much cheaper than `list`."""

@@ -27,12 +27,14 @@ from gds_store.errors import (
     InvalidPath,
     NotADirectory,
     NotFound,
+    Operation,
     PermissionDenied,
     StoreError,
     TimedOut,
     Unsupported,
 )
 from gds_store.formats.save import claims
+from gds_store.paths import to_key
 from gds_store.runtime.process import after_fork
 from gds_store.runtime.workers import and_finally, check_cancelled, for_each, io_depth
 from gds_store.services.contract import Metadata
@@ -88,7 +90,8 @@ class FileSet(ABC):
         """Where the user may read but not list, a bucket answers "denied" for what is missing."""
         self.store.revalidate(path)
         try:
-            return self.store.stat(path)
+            with Operation("stat", path):
+                return self.store.service.stat_file(to_key(path))
         except (NotFound, NotADirectory, InvalidPath):
             pass
         except PermissionDenied:

@@ -102,11 +102,14 @@ class S3Service(ResourceService):
             self._first_keys(key)  # A missing bucket or a bad login is an error.
             return _DIRECTORY
         try:
-            head = self._bucket.head(self._key(key))
+            return self.stat_file(key)
         except NotFound:
             if self._is_prefix(key):
                 return _DIRECTORY
             raise
+
+    def stat_file(self, key: str) -> Metadata:
+        head = self._bucket.head(self._key(key))
         return _metadata(head["ContentLength"], head)
 
     def _is_object(self, key: str) -> bool | None:

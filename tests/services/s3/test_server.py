@@ -49,8 +49,8 @@ def test_a_large_write_goes_in_parts_and_a_failed_part_goes_again(proxy, s3, req
 def test_many_tensors_take_no_more_requests_than_their_bytes(proxy, s3):
     tensors = {f"t{n}": np.full(100_000, n, "u1") for n in range(250)}
     gs.save((proxy.store(), "model.safetensors"), tensors)
-    uploading = [name for name in kinds(proxy) if name in ("begin", "part", "complete", "PUT")]
-    assert uploading in (["begin", *["part"] * n, "complete"] for n in range(2, 6))
+    # The others look for a sharded save under the same name.
+    assert kinds(proxy) == ["HEAD", "list", "begin", "part", "part", "part", "complete", "HEAD"]
     assert gs.load((proxy.store(), "model.safetensors"))["t249"][-1] == 249
 
 
