@@ -260,6 +260,28 @@ def _loses_a_digit(values):
     return any(decimal.Decimal(repr(float(number))) != number for number in numbers)
 
 
+def _is_list(kind):
+    return isinstance(kind, LISTS) and not types.is_map(kind)
+
+
+def _assert_items(table, name, column, nulls, is_numpy):
+    """`ragged` gives a table, of structs' fields or of uneven lists."""
+    column = pa.chunked_array(
+        [c.dictionary_decode() if _is_coded(c) else c for c in column.chunks],
+        None if column.num_chunks else column.type,
+    )
+    items, offsets = table.ragged(name)
+    assert np.diff(to_numpy(offsets)).tolist() == [len(row or ()) for row in python(column)], name
+    chunks = [chunk.flatten() for chunk in column.chunks]
+    expected = flat(pa.table({name: pa.chunked_array(chunks, column.type.value_type)}))
+    assert_arrays(items, expected, nulls, is_numpy)
+    assert_arrow(pa.table(items), expected)
+
+
+def _is_coded(array):
+    return types.is_dictionary(array.type)
+
+
 def assert_arrays(table, expected, nulls=None, is_numpy=True):
     """Each column's array, mask and `ragged` are what the manual says of pyarrow's values."""
     for name, column in zip(expected.column_names, expected.columns, strict=True):
@@ -268,6 +290,8 @@ def assert_arrays(table, expected, nulls=None, is_numpy=True):
         if expected.column_names.count(name) > 1 or is_foreign or not has_form(kind):
             with pytest.raises(TypeError, match=r"no array form|several columns"):
                 table[name]
+            if _is_list(column.type) and expected.column_names.count(name) == 1:
+                _assert_items(table, name, column, nulls, is_numpy)
             continue
         values, (leaf, lists) = python(column), _inner(kind)
         if _loses_a_digit(values):
@@ -283,6 +307,9 @@ def assert_arrays(table, expected, nulls=None, is_numpy=True):
             wanted = _expected(items, leaf, lists[1:], nulls, is_numpy)
             if not items and len(lists) > 1:
                 continue  # No row tells the inner lists' length.
+            if wanted == "ragged":
+                _assert_items(table, name, column, nulls, is_numpy)
+                continue
             _assert_array(table, name, lambda name=name: table.ragged(name)[0], wanted)
             with suppress(ValueError):
                 lengths = np.diff(to_numpy(table.ragged(name)[1])).tolist()

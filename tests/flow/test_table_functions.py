@@ -28,16 +28,28 @@ HOUR_MS = 3_600_000
 
 
 @pytest.fixture(params=["cpu", "cuda", "torch"])
-def flow(request, tmp_path):
+def options(request):
     """NumPy has its own times, and CuPy and PyTorch have integers."""
-    options = {"device": request.param}
+    if request.param == "torch":
+        optional("torch")
+        return {"device": "cpu", "framework": "torch"}
     if request.param == "cuda":
         request.getfixturevalue("cupy")
-    elif request.param == "torch":
-        optional("torch")
-        options = {"device": "cpu", "framework": "torch"}
-    pq.write_table(TABLE, tmp_path / "t")
-    return gs.Flow.from_table((gs.Store(tmp_path, **options), "t"), rows=2)
+    return {"device": request.param}
+
+
+@pytest.fixture
+def flow_of(options, tmp_path):
+    def flow_of(columns, rows=1000):
+        pq.write_table(pa.table(columns), tmp_path / "t")
+        return gs.Flow.from_table((gs.Store(tmp_path, **options), "t"), rows=rows)
+
+    return flow_of
+
+
+@pytest.fixture
+def flow(flow_of):
+    return flow_of(TABLE, rows=2)
 
 
 @pytest.fixture(params=["map", "map_gpu"])
@@ -64,6 +76,59 @@ def test_single_rows_keep_their_strings(flow):
 
 def test_what_is_computed_from_a_null_is_null(through):
     assert through(lambda t: {"twice": t["tip"] * 2}) == {"twice": [20, None, math.inf, 40]}
+
+
+def floats(flow, function, step="map"):
+    return str(pa.table(getattr(flow, step)(lambda t: {"x": function(t)}))["x"].to_pylist())
+
+
+@pytest.fixture
+def mixed(flow_of):
+    """Both NaNs and nulls, in rows of their own."""
+    columns = {"a": [math.nan, None, 1.0, 2.0], "b": [None, 1.0, math.nan, 0.0], "n": range(4)}
+    return flow_of(columns)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("step", ["map", "map_gpu"])
+def test_a_nan_stays_a_nan_and_a_null_a_null(mixed, step):
+    def in_place(table):
+        a = table["a"]
+        a += table["b"]
+        return a
+
+    def beside_all_columns(table):
+        return 2 * {**table}["a"] + 1
+
+    assert floats(mixed, beside_all_columns, step) == "[nan, None, 3.0, 5.0]"
+    assert floats(mixed, lambda t: t["b"] / t["b"], step) == "[None, 1.0, nan, nan]"
+    assert floats(mixed, lambda t: t["a"].clip(0, 1).round(), step) == "[nan, None, 1.0, 1.0]"
+    for both in (lambda t: t["a"] + t["b"], in_place):
+        assert floats(mixed, both, step) == "[None, None, nan, 2.0]"
+
+
+def test_chosen_floats_keep_their_nulls(mixed):
+    assert floats(mixed, lambda t: (t["a"] * 1)[[1, 3, 0]]) == "[None, 2.0, nan]"
+    assert floats(mixed, lambda t: t["b"][t["n"] != 1]) == "[None, nan, 0.0]"
+    rows = mixed.flat_map(lambda t: ({"a": t["a"][row]} for row in range(3)))
+    assert floats(rows, lambda row: row["a"]) == "[nan, None, 1.0]"
+    assert floats(mixed, lambda t: t["a"][:, 1], "map_gpu") == "[None]"
+
+
+def test_a_sum_over_nulls_is_no_null_which_an_engine_would_pass_over(flow):
+    assert floats(flow, lambda t: t["tip"].sum()) == "[nan, inf]"
+    assert floats(flow, lambda t: t["tip"].sum(axis=1), "map_gpu") == "[nan, inf]"
+
+
+def test_another_columns_codes_are_not_taken_for_a_columns_own(flow_of):
+    def filled(table, source):
+        table["a"][:1] = table[source][1:]
+        return {"a": table["a"]}
+
+    flow = flow_of({"a": ["x", "y"], "b": ["p", "q"]})
+    assert pa.table(flow.map(lambda t: filled(t, "a")))["a"].to_pylist() == ["y", "y"]
+    with pytest.raises(TypeError, match="bare integers"):
+        pa.table(flow.map(lambda t: filled(t, "b")))
 
 
 def test_nulls_filled_in_place_stay_filled(through):
@@ -118,8 +183,24 @@ def test_without_a_tag_the_name_tells(tmp_path):
 
 
 def test_codes_are_not_written_as_bytes(flow, tmp_path):
+    for codes in (
+        flow.map(lambda t: t["city"]),
+        flow.map_gpu(lambda t: t["city"]),
+        flow.map_gpu(lambda t: (t["n"], t["at"])),
+        flow.map(lambda t: t["city"]).map_gpu(lambda city: city),
+    ):
+        with pytest.raises(gs.FlowError, match="bare integers"):
+            codes.write(tmp_path / "codes.bin")
     with pytest.raises(gs.FlowError, match="bare integers"):
-        flow.map(lambda t: t["city"]).write(tmp_path / "codes.bin")
+        flow.map(lambda t: gs.save(tmp_path / "t.safetensors", {"x": t["city"]})).collect()
+    numbers = flow.map_gpu(lambda t: t["city"]).map_gpu(as_numbers)
+    assert numbers.write(tmp_path / "codes.bin") == 4 * 8
+
+
+def test_columns_keep_their_meaning_in_tuples(flow):
+    pairs = flow.map_gpu(lambda t: (t["city"], t["tip"])).map_gpu(lambda city, tip: (tip * 1, city))
+    found = pa.table(pairs.map(lambda pair: {"tip": pair[0], "city": pair[1]}))
+    assert found == TABLE.select(["tip", "city"])
 
 
 def test_a_decimal_equals_its_literal_and_may_not_outgrow_its_type(through):
@@ -159,3 +240,5 @@ def test_nat_of_the_host_is_no_number_on_a_gpu(tmp_path, cupy):
     assert pa.table(flow.map_gpu(lambda t: t, devices=["cuda"])) == table
     with pytest.raises(gs.FlowError, match="nulls="):
         flow.map_gpu(lambda t: t["at"] + 1, devices=["cuda"]).collect()
+    with pytest.raises(gs.FlowError, match="nulls="):
+        flow.map(lambda t: t["at"][::-1]).map_gpu(lambda at: at + 1, devices=["cuda"]).collect()

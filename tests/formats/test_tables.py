@@ -381,6 +381,29 @@ def test_take_and_ragged_in_each_library(tmp_path, framework):
             table.take(rows)
 
 
+@pytest.mark.parametrize("framework", [None, "jax"])
+def test_ragged_gives_structs_and_uneven_lists_as_tables(tmp_path, framework):
+    optional(framework or "numpy")
+    orders = [[{"city": "Oslo", "n": 1}, {"city": "Lima", "n": None}], None, [None]]
+    kind = pa.list_(pa.struct({"city": pa.string(), "n": pa.int32()}))
+    words = pa.array([[[1], [2, 3]], [], [[4]]], pa.list_(pa.list_(pa.int32())))
+    pq.write_table(pa.table({"o": pa.array(orders, kind), "w": words}), tmp_path / "t", 2)
+    table = gs.read_table(tmp_path / "t", nulls=7, framework=framework, device="cpu")
+    items, offsets = pickle.loads(pickle.dumps(table)).ragged("o")
+    assert (items["o.n"].tolist(), offsets.tolist()) == ([1, 7, 7], [0, 2, 2, 3])
+    assert items.categories["o.city"][items["o.city"]].tolist() == ["Oslo", "Lima", None]
+    inner, offsets = table.ragged("w")
+    assert offsets.tolist() == [0, 2, 2, 3]
+    assert [part.tolist() for part in inner.ragged("w")] == [[1, 2, 3, 4], [0, 1, 3, 4]]
+
+
+@pytest.mark.parametrize("writer", ["parquet", "arrow"])
+def test_the_least_time_is_no_null(tmp_path, writer):
+    table = pa.table({"t": pa.array([-(2**63), None, 1], pa.timestamp("ns"))})
+    WRITERS[writer](table, tmp_path / "t", 2)
+    assert pa.table(gs.read_table(tmp_path / "t", device="cpu")) == table
+
+
 def test_a_structs_fields_are_columns(tmp_path):
     rows = [{"a": 1.5, "b": {"c": "x"}}, None]
     pq.write_table(pa.table({"s": rows, "n": [1, 2]}), path := tmp_path / "t")

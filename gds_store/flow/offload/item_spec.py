@@ -10,7 +10,7 @@ import numpy as np
 
 from gds_store.flow.contract import UnreadPart
 from gds_store.flow.offload.batch import STORAGE, Batch, Column, each, plain_layout
-from gds_store.flow.offload.mappings import flattened, keys_of
+from gds_store.flow.offload.mappings import flattened, keys_of, needs_keys
 from gds_store.formats.tables.table import Table
 from gds_store.memory import allocators
 from gds_store.memory.allocators import Array, brought
@@ -41,9 +41,9 @@ def key_of(value: Any) -> object:
         return UnreadPart, value.layout, value.portable
     if isinstance(value, int | float | complex):
         return kind
-    if isinstance(value, Mapping | Table):
+    if needs_keys(value):
         members = flattened(value)
-        return members.keys.names, members.keys.is_dict, members.keys.signature, key_of(members)
+        return members.keys.names, members.keys.form, members.keys.signature, key_of(members)
     try:
         return kind, layout_of(value), device_of(value)
     except TypeError:
@@ -66,7 +66,7 @@ class ItemSpec:
     """
 
     def __init__(self, item: Any, device: str | None, framework: str | None) -> None:
-        item = flattened(item) if isinstance(item, Mapping | Table) else item
+        item = flattened(item) if needs_keys(item) else item
         self._is_tuple, self._keys = isinstance(item, tuple), keys_of(item)
         members = item if self._is_tuple else (item,)
         if not members or any(isinstance(member, tuple | Mapping | Table) for member in members):

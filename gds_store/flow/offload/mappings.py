@@ -1,14 +1,17 @@
-"""Mappings of arrays, as the tuples that batches and processors work with."""
+"""Mappings of arrays, as the tuples that batches and processors work with.
+
+A table's tagged arrays, alone or in a tuple, travel as a mapping too, and so keep their meaning.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from gds_store.formats.tables.column import Column
-from gds_store.formats.tables.derived import Argument, Derived, as_dict, columns_of
+from gds_store.formats.tables.derived import Argument, Derived, Origin, as_dict, columns_of
 from gds_store.formats.tables.table import AnyMapping, Table
-from gds_store.formats.tables.tags import untagged
+from gds_store.formats.tables.tags import is_tagged, untagged
 
 
 class Keys(NamedTuple):
@@ -16,26 +19,32 @@ class Keys(NamedTuple):
 
     Attributes:
         columns: If it is a table or comes from one, its columns with a mark in place of each array.
-        is_dict: It only comes from a table.
+        form: What the user's functions take it for.
         signature: It is equal for mappings that may share a batch, if their arrays can be stacked.
     """
 
     names: tuple[Any, ...]
     columns: tuple[Column, ...] | None = None
-    is_dict: bool = False
+    form: Literal["table", "dict", "tuple", "array"] = "dict"
     signature: object = None
 
-    def mapping(self, members: Iterable[Any]) -> AnyMapping:
+    def mapping(self, members: Iterable[Any]) -> Any:
         """An item."""
         if self.columns is None:
             return dict(zip(self.names, members, strict=True))
-        return (as_dict if self.is_dict else Table)(self._filled(members))
+        if self.form == "table":
+            return Table(self._filled(members))
+        found = as_dict(self._filled(members))
+        if self.form == "dict":
+            return found
+        return tuple(found.values()) if self.form == "tuple" else found[0]
 
-    def argument(self, members: Iterable[Any]) -> AnyMapping:
+    def arguments(self, members: Iterable[Any]) -> tuple[Any, ...]:
         """A batch, as a function gets it."""
-        if self.columns is None or self.is_dict:
-            return self.mapping(members)
-        return Argument(self._filled(members), is_batch=True)
+        if self.form == "table":
+            return (Argument(self._filled(members), is_batch=True),)
+        item = self.mapping(members)
+        return item if self.form == "tuple" else (item,)
 
     def _filled(self, members: Iterable[Any]) -> dict[str, Column]:
         arrays = iter(members)
@@ -61,25 +70,47 @@ def keys_of(value: object) -> Keys | None:
     return value.keys if isinstance(value, Keyed) else None
 
 
-def flattened(value: AnyMapping) -> Keyed:
-    if not isinstance(value, Table | Derived):
-        result = Keyed(value.values())
-        result.keys = Keys(tuple(value))
-        return result
+def needs_keys(value: object) -> bool:
+    """Whether it is to be `flattened`."""
+    if isinstance(value, tuple):
+        return any(map(is_tagged, value))
+    return isinstance(value, Mapping | Table) or is_tagged(value)
+
+
+def flattened(value: Any) -> Keyed:
+    if isinstance(value, Table | Derived):
+        return _with_columns(value, "table" if isinstance(value, Table) else "dict")
+    if isinstance(value, tuple):
+        return _with_columns(dict(enumerate(value)), "tuple")
+    if not isinstance(value, Mapping):
+        return _with_columns({0: value}, "array")
+    if any(map(is_tagged, value.values())):
+        return _with_columns(value, "dict")
+    result = Keyed(value.values())
+    result.keys = Keys(tuple(value))
+    return result
+
+
+def _with_columns(value: AnyMapping, form: Any) -> Keyed:
     columns = columns_of(value).values()
     result = Keyed(array for column in columns for array in column.arrays())
     marks = tuple(column.map(lambda _: True) for column in columns)
     signature = [column.signature() for column in columns]
-    result.keys = Keys(tuple(value), marks, isinstance(value, Derived), signature)
+    result.keys = Keys(tuple(value), marks, form, signature)
     return result
 
 
-def call(function: Any, keys: Keys | None, arguments: list[Any]) -> Any:
+def call(function: Any, keys: Keys | None, arguments: Sequence[Any]) -> Any:
     """A column of a table that it returns as it is keeps its mask, its categories and its type."""
-    given = keys and keys.argument(arguments)
-    result = function(*arguments) if given is None else function(given)
-    if not isinstance(result, Mapping | Table):
+    if keys:
+        arguments = keys.arguments(arguments)
+    result = function(*arguments)
+    if not needs_keys(result):
         return untagged(result)
-    if isinstance(given, Argument | Derived) and not isinstance(result, Table):
-        result = Derived(result, given.origin)
-    return flattened(Table(columns_of(result)) if isinstance(given, Table) else result)
+    if keys and keys.columns is not None and isinstance(result, Mapping):
+        given = arguments[0]
+        origin = given.origin if isinstance(given, Argument | Derived) else Origin({}, {})
+        result = Derived(result, origin)
+        if keys.form == "table":
+            result = Table(columns_of(result))
+    return flattened(result)

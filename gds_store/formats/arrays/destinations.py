@@ -137,7 +137,7 @@ class ArrayFactory:
     def __init__(self, device: str, framework: str | None, *, together: bool = False) -> None:
         self._shared = host.Arena(_SHARED_BYTES) if together else None
         device, framework = normalize(device, framework)
-        self._framework = framework
+        self.device, self.framework = device, framework
         self._allocator = allocator(device, framework)
         self.fences = self._allocator.fences
         self._kinds: dict[tuple[DType, str | None], ResultDType] = {}
@@ -159,14 +159,14 @@ class ArrayFactory:
             return ResultDType(dtype, dtype)
         native = dtype if dtype.isnative else dtype.newbyteorder("=")
         is_number = native.kind in "biufc" and native.char not in "gG"
-        is_raw = native.kind == "V" and native.itemsize > 0 and self._framework is None
+        is_raw = native.kind == "V" and native.itemsize > 0 and self.framework is None
         try:
             if is_number or is_raw or native.type.__module__ == "ml_dtypes":
-                named = TORCH_F4 if packed == "F4" and self._framework == "torch" else native
+                named = TORCH_F4 if packed == "F4" and self.framework == "torch" else native
                 return ResultDType(native, self._allocator.dtype(named))
         except TypeError:
             pass
-        library = {None: "CuPy", "torch": "PyTorch", "jax": "JAX"}[self._framework]
+        library = {None: "CuPy", "torch": "PyTorch", "jax": "JAX"}[self.framework]
         raise TypeError(
             f"{library} has no dtype {packed or native}; "
             'load it as a NumPy array, with device="cpu" and no framework'
@@ -199,7 +199,7 @@ class ArrayFactory:
         return self._wrap(host.huge_pages(skip + nbytes + padding)[skip : skip + nbytes], kind)
 
     def _wrap(self, flat: host.Bytes, kind: ResultDType) -> Destination:
-        is_torch = self._framework == "torch"
+        is_torch = self.framework == "torch"
         return Destination(sys.modules["torch"].from_numpy(flat) if is_torch else flat, kind.dtype)
 
     def array(self, dtype: DType, shape: tuple[int, ...]) -> Array:
@@ -224,4 +224,4 @@ class ArrayFactory:
         return torch.from_numpy(array).view(kind.own)
 
     def transposed(self, array: Array) -> Array:
-        return array.permute(*range(array.ndim)[::-1]) if self._framework == "torch" else array.T
+        return array.permute(*range(array.ndim)[::-1]) if self.framework == "torch" else array.T

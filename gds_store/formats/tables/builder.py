@@ -6,6 +6,7 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +18,20 @@ from gds_store.formats.arrays.index import part_of
 from gds_store.formats.arrays.read import Read, carry_out
 from gds_store.formats.headers import Stored
 from gds_store.formats.tables import decimals
-from gds_store.formats.tables.column import NAT, Column, offsets_of
-from gds_store.formats.tables.forms import Form, lengths_of, lists_of, nulls_of, values_of
+from gds_store.formats.tables.column import NAT, Column, Indices, index_dtype, offsets_of
+from gds_store.formats.tables.forms import (
+    Form,
+    decoded_type,
+    flat_arrays,
+    form_of,
+    is_list,
+    lengths_of,
+    lists_of,
+    nulls_of,
+    simplified,
+    values_of,
+)
+from gds_store.formats.tables.nulls import stand_ins
 from gds_store.formats.tables.pieces import Encoder, InFile
 from gds_store.formats.tables.scan import Scan
 from gds_store.formats.tables.table import Table
@@ -37,13 +50,15 @@ class Builder:
     def __init__(self, scan: Scan, rows: int, factory: ArrayFactory) -> None:
         self._reads: list[Read] = []
         self._columns: dict[str, _Building] = {}
+        place = factory.device, factory.framework
         for name, form in scan.forms.items():
             null, encoder = scan.nulls.get(name), scan.encoders.get(name)
             context = _Context(name, factory, null, encoder, self._reads)
             if form:
                 self._columns[name] = _building(form, rows, context)
             else:
-                self._columns[name] = _Formless(scan.types[name], scan.refusals.get(name))
+                build = partial(_ragged, name, scan.null_for_all, *place)
+                self._columns[name] = _Formless(scan.types[name], scan.refusals.get(name), build)
 
     def put(self, first: int, name: str, column: Any) -> None:
         """A column of a piece, from row `first` on. Its strings must have been encoded."""
@@ -72,6 +87,10 @@ class _Context(NamedTuple):
         kind = self.factory.kind(Stored(0, values.dtype, ()))
         (dest := self.factory.empty(kind, values.shape)).put(values)
         return self.factory.finish(dest, kind, values.shape)
+
+    def upload_offsets(self, lengths: Indices) -> Array:
+        offsets = offsets_of(lengths)
+        return self.upload(offsets.astype(index_dtype(self.factory.framework, offsets), copy=False))
 
 
 class _Building(ABC):
@@ -161,7 +180,12 @@ class _Values(_Building):
         values = self._context.factory.finish(self._place, self._kind, (self._rows,))
         encoder = self._context.encoder
         categories = encoder.categories if encoder else None
-        return Column(self._form.kind, values, valid, null, categories, self._times)
+        has_least_time = self._times is not None and self._has_least_time(values)
+        return Column(self._form.kind, values, valid, null, categories, self._times, has_least_time)
+
+    def _has_least_time(self, times: np.ndarray[Any, Any]) -> bool:
+        valid = True if self._mask.valid is None else self._mask.valid
+        return bool(times.min(initial=0) == NAT and ((times == NAT) & valid).any())
 
     def _null(self) -> Any:
         """What stands for them, or None."""
@@ -233,17 +257,9 @@ class _Lists(_Collecting):
             form.kind,
             valid=mask.finish(context),
             items=_built(items, [array.flatten() for array in arrays]),
-            offsets=self._offsets(offsets_of(lengths)),
+            offsets=context.upload_offsets(lengths),
             rows=rows,
         )
-
-    def _offsets(self, offsets: np.ndarray[Any, Any]) -> Array:
-        try:
-            return self._context.upload(offsets)
-        except ValueError:  # JAX has no int64 by default.
-            if offsets[-1] >> 31:
-                raise
-            return self._context.upload(offsets.astype(np.int32))
 
 
 class _Decimals(_Collecting):
@@ -257,8 +273,8 @@ class _Decimals(_Collecting):
 
 
 class _Formless(_Building):
-    def __init__(self, kind: Any, refusal: str | None) -> None:
-        self._kind, self._refusal = kind, refusal
+    def __init__(self, kind: Any, refusal: str | None, build: Any) -> None:
+        self._kind, self._refusal, self._build = kind, refusal, build
         self._arrays: list[tuple[int, Any]] = []
 
     def put(self, first: int, rows: Any) -> None:
@@ -268,8 +284,36 @@ class _Formless(_Building):
         if self._refusal:
             return Column(refusal=self._refusal)
         arrays = [array for _, array in sorted(self._arrays, key=lambda pair: pair[0])]
-        refusal = f"is {self._kind}, which has no array form. {_TO_ARROW}"
-        return Column(self._kind, arrow=pa.chunked_array(arrays, self._kind), refusal=refusal)
+        arrow = pa.chunked_array(arrays, self._kind)
+        if not is_list(self._kind):
+            refusal = f"is {self._kind}, which has no array form. {_TO_ARROW}"
+            return Column(self._kind, arrow=arrow, refusal=refusal)
+        refusal = f"is {self._kind}, which has no array form. table.ragged gives its items"
+        return Column(self._kind, arrow=arrow, build=self._build, refusal=refusal)
+
+
+def _ragged(
+    name: str, nulls: Any, device: str, framework: str | None, lists: Any
+) -> tuple[dict[str, Column], Array]:
+    """The items of a chunked array of lists, as columns with codes of their own; and offsets."""
+    context = _Context(name, ArrayFactory(device, framework), None, None, [])
+    items = pa.chunked_array([chunk.flatten() for chunk in lists.chunks], lists.type.value_type)
+    columns: dict[str, Column] = {}
+    for field, array in flat_arrays(name, items):
+        if field in columns:
+            raise TypeError(f"column {name!r} has several fields named {field!r}. {_TO_ARROW}")
+        if not (form := form_of(decoded_type(array.type))):
+            build = partial(_ragged, field, nulls, device, framework)
+            columns[field] = _built(_Formless(array.type, None, build), array.chunks)
+            continue
+        null = stand_ins(nulls, {field: form}).get(field)
+        encoder = Encoder(form, null, len(array)) if form.is_text else None
+        chunks = [simplified(chunk, form, field) for chunk in array.chunks]
+        if encoder and chunks:
+            chunks = encoder.encode(pa.chunked_array(chunks)).chunks
+        own = context._replace(name=field, null=null, encoder=encoder)
+        columns[field] = _built(_building(form, len(array), own), chunks)
+    return columns, context.upload_offsets(lengths_of(lists))
 
 
 def _built(column: _Building, arrays: list[Any]) -> Column:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,9 +30,11 @@ class Column:
         null: What `values` holds at nulls. None if nothing stands for them, and they are 0.
         categories: What codes stand for.
         times: The dtype as which NumPy is to show the values, which are int64.
+        has_least_time: One that is no null is the least int64, which NumPy shows as NaT too.
         items: The items of all lists. Each list has `width`, unless `offsets` says where each is.
         rows: How many lists there are.
         arrow: A pyarrow array on the host, for a column without an array form.
+        build: For lists in `arrow`: makes columns of their items, and an array of their offsets.
         refusal: What to say of it, after its name, when it is indexed.
         doubt: The column of codes or times that a function has computed these integers from.
     """
@@ -42,11 +45,13 @@ class Column:
     null: Any = None
     categories: Any = None
     times: np.dtype[Any] | None = None
+    has_least_time: bool = False
     items: Column | None = None
     offsets: Array | None = None
     width: int = 0
     rows: int = 0
     arrow: Any = None
+    build: Callable[[Any], tuple[dict[str, Column], Array]] | None = None
     refusal: str | None = None
     doubt: str | None = None
 
@@ -60,6 +65,15 @@ class Column:
         """Whether its integers are codes or times."""
         leaf = self.leaf
         return leaf.categories is not None or str(leaf.kind).startswith(_TIMES)
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether its lists, or those within them, have several lengths."""
+        return self.offsets is not None or bool(self.items and self.items.is_ragged)
+
+    @property
+    def has_nan_for_nulls(self) -> bool:
+        return self.valid is not None and isinstance(self.null, float) and math.isnan(self.null)
 
     @property
     def length(self) -> int:
@@ -89,7 +103,8 @@ class Column:
         # Without their null rows, as `ragged` gives them, two such columns differ in length.
         is_alone = self.items and self.valid is not None
         return (
-            (self.kind, repr(self.null), self.times, self.width, self.rows, self.doubt),
+            (self.kind, repr(self.null), self.width, self.rows, self.doubt),
+            (self.times, self.has_least_time),
             (id(self.categories), id(self.arrow), id(self.valid) if is_alone else None),
             (self.valid is None, self.offsets is None, self.items and self.items.signature()),
         )

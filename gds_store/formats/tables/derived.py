@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gds_store.formats.tables.column import Column
+from gds_store.formats.tables.column import NAT, Column
 from gds_store.formats.tables.table import AnyMapping, Table
-from gds_store.formats.tables.tags import Tag, is_integer, tag_of, tagged, untagged
+from gds_store.formats.tables.tags import Nulls, Tag, is_integer, tag_of, tagged, untagged, valid_of
 from gds_store.memory.allocators import Array
 
 
@@ -27,7 +28,7 @@ class Origin(NamedTuple):
 
 
 class Argument(Table):
-    """A table as a function gets it. It tags codes and times, and notes the arrays it gives out."""
+    """A table as a function gets it. It tags the arrays that it gives out, and notes them."""
 
     def __init__(
         self, columns: dict[str, Column], *, is_batch: bool = False, origin: Origin | None = None
@@ -47,13 +48,22 @@ class Argument(Table):
 
     def take(self, rows: Any) -> Table:
         self._require_single("take")
-        return Argument(super().take(rows).typed_columns, origin=self.origin)
+        return super().take(rows)
+
+    def _table_of(self, columns: dict[str, Column]) -> Table:
+        return Argument(columns, is_batch=self._is_batch, origin=self.origin)
+
+    def _items_on_host(self, name: str) -> tuple[Table, Array]:
+        self._require_single(f"The ragged form of {name!r}")
+        return super()._items_on_host(name)
 
     def _shown(self, name: str, column: Column) -> Array:
         array, leaf = column.array(name), column.leaf
         if (column.is_encoded or column.doubt) and hasattr(array, "dtype"):
             tag = Tag(column.doubt or name, leaf.kind, leaf.categories, array.dtype)
             array = tagged(array, tag._replace(is_exact=not column.doubt))
+        elif leaf.has_nan_for_nulls and hasattr(leaf.valid, "reshape"):
+            array = tagged(array, Nulls(leaf.valid.reshape(array.shape)))
         self.origin.columns[id(array)] = array, column
         return array
 
@@ -108,20 +118,24 @@ def columns_of(item: AnyMapping) -> dict[str, Column]:
 
 
 def _column(name: str, value: Any, origin: Origin | None) -> Column:
-    tag = tag_of(value)
+    tag, valid = tag_of(value), valid_of(value)
     if origin and id(value) in origin.columns and (not tag or tag.is_exact):
-        return origin.columns[id(value)][1]
+        column = origin.columns[id(value)][1]
+        # Arithmetic in place may have brought in another column's nulls.
+        return column if valid is None or column.items else replace(column, valid=valid)
     value, dtype = untagged(value), getattr(value, "dtype", None)
     if tag and tag.is_exact:
         if isinstance(dtype, np.dtype) and dtype.kind in "mM":
-            return Column(tag.kind, value.view(np.int64), times=dtype)
+            valid = ~np.isnat(value)
+            counts, valid = value.view(np.int64), None if valid.all() else valid
+            return Column(tag.kind, counts, valid, null=NAT, times=dtype)
         return Column(tag.kind, value, categories=tag.categories)
     if is_integer(dtype) and tag:
         return Column(values=value, doubt=tag.name)
     # No tag passes through JAX, or through a user's own kernel.
     if is_integer(dtype) and origin and str(origin.encoded.get(name)) == str(dtype):
         return Column(values=value, doubt=name)
-    return Column(values=value, null=math.nan if origin else None)
+    return Column(values=value, valid=valid, null=None if valid is None else math.nan)
 
 
 def refuse_bare(value: object) -> None:
@@ -132,7 +146,7 @@ def refuse_bare(value: object) -> None:
     """
     if tag := tag_of(value):
         names = [tag.name]
-    elif isinstance(value, Table | Derived):
+    elif isinstance(value, Table | Mapping):
         names = [name for name, c in columns_of(value).items() if c.is_encoded or c.doubt]
     else:
         return

@@ -51,8 +51,8 @@ def _array(name: str, column: Column) -> Any:
         return pa.chunked_array(values).combine_chunks()
     is_object = isinstance(values, np.str_ | np.bytes_ | np.ma.MaskedArray)
     if column.kind is None and (is_object or not hasattr(values, "dtype")):
-        objects = [values] if _is_single(column) else values
-        return pa.array(objects, from_pandas=column.null is not None)
+        is_null = column.valid is False  # of a single number from map_gpu
+        return pa.array([values] if _is_single(column) else values, from_pandas=is_null)
     values = _in_numpy(values)
     flat = values.reshape(math.prod(values.shape))
     array = _values(name, column, flat, _nulls(column, flat))
@@ -73,15 +73,12 @@ def _in_numpy(values: Any) -> np.ndarray[Any, Any]:
 
 def _nulls(column: Column, values: np.ndarray[Any, Any]) -> _Mask:
     """A null that was overwritten in place is none any more."""
-    if column.kind is None:
-        is_from_table = column.null is not None and values.dtype.kind == "f"
-        return np.isnan(values) if is_from_table else None
     nulls = None
     if column.valid is not None:
-        nulls = ~on_host(column.valid)
+        nulls = ~_in_numpy(column.valid).reshape(values.shape)
         if column.null is not None:
             nulls &= np.isnan(values) if math.isnan(column.null) else values == column.null
-    if column.times is not None:
+    if column.times is not None and not column.has_least_time:
         nulls = (values == NAT) | (False if nulls is None else nulls)
     return nulls
 

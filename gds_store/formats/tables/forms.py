@@ -70,6 +70,11 @@ def is_text(kind: Any) -> bool:
     return kind in _TEXTS or _is.is_fixed_size_binary(kind)
 
 
+def is_list(kind: Any) -> bool:
+    """A map is none, though pyarrow derives its class from that of lists."""
+    return type(kind) in _LISTS or _is.is_fixed_size_list(kind)
+
+
 def decoded_type(kind: Any) -> Any:
     """The type without its encodings: dictionaries, runs and views."""
     if _is.is_dictionary(kind) or _is.is_run_end_encoded(kind):
@@ -89,7 +94,7 @@ def form_of(kind: Any) -> Form | None:
         return _tensor_form(kind)
     if isinstance(kind, pa.BaseExtensionType):
         return None
-    if type(kind) in _LISTS or _is.is_fixed_size_list(kind):
+    if is_list(kind):
         items = form_of(kind.value_type)
         return items and Form(kind, items.dtype, None, items, getattr(kind, "list_size", None))
     if _is.is_decimal(kind) or _is.is_null(kind):

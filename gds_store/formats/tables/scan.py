@@ -48,6 +48,7 @@ class Scan:
         types, forms: Of each chosen column. The form is None for one that has no array form.
         refusals: Why some columns are not read at all.
         nulls: What the user has stand for a column's nulls.
+        null_for_all: The user's one value for all columns, if there is one.
         encoders: For the columns of strings.
         rows: Those of the units, before the filter.
     """
@@ -69,6 +70,7 @@ class Scan:
             for name, kind in self.types.items()
         }
         self.nulls = stand_ins(query.nulls, self.forms)
+        self.null_for_all = None if isinstance(query.nulls, dict) else query.nulls
         self.units = self._units(kept)
         self.rows = sum(unit.rows for unit in self.units)
         self.encoders = {

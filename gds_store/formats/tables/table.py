@@ -102,20 +102,33 @@ class Table:
         if not index.size and index.dtype != bool:
             index = index.astype(np.int64)
         chosen = Rows(np.arange(self._length())[index])
-        return Table({name: column.take(chosen) for name, column in self.typed_columns.items()})
+        return self._table_of({name: c.take(chosen) for name, c in self.typed_columns.items()})
 
     def ragged(self, name: str) -> tuple[Array, Array]:
         """A list column as `(values, offsets)`: row `i` is `values[offsets[i]:offsets[i + 1]]`.
 
-        A null row is empty, and false in `valid[name]`.
+        A null row is empty, and false in `valid[name]`. Where the items are structs, or lists of
+        several lengths, `values` is a table of them: with the columns "name.a", or with `name`.
         """
         column = self.typed_columns[name]
+        if column.build:
+            return self._items_on_host(name)
         if column.refusal:
             raise TypeError(f"column {name!r} {column.refusal}")
         if not column.items:
             raise TypeError(f"column {name!r} holds no lists")
         items, offsets = column.ragged()
-        return self._shown(name, items), offsets
+        values = self._table_of({name: items}) if items.is_ragged else self._shown(name, items)
+        return values, offsets
+
+    def _items_on_host(self, name: str) -> tuple[Table, Array]:
+        column = self.typed_columns[name]
+        assert column.build
+        columns, offsets = column.build(column.arrow)
+        return self._table_of(columns), offsets
+
+    def _table_of(self, columns: dict[str, Column]) -> Table:
+        return Table(columns)
 
     def _length(self) -> int:
         return max((column.length for column in self.typed_columns.values()), default=0)

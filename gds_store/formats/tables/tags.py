@@ -1,4 +1,4 @@
-"""Arrays that remember that their integers are codes or times.
+"""Arrays that remember that their integers are codes or times, or which of their NaNs are nulls.
 
 A function in a flow gets such a column as a view of a subclass, whose operations hand the tag on.
 So what the function returns can be told from ordinary numbers, whatever it is named.
@@ -7,6 +7,7 @@ So what the function returns can be told from ordinary numbers, whatever it is n
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ _SUMS = {"add", "__add__", "__radd__", "__iadd__", "add_"}
 _DIFFERENCES = {"subtract", "sub", "__sub__", "__isub__", "sub_"}
 # These give numbers, whatever the dtype. The first are PyTorch's `astype`.
 _NUMBERS = {"long", "int", "type", "argsort", "argmin", "argmax", "nonzero", "searchsorted"}
+# These put some of the last operand's values into the first.
+_ASSIGNMENTS = {"__setitem__", "copyto", "put", "putmask", "place"}
 
 
 class Tag(NamedTuple):
@@ -43,14 +46,31 @@ class Tag(NamedTuple):
     is_exact: bool = True
 
 
+class Nulls(NamedTuple):
+    """The tag of floats. A NaN is a null where `valid`, which has their shape, is false."""
+
+    valid: Array
+
+
 def tag_of(value: object) -> Tag | None:
-    if isinstance(value, _Tagged) and value.tag and value.tag.dtype == value.dtype:
+    if isinstance(value, _Tagged) and isinstance(value.tag, Tag) and value.tag.dtype == value.dtype:
         return value.tag
     return None
 
 
-def tagged(array: Array, tag: Tag) -> Array:
+def valid_of(value: object) -> Array | None:
+    """The mask of floats that have `Nulls`."""
+    return value.tag.valid if isinstance(value, _Tagged) and isinstance(value.tag, Nulls) else None
+
+
+def is_tagged(value: object) -> bool:
+    return isinstance(value, _Tagged) and value.tag is not None
+
+
+def tagged(array: Array, tag: Tag | Nulls) -> Array:
     """A view with the tag. JAX's arrays cannot have one."""
+    if isinstance(array, np.floating) and isinstance(tag, Nulls) and not tag.valid:
+        array = np.asarray(array)
     if isinstance(array, np.ndarray):
         view: Any = array.view(_NumPy)
     elif isinstance(array, np.int32):
@@ -87,11 +107,17 @@ def is_integer(dtype: Any) -> bool:
 
 def _apply(name: str, function: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
     """Call it with plain arrays, and tag the result if it is made of a tagged operand's values."""
-    plain = untagged(args)
-    result = function(*plain, **{key: untagged(value) for key, value in options.items()})
+    plain, plain_options = untagged(args), {key: untagged(value) for key, value in options.items()}
+    result = function(*plain, **plain_options)
+    if name in _ASSIGNMENTS:
+        _note_assignment(args[0], args[-1])
     if name in _NUMBERS or not hasattr(result, "dtype"):
         return result
-    tag = _tag_after(name, args, result.dtype)
+    tag: Tag | Nulls | None
+    if name in _SELECTIONS and (valid := valid_of(args[0])) is not None and "out" not in options:
+        tag = Nulls(function(valid, *plain[1:], **plain_options))
+    else:
+        tag = _tag_after(name, args, result.dtype) or _nulls_after(args, result)
     target = next(_operands(options.get("out")), None)
     if target is None and args and result is plain[0] and isinstance(args[0], _Tagged):
         target = args[0]
@@ -119,6 +145,34 @@ def _tag_after(name: str, args: Any, dtype: Any) -> Tag | None:
     return next((tag._replace(is_exact=is_exact) for tag in tags if tag.dtype == dtype), None)
 
 
+def _nulls_after(args: Any, result: Array) -> Nulls | None:
+    """A result is null where it is NaN and an operand is null.
+
+    A sum over nulls stays NaN, since an engine would leave a null out of its total.
+    """
+    masks = [
+        valid
+        for operand in _operands(args)
+        if (valid := valid_of(operand)) is not None
+        and valid.shape == result.shape
+        and str(valid.device) == str(result.device)
+        and type(operand.without_tag()) is type(result)
+    ]
+    if not masks or "float" not in str(result.dtype):
+        return None
+    is_number = result == result
+    return Nulls(functools.reduce(operator.and_, masks) | is_number)
+
+
+def _note_assignment(target: object, source: object) -> None:
+    """Another column's codes would be taken for the target's own strings, and so would units."""
+    ours, theirs = tag_of(target), tag_of(source)
+    if not (ours and theirs and isinstance(target, _Tagged)):
+        return
+    if not (theirs.is_exact and theirs.kind == ours.kind and theirs.categories is ours.categories):
+        target.tag = ours._replace(is_exact=False)
+
+
 def _method(name: str) -> Callable[..., Any]:
     def method(self: _Tagged, *args: Any, **options: Any) -> Any:
         return _apply(name, getattr(type(self.without_tag()), name), (self, *args), options)
@@ -127,7 +181,7 @@ def _method(name: str) -> Callable[..., Any]:
 
 
 class _Tagged:
-    tag: Tag | None = None
+    tag: Tag | Nulls | None = None
     dtype: Any
 
     def without_tag(self) -> Array:
@@ -144,10 +198,11 @@ class _LikeNumPy(_Tagged):
     __getitem__, take, repeat = _method("__getitem__"), _method("take"), _method("repeat")
     copy, reshape = _method("copy"), _method("reshape")
     min, max = _method("min"), _method("max")
+    round, clip, __setitem__ = _method("round"), _method("clip"), _method("__setitem__")
 
     def __array_finalize__(self, source: object) -> None:
         tag = source.tag if isinstance(source, _Tagged) else None
-        self.tag = tag and tag._replace(is_exact=False)
+        self.tag = tag._replace(is_exact=False) if isinstance(tag, Tag) else None
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         return _apply(function.__name__, function, args, options)
@@ -157,7 +212,9 @@ class _LikeNumPy(_Tagged):
         return _apply(name, getattr(ufunc, method), args, options)
 
     def astype(self, *args: Any, **options: Any) -> Array:
-        return self.without_tag().astype(*args, **options)
+        result = self.without_tag().astype(*args, **options)
+        nulls = _nulls_after(self, result)
+        return tagged(result, nulls) if nulls else result
 
 
 class _NumPy(_LikeNumPy, np.ndarray):
@@ -191,8 +248,11 @@ def _cupy_class() -> type:
             # The target of an operation in place comes as one more operand.
             *operands, target = args
             kernel(*untagged(args), **options)
-            if isinstance(target, _Tagged) and name != "copy":
-                target.tag = _tag_after(name, operands, target.dtype) or target.tag
+            if name.startswith("copy"):
+                _note_assignment(target, operands[0])
+            elif isinstance(target, _Tagged):
+                tag = _tag_after(name, operands, target.dtype)
+                target.tag = tag or _nulls_after(operands, target.without_tag()) or target.tag
             return target
 
     return CuPy
