@@ -20,10 +20,14 @@ TEXTS = [pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), pa.bina
 VIEWS = [pa.string_view(), pa.binary_view()]
 NUMBERS = [pa.type_for_alias(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8)]
 NUMBERS += [pa.float32(), *[pa.float64()] * 3, pa.bool_()]
-TIMES = [pa.timestamp(unit, zone) for unit in ("s", "ms", "us", "ns") for zone in (None, "UTC")]
+ZONES = None, "UTC", "Asia/Tokyo"
+TIMES = [pa.timestamp(unit, zone) for unit in ("s", "ms", "us", "ns") for zone in ZONES]
 TIMES += [pa.date32(), pa.date64(), pa.time32("s"), pa.time64("us"), pa.duration("ms")]
+TIMES += [pa.time32("ms"), pa.time64("ns"), pa.duration("s"), pa.duration("ns")]
 DECIMALS = [pa.decimal128(*shape) for shape in [(15, 2), (5, 0), (38, 18), (20, 0), (30, 25)]]
 RARE = [pa.null(), pa.float16(), pa.decimal256(50, 3), pa.map_(pa.string(), pa.int8()), *VIEWS]
+RARE += [pa.uuid(), pa.month_day_nano_interval(), pa.decimal128(4, -2)]
+RARE += [pa.decimal32(7, 2), pa.decimal64(18, 4)] if hasattr(pa, "decimal32") else []
 WORDS = ["", "a", "Oslo", "Zürich", "007", "a b/c=d", "x" * 40, "\0"]
 
 
@@ -31,10 +35,14 @@ def draw_type(rng, depth=0):
     chance = rng.random()
     if depth < 2 and chance < 0.2:
         item, width = draw_type(rng, depth + 1), rng.randint(1, 3)
-        return rng.choice([pa.list_(item), pa.large_list(item), pa.list_(item, width)])
+        kinds = [pa.list_(item), pa.large_list(item), pa.list_(item, width)]
+        return rng.choice([*kinds, *kinds, pa.list_view(item)])
     if depth < 2 and chance < 0.27:
         return pa.struct({name: draw_type(rng, depth + 1) for name in "ab"[: rng.randint(1, 2)]})
-    return rng.choice(rng.choice([NUMBERS] * 3 + [TEXTS, TEXTS, TIMES, TIMES, DECIMALS, RARE]))
+    kind = rng.choice(rng.choice([NUMBERS] * 3 + [TEXTS, TEXTS, TIMES, TIMES, DECIMALS, RARE]))
+    if depth and kind == pa.uuid():  # `pa.array` cannot nest it.
+        return pa.dictionary(pa.int8(), pa.string())
+    return kind
 
 
 def drawer(rng, kind):
@@ -56,8 +64,12 @@ def _drawer(rng, kind):
     if types.is_struct(kind):
         members = {field.name: drawer(rng, field.type) for field in kind}
         return lambda: {name: draw() for name, draw in members.items()}
-    if types.is_fixed_size_binary(kind):
-        return lambda: rng.randbytes(2)
+    if types.is_dictionary(kind):
+        return lambda: rng.choice(WORDS)
+    if types.is_interval(kind):
+        return lambda: pa.MonthDayNano([rng.randrange(9), 2, 3000])
+    if types.is_fixed_size_binary(kind) or kind == pa.uuid():
+        return lambda: rng.randbytes(getattr(kind, "storage_type", kind).byte_width)
     if kind in TEXTS + VIEWS:
         return lambda: rng.choice([*WORDS, f"{rng.getrandbits(60):x}"])
     if types.is_floating(kind):
@@ -87,19 +99,24 @@ def draw_table(rng):
         if rng.random() < 0.4:  # Runs of one value make the statistics bite.
             values.sort(key=repr)
         columns[name] = array = pa.array(values, kind)
-        if kind in [*TEXTS[:3], pa.int32()] and rng.random() < 0.4:
+        if kind in [*TEXTS[:3], pa.int32(), pa.float64(), pa.date32()] and rng.random() < 0.4:
             columns[name] = array.dictionary_encode(rng.choice(["mask", "encode"]))
+        elif kind in [pa.string(), pa.int64(), pa.float32()] and rng.random() < 0.1:
+            columns[name] = pc.run_end_encode(array)
     return pa.table(columns)
 
 
 def _by_pyarrow(rng, table, path):
     options = {
         "row_group_size": rng.choice([2, 4, 7, 1000]),
-        "compression": rng.choice(["none", "snappy", "zstd", "gzip"]),
+        "compression": rng.choice(["none", "snappy", "zstd", "gzip", "lz4", "brotli"]),
         "data_page_version": rng.choice(["1.0", "2.0"]),
         "use_dictionary": rng.random() < 0.6,
         "dictionary_pagesize_limit": rng.choice([8, None]),
         "write_statistics": rng.random() < 0.9,
+        "write_page_checksum": rng.random() < 0.3,
+        "store_decimal_as_integer": rng.random() < 0.3,
+        "use_compliant_nested_type": rng.random() < 0.8,
         "store_schema": rng.random() < 0.8,
         "use_deprecated_int96_timestamps": rng.random() < 0.1,
     }
@@ -266,20 +283,12 @@ def _is_list(kind):
 
 def _assert_items(table, name, column, nulls, is_numpy):
     """`ragged` gives a table, of structs' fields or of uneven lists."""
-    column = pa.chunked_array(
-        [c.dictionary_decode() if _is_coded(c) else c for c in column.chunks],
-        None if column.num_chunks else column.type,
-    )
     items, offsets = table.ragged(name)
     assert np.diff(to_numpy(offsets)).tolist() == [len(row or ()) for row in python(column)], name
     chunks = [chunk.flatten() for chunk in column.chunks]
     expected = flat(pa.table({name: pa.chunked_array(chunks, column.type.value_type)}))
     assert_arrays(items, expected, nulls, is_numpy)
     assert_arrow(pa.table(items), expected)
-
-
-def _is_coded(array):
-    return types.is_dictionary(array.type)
 
 
 def assert_arrays(table, expected, nulls=None, is_numpy=True):

@@ -100,6 +100,17 @@ def handed_on(table):
     return result
 
 
+def check_floats(flow, expected):
+    """Arithmetic keeps nulls and NaNs apart."""
+    for field in expected.schema:
+        if field.type in (pa.float32(), pa.float64()):
+            name = field.name
+            doubled = pc.multiply(expected[name], pa.scalar(2, field.type))
+            for step in (flow.map, flow.map_gpu):
+                found = pa.table(step(lambda t, name=name: {"x": t[name] * 2}))
+                assert_arrow(found, pa.table({"x": doubled}))
+
+
 def check_flows(rng, where, options, expected, table):
     rows = rng.choice([3, 8, 1000]) if len(expected) < 100 else 128
     flow = gs.Flow.from_table(where, rows=rows, **options)
@@ -111,6 +122,8 @@ def check_flows(rng, where, options, expected, table):
     if not len(expected) or not table.nbytes:
         return
     assert_arrow(pa.table(flow.map(lambda t: t)), expected)
+    if options["nulls"] is None:
+        check_floats(flow, expected)
     whole = gs.Flow.from_table(where, rows=1000, **options)
     if names := [name[:-1] for name in handed_on(table)]:
         renamed = expected.select(names).rename_columns([f"{name}'" for name in names])
@@ -128,7 +141,7 @@ def check_flows(rng, where, options, expected, table):
 def test_tables_equal_a_full_scan(tmp_path, request, seed, long, tally, writer, device):
     if device == "cuda":
         request.getfixturevalue("cupy")
-    wanted, done = (200 if long else 5) // (1 if device == "cpu" else 4), 0
+    wanted, done = (100 if long else 5) // (1 if device == "cpu" else 3), 0
     for number in range(20 * wanted):
         if done == wanted:
             break

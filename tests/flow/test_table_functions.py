@@ -97,9 +97,15 @@ def test_a_nan_stays_a_nan_and_a_null_a_null(mixed, step):
         a += table["b"]
         return a
 
+    def added_to_plain_floats(table):
+        total = table["n"] * 0.0
+        total += table["a"]
+        return total
+
     def beside_all_columns(table):
         return 2 * {**table}["a"] + 1
 
+    assert floats(mixed, added_to_plain_floats, step) == "[nan, None, 1.0, 2.0]"
     assert floats(mixed, beside_all_columns, step) == "[nan, None, 3.0, 5.0]"
     assert floats(mixed, lambda t: t["b"] / t["b"], step) == "[None, 1.0, nan, nan]"
     assert floats(mixed, lambda t: t["a"].clip(0, 1).round(), step) == "[nan, None, 1.0, 1.0]"
@@ -175,11 +181,24 @@ def test_a_difference_of_integer_times_is_refused(tmp_path, cupy):
         pa.table(flow.map(dict))
 
 
+def test_cupys_kernels_take_a_column_with_nulls(tmp_path, cupy):
+    pq.write_table(TABLE, tmp_path / "t")
+    flow = gs.Flow.from_table(tmp_path / "t")
+    assert floats(flow, lambda t: cupy.cumsum(t["tip"])[:1]) == "[10.0]"
+    assert floats(flow, lambda t: cupy.where(t["n"] < 2, t["tip"], 0)) == "[10.0, None, 0.0, 0.0]"
+    first = cupy.ElementwiseKernel("raw T a", "T b", "b = a[i]", "first")
+    with pytest.raises(gs.FlowError, match=r"Pass column\.view"):
+        floats(flow, lambda t: first(t["tip"], size=1))
+    assert floats(flow, lambda t: first(t["tip"].view(type=cupy.ndarray), size=1)) == "[10.0]"
+
+
 def test_without_a_tag_the_name_tells(tmp_path):
     pq.write_table(TABLE, tmp_path / "t")
     flow = gs.Flow.from_table((gs.Store(tmp_path, device="cpu"), "t"))
     with pytest.raises(TypeError, match="bare integers"):
         pa.table(flow.map(lambda t: {"city": np.array(t["city"])}))
+    with pytest.raises(TypeError, match="bare integers"):
+        pa.table(flow.map(lambda t: {"x": np.take(indices=[0], a=t["city"])}))
 
 
 def test_codes_are_not_written_as_bytes(flow, tmp_path):

@@ -434,6 +434,13 @@ def test_tensors_runs_and_views_of_arrow(tmp_path):
         assert pa.table(table)["cube"].chunk(0) == columns["cube"]
 
 
+def test_a_filter_on_views_of_lists(tmp_path):
+    views = pa.array([[7, 7], None, [1], [2, 3]], pa.list_view(pa.int8()))
+    write_arrow(pa.table({"l": views}), tmp_path / "t")
+    found = gs.read_table(tmp_path / "t", filter=field("l").is_valid())
+    assert values_of(found, "l") == [[7, 7], [1], [2, 3]]
+
+
 def test_a_list_of_files_keeps_its_order_and_their_keys(tmp_path):
     ds.write_dataset(
         pa.table({"year": [1, 2, 3], "n": [5, 6, 7]}),

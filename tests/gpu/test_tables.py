@@ -41,10 +41,12 @@ def test_a_table_keeps_its_meaning(tmp_path, written, device, framework):
 
 def test_map_gpu_hands_on_strings_nulls_and_times(tmp_path, written, cupy):
     def compute(t):
-        return {"city": t["city"], "later": t["at"] + 60, "twice": 2 * t["price"]}
+        sums = cupy.cumsum(t["price"], axis=1)
+        return {"city": t["city"], "later": t["at"] + 60, "twice": 2 * t["price"], "sums": sums}
 
     flow = gs.Flow.from_table(tmp_path / "t", rows=4096)
     found = pa.table(flow.map_gpu(compute, devices=["cuda"]))
+    assert found["sums"][:3].to_pylist() == [0, 0.25, 0.75]
     assert found["city"] == written["city"]
     assert found["later"].combine_chunks() == pa.array(np.arange(ROWS) + 60, written["at"].type)
     assert found["twice"] == optional("pyarrow.compute").multiply(written["price"], 2)

@@ -62,12 +62,12 @@ class Builder:
 
     def put(self, first: int, name: str, column: Any) -> None:
         """A column of a piece, from row `first` on. Its strings must have been encoded."""
-        if isinstance(column, InFile):
-            return self._columns[name].put(first, column)
-        for chunk in column.chunks:
-            self._columns[name].put(first, chunk)
-            first += len(chunk)
-        return None
+        building = self._columns[name]
+        # An old pyarrow has no class for the chunks of some types, such as intervals.
+        if isinstance(column, InFile) or isinstance(building, _Formless):
+            building.put(first, column)
+        else:
+            _put_all(building, first, column.chunks)
 
     def finish(self) -> Table:
         carry_out(self._reads)
@@ -273,6 +273,8 @@ class _Decimals(_Collecting):
 
 
 class _Formless(_Building):
+    """A column without an array form, which stays in Arrow's. Its rows come as chunked arrays."""
+
     def __init__(self, kind: Any, refusal: str | None, build: Any) -> None:
         self._kind, self._refusal, self._build = kind, refusal, build
         self._arrays: list[tuple[int, Any]] = []
@@ -283,8 +285,8 @@ class _Formless(_Building):
     def finish(self) -> Column:
         if self._refusal:
             return Column(refusal=self._refusal)
-        arrays = [array for _, array in sorted(self._arrays, key=lambda pair: pair[0])]
-        arrow = pa.chunked_array(arrays, self._kind)
+        parts = [pa.table({"": part}) for _, part in sorted(self._arrays, key=lambda pair: pair[0])]
+        arrow = pa.concat_tables(parts)[0] if parts else pa.chunked_array([], self._kind)
         if not is_list(self._kind):
             refusal = f"is {self._kind}, which has no array form. {_TO_ARROW}"
             return Column(self._kind, arrow=arrow, refusal=refusal)
@@ -304,7 +306,7 @@ def _ragged(
             raise TypeError(f"column {name!r} has several fields named {field!r}. {_TO_ARROW}")
         if not (form := form_of(decoded_type(array.type))):
             build = partial(_ragged, field, nulls, device, framework)
-            columns[field] = _built(_Formless(array.type, None, build), array.chunks)
+            columns[field] = _built(_Formless(array.type, None, build), [array])
             continue
         null = stand_ins(nulls, {field: form}).get(field)
         encoder = Encoder(form, null, len(array)) if form.is_text else None
@@ -316,11 +318,14 @@ def _ragged(
     return columns, context.upload_offsets(lengths_of(lists))
 
 
-def _built(column: _Building, arrays: list[Any]) -> Column:
-    first = 0
+def _put_all(column: _Building, first: int, arrays: list[Any]) -> None:
     for array in arrays:
         column.put(first, array)
         first += len(array)
+
+
+def _built(column: _Building, arrays: list[Any]) -> Column:
+    _put_all(column, 0, arrays)
     return column.finish()
 
 

@@ -72,8 +72,8 @@ class Column:
         return self.offsets is not None or bool(self.items and self.items.is_ragged)
 
     @property
-    def has_nan_for_nulls(self) -> bool:
-        return self.valid is not None and isinstance(self.null, float) and math.isnan(self.null)
+    def is_nan_at_nulls(self) -> bool:
+        return isinstance(self.null, float) and math.isnan(self.null)
 
     @property
     def length(self) -> int:

@@ -62,7 +62,7 @@ class Argument(Table):
         if (column.is_encoded or column.doubt) and hasattr(array, "dtype"):
             tag = Tag(column.doubt or name, leaf.kind, leaf.categories, array.dtype)
             array = tagged(array, tag._replace(is_exact=not column.doubt))
-        elif leaf.has_nan_for_nulls and hasattr(leaf.valid, "reshape"):
+        elif leaf.valid is not None and leaf.is_nan_at_nulls and hasattr(array, "shape"):
             array = tagged(array, Nulls(leaf.valid.reshape(array.shape)))
         self.origin.columns[id(array)] = array, column
         return array

@@ -77,7 +77,7 @@ def _nulls(column: Column, values: np.ndarray[Any, Any]) -> _Mask:
     if column.valid is not None:
         nulls = ~_in_numpy(column.valid).reshape(values.shape)
         if column.null is not None:
-            nulls &= np.isnan(values) if math.isnan(column.null) else values == column.null
+            nulls &= np.isnan(values) if column.is_nan_at_nulls else values == column.null
     if column.times is not None and not column.has_least_time:
         nulls = (values == NAT) | (False if nulls is None else nulls)
     return nulls

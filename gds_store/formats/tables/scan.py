@@ -202,7 +202,9 @@ class Scan:
         operands = {}
         for field in self.filter.schema:
             is_simple = not field.type.num_fields and not hasattr(field.type, "storage_type")
-            form = form_of(field.type) if is_simple else None
+            # pyarrow's own cast of list views gives wrong offsets.
+            has_views = "list_view<" in str(getattr(fields.get(field.name), "type", ""))
+            form = form_of(field.type) if is_simple or has_views else None
             operand = column(fields, field.name, field.type, form)
             operands[field.name] = cast(operand, field.type, field.name)
         passing = self.filter.passing(rows, operands)

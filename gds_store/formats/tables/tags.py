@@ -25,7 +25,7 @@ _SUMS = {"add", "__add__", "__radd__", "__iadd__", "add_"}
 _DIFFERENCES = {"subtract", "sub", "__sub__", "__isub__", "sub_"}
 # These give numbers, whatever the dtype. The first are PyTorch's `astype`.
 _NUMBERS = {"long", "int", "type", "argsort", "argmin", "argmax", "nonzero", "searchsorted"}
-# These put some of the last operand's values into the first.
+# These put some of another operand's values into the first.
 _ASSIGNMENTS = {"__setitem__", "copyto", "put", "putmask", "place"}
 
 
@@ -77,6 +77,8 @@ def tagged(array: Array, tag: Tag | Nulls) -> Array:
         view = _Code(array)
     elif is_instance(array, "cupy", "ndarray"):
         view = array.view(type=_cupy_class())
+        # Not on the class, as the copies that CuPy makes in `cumsum` and the like must not have it.
+        view.__cupy_override_elementwise_kernel__ = _run_kernel
     elif is_instance(array, "torch", "Tensor"):
         view = untagged(array).as_subclass(_torch_class())
     else:
@@ -109,23 +111,30 @@ def _apply(name: str, function: Callable[..., Any], args: Any, options: dict[str
     """Call it with plain arrays, and tag the result if it is made of a tagged operand's values."""
     plain, plain_options = untagged(args), {key: untagged(value) for key, value in options.items()}
     result = function(*plain, **plain_options)
+    operands = (*args, *(value for key, value in options.items() if key != "out"))
+    name = name if args else ""  # Keywords may come in any order, so none counts as the first.
     if name in _ASSIGNMENTS:
-        _note_assignment(args[0], args[-1])
+        for source in operands[1:]:
+            _note_assignment(args[0], source)
     if name in _NUMBERS or not hasattr(result, "dtype"):
         return result
     tag: Tag | Nulls | None
     if name in _SELECTIONS and (valid := valid_of(args[0])) is not None and "out" not in options:
         tag = Nulls(function(valid, *plain[1:], **plain_options))
     else:
-        tag = _tag_after(name, args, result.dtype) or _nulls_after(args, result)
+        tag = _tag_after(name, operands, result.dtype) or _nulls_after(operands, result)
     target = next(_operands(options.get("out")), None)
     if target is None and args and result is plain[0] and isinstance(args[0], _Tagged):
         target = args[0]
         if not name.endswith("_"):  # PyTorch's `cpu` and its like may have nothing to do.
             return target
-    if target is not None:  # A column that is changed in place stays the same object.
-        target.tag = tag or target.tag
-        return target
+    return _with_tag(result if target is None else target, tag)
+
+
+def _with_tag(result: Array, tag: Tag | Nulls | None) -> Array:
+    if isinstance(result, _Tagged):  # A column that is changed in place stays the same object.
+        result.tag = tag or result.tag
+        return result
     return tagged(result, tag) if tag else result
 
 
@@ -150,18 +159,18 @@ def _nulls_after(args: Any, result: Array) -> Nulls | None:
 
     A sum over nulls stays NaN, since an engine would leave a null out of its total.
     """
-    masks = [
-        valid
-        for operand in _operands(args)
-        if (valid := valid_of(operand)) is not None
-        and valid.shape == result.shape
-        and str(valid.device) == str(result.device)
-        and type(operand.without_tag()) is type(result)
-    ]
+    found = (valid_of(operand) for operand in _operands(args))
+    masks = [valid for valid in found if valid is not None and valid.shape == result.shape]
     if not masks or "float" not in str(result.dtype):
         return None
     is_number = result == result
+    if any(_place_of(valid) != _place_of(is_number) for valid in masks):
+        return None
     return Nulls(functools.reduce(operator.and_, masks) | is_number)
+
+
+def _place_of(array: Array) -> tuple[type, object]:
+    return type(array), getattr(array, "device", None)
 
 
 def _note_assignment(target: object, source: object) -> None:
@@ -231,6 +240,32 @@ class _Code(np.int32, _Tagged):
         return np.int32(int(self))
 
 
+def _run_kernel(kernel: Any, *args: Any, **options: Any) -> Any:
+    """CuPy calls this in place of a ufunc or an `ElementwiseKernel`, but drops the `size`."""
+    name = kernel.name.removeprefix("cupy_")
+    if _needs_size(kernel, args):
+        raise TypeError(
+            f"CuPy cannot give {kernel.name!r} its size beside a column that has nulls, strings or "
+            "times. Pass column.view(type=cupy.ndarray)"
+        )
+    if len(args) != kernel.nin + 1:
+        return _apply(name, kernel, args, options)
+    # The target of an operation in place comes as one more operand.
+    *operands, target = args
+    kernel(*untagged(args), **options)
+    if name.startswith("copy"):
+        _note_assignment(target, operands[0])
+        return target
+    tag = _tag_after(name, operands, target.dtype)
+    return _with_tag(target, tag or _nulls_after(operands, untagged(target)))
+
+
+def _needs_size(kernel: Any, args: Any) -> bool:
+    pairs = zip(getattr(kernel, "params", ()), args, strict=False)
+    are_raw = [param.raw for param, arg in pairs if is_instance(arg, "cupy", "ndarray")]
+    return bool(are_raw) and all(are_raw)
+
+
 @functools.cache
 def _cupy_class() -> type:
     base = sys.modules["cupy"].ndarray
@@ -238,22 +273,6 @@ def _cupy_class() -> type:
     class CuPy(_LikeNumPy, base):  # type: ignore[misc,valid-type]
         def without_tag(self) -> Array:
             return self.view(type=base)
-
-        def __cupy_override_elementwise_kernel__(
-            self, kernel: Any, *args: Any, **options: Any
-        ) -> Any:
-            name = kernel.name.removeprefix("cupy_")
-            if len(args) != kernel.nin + 1:
-                return _apply(name, kernel, args, options)
-            # The target of an operation in place comes as one more operand.
-            *operands, target = args
-            kernel(*untagged(args), **options)
-            if name.startswith("copy"):
-                _note_assignment(target, operands[0])
-            elif isinstance(target, _Tagged):
-                tag = _tag_after(name, operands, target.dtype)
-                target.tag = tag or _nulls_after(operands, target.without_tag()) or target.tag
-            return target
 
     return CuPy
 
