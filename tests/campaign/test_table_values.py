@@ -152,7 +152,12 @@ def test_tables_equal_a_full_scan(tmp_path, request, seed, long, tally, writer, 
         options, expected = draw_query(rng, scan)
         print(f"table {number}: {options}\n{scan.schema.to_string(show_schema_metadata=False)}")
         where = gs.Store(folder, device=device), ""
-        table = gs.read_table(where, **options)
+        try:
+            table = gs.read_table(where, **options)
+        except gs.Unsupported as error:
+            if "do not fit in microseconds" not in str(error):
+                raise
+            continue  # As the manual says: the first INT96 times had no nanoseconds, and later do.
         expected = with_our_units(expected, table)
         assert list(table) == expected.column_names
         assert_arrays(table, expected, options["nulls"], device == "cpu")

@@ -137,6 +137,11 @@ def test_another_columns_codes_are_not_taken_for_a_columns_own(flow_of):
         pa.table(flow.map(lambda t: filled(t, "b")))
 
 
+def test_single_codes_of_two_columns_share_no_batch(flow_of):
+    codes = flow_of({"a": ["x"], "b": ["p"]}).flat_map(lambda t: [t["a"][0], t["b"][0]])
+    assert pa.table(codes.map_gpu(lambda code: {"word": code}))["word"].to_pylist() == ["x", "p"]
+
+
 def test_nulls_filled_in_place_stay_filled(through):
     def fill(table):
         tips = table["tip"]

@@ -12,6 +12,7 @@ from gds_store.flow.contract import UnreadPart
 from gds_store.flow.offload.batch import STORAGE, Batch, Column, each, plain_layout
 from gds_store.flow.offload.mappings import flattened, keys_of, needs_keys
 from gds_store.formats.tables.table import Table
+from gds_store.formats.tables.tags import is_tagged
 from gds_store.memory import allocators
 from gds_store.memory.allocators import Array, brought
 from gds_store.memory.arrays import Layout, device_of, framework_of, layout_of, plain
@@ -35,7 +36,7 @@ def key_of(value: Any) -> object:
             else:
                 key.append(kind if kind in _NUMBERS else key_of(member))
         return key
-    if isinstance(value, np.generic):
+    if isinstance(value, np.generic) and not is_tagged(value):
         return kind, value.dtype
     if isinstance(value, UnreadPart):
         return UnreadPart, value.layout, value.portable
