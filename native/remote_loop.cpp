@@ -6,6 +6,7 @@
 
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <thread>
 
 namespace gds::remote {
 namespace {
@@ -54,12 +55,18 @@ int Loop::on_socket(Curl::Easy easy, int socket, int what, void *self, void *) n
   int poller = static_cast<Loop *>(self)->poller_.get();
   epoll_event event{(what & Curl::kIn ? EPOLLIN : 0U) | (what & Curl::kOut ? EPOLLOUT : 0U),
                     {.fd = socket}};
-  if (what == Curl::kRemove)
+  if (what == Curl::kRemove) {
     epoll_ctl(poller, EPOLL_CTL_DEL, socket, nullptr);
-  else if (epoll_ctl(poller, EPOLL_CTL_ADD, socket, &event))
-    epoll_ctl(poller, EPOLL_CTL_MOD, socket, &event);
-  if (Attempt *attempt = what == Curl::kRemove ? nullptr : Attempt::of(easy))
+    return 0;
+  }
+  bool failed = epoll_ctl(poller, EPOLL_CTL_ADD, socket, &event) &&
+                (errno != EEXIST || epoll_ctl(poller, EPOLL_CTL_MOD, socket, &event));
+  int code = errno;
+  if (Attempt *attempt = Attempt::of(easy)) {
     attempt->use_socket(socket);
+    if (failed) // The next sweep ends it. To tell libcurl would end the others too.
+      attempt->request().failure = std::make_exception_ptr(Failure(Cause::system, code));
+  }
   return 0;
 }
 
@@ -75,7 +82,13 @@ void Loop::run() {
   std::array<epoll_event, 32> events;
   for (int patience = 0;;) {
     int count = epoll_wait(poller_.get(), events.data(), events.size(), patience);
+    int refusal = count < 0 && errno != EINTR ? errno : 0;
+    if (refusal)
+      std::this_thread::sleep_for(kNap);
     Working working;
+    if (refusal)
+      for (auto &[request, attempts] : flights_)
+        request->failure = std::make_exception_ptr(Failure(Cause::system, refusal));
     for (int i = 0; i < count && !woken_; i++) { // What is skipped is reported again.
       auto [what, data] = events[i];
       if (eventfd_t rung = 0; data.fd == bell_.get())
