@@ -66,7 +66,7 @@ class Router:
             for position, region in _regions(memory):
                 whole = region.nbytes == ranges.nbytes
                 share = ranges if whole else ranges.window(position, region.nbytes)
-                plans = reader.plans(self._request(share, region.gpu, _private(region, new)))
+                plans = reader.plans(self._request(share, region.gpu, _new_host_view(region, new)))
                 movers.each(plans, partial(self._run, region, tally, False))
         except GdsUnavailable:
             reader.verify()  # cuFile cannot tell a file that shrank from a fault of its own.
@@ -123,7 +123,7 @@ class Router:
         return Request(ranges, self._tuning, gpu, files, out)
 
     def _run(self, region: Region | None, tally: Tally, write: bool, plan: Plan) -> None:
-        """Run a plan. With no region, only those are run that fill a cache's own memory."""
+        """Run a plan or its branches. With no region, only what fills a cache's own memory."""
         if plan.branches:
 
             def run(step: Plan) -> None:
@@ -240,12 +240,14 @@ def _is_lost(place: InFile) -> bool:
         return True
 
 
-def _private(region: Region, new: bool) -> memoryview | None:
+def _new_host_view(region: Region, new: bool) -> memoryview | None:
+    """The region as a `Request.out`, if it is one new array on the host."""
     is_one_view = new and len(region.views) == 1
     return region.views[0] if is_one_view and isinstance(region, HostRegion) else None
 
 
 def _regions(memory: Memory) -> Iterator[tuple[int, Region]]:
+    """Each region, with its position in the memory."""
     position = 0
     for region in memory.regions:
         yield position, region

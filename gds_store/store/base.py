@@ -93,7 +93,7 @@ class StoreBase:
         return data
 
     def read_short(self, target: Allocator, paths: Sequence[StrPath]) -> list[Array | None]:
-        """The small local files among these, in one call, and None for the rest."""
+        """The small files or objects among these, in one call, and None for the rest."""
         return self.engine.read_short(paths, target)
 
     def names(self, folder: str, prefix: str) -> Iterable[str]:

@@ -92,7 +92,7 @@ class Engine:
         self.router = Router(settings.gds, settings.tuning)
         self.order = WriteOrder(service)
         how = "one request" if service.remote else SMALL_HOW
-        # To the host, and to a GPU.
+        # The route of a short read: to the host, and to a GPU.
         self._short_choices = [
             Choice(choice.route, f"{choice.reason}; {how}")
             for choice in (HOST, choose(Facts(0, False, None), settings.gds))
@@ -113,7 +113,7 @@ class Engine:
         return borrow(out, writable=True, stream=stream)
 
     def report(self, nbytes: int, started: float, choice: Choice) -> Transfer:
-        """Called outside any `Operation`, so that the callback's errors stay its own."""
+        """Tell `on_transfer`. Call it outside any `Operation`, so that its errors stay its own."""
         transfer = Transfer(nbytes, perf_counter() - started, *choice)
         if self.settings.on_transfer is not None:
             self.settings.on_transfer(transfer)
@@ -162,10 +162,10 @@ class Engine:
         target: Allocator | Memory,
         within: Callable[[int, int, int | None], Span] = span_within,
     ) -> tuple[int, Array, Choice]:
-        """A short read takes microseconds, so each step of Python on its way shows."""
+        """Open the object and read one range. A short read takes microseconds: add no steps."""
         with Operation(verb, path):
             key, most_bytes = to_readable_key(path), self._short_bytes(target)
-            if not (most_bytes or self.service.remote):  # That gains by knowing the range.
+            if not (most_bytes or self.service.remote):  # A first GET can bring the range.
                 reader = self.service.reader(key)
             elif isinstance(
                 found := self.service.open_or_read(key, offset, size, most_bytes), np.ndarray
@@ -219,7 +219,7 @@ class Engine:
         target: Allocator | Memory,
         out: object,
     ) -> Array:
-        """Returns `out`, if that is what the target stands for."""
+        """Pack the ranges in the target. Returns the new array, or else `out`."""
 
         def fill(reader: Reader) -> tuple[int, Array, Choice]:
             return self.fill(reader, ranges_within(reader.size, offsets, sizes), target)
@@ -244,7 +244,7 @@ class Engine:
         return arrays
 
     def read_short(self, paths: Sequence[StrPath], target: Allocator) -> list[Array | None]:
-        """None for what is long, or fails: a read of its own will say how."""
+        """Read the short objects together. None is for one that is long or fails: read it alone."""
         tuning, most_bytes = self.settings.tuning, self._short_bytes(target)
         arrays: list[Array | None] = [None] * len(paths)
         try:

@@ -21,10 +21,10 @@ _GONE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 _HEADER_BYTES = 64 << 10  # Most headers fit, and come as quickly as their first bytes alone.
 # Registering a file with cuFile is dear, so this many stay open between reads although they rest.
 _MOST_REGISTERED = 32
-_registered: weakref.WeakSet[_Shared] = weakref.WeakSet()
+_registered: weakref.WeakSet[_SharedReader] = weakref.WeakSet()
 
 
-class _Shared:
+class _SharedReader:
     """A reader that threads share. It outlives `close` until the reads under way are over.
 
     It has no lock, which a fork could leave held: each of its steps on a list is atomic.
@@ -72,7 +72,7 @@ class HeldReader:
         # A local file's own tag has to wait for the clock, and changes with its mode or its links.
         self._by_stat = lasting and not service.remote
         self._version = self._stat() if self._by_stat else None
-        self._shared: _Shared | None = (shared := self._open(has_header))
+        self._shared: _SharedReader | None = (shared := self._open(has_header))
         if lasting and not self._by_stat:
             self._version = shared.reader.version()
             if self._version.tag is None:  # Only a `stat` from before the opening proves anything.
@@ -141,17 +141,17 @@ class HeldReader:
                 _registered.discard(shared)
             shared.close()
 
-    def _open(self, has_header: bool = False) -> _Shared:
+    def _open(self, has_header: bool = False) -> _SharedReader:
         if self._fresh:
             revalidate(self._service, self._key)
             self._fresh = False
         if has_header and self._service.remote:
             # With a limit of no bytes it gives a reader, whose first request may bring the range.
             found = self._service.open_or_read(self._key, 0, _HEADER_BYTES, 0)
-            return _Shared(cast(Reader, found))
-        return _Shared(self._service.reader(self._key))
+            return _SharedReader(cast(Reader, found))
+        return _SharedReader(self._service.reader(self._key))
 
-    def _reopen(self) -> _Shared:
+    def _reopen(self) -> _SharedReader:
         with suppress(*_GONE), ExitStack() as undo:
             undo.callback((shared := self._open()).close)
             self._require_same(shared.reader)

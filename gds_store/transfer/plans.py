@@ -36,7 +36,7 @@ class Tuning(NamedTuple):
 
 
 class Request(NamedTuple):
-    """A request to a reader.
+    """The ranges that a reader is asked to make plans for, and where they will go.
 
     Attributes:
         gpu: Where the bytes go, if not to the host.
@@ -75,7 +75,7 @@ class ToFile(NamedTuple):
 
 
 class Remote(NamedTuple):
-    """Storage in which each range is a request. Ranges less than `gap_bytes` apart go as one."""
+    """Storage that is read by calls of `read`. Ranges less than `gap_bytes` apart go as one."""
 
     read: Callable[[int, memoryview], None]
     gap_bytes: int = GAP_BYTES
@@ -96,6 +96,7 @@ class Batch(NamedTuple):
     move: Callable[[Ranges, Plan, Region], int]
 
 
+# Where the bytes of an extent lie, or go. A `Region` is memory on the host or on a GPU.
 Place: TypeAlias = InFile | ToFile | Region | Remote | Stream | Batch
 
 
@@ -119,7 +120,7 @@ class Extent(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """Extents that are moved together.
+    """One step of a transfer: extents that are moved together, or else branches of more plans.
 
     Attributes:
         workers: How many concurrent calls suit them.
@@ -161,5 +162,6 @@ Plans: TypeAlias = Generator[Plan, None, None]
 
 
 def amended(plans: Plans, amend: Callable[[Plan], Plan]) -> Plans:
+    """The same plans, each changed by `amend`. Closing these closes those."""
     with closing(plans):
         yield from map(amend, plans)

@@ -56,7 +56,7 @@ class Hits:
                 self._forget(entry)
 
     def in_memory(self, wanted: Wanted, gpu: Gpu | None) -> Plans:
-        """The tier that is nearer to the caller's memory comes first."""
+        """Serve from both memory tiers. The one nearer to the caller's memory comes first."""
         device, host = self._tiers.device, self._tiers.host
         for tier in (device, host) if gpu else (host, device):
             if wanted and tier.held_bytes:
@@ -70,7 +70,7 @@ class Hits:
             self._count(name, len(held), sum(extent.ranges.nbytes for extent in plan.extents))
 
     def in_blocks(self, held: dict[int, Block], wanted: Wanted, tier: str) -> Plan:
-        """A block is leased for as long as the plan is kept."""
+        """A plan that serves from these blocks, which are leased for as long as it is kept."""
         extents = []
         for gpu in {block.gpu for block in held.values()}:
             numbers = sorted(number for number, block in held.items() if block.gpu is gpu)
@@ -79,7 +79,7 @@ class Hits:
         return Plan(extents, self._tuning.threads or system.cores())
 
     def on_disk(self, wanted: Wanted, *, counting: bool = True) -> Plans:
-        """A file that is gone or damaged, before or meanwhile, leaves its blocks wanted."""
+        """Serve from the disk. A file that is or gets lost or damaged leaves its blocks wanted."""
         return self._by_files(wanted, self._prepare_read, counting)
 
     def locate_on_disk(self, wanted: Wanted) -> Plans:
@@ -132,7 +132,7 @@ class Hits:
         return Plan(extents, workers)
 
     def _is_sound(self, entry: CacheEntry, file: core.File | None) -> bool:
-        """After it has been read. If not, this transfer does without it."""
+        """Whether a file stayed whole while it was read. If not, this transfer does without it."""
         assert self._tiers.disk
         try:
             if file:

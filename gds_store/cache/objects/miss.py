@@ -58,7 +58,7 @@ class Miss:
         """Where the read would be served from."""
         ranges = blocks.ranges_in(wanted)
         if not self.keeps:
-            yield from self._checked(self._cached.origin().locate(self._narrowed(ranges)))
+            yield from self._as_missed(self._cached.origin().locate(self._narrowed(ranges)))
         elif self._disk and self._needs_files:
             # Any file of the folder shows what cuFile would make of the new ones.
             with closing(core.File(self._disk.folder.marker)) as sample:
@@ -74,14 +74,14 @@ class Miss:
             return
         at_origin = self._origin_plan(wanted)
         self._how = at_origin.extents[0].how
-        numbers, step = sorted(wanted), self._divide(len(wanted), at_origin)
+        numbers, step = sorted(wanted), self._size_batches(len(wanted), at_origin)
         batches = [
             self._batch(blocks.take(wanted, numbers[first : first + step]))
             for first in range(0, len(numbers), step)
         ]
         yield Plan([], self._branches, branches=batches)
 
-    def _divide(self, count: int, at_origin: Plan) -> int:
+    def _size_batches(self, count: int, at_origin: Plan) -> int:
         """Settle how so many blocks are fetched. Returns how many make a batch."""
         tuning, run_blocks = self._tuning, self._cached.run_blocks
         staged = tuning.staging_bytes // BLOCK_BYTES
@@ -105,6 +105,7 @@ class Miss:
         return step
 
     def _batch(self, left: Wanted) -> Plans:
+        """One branch of the plan: claim and serve these blocks, until none is left."""
         lock_file = self._disk.folder.marker if self._disk else None
         while left:
             claim = Claim(self._tiers, self._cached.name, lock_file)
@@ -153,11 +154,11 @@ class Miss:
         return new if len(new) == len(wanted) else {}
 
     def _serve_from(self, memory: HostRegion, wanted: Wanted, new: dict[int, Block]) -> Plans:
-        """By memory of our own, since the caller could change its memory before it is kept."""
+        """Fetch into our own memory and serve from it. The caller could change its own too soon."""
         numbers = sorted(wanted)
         yield from self._fill(blocks.packed(numbers, self._cached.size), memory, new, is_ours=True)
         if self._needs_files:
-            yield from self._checked(self._hits.on_disk(wanted, counting=False))
+            yield from self._as_missed(self._hits.on_disk(wanted, counting=False))
         else:
             extent = Extent(memory, blocks.take_packed(wanted, numbers), self._how, _MISSED)
             yield Plan([extent], self._share(self._tuning.threads or system.cores()))
@@ -181,6 +182,7 @@ class Miss:
         for_each(partial(self._keep, whole, memory, new), runs, min(len(runs), workers))
 
     def _keep(self, whole: Wanted, memory: HostRegion, new: dict[int, Block], run: range) -> None:
+        """Put a run of fetched blocks in the host tier and on the disk."""
         tier = self._tiers.host
         for number in run if self.to_host else ():
             ((position, _, nbytes),) = whole[number]
@@ -197,15 +199,15 @@ class Miss:
                 self._hits.entries.update(dict.fromkeys(run, entry))
 
     def _pass_through(self, wanted: Wanted) -> Plans:
-        """No more than was asked for, as nothing here could keep whole blocks."""
+        """Serve straight from the origin, and only what was asked for, as no tier could keep it."""
         request = self._narrowed(blocks.ranges_in(wanted))
         self._cached.fetched_from = True
-        yield from self._checked(self._cached.origin().plans(request))
+        yield from self._as_missed(self._cached.origin().plans(request))
         self._tiers.count(MISS, len(wanted), request.ranges.nbytes)
         wanted.clear()
 
-    def _checked(self, plans: Plans) -> Plans:
-        return amended(plans, _in_files if self._needs_files else _missed)
+    def _as_missed(self, plans: Plans) -> Plans:
+        return amended(plans, _missed_in_files if self._needs_files else _missed)
 
     def _origin_plan(self, wanted: Wanted) -> Plan:
         """How the origin would give as many blocks."""
@@ -226,7 +228,7 @@ def _missed(plan: Plan) -> Plan:
     return plan._replace(extents=[extent._replace(origin=_MISSED) for extent in plan.extents])
 
 
-def _in_files(plan: Plan) -> Plan:
+def _missed_in_files(plan: Plan) -> Plan:
     if not (plan.into or all(isinstance(extent.place, InFile) for extent in plan.extents)):
         raise GdsUnavailable(
             "the bytes do not lie in a local file, and the cache has no room on a disk",

@@ -38,7 +38,7 @@ class CachedRead:
         self._miss = Miss(cached, request, self._hits, protect=self._prefetching)
 
     def locate(self) -> Plans:
-        wanted = self._search()
+        wanted = self._look_up_wanted()
         if not self._needs_files:
             yield from self._hits.in_memory(wanted, self._request.gpu)
         yield from self._hits.locate_on_disk(wanted)
@@ -46,7 +46,8 @@ class CachedRead:
             yield from self._miss.locate(wanted)
 
     def plans(self) -> Plans:
-        wanted, gpu = self._search(), self._request.gpu
+        """Serve the read from the nearest tier, and fill the tiers on the way from the origin."""
+        wanted, gpu = self._look_up_wanted(), self._request.gpu
         # A scan in small steps meets each block many times, which is no sign of a hot one.
         continues = self._cached.shared.continues_scan(self._cached.name, self._request.ranges)
         self._protect(sorted(wanted)[1 if continues else 0 :])
@@ -58,7 +59,7 @@ class CachedRead:
         yield from self._below_device(wanted)
 
     def prefetch(self) -> Plans:
-        wanted, gpu = self._search(), self._request.gpu
+        wanted, gpu = self._look_up_wanted(), self._request.gpu
         # What is held already must be sound, and must not give way to the rest.
         self._hits.forget_damaged()
         self._protect(wanted, afresh=True)
@@ -73,7 +74,7 @@ class CachedRead:
         if gpu and self._tiers.device.budget_bytes and not self._needs_files:
             yield from self._by_device_tier(wanted, gpu)
 
-    def _search(self) -> Wanted:
+    def _look_up_wanted(self) -> Wanted:
         """Look on the disk for the blocks that memory cannot serve. Returns all that is wanted."""
         below: Iterable[int] = self._wanted
         if (self._tiers.host.held_bytes or self._tiers.device.held_bytes) and not self._needs_files:
@@ -91,6 +92,7 @@ class CachedRead:
             self._tiers.disk.note_use(found, afresh=afresh)
 
     def _below_device(self, wanted: Wanted) -> Plans:
+        """Serve from memory, the disk or the origin, and add nothing to the device tier."""
         yield from self._hits.in_memory(wanted, self._request.gpu)
         if not wanted:
             return
@@ -119,7 +121,7 @@ class CachedRead:
                 yield self._hits.in_blocks(new, wanted, "disk")
 
     def _by_device_tier(self, wanted: Wanted, gpu: Gpu) -> Plans:
-        """Serve what it holds. Until it is full, load what no other thread is loading."""
+        """Serve from the device tier. Until it is full, load what no other thread is loading."""
         tier, has_room = self._tiers.device, True
 
         def load(claim: Claim) -> Plans:

@@ -33,6 +33,7 @@ T = TypeVar("T")
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
 
 _ATTEMPTS = 8
+# Local shards past so many hold no descriptor between reads.
 _HELD_SHARDS = 32
 
 
@@ -117,6 +118,7 @@ class Catalog:
             raise KeyError(f"the file lacks {listed(absent)}; it has {listed(list(self.names))}")
 
     def entries(self, names: Sequence[str]) -> list[ArrayEntry]:
+        """Where these arrays lie. It opens the shards that hold them, and reads their headers."""
         file, (tensors, _, compressed) = self.file, self._header
         if self._stored_names is not None:
             names = [self._stored_names[name] for name in names]

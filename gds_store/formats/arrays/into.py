@@ -34,7 +34,7 @@ def mark_changed(arrays: Iterable[Array]) -> None:
 
 
 def read_into(entry: ArrayEntry, index: Any, array: Array, cast: bool = False) -> Read:
-    """The read that fills an array, if that has the shape and dtype of what the index selects."""
+    """Make the `Read` that would fill an array, if that fits what the index selects."""
     if isinstance(entry.compressed, Special):
         entry.compressed.opened()
     stored = entry.stored

@@ -73,8 +73,8 @@ _Transfer: TypeAlias = tuple[Handle, list[_Direct], Memory]
 
 
 def carry_out(reads: Iterable[Read]) -> None:
-    """Call it on the thread whose streams are meant."""
-    later = _Later()
+    """Read all of them, the direct ones first. Call it on the thread whose streams are meant."""
+    later = _Deferred()
     transfers = later.transfers(reads)
     for_each(_transfer, transfers, min(len(transfers), _at_once(transfers)))
     later.carry_out()
@@ -82,22 +82,22 @@ def carry_out(reads: Iterable[Read]) -> None:
 
 def carry_out_in_turn(files: Iterator[list[Read]]) -> None:
     """As `carry_out`. The reads of each file are drawn while those before them are under way."""
-    later = _Later()
+    later = _Deferred()
     first = later.transfers(next(files))
     rest = (transfer for reads in files for transfer in later.transfers(reads))
     for_each_made(_transfer, chain(first, rest), _at_once(first))
     later.carry_out()
 
 
-class _Later:
-    """What is left to do once the transfers are over."""
+class _Deferred:
+    """The reads that go by the host, and the checksums, which wait for the direct transfers."""
 
     def __init__(self) -> None:
         self._staged: list[Read] = []
         self._checked: list[tuple[ArrayEntry, Memory | None]] = []
 
     def transfers(self, reads: Iterable[Read]) -> list[_Transfer]:
-        """Those of the reads that go straight into place. It keeps the others."""
+        """The transfers for the reads that go straight into place. It keeps the others."""
         direct: dict[Handle, list[_Direct]] = {}
         for read in reads:
             if not (read.selection or read.entry.stored).nbytes:
@@ -125,7 +125,7 @@ class _Later:
 
 
 def _at_once(transfers: list[_Transfer]) -> int:
-    """A large transfer keeps the storage busy by itself, and may use all the staging memory."""
+    """How many run side by side. A large one keeps the storage busy, and may use all staging."""
     if not transfers:
         return 2
     staging_bytes = transfers[0][0].store.settings.tuning.staging_bytes

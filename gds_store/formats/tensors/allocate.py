@@ -31,7 +31,10 @@ def read_tensors(
     entries: Sequence[ArrayEntry],
     ranks: Ranks = ALONE,
 ) -> dict[str, Array]:
-    """For each name, that index of its entry. All are checked before any is allocated."""
+    """Read each name's index of its entry into a new array. All are checked before any is made.
+
+    Tiny tensors for the host are read in runs and copied out. Each other has a `Read` of its own.
+    """
     tiny_sizes = plain_sizes(entries) if factory.can_copy else [0] * len(entries)
     others: list[_Wanted] = []
     for number, (name, index) in enumerate(indices.items()):
@@ -58,7 +61,7 @@ def read_tensors(
     by_file = defaultdict(list)
     for wanted in others:
         by_file[wanted[1].file].append(wanted)
-    blocks = _blocks(entries, tiny_sizes) if len(others) < len(entries) else []
+    blocks = _tiny_runs(entries, tiny_sizes) if len(others) < len(entries) else []
     if factory.on_gpu and len(by_file) > 1:  # Each allocation may be a slow call of the driver.
         ranks.read_in_turn(map(allocated, by_file.values()))
     else:
@@ -85,7 +88,7 @@ def is_tiny(stored: Stored, plain_size: int) -> bool:
     return 0 < plain_size <= TINY_BYTES and stored.dtype.isnative and stored.shape != ()
 
 
-def _blocks(entries: Sequence[ArrayEntry], sizes: list[int]) -> list[tuple[Read, Int64s]]:
+def _tiny_runs(entries: Sequence[ArrayEntry], sizes: list[int]) -> list[tuple[Read, Int64s]]:
     """For each run of tiny tensors, its read into a new block, and the numbers of its tensors."""
     keys = [entry.stored.offset // _RUN_BYTES for entry in entries]
     return [

@@ -44,6 +44,7 @@ def fill_tensors(
     sizes = np.array(plain_sizes(entries) if ranks.is_alone else [0] * len(names), np.int64)
     sizes[[index is not ... for index in wanted.values()]] = 0
     whole = arrays if into is given else [given[name] for name in names]  # No DTensor is plain.
+    # The address of each array that can take the file's bytes as they are, and 0 for the others.
     starts = np.where(sizes, addresses.find(whole, [entry.stored for entry in entries]), 0)
     others = {names[number]: arrays[number] for number in np.flatnonzero(starts == 0).tolist()}
     ends = np.where(starts, starts + sizes, 0)

@@ -78,12 +78,12 @@ def load(
             factory = ArrayFactory(
                 settings.device if device is None else device, framework or settings.framework
             )
-            work, fences = partial(_load, choice, factory, ranks), factory.fences
+            work, fences = partial(_load_new, choice, factory, ranks), factory.fences
         elif device is not None or framework is not None:
             raise ValueError("into has a device and a framework of its own; give neither with it")
         else:
             into = dict(into) if isinstance(into, Mapping) and not wait else into
-            work, fences = partial(_fill, choice, into, cast, ranks), ()
+            work, fences = partial(_load_into, choice, into, cast, ranks), ()
             if not wait:
                 fences = fences_of(into.values() if isinstance(into, dict) else [into])
 
@@ -126,6 +126,7 @@ def choice_of(select: Select | None) -> _Choice:
 
 
 def indices_of(catalog: Catalog, choice: _Choice, names: Iterable[str]) -> dict[str, Any]:
+    """The chosen names, each with its NumPy index, which is `...` for a whole tensor."""
     if catalog.is_array and choice is not None:
         raise TypeError("a .npy file has no names to select; for a part of it use open_array")
     if isinstance(choice, dict):
@@ -133,9 +134,10 @@ def indices_of(catalog: Catalog, choice: _Choice, names: Iterable[str]) -> dict[
     return dict.fromkeys(filter(choice, names) if choice else names, ...)
 
 
-def _load(
+def _load_new(
     choice: _Choice, factory: ArrayFactory, ranks: Ranks, catalog: Catalog
 ) -> tuple[Any, list[str]]:
+    """New arrays, and the warnings."""
     indices = indices_of(catalog, choice, catalog.names)
     catalog.require(indices)
     entries = catalog.entries(list(indices))
@@ -149,10 +151,10 @@ def _load(
     return arrays[NAMELESS] if catalog.is_array else arrays, messages
 
 
-def _fill(
+def _load_into(
     choice: _Choice, into: Any, cast: bool, ranks: Ranks, catalog: Catalog
 ) -> tuple[Any, list[str]]:
-    """What was filled, and the warnings."""
+    """The caller's arrays once they are filled, and the warnings."""
     if catalog.is_array == isinstance(into, Mapping):
         needed = "one array" if catalog.is_array else "a mapping from names to arrays"
         raise TypeError(f"for this file into must be {needed}, not {type(into).__name__}")

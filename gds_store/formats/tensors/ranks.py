@@ -124,6 +124,7 @@ class Ranks:
             self.read(chain.from_iterable(files))
 
     def read(self, reads: Iterable[Read]) -> None:
+        """Carry out the reads: alone, or shared with the group's other ranks."""
         if self.is_alone:
             carry_out(reads)
             return

@@ -36,13 +36,13 @@ def runs_of(
     files = [id(entry.file) for entry in entries]
     offsets = [entry.stored.offset for entry in entries]
     table = np.array([offsets, files, keys, sizes], np.int64)
-    numbers = np.lexsort(table[:3])
+    numbers = np.lexsort(table[:3])  # by key, then file, then offset
     numbers = numbers[table[3, numbers] > 0]
     if not len(numbers):
         return
     table = table[:, numbers]
     starts = run_starts(table[0], table[3])
-    starts[1:] |= np.diff(table[1:3]).any(axis=0)
+    starts[1:] |= np.diff(table[1:3]).any(axis=0)  # Another file or key begins a run too.
     for first, end in pairwise([*np.flatnonzero(starts).tolist(), len(numbers)]):
         file, stored, _ = entries[numbers[first]]
         nbytes = int(table[3, first:end].sum())

@@ -25,7 +25,7 @@ _LONGEST_WAIT_SECONDS = 0.02
 
 
 class Request:
-    """One request, through all its attempts. Subclasses say what becomes of its answers."""
+    """One HTTP request, through all its attempts. Subclasses say what becomes of its answers."""
 
     method = "GET"
     known: Validators | None = None
@@ -61,7 +61,7 @@ class Request:
 
 
 class _Range(Request):
-    """One of those that `Job.fetch` made. It has this object only once it has failed."""
+    """A request that `Job.fetch` made in the core. It gets this object only once it has failed."""
 
     def __init__(self, resource: Resource, version: Validators) -> None:
         super().__init__(resource)
@@ -74,7 +74,9 @@ class _Range(Request):
 
 
 class Job:
-    """One thread at a time drives it. Close it before the memory of its requests is given up.
+    """The requests of one transfer, which the core carries in the background.
+
+    One thread at a time drives it. Close it before the memory of its requests is given up.
 
     Args:
         most_in_flight: A bound below the level that the process has found for the server.
@@ -150,6 +152,7 @@ class Job:
             request = self._requests[number] = _Range(*self._fetching)
         elif report.ended and not self._fetching:
             del self._targets[report.target]
+        # The core holds a failed request until `repeat` gives it a new target, or None to drop it.
         held = None if report.fault is core.Fault.NONE else number
         if held is not None and request.expects(report):
             self.core.repeat(held, None)

@@ -31,7 +31,7 @@ _SPREAD_FROM_REQUESTS = 8
 
 
 def open_reader(resource: Resource, offset: int = 0, size: int | None = OPENING_BYTES) -> UrlReader:
-    """The first GET tells the size and the version, and brings bytes that will be wanted.
+    """Open an object by one GET, which tells its size and version, and brings some bytes.
 
     `offset` and `size` say which. A presigned URL refuses HEAD, so even for none it is a GET.
     """
@@ -39,7 +39,7 @@ def open_reader(resource: Resource, offset: int = 0, size: int | None = OPENING_
     nbytes = 1 if size == 0 else min(FIRST_BYTES, FIRST_BYTES if size is None else size + 1)
     first = Body(resource, offset, nbytes)
     try:
-        if reader := _trusting(resource, first, Span(offset, nbytes)):
+        if reader := _reader_from_first(resource, first, Span(offset, nbytes)):
             return reader
     except BaseException:
         first.close()
@@ -57,7 +57,7 @@ def open_reader(resource: Resource, offset: int = 0, size: int | None = OPENING_
     return Streamed(resource, whole, is_open=False)
 
 
-def _trusting(resource: Resource, first: Body, asked: Span) -> UrlReader | None:
+def _reader_from_first(resource: Resource, first: Body, asked: Span) -> UrlReader | None:
     """A reader, unless the size that was told may be just that of what was asked for."""
     size, end = first.seen.size, first.end
     if end is None:
@@ -83,7 +83,7 @@ def stat(resource: Resource) -> Metadata:
 
 
 class HttpReader(UrlReader):
-    """Ranges by the remote engine. Every answer must be of this version.
+    """A reader whose ranges the remote engine fetches. Every answer must be of its version.
 
     If the version has no ETag and did not come with `headers`, the first answer fixes the ETag.
     """
@@ -132,6 +132,7 @@ class HttpReader(UrlReader):
             first.close()
 
     def _move(self, tuning: Tuning, ranges: Ranges, plan: Plan, region: Region) -> int:
+        """The mover of its `Batch`. A `Job` fetches what the opening GET does not bring."""
         at_hand, rest = NOTHING, ranges
         if (span := self._head_span) and (self._head is not None or self._coming):
             at_hand, rest = divide(ranges, span)
@@ -154,7 +155,7 @@ class HttpReader(UrlReader):
     def _fetch(self, clusters: Clusters, region: Region, tuning: Tuning) -> None:
         if not clusters.nbytes:
             return
-        resource, version = self._resource, self._pin()
+        resource, version = self._resource, self._required_version()
         spreads = len(clusters.bounds) > _SPREAD_FROM_REQUESTS
         job = Job(resource.limits, tuning.threads, spreads=spreads)
 
@@ -168,13 +169,14 @@ class HttpReader(UrlReader):
         and_finally(run, job.close)
 
     def _wait_for_head(self) -> Bytes | None:
-        """None if it broke, or if another thread or process is waiting for it."""
+        """The opening GET's bytes. None if it broke, or another thread or process waits for it."""
         if first := self._coming.take():
             with first, suppress(ConnectionError, TimeoutError):
                 self._head = first.next_piece()
         return self._head
 
-    def _pin(self) -> Validators:
+    def _required_version(self) -> Validators:
+        """The version that every answer must have. If none is known yet, the server is asked."""
         if not self._pinned:
             try:
                 with closing(open_reader(self._resource, 0, 0)) as found:
@@ -187,9 +189,10 @@ class HttpReader(UrlReader):
 
 
 class PresumedReader(HttpReader):
-    """For one transfer, whose requests all start at once. `size` is only what that needs.
+    """A reader of an unopened object, for one transfer whose requests all start at once.
 
-    The first answer fixes the version. No byte of an object that is shorter is written.
+    `size` is only what that needs. The first answer fixes the version. No byte of an object that
+    is shorter is written.
     """
 
     _learns = True

@@ -12,7 +12,10 @@ from gds_store.transfer.plans import Batch, Plan, Remote, Stream
 
 
 def move(plan: Plan, region: Region, staging_bytes: int, *, write: bool = False) -> tuple[int, int]:
-    """Returns the errno with which O_DIRECT was refused, or 0; and the bytes fetched in vain."""
+    """Move each extent by the mover for its place. A `Batch` brings its own.
+
+    Returns the errno with which O_DIRECT was refused, or 0; and the bytes fetched in vain.
+    """
     here, surplus = [], 0
     for extent in plan.extents:
         if isinstance(extent.place, Remote):
