@@ -299,10 +299,13 @@ def pytest_configure() -> None:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    from gds_store import Unsupported
+
+    reason = "Garage ignores If-None-Match on a write"
     for item in items:
         on_s3 = "s3-" in item.name or "s3" in getattr(item, "fixturenames", ())
         if on_s3 and item.get_closest_marker("conditional_writes") and available() == "Garage":
-            item.add_marker(pytest.mark.xfail(reason="Garage ignores If-None-Match on a write"))
+            item.add_marker(pytest.mark.xfail(reason=reason, raises=Unsupported, strict=True))
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:

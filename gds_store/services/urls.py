@@ -158,14 +158,14 @@ def of_operator(operator: Any, settings: Mapping[str, str]) -> Service:
 
 
 def _of_bucket(uri: str, given: Mapping[str, str]) -> Service:
-    from gds_store.services.opendal.service import OpendalService
     from gds_store.services.s3 import options, settings
+    from gds_store.services.s3.by_opendal import OpendalS3Service
     from gds_store.services.s3.service import S3Service
 
     found = settings.resolve(uri, given)
     if options.suit_botocore(found.bucket, found.options):
         return S3Service(found)
-    return OpendalService(uri, found.options)
+    return OpendalS3Service(uri, found.options)
 
 
 def _of_any_filesystem(filesystem: Any, root: str) -> Service:

@@ -66,7 +66,9 @@ class S3fsService(FsspecService):
             return None
         if bucket not in self._buckets:
             found = settings.resolve(f"s3://{bucket}", self._options)
-            suits = options.suit_botocore(bucket, found.options)
+            # To s3fs, a host that begins with the bucket's name is a host like any other.
+            is_same_host = f"//{bucket}." not in self._options.get("endpoint", "")
+            suits = is_same_host and options.suit_botocore(bucket, found.options)
             self._buckets[bucket] = S3Service(found) if suits else None
         if not (service := self._buckets[bucket]):
             return None

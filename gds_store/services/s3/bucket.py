@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from gds_store.errors import PermissionDenied, StorageFailure, StoreError, Unreachable, Unsupported
 from gds_store.runtime.threads import run_in_thread
@@ -15,10 +16,10 @@ from gds_store.services.http.resource import Keys, Limits
 from gds_store.services.http.responses import Contradiction
 from gds_store.services.retry import repeat
 from gds_store.services.s3 import failures, options
-from gds_store.services.s3.session import Pairs, Session
+from gds_store.services.s3.session import KEYS_SECONDS, Pairs, Session
 
-# botocore renews keys ten minutes ahead, and a directory bucket's session lasts five.
-KEYS_SECONDS = 30.0
+# For tidying up while someone waits for an error, or has pressed Ctrl-C.
+CLEANUP_SECONDS = 2.0
 REDIRECTS = (301, 302, 307)
 _USUAL_TIMEOUT_SECONDS = 60.0
 _PLACEHOLDER = "_"
@@ -46,9 +47,16 @@ class _Described(Exception):
 
 
 class Bucket:
-    """A bucket's client. Threads share it, and it belongs to one process."""
+    """A bucket's client. Threads share it, and it belongs to one process.
 
-    def __init__(self, session: Session, name: str, pairs: Pairs, limits: Limits) -> None:
+    Attributes:
+        label: Its name and its server, for messages.
+        honours_conditions: Whether the server heeds If-None-Match on a write. None if unknown.
+    """
+
+    def __init__(
+        self, session: Session, name: str, endpoint: str | None, pairs: Pairs, limits: Limits
+    ) -> None:
         self.name = name
         self.options = dict(pairs)
         self.limits = limits
@@ -56,11 +64,15 @@ class Bucket:
         self.authorities = session.authorities
         self.sends_checksums = session.sends_checksums
         self.is_directory_bucket = name.endswith(("--x-s3", "--xa-s3"))
+        host = urlsplit(endpoint or "").netloc.rpartition("@")[2]
+        self.label = f"{name!r} at {host or 'AWS'}"
+        is_aws = not host or host.endswith(".amazonaws.com")
+        self.honours_conditions: bool | None = True if is_aws else None
         self._session = session
+        self._endpoint = endpoint
         self._clients: dict[float, Any] = {}
         self._templates: dict[str, Template] = {}
-        self._keys: dict[bool, tuple[tuple[str, str, str | None], float]] = {}
-        self._is_anonymous = options.is_anonymous(self.options)
+        self._session_keys: tuple[options.Secrets | None, float] = None, 0.0
         self._always: dict[str, str] = {"Bucket": name}
         if options.is_on(self.options, "enable_request_payer"):
             self._always["RequestPayer"] = "requester"
@@ -68,19 +80,18 @@ class Bucket:
     def _client(self, seconds: float | None = None) -> Any:
         seconds = seconds or self.timeout_seconds
         if seconds not in self._clients:
-            endpoint = options.endpoint_url(self.options, self.name)
             addressing = options.addressing_style(self.options)
-            client = self._session.new_client(endpoint, addressing, seconds)
+            client = self._session.new_client(self._endpoint, addressing, seconds)
             for operation in ("GetObject", "PutObject", "UploadPart"):
                 client.meta.events.register(f"before-sign.s3.{operation}", _describe)
-            client.meta.events.register("before-sign.s3.DeleteObjects", _add_md5)
+            client.meta.events.register("before-sign.s3.DeleteObjects", _use_md5)
             client.meta.events.register("needs-retry.s3.HeadBucket", _refuse_blind_redirect)
             self._clients.setdefault(seconds, client)
         return self._clients[seconds]
 
     def _run(self, work: Callable[[], Any]) -> Any:
         def translated() -> Any:
-            with failures.translating(self.options):
+            with failures.translating(self.options, self.label):
                 return work()
 
         return run_in_thread(translated)
@@ -153,34 +164,26 @@ class Bucket:
 
     def keys(self, template: Template) -> Keys | None:
         """They are good for `KEYS_SECONDS` more."""
-        if not (found := self.login(template.needs_session)):
+        if not (found := self._of_session() if template.needs_session else self._session.keys()):
             return None
         header = "x-amz-s3session-token" if template.needs_session else "x-amz-security-token"
         return Keys(*found, template.region, template.service, header)
 
-    def login(self, of_session: bool = False) -> tuple[str, str, str | None] | None:
-        """The access key, the secret and the token. Keys near their end are slow to ask for."""
-        if self._is_anonymous:
-            return None
-        login, until = self._keys.get(of_session, (None, 0.0))
+    def _of_session(self) -> options.Secrets | None:
+        """A directory bucket's keys."""
+        keys, until = self._session_keys
         if time.monotonic() >= until:
-            login = self._run(self._create_session if of_session else self._current_login)
-            self._keys[of_session] = login, time.monotonic() + KEYS_SECONDS
-        return login
+            keys = self._run(self._create_session)
+            self._session_keys = keys, time.monotonic() + KEYS_SECONDS
+        return keys
 
-    def _current_login(self) -> tuple[str, str, str | None]:
-        self._client()  # It raises if there are no credentials.
-        frozen = self._session.credentials().get_frozen_credentials()
-        if not f"{frozen.access_key}{frozen.token}".isprintable():
-            raise PermissionDenied(failures.UNPRINTABLE)
-        return frozen.access_key, frozen.secret_key, frozen.token
-
-    def _create_session(self) -> tuple[str, str, str | None]:
+    def _create_session(self) -> options.Secrets:
         keys = self._client().create_session(Bucket=self.name)["Credentials"]
         return keys["AccessKeyId"], keys["SecretAccessKey"], keys["SessionToken"]
 
     def forget_keys(self) -> None:
-        self._keys = {}
+        self._session.forget_keys()
+        self._session_keys = None, 0.0
 
 
 def _describe(
@@ -205,10 +208,11 @@ def _describe(
     raise _Described(template)
 
 
-def _add_md5(request: Any, **_: object) -> None:
-    """Many servers insist on this header, which botocore has stopped sending."""
+def _use_md5(request: Any, **_: object) -> None:
+    """Every server takes this checksum. Many insist on it, and some refuse botocore's own."""
     digest = hashlib.md5(request.body, usedforsecurity=False).digest()
-    del request.headers["Content-MD5"]
+    for name in ("Content-MD5", "x-amz-checksum-crc32", "x-amz-sdk-checksum-algorithm"):
+        del request.headers[name]
     request.headers["Content-MD5"] = base64.b64encode(digest).decode()
 
 

@@ -32,6 +32,8 @@ _PASSING = (
     *("OperationAborted", "RequestTimeout", "ServiceUnavailable", "SlowDown"),
     "XAmzContentChecksumMismatch",  # MinIO's BadDigest
 )
+# How servers refuse a header that they do not know.
+_NOT_TAKEN = ("InvalidArgument", "NotImplemented")
 # A status of 403 that better keys would not help.
 _FIXES = {
     "InvalidObjectState": "Restore the object from its archive first.",
@@ -55,17 +57,22 @@ class Unexplained(StorageFailure):
     """A refusal of status 400 without a body, as that of a HEAD is."""
 
 
-def refusal(status: int, headers: Mapping[str, str], code: str, message: str) -> StoreError:
-    """The names of the headers are in lower case. `code` and `message` may be empty."""
+def refusal(
+    status: int, headers: Mapping[str, str], code: str, message: str, bucket: str = ""
+) -> StoreError:
+    """The names of the headers are in lower case. Any of the texts may be empty.
+
+    `bucket` is its label, for the errors that a forgotten endpoint or a slip in its name leads to.
+    """
     code = "" if code.isdecimal() else code  # botocore's stand-in for none
     words = ": ".join(filter(None, (code, message.rstrip(".")[:200]))) if code else ""
     if code in _DENIED or (status in (401, 403) and code not in _FIXES):
-        cause = f"access is denied ({words or f'status {status}'})"
+        cause = f"access is denied{bucket and f' to {bucket}'} ({words or f'status {status}'})"
         return PermissionDenied(cause, fix="Check the credentials.")
     if code in _FIXES:
         return StorageFailure(f"the server refused ({words})", fix=_FIXES[code])
     if code == "NoSuchBucket":  # `exists` must not take it for a missing object.
-        return StorageFailure(f"there is no such bucket ({words})")
+        return StorageFailure(f"there is no such bucket{bucket and f' as {bucket}'} ({words})")
     if code == "NoSuchUpload":
         return NoSuchUpload(f"the upload is gone ({words})")
     if code == "KeyTooLongError":
@@ -74,6 +81,9 @@ def refusal(status: int, headers: Mapping[str, str], code: str, message: str) ->
         return NotFound(f"there is no such object ({words or 'status 404'})")
     if status == 412 or code == "PreconditionFailed":
         return Changed("the object was replaced")
+    if code in _NOT_TAKEN and "checksum" in message.lower():
+        fix = "If it takes no checksums, set AWS_REQUEST_CHECKSUM_CALCULATION=when_required."
+        return StorageFailure(f"the server refused ({words})", fix=fix)
     if status == 501:
         return Unsupported(f"this server cannot do that ({words or 'status 501'})")
     if status == 400 and not code:
@@ -93,12 +103,12 @@ def error_in(body: bytes) -> tuple[str, str]:
 
 
 @contextmanager
-def translating(options: Mapping[str, str]) -> Iterator[None]:
+def translating(options: Mapping[str, str], bucket: str = "") -> Iterator[None]:
     """botocore's own exception is dropped, as it may quote a secret."""
     try:
         yield
     except (exceptions.ClientError, exceptions.BotoCoreError, parsers.ResponseParserError) as error:
-        raise _translate(error, options) from None
+        raise _translate(error, options, bucket) from None
     except StoreError:
         raise
     except (OSError, RuntimeError) as error:
@@ -109,12 +119,12 @@ def translating(options: Mapping[str, str]) -> Iterator[None]:
         raise PermissionDenied(f"the credentials cannot be had ({error})") from None
 
 
-def _translate(error: Exception, options: Mapping[str, str]) -> StoreError:
+def _translate(error: Exception, options: Mapping[str, str], bucket: str) -> StoreError:
     if isinstance(error, exceptions.ClientError):
         said, answer = error.response.get("Error", {}), error.response.get("ResponseMetadata", {})
         code, message = said.get("Code") or "", scrub(said.get("Message") or "", options)
         status, headers = answer.get("HTTPStatusCode", 400), answer.get("HTTPHeaders", {})
-        return refusal(status, headers, code, message)
+        return refusal(status, headers, code, message, bucket)
     words = scrub(str(error), options).partition("\n")[0][:300]
     if isinstance(error, exceptions.NoCredentialsError):
         fix = "Log in as for AWS's tools. For a public bucket, set the option skip_signature."

@@ -23,12 +23,10 @@ from gds_store.runtime.threads import run_in_thread
 from gds_store.runtime.workers import shielded
 from gds_store.services.retry import repeat
 from gds_store.services.s3 import failures, options
-from gds_store.services.s3.bucket import Answer, Bucket
+from gds_store.services.s3.bucket import CLEANUP_SECONDS, Answer, Bucket
 
 # The name of an object's metadata that tells one write from any other, even of the same bytes.
 MARK = "gds-store-write"
-# Someone is waiting for the error, or has pressed Ctrl-C.
-_ABORT_SECONDS = 2.0
 
 log = logging.getLogger("gds_store")
 
@@ -37,12 +35,15 @@ def new_mark() -> str:
     return os.urandom(16).hex()
 
 
-def bears_mark(bucket: Bucket, key: str, mark: str) -> bool:
-    """Whether a request whose answer was lost has made this object. Its retry is then refused."""
+def bears_mark(bucket: Bucket, key: str, mark: str) -> bool | None:
+    """Whether a request whose answer was lost has made this object. Its retry is then refused.
+
+    None if no object is to be seen.
+    """
     with suppress(NotFound, PermissionDenied):
         found = {name.lower(): value for name, value in bucket.head(key)["Metadata"].items()}
         return bool(found.get(MARK) == mark)
-    return False
+    return None
 
 
 class Upload:
@@ -80,8 +81,9 @@ class Upload:
         try:
             self._bucket.call("complete_multipart_upload", require_etag, **parameters)
         except (Changed, failures.NoSuchUpload) as error:
-            if not bears_mark(self._bucket, self._key, self._mark):
-                if isinstance(error, Changed):
+            if not (is_ours := bears_mark(self._bucket, self._key, self._mark)):
+                # At AWS an upload does not outlive the status 409 that a close race ends in.
+                if isinstance(error, Changed) or (if_not_exists and is_ours is False):
                     raise AlreadyExists("it exists already") from None
                 raise
         self._ended = True
@@ -99,11 +101,11 @@ class Upload:
             log.warning("the parts of %r stay in the bucket: %s", self._key, error)
 
     def _abort(self) -> None:
-        if self._lock.acquire(timeout=_ABORT_SECONDS):
+        if self._lock.acquire(timeout=CLEANUP_SECONDS):
             self._lock.release()
         if self.id:
             parameters = {"Key": self._key, "UploadId": self.id}
-            abort = partial(self._bucket.call_once, "abort_multipart_upload", _ABORT_SECONDS)
+            abort = partial(self._bucket.call_once, "abort_multipart_upload", CLEANUP_SECONDS)
             repeat(lambda: abort(**parameters), min(2, self._bucket.limits.attempts))
 
 

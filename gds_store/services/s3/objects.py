@@ -8,7 +8,8 @@ from urllib.parse import quote
 from gds_store.errors import InvalidPath
 from gds_store.services.http.resource import Resource, Response, Target
 from gds_store.services.s3 import failures
-from gds_store.services.s3.bucket import KEYS_SECONDS, REDIRECTS, Bucket, Template
+from gds_store.services.s3.bucket import REDIRECTS, Bucket, Template
+from gds_store.services.s3.session import KEYS_SECONDS
 from gds_store.services.secrets import scrub
 
 CHECKSUM_HEADER = "x-amz-checksum-crc32c"
@@ -43,12 +44,8 @@ class Get(Resource):
     def target(self) -> Target:
         bucket = self._bucket
         template = bucket.template(self._operation)
-        url, headers, keys = (
-            template.url + self._path,
-            self._headers(template),
-            bucket.keys(template),
-        )
-        return Target(url, headers, keys, KEYS_SECONDS, bucket.authorities or True)
+        url, keys = template.url + self._path, bucket.keys(template)
+        return Target(url, self._headers(template), keys, KEYS_SECONDS, bucket.authorities or True)
 
     def refused(self, response: Response) -> None:
         code, message = failures.error_in(response.body)
@@ -56,7 +53,8 @@ class Get(Resource):
             return
         keys = response.target.keys
         secrets = self._bucket.options | {"token": (keys and keys.token) or ""}
-        raise failures.refusal(response.status, response.headers, code, scrub(message, secrets))
+        message = scrub(message, secrets)
+        raise failures.refusal(response.status, response.headers, code, message, self._bucket.label)
 
     def _mend(self, response: Response, code: str) -> bool:
         """Whether the request can now go to another region, or with other keys."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from botocore.utils import is_valid_endpoint_url, is_valid_ipv6_endpoint_url
 
 KEYS = ("access_key_id", "secret_access_key", "session_token")
+# Their values.
+Secrets: TypeAlias = tuple[str, str, str | None]
 # Each option, and the parameter of AssumeRole that it is.
 ROLE = {
     "role_session_name": "RoleSessionName",
@@ -77,12 +79,20 @@ def is_anonymous(options: Mapping[str, str]) -> bool:
     return is_on(options, "skip_signature", "allow_anonymous")
 
 
+def of_keys(keys: Secrets | None) -> dict[str, str]:
+    return {name: value for name, value in zip(KEYS, keys or (), strict=False) if value}
+
+
 def endpoint_url(options: Mapping[str, str], bucket: str) -> str | None:
-    """As OpenDAL reads the option: the scheme may be left out, and the bucket put in."""
+    """As OpenDAL reads the option: the scheme may be left out, and the bucket put in.
+
+    None stands for AWS's host in the bucket's region, and so does its global host.
+    """
     if not (endpoint := options.get("endpoint")):
         return None
     url = endpoint if "://" in endpoint else f"https://{endpoint}"
-    return url.replace(f"//{bucket}.", "//").rstrip("/")
+    url = url.replace(f"//{bucket}.", "//").rstrip("/")
+    return None if url == "https://s3.amazonaws.com" else url
 
 
 def addressing_style(options: Mapping[str, str]) -> str | None:

@@ -18,17 +18,16 @@ from gds_store.errors import (
     Unsupported,
 )
 from gds_store.runtime.process import per_process
-from gds_store.runtime.threads import run_in_thread
 from gds_store.services import identities
 from gds_store.services.contract import Entry, Metadata, Writer
 from gds_store.services.http.reader import FIRST_BYTES, PresumedReader
 from gds_store.services.http.resource import Resource
 from gds_store.services.http.service import ResourceService
 from gds_store.services.http.streams import UrlReader
-from gds_store.services.s3 import copies, deletion, failures, options
+from gds_store.services.s3 import conditions, copies, deletion, options
 from gds_store.services.s3.bucket import Answer, Bucket
 from gds_store.services.s3.objects import Get, checked
-from gds_store.services.s3.session import Session, environment, shared_session
+from gds_store.services.s3.session import log_in
 from gds_store.services.s3.settings import Settings
 from gds_store.services.s3.writer import S3Writer
 
@@ -47,15 +46,15 @@ class S3Service(ResourceService):
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._pairs = tuple(settings.options.items())
-        self._session = per_process(functools.partial(_log_in, settings.options))
-        self._session()  # The environment may change before the first request.
+        self._session = log_in(settings.options)
 
     def __repr__(self) -> str:
         return repr(self._settings)
 
     @property
     def _bucket(self) -> Bucket:
-        return _buckets()(self._session(), self._settings.bucket, self._pairs, self.limits)
+        name, endpoint = self._settings.bucket, self._settings.endpoint
+        return _buckets()(self._session(), name, endpoint, self._pairs, self.limits)
 
     def _key(self, key: str) -> str:
         return checked(self._settings.prefix + key)
@@ -77,8 +76,7 @@ class S3Service(ResourceService):
         return found | {"bucket": self._settings.bucket, "root": f"/{self._settings.prefix}"}
 
     def _options_with_keys(self) -> dict[str, str]:
-        keys = zip(options.KEYS, self._bucket.login() or (), strict=False)
-        return self._settings.options | {name: value for name, value in keys if value}
+        return self._settings.options | options.of_keys(self._session().keys())
 
     def resource(self, key: str) -> Resource:
         if not key:
@@ -103,7 +101,7 @@ class S3Service(ResourceService):
             return _DIRECTORY
         try:
             return self.stat_file(key)
-        except NotFound:
+        except (NotFound, PermissionDenied):  # A policy for "folder/*" does not cover "folder".
             if self._is_prefix(key):
                 return _DIRECTORY
             raise
@@ -176,9 +174,10 @@ class S3Service(ResourceService):
             bucket.call("delete_object", Key=folder)
 
     def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
-        # The commit decides. This spares an upload that cannot win, and some servers ignore that.
-        if if_not_exists and self._is_object(key):
-            raise AlreadyExists("it exists already")
+        if if_not_exists:
+            if self._is_object(key):  # The commit decides. This spares an upload that cannot win.
+                raise AlreadyExists("it exists already")
+            conditions.require(self._bucket, self._key(key))
         return S3Writer(self._bucket, self._key(key), if_not_exists, nbytes)
 
     def create_dir(self, key: str) -> None:
@@ -201,16 +200,6 @@ class S3Service(ResourceService):
 
     def rename(self, source: str, target: str) -> None:
         raise Unsupported("S3 cannot rename", fix="Copy, and then delete.")
-
-
-def _log_in(given: dict[str, str]) -> Session:
-    def look_for_keys() -> Session:
-        with failures.translating(given):
-            session = shared_session(given, environment())
-            session.credentials()
-            return session
-
-    return run_in_thread(look_for_keys)
 
 
 def _metadata(size: int, described: Answer) -> Metadata:

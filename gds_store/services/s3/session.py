@@ -6,6 +6,7 @@ import functools
 import os
 import ssl
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -17,13 +18,16 @@ from botocore.credentials import (
     AssumeRoleCredentialFetcher,
     Credentials,
     DeferredRefreshableCredentials,
+    EnvProvider,
 )
 from botocore.exceptions import NoCredentialsError
 from botocore.loaders import create_loader
 
+from gds_store.errors import PermissionDenied
 from gds_store.runtime.process import per_process
+from gds_store.runtime.threads import run_in_thread
 from gds_store.services import identities
-from gds_store.services.s3 import options
+from gds_store.services.s3 import failures, options
 
 _FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
 _VARIABLES = ("AWS_", "SSL_CERT_", "REQUESTS_CA_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
@@ -34,6 +38,8 @@ _LOGIN = (
 )
 _MOST_KEPT = 32
 _CONNECTIONS = 64
+# botocore renews keys ten minutes ahead, and a directory bucket's session lasts five.
+KEYS_SECONDS = 30.0
 
 Pairs: TypeAlias = tuple[tuple[str, str], ...]
 
@@ -41,30 +47,48 @@ Pairs: TypeAlias = tuple[tuple[str, str], ...]
 _loader = create_loader(os.environ.get("AWS_DATA_PATH"))
 
 
-def environment() -> Pairs:
-    """All that botocore's answers depend on, beside the options."""
+class Environment(tuple[tuple[str, str], ...]):
+    """All that botocore's answers depend on, beside the options, as it was at one moment.
+
+    It may hold keys, so it is taken anew where it is unpickled.
+    """
+
+    def __repr__(self) -> str:
+        return "Environment(...)"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return environment, ()
+
+
+def environment() -> Environment:
     found = [(name, os.environ[name]) for name in os.environ if name.upper().startswith(_VARIABLES)]
     for variable, default in _FILES.items():
         with suppress(OSError):
             path = os.path.expanduser(os.environ.get(variable, default))
             found.append((path, str(os.stat(path).st_ctime_ns)))
-    return tuple(found)
+    return Environment(found)
 
 
 class Session:
     """One identity, with the settings of its profile. Threads may share it, unlike botocore's."""
 
-    def __init__(self, login: Pairs, environment: Pairs) -> None:
+    def __init__(self, login: Pairs, environment: Environment) -> None:
         self._options = given = dict(login)
         self._lock = threading.RLock()
         self.variables = identities.cloud_variables()
         self._reads_config = not options.is_on(given, "disable_config_load")
-        nowhere = None, None, os.devnull, None
-        blanks = {"profile": (None,) * 4, "config_file": nowhere, "credentials_file": nowhere}
-        self._session = (
-            botocore.session.Session(profile=given.get("profile"))
-            if self._reads_config
-            else botocore.session.Session(blanks)
+        self._keys: tuple[options.Secrets | None, float] = None, 0.0
+        # botocore reads variables late and often, when they may be meant for another store.
+        variables = dict(environment) if self._reads_config else dict.fromkeys(_FILES, os.devnull)
+        config_file, credentials_file = (variables.get(*pair) for pair in _FILES.items())
+        fixed = {
+            "profile": variables.get("AWS_DEFAULT_PROFILE", variables.get("AWS_PROFILE")),
+            "config_file": config_file,
+            "credentials_file": credentials_file,
+        }
+        self._session = botocore.session.Session(
+            {name: (None, None, value, None) for name, value in fixed.items()},
+            profile=given.get("profile") if self._reads_config else None,
         )
         self._session.register_component("data_loader", _loader)
         self.region: str = (
@@ -84,8 +108,9 @@ class Session:
         checksums = self._session.get_config_variable("request_checksum_calculation")
         self.sends_checksums: bool = checksums.lower() != "when_required"
         self._chain = self._session.get_component("credential_provider")
-        if not self._reads_config:
-            self._chain.remove("env")
+        for provider in self._chain.providers:
+            if isinstance(provider, EnvProvider):
+                provider.environ = variables
         if options.is_on(given, "disable_ec2_metadata"):
             self._chain.remove("iam-role")
         self._session.register_component("credential_provider", self)
@@ -108,6 +133,26 @@ class Session:
         with self._lock:
             return None if options.is_anonymous(self._options) else self._session.get_credentials()
 
+    def keys(self) -> options.Secrets | None:
+        """They are good for `KEYS_SECONDS` more. Those near their end are slow to ask for."""
+        keys, until = self._keys
+        if time.monotonic() >= until and not options.is_anonymous(self._options):
+            keys = run_in_thread(self._current_keys)
+            self._keys = keys, time.monotonic() + KEYS_SECONDS
+        return keys
+
+    def _current_keys(self) -> options.Secrets:
+        with failures.translating(self._options):
+            if not (found := self.credentials()):
+                raise NoCredentialsError
+            frozen = found.get_frozen_credentials()
+        if not f"{frozen.access_key}{frozen.token}".isprintable():
+            raise PermissionDenied(failures.UNPRINTABLE)
+        return frozen.access_key, frozen.secret_key, frozen.token
+
+    def forget_keys(self) -> None:
+        self._keys = None, 0.0
+
     def new_client(self, endpoint: str | None, addressing: str | None, seconds: float) -> Any:
         """A client of S3 that makes each request once. `seconds` is how long one may stall."""
         config = Config(
@@ -127,7 +172,6 @@ class Session:
                 "s3", endpoint_url=endpoint, verify=self.authorities, config=config
             )
 
-    @functools.cached_property
     def endpoints(self) -> tuple[str | None, str | None]:
         """The one that a profile or a variable names, and the one that AWS has for the region."""
         if not self._reads_config:
@@ -151,5 +195,22 @@ class Session:
 _sessions = per_process(lambda: functools.lru_cache(_MOST_KEPT)(Session))
 
 
-def shared_session(given: Mapping[str, str], environment: Pairs) -> Session:
+def shared_session(given: Mapping[str, str], environment: Environment) -> Session:
     return _sessions()(tuple((name, given[name]) for name in _LOGIN if name in given), environment)
+
+
+def log_in(given: Mapping[str, str]) -> per_process[Session]:
+    """A store's session. A forked child makes its own, from the variables as they are now."""
+    session = per_process(functools.partial(_log_in, given, environment()))
+    session()  # The files may change before the first request.
+    return session
+
+
+def _log_in(given: Mapping[str, str], environment: Environment) -> Session:
+    def look_for_keys() -> Session:
+        with failures.translating(given):
+            session = shared_session(given, environment)
+            session.credentials()
+            return session
+
+    return run_in_thread(look_for_keys)

@@ -11,7 +11,7 @@ from gds_store.errors import InvalidPath
 from gds_store.runtime.threads import run_in_thread
 from gds_store.services import identities
 from gds_store.services.s3 import failures, options
-from gds_store.services.s3.session import Pairs, environment, shared_session
+from gds_store.services.s3.session import Environment, Pairs, environment, shared_session
 
 
 class Settings(NamedTuple):
@@ -20,12 +20,14 @@ class Settings(NamedTuple):
     Attributes:
         prefix: Of every key; empty, or ending in "/".
         options: With the region, and with the endpoint unless that is AWS's own.
+        endpoint: The URL for botocore, or None for AWS.
         identity: Of the root, for a cache.
     """
 
     bucket: str
     prefix: str
     options: dict[str, str]
+    endpoint: str | None
     identity: str | None
 
     def __repr__(self) -> str:
@@ -50,17 +52,20 @@ def resolve(uri: str, given: Mapping[str, str]) -> Settings:
     site = identities.site("s3", ({} if regional in usual else {"endpoint": regional}) | found)
     path = "/".join(filter(None, (location.strip("/"), given.get("root", "").strip("/"))))
     prefix = "".join(f"{name}/" for name in folders)
-    return Settings(bucket, prefix, found, site and site + path)
+    # Only the option may have the bucket put in. Another host begins with its name by chance.
+    named = {"endpoint": configured} if configured else given
+    endpoint = options.endpoint_url(named, "" if configured else bucket)
+    return Settings(bucket, prefix, found, endpoint, site and site + path)
 
 
 @functools.lru_cache(maxsize=32)
-def _look_up(pairs: Pairs, environment: Pairs) -> tuple[str, str | None, str | None]:
+def _look_up(pairs: Pairs, environment: Environment) -> tuple[str, str | None, str | None]:
     """The region, and `Session.endpoints` unless an option names one."""
     given = dict(pairs)
 
     def look() -> tuple[str, str | None, str | None]:
         with failures.translating(given):
             session = shared_session(given, environment)
-            return session.region, *((None, None) if given.get("endpoint") else session.endpoints)
+            return session.region, *((None, None) if given.get("endpoint") else session.endpoints())
 
     return run_in_thread(look)

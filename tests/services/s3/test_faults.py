@@ -7,12 +7,14 @@ import threading
 import traceback
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.services import retry
+from gds_store.services import retry, urls
+from gds_store.services.s3.conditions import PROBE
 from tests.servers import Response
-from tests.services.s3.mock import error, kind, query, xml
+from tests.services.s3.mock import LOGIN, error, kind, query, xml
 from tests.support import MIB, noise
 
 SMALL, LARGE = b"small", noise(20 * MIB)
@@ -24,6 +26,13 @@ def pauses(monkeypatch):
     """Those between botocore's calls."""
     monkeypatch.setattr(retry, "_sleep", (pauses := []).append)
     return pauses
+
+
+@pytest.fixture
+def tried(mock):
+    """The trial of the server's conditions is over, so a fault meets the write itself."""
+    mock.store().write("first", b"", if_not_exists=True)
+    mock.objects.clear()
 
 
 def lose_the_answer(request, answer):
@@ -68,14 +77,14 @@ def test_a_server_that_reports_another_checksum_has_failed(mock):
 
 @sizes
 @pytest.mark.parametrize("if_not_exists", [True, False])
-def test_a_write_whose_answer_is_lost_has_won(mock, data, if_not_exists):
+def test_a_write_whose_answer_is_lost_has_won(mock, tried, data, if_not_exists):
     mock.fail("PUT" if data is SMALL else "complete", lose_the_answer)
     mock.store().write("k", data, if_not_exists=if_not_exists)
     assert (mock.objects, mock.uploads) == ({"k": data}, {})
 
 
 @sizes
-def test_a_rival_with_the_same_bytes_is_still_a_rival(mock, data):
+def test_a_rival_with_the_same_bytes_is_still_a_rival(mock, tried, data):
     def lose_to_a_rival(request, answer):
         mock.objects["k"] = data
 
@@ -83,6 +92,112 @@ def test_a_rival_with_the_same_bytes_is_still_a_rival(mock, data):
     with pytest.raises(gs.AlreadyExists):
         mock.store().write("k", data, if_not_exists=True)
     assert not mock.uploads
+
+
+def test_an_upload_that_ends_in_a_conflict_has_lost_to_its_rival(mock):
+    def conflict(request, answer):
+        mock.objects["k"] = SMALL
+        mock.uploads.clear()
+        return error(409, "ConditionalRequestConflict")
+
+    mock.fail("complete", conflict)
+    with pytest.raises(gs.AlreadyExists):
+        mock.store().write("k", LARGE, if_not_exists=True)
+
+
+def test_a_server_that_ignores_conditions_is_found_out_before_it_loses_an_object(mock):
+    def ignore(request, answer):
+        request.headers.pop("if-none-match", None)
+        return answer(request)
+
+    mock.fault = ignore
+    for _ in range(2):
+        mock.requests.clear()
+        with pytest.raises(gs.Unsupported, match="ignores the condition"):
+            mock.store().write("d/k", SMALL, if_not_exists=True)
+    assert (mock.objects, mock.kinds()) == ({}, ["HEAD"])
+
+
+def test_conditions_are_tried_once_and_never_at_aws(mock):
+    for key in ("a", "b"):
+        mock.requests.clear()
+        mock.store().write(key, SMALL, if_not_exists=True)
+    assert (list(mock.objects), mock.kinds()) == (["a", "b"], ["HEAD", "PUT"])
+    assert urls.open_service("s3://bucket", LOGIN)._bucket.honours_conditions
+
+
+@pytest.mark.parametrize("lacking", ["other names", "deleting"])
+def test_narrow_rights_do_for_an_exclusive_write(mock, lacking):
+    def refuse(request, answer):
+        is_denied = (
+            PROBE in request.target if lacking == "other names" else request.method == "DELETE"
+        )
+        return error(403, "AccessDenied") if is_denied else answer(request)
+
+    mock.fault = refuse
+    for attempts in (1, 2):  # Each has a client of its own, as another process would.
+        mock.store(attempts=attempts).write(f"k{attempts}", SMALL, if_not_exists=True)
+    assert mock.objects.keys() - {PROBE} == {"k1", "k2"}
+
+
+def test_a_folder_is_found_under_a_policy_for_what_it_holds(mock):
+    mock.objects["d/k"] = SMALL
+    mock.fault = lambda r, answer: Response(403) if r.method == "HEAD" else answer(r)
+    assert mock.store().stat("d").is_dir
+    with pytest.raises(gs.PermissionDenied, match=r"'bucket' at 127\.0\.0\.1"):
+        mock.store().stat("other")
+
+
+def test_a_server_that_takes_no_checksum_is_told_of_the_setting(mock):
+    told = xml("Error", Code="NotImplemented", Message="Header 'x-amz-checksum-crc32c' is unknown")
+    mock.fault = lambda request, answer: Response(501, {}, told.encode())
+    with pytest.raises(gs.StoreError, match="when_required"):
+        mock.store().write("k", SMALL)
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, gs.PermissionDenied])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_no_byte_arrives_after_a_read_has_raised(mock, request, failure, device):
+    arrays = request.getfixturevalue("cupy") if device == "cuda" else np
+    out, raised, late, first = arrays.zeros(len(LARGE), "u1"), threading.Event(), [], iter([True])
+
+    def answer_late(request, answer):
+        if request.range[0] == 0:
+            return answer(request)
+        if next(first, False):
+            arrived.wait(5)
+            if failure is gs.PermissionDenied:
+                return error(403, "AccessDenied")
+            os.kill(os.getpid(), signal.SIGINT)
+        arrived.set()
+        raised.wait(5)
+        late.append(request)
+        return answer(request)
+
+    arrived = threading.Event()
+    mock.objects["k"], mock.fault = LARGE, answer_late
+    with pytest.raises(failure):
+        mock.store().read_into("k", out)
+    out[:] = 0
+    raised.set()
+    mock.fault = None
+    assert mock.store().read_bytes("k") == LARGE  # The engine has gone on meanwhile.
+    assert late
+    assert not out.any()
+
+
+def test_ctrl_c_does_not_wait_for_a_control_call(mock):
+    def interrupt(request, answer):
+        os.kill(os.getpid(), signal.SIGINT)
+        answered.append(raised.wait(5))
+        return answer(request)
+
+    raised, answered = threading.Event(), []
+    mock.fail("HEAD", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        mock.store().stat("k")
+    assert not answered
+    raised.set()
 
 
 def test_an_upload_that_someone_aborted_is_no_success(mock):
@@ -178,6 +293,10 @@ def test_a_large_folder_is_deleted_in_batches(mock):
     mock.store().delete("d", recursive=True)
     assert list(mock.objects) == ["dd"]
     assert len(mock.requests) <= 6
+    sums = {
+        name for r in mock.requests for name in r.headers if "checksum" in name or "md5" in name
+    }
+    assert sums == {"content-md5"}
 
 
 def test_an_error_shows_no_token(mock):

@@ -94,6 +94,15 @@ def test_of_two_large_exclusive_uploads_one_wins(s3):
     assert (s3.contents(), s3.uploads()) == ({"blob": b"first"}, [])
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_failure_halfway_leaves_no_parents(proxy, s3, request, device):
+    arrays = request.getfixturevalue("cupy") if device == "cuda" else np
+    proxy.fault = lambda r, answer: Response(507) if "partNumber=3" in r.target else answer(r)
+    with pytest.raises(gs.StoreError, match="Insufficient Storage"):
+        proxy.store().write("new/parents/blob", arrays.frombuffer(PAYLOAD, "u1"))
+    assert (list(proxy.store().list(recursive=True)), s3.uploads()) == ([], [])
+
+
 def test_a_large_copy_goes_in_parts(proxy, s3, monkeypatch):
     monkeypatch.setattr(copies, "_MOST_WHOLE_BYTES", 10 * MIB)
     monkeypatch.setattr(copies, "_PART_BYTES", 10 * MIB)
@@ -128,7 +137,7 @@ def test_a_wrong_key_is_named_and_not_shown(s3):
 def test_a_missing_bucket_is_named(s3):
     store = gs.Store("s3://no-such-bucket/prefix", options=s3.options)
     for call in (store.exists, store.read, store.list):
-        with pytest.raises(gs.StoreError, match="NoSuchBucket") as caught:
+        with pytest.raises(gs.StoreError, match="no-such-bucket.*NoSuchBucket") as caught:
             call("blob")
         assert not isinstance(caught.value, ConnectionError)
 

@@ -154,6 +154,76 @@ def test_a_store_keeps_the_keys_that_it_began_with_and_its_pickle_has_none(mock,
     assert b"dummy-secret" not in pickled
 
 
+def test_a_store_never_takes_keys_that_were_set_for_a_later_one(mock, monkeypatch):
+    early = gs.Store("s3://bucket")
+    with monkeypatch.context() as later:
+        later.setenv("AWS_ACCESS_KEY_ID", "LATER")
+        later.setenv("AWS_SECRET_ACCESS_KEY", "dummy-secret")
+        with pytest.raises(gs.PermissionDenied, match="no credentials"):
+            early.read("k")
+    with pytest.raises(gs.PermissionDenied, match="no credentials"):
+        read()
+
+
+def test_a_forked_child_keeps_each_stores_identity(mock, configure):
+    configure(f"[profile a]; {KEYS}; [profile b]; {KEYS.replace('PLAIN', 'OTHER')}")
+    code = """
+        import os, gds_store
+        stores = []
+        for profile, key in (("a", ""), ("b", ""), ("b", "ONE"), ("b", "TWO")):
+            os.environ.update(AWS_PROFILE=profile, AWS_ACCESS_KEY_ID=key, AWS_SECRET_ACCESS_KEY="s")
+            stores.append(gds_store.Store("s3://bucket"))
+        if os.fork():
+            os.wait()
+        else:
+            print(*(store.stat("k").size for store in stores))
+    """
+    assert python(code) == "4 4 4 4"
+    assert [scope(request)[0] for request in mock.requests] == ["PLAIN", "OTHER", "ONE", "TWO"]
+
+
+def test_opendal_gets_the_profiles_keys_and_their_successors(mock, configure, tmp_path):
+    def issue(name):
+        keys = {"AccessKeyId": name, "SecretAccessKey": "dummy-secret", "Expiration": in_minutes(5)}
+        (tmp_path / "keys").write_text(json.dumps(keys | {"Version": 1}))
+
+    configure(f"[default]; {KEYS}; [profile work]; credential_process = cat {tmp_path}/keys")
+    issue("FIRST")
+    options = {"profile": "work", "disable_list_objects_v2": False, "disable_ec2_metadata": True}
+    store = gs.Store(service := urls.open_service("s3://bucket", options))
+    store.stat("k")
+    issue("SECOND")
+    service._session().forget_keys()  # as after half a minute
+    store.stat("k")
+    pickle.loads(pickled := pickle.dumps(store)).stat("k")
+    assert [scope(request)[0] for request in mock.requests] == ["FIRST", "SECOND", "SECOND"]
+    assert b"dummy-secret" not in pickled
+
+
+@pytest.mark.parametrize(
+    ("options", "variable", "url"),
+    [
+        ({"endpoint": "https://s3.amazonaws.com"}, "", "https://b.s3.eu-west-1.amazonaws.com/k"),
+        ({"endpoint": "b.one.localhost"}, "", "https://one.localhost/b/k"),
+        ({}, "http://b.one.localhost", "http://b.one.localhost/b/k"),
+    ],
+)
+def test_the_option_is_read_as_by_opendal_and_a_variable_as_by_boto3(
+    monkeypatch, options, variable, url
+):
+    if variable:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", variable)
+    service = urls.open_service("s3://b", LOGIN | {"region": "eu-west-1"} | options)
+    assert service.resource("k").target().url == url
+
+
+def test_stores_of_two_regions_share_the_order_of_their_writes(monkeypatch):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    one = gs.Store("s3://b/d", options=LOGIN | {"region": "eu-west-1"})
+    other = gs.Store("s3://b", options=LOGIN)
+    assert one.engine.order.places("k") & other.engine.order.places("d/k")
+
+
 @pytest.mark.parametrize("verb", ["read", "stat", "write"])
 @pytest.mark.parametrize("told", ["in a header", "in the body"])
 def test_a_bucket_in_another_region_is_found_once(mock, verb, told):
