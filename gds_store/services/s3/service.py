@@ -80,7 +80,8 @@ class S3Service(ResourceService):
 
     def resource(self, key: str) -> Resource:
         if not key:
-            raise IsADirectory("it is a directory")
+            fix = "For one object, give its folder to the store and its name to this call."
+            raise IsADirectory("a store's root is a directory", fix=fix)
         return Get(self._bucket, self._key(key))
 
     def open(self, key: str, offset: int, size: int | None) -> UrlReader:

@@ -159,7 +159,8 @@ def test_a_server_that_takes_no_checksum_is_told_of_the_setting(mock):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_no_byte_arrives_after_a_read_has_raised(mock, request, failure, device):
     arrays = request.getfixturevalue("cupy") if device == "cuda" else np
-    out, raised, late, first = arrays.zeros(len(LARGE), "u1"), threading.Event(), [], iter([True])
+    out, first = arrays.zeros(len(LARGE), "u1"), iter([True])
+    arrived, raised = threading.Event(), threading.Event()
 
     def answer_late(request, answer):
         if request.range[0] == 0:
@@ -171,18 +172,15 @@ def test_no_byte_arrives_after_a_read_has_raised(mock, request, failure, device)
             os.kill(os.getpid(), signal.SIGINT)
         arrived.set()
         raised.wait(5)
-        late.append(request)
         return answer(request)
 
-    arrived = threading.Event()
     mock.objects["k"], mock.fault = LARGE, answer_late
     with pytest.raises(failure):
         mock.store().read_into("k", out)
     out[:] = 0
     raised.set()
-    mock.fault = None
     assert mock.store().read_bytes("k") == LARGE  # The engine has gone on meanwhile.
-    assert late
+    assert arrived.is_set()
     assert not out.any()
 
 

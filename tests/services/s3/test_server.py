@@ -137,7 +137,7 @@ def test_a_wrong_key_is_named_and_not_shown(s3):
 def test_a_missing_bucket_is_named(s3):
     store = gs.Store("s3://no-such-bucket/prefix", options=s3.options)
     for call in (store.exists, store.read, store.list):
-        with pytest.raises(gs.StoreError, match="no-such-bucket.*NoSuchBucket") as caught:
+        with pytest.raises(gs.StoreError, match=r"no-such-bucket.*NoSuchBucket") as caught:
             call("blob")
         assert not isinstance(caught.value, ConnectionError)
 

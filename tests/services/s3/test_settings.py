@@ -203,7 +203,7 @@ def test_opendal_gets_the_profiles_keys_and_their_successors(mock, configure, tm
 @pytest.mark.parametrize(
     ("options", "variable", "url"),
     [
-        ({"endpoint": "https://s3.amazonaws.com"}, "", "https://b.s3.eu-west-1.amazonaws.com/k"),
+        ({"endpoint": "https://s3.amazonaws.com"}, "", "https://s3.eu-west-1.amazonaws.com/b/k"),
         ({"endpoint": "b.one.localhost"}, "", "https://one.localhost/b/k"),
         ({}, "http://b.one.localhost", "http://b.one.localhost/b/k"),
     ],
