@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from gds_store.memory import host
-from gds_store.memory.borrow import borrow
+from gds_store.memory.borrow import borrow, torch_address
 from gds_store.memory.dtypes import DType, numpy_dtype
 from gds_store.memory.regions import DeviceRegion, DeviceView, HostRegion, Memory
 
@@ -89,7 +89,7 @@ def _of_torch(tensor: Any, dtype: DType, shape: tuple[int, ...]) -> int:
         and tensor.is_contiguous()
         and not (tensor.is_conj() or tensor.is_neg())
     )
-    return int(tensor.data_ptr()) if fits else 0
+    return torch_address(tensor) if fits else 0
 
 
 @functools.lru_cache(maxsize=256)

@@ -141,7 +141,7 @@ def _lend_torch(tensor: Any) -> _Loan:
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError("the tensor is a lazy view; call resolve_conj() or resolve_neg()")
     _require_contiguous(tensor.is_contiguous())
-    address, nbytes = tensor.data_ptr(), tensor.nbytes
+    address, nbytes = torch_address(tensor), tensor.nbytes
     if nbytes and not address:
         raise ValueError(f"{type(tensor).__name__} has no memory of its own")
     if not tensor.is_cuda:
@@ -149,6 +149,15 @@ def _lend_torch(tensor: Any) -> _Loan:
     gpu = cuda.load().gpu(tensor.device.index)
     stream = torch.cuda.current_stream(gpu.index)
     return _Loan(DeviceView(address, nbytes, tensor.detach()), False, gpu, stream.cuda_stream)
+
+
+def torch_address(tensor: Any) -> int:
+    """The address of a tensor, or 0 if it has no memory.
+
+    Once a storage is freed, as FSDP frees its own, PyTorch gives a view's offset as its address.
+    """
+    address = int(tensor.data_ptr())
+    return address if address > tensor.storage_offset() * tensor.itemsize else 0
 
 
 def _lend_dlpack(array: Any) -> _Loan:

@@ -15,11 +15,11 @@ from tests.formats.samples import assert_same, in_memory, numbers
 
 NAMES = ["a", "b", "é", "", 'q"', "\\", "dtype", "__metadata__", "},", "a\n"]
 ENTRY = '"x":{"dtype":"U8","shape":[0],"data_offsets":[0,0]}'
-METADATA = [None, {}, {"format": "pt"}, {"k": ENTRY}, {"k": json.loads("{" + ENTRY + "}")}]
+METADATA = [None, {}, {"format": "pt"}, {"k": ENTRY}, {"data_offsets": "01", "dtype": "U8"}]
 
 
 def random_header(rng):
-    """Compact JSON, of which about half has a byte changed, added or dropped."""
+    """A file. About half of the headers have a byte changed, added or dropped."""
     members, end = [], 0
     for name in rng.choices(NAMES, [9, 9, 9, 3, 1, 1, 3, 1, 3, 1], k=rng.randrange(4)):
         code, bits = rng.choice([("U8", 8), ("F32", 32), ("BF16", 16), ("F4", 4)])
@@ -28,29 +28,64 @@ def random_header(rng):
         members.append((name, {"dtype": code, "shape": shape, "data_offsets": offsets}))
     if rng.random() < 0.5:
         members.insert(rng.choice([0, 0, 0, 1]), ("__metadata__", rng.choice(METADATA)))
-    compact = {"separators": (",", ":"), "ensure_ascii": False}
-    text = "{" + ",".join(json.dumps(dict([m]), **compact)[1:-1] for m in members) + "}  "
+    style = {"separators": (",", rng.choice([":", ": "])), "ensure_ascii": rng.random() < 0.5}
+    text = "{" + ",".join(json.dumps(dict([m]), **style)[1:-1] for m in members) + "}  "
     if rng.random() < 0.5:
         at = rng.randrange(1, len(text))
         text = text[:at] + rng.choice(["", *'019,"{}[] \\-.']) + text[at + rng.randrange(2) :]
-    return samples.framed(text.encode(), bytes(end + rng.choice([0] * 9 + [1])))
+    return samples.framed(text.encode(), rng.randbytes(end + rng.choice([0] * 9 + [1])))
 
 
-def header_or_error(payload):
+def header_of(payload):
+    return safetensors.read_header(lambda at, n: payload[at : at + n], len(payload))
+
+
+def is_excused(payload):
+    """Unlike safetensors we take -0, any metadata, and a damaged entry whose name comes again."""
+    text = payload[8:][: int.from_bytes(payload[:8], "little")]
     try:
-        header = safetensors.read_header(lambda at, n: payload[at : at + n], len(payload))
-    except gs.FormatError as error:
-        return str(error)
-    return list(header.tensors.items()), header.metadata
+        header, pairs = json.loads(text), json.loads(text, object_pairs_hook=list)
+    except ValueError:
+        return False
+    metadata = header.get("__metadata__")
+    is_odd = isinstance(metadata, dict) and {*map(type, metadata.values())} - {str}
+    return is_odd or len(pairs) > len(header) or b"-0" in text
 
 
-def test_a_compact_header_means_what_its_json_does(monkeypatch):
-    payloads = [random_header(random.Random(seed)) for seed in range(4000)]
-    quick = [*map(header_or_error, payloads)]
-    split, taken = safetensors._split_compact, []
-    monkeypatch.setattr(safetensors, "_split_compact", lambda *a: taken.append(split(*a)))
-    assert quick == [*map(header_or_error, payloads)]
-    assert sum(map(bool, taken)) > 400
+def test_a_header_means_what_it_does_to_safetensors():
+    reference, accepted = support.optional("safetensors"), 0
+    for seed in range(4000):
+        payload = random_header(random.Random(seed))
+        try:
+            expected = dict(reference.deserialize(payload))
+        except reference.SafetensorError:
+            if not is_excused(payload):
+                with pytest.raises(gs.FormatError):
+                    header_of(payload)
+            continue
+        tensors, accepted = header_of(payload).tensors, accepted + 1
+        assert tensors.keys() == expected.keys(), seed
+        for name, stored in tensors.items():
+            assert payload[stored.offset :][: stored.nbytes] == expected[name]["data"], seed
+            assert (stored.packed or safetensors.code_of(stored.dtype)) == expected[name]["dtype"]
+            assert stored.packed or list(stored.shape) == expected[name]["shape"], seed
+    assert accepted > 1000
+
+
+@pytest.mark.parametrize(
+    "change", [{"shape": [1.0]}, {"shape": [True]}, {"data_offsets": [True, 2]}]
+)
+def test_a_tensor_is_not_excused_by_a_sound_one_like_it(change):
+    sound = {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}
+    header = {"a": sound, "b": sound | {"data_offsets": [1, 2]} | change}
+    with pytest.raises(gs.FormatError, match="tensor 'b'"):
+        header_of(samples.framed(json.dumps(header).encode(), bytes(2)))
+
+
+def test_metadata_that_looks_like_a_tensor_stays_as_it_is():
+    metadata = {"k": json.loads("{" + ENTRY + "}")}
+    text = json.dumps({"__metadata__": metadata}).encode()
+    assert header_of(samples.framed(text, b"")).metadata == metadata
 
 
 @pytest.fixture(params=["numpy", "torch", "cupy"])
@@ -110,6 +145,17 @@ def test_a_lazy_view_is_not_taken_for_its_memory():
     location = in_memory(samples.safetensors_bytes({"x": np.array([1 + 2j], "c8")}))
     with pytest.raises(ValueError, match="lazy view"):
         gs.load(location, into={"x": torch.zeros(1, dtype=torch.complex64).conj()})
+
+
+def test_views_of_a_freed_storage_are_refused():
+    """FSDP frees its flat parameter so. The views then have their offsets for addresses."""
+    flat = support.optional("torch").zeros(12)
+    view, location = flat[4:8], in_memory(samples.safetensors_bytes({"x": numbers(4)}))
+    flat.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="no memory"):
+        gs.load(location, into={"x": view})
+    with pytest.raises(ValueError, match="no memory"):
+        location[0].write("out", view)
 
 
 def test_autograd_learns_of_each_tensor_in_a_run_unless_the_load_is_refused():

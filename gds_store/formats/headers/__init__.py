@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,7 +71,9 @@ def checked_shape(shape: object, item_bytes: int) -> tuple[int, ...]:
     raise FormatError(f"no array can have the shape {quoted(shape)}")
 
 
-def parse_json(text: bytes, what: str) -> dict[str, Any]:
+def parse_json(
+    text: bytes, what: str, object_hook: Callable[[dict[str, Any]], object] | None = None
+) -> dict[str, Any]:
     """A JSON object in UTF-8. `what` names it in errors."""
     depth, containers = _structure(text)
     if depth > MAX_NESTING:
@@ -81,7 +83,7 @@ def parse_json(text: bytes, what: str) -> dict[str, Any]:
             f"{what} has {containers} lists and objects, more than tensors could need"
         )
     try:
-        parsed = json.loads(text.decode())
+        parsed = json.loads(text.decode(), object_hook=object_hook)
     except ValueError as error:
         raise FormatError(f"{what} is not valid JSON ({error})") from error
     if not isinstance(parsed, dict):

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import codecs
 import functools
-import json
 import math
-import re
 from collections.abc import Callable
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -21,12 +18,6 @@ LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000  # as in the reference library; an index has the same limit
 METADATA_KEY = "__metadata__"
 INDEX_SUFFIX = ".index.json"
-
-# A tensor's name, its dtype and shape, and its two offsets.
-_COMPACT_ENTRY = re.compile(
-    r'"([^"\\\x00-\x1f]*+)":\{("dtype":"[A-Z0-9_]++","shape":\[[0-9,]{0,1400}+\]),'
-    r'"data_offsets":\[(0|[1-9][0-9]{0,17}+),(0|[1-9][0-9]{0,17}+)\]\}'
-)
 
 _NUMPY_NAMES = {
     "BOOL": "bool",
@@ -88,55 +79,40 @@ def read_header(read: Callable[[int, int], bytes], file_bytes: int) -> Header:
     if (start := LENGTH_BYTES + header_bytes) > file_bytes:
         raise truncated("its header", start, file_bytes)
     text = read(LENGTH_BYTES, header_bytes)
-    tensors, rest = _split_compact(text, start, file_bytes) or (None, text)
-    header = parse_json(rest, "the header")
+    header = parse_json(text, "the header", functools.partial(_as_tensor, start, {}))
     metadata = header.pop(METADATA_KEY, None)
     if metadata is not None and not isinstance(metadata, dict):
         raise FormatError(f"the header's {METADATA_KEY} is not a JSON object")
-    if tensors is None:
-        tensors = {}
-        for name, entry in header.items():
+    if metadata and not all(type(value) is str for value in metadata.values()):
+        metadata = parse_json(text, "the header")[METADATA_KEY]  # Part may look like a tensor.
+    for name, entry in header.items():
+        if type(entry) is not Stored:
             try:
-                tensors[name] = _tensor(entry, start)
+                header[name] = _tensor(entry, start)
             except FormatError as error:
                 raise FormatError(f"tensor {quoted(name)}: {error.cause}") from None
-        extents = [(s.offset, s.offset + s.nbytes, name) for name, s in tensors.items()]
-        _check_tiling(extents, start, file_bytes)
-    return Header(tensors, metadata or {}, {})
+    _check_tiling(header, start, file_bytes)
+    return Header(header, metadata or {}, {})
 
 
-def _split_compact(
-    text: bytes, start: int, file_bytes: int
-) -> tuple[dict[str, Stored], bytes] | None:
-    """The tensors of a sound header as the reference library writes it, and the JSON without them.
+def _as_tensor(start: int, checked: dict[str, tuple[Any, ...]], entry: dict[str, Any]) -> object:
+    """The tensor that an object of the JSON describes, or else the object.
 
-    A mixture of experts has tens of thousands of tensors, of few forms. Parsed as JSON, each would
-    be three containers, and the garbage collector's passes would take longer than the load.
+    A mixture of experts has tens of thousands of tensors, of few forms, and each form is checked
+    once. Were their objects kept, the garbage collector's passes would take longer than the load.
     """
     try:
-        parts = _COMPACT_ENTRY.split(text.decode())
-        (head, *gaps), names, forms, firsts, lasts = (parts[field::5] for field in range(5))
-        if not names or gaps.pop().rstrip(" ") != "}" or gaps.count(",") != len(gaps):
-            return None
-        rest = b"{}" if head == "{" else head.encode()[:-1] + b"}"
-        if head != "{" and (head[-1:] != "," or [*parse_json(rest, "it")] != [METADATA_KEY]):
-            return None
-        fields, sizes = {}, {}
-        for form, at in dict(zip(forms, range(len(forms)), strict=True)).items():
-            entry = json.loads(f'{{{form},"data_offsets":[{firsts[at]},{lasts[at]}]}}')
-            stored = _tensor(entry, start)
-            fields[form], sizes[form] = stored[1:], stored.nbytes
-    except (ValueError, FormatError):
-        return None
-    ends = list(accumulate(map(sizes.__getitem__, forms)))
-    if firsts != ["0", *lasts[:-1]] or [*map(int, lasts)] != ends or start + ends[-1] != file_bytes:
-        return None
-    new = tuple.__new__  # A named tuple's own constructor is written in Python.
-    tensors = {
-        name: new(Stored, (start + first, *fields[form]))
-        for name, first, form in zip(names, [0, *ends], forms, strict=False)
-    }
-    return (tensors, rest) if len(tensors) == len(names) and METADATA_KEY not in tensors else None
+        first, last = entry["data_offsets"]
+        if type(first) is not int or type(last) is not int or first < 0 or last >> 63:
+            return entry
+        # As text, because 1.0 and true are equal to 1.
+        form = f"{entry['dtype']!r}{entry['shape']!r} {last - first}"
+        if form not in checked:
+            checked[form] = _tensor(entry, start)[1:]
+    except (KeyError, TypeError, ValueError, FormatError):
+        return entry
+    # A named tuple's own constructor is written in Python.
+    return tuple.__new__(Stored, (start + first, *checked[form]))
 
 
 def _tensor(entry: Any, start: int) -> Stored:
@@ -162,9 +138,10 @@ def _tensor(entry: Any, start: int) -> Stored:
     return Stored(start + first, dtype, shape, packed=code)
 
 
-def _check_tiling(extents: list[tuple[int, int, str]], position: int, file_bytes: int) -> None:
+def _check_tiling(tensors: dict[str, Stored], position: int, file_bytes: int) -> None:
     """The format has every byte after the header belong to exactly one tensor."""
     previous = ""
+    extents = [(s.offset, s.offset + s.nbytes, name) for name, s in tensors.items()]
     for first, end, name in sorted(extents):
         if first < position:
             raise FormatError(f"tensors {quoted(previous)} and {quoted(name)} overlap")
