@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import operator
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gds_store.errors import OutOfRange
 
+T = TypeVar("T")
 Int64s: TypeAlias = NDArray[np.int64]
 
 
@@ -116,6 +119,21 @@ def ranges_within(object_bytes: int, offsets: ArrayLike, sizes: ArrayLike) -> Ra
 def run_starts(offsets: Int64s, sizes: Int64s) -> NDArray[np.bool_]:
     """For each of at least one range, whether it begins elsewhere than where the last ended."""
     return np.append(True, offsets[1:] != offsets[:-1] + sizes[:-1])
+
+
+def cluster_starts(offsets: Int64s, ends: Int64s, gap_bytes: int = 0) -> NDArray[np.bool_]:
+    """For each range, sorted by offset, whether it begins a gap or more past all earlier ones."""
+    starts = np.ones(len(offsets), bool)
+    starts[1:] = offsets[1:] - np.maximum.accumulate(ends)[:-1] >= gap_bytes
+    return starts
+
+
+def group_overlapping(ranges: Iterable[tuple[int, int, T]]) -> list[list[T]]:
+    """Values that have an offset and an end, in groups that overlap no other; all by offset."""
+    ordered = sorted(ranges, key=operator.itemgetter(0))
+    offsets, ends = np.array([row[:2] for row in ordered], np.int64).reshape(-1, 2).T
+    bounds = [*np.flatnonzero(cluster_starts(offsets, ends)).tolist(), len(ordered)]
+    return [[value for *_, value in ordered[first:end]] for first, end in pairwise(bounds)]
 
 
 def _integers(name: str, values: ArrayLike) -> Int64s:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gds_store.ranges import Int64s, Ranges, Span
+from gds_store.ranges import Int64s, Ranges, Span, cluster_starts
 from gds_store.transfer.plans import LONG_BYTES
 
 # Less than this does not pay for another request. Pieces are multiples of a cache's blocks.
@@ -53,10 +53,9 @@ def cluster(ranges: Ranges, gap_bytes: int, piece_bytes: int) -> Clusters:
     parts = parts[parts[:, 1].argsort(kind="stable")]
     _, offsets, sizes = parts.T
     long = sizes >= min(LONG_BYTES, piece_bytes)
-    reach = np.maximum.accumulate(np.where(long, 0, offsets + sizes))
-    apart = (offsets[1:] - reach[:-1] >= gap_bytes) | long[1:] | long[:-1]
-    apart |= np.diff(offsets // min(_CLUSTER_BYTES, piece_bytes)) > 0
-    firsts = np.append(0, np.flatnonzero(apart) + 1)
+    starts = cluster_starts(offsets, np.where(long, 0, offsets + sizes), gap_bytes)
+    starts[1:] |= long[1:] | long[:-1] | (np.diff(offsets // min(_CLUSTER_BYTES, piece_bytes)) > 0)
+    firsts = np.flatnonzero(starts)
     nbytes = int((np.maximum.reduceat(offsets + sizes, firsts) - offsets[firsts]).sum())
     return Clusters(parts, [*firsts.tolist(), len(parts)], nbytes)
 

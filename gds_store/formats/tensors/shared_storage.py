@@ -19,6 +19,7 @@ from gds_store.formats.tensors.allocate import read_tensors
 from gds_store.formats.tensors.ranks import ALONE, Ranks
 from gds_store.memory.allocators import Array
 from gds_store.memory.borrow import is_instance
+from gds_store.ranges import group_overlapping
 
 _FREE_COPY_BYTES = 64 << 20
 
@@ -35,8 +36,9 @@ def read_tied_tensors(
     special = {}
     for name, (_, _, source) in reads.items():
         if isinstance(source, Special):
-            if not (name in whole and _is_torch(sample := _sample(factory))):
+            if not (name in whole and factory.framework == "torch"):
                 source.opened()
+            sample = factory.array(np.dtype(np.uint8), (0,))
             special[name] = source.tensor.to("meta" if source.tensor.is_meta else sample.device)
     groups = list(_groups({n: e for n, e in whole.items() if n not in special}))
     for group in groups:
@@ -57,20 +59,17 @@ def _groups(entries: dict[str, ArrayEntry]) -> Iterator[dict[str, ArrayEntry]]:
     alike = defaultdict(list)
     for name, (file, stored, source) in entries.items():
         if stored.nbytes:
-            alike[file, source, stored.dtype, stored.packed].append(name)
-    for (_, source, *_), names in alike.items():
-        groups: list[dict[str, ArrayEntry]] = []
-        reach = 0
-        for name in sorted(names, key=lambda name: entries[name].stored.offset):
-            # A compressed storage would be expanded anew for each group.
-            if not groups or (entries[name].stored.offset >= reach and not source):
-                groups.append({})
-            groups[-1][name] = entries[name]
-            reach = max(reach, _end(entries[name].stored))
-        for group in groups:
-            stored = next(iter(group.values())).stored
-            if len(group) > 1 or stored.nbytes > _end(stored) - stored.offset:
-                yield group
+            alike[file, source, stored.dtype, stored.packed].append(
+                (stored.offset, _end(stored), name)
+            )
+    for (_, source, *_), ranges in alike.items():
+        groups = group_overlapping(ranges)
+        if source:  # A compressed storage would be expanded anew for each group.
+            groups = [[name for names in groups for name in names]]
+        for names in groups:
+            stored = entries[names[0]].stored
+            if len(names) > 1 or stored.nbytes > _end(stored) - stored.offset:
+                yield {name: entries[name] for name in names}
 
 
 def _end(stored: Stored) -> int:
@@ -106,11 +105,6 @@ def _views(flat: Any, tensors: dict[str, Stored]) -> dict[str, Array]:
             items = flat[start // item_bytes : (start + stored.nbytes) // item_bytes]
             forms[stored] = items.reshape(shape)
     return {name: forms[stored] for name, stored in tensors.items()}
-
-
-def _sample(factory: ArrayFactory) -> Array:
-    kind = factory.kind(Stored(0, np.dtype(np.uint8), (0,)))
-    return factory.finish(factory.empty(kind, (0,)), kind, (0,))
 
 
 def _is_torch(array: Array) -> bool:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from gds_store.memory.allocators import Array
 from gds_store.memory.borrow import is_instance
-from gds_store.ranges import Int64s
+from gds_store.ranges import Int64s, cluster_starts, group_overlapping
 
 
 class _Stretch(NamedTuple):
@@ -50,13 +50,7 @@ def stand_ins(arrays: Mapping[str, Array], stored: Container[str]) -> dict[str, 
 
 def overlapping(arrays: Mapping[str, Array]) -> list[list[str]]:
     """Groups of names whose arrays may share items."""
-    groups: list[list[str]] = []
-    reach = 0
-    for stretch in _stretches(arrays):
-        if stretch.start >= reach:
-            groups.append([])
-        groups[-1].append(stretch.name)
-        reach = max(reach, stretch.end)
+    groups = group_overlapping((s.start, s.end, s.name) for s in _stretches(arrays))
     return [names for names in groups if len(names) > 1]
 
 
@@ -65,11 +59,9 @@ def apart(starts: Int64s, ends: Int64s, others: Mapping[str, Array]) -> NDArray[
     more = np.array([stretch[:2] for stretch in _stretches(others)], np.int64).reshape(-1, 2)
     lows, highs = np.append(starts, more[:, 0]), np.append(ends, more[:, 1])
     order = lows.argsort()
-    # A gap lies before each range that begins where all the earlier ones have ended.
-    gaps = np.ones(len(order) + 1, bool)
-    gaps[1:-1] = lows[order][1:] >= np.maximum.accumulate(highs[order])[:-1]
+    firsts = cluster_starts(lows[order], highs[order])
     alone = np.empty(len(order), bool)
-    alone[order] = gaps[:-1] & gaps[1:]
+    alone[order] = firsts & np.append(firsts[1:], True)
     return alone[: len(starts)]
 
 
