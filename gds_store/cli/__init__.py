@@ -11,8 +11,8 @@ import typer
 
 from gds_store import StoreError, __version__
 from gds_store.cli import bench, cache, copy, doctor, load, show
-from gds_store.cli.locations import label_of
 from gds_store.cli.terminal import escape_unencodable, print_error
+from gds_store.services import urls
 
 # Click's UsageError, which Typer does not export, and whose module depends on Typer's version.
 _UsageError: Any = typer.BadParameter.__base__
@@ -41,7 +41,7 @@ def _options(
 def _without_secrets(message: str) -> str:
     """A usage error quotes the words that it cannot place, such as a URL or a KEY=VALUE."""
     for word in sorted(sys.argv[1:], key=len, reverse=True):
-        shown = re.sub(r"^([\w.-]+=).+", r"\1...", label_of(word), flags=re.DOTALL)
+        shown = re.sub(r"^([\w.-]+=).+", r"\1...", urls.label(word), flags=re.DOTALL)
         message = message.replace(word, shown)
     return message
 

@@ -129,7 +129,7 @@ def verify(folder: _Path) -> None:
 
 
 def _prefetch(cache: Cache, argument: str, options: dict[str, str]) -> int:
-    with locations.errors_as(locations.label_of(argument)):
+    with locations.errors_as(urls.label(argument)):
         if locations.is_remote(argument):
             url, path = urls.split(argument)
         else:

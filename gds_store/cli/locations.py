@@ -85,13 +85,8 @@ class Location(NamedTuple):
 
 def is_remote(argument: str) -> bool:
     """Whether it is a URL of anything but the local file system."""
-    with errors_as(label_of(argument)):
+    with errors_as(urls.label(argument)):
         return urls.parse(argument).scheme is not None
-
-
-def label_of(argument: str) -> str:
-    """The argument as messages may show it."""
-    return urls.label(argument)
 
 
 def local_path(argument: str) -> str:
@@ -104,7 +99,7 @@ def local_path(argument: str) -> str:
 
 def locate(argument: str, options: Mapping[str, str]) -> Location:
     """Open a path or a URL. The options are for a remote service, and a local path ignores them."""
-    label = label_of(argument)
+    label = urls.label(argument)
     with errors_as(label):
         if is_remote(argument):
             url, path = urls.split(argument)

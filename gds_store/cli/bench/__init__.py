@@ -18,12 +18,13 @@ from gds_store.cli.bench import compare, table
 from gds_store.cli.bench.cases import SMALLEST_BYTES
 from gds_store.cli.bench.plot import check_plot, draw
 from gds_store.cli.bench.report import Report
-from gds_store.cli.bench.run import measure, measure_remote
-from gds_store.cli.locations import is_remote, label_of, local_path
+from gds_store.cli.bench.run import Run
+from gds_store.cli.locations import is_remote, local_path
 from gds_store.cli.options import Options, merged
 from gds_store.cli.sizes import GIB, parse_size
 from gds_store.cli.terminal import put_lines
 from gds_store.errors import Operation
+from gds_store.services import urls
 
 _LOG_EVERY_SECONDS = 5
 
@@ -71,11 +72,15 @@ def bench(
         if real and plot.exists() and plot.samefile(real):
             raise typer.BadParameter("it would overwrite PATH", param_hint="--plot")
 
-    with Operation("bench", label_of(path)), _progress(seconds) as announce:
+    with (
+        Operation("bench", urls.label(path)),
+        _progress(seconds) as announce,
+        Run(max_size, seconds, announce) as run,
+    ):
         if real:
-            report = measure(real if real.is_dir() else real.parent, max_size, seconds, announce)
+            report = run.local(real if real.is_dir() else real.parent)
         else:
-            report = measure_remote(path, merged(options), max_size, seconds, announce)
+            report = run.remote(path, merged(options))
     if as_json:
         _put_json(report.as_json())
     else:

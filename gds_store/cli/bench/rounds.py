@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -60,12 +60,9 @@ class Rounds:
             partial(contender.read, scratch.path, *pair) for pair in zip(offsets, outs, strict=True)
         ]
         scratch.prepare(case.work, offsets, size)
-        if case.work is Work.BESIDE_KERNEL:
-            assert self._kernel is not None
-            with self._kernel.running() as still_running:
-                timing, arrays = self._time(reads, case.threads, still_running)
-        else:
-            timing, arrays = self._time(reads, case.threads)
+        kernel = self._kernel if case.work is Work.BESIDE_KERNEL else None
+        with kernel.running() if kernel else nullcontext(lambda: True) as may_begin:
+            timing, arrays = timed(reads, (self._callers, case.threads - 1), may_begin)
         for index, array in arrays.items():
             if not self._holds(contender, array, offsets[index], size):
                 raise WrongBytes(contender, case, offsets[index])
@@ -104,21 +101,13 @@ class Rounds:
         paths = {self._scratch.path.with_name(f"written-{at}"): at for at in offsets}
         writes = [partial(contender.write, p, data[at : at + size]) for p, at in paths.items()]
         try:
-            timing, _ = self._time(writes, case.threads)
+            timing, _ = timed(writes, (self._callers, case.threads - 1))
             for path, offset in paths.items():
                 if not self._scratch.was_written(path, offset, size):
                     raise WrongBytes(contender, case, offset)
         finally:
             self._scratch.remove(list(paths))
         return timing
-
-    def _time(
-        self,
-        calls: Iterable[Callable[[], Array]],
-        threads: int,
-        may_begin: Callable[[], bool] = lambda: True,
-    ) -> tuple[Sample, dict[int, Array]]:
-        return timed(calls, (self._callers, threads - 1), may_begin)
 
 
 def spread(count: int, nbytes: int, file_bytes: int) -> list[int]:

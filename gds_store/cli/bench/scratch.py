@@ -19,6 +19,7 @@ from gds_store.cli.sizes import KIB, MIB
 from gds_store.memory import host
 from gds_store.memory.host import Bytes
 from gds_store.runtime.workers import for_each
+from gds_store.services.fs import directories
 
 _FIRST_BYTES = 256 * KIB
 _PIECE_BYTES = 4 * MIB
@@ -135,12 +136,7 @@ class ScratchFile(Scratch):
         """Delete files for good, so that no later sync has to pay for it."""
         for path in paths:
             path.unlink(missing_ok=True)
-        fd = os.open(self.path.parent, os.O_RDONLY)
-        try:
-            with suppress(OSError):  # Some file systems cannot sync a directory.
-                os.fsync(fd)
-        finally:
-            os.close(fd)
+        directories.sync(str(self.path.parent))
 
 
 def _append(path: Path, data: Bytes) -> None:

@@ -15,14 +15,13 @@ from gds_store.cli.terminal import printable, topic_grid
 
 WIDTH = 100
 
-_VERDICTS = {True: "proved", False: "disproved", None: "unknown"}
 _LABEL, _CELL = 22, 13
 
 
 def show(report: Report, console: Console) -> None:
     facts = report.machine | report.contenders
     if report.dma:
-        facts["DMA"] = f"{_VERDICTS[report.dma.verdict]}. {report.dma.sentence}"
+        facts["DMA"] = f"{report.dma.word}. {report.dma.sentence}"
     if link := report.link_gb_per_second:
         facts["link"] = f"{cell(link)} GB/s from pinned memory to the GPU"
     console.print(grid(facts.items()))

@@ -18,7 +18,7 @@ from gds_store.cli.terminal import printable, topic_grid
 
 __all__ = ["Proof", "doctor", "prove_dma"]
 
-_VERDICTS = {True: ("proved", "green"), False: ("disproved", "red"), None: ("unknown", "yellow")}
+_COLOURS = {True: "green", False: "red", None: "yellow"}
 
 
 def doctor(
@@ -54,7 +54,8 @@ def show(report: Report, console: Console) -> None:
         table.add_row(topic, plain(finding))
     table.add_row()
     table.add_row("route", plain(report.route or "unknown", "bold") + plain(f": {report.reason}"))
-    table.add_row("DMA", plain(*_VERDICTS[report.dma.verdict]) + plain(f". {report.dma.sentence}"))
+    dma = report.dma
+    table.add_row("DMA", plain(dma.word, _COLOURS[dma.verdict]) + plain(f". {dma.sentence}"))
     console.print(table)
 
     if not report.obstacles:

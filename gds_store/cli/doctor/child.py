@@ -67,7 +67,7 @@ class Journal:
 
 
 def run_in_child(
-    steps: Callable[..., None],
+    steps: Callable[..., object],
     arguments: Sequence[str],
     *,
     scratch: Path,
@@ -108,7 +108,7 @@ def interpreter(
             child.communicate(timeout=_KILL_SECONDS)
 
 
-def _serve(steps: Callable[..., None]) -> None:
+def _serve(steps: Callable[..., object]) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     journal = Journal(sys.argv[1])
     steps(journal, *sys.argv[2:])

@@ -16,13 +16,14 @@ from gds_store.cli.doctor.advice import advice
 from gds_store.cli.doctor.child import Outcome
 from gds_store.cli.doctor.timeout import with_timeout
 from gds_store.cli.doctor.trial import Proof, Trial, judge_dma, run_trial
-from gds_store.cli.locations import errors_as, label_of, locate
+from gds_store.cli.locations import errors_as, locate
 from gds_store.errors import Operation, Unsupported
 from gds_store.machine import platform
 from gds_store.machine.facts import Machine, read_machine
 from gds_store.machine.mounts import BlockDevice, Mount
 from gds_store.machine.platform import Obstacle
 from gds_store.routes.cufile import NO_DMA
+from gds_store.services import urls
 
 _DISTRIBUTIONS = {"CuPy": r"cupy(-cuda\w+|-rocm.*)?", "KvikIO": r"kvikio(-cu\d+)?"}
 _FIX_CUDA = "Check that `nvidia-smi` works, and that CuPy is built for the driver's CUDA or older."
@@ -83,7 +84,7 @@ def examine_remote(url: str, options: dict[str, str]) -> Report:
     Raises:
         StoreError: The service is unknown, refuses, or does not answer in time.
     """
-    with Operation("examine", label := label_of(url)):
+    with Operation("examine", label := urls.label(url)):
         exists = with_timeout(_exists, url, options)
     survey = Survey(label, read_machine(platform.ROOT), None, None, _installed_packages(), [])
     return diagnose_remote(survey, run_trial(None), exists)

@@ -48,6 +48,10 @@ class Proof(NamedTuple):
     verdict: bool | None
     sentence: str
 
+    @property
+    def word(self) -> str:
+        return {True: "proved", False: "disproved", None: "unknown"}[self.verdict]
+
 
 def prove_dma(path: Path) -> Proof:
     """Read a file through cuFile in a subprocess, and judge by cuFile's counters how it went.
@@ -125,17 +129,16 @@ def _remove(folder: Path) -> None:
         with_timeout(shutil.rmtree, folder, ignore_errors=True)
 
 
-def _gpu_steps(journal: Journal) -> None:
+def _gpu_steps(journal: Journal) -> bool:
     journal.step(ASK_DRIVER, _ask_driver)
-    journal.step(USE_GPU, _use_gpu)
+    return journal.step(USE_GPU, _use_gpu)
 
 
 def _steps(journal: Journal, path: str, role: str) -> None:
     """`role` is "given", "sample" for a file yet to be written, or why there is no file."""
     file = Path(path)
     has_file = role == "given" or journal.step(WRITE_SAMPLE, lambda: _write_sample(file, role))
-    journal.step(ASK_DRIVER, _ask_driver)
-    has_gpu = journal.step(USE_GPU, _use_gpu)
+    has_gpu = _gpu_steps(journal)
     has_file = has_file and journal.step(EXPLAIN, lambda: _explain(file, has_gpu))
     if has_gpu and journal.step(LOAD_CUFILE, _load_cufile):
         journal.step(ASK_CUFILE, counters.cufile_version)
