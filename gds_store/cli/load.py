@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ from gds_store.cli.options import Options, merged
 from gds_store.cli.terminal import printable, progress_bar, put_lines
 from gds_store.formats.arrays.catalog import Catalog, with_catalog
 from gds_store.formats.headers import Stored
+from gds_store.formats.tensors import natural_key
 from gds_store.formats.tensors.load import load as load_tensors
 from gds_store.layers import Call, Layer
 from gds_store.memory import devices
@@ -57,7 +57,7 @@ def load(
         return not patterns or any(fnmatchcase(name, pattern) for pattern in patterns)
 
     def describe(catalog: Catalog) -> dict[str, Stored]:
-        names = sorted(filter(wanted, catalog.names), key=_natural)
+        names = sorted(filter(wanted, catalog.names), key=natural_key)
         return {n: entry.stored for n, entry in zip(names, catalog.entries(names), strict=True)}
 
     transfers: list[Transfer] = []
@@ -106,11 +106,6 @@ def _naming(location: Location) -> Iterator[None]:
         inner = "" if error.path in (None, "", location.path) else f": {error.path}"
         error.path = location.label + inner
         raise
-
-
-def _natural(name: str) -> str:
-    """By this, layer 2 comes before layer 10."""
-    return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), name)
 
 
 def _listing(tensors: dict[str, Stored]) -> Iterator[str]:

@@ -9,6 +9,7 @@ import io
 import pickle
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import MethodType
 from typing import Any, TypeAlias
 
@@ -115,7 +116,7 @@ def batch_of(sent: Sequence[Array] | bytes, service_of: Callable[[bytes], Servic
         columns = Unpickler(io.BytesIO(sent)).load()
     except Exception as error:  # A layer's module, say, may be missing here.
         raise Unreadable(f"{type(error).__name__}: {error}") from error
-    return Batch([Column([*map(_RemotePart, parts)], form, STORAGE) for parts, form in columns])
+    return Batch([Column([*map(_on_node, parts)], form, STORAGE) for parts, form in columns])
 
 
 class _Packer(pickle.Pickler):
@@ -165,17 +166,15 @@ class _PartPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-class _RemotePart(UnreadPart):
-    """A stored array on a node. It raises `Unreadable`, which no kernel's error is taken for."""
+def _on_node(part: UnreadPart) -> UnreadPart:
+    """The same part, but it raises `Unreadable`, which no kernel's error is taken for."""
 
-    def __init__(self, part: UnreadPart) -> None:
-        self.layout, self.label, self.portable = part.layout, part.label, part.portable
-        self._part = part
-
-    def read_into(self, out: Array) -> None:
+    def read_into(out: Array) -> None:
         try:
-            self._part.read_into(out)
+            part.read_into(out)
         except MemoryError:
             raise
         except Exception as error:
             raise Unreadable(f"{type(error).__name__}: {error}") from error
+
+    return replace(part, read_into=read_into)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar, TypeAlias
 
 from gds_store.errors import FlowError
@@ -20,22 +21,21 @@ QUEUE_BYTES = 128 << 20
 JOIN_TIMEOUT_SECONDS = 1.0
 
 
-class UnreadPart(ABC):
+@dataclass(eq=False, repr=False)
+class UnreadPart:
     """An array that is still in storage. Whoever is to work on it reads it, on any thread.
 
     Attributes:
         layout: Its dtype and shape.
         label: Its path and range, without secrets. It is the same in every run and process.
         portable: It pickles small, and on another machine gives the same version or raises.
+        read_into: Fills a contiguous NumPy or CuPy array of this layout.
     """
 
     layout: Layout
     label: str
     portable: bool
-
-    @abstractmethod
-    def read_into(self, out: Array) -> None:
-        """Fill a contiguous NumPy or CuPy array of this layout."""
+    read_into: Callable[[Array], object]
 
 
 @dataclass(frozen=True)
@@ -121,5 +121,10 @@ def name_of(verb: str, function: object) -> str:
     """Such as "map(decode)". Raises `TypeError` for what cannot be called."""
     if not callable(function):
         raise TypeError(f"{verb} takes a function, not {type(function).__name__}")
-    inner = getattr(function, "func", function)  # of a partial
-    return f"{verb}({getattr(inner, '__name__', type(inner).__name__)})"
+    return f"{verb}({function_name(function)})"
+
+
+def function_name(function: object) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))

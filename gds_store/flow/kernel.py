@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gds_store.flow.contract import function_name
 from gds_store.flow.offload.cuda_c import CudaFunction
 from gds_store.memory.dtypes import DType, numpy_dtype
 
@@ -85,10 +86,7 @@ def as_kernel(kernel: Kernel | Function) -> Kernel:
 
 
 def name_of(kernel: Kernel) -> str:
-    function = kernel.cpu if kernel.gpu is None else kernel.gpu
-    while isinstance(function, functools.partial):
-        function = function.func
-    return str(getattr(function, "__name__", type(function).__name__))
+    return function_name(kernel.cpu if kernel.gpu is None else kernel.gpu)
 
 
 def function_for(kernel: Kernel, device: str, *, is_gpu: bool) -> Function:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, TypeAlias
 
 from gds_store.flow.offload.processor import Timings
 
@@ -19,15 +19,6 @@ class Load(NamedTuple):
     moved_bytes: int
 
 
-class CostModel(Protocol):
-    """An estimate of a processor's time for a load."""
-
-    def seconds(self, load: Load) -> float: ...
-
-    def learn(self, load: Load, seconds: float, timings: Timings, keep: float) -> None:
-        """Take in a batch that occupied it for `seconds`, and `keep` a fraction of the past."""
-
-
 class RateModel:
     """A moving average of bytes a second, in which each batch counts by its size."""
 
@@ -38,6 +29,7 @@ class RateModel:
         return load.nbytes * self._seconds / self._nbytes
 
     def learn(self, load: Load, seconds: float, timings: Timings, keep: float) -> None:
+        """Take in a batch that occupied it for `seconds`, and `keep` a fraction of the past."""
         self._nbytes = self._nbytes * keep + load.nbytes
         self._seconds = self._seconds * keep + seconds
 
@@ -72,3 +64,6 @@ class LinearModel:
         if load.moved_bytes:
             self.seconds_per_moved_byte = copying / moved
         self._overlap = seconds / staged
+
+
+CostModel: TypeAlias = RateModel | LinearModel

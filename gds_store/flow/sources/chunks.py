@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 
 from gds_store.errors import FormatError, Operation, OutOfRange
-from gds_store.flow.contract import QUEUE_BYTES, Item
+from gds_store.flow.contract import QUEUE_BYTES, Item, UnreadPart
 from gds_store.flow.sources.feed import Feed
 from gds_store.flow.sources.live import LogFeed
-from gds_store.flow.sources.stored import StoredFeed, StoredPart, travels
+from gds_store.flow.sources.stored import StoredFeed, travels
 from gds_store.formats.headers.detection import require_raw
 from gds_store.memory.allocators import NUMPY, Array, Pooled
 from gds_store.memory.arrays import Layout
@@ -91,7 +91,7 @@ class _ChunkFeed(StoredFeed):
             span = self._span(number)
             fill = partial(self._file.read_into, offset=span.offset)
             layout = Layout(_BYTE, (span.nbytes,))
-            yield StoredPart(layout, self.label(number), portable, fill), number
+            yield UnreadPart(layout, self.label(number), portable, fill), number
 
     def close(self) -> None:
         self._file.close()

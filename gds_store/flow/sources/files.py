@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from gds_store.errors import Changed, Operation
-from gds_store.flow.contract import Item
-from gds_store.flow.sources.stored import StoredFeed, StoredPart, shuffled, travels
+from gds_store.flow.contract import Item, UnreadPart
+from gds_store.flow.sources.stored import StoredFeed, shuffled, travels
 from gds_store.formats.arrays.open import open_array
 from gds_store.formats.tensors.load import load
 from gds_store.memory.allocators import Array
@@ -117,7 +117,7 @@ class FileFeed(StoredFeed):
             version = Version.of(self._listed[number])
             fill = _ListedFile(store, path, version).fill
             versioned = version.tag is not None
-        return StoredPart(layout, self.label(number), portable and versioned, fill)
+        return UnreadPart(layout, self.label(number), portable and versioned, fill)
 
     def _name(self, number: int) -> str:
         return self._homes[number].prefix + self._paths[number]

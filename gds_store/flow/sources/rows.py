@@ -10,9 +10,9 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from gds_store.flow.contract import Item
+from gds_store.flow.contract import Item, UnreadPart
 from gds_store.flow.sources.feed import Feed
-from gds_store.flow.sources.stored import StoredFeed, StoredPart, shuffled, travels
+from gds_store.flow.sources.stored import StoredFeed, shuffled, travels
 from gds_store.formats.lazy import LazyArray
 from gds_store.memory.allocators import Array, allocator
 from gds_store.memory.arrays import Layout, device_of
@@ -85,7 +85,7 @@ class _LazyFeed(_RowFeed):
         portable = self._entry.file.version.tag is not None and travels(self.store)
         for number in numbers:
             fill = partial(self._array.source.read_into, self._index(number))
-            yield StoredPart(self._layout(number), self.label(number), portable, fill), number
+            yield UnreadPart(self._layout(number), self.label(number), portable, fill), number
 
 
 class _ZarrFeed(_RowFeed):

@@ -1,4 +1,4 @@
-"""The base of the sources in storage: reading ahead, parts, and a record of the routes."""
+"""The base of the sources in storage: reading ahead, and a record of the routes."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ import pickle
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from functools import partial
 from threading import Lock
 from typing import Any
 
 import numpy as np
 
-from gds_store.flow.contract import QUEUE_BYTES, Item, StageReport, UnreadPart
+from gds_store.flow.contract import QUEUE_BYTES, Item, StageReport
 from gds_store.flow.sources.feed import Feed
-from gds_store.memory.allocators import Allocator, Array
-from gds_store.memory.arrays import Layout
+from gds_store.memory.allocators import Allocator
 from gds_store.memory.caller import Caller
 from gds_store.runtime.ahead import Ahead
 from gds_store.runtime.workers import check_cancelled, io_depth
@@ -91,28 +91,21 @@ class StoredFeed(Recorded):
     def _read_ahead(
         self, read: Callable[[list[int]], Iterable[Any]], numbers: range, caller: Caller
     ) -> Generator[Item, None, None]:
-        outcomes = self._outcomes(partial(_read_group, read), numbers, caller)
-        try:
-            for items, error in outcomes:
-                items.reverse()
-                while items:
-                    yield items.pop()
-                if error:
-                    raise error
-        finally:
-            outcomes.close()
-
-    def _outcomes(
-        self, read: Callable[[_Group], _Outcome], numbers: range, caller: Caller
-    ) -> Generator[_Outcome, None, None]:
         threads = self.store.settings.tuning.threads or (
             _REMOTE_THREADS if self.store.remote else io_depth()
         )
+        work = partial(_read_group, read)
         ahead = Ahead(
-            read, lambda g: g[1], caller, threads=threads, least=2, limit_bytes=QUEUE_BYTES
+            work, lambda group: group[1], caller, threads=threads, least=2, limit_bytes=QUEUE_BYTES
         )
         try:
-            yield from ahead.results(self._groups(numbers))
+            with closing(ahead.results(self._groups(numbers))) as outcomes:
+                for items, error in outcomes:
+                    items.reverse()
+                    while items:
+                        yield items.pop()
+                    if error:
+                        raise error
         finally:
             self.reading_seconds += ahead.seconds
 
@@ -138,21 +131,6 @@ def _read_group(read: Callable[[list[int]], Iterable[Any]], group: _Group) -> _O
     except Exception as error:
         return items, error
     return items, None
-
-
-class StoredPart(UnreadPart):
-    """An unread part that a function fills."""
-
-    def __init__(
-        self, layout: Layout, label: str, portable: bool, fill: Callable[[Array], object]
-    ) -> None:
-        self.layout = layout
-        self.label = label
-        self.portable = portable
-        self._fill = fill
-
-    def read_into(self, out: Array) -> None:
-        self._fill(out)
 
 
 class _Routes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
@@ -170,6 +171,12 @@ def batches(
         total += nbytes
     if names:
         yield names, total
+
+
+def natural_key(name: str) -> list[int | str]:
+    """A sort key by which layer 2 comes before layer 10."""
+    words = re.split(r"([0-9]{1,20})", name)
+    return [int(word) if position % 2 else word for position, word in enumerate(words)]
 
 
 class _Tensor(LazyArray):

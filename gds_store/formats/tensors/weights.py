@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import threading
 from collections import deque
 from functools import cache, partial
@@ -11,7 +10,7 @@ from typing import Any
 from gds_store.formats.arrays.catalog import ArrayEntry
 from gds_store.formats.arrays.destinations import ArrayFactory, may_cast
 from gds_store.formats.arrays.into import fill, read_into
-from gds_store.formats.tensors import Tensors, batches
+from gds_store.formats.tensors import Tensors, batches, natural_key
 from gds_store.formats.tensors.allocate import read_tensors
 from gds_store.memory.caller import Caller
 from gds_store.memory.dtypes import numpy_dtype
@@ -34,7 +33,7 @@ class Weights:
 
     def __init__(self, tensors: Tensors, device: Any) -> None:
         self.tensors, self.device = tensors, device
-        in_order = dict.fromkeys(sorted(tensors, key=_naturally), ...)
+        in_order = dict.fromkeys(sorted(tensors, key=natural_key), ...)
         self._batches = list(batches(tensors.entries, in_order, _BATCH_BYTES))
         self._numbers = {n: i for i, (names, _) in enumerate(self._batches) for n in names}
         self._coming: deque[int] = deque()
@@ -112,7 +111,3 @@ def torch_dtype(entry: ArrayEntry) -> Any:
 
 
 _host_factory = cache(partial(ArrayFactory, "cpu", "torch"))
-
-
-def _naturally(name: str) -> list[Any]:
-    return [int(word) if odd % 2 else word for odd, word in enumerate(re.split(r"(\d+)", name))]
