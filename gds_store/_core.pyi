@@ -292,6 +292,9 @@ class Job:
     def close(self) -> None:
         """End all requests. Nothing touches their memory after it."""
 
+def environment_values(names: Sequence[str], /) -> bytes:
+    """Something that changes whenever one of these variables does."""
+
 def crc32c(
     bodies: Sequence[Sequence[Any]], ring: Ring | None, staging_bytes: int, workers: int
 ) -> list[int]:

@@ -64,8 +64,7 @@ std::optional<ContentRange> parse_range(std::string_view text) {
 
 Fault Version::compare(const Version &other) const {
   // Mirrors of one version may differ in their dates, but only a strong ETag vouches for that.
-  bool vouched = !etag.empty() && !etag.starts_with("W/");
-  if (etag != other.etag || !(vouched || last_modified == other.last_modified))
+  if (etag != other.etag || !(is_strong() || last_modified == other.last_modified))
     return Fault::replaced;
   if (other.size && other.size != size)
     return Fault::other_size;

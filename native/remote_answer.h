@@ -31,6 +31,7 @@ struct Version {
   std::string etag, last_modified;
   std::optional<std::string> encoding;
 
+  bool is_strong() const { return !etag.empty() && !etag.starts_with("W/"); }
   // Whether an answer that is of `other` may count for this one.
   Fault compare(const Version &other) const;
 };

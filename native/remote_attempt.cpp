@@ -184,6 +184,11 @@ void Attempt::resume() {
   curl().pause(easy_.get(), 0);
 }
 
+bool Attempt::has_unread_bytes() const {
+  int unread = 0;
+  return !ioctl(socket_, SIOCINQ, &unread) && unread > 0;
+}
+
 double Attempt::silent_seconds(Clock::time_point now) {
   // On a slow link the kernel takes long to send what it holds, which is progress too.
   if (int unsent = 0; sent_ && !ioctl(socket_, SIOCOUTQ, &unsent) && unsent != unsent_)
@@ -195,7 +200,8 @@ bool Attempt::is_late(Clock::time_point now) {
   bool was_late = late_;
   set_late(request_.can_hedge(accepted_) &&
            server_.is_late(rivals_.front()->started_, received_, seconds_between(began_, now),
-                           silent_seconds(now)));
+                           silent_seconds(now)) &&
+           !has_unread_bytes());
   return was_late && late_;
 }
 

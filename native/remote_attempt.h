@@ -24,6 +24,8 @@ public:
   void resume();
   void use_socket(int socket) { socket_ = socket; }
 
+  // If so it is this loop that is behind, and not the server.
+  bool has_unread_bytes() const;
   double silent_seconds(Clock::time_point now);
   // It says so only the second time, by when the server knows of all that are late.
   bool is_late(Clock::time_point now);

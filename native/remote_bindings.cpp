@@ -208,6 +208,17 @@ void bind_laws(nb::module_ &module) {
       .def("spend", &Hedging::spend);
 }
 
+// `os.environ` takes ten times as long to miss a name, which shows in the read of a small object.
+nb::bytes environment_values(const std::vector<Text> &names) {
+  Text values;
+  for (const Text &name : names) {
+    if (const char *value = std::getenv(name.c_str()))
+      values.append("=").append(value);
+    values += '\0';
+  }
+  return nb::bytes(values.data(), values.size());
+}
+
 std::vector<std::uint32_t> checksums_of(nb::handle bodies, Ring *ring, std::size_t staging_bytes,
                                         std::size_t workers) {
   std::vector<Memory> memories;
@@ -234,6 +245,7 @@ void bind(nb::module_ &module) {
       .def("close", &PythonJob::close)
       .def_prop_ro("unfinished", &PythonJob::unfinished)
       .def_prop_ro("is_inherited", &PythonJob::is_inherited);
+  module.def("environment_values", environment_values);
   module.def("crc32c", checksums_of, "bodies"_a, "ring"_a.none(), "staging_bytes"_a, "workers"_a);
 }
 

@@ -18,7 +18,8 @@ constexpr double kFarSeconds = 0.02, kNearPatienceSeconds = 1;
 } // namespace
 
 void Level::observe(const Period &period) {
-  crowded_ = period.in_body > period.in_flight / 2 &&
+  // A full link still moves bytes. If none come, the bodies have stalled.
+  crowded_ = period.in_body > period.in_flight / 2 && period.bytes_per_second > 0 &&
              period.bytes_per_second < kCrawlingBytesPerSecond * period.in_body;
   if (period.in_flight > double(value_) * (1 + kNoise)) // Those of a higher level have yet to end.
     return;

@@ -222,7 +222,7 @@ void Loop::watch(Request &request, Clock::time_point now) {
     oldest.resume(), timer_ = now;
   all_paused_ &= oldest.is_paused();
   double timeout = request.job->timeout_seconds;
-  if (timeout > 0 && oldest.silent_seconds(now) > timeout)
+  if (timeout > 0 && oldest.silent_seconds(now) > timeout && !oldest.has_unread_bytes())
     end(oldest, Curl::kTimedOut);
   else if (attempts.size() < kMostAttempts && newest.is_late(now) && request.job->allows_hedge() &&
            request.taken.server->spend_hedge())

@@ -101,9 +101,23 @@ bool Fetch::conclude(Report &report) {
 Collect::Collect(std::string range, std::size_t most_bytes, bool streams)
     : range_(std::move(range)), most_bytes_(most_bytes), streams_(streams) {}
 
+std::string Collect::range() const {
+  return announced_ ? range_text(std::min(position(), *announced_->end - 1), *announced_->end)
+                    : range_;
+}
+
+Fault Collect::accept_rest(Answer &answer) const {
+  if (Fault fault = announced_->version.compare(answer.version); fault != Fault::none)
+    return fault;
+  bool fits = answer.counted && answer.first <= position() && answer.end == announced_->end;
+  return fits ? Fault::none : Fault::other_range;
+}
+
 Fault Collect::accept(Answer &answer) {
   if (Fault fault = answer.locate(); fault != Fault::none)
     return fault;
+  if (announced_)
+    return accept_rest(answer);
   bool fits = answer.end && *answer.end - answer.first <= most_bytes_;
   if (!streams_ && answer.end && !fits)
     return Fault::unwanted;
@@ -115,6 +129,8 @@ Fault Collect::accept(Answer &answer) {
   if (in_pieces_ || (streams_ && piece_bytes_ > kPromptBytes)) {
     Report report;
     report.answer = answer;
+    if (!in_pieces_ && answer.ranged && answer.counted && answer.version.is_strong())
+      announced_ = answer;
     job->tell(*this, std::move(report));
   }
   return Fault::none;
@@ -122,9 +138,11 @@ Fault Collect::accept(Answer &answer) {
 
 bool Collect::has_room() const { return !in_pieces_ || job->unread_bytes() < kMostUnreadBytes; }
 
-Request::Flow Collect::take(Staging &, std::uint64_t, std::span<const std::byte> bytes) {
+Request::Flow Collect::take(Staging &, std::uint64_t at, std::span<const std::byte> bytes) {
   if (!has_room())
     return Flow::pause;
+  if (announced_) // The attempt before this one may have got further meanwhile.
+    bytes = bytes.subspan(std::min<std::uint64_t>(position() - at, bytes.size()));
   while (!bytes.empty()) {
     if (piece_.nbytes == piece_bytes_) {
       overflowed_ = !in_pieces_;
@@ -150,7 +168,8 @@ bool Collect::conclude(Report &report) {
     report.bytes = allocate(piece_.nbytes);
     std::memcpy(report.bytes.bytes.get(), piece_.bytes.get(), report.bytes.nbytes = piece_.nbytes);
   }
-  piece_ = {};
+  if (!announced_)
+    piece_ = {};
   return true;
 }
 

@@ -111,18 +111,25 @@ public:
   // in pieces, as fast as Python takes them; if not, a longer body is unwanted.
   Collect(std::string range, std::size_t most_bytes, bool streams);
 
-  std::string range() const override { return range_; }
-  bool can_hedge(bool accepted) const override { return !accepted; }
+  std::string range() const override;
+  bool can_hedge(bool accepted) const override { return !accepted || announced_; }
   Fault accept(Answer &answer) override;
   Flow take(Staging &staging, std::uint64_t at, std::span<const std::byte> bytes) override;
   bool conclude(Report &report) override;
   bool has_room() const override;
 
 private:
+  Fault accept_rest(Answer &answer) const;
+  // Where in the object the next byte of the announced range lies.
+  std::uint64_t position() const { return announced_->first + piece_.nbytes; }
+
   std::string range_;
   std::size_t most_bytes_, piece_bytes_ = 0;
   bool streams_, in_pieces_ = false, overflowed_ = false;
   Contents piece_;
+  // Python has these headers, of a range that comes in one piece. Another attempt may complete it,
+  // as its ETag rules out a mix of versions.
+  std::optional<Answer> announced_;
 };
 
 // Any method, with a body or none. The answer's own body is short. It is never sent twice at once,

@@ -44,6 +44,13 @@ def test_short_requests_are_not_taken_for_a_full_link():
     assert level.value == first
 
 
+def test_stalled_bodies_are_not_taken_for_a_full_link():
+    level = _core.Level()
+    first = level.value
+    level.observe(0, 8, 8, False)
+    assert level.value == first
+
+
 def test_it_waits_for_the_requests_of_a_higher_level_to_end():
     level = _core.Level()
     first = level.value

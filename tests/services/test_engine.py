@@ -1,7 +1,9 @@
 """What a store gets from the remote engine: which requests, and how they are sent."""
 
 import itertools
+import os
 import random
+import signal
 import socket
 import string
 import threading
@@ -73,6 +75,46 @@ def test_the_others_start_before_the_first_body_has_come(store, site):
     patient = gs.Store(site.url, device="cpu", layers=[gs.layers.Retry(timeout_seconds=0.3)])
     assert patient.read("blob").tobytes() == PAYLOAD
     assert [request.range[0] == 0 for request in site.requests] == [True, False, False, False, True]
+
+
+def test_a_first_body_that_stalls_is_completed_by_a_second_request(store, site, tmp_path):
+    def stall_amid_the_body(request, answer):
+        response = answer(request)
+        told = response.headers | {"Content-Length": len(response.body)}
+        return response if request.range[0] else replace(response, headers=told, body=PAYLOAD[:999])
+
+    (tmp_path / "small").write_bytes(b"x")
+    site.fault = lambda request, answer: (time.sleep(0.025), answer(request))[1]
+    store.read_many(["small"] * 40)  # They show the usual wait, and earn second requests.
+    site.fault = stall_amid_the_body
+    assert store.read("blob", size=MIB).tobytes() == PAYLOAD[:MIB]
+    assert site.requests[-1].range == (999, MIB + 1)
+
+
+def test_an_answer_that_came_while_the_process_was_stopped_is_in_time(store, site):
+    def stop_the_client(request, answer):
+        pid = int(request.target.partition("?")[2])
+        os.kill(pid, signal.SIGSTOP)
+        threading.Timer(1.1, os.kill, (pid, signal.SIGCONT)).start()
+        return answer(request)
+
+    code = """
+        import os, sys, gds_store
+        once = gds_store.layers.Retry(attempts=1, timeout_seconds=1)
+        store = gds_store.Store(f"{sys.argv[1]}?{os.getpid()}", device="cpu", layers=[once])
+        print(len(store.read("blob", size=9)))
+    """
+    site.fault = stop_the_client
+    assert python(code, site.url) == "9"
+
+
+def test_a_stream_that_has_grown_does_not_pass_for_the_old_one(store, site):
+    site.fault = lambda request, answer: Response(200, {}, b"old" * 9)
+    with closing(open_reader(Link(f"{site.url}/blob", {}, Limits()))) as reader:
+        reader.read(0, out := memoryview(bytearray(27)))
+        site.fault = lambda request, answer: servers.chunked(Response(200, {}, b"new" * 10))
+        with pytest.raises(gs.StoreError, match="more bytes"):
+            reader.read(0, out)
 
 
 def test_a_header_comes_with_the_opening(store, site):

@@ -11,7 +11,9 @@ from gds_store.runtime.process import per_process
 from gds_store.services.http import curl
 from gds_store.services.http.job import Job, Request
 from gds_store.services.http.resource import Resource, Target
-from gds_store.services.http.responses import Validators
+from gds_store.services.http.responses import Contradiction, Validators
+
+_ENDED_EARLY = "the server's answer ended early"
 
 
 class _Stream(Request):
@@ -85,8 +87,10 @@ class Body:
         report, target = stream.ending
         if report.fault is core.Fault.CURL:
             raise curl.translate(target, report.code, report.words)
-        if report.fault is not core.Fault.NONE:
+        if report.fault is core.Fault.TOO_LONG:
             raise stream.explain(report)
+        if report.fault is not core.Fault.NONE:  # It may be that of a second request for the rest.
+            raise Unreachable(_ENDED_EARLY)
         return None
 
     def read(self, offset: int, out: memoryview) -> None:
@@ -94,15 +98,16 @@ class Body:
         while out:
             at, piece = self.position, self.next_piece()
             if piece is None:
-                raise Unreachable("the server's answer ended early")
+                raise Unreachable(_ENDED_EARLY)
             wanted = piece[offset - at :][: len(out)]
             host.copy(out[: len(wanted)], wanted.data)
             offset, out = offset + len(wanted), out[len(wanted) :]
             if self.position > offset:
                 self._stream.pieces.appendleft(piece[offset - at :])
                 self.position = offset
-        if self.position == self.end:  # Only its end shows that a body in chunks was no longer.
-            self.next_piece()
+        # Only its end shows that a body in chunks was no longer.
+        if self.position == self.end and self.next_piece() is not None:
+            raise Contradiction("the server sent more bytes than the object had")
 
     def __enter__(self) -> Body:
         return self

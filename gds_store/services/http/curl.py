@@ -21,7 +21,7 @@ from gds_store.runtime.threads import run_in_thread
 from gds_store.services.http import sigv4
 from gds_store.services.http.resource import Target
 
-Environment: TypeAlias = tuple[str | None, ...]
+Environment: TypeAlias = bytes
 
 # The scheme, host, path and query. `urlsplit` would take a tenth of a small object's time.
 _URL = re.compile(r"(https?)://([^/?#]*)([^?#]*)\??([^#]*)", re.IGNORECASE)
@@ -44,7 +44,7 @@ _UNTRUSTED = (60, 77)
 
 def environment() -> Environment:
     """What decides about proxies and authorities now."""
-    return tuple(map(os.environ.get, _VARIABLES))
+    return core.environment_values(_VARIABLES)
 
 
 def prepare(

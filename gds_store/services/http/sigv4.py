@@ -21,7 +21,7 @@ def sign(
     method: str, path: str, query: str, headers: Mapping[str, str], keys: Keys, now: float
 ) -> dict[str, str]:
     """The headers, with those that sign them. Their names are in lower case, and one is "host"."""
-    stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))
+    stamp = _stamp(int(now))
     signed = {
         "x-amz-content-sha256": "UNSIGNED-PAYLOAD",
         **headers,
@@ -43,10 +43,11 @@ def sign(
     scope = f"{stamp[:8]}/{keys.region}/{keys.service}/aws4_request"
     digest = hashlib.sha256("\n".join(request).encode()).hexdigest()
     text = f"{_ALGORITHM}\n{stamp}\n{scope}\n{digest}"
-    signature = hmac.digest(_signing_key(keys.secret_key, scope), text.encode(), "sha256").hex()
+    signer = _signer(keys.secret_key, scope).copy()
+    signer.update(text.encode())
     signed["authorization"] = (
         f"{_ALGORITHM} Credential={keys.access_key}/{scope}, "
-        f"SignedHeaders={listed}, Signature={signature}"
+        f"SignedHeaders={listed}, Signature={signer.hexdigest()}"
     )
     return signed
 
@@ -61,8 +62,14 @@ def _canonical_query(query: str) -> str:
 
 
 @functools.lru_cache(maxsize=16)
-def _signing_key(secret_key: str, scope: str) -> bytes:
+def _signer(secret_key: str, scope: str) -> hmac.HMAC:
+    """To copy one takes less time than to key a new one."""
     key = f"AWS4{secret_key}".encode()
     for word in scope.split("/"):
         key = hmac.digest(key, word.encode(), "sha256")
-    return key
+    return hmac.new(key, digestmod="sha256")
+
+
+@functools.lru_cache(maxsize=1)
+def _stamp(second: int) -> str:
+    return time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(second))
