@@ -64,7 +64,7 @@ class Bucket:
         self.authorities = session.authorities
         self.sends_checksums = session.sends_checksums
         self.is_directory_bucket = name.endswith(("--x-s3", "--xa-s3"))
-        host = urlsplit(endpoint or "").netloc.rpartition("@")[2]
+        host = _host(endpoint or "")
         self.label = f"{name!r} at {host or 'AWS'}"
         is_aws = not host or host.endswith(".amazonaws.com")
         self.honours_conditions: bool | None = True if is_aws else None
@@ -186,6 +186,11 @@ class Bucket:
         self._session_keys = None, 0.0
 
 
+def _host(url: str) -> str:
+    """With its port. botocore sends no user or password that stands before it."""
+    return urlsplit(url).netloc.rpartition("@")[2]
+
+
 def _describe(
     request: Any, signing_name: str, region_name: str, signature_version: object, **_: object
 ) -> None:
@@ -198,8 +203,9 @@ def _describe(
         if name.lower().startswith("x-amz-")
     }
     headers.pop("x-amz-checksum-mode", None)  # A range has no checksum.
+    url = urlsplit(request.url)
     template = Template(
-        request.url.partition("?")[0].removesuffix(_PLACEHOLDER),
+        f"{url.scheme}://{_host(request.url)}{url.path.removesuffix(_PLACEHOLDER)}",
         headers,
         signing.get("region") or region_name,
         signing.get("signing_name") or signing_name,

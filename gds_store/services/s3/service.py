@@ -152,7 +152,8 @@ class S3Service(ResourceService):
                 directory = directory.rpartition("/")[0]
             if not metadata.is_dir:
                 yield Entry(path, metadata)
-        if key and not found and not self.stat(key).is_dir:
+        if key and not found:
+            self.stat_file(key)
             raise NotADirectory("it is a file")
 
     def names(self, key: str, prefix: str) -> Iterable[str]:

@@ -205,6 +205,7 @@ def test_opendal_gets_the_profiles_keys_and_their_successors(mock, configure, tm
     [
         ({"endpoint": "https://s3.amazonaws.com"}, "", "https://s3.eu-west-1.amazonaws.com/b/k"),
         ({"endpoint": "b.one.localhost"}, "", "https://one.localhost/b/k"),
+        ({"endpoint": "http://me:hush@one.localhost/s3"}, "", "http://one.localhost/s3/b/k"),
         ({}, "http://b.one.localhost", "http://b.one.localhost/b/k"),
     ],
 )
