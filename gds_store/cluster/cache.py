@@ -14,7 +14,7 @@ import numpy as np
 
 from gds_store.cache.arrays import descriptions
 from gds_store.cache.arrays.descriptions import Description
-from gds_store.cache.arrays.targets import Out, Target, check_target
+from gds_store.cache.arrays.targets import Out, Target, check_target, outs_of
 from gds_store.cache.tiers import Stats, Tiers, TierStats
 from gds_store.cluster.membership import Membership, Node
 from gds_store.cluster.placement import SLOTS, Placement
@@ -86,11 +86,10 @@ class PoolCache:
             raise TypeError("keys must be a collection of keys, not one key")
         check_target(out, device)
         wanted = [*map(_slot_key, keys)]
-        if out is not None and len(out) != len(wanted):
-            raise ValueError(f"out has {len(out)} arrays, for {len(wanted)} keys")
+        outs = outs_of(out, len(wanted))
         return [
-            value and self._array(value, None if out is None else _row(out, index), device)
-            for index, value in enumerate(self._read(wanted))
+            value and self._array(value, given, device)
+            for given, value in zip(outs, self._read(wanted), strict=True)
         ]
 
     def delete(self, key: str) -> None:
@@ -158,13 +157,13 @@ class PoolCache:
         if writes:
             raise DeviceError("the cache cannot be written, as its nodes keep changing")
 
-    def _array(self, value: Value, out: object, device: str | None) -> Array:
+    def _array(self, value: Value, out: Out | None, device: str | None) -> Array:
         description = _decode(value[0], self._placement.holder)
         if out is None and not description.framework and (device or description.device) == "cpu":
             dtype, shape = description.layout
             array = np.ndarray(shape, dtype, value[1])
             return array if array.flags.aligned else array.copy()
-        target = Target(description, None if out is None else Out(out), device)
+        target = Target(description, out, device)
         copy(borrow(value[1], writable=False), target.memory)
         return target.finish()
 
@@ -172,10 +171,6 @@ class PoolCache:
 def _slot_key(key: str) -> SlotKey:
     (short,) = descriptions.memory_key(key)
     return zlib.crc32(key.encode(errors="surrogatepass")) % SLOTS, short
-
-
-def _row(out: Any, index: int) -> object:
-    return out[index] if isinstance(out, Sequence) else out[index, ...]
 
 
 @functools.lru_cache(maxsize=1024)
