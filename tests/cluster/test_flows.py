@@ -104,7 +104,8 @@ def test_a_node_keeps_its_parts_and_its_cache_between_runs(pool, site, tmp_path)
     def ranges():
         site.requests.clear()
         assert joined(flow) == payload
-        return {request.range for request in site.requests} - {(0, 1)}  # that for the version
+        # The request for the version brings a few KiB of the start.
+        return {request.range for request in site.requests if request.range[1] >= MIB}
 
     assert ranges()
     # On a busy machine a node may fall so far behind that it loses a part.
