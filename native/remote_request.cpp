@@ -102,21 +102,20 @@ Collect::Collect(std::string range, std::size_t most_bytes, bool streams)
     : range_(std::move(range)), most_bytes_(most_bytes), streams_(streams) {}
 
 std::string Collect::range() const {
-  return announced_ ? range_text(std::min(position(), *announced_->end - 1), *announced_->end)
-                    : range_;
+  return is_resumable_ ? range_text(std::min(position(), end() - 1), end()) : range_;
 }
 
 Fault Collect::accept_rest(Answer &answer) const {
-  if (Fault fault = announced_->version.compare(answer.version); fault != Fault::none)
+  if (Fault fault = version_.compare(answer.version); fault != Fault::none)
     return fault;
-  bool fits = answer.counted && answer.first <= position() && answer.end == announced_->end;
+  bool fits = answer.counted && answer.first <= position() && answer.end == end();
   return fits ? Fault::none : Fault::other_range;
 }
 
 Fault Collect::accept(Answer &answer) {
   if (Fault fault = answer.locate(); fault != Fault::none)
     return fault;
-  if (announced_)
+  if (is_resumable_)
     return accept_rest(answer);
   bool fits = answer.end && *answer.end - answer.first <= most_bytes_;
   if (!streams_ && answer.end && !fits)
@@ -129,8 +128,8 @@ Fault Collect::accept(Answer &answer) {
   if (in_pieces_ || (streams_ && piece_bytes_ > kPromptBytes)) {
     Report report;
     report.answer = answer;
-    if (!in_pieces_ && answer.ranged && answer.counted && answer.version.is_strong())
-      announced_ = answer;
+    is_resumable_ = fits && answer.ranged && answer.counted && answer.version.is_strong();
+    version_ = answer.version, first_ = answer.first;
     job->tell(*this, std::move(report));
   }
   return Fault::none;
@@ -141,7 +140,7 @@ bool Collect::has_room() const { return !in_pieces_ || job->unread_bytes() < kMo
 Request::Flow Collect::take(Staging &, std::uint64_t at, std::span<const std::byte> bytes) {
   if (!has_room())
     return Flow::pause;
-  if (announced_) // The attempt before this one may have got further meanwhile.
+  if (is_resumable_) // The attempt before this one may have got further meanwhile.
     bytes = bytes.subspan(std::min<std::uint64_t>(position() - at, bytes.size()));
   while (!bytes.empty()) {
     if (piece_.nbytes == piece_bytes_) {
@@ -168,7 +167,7 @@ bool Collect::conclude(Report &report) {
     report.bytes = allocate(piece_.nbytes);
     std::memcpy(report.bytes.bytes.get(), piece_.bytes.get(), report.bytes.nbytes = piece_.nbytes);
   }
-  if (!announced_)
+  if (!is_resumable_)
     piece_ = {};
   return true;
 }

@@ -112,7 +112,7 @@ public:
   Collect(std::string range, std::size_t most_bytes, bool streams);
 
   std::string range() const override;
-  bool can_hedge(bool accepted) const override { return !accepted || announced_; }
+  bool can_hedge(bool accepted) const override { return !accepted || is_resumable_; }
   Fault accept(Answer &answer) override;
   Flow take(Staging &staging, std::uint64_t at, std::span<const std::byte> bytes) override;
   bool conclude(Report &report) override;
@@ -120,16 +120,19 @@ public:
 
 private:
   Fault accept_rest(Answer &answer) const;
-  // Where in the object the next byte of the announced range lies.
-  std::uint64_t position() const { return announced_->first + piece_.nbytes; }
+  // Where in the object the next byte of a resumable range lies, and where that ends.
+  std::uint64_t position() const { return first_ + piece_.nbytes; }
+  std::uint64_t end() const { return first_ + piece_bytes_; }
 
   std::string range_;
   std::size_t most_bytes_, piece_bytes_ = 0;
   bool streams_, in_pieces_ = false, overflowed_ = false;
   Contents piece_;
-  // Python has these headers, of a range that comes in one piece. Another attempt may complete it,
-  // as its ETag rules out a mix of versions.
-  std::optional<Answer> announced_;
+  // Python has the headers of a range that comes in one piece, and whose ETag rules out a mix of
+  // versions. So another attempt may complete it.
+  bool is_resumable_ = false;
+  Version version_;
+  std::uint64_t first_ = 0;
 };
 
 // Any method, with a body or none. The answer's own body is short. It is never sent twice at once,

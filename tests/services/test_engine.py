@@ -77,18 +77,40 @@ def test_the_others_start_before_the_first_body_has_come(store, site):
     assert [request.range[0] == 0 for request in site.requests] == [True, False, False, False, True]
 
 
-def test_a_first_body_that_stalls_is_completed_by_a_second_request(store, site, tmp_path):
-    def stall_amid_the_body(request, answer):
-        response = answer(request)
-        told = response.headers | {"Content-Length": len(response.body)}
-        return response if request.range[0] else replace(response, headers=told, body=PAYLOAD[:999])
-
+@pytest.fixture
+def known_store(store, site, tmp_path):
+    """Its requests have shown the server's usual wait, and have earned second requests."""
     (tmp_path / "small").write_bytes(b"x")
     site.fault = lambda request, answer: (time.sleep(0.025), answer(request))[1]
-    store.read_many(["small"] * 40)  # They show the usual wait, and earn second requests.
-    site.fault = stall_amid_the_body
-    assert store.read("blob", size=MIB).tobytes() == PAYLOAD[:MIB]
+    store.read_many(["small"] * 40)
+    site.requests.clear()
+    return store
+
+
+def stalled(response):
+    told = response.headers | {"Content-Length": len(response.body)}
+    return replace(response, headers=told, body=response.body[:999])
+
+
+def test_a_first_body_that_stalls_is_completed_by_a_second_request(known_store, site):
+    site.fault = lambda request, answer: (
+        answer(request) if request.range[0] else stalled(answer(request))
+    )
+    assert known_store.read("blob", size=MIB).tobytes() == PAYLOAD[:MIB]
     assert site.requests[-1].range == (999, MIB + 1)
+
+
+def test_it_is_not_completed_from_another_version(known_store, site):
+    def replaced_after_the_first(request, answer):
+        response = answer(request)
+        if request is site.requests[0]:
+            return stalled(response)
+        return replace(response, headers=response.headers | {"ETag": '"new"'})
+
+    site.fault = replaced_after_the_first
+    impatient = gs.Store(site.url, device="cpu", layers=[gs.layers.Retry(timeout_seconds=0.8)])
+    with pytest.raises(gs.Changed):
+        impatient.read("blob", size=MIB)
 
 
 def test_an_answer_that_came_while_the_process_was_stopped_is_in_time(store, site):
