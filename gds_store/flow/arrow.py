@@ -12,10 +12,12 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
+from gds_store.errors import FlowError
 from gds_store.flow.contract import Operator
 from gds_store.flow.executor import Executor
 from gds_store.flow.operators import Filter, Shard, Skip
 from gds_store.flow.sources.feed import Source
+from gds_store.flow.sources.iterables import Opener
 from gds_store.formats.tables.derived import columns_of
 from gds_store.formats.tables.export import to_arrow
 from gds_store.formats.tables.table import Table
@@ -30,7 +32,7 @@ def reader_of(source: Source, steps: tuple[Operator, ...]) -> Any:
     try:
         first = _table(next(items))
     except StopIteration:
-        first = _table(_empty_item(source, steps))
+        first = _without_rows(source, steps)
     except BaseException:
         items.close()
         raise
@@ -102,17 +104,28 @@ def _fitted(table: Any, schema: Any) -> Any:
     return table.select(schema.names).cast(schema)
 
 
-def _empty_item(source: Source, steps: tuple[Operator, ...]) -> object:
-    """Where nothing passes a filter, a query must still find its columns."""
-    if not all(isinstance(step, Shard | Skip | Filter) for step in steps):
-        return {}
+def _without_rows(source: Source, steps: tuple[Operator, ...]) -> Any:
+    """Where nothing passes a filter, a query must still find its columns.
+
+    The functions show them, on a table without rows. One that needs rows leaves them unknown.
+    """
     with closing(source.open()) as feed:
-        return feed.sample() or {}
+        sample = feed.sample()
+    if sample is not None:
+        steps = tuple(step for step in steps if not isinstance(step, Shard | Skip | Filter))
+        samples = Source(source.name, Opener([sample]))
+        run = Executor(samples, steps, "the Arrow stream", False, None)
+        with suppress(FlowError), closing(run.values()) as items:
+            for item in items:
+                return _table(item).slice(0, 0)
+    return pa.table({})
 
 
 def _table(item: object) -> Any:
-    if not isinstance(item, Mapping | Table):
-        raise TypeError(
-            f"an Arrow stream needs items that are tables or dicts, not {type(item).__name__}"
-        )
-    return to_arrow(columns_of(item))
+    if isinstance(item, Mapping | Table):
+        return to_arrow(columns_of(item))
+    if hasattr(item, "__arrow_c_stream__"):  # of pyarrow, Polars or pandas
+        return pa.table(item)
+    raise TypeError(
+        f"an Arrow stream needs items that are tables or dicts, not {type(item).__name__}"
+    )

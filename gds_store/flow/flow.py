@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -108,13 +108,14 @@ class Flow:
         columns: Iterable[str] | None = None,
         filter: Any = None,
         nulls: Any = None,
+        categories: Mapping[str, Iterable[str | bytes | None]] | None = None,
         rows: int = 1 << 17,
     ) -> Flow:
         """What `read_table` gives, in tables of `rows` on the store's device, but for the last.
 
-        A string has one code throughout a run. The tables share their categories, which grow.
+        A string has one code, in all shards too. The tables share their categories, which grow.
         """
-        query, rows = Query.checked(columns, filter, nulls), positive("rows", rows)
+        query, rows = Query.checked(columns, filter, nulls, categories), positive("rows", rows)
         from gds_store.flow.sources.tables import TableFeed
 
         opener = partial(TableFeed, Patterns.of(url), query, rows)

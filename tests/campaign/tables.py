@@ -241,6 +241,8 @@ def _expected(values, leaf, lists, nulls, is_numpy):
         if len(widths) > 1:
             return "ragged"
         shape.append(width := getattr(kind, "list_size", max(widths, default=0)))
+        if not width and None in values:
+            return "nulls"
         values = [item for row in values for item in ([None] * width if row is None else row)]
     is_float = types.is_floating(leaf) or types.is_decimal(leaf)
     null = nulls

@@ -179,13 +179,6 @@ def test_other_integers_from_codes_are_refused_until_they_are_cast(through):
     assert through(lambda t: {"x": t["n"] * (t["city"] == 1)}) == {"x": [0, 1, 0, 0]}
 
 
-def test_a_difference_of_integer_times_is_refused(tmp_path, cupy):
-    pq.write_table(TABLE, tmp_path / "t")
-    flow = gs.Flow.from_table(tmp_path / "t").map_gpu(lambda t: {"x": t["at"] - t["at"]})
-    with pytest.raises(TypeError, match="bare integers"):
-        pa.table(flow.map(dict))
-
-
 def test_cupys_kernels_take_a_column_with_nulls(tmp_path, cupy):
     pq.write_table(TABLE, tmp_path / "t")
     flow = gs.Flow.from_table(tmp_path / "t")

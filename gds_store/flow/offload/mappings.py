@@ -109,7 +109,7 @@ def call(function: Any, keys: Keys | None, arguments: Sequence[Any]) -> Any:
         return untagged(result)
     if keys and keys.columns is not None and isinstance(result, Mapping):
         given = arguments[0]
-        origin = given.origin if isinstance(given, Argument | Derived) else Origin({}, {})
+        origin = given.origin if isinstance(given, Argument | Derived) else Origin({}, {}, {})
         result = Derived(result, origin)
         if keys.form == "table":
             result = Table(columns_of(result))

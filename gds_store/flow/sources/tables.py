@@ -33,6 +33,7 @@ class TableFeed(Recorded):
         with Operation("from_table", None):
             self._scan = scan = Scan(replace(patterns, homes=homes), query, self.device != "cpu")
         self._name, self._rows, self._filter = patterns.name, rows, str(query.filter)
+        self._fixed = query.categories
         self.count = -(-scan.rows // rows) if query.filter is None else None
         layout = [
             (unit.found.path, unit.file.handle.size, [group.number for group in unit.groups])
@@ -41,20 +42,30 @@ class TableFeed(Recorded):
         self.version = hashlib.sha256(ascii(layout).encode()).digest()
 
     def identity(self) -> object:
-        return self.version, self._rows, self._filter
+        return self.version, self._rows, self._filter, *sorted(self._fixed.items())
 
     def label(self, number: int) -> str:
         return f"rows from {number * self._rows} of {self._name}"
 
     def items(self, share: slice, as_parts: bool, caller: Caller) -> Generator[Item, None, None]:
+        numbers = range(1 << 62 if self.count is None else self.count)[share]
+        end = (numbers[-1] + 1) * self._rows if numbers else 0
+        # A code depends on all strings before it, so those of other shares are encoded too.
+        strings = [name for name, e in self._scan.encoders.items() if not e.categories.is_fixed]
+
+        def is_wanted(unit: Unit) -> bool:
+            return self.count is None or self._is_wanted(unit, numbers)
+
         row_bytes = sum(unit.nbytes for unit in self._scan.units) // max(self._scan.rows, 1)
         limits = {"threads": io_depth(), "least": 2, "limit_bytes": QUEUE_BYTES // 2}
         decoding = Ahead[Unit, tuple[Unit, list[Piece]]](
-            lambda u: (u, self._scan.read(u)), lambda u: u.nbytes, caller, **limits
+            lambda u: (u, self._scan.read(u, None if is_wanted(u) else strings)),
+            lambda u: u.nbytes,
+            caller,
+            **limits,
         )
         building = Ahead(self._build, lambda _: self._rows * row_bytes, caller, **limits)
-        numbers = range(1 << 62 if self.count is None else self.count)[share]
-        units = (u for u in self._scan.units if self.count is None or self._is_wanted(u, numbers))
+        units = (u for u in self._scan.units if is_wanted(u) or (strings and u.first < end))
         try:
             with closing(decoding.results(units)) as decoded:
                 yield from building.results(self._drafts(decoded, numbers))
@@ -78,7 +89,8 @@ class TableFeed(Recorded):
             for piece in pieces:
                 check_cancelled()
                 for name, encoder in self._scan.encoders.items():
-                    piece.columns[name] = encoder.encode(piece.columns[name])
+                    if name in piece.columns:
+                        piece.columns[name] = encoder.encode(piece.columns[name])
                 start, end = row, row + piece.rows
                 while row < end:
                     number, done = divmod(row, self._rows)

@@ -1,1 +1,1 @@
-"""Parquet and Arrow IPC. `read`, `table`, `column`, `derived` and `tags` import without pyarrow."""
+"""Parquet and Arrow IPC. `read`, `derived`, and what those import at once need no pyarrow."""

@@ -18,6 +18,7 @@ from gds_store.formats.arrays.index import part_of
 from gds_store.formats.arrays.read import Read, carry_out
 from gds_store.formats.headers import Stored
 from gds_store.formats.tables import decimals
+from gds_store.formats.tables.categories import Categories
 from gds_store.formats.tables.column import NAT, Column, Indices, index_dtype, offsets_of
 from gds_store.formats.tables.forms import (
     Form,
@@ -309,7 +310,7 @@ def _ragged(
             columns[field] = _built(_Formless(array.type, None, build), [array])
             continue
         null = stand_ins(nulls, {field: form}).get(field)
-        encoder = Encoder(form, null, len(array)) if form.is_text else None
+        encoder = Encoder(Categories(form.leaf.kind), null, field) if form.is_text else None
         chunks = [simplified(chunk, form, field) for chunk in array.chunks]
         if encoder and chunks:
             chunks = encoder.encode(pa.chunked_array(chunks)).chunks

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import threading
 from collections.abc import Iterator, Sequence
@@ -39,21 +40,39 @@ class Categories(Sequence[Any]):
     They stay in Arrow's layout, as Python's objects would cost far more than reading them did.
     Threads may read it while it grows.
 
+    Attributes:
+        is_fixed: The user has given them, so they do not depend on the data.
+        is_ordered: The files say that their order has a meaning, as that of sizes has.
+        is_order_lost: The files disagree on that order.
+
     Args:
         rows: About how many strings are to come, which bounds the room that it makes ahead.
     """
 
     def __init__(self, kind: Any, rows: int = 0) -> None:
         self._kind, self._rows = kind, rows
+        self.is_fixed = self.is_ordered = self.is_order_lost = False
         self._strings = _Strings(0, np.zeros(1, np.int64), host.empty(0))
         self._slots = np.zeros(_LEAST_SLOTS, np.uint64)
         self._lock = threading.Lock()
+
+    @staticmethod
+    def fixed(kind: Any, words: Sequence[str | bytes | None]) -> Categories:
+        categories = Categories(kind)
+        for is_null, run in itertools.groupby(words, lambda word: word is None):
+            if is_null:
+                categories.code_for(None)
+            else:
+                categories.encode(pa.array([*run], pa.large_binary()))
+        categories.is_fixed = True
+        return categories
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is for reading, so it leaves out the hash table and the spare room."""
         length, offsets, data, null = strings = self._strings
         kept = _Strings(length, offsets[: length + 1], data[: strings.data_bytes], null)
-        return Categories, (self._kind,), {"_strings": kept}
+        flags = {name: value for name, value in vars(self).items() if name.startswith("is_")}
+        return Categories, (self._kind,), {"_strings": kept, **flags}
 
     def __len__(self) -> int:
         return self._strings.length
@@ -112,6 +131,11 @@ class Categories(Sequence[Any]):
             self._strings = known._replace(length=length)
         return codes
 
+    def as_bytes(self) -> Any:
+        """A pyarrow array of all, which is null for None."""
+        codes = np.arange(len(self))
+        return _arrow(self._strings).take(pa.array(codes, mask=codes == self._strings.null))
+
     def code_for(self, word: str | bytes | None) -> int:
         """It is added if it is new."""
         if word is not None:
@@ -133,6 +157,15 @@ class Categories(Sequence[Any]):
         if isinstance(self._kind, pa.BaseExtensionType):
             return self._kind.wrap_array(words.cast(self._kind.storage_type))
         return words.cast(self._kind)
+
+    def as_ordered(self, codes: np.ndarray[Any, Any], nulls: Any) -> Any:
+        """As `decode`, but a dictionary array, which keeps their order."""
+        every = np.arange(len(self))
+        if (null := self._strings.null) is not None:  # pandas takes no null for a category.
+            nulls = (codes == null) | (False if nulls is None else nulls)
+            every, codes = every[every != null], codes - (codes > null)
+        indices = pa.array(codes, pa.int32(), mask=nulls)
+        return pa.DictionaryArray.from_arrays(indices, self.decode(every), ordered=True)
 
     def _find(self, value: object) -> int | None:
         strings = self._strings

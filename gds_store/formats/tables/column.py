@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -37,6 +37,8 @@ class Column:
         build: For lists in `arrow`: makes columns of their items, and an array of their offsets.
         refusal: What to say of it, after its name, when it is indexed.
         doubt: The column of codes or times that a function has computed these integers from.
+        lost_nulls: These floats have the name of a column with nulls, but not its mask.
+        made: By the read, by a function from arrays, or by a function as a Python value.
     """
 
     kind: Any = None
@@ -54,6 +56,8 @@ class Column:
     build: Callable[[Any], tuple[dict[str, Column], Array]] | None = None
     refusal: str | None = None
     doubt: str | None = None
+    lost_nulls: bool = False
+    made: Literal["read", "computed", "constant"] = "read"
 
     @property
     def leaf(self) -> Column:
@@ -104,7 +108,7 @@ class Column:
         is_alone = self.items and self.valid is not None
         return (
             (self.kind, repr(self.null), self.width, self.rows, self.doubt),
-            (self.times, self.has_least_time),
+            (self.times, self.has_least_time, self.lost_nulls, self.made),
             (id(self.categories), id(self.arrow), id(self.valid) if is_alone else None),
             (self.valid is None, self.offsets is None, self.items and self.items.signature()),
         )
@@ -117,6 +121,12 @@ class Column:
             if self.offsets is not None:
                 cause = f"column {name!r} has lists of several lengths"
                 raise ValueError(f"{cause}. Use values, offsets = table.ragged({name!r})")
+            if not self.width and self.valid is not None:
+                raise ValueError(
+                    f"column {name!r} has nulls here, and no list that shows how long their rows "
+                    f"are. Use table.ragged({name!r}), or leave them out by "
+                    f"filter=pyarrow.dataset.field({name!r}).is_valid()"
+                )
             items, axis = self.items.array(name), self.leaf.values.ndim - 1
             before, after = items.shape[:axis], items.shape[axis + 1 :]
             return items.reshape(*before, self.rows, self.width, *after)
@@ -125,7 +135,7 @@ class Column:
             return np.asarray(values).view(self.times)[()]
         # Only NumPy has NaT, and map_gpu may have taken its times to a GPU.
         is_bare_nat = self.times is not None and self.null == NAT
-        if self.valid is not None and (self.null is None or is_bare_nat):
+        if self.valid is not None and ((self.null is None and self.made == "read") or is_bare_nat):
             raise ValueError(
                 f"column {name!r} has nulls, which an array of its type cannot hold. Say what "
                 f"is to stand for them, as by nulls={{{name!r}: 0}} in read_table or from_table"

@@ -82,6 +82,11 @@ def _files(home: Home, pattern: str) -> list[Found]:
         literal = pattern
     if literal is None:
         root, entries = "", globs.find(store, pattern)
+        if not entries:  # It may match folders.
+            entries = globs.find(store, f"{pattern.rstrip('/')}/**")
+            _refuse_logs([entry.path for entry in entries])
+            depth = pattern.rstrip("/").count("/") + 1
+            entries = [e for e in entries if not _is_hidden(e.path.split("/", depth)[-1])]
     else:
         root = f"{literal.strip('/')}/".lstrip("/")
         entries = [e for e in store.list(literal, recursive=True) if not e.metadata.is_dir]
@@ -143,6 +148,14 @@ def value_of(text: str | None, kind: Any) -> Any:
     return pa.scalar(text, pa.string()).cast(kind)
 
 
+def key_of(file: Found, key: str, kind: Any) -> Any:
+    """The value that its folders give a column. None if they give none that is of this type."""
+    if key in file.partition:
+        with suppress(pa.ArrowException):
+            return value_of(file.partition[key], kind)
+    return None
+
+
 def allowed(found: list[Found], filter: Filter) -> list[Found]:
     """Those whose partitions do not rule the filter out. Nothing is read."""
     guarantees, keys = [], set(filter.schema.names)
@@ -150,8 +163,7 @@ def allowed(found: list[Found], filter: Filter) -> list[Found]:
         facts = [ds.scalar(True)]
         for key in file.partition.keys() & keys:
             field, text = ds.field(key), file.partition[key]
-            with suppress(pa.ArrowException):  # The files have this column, and spell it otherwise.
-                value = value_of(text, filter.schema.field(key).type)
+            if (value := key_of(file, key, filter.schema.field(key).type)) is not None:
                 facts.append(field.is_null() if text is None else field == value)
         guarantees.append(reduce(and_, facts))
     names = [f"/{number}" for number in range(len(found))]

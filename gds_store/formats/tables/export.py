@@ -14,16 +14,35 @@ from gds_store.formats.tables.column import NAT, Column, on_host
 from gds_store.formats.tables.forms import lists_of, nulls_of
 
 _Mask = np.ndarray[Any, Any] | None
+_KEEPERS = "To choose or join rows, use table.take or numpy.concatenate, also on a GPU"
 
 
 def to_arrow(columns: dict[str, Column]) -> Any:
-    """A pyarrow table. Columns of which one is a single value are one row, with lists."""
+    """A pyarrow table.
+
+    Beside a table's own columns a single value goes for each row. Beside other arrays it makes the
+    item one row, in which those are lists.
+    """
     arrays = {name: _array(name, column) for name, column in columns.items()}
-    singles = {name for name, column in columns.items() if _is_single(column)}
-    for name in arrays.keys() - singles if singles else ():
+    singles = [name for name, column in columns.items() if _is_single(column)]
+    others = [name for name in columns if name not in singles] if singles else []
+    if whole := [name for name in others if _is_read(columns[name])]:
+        first = np.zeros(len(arrays[whole[0]]), np.int64)
+        return pa.table(arrays | {name: arrays[name].take(first) for name in singles})
+    if others and (constants := [name for name in singles if columns[name].made == "constant"]):
+        raise TypeError(
+            f"{constants[0]!r} is one value and {others[0]!r} has many, which may mean one row or "
+            "many. For many, use table.assign or repeat the value. For one, give [value] and "
+            "array[None]"
+        )
+    for name in others:
         items = pa.chunked_array([arrays[name]] if columns[name].arrow is None else arrays[name])
         arrays[name] = lists_of(items.combine_chunks(), np.array([len(items)]), None)
     return pa.table(arrays)
+
+
+def _is_read(column: Column) -> bool:
+    return column.kind is not None and column.made == "read"
 
 
 def _is_single(column: Column) -> bool:
@@ -41,8 +60,8 @@ def _array(name: str, column: Column) -> Any:
     if column.doubt:
         raise TypeError(
             f"column {name!r} was computed from the codes or times of {column.doubt!r}, and would "
-            "reach Arrow as bare integers. To choose rows, use table.take(rows). If numbers are "
-            "meant, cast it with astype and give it a name of its own"
+            "reach Arrow as bare integers. If numbers are meant, cast it with astype and give it a "
+            f"name of its own. {_KEEPERS}"
         )
     if column.items:
         return _lists(name, column)
@@ -55,6 +74,11 @@ def _array(name: str, column: Column) -> Any:
         return pa.array([values] if _is_single(column) else values, from_pandas=is_null)
     values = _in_numpy(values)
     flat = values.reshape(math.prod(values.shape))
+    if column.lost_nulls and np.isnan(flat).any():
+        raise TypeError(
+            f"column {name!r} had nulls, which can no longer be told from NaN. If NaN is meant, "
+            f"give it a name of its own. {_KEEPERS}"
+        )
     array = _values(name, column, flat, _nulls(column, flat))
     for axis in reversed(range(1, values.ndim)):
         array = _fixed_lists(array, math.prod(values.shape[:axis]), values.shape[axis], None)
@@ -66,6 +90,8 @@ def _in_numpy(values: Any) -> np.ndarray[Any, Any]:
     if isinstance(values, np.ndarray) and values.dtype.kind in "OUS":
         return values
     found = np.atleast_1d(on_host(values))
+    if found.dtype.kind == "m" and np.datetime_data(found.dtype)[0] in ("W", "D", "h", "m"):
+        return found.astype("m8[s]")  # Arrow has no longer unit.
     if found.dtype.type.__module__ == "ml_dtypes":
         return found.astype(np.float32)
     return found.astype(found.dtype.newbyteorder("="), copy=False)
@@ -85,9 +111,14 @@ def _nulls(column: Column, values: np.ndarray[Any, Any]) -> _Mask:
 
 def _values(name: str, column: Column, values: np.ndarray[Any, Any], nulls: _Mask) -> Any:
     kind = column.kind
+    categories = column.categories
+    if categories is not None and categories.is_order_lost:
+        cause = f"the files order the categories of {name!r} in different ways"
+        raise ValueError(f"{cause}. Give their order in categories=")
     try:
-        if column.categories is not None:
-            return column.categories.decode(values, nulls)
+        if categories is not None:
+            decode = categories.as_ordered if categories.is_ordered else categories.decode
+            return decode(values, nulls)
         if kind is None:
             return pa.array(values, mask=nulls)
         if pa.types.is_null(kind) and (not len(values) or (nulls is not None and nulls.all())):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
 
+from gds_store.formats.headers import listed
 from gds_store.formats.tables.column import Indices
 
 _MOST_TRIALS = 256  # of the types of partitions' keys
@@ -38,7 +39,7 @@ class Filter(NamedTuple):
 
 def bind(
     expression: Any,
-    names: Iterable[str],
+    names: list[str],
     type_of: Callable[[str], Any],
     keys: Mapping[str, list[Any]],
 ) -> Filter:
@@ -61,12 +62,19 @@ def bind(
             fewer = {other: kind for other, kind in fields.items() if other != name}
             fields = fields if _problem(expression, fewer) else fewer
         return Filter(expression, pa.schema(fields))
-    raise Misfit(f"the filter does not fit the table: {problems[0]}")
+    cause = problems[0]
+    if cause.startswith("No match for"):
+        cause = f"{cause.partition(' in ')[0]} among {listed([*names, *keys])}. "
+        cause += 'A field of a struct is field("s", "a")'
+    raise Misfit(f"the filter does not fit the table: {cause}")
 
 
 def check(expression: object) -> None:
     if not isinstance(expression, ds.Expression | None):
-        raise TypeError(f"filter must be a pyarrow expression, not {type(expression).__name__}")
+        raise TypeError(
+            f"filter must be a pyarrow expression, not {type(expression).__name__}. "
+            "pyarrow.parquet.filters_to_expression makes one of pandas' list of tuples"
+        )
     if "FieldPath(" in str(expression):
         raise ValueError("the filter must give its columns by name, and not by position")
 

@@ -182,6 +182,9 @@ def _simple_type(form: Form) -> Any:
 def cast(array: Any, kind: Any, name: str) -> Any:
     """One file's column, as the type that all files' have in common."""
     try:
+        if _is.is_integer(array.type) and _is.is_decimal(kind):
+            # pyarrow's own cast goes by the largest integer of the type, and not by the values.
+            array = array.cast(pa.decimal128(20, 0))
         return array if array.type == kind else array.cast(kind)
     except pa.ArrowException as error:
         cause = f"column {name!r} is {array.type} here, and does not fit other files' {kind}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from gds_store.errors import Operation
@@ -19,6 +19,7 @@ def read_table(
     columns: Iterable[str] | None = None,
     filter: Any = None,
     nulls: Any = None,
+    categories: Mapping[str, Iterable[str | bytes | None]] | None = None,
     device: str | None = None,
     framework: Literal["torch", "jax"] | None = None,
 ) -> Table:
@@ -33,13 +34,15 @@ def read_table(
         nulls: A value to stand for nulls in each column that can hold it, or a dict of one for
             each column. By default a null is NaN in floats, NaT in NumPy's times, and the category
             None in strings, and any other column with nulls raises when it is indexed.
+        categories: For columns of strings, all that they may hold, in the order of their codes.
+            By default the codes follow the data, so other files or filters give others.
         device, framework: As for `load`.
 
     Raises:
         KeyError: There is no such column.
         FormatError: A file is damaged, or is no table.
     """
-    query = Query.checked(columns, filter, nulls)
+    query = Query.checked(columns, filter, nulls, categories)
     from gds_store.formats.tables.builder import Builder
     from gds_store.formats.tables.pieces import Piece
     from gds_store.formats.tables.scan import Scan

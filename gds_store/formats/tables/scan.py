@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from gds_store.errors import FormatError
+from gds_store.formats.headers import listed
 from gds_store.formats.tables import discovery, filters
+from gds_store.formats.tables.categories import Categories
 from gds_store.formats.tables.column import take_arrow
 from gds_store.formats.tables.discovery import Found
 from gds_store.formats.tables.file import Group, TableFile, translating
@@ -64,28 +66,46 @@ class Scan:
         try:
             self._resolve(kept or found[:1])
         except (KeyError, Misfit):
-            self._resolve(found)  # Only files that are ruled out may have the column.
-        self.forms = {
-            name: None if name in self.refusals else form_of(kind)
-            for name, kind in self.types.items()
-        }
-        self.nulls = stand_ins(query.nulls, self.forms)
+            try:
+                self._resolve(found)  # Only files that are ruled out may have the column.
+            except Misfit as error:
+                raise ValueError(*error.args) from None
         self.null_for_all = None if isinstance(query.nulls, dict) else query.nulls
         self.units = self._units(kept)
         self.rows = sum(unit.rows for unit in self.units)
-        self.encoders = {
-            name: Encoder(form, self.nulls.get(name), self.rows)
-            for name, form in self.forms.items()
-            if form and form.is_text
-        }
+        self.encoders = self._encoders()
 
-    def read(self, unit: Unit) -> list[Piece]:
-        """For each of its groups in which any pass the filter, those rows."""
+    def read(self, unit: Unit, only: Collection[str] | None = None) -> list[Piece]:
+        """For each of its groups in which any pass the filter, those rows.
+
+        Args:
+            only: The columns to read, if not all. There must be no filter.
+        """
         numbers, names = [group.number for group in unit.groups], self._fields_in(unit.file)
+        if only is not None:
+            fields = {self._field_of.get(name) for name in only}
+            names = [name for name in names if name in fields]
         with translating(unit.found.name):
             found = unit.file.read(numbers, names, self._direct(unit.file, names), self._on_gpu)
-            pieces = [self._piece(unit, *pair) for pair in zip(unit.groups, found, strict=True)]
+            pairs = zip(unit.groups, found, strict=True)
+            pieces = [self._piece(unit, *pair, only or self.types) for pair in pairs]
         return [piece for piece in pieces if piece.rows]
+
+    def _encoders(self) -> dict[str, Encoder]:
+        """Columns that are given one list share their categories, so their codes compare."""
+        encoders, shared = {}, dict[object, Categories]()
+        for name, form in self.forms.items():
+            if not (form and form.is_text):
+                continue
+            kind = form.leaf.kind
+            categories: Categories | None
+            if (words := self._query.categories.get(name)) is None:
+                categories = Categories(kind, self.rows)
+            elif (categories := shared.get((str(kind), words))) is None:
+                categories = shared[str(kind), words] = Categories.fixed(kind, words)
+            categories.is_ordered |= name in self._ordered
+            encoders[name] = Encoder(categories, self.nulls.get(name), name)
+        return encoders
 
     def _allowed(self, found: list[Found]) -> list[Found]:
         if self._query.filter is None or not self._keys:
@@ -111,6 +131,15 @@ class Scan:
             name: schema.column_type(name) if name in schema.fields else self._keys[name][0]
             for name in schema.select(self._query.columns, self._keys)
         }
+        self.forms = {
+            name: None if name in self.refusals else form_of(kind)
+            for name, kind in self.types.items()
+        }
+        self.nulls = stand_ins(self._query.nulls, self.forms)
+        texts = {name for name, form in self.forms.items() if form and form.is_text}
+        if absent := [name for name in self._query.categories if name not in texts]:
+            raise KeyError(f"categories names {listed(absent)}, but no such strings are read")
+        self._field_of, self._ordered = schema.fields, {*filter(schema.is_ordered, texts)}
         self.filter = None if self._query.filter is None else self._bound(schema)
         columns = (name for name in self.types if name not in self.refusals)
         fields = [schema.fields[name] for name in columns if name in schema.fields]
@@ -126,7 +155,7 @@ class Scan:
             with translating(one.name):
                 if isinstance(file := self._opened[one.home, one.path], ParquetFile):
                     self._choose_units(file)
-                schema.add(file.schema)
+                schema.add(file.schema, one.name)
         return schema
 
     def _choose_units(self, file: ParquetFile) -> None:
@@ -140,8 +169,12 @@ class Scan:
 
         def survey(one: Found) -> None:
             names = self._fields_in(file := self._opened[one.home, one.path])
+            # Statistics say nothing of a column whose value is the folder's.
+            keys = (
+                one.partition.keys() & names & set(self.filter.schema.names) if self.filter else ()
+            )
             with translating(one.name):
-                groups[file] = file.groups(names, self.filter)
+                groups[file] = file.groups(names, None if keys else self.filter)
                 # A count of rows that damage has made 0 must not drop the group.
                 if empty := [group.number for group in groups[file] if not group.rows]:
                     for arrays in file.read(empty, names, {}, False):
@@ -174,27 +207,36 @@ class Scan:
             if form and form.is_plain and file.schema.field(name).type == form.kind
         }
 
-    def _piece(self, unit: Unit, group: Group, fields: dict[str, Any]) -> Piece:
+    def _piece(
+        self, unit: Unit, group: Group, fields: dict[str, Any], names: Collection[str]
+    ) -> Piece:
         _check_rows(fields, rows := group.rows)
         arrays: dict[str, Any] = {}
         for name, field in fields.items():
             arrays.update({name: field} if isinstance(field, InFile) else flat_arrays(name, field))
 
         def column(found: dict[str, Any], name: str, kind: Any, form: Form | None) -> Any:
-            if isinstance(array := found.get(name), InFile):
+            array = found.get(name)
+            # As in pyarrow, a folder's name counts, even if the file has that column.
+            if (value := discovery.key_of(unit.found, name, kind)) is not None:
+                array = pa.chunked_array([pa.repeat(value, rows)])
+            elif isinstance(array, InFile):
                 return array
-            if array is None:  # It is a key, or the file lacks a column that others have.
+            elif array is None:  # The file lacks a column that others have.
                 text = unit.found.partition.get(name)
-                value = None if text is None else discovery.value_of(text, kind)
-                chunk = pa.nulls(rows, kind) if value is None else pa.repeat(value, rows)
+                chunk = (
+                    pa.nulls(rows, kind)
+                    if text is None
+                    else pa.repeat(discovery.value_of(text, kind), rows)
+                )
                 array = pa.chunked_array([chunk])
             if not form:
                 return cast(array, kind, name)
             return pa.chunked_array([simplified(chunk, form, name) for chunk in array.chunks])
 
         columns = {
-            name: column(arrays, name, kind, self.forms[name])
-            for name, kind in self.types.items()
+            name: column(arrays, name, self.types[name], self.forms[name])
+            for name in names
             if name not in self.refusals
         }
         if not self.filter:

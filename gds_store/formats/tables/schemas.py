@@ -28,6 +28,7 @@ class Schema:
         self.ambiguous: set[str] = set()
         self._column_types: dict[str, list[Any]] = {}
         self._field_types: dict[str, list[Any]] = {}
+        self._first_files: dict[tuple[str, str], str] = {}  # by a name and its type
         self._latest: Any = None
 
     @property
@@ -54,21 +55,28 @@ class Schema:
         return [column for column in dict.fromkeys(chosen) if column in every]
 
     def column_type(self, name: str) -> Any:
-        return pa.null() if name in self.ambiguous else _unified(name, self._column_types[name])
+        return (
+            pa.null() if name in self.ambiguous else self._unified(name, self._column_types[name])
+        )
+
+    def is_ordered(self, name: str) -> bool:
+        """Whether the files have it as ordered categories."""
+        kinds = [kind for kind in self._column_types.get(name, ()) if kind != pa.null()]
+        return bool(kinds) and all(pa.types.is_dictionary(kind) and kind.ordered for kind in kinds)
 
     def field_type(self, name: str) -> Any:
-        return _unified(name, self._field_types[name])
+        return self._unified(name, self._field_types[name])
 
-    def add(self, schema: Any) -> None:
+    def add(self, schema: Any, file: str) -> None:
         """Take in a file's pyarrow schema."""
         if self._latest is not None and schema.equals(self._latest):
             return
         self._latest = schema
         field_counts, column_counts = Counter(schema.names), Counter[str]()
         for field in schema:
-            _note(self._field_types, field.name, field.type)
+            self._note(self._field_types, field.name, field.type, file)
             for name, kind in flat_fields(field.name, field.type):
-                _note(self._column_types, name, kind)
+                self._note(self._column_types, name, kind, file)
                 column_counts[name] += 1
                 is_in_another_field = self.fields.setdefault(name, field.name) != field.name
                 if is_in_another_field or field_counts[field.name] > 1 or column_counts[name] > 1:
@@ -76,18 +84,18 @@ class Schema:
             if field_counts[field.name] > 1:
                 self.ambiguous.add(field.name)
 
+    def _note(self, types: dict[str, list[Any]], name: str, kind: Any, file: str) -> None:
+        if kind not in (known := types.setdefault(name, [])):
+            known.append(kind)
+            self._first_files[name, str(kind)] = file
 
-def _note(types: dict[str, list[Any]], name: str, kind: Any) -> None:
-    if kind not in (known := types.setdefault(name, [])):
-        known.append(kind)
-
-
-def _unified(name: str, kinds: list[Any]) -> Any:
-    kinds = [plain if form_of(plain := decoded_type(kind)) else kind for kind in kinds]
-    if len(kinds) == 1:
-        return kinds[0]
-    try:
-        schemas = [pa.schema({name: kind}) for kind in kinds]
-        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    except pa.ArrowException as error:
-        raise FormatError(f"the files' columns do not agree ({error})") from error
+    def _unified(self, name: str, own: list[Any]) -> Any:
+        kinds = [plain if form_of(plain := decoded_type(kind)) else kind for kind in own]
+        if len(kinds) == 1:
+            return kinds[0]
+        try:
+            schemas = [pa.schema({name: kind}) for kind in kinds]
+            return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+        except pa.ArrowException as error:
+            where = ", ".join(f"{kind} in {self._first_files[name, str(kind)]!r}" for kind in own)
+            raise FormatError(f"the files' columns do not agree: {name!r} is {where}") from error

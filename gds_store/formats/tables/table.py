@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gds_store.formats.tables.column import Column, Rows, on_host
-from gds_store.formats.tables.tags import untagged
+from gds_store.formats.tables.meanings import Nulls, Tag
+from gds_store.formats.tables.tags import column_of, tagged, untagged
 from gds_store.memory.allocators import Array
 
 
@@ -28,7 +29,7 @@ class Table:
     def __init__(self, columns: dict[str, Column]) -> None:
         self.typed_columns = columns
         # A column is the same object each time, by which it is known when a function returns it.
-        self._arrays: dict[str, Array] = {}
+        self.taken: dict[str, Array] = {}
         self.valid = {name: c.valid for name, c in columns.items() if c.valid is not None}
         self.types = {name: c.kind for name, c in columns.items() if c.kind is not None}
         self.categories = {
@@ -39,9 +40,16 @@ class Table:
         return Table, (self.typed_columns,)
 
     def __getitem__(self, name: str) -> Array:
-        if name not in self._arrays:
-            self._arrays.setdefault(name, self._shown(name, self.typed_columns[name]))
-        return self._arrays[name]
+        if name not in self.taken:
+            self.taken.setdefault(name, self._shown(name, self.typed_columns[name]))
+        return self.taken[name]
+
+    def __setitem__(self, name: str, value: object) -> None:
+        raise TypeError(f"a table cannot be changed; table.assign({name}=...) gives a new one")
+
+    def __array__(self, *args: object, **options: object) -> None:
+        """Without it, pandas would make a frame of the columns' names."""
+        raise TypeError("a table is no array; for pandas, use pyarrow.table(table).to_pandas()")
 
     def __contains__(self, name: object) -> bool:
         return name in self.typed_columns
@@ -87,16 +95,25 @@ class Table:
         """The column, if there is one of that name."""
         return self[name] if name in self.typed_columns else default
 
+    def assign(self, /, **arrays: Any) -> Table:
+        """A table with these columns added or replaced. The rest stay as they are."""
+        own = {id(array): self.typed_columns[name] for name, array in self.taken.items()}
+        added = {name: own.get(id(array)) or column_of(array) for name, array in arrays.items()}
+        return self._table_of(self.typed_columns | added)
+
     def take(self, rows: Any) -> Table:
         """A table of some rows. Types, masks and categories go along.
 
         Args:
-            rows: A mask with an item for each row, or the rows' numbers; of any array library.
+            rows: A mask with an item for each row, the rows' numbers, or a slice.
 
         Raises:
             IndexError: The mask has another length, or a number is out of range.
         """
-        index = on_host(untagged(rows)) if hasattr(rows, "dtype") else np.asarray(rows)
+        if isinstance(rows, slice):
+            rows = range(self._length())[rows]
+        is_array = hasattr(rows, "dtype") and not hasattr(rows, "to_numpy")  # That is a Series.
+        index = on_host(untagged(rows)) if is_array else np.asarray(rows)
         if index.ndim != 1:
             raise IndexError(f"rows must have one dimension, not {index.ndim}")
         if not index.size and index.dtype != bool:
@@ -134,7 +151,27 @@ class Table:
         return max((column.length for column in self.typed_columns.values()), default=0)
 
     def _shown(self, name: str, column: Column) -> Array:
-        return column.array(name)
+        array, tag = column.array(name), None
+        # map_gpu gives single values as Python's, which can have no tag.
+        if isinstance(array, int) and (column.is_encoded or column.doubt):
+            array = np.int64(array) if column.categories is None else np.int32(array)
+        elif column.valid is False:
+            array = np.asarray(array)
+        if column.is_encoded or column.doubt:
+            kind, categories = column.leaf.kind, column.leaf.categories
+            tag = Tag(column.doubt or name, kind, categories, array.dtype, not column.doubt)
+        return tagged(array, tag, _nulls(column.leaf, array))
+
+
+def _nulls(column: Column, array: Array) -> Nulls | None:
+    """The code of None needs no mask."""
+    if column.valid is None or column.valid is True:
+        return None
+    is_coded = column.categories is not None and column.null is not None
+    if is_coded and column.categories[column.null] is None:
+        return None
+    valid = np.False_ if column.valid is False else column.valid.reshape(array.shape)
+    return Nulls(valid, column.null)
 
 
 AnyMapping: TypeAlias = Mapping[Any, Any] | Table

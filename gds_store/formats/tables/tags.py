@@ -1,7 +1,7 @@
-"""Arrays that remember that their integers are codes or times, or which of their NaNs are nulls.
+"""Arrays that remember that their integers are codes or times, or which of their values are nulls.
 
-A function in a flow gets such a column as a view of a subclass, whose operations hand the tag on.
-So what the function returns can be told from ordinary numbers, whatever it is named.
+A table gives such a column as a view of a subclass, whose operations hand that on, by the rules of
+`meanings`. So what is made of it can be told from ordinary numbers, whatever it is named.
 """
 
 from __future__ import annotations
@@ -9,68 +9,43 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from gds_store.formats.tables import meanings
+from gds_store.formats.tables.column import NAT, Column
+from gds_store.formats.tables.meanings import Nulls, Tag
 from gds_store.memory.allocators import Array
 from gds_store.memory.borrow import is_instance
 
-# Of these operations the results are some of the first operand's values.
-_SELECTIONS = {"__getitem__", "take", "repeat", "flip", "copy", "clone", "reshape"}
-# These keep a time a time, as they do for NumPy's.
-_EXTREMES = {"min", "max", "amin", "amax", "minimum", "maximum"}
-_SUMS = {"add", "__add__", "__radd__", "__iadd__", "add_"}
-_DIFFERENCES = {"subtract", "sub", "__sub__", "__isub__", "sub_"}
-# These give numbers, whatever the dtype. The first are PyTorch's `astype`.
-_NUMBERS = {"long", "int", "type", "argsort", "argmin", "argmax", "nonzero", "searchsorted"}
-# These put some of another operand's values into the first.
-_ASSIGNMENTS = {"__setitem__", "copyto", "put", "putmask", "place"}
-
-
-class Tag(NamedTuple):
-    """The column that an array's values come from.
-
-    Attributes:
-        name: That of the table's column.
-        kind, categories: What its values are, as in `Column`.
-        dtype: Results of any other dtype are plain numbers.
-        is_exact: They are still of that kind. Otherwise nobody can tell.
-    """
-
-    name: str
-    kind: Any
-    categories: Any
-    dtype: Any
-    is_exact: bool = True
-
-
-class Nulls(NamedTuple):
-    """The tag of floats. A NaN is a null where `valid`, which has their shape, is false."""
-
-    valid: Array
-
 
 def tag_of(value: object) -> Tag | None:
-    if isinstance(value, _Tagged) and isinstance(value.tag, Tag) and value.tag.dtype == value.dtype:
+    if isinstance(value, _Tagged) and value.tag and value.tag.dtype == value.dtype:
         return value.tag
     return None
 
 
-def valid_of(value: object) -> Array | None:
-    """The mask of floats that have `Nulls`."""
-    return value.tag.valid if isinstance(value, _Tagged) and isinstance(value.tag, Nulls) else None
+def nulls_in(value: object) -> Nulls | None:
+    return value.nulls if isinstance(value, _Tagged) else None
 
 
 def is_tagged(value: object) -> bool:
-    return isinstance(value, _Tagged) and value.tag is not None
+    return isinstance(value, _Tagged) and bool(value.tag or value.nulls)
 
 
-def tagged(array: Array, tag: Tag | Nulls) -> Array:
-    """A view with the tag. JAX's arrays cannot have one."""
-    if isinstance(array, np.floating) and isinstance(tag, Nulls) and not tag.valid:
-        array = np.asarray(array)
+def tagged(array: Array, tag: Tag | None, nulls: Nulls | None = None) -> Array:
+    """A view that has them. JAX's arrays cannot."""
+    if isinstance(array, np.generic):  # A single value is wrapped only where it would lose by it.
+        nulls = nulls if nulls and not nulls.valid else None
+        if isinstance(array, np.datetime64) and not getattr(tag and tag.kind, "tz", None):
+            tag = None
+        if nulls or (tag and not isinstance(array, np.int32)):
+            array = np.asarray(array)
+    if not (tag or nulls):
+        return array
     if isinstance(array, np.ndarray):
         view: Any = array.view(_NumPy)
     elif isinstance(array, np.int32):
@@ -83,7 +58,7 @@ def tagged(array: Array, tag: Tag | Nulls) -> Array:
         view = untagged(array).as_subclass(_torch_class())
     else:
         return array
-    view.tag = tag
+    view.tag, view.nulls = tag, nulls
     return view
 
 
@@ -94,92 +69,113 @@ def untagged(value: Any) -> Any:
     return value.without_tag() if isinstance(value, _Tagged) else value
 
 
-def _operands(value: Any) -> Iterator[_Tagged]:
+def column_of(value: Any) -> Column:
+    """A computed value as a column, with all that its tags tell."""
+    tag, (valid, null) = tag_of(value), nulls_in(value) or (None, None)
+    value = untagged(value)
+    column = Column(values=value, valid=valid, null=null, made="computed")
+    if not tag:
+        return column
+    if not tag.is_exact:
+        return Column(values=value, doubt=tag.name) if meanings.is_integer(tag.dtype) else column
+    if meanings.is_integer(tag.dtype):
+        return replace(column, kind=tag.kind, categories=tag.categories)
+    if valid is None and np.isnat(value).any():
+        column = replace(column, valid=~np.isnat(value), null=NAT)
+    return replace(column, kind=tag.kind, values=value.view(np.int64), times=value.dtype)
+
+
+def _flat(value: Any) -> list[Any]:
     if type(value) in (list, tuple):
-        for member in value:
-            yield from _operands(member)
-    elif isinstance(value, _Tagged):
-        yield value
-
-
-def is_integer(dtype: Any) -> bool:
-    """Of any library."""
-    return "int" in str(dtype)
+        return [operand for member in value for operand in _flat(member)]
+    return [value]
 
 
 def _apply(name: str, function: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
     """Call it with plain arrays, and tag the result if it is made of a tagged operand's values."""
-    plain, plain_options = untagged(args), {key: untagged(value) for key, value in options.items()}
-    result = function(*plain, **plain_options)
-    operands = (*args, *(value for key, value in options.items() if key != "out"))
     name = name if args else ""  # Keywords may come in any order, so none counts as the first.
-    if name in _ASSIGNMENTS:
-        for source in operands[1:]:
+    is_selection = name in meanings.SELECTIONS
+    given = (*args, *(value for key, value in options.items() if key != "out"))
+    operands = _flat(args[0] if is_selection else given)  # Codes may index a lookup table.
+    meanings.check_together(name, tags := [*map(tag_of, operands)])
+    plain, plain_options = untagged(args), {key: untagged(value) for key, value in options.items()}
+    codes = next((tag for tag in tags if tag and tag.categories is not None), None)
+    if codes and name in meanings.EQUALITIES | {"where"}:
+        plain = _with_codes(name, plain, codes)
+    result = function(*plain, **plain_options)
+    if name in meanings.ASSIGNMENTS:
+        for source in given[1:]:
             _note_assignment(args[0], source)
-    if name in _NUMBERS or not hasattr(result, "dtype"):
+        if name == "__setitem__":
+            _note_filled(args[0], plain[1], args[2])
+    if name in meanings.NUMBERS or name == "searchsorted" or not hasattr(result, "dtype"):
         return result
-    tag: Tag | Nulls | None
-    if name in _SELECTIONS and (valid := valid_of(args[0])) is not None and "out" not in options:
-        tag = Nulls(function(valid, *plain[1:], **plain_options))
-    else:
-        tag = _tag_after(name, operands, result.dtype) or _nulls_after(operands, result)
-    target = next(_operands(options.get("out")), None)
+    target = next(filter(is_tagged, _flat(options.get("out"))), None)
     if target is None and args and result is plain[0] and isinstance(args[0], _Tagged):
         target = args[0]
         if not name.endswith("_"):  # PyTorch's `cpu` and its like may have nothing to do.
             return target
-    return _with_tag(result if target is None else target, tag)
+    tag, nulls = _meaning(name, operands, result, not is_selection)
+    if is_selection and not options.keys() & {"out", "dtype"} and any(map(nulls_in, operands)):
+        sources = args[0] if type(args[0]) in (list, tuple) else args[:1]
+        nulls = meanings.nulls_among(
+            lambda masks: function(masks, *plain[1:], **plain_options),
+            plain[0],
+            [*map(nulls_in, sources)],
+        )
+    return _with(result if target is None else target, tag, nulls)
 
 
-def _with_tag(result: Array, tag: Tag | Nulls | None) -> Array:
-    if isinstance(result, _Tagged):  # A column that is changed in place stays the same object.
-        result.tag = tag or result.tag
-        return result
-    return tagged(result, tag) if tag else result
+def _with_codes(name: str, args: Any, tag: Tag) -> Any:
+    """NumPy would find a code unequal to every string, or print it beside them."""
+    has_words = any(np.asarray(one).dtype.kind in "US" for one in _flat(args) if _is_words(one))
+    if has_words and (name == "where" or not tag.is_exact):
+        raise TypeError(
+            f"these are integers, made of the codes of {tag.name!r}. A string's code is "
+            f"table.categories[{tag.name!r}].index(string)"
+        )
+    return args if name == "where" else [meanings.codes_for(one, tag.categories) for one in args]
 
 
-def _tag_after(name: str, args: Any, dtype: Any) -> Tag | None:
-    sources = args[:1] if name in _SELECTIONS else args  # Codes may index a lookup table.
-    tags = [tag for operand in _operands(sources) if (tag := tag_of(operand))]
-    if not tags:
-        return None
-    first = tags[0]
-    are_times = all(tag.categories is None and tag.kind == first.kind for tag in tags)
-    is_shift = len(tags) == 1 and (name in _SUMS or (name in _DIFFERENCES and tag_of(args[0])))
-    if are_times and is_shift and is_integer(first.dtype) and is_integer(dtype):
-        return first._replace(dtype=dtype)
-    keeps_kind = name in _SELECTIONS or (are_times and (is_shift or name in _EXTREMES))
-    is_instant = are_times and getattr(dtype, "kind", None) == "M"  # NumPy itself vouches for it.
-    is_exact = bool(keeps_kind or is_instant) and all(tag.is_exact for tag in tags)
-    return next((tag._replace(is_exact=is_exact) for tag in tags if tag.dtype == dtype), None)
+def _is_words(value: object) -> bool:
+    return isinstance(value, str | bytes | np.ndarray)
 
 
-def _nulls_after(args: Any, result: Array) -> Nulls | None:
-    """A result is null where it is NaN and an operand is null.
-
-    A sum over nulls stays NaN, since an engine would leave a null out of its total.
-    """
-    found = (valid_of(operand) for operand in _operands(args))
-    masks = [valid for valid in found if valid is not None and valid.shape == result.shape]
-    if not masks or "float" not in str(result.dtype):
-        return None
-    is_number = result == result
-    if any(_place_of(valid) != _place_of(is_number) for valid in masks):
-        return None
-    return Nulls(functools.reduce(operator.and_, masks) | is_number)
-
-
-def _place_of(array: Array) -> tuple[type, object]:
-    return type(array), getattr(array, "device", None)
+def _meaning(
+    name: str, operands: list[Any], result: Array, is_computed: bool = True
+) -> tuple[Tag | None, Nulls | None]:
+    tag = meanings.tag_after(name, operands, [*map(tag_of, operands)], result.dtype)
+    nulls = [one for one in map(nulls_in, operands) if one and is_computed]
+    if name == "where" and tag and tag.is_exact and nulls:  # It may be there to fill them.
+        valid = functools.reduce(operator.and_, (one.valid for one in nulls))
+        is_known = valid.shape == result.shape and len({one.null for one in nulls}) == 1
+        if not is_known or nulls[0].null is None:
+            return tag._replace(is_exact=False), None
+        return tag, Nulls(valid, nulls[0].null)
+    return tag, meanings.nulls_after(name, nulls, result, tag)
 
 
-def _note_assignment(target: object, source: object) -> None:
+def _with(result: Array, tag: Tag | None, nulls: Nulls | None) -> Array:
+    if not isinstance(result, _Tagged):
+        return tagged(result, tag, nulls)
+    # A column that is changed in place stays the same object.
+    result.tag, result.nulls = tag or result.tag, nulls or result.nulls
+    return result
+
+
+def _note_assignment(target: Any, source: object) -> None:
     """Another column's codes would be taken for the target's own strings, and so would units."""
     ours, theirs = tag_of(target), tag_of(source)
-    if not (ours and theirs and isinstance(target, _Tagged)):
-        return
-    if not (theirs.is_exact and theirs.kind == ours.kind and theirs.categories is ours.categories):
+    if ours and theirs and not ours.is_like(theirs):
         target.tag = ours._replace(is_exact=False)
+
+
+def _note_filled(target: Any, index: Any, source: object) -> None:
+    """A null that is given the very value that stood for it is none any more."""
+    if (ours := nulls_in(target)) and not ours.are_nan:
+        valid, theirs = ours.valid | False, nulls_in(source)
+        valid[index] = theirs.valid if theirs else True
+        target.nulls = ours._replace(valid=valid)
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -190,11 +186,24 @@ def _method(name: str) -> Callable[..., Any]:
 
 
 class _Tagged:
-    tag: Tag | Nulls | None = None
+    tag: Tag | None = None
+    nulls: Nulls | None = None
     dtype: Any
 
     def without_tag(self) -> Array:
         raise NotImplementedError
+
+    def __eq__(self, other: object) -> Any:
+        return _apply("equal", operator.eq, (self, other), {})
+
+    def __ne__(self, other: object) -> Any:
+        return _apply("not_equal", operator.ne, (self, other), {})
+
+    def __arrow_array__(self, type: Any = None) -> Any:
+        from gds_store.formats.tables.export import to_arrow
+
+        array = to_arrow({"array": column_of(self)})[0].combine_chunks()
+        return array if type is None else array.cast(type)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.without_tag().__reduce_ex__(protocol)
@@ -211,7 +220,7 @@ class _LikeNumPy(_Tagged):
 
     def __array_finalize__(self, source: object) -> None:
         tag = source.tag if isinstance(source, _Tagged) else None
-        self.tag = tag._replace(is_exact=False) if isinstance(tag, Tag) else None
+        self.tag = tag and tag._replace(is_exact=False)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         return _apply(function.__name__, function, args, options)
@@ -220,10 +229,13 @@ class _LikeNumPy(_Tagged):
         name = ufunc.__name__ if method == "__call__" else method
         return _apply(name, getattr(ufunc, method), args, options)
 
+    def __str__(self) -> str:
+        return str(self.without_tag())
+
     def astype(self, *args: Any, **options: Any) -> Array:
         result = self.without_tag().astype(*args, **options)
-        nulls = _nulls_after(self, result)
-        return tagged(result, nulls) if nulls else result
+        tag, nulls = _meaning("astype", [self], result)
+        return tagged(result, tag if result.dtype.kind == "M" else None, nulls)
 
 
 class _NumPy(_LikeNumPy, np.ndarray):
@@ -234,6 +246,7 @@ class _NumPy(_LikeNumPy, np.ndarray):
 class _Code(np.int32, _Tagged):
     """One item of a NumPy array of codes. NumPy takes the dtype from the first base."""
 
+    __eq__, __ne__, __hash__ = _Tagged.__eq__, _Tagged.__ne__, np.int32.__hash__
     __reduce_ex__ = _Tagged.__reduce_ex__
 
     def without_tag(self) -> Array:
@@ -252,12 +265,12 @@ def _run_kernel(kernel: Any, *args: Any, **options: Any) -> Any:
         return _apply(name, kernel, args, options)
     # The target of an operation in place comes as one more operand.
     *operands, target = args
+    meanings.check_together(name, [*map(tag_of, operands)])
     kernel(*untagged(args), **options)
     if name.startswith("copy"):
         _note_assignment(target, operands[0])
         return target
-    tag = _tag_after(name, operands, target.dtype)
-    return _with_tag(target, tag or _nulls_after(operands, untagged(target)))
+    return _with(target, *_meaning(name, operands, untagged(target)))
 
 
 def _needs_size(kernel: Any, args: Any) -> bool:
@@ -274,6 +287,8 @@ def _cupy_class() -> type:
         def without_tag(self) -> Array:
             return self.view(type=base)
 
+        get = _method("get")
+
     return CuPy
 
 
@@ -282,8 +297,14 @@ def _torch_class() -> type:
     torch = sys.modules["torch"]
 
     class Torch(_Tagged, torch.Tensor):  # type: ignore[misc,name-defined]
+        __hash__ = torch.Tensor.__hash__
+
         def without_tag(self) -> Array:
             return self.as_subclass(torch.Tensor)
+
+        @property
+        def dtype(self) -> Any:  # PyTorch's own would come back to `_apply`, which asks for it.
+            return self.without_tag().dtype
 
         @classmethod
         def __torch_function__(
