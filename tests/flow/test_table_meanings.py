@@ -287,6 +287,14 @@ def test_ordered_categories_keep_their_order(write, host):
     assert pa.table(table)["size"].chunk(0).indices.to_pylist() == [2, None, 1, 0]
 
 
+def test_an_enum_of_polars_keeps_its_order(host, tmp_path):
+    polars = optional("polars")
+    frame = polars.DataFrame({"size": ["L", "S", "M"]}, {"size": polars.Enum(["S", "M", "L"])})
+    frame.write_parquet(tmp_path / "t")
+    for table in (gs.read_table((host, "t")), gs.Flow.from_table((host, "t"), rows=2)):
+        assert polars.DataFrame(table).sort("size")["size"].to_list() == ["S", "M", "L"]
+
+
 def test_pandas_makes_no_frame_of_the_names(pets):
     pandas = optional("pandas")
     with pytest.raises(TypeError, match="to_pandas"):

@@ -44,6 +44,7 @@ class Categories(Sequence[Any]):
         is_fixed: The user has given them, so they do not depend on the data.
         is_ordered: The files say that their order has a meaning, as that of sizes has.
         is_order_lost: The files disagree on that order.
+        metadata: That of an ordered column's field, which is where Polars has an Enum's order.
 
     Args:
         rows: About how many strings are to come, which bounds the room that it makes ahead.
@@ -52,6 +53,7 @@ class Categories(Sequence[Any]):
     def __init__(self, kind: Any, rows: int = 0) -> None:
         self._kind, self._rows = kind, rows
         self.is_fixed = self.is_ordered = self.is_order_lost = False
+        self.metadata: Any = None
         self._strings = _Strings(0, np.zeros(1, np.int64), host.empty(0))
         self._slots = np.zeros(_LEAST_SLOTS, np.uint64)
         self._lock = threading.Lock()
@@ -72,7 +74,7 @@ class Categories(Sequence[Any]):
         length, offsets, data, null = strings = self._strings
         kept = _Strings(length, offsets[: length + 1], data[: strings.data_bytes], null)
         flags = {name: value for name, value in vars(self).items() if name.startswith("is_")}
-        return Categories, (self._kind,), {"_strings": kept, **flags}
+        return Categories, (self._kind,), {"_strings": kept, "metadata": self.metadata, **flags}
 
     def __len__(self) -> int:
         return self._strings.length

@@ -28,7 +28,7 @@ def to_arrow(columns: dict[str, Column]) -> Any:
     others = [name for name in columns if name not in singles] if singles else []
     if whole := [name for name in others if _is_read(columns[name])]:
         first = np.zeros(len(arrays[whole[0]]), np.int64)
-        return pa.table(arrays | {name: arrays[name].take(first) for name in singles})
+        return _table(arrays | {name: arrays[name].take(first) for name in singles}, columns)
     if others and (constants := [name for name in singles if columns[name].made == "constant"]):
         raise TypeError(
             f"{constants[0]!r} is one value and {others[0]!r} has many, which may mean one row or "
@@ -38,7 +38,17 @@ def to_arrow(columns: dict[str, Column]) -> Any:
     for name in others:
         items = pa.chunked_array([arrays[name]] if columns[name].arrow is None else arrays[name])
         arrays[name] = lists_of(items.combine_chunks(), np.array([len(items)]), None)
-    return pa.table(arrays)
+    return _table(arrays, columns)
+
+
+def _table(arrays: dict[str, Any], columns: dict[str, Column]) -> Any:
+    table = pa.table(arrays)
+    for index, column in enumerate(columns.values()):
+        if metadata := getattr(column.categories, "metadata", None):
+            table = table.set_column(
+                index, table.field(index).with_metadata(metadata), table[index]
+            )
+    return table
 
 
 def _is_read(column: Column) -> bool:

@@ -101,6 +101,7 @@ class Scan:
             categories: Categories | None
             if (words := self._query.categories.get(name)) is None:
                 categories = Categories(kind, self.rows)
+                categories.metadata = None if name in self.nulls else self._ordered.get(name)
             elif (categories := shared.get((str(kind), words))) is None:
                 categories = shared[str(kind), words] = Categories.fixed(kind, words)
             categories.is_ordered |= name in self._ordered
@@ -139,7 +140,10 @@ class Scan:
         texts = {name for name, form in self.forms.items() if form and form.is_text}
         if absent := [name for name in self._query.categories if name not in texts]:
             raise KeyError(f"categories names {listed(absent)}, but no such strings are read")
-        self._field_of, self._ordered = schema.fields, {*filter(schema.is_ordered, texts)}
+        self._field_of = schema.fields
+        self._ordered = {
+            name: schema.metadata.get(name) for name in texts if schema.is_ordered(name)
+        }
         self.filter = None if self._query.filter is None else self._bound(schema)
         columns = (name for name in self.types if name not in self.refusals)
         fields = [schema.fields[name] for name in columns if name in schema.fields]

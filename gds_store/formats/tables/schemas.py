@@ -21,10 +21,12 @@ class Schema:
     Attributes:
         fields: The field of each column, by the column's name.
         ambiguous: Names that a file has twice, of fields and of columns.
+        metadata: That of each field, or None if the files differ in it.
     """
 
     def __init__(self) -> None:
         self.fields: dict[str, str] = {}
+        self.metadata: dict[str, Any] = {}
         self.ambiguous: set[str] = set()
         self._column_types: dict[str, list[Any]] = {}
         self._field_types: dict[str, list[Any]] = {}
@@ -69,11 +71,13 @@ class Schema:
 
     def add(self, schema: Any, file: str) -> None:
         """Take in a file's pyarrow schema."""
-        if self._latest is not None and schema.equals(self._latest):
+        if self._latest is not None and schema.equals(self._latest, check_metadata=True):
             return
         self._latest = schema
         field_counts, column_counts = Counter(schema.names), Counter[str]()
         for field in schema:
+            if self.metadata.setdefault(field.name, field.metadata) != field.metadata:
+                self.metadata[field.name] = None
             self._note(self._field_types, field.name, field.type, file)
             for name, kind in flat_fields(field.name, field.type):
                 self._note(self._column_types, name, kind, file)
