@@ -142,7 +142,7 @@ class Unreachable(StorageFailure, ConnectionError):
     """A fault that may pass: the server is down or overloaded, or the connection broke."""
 
     retry_after_seconds = 0.0  # as the server asked
-    overloaded = False  # It said so, which takes longer to pass than a broken connection.
+    overloaded = False  # Or it restarts. Either takes longer to pass than a broken connection.
 
 
 class TimedOut(StorageFailure, TimeoutError):

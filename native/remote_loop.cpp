@@ -4,6 +4,7 @@
 #include "remote_scheduler.h"
 #include "team.h"
 
+#include <cstring>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <thread>
@@ -141,8 +142,13 @@ void Loop::adopt() {
 
 void Loop::attempt(Request &request) try {
   if (!multi_) {
-    if (multi_ = curl().multi_init(); !multi_)
-      throw std::bad_alloc();
+    if (multi_ = curl().multi_init(); !multi_) { // It needs descriptors, as a connection does.
+      Report report;
+      report.fault = Fault::curl, report.code = Curl::kCannotConnect;
+      report.words = std::strerror(errno);
+      request.taken.server->push_back();
+      return finish(request, std::move(report));
+    }
     curl().multi_set(multi_, Curl::kMostConnections, long(most_idle_connections_));
     curl().multi_set(multi_, Curl::kSocketFunction, on_socket);
     curl().multi_set(multi_, Curl::kSocketData, this);

@@ -193,6 +193,35 @@ def test_the_default_attempts_outlast_seconds_of_overload():
     assert retry.pause_after(refusal(503, {}), 5, 5) is None
 
 
+def test_only_a_server_that_was_up_gets_the_time_to_restart(monkeypatch):
+    def note_pause(*arguments):
+        pauses.append(seconds := pause_after(*arguments))
+        return seconds and 0
+
+    pauses, pause_after = [], retry.pause_after
+    monkeypatch.setattr(retry, "pause_after", note_pause)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        link = Link(f"http://127.0.0.1:{deaf.getsockname()[1]}", {}, Limits(attempts=5))
+        with pytest.raises(ConnectionError):
+            open_reader(link)
+        with pytest.raises(ConnectionError):
+            HttpReader(link, Validators(9, '"1"')).read(0, memoryview(bytearray(9)))
+    assert sum(pauses[:4]) < 3.1 < 7 < sum(pauses[5:9])
+
+
+def test_https_to_a_server_without_tls_says_what_to_do():
+    def answer_in_plain_text():
+        with listener.accept()[0] as connection:
+            connection.recv(1 << 16)
+            connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=answer_in_plain_text, daemon=True).start()
+        with pytest.raises(ConnectionError, match="write http://"):
+            open_reader(Link(f"https://127.0.0.1:{listener.getsockname()[1]}", {}, Limits()))
+
+
 def test_a_body_that_breaks_often_but_gets_on_is_read(store, site):
     site.fault = lambda request, answer: replace(answer(request), cut_at=300_000)
     assert store.read("blob", size=5 * MIB).tobytes() == PAYLOAD[: 5 * MIB]

@@ -38,7 +38,8 @@ _ADDRESSES_SECONDS = 30
 _BAD_URL = (1, 3)
 _NO_CONNECTION = (5, 6, 7, 97)
 _TIMED_OUT = 28
-_BROKEN = (8, 18, 35, 52, 55, 56)
+_NO_HANDSHAKE = 35
+_BROKEN = (8, 18, _NO_HANDSHAKE, 52, 55, 56)
 _UNTRUSTED = (60, 77)
 
 
@@ -70,15 +71,18 @@ def prepare(
     return core.Target(network, url, lines, seconds, number)
 
 
-def translate(target: Target, code: int, words: str) -> StorageFailure:
+def translate(target: Target, code: int, words: str, *, was_up: bool = False) -> StorageFailure:
     """The error for one of libcurl's."""
     host = urlsplit(target.url).netloc.rpartition("@")[2]
     if code in _NO_CONNECTION:
-        return Unreachable(f"cannot connect to {host} ({words})")
+        fault = Unreachable(f"cannot connect to {host} ({words})")
+        fault.overloaded = was_up  # The longer pauses outlast a restart.
+        return fault
     if code == _TIMED_OUT:
         return TimedOut(f"{host} did not answer in time")
     if code in _BROKEN:
-        return Unreachable(f"the connection to {host} broke ({words})")
+        fix = "If the server has no TLS, write http://." if code == _NO_HANDSHAKE else None
+        return Unreachable(f"the connection to {host} broke ({words})", fix=fix)
     if code in _UNTRUSTED:
         fix = "SSL_CERT_FILE names the file of the authorities to trust."
         if isinstance(target.authorities, str):

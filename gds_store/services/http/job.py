@@ -57,7 +57,7 @@ class Request:
         answer = report.answer
         assert answer is not None
         headers = responses.headers_of(answer)
-        return Response(answer.status, headers, answer.body, target, self.turns, self.failures)
+        return Response(answer.status, headers, answer.body, target, self.turns)
 
 
 class _Range(Request):
@@ -81,15 +81,22 @@ class Job:
     Args:
         most_in_flight: A bound below the level that the process has found for the server.
         spreads: It has enough requests to gain by a look-up of the server's addresses.
+        was_up: The server has answered before. If it takes no connection now, it is given the time
+            to restart.
     """
 
     def __init__(
-        self, limits: Limits, most_in_flight: int | None = None, *, spreads: bool = False
+        self,
+        limits: Limits,
+        most_in_flight: int | None = None,
+        *,
+        spreads: bool = False,
+        was_up: bool = False,
     ) -> None:
         timeout_seconds = limits.timeout_seconds or 0
         self.core = core.Job(curl.library(), system.cores(), most_in_flight or 0, timeout_seconds)
         self.close = self.core.close
-        self._attempts, self._spreads = limits.attempts, spreads
+        self._attempts, self._spreads, self._was_up = limits.attempts, spreads, was_up
         self._environment = curl.environment()
         self._numbers = itertools.count()
         self._targets: dict[int, Target] = {}
@@ -147,6 +154,7 @@ class Job:
 
     def _deal_with(self, report: core.Report) -> None:
         number, target = report.request, self._targets[report.target]
+        self._was_up = self._was_up or report.answer is not None
         if (request := self._requests.get(number)) is None:
             assert self._fetching
             request = self._requests[number] = _Range(*self._fetching)
@@ -173,7 +181,7 @@ class Job:
     def _judge(self, request: Request, report: core.Report, target: Target) -> None:
         """Raises the failure's error, unless the resource has another target for the request."""
         if report.fault is core.Fault.CURL:
-            raise curl.translate(target, report.code, report.words)
+            raise curl.translate(target, report.code, report.words, was_up=self._was_up)
         if report.fault is not core.Fault.STATUS:
             raise request.explain(report)
         request.resource.refused(request.response(report, target))

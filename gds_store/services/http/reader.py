@@ -157,7 +157,7 @@ class HttpReader(UrlReader):
             return
         resource, version = self._resource, self._required_version()
         spreads = len(clusters.bounds) > _SPREAD_FROM_REQUESTS
-        job = Job(resource.limits, tuning.threads, spreads=spreads)
+        job = Job(resource.limits, tuning.threads, spreads=spreads, was_up=not self._learns)
 
         def run() -> None:
             parts, bounds, _ = clusters

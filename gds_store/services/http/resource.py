@@ -62,7 +62,6 @@ class Response(NamedTuple):
         body: Its first 64 KiB, unless it is an object's.
         target: What the resource gave for the request.
         turn: How often `Resource.refused` has had this request sent again.
-        failures: How many attempts failed before this one. Any of them may have taken effect.
     """
 
     status: int
@@ -70,7 +69,6 @@ class Response(NamedTuple):
     body: bytes
     target: Target
     turn: int
-    failures: int
 
 
 class Resource:

@@ -227,7 +227,8 @@ class MultipartWriter(Writer):
 
     def _add(self, resource: Resource, body: Region) -> _Put:
         if self._job is None:
-            self._job = Job(resource.limits, self._tuning.threads, spreads=self._is_begun)
+            begun = self._is_begun
+            self._job = Job(resource.limits, self._tuning.threads, spreads=begun, was_up=begun)
         self._job.add(put := _Put(resource, body, self._tuning, self.needs_etag))
         return put
 
