@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from torch.distributed.checkpoint import StorageWriter, filesystem
+from torch.distributed.checkpoint import DefaultSavePlanner, StorageWriter, filesystem
 from torch.distributed.checkpoint.metadata import StorageMeta
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
@@ -155,15 +155,25 @@ class CheckpointWriter(StorageWriter, BlockingAsyncStager):  # type: ignore[misc
         # The token is no part of the plan, which a planner may keep for the next save.
         folder, results, token = self._here.folder, [], uuid.uuid4().hex[:12]
         old = _old_files(folder, plan.storage_data)
+        # The default planner gives the state's own tensors, so it costs nothing to hold them all.
+        holds_all = all(
+            getattr(type(planner), name, None) is getattr(DefaultSavePlanner, name)
+            for name in ("resolve_data", "lookup_object", "transform_object")
+        )
+        files: dict[str, list[Array]] = {}
         for number, chunks in enumerate(_files(plan.items, planner)):
             name, offset = f"__{plan.storage_data}_{number}.{token}.distcp", 0
-            write_arrays(folder.store, folder.path(name), [p for _, ps in chunks for p in ps], old)
+            files[folder.path(name)] = [part for _, parts in chunks for part in parts]
             for item, parts in chunks:
                 # The format has this class in its pickle.
                 where = filesystem._StorageInfo(name, offset, _nbytes(parts))  # noqa: SLF001
                 results.append(WriteResult(item.index, where.length, where))
                 offset += where.length
             chunks.clear()
+            if not holds_all:
+                write_arrays(folder.store, files, old)
+                files.clear()
+        write_arrays(folder.store, files, old)
         return results
 
     def _publish(self, folder: Folder, metadata: Any) -> None:
@@ -172,8 +182,8 @@ class CheckpointWriter(StorageWriter, BlockingAsyncStager):  # type: ignore[misc
             cause = f"{min(lost)} is gone, or its rank sees another folder under this name"
             raise Changed(cause, fix="Give all ranks one shared folder.", path=folder.label)
         path = folder.metadata_path(self._here.own_rank)
-        old = [] if folder.stat(path) else _old_files(folder, 0)
-        write_arrays(folder.store, path, [_array(pickle.dumps(metadata))], old)
+        old = [] if folder.store.remote or folder.stat(path) else _old_files(folder, 0)
+        write_arrays(folder.store, {path: [_array(pickle.dumps(metadata))]}, old)
 
 
 def _storage_meta(folder: Folder) -> Any:

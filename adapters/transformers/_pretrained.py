@@ -6,6 +6,7 @@ import posixpath
 import re
 import tempfile
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,13 @@ import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 
 from gds_store import NotFound, PermissionDenied, Store, Unsupported, open_tensors
-from gds_store.raw import Location, Operation, allocator, locate, redact, to_key
+from gds_store.raw import Location, Operation, allocator, locate, redact, to_key, together
 from gds_store.raw.pytorch import Tensors, Weights, naming, parse_json
 
 from ._weights import state_dict
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
+_ADAPTER = "adapter_config.json"
 _INDEX_SUFFIX = ".index.json"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 # With any of these transformers chooses each rank's device.
@@ -65,9 +67,17 @@ def from_pretrained(model_class: Any, url: Location, *, device: Any = None, **op
             if isinstance(url, str) and _HUB_NAME.fullmatch(url) and not Path(url).parent.exists():
                 error.fix = f"For a model on the Hub, write 'hf://{url}'."
             raise
-        options = _configured(model_class, tensors, options)
-        if _stem(found := tensors.file.path) != _stem(path) and (
-            other := _meant(store, found, options["config"])
+        folder = posixpath.dirname(found := tensors.file.path)
+        config, generation, has_adapter = together(
+            store,
+            partial(_read, store, folder, _CONFIG, optional=options.get("config") is not None),
+            partial(_read, store, folder, _GENERATION, optional=True),
+            partial(_has_file, store, folder, _ADAPTER),
+        )
+        texts = {_CONFIG: config, _GENERATION: generation}
+        options = _configured(model_class, folder, texts, options)
+        if _stem(found) != _stem(path) and (
+            other := _meant(store, found, options["config"], has_adapter)
         ):
             tensors = stack.enter_context(_open(store, other))
         weights = stack.enter_context(closing(Weights(tensors, device)))
@@ -90,16 +100,33 @@ def _stem(path: str) -> str:
     return to_key(path).removesuffix(_INDEX_SUFFIX)
 
 
-def _meant(store: Store, found: str, config: Any) -> str | None:
+def _read(store: Store, folder: str, name: str, *, optional: bool) -> bytes | None:
+    # Without the right to list, a bucket answers "denied" for what is missing.
+    absent = (NotFound, PermissionDenied) if store.remote else (NotFound,)
+    path = posixpath.join(folder, name)
+    with suppress(*absent if optional else ()), Operation("from_pretrained", path):
+        return store.read_bytes(path)
+    return None
+
+
+def _has_file(store: Store, folder: str, name: str) -> bool:
+    path = posixpath.join(folder, name)
+    with suppress(NotFound, PermissionDenied), Operation("from_pretrained", path):
+        store.service.stat_file(to_key(path))
+        return True
+    return False
+
+
+def _meant(store: Store, found: str, config: Any, has_adapter: bool) -> str | None:
     """The file that transformers takes from a folder, unless it is the one that was found there."""
     folder, name = posixpath.split(_stem(found))
-    for extra in ("adapter_config.json", *getattr(type(config), "extra_files", ())):
-        with suppress(PermissionDenied):
-            if store.exists(posixpath.join(folder, extra)):
-                raise Unsupported(
-                    f"the folder has {extra}, which would not be applied",
-                    fix="For the model without it, name the file of weights in the URL.",
-                )
+    extras = [_ADAPTER] if has_adapter else []
+    extras += [n for n in getattr(type(config), "extra_files", ()) if _has_file(store, folder, n)]
+    if extras:
+        raise Unsupported(
+            f"the folder has {extras[0]}, which would not be applied",
+            fix="For the model without it, name the file of weights in the URL.",
+        )
     if stated := getattr(config, "transformers_weights", None):
         return posixpath.join(folder, to_key(stated))
     if name in _WEIGHTS:
@@ -112,20 +139,19 @@ def _meant(store: Store, found: str, config: Any) -> str | None:
     raise NotFound(cause, fix=f"If {name} is the model, name it in the URL.", path=folder)
 
 
-def _configured(model_class: Any, tensors: Tensors, options: dict[str, Any]) -> dict[str, Any]:
+def _configured(
+    model_class: Any, source: str, texts: dict[str, bytes | None], options: dict[str, Any]
+) -> dict[str, Any]:
     """transformers reads its files itself, from copies, so that all its conversions apply."""
-    store, source = tensors.file.store, posixpath.dirname(tensors.file.path)
     loading = {name: options.pop(name) for name in _LOADING if name in options}
     config = options.pop("config", None)
     is_auto = not issubclass(model_class, PreTrainedModel)
     with tempfile.TemporaryDirectory() as folder:
-        for name in (_CONFIG, _GENERATION):
-            optional = config is not None or name == _GENERATION
-            # Without the right to list, a bucket answers "denied" for what is missing.
-            absent = (NotFound, PermissionDenied) if store.remote else (NotFound,)
-            path = posixpath.join(source, name)
-            with suppress(*absent if optional else ()), Operation("from_pretrained", path):
-                Path(folder, name).write_bytes(text := store.read_bytes(path))
+        for name, text in texts.items():
+            if text is None:
+                continue
+            with Operation("from_pretrained", posixpath.join(source, name)):
+                Path(folder, name).write_bytes(text)
                 has_code = "auto_map" in parse_json(text, "it")
                 if has_code and is_auto and options.get("trust_remote_code"):
                     fix = "Import the model's class and give that, or leave out trust_remote_code."

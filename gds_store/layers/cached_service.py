@@ -87,6 +87,9 @@ class CachedService(Layered):
     def delete(self, key: str, recursive: bool) -> None:
         self.changing(lambda: self.inner.delete(key, recursive), key, below=recursive)
 
+    def delete_file(self, key: str) -> None:
+        self.changing(lambda: self.inner.delete_file(key), key)
+
     def copy(self, source: str, target: str) -> None:
         self.changing(lambda: self.inner.copy(source, target), target)
 

@@ -110,6 +110,9 @@ class Layered(Service):
     def delete(self, key: str, recursive: bool) -> None:
         self._layer.around(Call("delete", key), lambda: self.inner.delete(key, recursive))
 
+    def delete_file(self, key: str) -> None:
+        self._layer.around(Call("delete", key), lambda: self.inner.delete_file(key))
+
     def create_dir(self, key: str) -> None:
         self._layer.around(Call("create_dir", key), lambda: self.inner.create_dir(key))
 

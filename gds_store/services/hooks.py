@@ -122,6 +122,9 @@ class ServiceHooks(ABC, Generic[R]):
     def list(self, key: str, recursive: bool) -> Iterator[Entry]:
         raise NotImplementedError
 
+    def delete(self, key: str, recursive: bool) -> None:
+        raise NotImplementedError
+
     def open_or_read(self, key: str, offset: int, size: int | None, most_bytes: int) -> R | Bytes:
         """A reader; or, where one call can do it all, the bytes of a short range."""
         return self.reader(key)
@@ -146,6 +149,10 @@ class ServiceHooks(ABC, Generic[R]):
     def stat_file(self, key: str) -> Metadata:
         """As `stat`, but a directory may count as missing, which spares a bucket a listing."""
         return self.stat(key)
+
+    def delete_file(self, key: str) -> None:
+        """As `delete`, for what is no directory, which spares a bucket the look at what it is."""
+        self.delete(key, False)
 
     def names(self, key: str, prefix: str) -> Iterable[str]:
         """Those in a directory that begin so, which may be much cheaper than `list`."""

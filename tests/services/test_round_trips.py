@@ -44,7 +44,7 @@ def together(proxy, count, is_guest):
     def fault(request, answer):
         if is_guest(request):
             guests.append(request)
-            if request in guests[:count]:
+            if any(request is guest for guest in guests[:count]):
                 barrier.wait()
         return answer(request)
 
@@ -82,12 +82,94 @@ def test_shards_are_opened_at_once(proxy):
         assert_loaded(gs.load((proxy.store, "sharded")))
 
 
-def test_the_old_shards_are_deleted_at_once(proxy):
+def test_a_plain_save_looks_around_once_before_and_once_after(proxy):
+    with together(proxy, 2, lambda request: True):
+        gs.save((proxy.store, "new/m.safetensors"), TENSORS)
+    assert distinct(proxy) <= 5
+
+
+@pytest.mark.parametrize(
+    ("earlier", "count"),
+    [
+        pytest.param(0, 4, id="the claim, both versions and the old index"),
+        pytest.param(3, 4, id="the shards"),
+        pytest.param(8, 4, id="the checks under the lock"),
+        pytest.param(13, 3, id="the release and the new index"),
+        pytest.param(15, 4, id="the old shards"),
+    ],
+)
+def test_a_sharded_save_sends_together(proxy, earlier, count):
+    """`earlier` leaves out GETs, as a late one is sent twice."""
     gs.save(where := (proxy.store, "saved/m.safetensors"), TENSORS, shard_bytes=20_000)
     proxy.requests.clear()
-    with together(proxy, 4, lambda r: r.method == "DELETE" and "-of-" in r.target):
+    others = []
+
+    def is_guest(request):
+        has_turn = len(others) >= earlier
+        if request.method != "GET":
+            others.append(request)
+        return has_turn and "list-type" not in request.target
+
+    with together(proxy, count, is_guest):
         gs.save(where, TENSORS, shard_bytes=20_000, wait=False).result()
-    assert sum(request.method != "GET" for request in proxy.requests) <= 26
+    assert len(others) == 19
+    assert sum("list-type" in request.target for request in proxy.requests) == 3
+    assert_loaded(gs.load(where))
+    assert len(list(proxy.store.list("saved"))) == 5
+
+
+def test_a_shard_that_is_refused_takes_the_others_along(proxy):
+    gs.save(where := (proxy.store, "refused/m.safetensors"), {"old": np.ones(1)})
+    # The others have arrived by then. One that came after its deletion would wait for a sweep.
+    arrived = threading.Barrier(4, timeout=20)
+
+    def fault(request, answer):
+        if request.method != "PUT" or "-of-" not in request.target:
+            return answer(request)
+        response = servers.Response(403) if "-00003-" in request.target else answer(request)
+        arrived.wait()
+        return response
+
+    proxy.fault = fault
+    with pytest.raises(gs.PermissionDenied):
+        gs.save(where, TENSORS, shard_bytes=20_000)
+    assert [path for path, _ in proxy.store.list("refused")] == [where[1]]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_goes_up_side_by_side_and_comes_down_once(proxy, monkeypatch):
+    torch = optional("torch")
+    from gds_store.adapters.torch import CheckpointReader, CheckpointWriter
+    from torch.distributed import checkpoint
+
+    monkeypatch.setattr("gds_store.adapters.torch._writer._FILE_BYTES", 1_500_000)
+    sizes = [3] + [10_000] * 20 + [100_000, 100_100] * 2
+    state = {str(n): torch.arange(size, dtype=torch.float32) + n for n, size in enumerate(sizes)}
+    checkpoint.save(state, storage_writer=CheckpointWriter(where := (proxy.store, "ranks")))
+    proxy.requests.clear()
+    with together(proxy, 2, lambda r: r.method == "PUT" and ".distcp" in r.target):
+        checkpoint.save(state, storage_writer=CheckpointWriter(where))
+    assert sum(request.method != "GET" for request in proxy.requests) == 12
+    proxy.requests.clear()
+    transfers, found = [], {name: torch.zeros_like(tensor) for name, tensor in state.items()}
+    store = proxy.store.variant(on_transfer=transfers.append)
+    checkpoint.load(found, storage_reader=CheckpointReader((store, "ranks")))
+    assert all(torch.equal(found[name], state[name]) for name in state)
+    assert len(transfers) <= 5  # the metadata, and of each file the heads and then the data
+    assert sum(t.nbytes for t in transfers) < 1.1 * 4 * sum(sizes)
+
+
+def test_the_files_beside_a_models_weights_are_asked_for_at_once(proxy, tmp_path):
+    transformers = optional("transformers")
+    from gds_store.adapters.transformers import from_pretrained
+
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, n_positions=4)
+    (model := transformers.GPT2LMHeadModel(config)).save_pretrained(tmp_path)
+    for path in tmp_path.iterdir():
+        proxy.store.write(f"gpt/{path.name}", path.read_bytes())
+    with together(proxy, 3, lambda request: request.target.endswith("config.json")):
+        found = from_pretrained(type(model), (proxy.store, "gpt"))
+    assert found.lm_head.weight.equal(model.lm_head.weight)
 
 
 def test_a_flow_asks_for_many_files_at_once(proxy):

@@ -16,6 +16,7 @@ from typing import IO, NamedTuple, cast
 import numpy as np
 
 from gds_store.errors import FormatError, StoreError
+from gds_store.memory.host import Bytes
 from gds_store.ranges import Int64s
 from gds_store.store.handle import Handle
 from gds_store.store.raw_file import RawFile
@@ -49,13 +50,23 @@ class _File(RawFile):
 
 
 class Archive:
-    """A zip archive: the whole file, or `size` bytes of it from `start`."""
+    """A zip archive: the whole file, or `size` bytes of it from `start`.
 
-    def __init__(self, file: Handle, start: int = 0, size: int | None = None) -> None:
+    Args:
+        held: Bytes that have been fetched already, each with its offset in the file.
+    """
+
+    def __init__(
+        self,
+        file: Handle,
+        start: int = 0,
+        size: int | None = None,
+        held: Sequence[tuple[int, Bytes]] = (),
+    ) -> None:
         self.file = file
         # Beside an archive within a file lie other readers' bytes.
         ahead_bytes = 64 << 10 if size is None else 2 << 10
-        self._cursor = cursor = _File(file, start, size, ahead=ahead_bytes)
+        self._cursor = cursor = _File(file, start, size, ahead=ahead_bytes, held=held)
         self.start, self.size = start, cursor.size
         with translating("the zip archive is truncated or damaged"):
             self._zip = zipfile.ZipFile(cast(IO[bytes], cursor))
@@ -88,7 +99,10 @@ class Archive:
             some = infos[first : first + _GLANCES_AT_ONCE]
             offsets = np.array([info.header_offset for info in some], np.int64)
             sizes = np.minimum(self._cursor.size - offsets, _GLANCE_BYTES)
-            glances = self.file.read_list(self.start + offsets, sizes)
+            pairs = zip(offsets.tolist(), sizes.tolist(), strict=True)
+            glances = [self._cursor.known(at)[:size] for at, size in pairs if self._cursor.held]
+            if sum(map(len, glances)) < sizes.sum() or not glances:
+                glances = self.file.read_list(self.start + offsets, sizes)
             yield from map(self._member, some, map(bytes, glances))
 
     def _member(self, info: zipfile.ZipInfo, glance: bytes) -> Member:

@@ -10,16 +10,18 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
 from gds_store.errors import IsADirectory, NotFound, StoreError
 from gds_store.formats.headers import safetensors
-from gds_store.formats.save.parts import SavedPart, part_of, write
+from gds_store.formats.save.parts import SavedPart, part_of, write, write_files
 from gds_store.formats.save.permissions import Permissions, strictest
 from gds_store.formats.save.replacement import FileSet, Replacement
 from gds_store.runtime.workers import check_cancelled
 from gds_store.store import Store
+from gds_store.store.together import together
 
 _NUMBERED = r"-\d{5,}-of-\d{5,}\.safetensors"
 # How far a plain save looks for shards and claims where there is no index. If it listed all of a
@@ -54,7 +56,7 @@ class Checkpoint(FileSet):
         return {self.folder + n for n in self._indexed() if self.is_data(n) or theirs.fullmatch(n)}
 
     def replace_with_file(self, parts: list[SavedPart]) -> None:
-        if self.stat(self._index) or self._shows_sharded_save():
+        if any(together(self.store, partial(self.stat, self._index), self._shows_sharded_save)):
             replacement = Replacement(self)
             return replacement.run(lambda: self._save_file(replacement, parts))
         write(self.store, self._plain, parts)
@@ -64,8 +66,6 @@ class Checkpoint(FileSet):
         return None
 
     def replace_with_shards(self, shards: Sequence[Shard], total_bytes: int) -> None:
-        if (found := self.stat(self._plain)) and found.is_dir:
-            raise IsADirectory("it is a directory", operation="save", path=self._plain)
         replacement = Replacement(self)
         replacement.run(lambda: self._save_shards(replacement, shards, total_bytes))
 
@@ -88,7 +88,7 @@ class Checkpoint(FileSet):
 
             replacement.commit(publish)
 
-        permissions = None if self.stat(self._plain) else self._permissions()
+        permissions = None if replacement.old[0] else self._permissions()
         write(self.store, self._plain, parts, permissions, commit)
 
     def _give_way(self, replacement: Replacement) -> None:
@@ -101,16 +101,19 @@ class Checkpoint(FileSet):
     def _save_shards(
         self, replacement: Replacement, shards: Sequence[Shard], total_bytes: int
     ) -> None:
-        permissions, weight_map = self._permissions(), dict[str, str]()
+        if (plain := replacement.old[0]) and plain.is_dir:
+            raise IsADirectory("it is a directory", operation="save", path=self._plain)
+        files, weight_map = {}, dict[str, str]()
         for number, (names, parts) in enumerate(shards, 1):
             name = f"{self.prefix}{replacement.token}-{number:05}-of-{len(shards):05}.safetensors"
-            replacement.written.add(self.folder + name)
-            write(self.store, self.folder + name, parts, permissions)
+            files[self.folder + name] = parts
             weight_map |= dict.fromkeys(names, name)
         contents = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
         index = json.dumps(contents, indent=2).encode() + b"\n"
         if len(index) > safetensors.MAX_HEADER_BYTES:
             raise ValueError(f"the index would have {len(index)} bytes, more than readers take")
+        replacement.written.update(files)
+        write_files(self.store, files, permissions := self._permissions())
 
         def write_index() -> None:
             is_new = permissions and not self.stat(self._index)

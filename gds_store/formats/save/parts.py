@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,15 @@ from gds_store.formats.save.permissions import Permissions, strictest
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout, contiguous, device_of, is_contiguous, layout_of
 from gds_store.memory.borrow import borrow, is_instance
+from gds_store.memory.caller import Caller
 from gds_store.memory.copies import copy
+from gds_store.runtime.workers import for_each
 from gds_store.store import Store
 
 # How much is rearranged at a time, of arrays whose memory is not what the file holds.
 SLAB_BYTES = 32 << 20
+# How many files are uploaded at a time. One that is rearranged holds a slab meanwhile.
+_UPLOADS, _REARRANGED_UPLOADS = 16, 4
 
 
 class SavedPart(NamedTuple):
@@ -79,9 +83,28 @@ def write(
             commit(file.close)
 
 
-def write_arrays(store: Store, path: str, arrays: Sequence[Array], like: Sequence[str]) -> None:
-    """Replace an object by the arrays' values in C order, no more open than the files `like`."""
-    write(store, path, [*map(part_of, arrays)], strictest(store, like))
+def write_files(
+    store: Store, files: Mapping[str, Sequence[SavedPart]], permissions: Permissions | None
+) -> None:
+    """Write each path's parts. A remote store gets several files at a time."""
+    if not store.remote or len(files) < 2:
+        for path, parts in files.items():
+            write(store, path, parts, permissions)
+        return
+    caller = Caller()
+
+    def upload(path: str) -> None:
+        with caller.adopted():
+            write(store, path, files[path], permissions)
+
+    are_ready = all(part.ready for parts in files.values() for part in parts)
+    for_each(upload, files, min(len(files), _UPLOADS if are_ready else _REARRANGED_UPLOADS))
+
+
+def write_arrays(store: Store, files: Mapping[str, Sequence[Array]], like: Sequence[str]) -> None:
+    """Write each path's arrays in C order. The files are no more open than the files `like`."""
+    parts = {path: [*map(part_of, arrays)] for path, arrays in files.items()}
+    write_files(store, parts, strictest(store, like))
 
 
 def runs(parts: Sequence[SavedPart]) -> Iterator[list[Array]]:

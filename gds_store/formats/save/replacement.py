@@ -20,6 +20,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from gds_store import system
 from gds_store.errors import (
@@ -36,10 +37,11 @@ from gds_store.errors import (
 from gds_store.formats.save import claims
 from gds_store.paths import to_key
 from gds_store.runtime.process import after_fork
-from gds_store.runtime.workers import and_finally, check_cancelled, for_each, io_depth
+from gds_store.runtime.workers import and_finally, check_cancelled, shielded
 from gds_store.services.contract import Metadata
 from gds_store.store import Store
 from gds_store.store.order import bare
+from gds_store.store.together import together
 
 # How long a save waits for another's lock.
 LOCK_SECONDS = 30.0
@@ -99,6 +101,11 @@ class FileSet(ABC):
                 raise
         return None
 
+    def delete(self, path: str) -> None:
+        """A file that one save alone writes, so that no other write has to be waited for."""
+        with Operation("delete", path):
+            self.store.service.delete_file(to_key(path))
+
     def marker(self, name: str) -> tuple[str, str] | None:
         """The token and the kind of a claim or a lock."""
         found = re.fullmatch(rf"{re.escape(self.prefix)}([0-9a-f]{{16}})\.({_CLAIM}|{_LOCK})", name)
@@ -114,6 +121,7 @@ class Replacement:
         written: The paths of its data files, which `end` deletes unless they were committed.
         target, number: What it replaces, and its place in that order.
         thread: The one that called `begin`.
+        old: What `begin` found at the path of each manifest.
     """
 
     def __init__(self, files: FileSet) -> None:
@@ -121,8 +129,9 @@ class Replacement:
         service, key = bare(files.store.service), files.folder + files.prefix
         self.target, self.number = service.identity(key) or (service, key), next(_numbers)
         self.thread: threading.Thread | None = None
+        self.old: list[Metadata | None] = []
         self._earlier: list[str] = []
-        self._versions: list[Metadata | None] | None = None
+        self._expects_old = False
         self._replaced = set[str]()
         self._is_overtaken = self._is_locked = self._has_published = self._is_in_doubt = False
         _pending[self.token] = self
@@ -141,9 +150,14 @@ class Replacement:
         self.thread = threading.current_thread()
         names = self._listing()
         writers = {token: self._writer(token, kind) for token, kind in self._markers(names)}
-        if set(writers.values()) <= {"dead"}:  # Then whoever changes a manifest began later.
-            self._versions = self._current_versions()
-        self._write(_CLAIM, durable=True)  # It may make the folder, which has to be synced.
+        # If none of them lives, whoever changes a manifest began later.
+        self._expects_old = set(writers.values()) <= {"dead"}
+        self.old, _, is_untidy = together(
+            self.files.store,
+            self._current_versions,
+            partial(self._write, _CLAIM, durable=True),  # It may make the folder, and syncs that.
+            partial(self._may_be_untidy, names),
+        )
         self._earlier = [
             token
             for token, _ in self._markers(names, _CLAIM)
@@ -151,8 +165,9 @@ class Replacement:
         ]
         # One that is known to be running may go on, so that slow saves do not all stop each other.
         self._revoke(token for token in self._earlier if writers[token] != "running")
-        with self.tidying():
-            self._sweep(names)
+        if is_untidy:
+            with self.tidying():
+                self._sweep(names)
 
     def commit(self, publish: Callable[[], None]) -> None:
         """Call `publish` to write the manifest.
@@ -162,14 +177,13 @@ class Replacement:
             TimedOut: Another save on this machine is stuck in its own commit.
         """
         is_alone, since = self._lock(), time.monotonic()
-        has_news = self._versions is not None and self._versions != self._current_versions()
-        if self._is_overtaken or has_news or not self._has_claim():
+        has_news, has_claim, replaced = together(
+            self.files.store, self._has_news, self._has_claim, self._old_data if is_alone else set
+        )
+        if self._is_overtaken or has_news or not has_claim:
             raise self.overtaken()
         self._revoke(self._earlier)
-        if is_alone:
-            with suppress(StoreError):  # The sweep finds them too, unless they have others' names.
-                self._replaced = self.files.named()
-        self._has_published = True
+        self._replaced, self._has_published = replaced, True
         try:
             publish()
         except BaseException as error:
@@ -187,7 +201,7 @@ class Replacement:
     def note_commit(self, number: int) -> None:
         """Another save of this process, with this place in the order, has changed the manifest."""
         self._is_overtaken |= number > self.number
-        self._versions = None
+        self._expects_old = False
 
     def overtaken(self) -> Changed:
         cause = "a save that began later has taken this one's place"
@@ -203,13 +217,22 @@ class Replacement:
         _pending.pop(self.token, None)
         if self._is_in_doubt or self.thread is None:
             return
-        store, doomed = self.files.store, self.written | self._replaced
         with self.tidying():
-            if self._is_locked:
-                store.delete(self._path(self.token, _LOCK))
-            store.delete(self._path(self.token, _CLAIM))
-            self._delete(doomed - self.files.named() if self._has_published else self.written)
-            self._sweep(self.files.names())
+            shielded(self._clean_up)  # A save that was cancelled has to as well.
+
+    def _clean_up(self) -> None:
+        files, kinds = self.files, [_LOCK, _CLAIM] if self._is_locked else [_CLAIM]
+        release = partial(self._delete, [self._path(self.token, kind) for kind in kinds])
+        if self._has_published:
+            _, named, names = together(files.store, release, files.named, self._listing)
+            self._delete(doomed := (self.written | self._replaced) - named)
+            is_untidy = bool(self._markers(names, _LOCK) or self._data(names) - named - doomed)
+        else:
+            release()
+            self._delete(self.written)
+            is_untidy = self._may_be_untidy(names := self._listing())
+        if is_untidy:
+            self._sweep(names)
 
     def _lock(self) -> bool:
         """Whether it is the only holder. It passes another machine's lock after `LOCK_SECONDS`."""
@@ -223,7 +246,7 @@ class Replacement:
             ):
                 return not holders
             with suppress(*_REFUSALS):
-                self.files.store.delete(self._path(self.token, _LOCK))
+                self.files.delete(self._path(self.token, _LOCK))
             if is_late:
                 cause = "another save on this machine does not finish its commit"
                 raise TimedOut(cause, operation="save", path=self._path(min(holders), _LOCK))
@@ -239,7 +262,7 @@ class Replacement:
                 writer = "dead" if datetime.now(UTC) - found.modified > LOCK_LIFETIME else writer
             if writer == "dead":
                 with suppress(*_REFUSALS):
-                    self.files.store.delete(path)
+                    self.files.delete(path)
             else:
                 holders[token] = writer
         return holders
@@ -259,26 +282,34 @@ class Replacement:
     def _revoke(self, tokens: Iterable[str]) -> None:
         for token in tokens:
             with suppress(*_REFUSALS):
-                self.files.store.delete(self._path(token, _CLAIM))
+                self.files.delete(self._path(token, _CLAIM))
+
+    def _may_be_untidy(self, names: list[str]) -> bool:
+        """Whether a sweep is worth its calls."""
+        if self._markers(names, _LOCK):
+            return True
+        with self.tidying():
+            return bool((found := self._data(names)) and found - self.files.named())
+        return False
 
     def _sweep(self, names: list[str]) -> None:
         """Of these, delete the data files that no manifest names, or ever will."""
-        files = self.files
-        found = {files.folder + name for name in names if files.is_data(name)}
-        if not (self._markers(names, _LOCK) or (found and found - files.named())):
-            return
         # In this order, as a save has its lock before it can lose its claim and still commit.
-        if not self._markers(files.names(), _CLAIM) and not self._holders():
-            self._delete(found - files.named())
+        if not self._markers(self.files.names(), _CLAIM) and not self._holders():
+            self._delete(self._data(names) - self.files.named())
 
-    def _delete(self, paths: set[str]) -> None:
-        store = self.files.store
-        # A save that was cancelled could start no loop on threads, and has to clean up too.
-        if store.remote and self._has_published:
-            for_each(store.delete, paths, min(len(paths), io_depth()))
-        else:
-            for path in paths:
-                store.delete(path)
+    def _delete(self, paths: Iterable[str]) -> None:
+        together(self.files.store, *(partial(self.files.delete, path) for path in paths))
+
+    def _data(self, names: list[str]) -> set[str]:
+        return {self.files.folder + name for name in names if self.files.is_data(name)}
+
+    def _old_data(self) -> set[str]:
+        """What the manifests name. The sweep finds those too, unless they have others' names."""
+        if any(self.old) or not self._expects_old:
+            with suppress(StoreError):
+                return self.files.named()
+        return set()
 
     def _listing(self) -> list[str]:
         with suppress(*_REFUSALS):
@@ -291,7 +322,11 @@ class Replacement:
         return [each for each in found if each[0] != self.token and kind in (None, each[1])]
 
     def _current_versions(self) -> list[Metadata | None]:
-        return [self.files.stat(path) for path in self.files.manifests]
+        files = self.files
+        return together(files.store, *(partial(files.stat, path) for path in files.manifests))
+
+    def _has_news(self) -> bool:
+        return self._expects_old and self.old != self._current_versions()
 
     def _has_claim(self) -> bool:
         self.files.store.revalidate(path := self._path(self.token, _CLAIM))

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
-from typing import Any
+from itertools import islice
+from typing import TypeAlias
 
 from gds_store.errors import FormatError
 from gds_store.formats.arrays.catalog import ArrayEntry
 from gds_store.formats.headers import NAMELESS, Stored, pytorch, truncated, zips
+from gds_store.memory.host import Bytes
 from gds_store.runtime.workers import for_each, io_depth
+from gds_store.store import Store
 from gds_store.store.handle import Handle
+from gds_store.transfer.plans import GAP_BYTES
 
 _HEAD_BYTES = 1024  # An archive's pickle fits, and its data begins within.
+_END_BYTES = 2048  # So much of each end holds all that is needed to parse an archive.
+_MOST_KEPT_BYTES = 128 << 20
+
+# An offset, a size, and whether what lies there is a tensor's archive.
+Record: TypeAlias = tuple[int, int, bool]
 
 
 class SavedTensors:
@@ -20,25 +30,64 @@ class SavedTensors:
     def __init__(self) -> None:
         self._known: dict[tuple[int, bytes], Stored] = {}
         self._head_sizes: set[int] = set()
+        self._room_bytes = _MOST_KEPT_BYTES
+        self._lock = threading.Lock()
 
-    def find(
-        self, file: Handle, spans: Sequence[tuple[int, int, bool]]
-    ) -> list[ArrayEntry | bytes]:
-        """For each offset and size, the entry of its tensor if the flag is set, else its bytes."""
-        if (end := max(offset + size for offset, size, _ in spans)) > file.size:
+    def find(self, file: Handle, records: Sequence[Record]) -> list[ArrayEntry | bytes]:
+        """For each record, the entry of its tensor, or else its bytes."""
+        if (end := max(offset + size for offset, size, _ in records)) > file.size:
             raise truncated("its data", end, file.size)
-        sizes = [min(size, _HEAD_BYTES) if is_tensor else size for _, size, is_tensor in spans]
-        found: list[Any] = [*map(bytes, file.read_list([offset for offset, *_ in spans], sizes))]
+        kept = self._to_keep(file, records)
+        # The last one of each size is likely to be parsed, for which both its ends are fetched.
+        samples = {r[1]: r for r in records if r[2] and r not in kept and file.store.remote}
+        spans = []
+        for record in records:
+            offset, size, is_tensor = record
+            is_whole = record in kept or not is_tensor
+            spans.append((offset, size if is_whole else min(size, _HEAD_BYTES)))
+        for offset, size, _ in samples.values():
+            nbytes = min(size, _END_BYTES)
+            spans += [(offset, nbytes), (offset + size - nbytes, nbytes)]
+        offsets, sizes = zip(*spans, strict=True)
+        blocks = file.read_list(offsets, sizes)
+        fetched = dict(zip(records, blocks, strict=False))
+        rest = zip(offsets[len(records) :], blocks[len(records) :], strict=True)
+        ends = {record: list(islice(rest, 2)) for record in samples.values()}
+        copy = _in_memory(file, [fetched[record] for record in kept]) if kept else file
+        found: dict[Record, ArrayEntry | bytes] = {}
 
-        def parse(number: int) -> None:
-            offset, size, is_tensor = spans[number]
-            if is_tensor:
-                found[number] = self._entry(file, offset, size, found[number])
+        def parse(record: Record) -> None:
+            offset, size, _ = record
+            source, start = (copy, kept[record]) if record in kept else (file, offset)
+            head = bytes(fetched[record][:_HEAD_BYTES])
+            found[record] = self._entry(source, start, size, head, ends.get(record, ()))
 
-        for_each(parse, range(len(spans)), io_depth() if file.store.remote else 1)
-        return found
+        found |= {record: bytes(data) for record, data in fetched.items() if not record[2]}
+        for record in (*kept, *ends):  # These need no request, and others may lie like them.
+            parse(record)
+        others = [record for record in fetched if record not in found]
+        for_each(parse, others, min(len(others), io_depth()) if file.store.remote else 1)
+        return [found[record] for record in records]
 
-    def _entry(self, file: Handle, offset: int, size: int, head: bytes) -> ArrayEntry:
+    def _to_keep(self, file: Handle, records: Sequence[Record]) -> dict[Record, int]:
+        """The archives to fetch whole, each with its offset when they are put end to end.
+
+        A request for the heads of short remote ones would bring all that lies between anyway.
+        """
+        kept: dict[Record, int] = {}
+        position = 0
+        with self._lock:
+            for record in dict.fromkeys(records) if file.store.remote else ():
+                _, size, is_tensor = record
+                if is_tensor and size <= min(GAP_BYTES + _HEAD_BYTES, self._room_bytes):
+                    kept[record] = position
+                    position += size
+                    self._room_bytes -= size
+        return kept
+
+    def _entry(
+        self, file: Handle, offset: int, size: int, head: bytes, held: Sequence[tuple[int, Bytes]]
+    ) -> ArrayEntry:
         for skip in tuple(self._head_sizes):
             if stored := self._known.get((size, head[:skip])):
                 return ArrayEntry(file, stored._replace(offset=offset + skip))
@@ -47,7 +96,7 @@ class SavedTensors:
                 f"what lies at offset {offset} was not written by torch.save",
                 fix="The file is damaged, or in the safetensors form, which gs.load reads.",
             )
-        archive = zips.Archive(file, offset, size)
+        archive = zips.Archive(file, offset, size, held)
         header = pytorch.read_header(archive) if pytorch.holds_pickle(archive) else None
         if not header or NAMELESS not in header.tensors:
             raise FormatError(f"there is no tensor at offset {offset}")
@@ -57,3 +106,11 @@ class SavedTensors:
             self._known[size, head[:skip]] = entry.stored
             self._head_sizes.add(skip)
         return entry
+
+
+def _in_memory(file: Handle, blocks: list[Bytes]) -> Handle:
+    """A file of these blocks. It reports no transfers, as their bytes have been reported."""
+    store = Store("memory://", device="cpu")
+    store.write(file.path, blocks)
+    settings = file.store.settings._replace(on_transfer=None)
+    return Handle(store.variant(**settings._asdict()), file.path)

@@ -232,6 +232,11 @@ class OpendalService(Service):
                 raise IsADirectory("the directory is not empty", fix="Pass recursive=True.")
             self._delete_folder(key, recursive)
 
+    def delete_file(self, key: str) -> None:
+        self._require("delete", "delete")
+        with suppress(NotFound, NotADirectory):
+            self.call(lambda: self.operator.delete(_exact(key)))
+
     def _delete_folder(self, key: str, recursive: bool) -> None:
         if recursive:
             self.call(lambda: self.persistent.delete(_folder(key), recursive=True))

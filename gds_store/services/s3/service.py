@@ -175,6 +175,10 @@ class S3Service(ResourceService):
                 raise IsADirectory("the directory is not empty", fix="Pass recursive=True.")
             bucket.call("delete_object", Key=folder)
 
+    def delete_file(self, key: str) -> None:
+        with suppress(NotFound):
+            self._bucket.call("delete_object", Key=self._key(key))
+
     def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
         if if_not_exists:
             if self._is_object(key):  # The commit decides. This spares an upload that cannot win.
