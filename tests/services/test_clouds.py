@@ -17,8 +17,10 @@ import opendal
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
+from typer.testing import CliRunner
 
 import gds_store as gs
+from gds_store.cli import app
 from gds_store.services.opendal import settings
 from gds_store.services.opendal.google import GoogleService
 from gds_store.services.opendal.service import OpendalService
@@ -237,11 +239,26 @@ def test_an_upload_keeps_as_many_parts_in_flight_as_staging_holds(cloud):
 
 
 @pytest.mark.parametrize("name", ["vocab.json", "vocab.json.gz"])
-def test_an_object_that_is_stored_with_gzip_is_unpacked(cloud, name):
+def test_an_object_that_is_stored_with_gzip_is_unpacked(cloud, name, tmp_path):
     cloud.blobs[name] = Blob(gzip.compress(text := b"word " * 4000 + b"end"), "gzip")
     store = cloud.store()
     assert store.read(name).tobytes() == store.read_many([name])[0].tobytes() == text
     assert store.read(name, offset=len(text) - 3).tobytes() == b"end"
+    assert store.stat(name).size == len(text)
+    cached = cloud.store(layers=[gs.layers.Cache(host_bytes=8 * MIB)])
+    assert cached.read(name).tobytes() == cached.read(name).tobytes() == text
+    options = [f"--source-option={key}={value}" for key, value in cloud.options.items()]
+    url = f"{'gs' if 'token' in cloud.options else 'azblob'}://box/{name}"
+    assert CliRunner().invoke(app, ["cp", *options, url, str(tmp_path)]).exit_code == 0
+    assert (tmp_path / name).read_bytes() == text
+
+
+def test_a_sharded_save_replaces_the_last(cloud):
+    where = cloud.store(), "m/model.safetensors"
+    for value in (1, 2):
+        gs.save(where, {name: np.full(4, value) for name in "ab"}, shard_bytes=32)
+    assert [tensor[0] for tensor in gs.load(where).values()] == [2, 2]
+    assert len(cloud.blobs) == 3
 
 
 def test_a_refused_token_is_permission_denied(cloud):

@@ -153,6 +153,13 @@ def test_an_append_that_s3fs_would_botch_is_refused_and_loses_nothing(s3, path):
     assert s3.contents() == {path: b"old"}
 
 
+def test_a_folder_of_a_local_filesystem_is_local(tmp_path):
+    store = gs.Store(FsspecService(fsspec.filesystem("dir", path=str(tmp_path))), device="cpu")
+    store.write("b/k", b"new")
+    assert (tmp_path / "b/k").read_bytes() == store.read("b/k").tobytes() == b"new"
+    assert [path for path, _ in store.list(recursive=True)] == ["b", "b/k"]
+
+
 def test_an_append_creates_parents(local):
     with local.open("a/b/f", "ab") as file:
         file.write(b"x")

@@ -131,6 +131,18 @@ def test_a_load_is_of_one_commit_and_the_next_of_the_new_one(hub):
     assert values(gs.load((store, ""))) == {2}
 
 
+def test_a_snapshot_reads_the_commit_that_it_listed(hub):
+    def with_a_tree(request, answer):
+        if "/tree/" not in request.target:
+            return answer(request)
+        hub.push(blob(b"newer"))
+        return Response(200, {}, b'[{"type": "file", "path": "blob", "size": 3, "oid": "0"}]')
+
+    hub.push(blob(b"old"))
+    hub.server.fault, store = with_a_tree, hub.store().snapshot()
+    assert [store.read(path).tobytes() for path, _ in store.list()] == [b"old"]
+
+
 def test_open_tensors_keeps_its_commit_in_a_pickle_too(hub):
     hub.push(model(1))
     with gs.open_tensors((hub.store(), "")) as tensors:

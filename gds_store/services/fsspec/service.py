@@ -50,7 +50,8 @@ class FsspecService(Service):
     def __init__(self, filesystem: Any, root: str = "") -> None:
         if getattr(filesystem, "asynchronous", False):
             raise ValueError("a filesystem made with asynchronous=True takes no blocking calls")
-        self.remote = bool(type(filesystem).async_impl)
+        self._kind = type(_innermost(filesystem))
+        self.remote = bool(self._kind.async_impl)
         self._filesystem = filesystem
         self._root = root
         self._prefix = root and root.removesuffix("/") + "/"
@@ -161,7 +162,7 @@ class FsspecService(Service):
     def reader(self, key: str) -> Reader:
         # All who open a file of memory:// share one position, even with an append under way.
         path = self._path(key)
-        if not (self.remote or type(self._filesystem).protocol == "memory"):
+        if not (self.remote or self._kind.protocol == "memory"):
             return _OpenFile(self, path)
         own = _Ranges(self, path)
         if not (self._is_s3fs and own.size and own.version_tag()):
@@ -193,6 +194,11 @@ class FsspecService(Service):
             raise Unsupported('s3fs cannot append to an object with "*", "?" or "[" in its path')
         self.make_parents(self._path(key))
         return _Appender(self, self._path(key)), found.size if found else 0
+
+
+def _innermost(filesystem: Any) -> Any:
+    """DirFileSystem's class is asynchronous, whatever it passes its calls on to."""
+    return _innermost(filesystem.fs) if type(filesystem).protocol == "dir" else filesystem
 
 
 def _site(filesystem: Any) -> str | None:

@@ -140,6 +140,10 @@ class HubService(HttpService):
 
         api = hub.HfApi(self._options["endpoint"], token=self._token or False)
         folder = posixpath.join(self._root, key).strip("/")
+        if self.commit and not self.commit.hash:
+            # A listing names no commit, but the answer for any file does, even for a missing one.
+            with suppress(NotFound, PermissionDenied):
+                self.resource(".gitattributes").target()
         repository = self._at(self.commit.hash if self.commit else None)
         try:
             for item in api.list_repo_tree(

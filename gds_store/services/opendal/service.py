@@ -16,6 +16,7 @@ import opendal
 
 from gds_store.errors import (
     AlreadyExists,
+    FormatError,
     InvalidPath,
     IsADirectory,
     NotADirectory,
@@ -154,7 +155,15 @@ class OpendalService(Service):
         return self._describe(self.call(lambda: self.operator.stat(_exact(key))))
 
     def stat(self, key: str) -> Metadata:
-        return self._describe(theirs) if (theirs := self._find(key)) else DIRECTORY
+        metadata = self._describe(theirs) if (theirs := self._find(key)) else DIRECTORY
+        if not metadata.is_dir and self._is_packed(theirs):
+            # Callers size their buffers and ranges by it, and nothing else tells what reads give.
+            with suppress(Unsupported, FormatError, PermissionDenied):  # Then no read gives any.
+                return metadata._replace(size=GzipReader(self, key, metadata).size)
+        return metadata
+
+    def _is_folder(self, key: str) -> bool:
+        return not (theirs := self._find(key)) or self._describe(theirs).is_dir
 
     def _find(self, key: str) -> Any:
         """OpenDAL's metadata, or None for a directory that only its objects make."""
@@ -202,7 +211,7 @@ class OpendalService(Service):
                 with suppress(NotFound):  # Some services list names alone.
                     bare = not metadata.size and metadata.modified is None
                     yield Entry(path, self.stat_file(path) if bare else metadata)
-        if not found and not self.stat(key).is_dir:
+        if not found and not self._is_folder(key):
             raise NotADirectory("it is a file")
 
     def _entries(
@@ -246,7 +255,7 @@ class OpendalService(Service):
     def _is_dir(self, key: str, must_know: bool) -> bool:
         """Without the right to list, a bucket answers "denied" for what is missing."""
         with suppress(*[] if must_know else [PermissionDenied]):
-            return self.stat(key).is_dir
+            return self._is_folder(key)
         return False
 
     def _find_file(self, key: str) -> Any:
@@ -343,7 +352,7 @@ class OpendalService(Service):
     def rename(self, source: str, target: str) -> None:
         if not self.can.rename:
             raise Unsupported("this service cannot rename", fix="Copy, and then delete.")
-        if self.stat(source).is_dir:
+        if self._is_folder(source):
             raise Unsupported("this service cannot rename a directory")
         if source != target:
             self.call(lambda: self.operator.rename(source, _exact(target)))
