@@ -159,7 +159,8 @@ def test_a_caches_time_to_live_does_not_mix_commits(hub):
     assert values(gs.load((store, ""))) == {2}
     hub.cdn.requests.clear()
     assert values(gs.load((store, ""))) == {2}
-    assert not [request for request in hub.cdn.requests if "-of-" in request.target]
+    # A load opens each shard anew, to see its version. The data comes from the cache.
+    assert {r.headers["range"] for r in hub.cdn.requests if "-of-" in r.target} <= {"bytes=0-4096"}
 
 
 def test_from_pretrained_takes_config_and_weights_of_one_commit(hub):

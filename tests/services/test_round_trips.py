@@ -118,6 +118,14 @@ def test_a_sharded_save_sends_together(proxy, earlier, count):
     assert len(list(proxy.store.list("saved"))) == 5
 
 
+def test_shards_go_up_together_from_a_gpu(proxy, cupy):
+    with cupy.cuda.Stream(non_blocking=True):
+        tensors = {name: cupy.full((50, 100), n, "f4").T for n, name in enumerate("abcd")}
+        with together(proxy, 4, lambda r: r.method == "PUT" and "-of-" in r.target):
+            gs.save(where := (proxy.store, "gpu/m.safetensors"), tensors, shard_bytes=20_000)
+    assert [set(array.flat) for array in gs.load(where).values()] == [{0}, {1}, {2}, {3}]
+
+
 def test_a_shard_that_is_refused_takes_the_others_along(proxy):
     gs.save(where := (proxy.store, "refused/m.safetensors"), {"old": np.ones(1)})
     # The others have arrived by then. One that came after its deletion would wait for a sweep.
