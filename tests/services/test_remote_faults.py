@@ -149,7 +149,8 @@ def test_a_refusal_is_not_retried(remote):
     for call in (remote.store().read, remote.store().exists):
         with pytest.raises(gs.PermissionDenied, match="credentials"):
             call("blob")
-    assert len(remote.proxy.requests) == 2
+    # S3 also lists the path, as a policy may deny a folder's name and allow its contents.
+    assert len(remote.proxy.requests) == (3 if remote.kind == "s3" else 2)
 
 
 @pytest.mark.parametrize("when", ["at once", "at the data"])
