@@ -118,12 +118,17 @@ def test_a_sharded_save_sends_together(proxy, earlier, count):
     assert len(list(proxy.store.list("saved"))) == 5
 
 
-def test_shards_go_up_together_from_a_gpu(proxy, cupy):
+def test_shards_from_a_gpu_wait_for_the_callers_stream(proxy, cupy, simgpu):
+    grid = cupy.zeros((50, 100), "f4")
+    tensors = {"a": grid, "b": grid.T, "c": grid, "d": grid.T}
+    proxy.store.exists("gpu")  # The first request is slow, and the work would be done by then.
+    simgpu.delay(200_000)
     with cupy.cuda.Stream(non_blocking=True):
-        tensors = {name: cupy.full((50, 100), n, "f4").T for n, name in enumerate("abcd")}
-        with together(proxy, 4, lambda r: r.method == "PUT" and "-of-" in r.target):
-            gs.save(where := (proxy.store, "gpu/m.safetensors"), tensors, shard_bytes=20_000)
-    assert [set(array.flat) for array in gs.load(where).values()] == [{0}, {1}, {2}, {3}]
+        for _ in range(3):
+            grid += 1
+        simgpu.delay(0)
+        gs.save(where := (proxy.store, "gpu/m.safetensors"), tensors, shard_bytes=20_000)
+    assert [set(array.flat) for array in gs.load(where).values()] == [{3}] * 4
 
 
 def test_a_shard_that_is_refused_takes_the_others_along(proxy):
