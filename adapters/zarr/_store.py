@@ -50,7 +50,7 @@ class GdsStore(ZarrStore):
                 raise TypeError("a pair is a gds_store.Store and a path within it")
             case _:
                 store, root = url if isinstance(url, Store) else Store(url), ""
-        self._store = store
+        self._store = store.files_only()
         self._prefix = f"{root}/" if root else ""
         self._durable = durable
         self._dispatcher = Dispatcher()

@@ -75,6 +75,10 @@ class Layered(Service):
     def growing(self) -> Service:
         return self._over(self.inner.growing())
 
+    def files_only(self) -> Service:
+        inner = self.inner.files_only()
+        return self if inner is self.inner else self._over(inner)
+
     def snapshot(self) -> Service:
         inner = self.inner.snapshot()
         return self if inner is self.inner else self._over(inner)

@@ -163,6 +163,10 @@ class ServiceHooks(ABC, Generic[R]):
         """The same service without caches, whose readers bear appends where it can."""
         return self
 
+    def files_only(self) -> Any:
+        """The same service, whose reads may take a directory for a missing object."""
+        return self
+
     def snapshot(self) -> Any:
         """Of a service with commits: the same, held to the commit that it first meets."""
         return self

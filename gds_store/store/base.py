@@ -61,6 +61,11 @@ class StoreBase:
         """A variant without caches, for reading files that are being appended to."""
         return self._with(Engine(self.service.growing(), self.settings))
 
+    def files_only(self) -> Self:
+        """For readers that take a directory for a miss. It spares S3 a listing for each miss."""
+        service = self.service.files_only()
+        return self if service is self.service else self._with(Engine(service, self.settings))
+
     def snapshot(self) -> Self:
         """For files that belong together: on the Hub, all that it reads is of one commit."""
         service = self.service.snapshot()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
@@ -43,6 +44,9 @@ class S3Service(ResourceService):
     It pickles as its settings. Each process finds the credentials for itself.
     """
 
+    # Whether a read that misses looks for a directory, which costs a listing.
+    looks_for_directories = True
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._pairs = tuple(settings.options.items())
@@ -61,6 +65,14 @@ class S3Service(ResourceService):
 
     def _folder(self, key: str) -> str:
         return self._key(key and f"{key}/")
+
+    def files_only(self) -> S3Service:
+        # Without an identity, a cache would not see that the two hold the same objects.
+        if not (self.looks_for_directories and self._settings.identity):
+            return self
+        service = copy.copy(self)
+        service.looks_for_directories = False
+        return service
 
     def identity(self, key: str) -> str | None:
         return self._settings.identity and f"{self._settings.identity}/{key}"
@@ -88,7 +100,7 @@ class S3Service(ResourceService):
         try:
             return super().open(key, offset, size)
         except NotFound:
-            if self._is_prefix(key):
+            if self.looks_for_directories and self._is_prefix(key):
                 raise IsADirectory("it is a directory") from None
             raise
 

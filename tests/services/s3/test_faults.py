@@ -297,6 +297,16 @@ def test_a_large_folder_is_deleted_in_batches(mock):
     assert sums == {"content-md5"}
 
 
+def test_a_chunk_that_zarr_misses_costs_no_listing(mock):
+    from gds_store.adapters.zarr import GdsStore
+
+    zarr_store = GdsStore(store := mock.store())
+    assert (asyncio.run(zarr_store.get("c/0")), mock.kinds()) == (None, ["GET"])
+    mock.objects["c/0"] = SMALL
+    with pytest.raises(gs.IsADirectory):
+        store.read("c")
+
+
 def test_an_error_shows_no_token(mock):
     quoting = Response(400, {}, xml("Error", Code="Odd", Message="dummy-token?").encode())
     mock.fault = lambda request, answer: quoting
