@@ -47,10 +47,12 @@ class CachedService(Layered):
         return self.inner.identity(key) or f"{self._token}-{Process().pid}/{key}"
 
     def _asker(self) -> str:
+        """Whose credentials found a version current. No others may rely on that."""
         tag = self.inner.credentials_tag()
         return self._token if tag is None else tag
 
     def reader(self, key: str) -> Reader:
+        """Open the version that is remembered, or else the one that the origin has now."""
         identity, versions = self._identity(key), self.shared.versions
         asker = self._asker() if versions.ttl_seconds else ""
         if version := versions.recall(identity, asker):
@@ -124,6 +126,8 @@ class _Invalidating(Layer):
 
 
 class _CachedReader(Reader):
+    """A `CachedObject` as a reader. Each request gets a `CachedRead` of its own."""
+
     def __init__(self, cached: CachedObject) -> None:
         self.size = cached.size
         self._cached = cached

@@ -49,7 +49,7 @@ T = TypeVar("T")
 
 # A short read that has to be copied once more to its place pays only up to here.
 _SHORT_COPY_BYTES = 256 << 10
-# A remote object up to this long is one request among the many of a `read_many`.
+# A remote object up to this long is one of the many requests of a `read_many` for the host.
 _REMOTE_SHORT_BYTES = 8 << 20
 # Of the longer ones, or those of a service that has no such call, so many are read at once.
 _REMOTE_READS = 64
@@ -256,7 +256,7 @@ class Engine:
         workers = tuning.threads or io_depth()
         if self.service.remote:  # The remote engine finds its own level.
             workers = tuning.threads or len(keys)
-            most_bytes = _REMOTE_SHORT_BYTES // (4 if target.gpu else 1)
+            most_bytes = most_bytes if target.gpu else _REMOTE_SHORT_BYTES
         for first in range(0, len(keys), step):
             started = perf_counter()
             found = self.service.read_short(keys[first : first + step], most_bytes, workers)

@@ -23,6 +23,7 @@ from gds_store.services.http.link import Link
 from gds_store.services.http.reader import FIRST_BYTES, HttpReader, open_reader
 from gds_store.services.http.resource import Keys, Limits, Resource, Target
 from gds_store.services.http.responses import Validators, refusal
+from gds_store.services.http.service import HttpService
 from tests import servers
 from tests.servers import Response
 from tests.support import MIB, noise, optional, python
@@ -379,3 +380,18 @@ def test_such_a_read_never_mixes_versions(bucket, site):
     site.fault = old_at_first
     bucket.read_into("blob", out := bytearray(len(PAYLOAD)))
     assert out == PAYLOAD
+
+
+def test_many_objects_for_a_gpu_wait_on_the_host_within_staging_bytes(site, tmp_path, cupy):
+    (tmp_path / "f").write_bytes(PAYLOAD[:MIB])
+    held = []
+
+    class Watched(HttpService):
+        def read_short(self, *arguments):
+            found = super().read_short(*arguments)
+            held.append(sum(len(data) for data in found if data is not None))
+            return found
+
+    store = gs.Store(Watched(site.url, {}), device="cuda", staging_bytes=8 * MIB)
+    assert {array.tobytes() for array in store.read_many(["f"] * 12)} == {PAYLOAD[:MIB]}
+    assert max(held) <= 8 * MIB
