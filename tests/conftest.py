@@ -35,8 +35,9 @@ settings.register_profile(
 settings.load_profile("suite")
 
 
-def pytest_collection_finish():
-    """Else each `gc.collect()` of a test would go through all of PyTorch and transformers."""
+@pytest.fixture(scope="module", autouse=True)
+def _no_earlier_garbage():
+    """Freeing it may wait for a GPU, and each `gc.collect()` would go through all of PyTorch."""
     gc.collect()
     gc.freeze()
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+from gds_store.errors import Operation
 from gds_store.services.fs.service import FsService
 from gds_store.services.fs.writer import inherit
 from gds_store.store.base import StoreBase
@@ -22,14 +23,15 @@ class Permissions(NamedTuple):
     status: os.stat_result
 
     def give(self, fd: int) -> None:
-        inherit(fd, self.path, self.status)
+        with Operation("write", self.path):
+            inherit(fd, self.path, self.status)
 
 
 def strictest(store: StoreBase, keys: Iterable[str]) -> Permissions | None:
     """What all of these files allow. None if there is none, or if the store is not local."""
     found = []
     for path in filter(None, (local_path(store, key) for key in keys)):
-        with suppress(FileNotFoundError, NotADirectoryError):
+        with Operation("stat", path), suppress(FileNotFoundError, NotADirectoryError):
             found.append(Permissions(path, os.stat(path)))
     if not found:
         return None
