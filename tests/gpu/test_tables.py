@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
+from tests.gpu.tensors import needs_a_card
 from tests.support import optional
 
 pytestmark = pytest.mark.gpu
@@ -36,6 +37,8 @@ def test_a_table_keeps_its_meaning(tmp_path, written, device, framework):
     np.testing.assert_array_equal(table["price"].tolist(), written["price"].to_numpy())
     assert table["count"].tolist() == written["count"].fill_null(-1).to_pylist()
     assert pa.table(table) == written
+    if framework:
+        needs_a_card(device, "kernels of PyTorch's, to choose rows with")
     assert pa.table(table.take(table["n"] % 2 == 1)) == written.take(np.arange(1, ROWS, 2))
 
 
