@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import mimetypes
 import os
 import shutil
 import sys
@@ -23,6 +24,7 @@ from gds_store import Changed, InvalidPath, Store, Unsupported
 from gds_store.raw import Array, Handle, for_each, io_depth, redact
 from gds_store.raw.clients import without_secrets
 
+from ._batches import Batches
 from ._files import CompressingFile, ReadingFile, WritingFile, WritingText
 from ._targets import Local, Target, Wrapped, keep_private, require_existing, spell_local
 from ._tree import Tree, is_local_url
@@ -45,7 +47,7 @@ class _Checked(type(Tree)):  # type: ignore[misc]
         return filesystem
 
 
-class GdsFileSystem(Tree, metaclass=_Checked):
+class GdsFileSystem(Batches, metaclass=_Checked):
     """Local files, or those of another filesystem, to and from host or GPU memory.
 
     Args:
@@ -126,6 +128,7 @@ class GdsFileSystem(Tree, metaclass=_Checked):
         mode: str = "rb",
         block_size: int | str | None = None,
         autocommit: bool = True,
+        _content_type: str | None = None,
         **options: Any,
     ) -> ReadingFile | WritingFile:
         self._check(options)
@@ -145,7 +148,8 @@ class GdsFileSystem(Tree, metaclass=_Checked):
             )
         if mode == "ab" and not autocommit:
             raise Unsupported("an append cannot be undone, so it cannot be part of a transaction")
-        return self.target.write(WritingFile, path, self, path, mode, autocommit)
+        target = self.target.typed(_content_type) if _content_type else self.target
+        return target.write(WritingFile, path, self, path, mode, autocommit)
 
     def _check(self, options: Mapping[str, Any]) -> None:
         """The local filesystem ignores a call's options. To another, `version_id` would matter."""
@@ -274,16 +278,20 @@ class GdsFileSystem(Tree, metaclass=_Checked):
         is_path = outfile is None and not isfilelike(lpath)
         lpath = spell_local(lpath) if is_path else lpath
         replaces = is_path and (os.path.isfile(lpath) or not os.path.exists(lpath))
-        if not replaces or self.isdir(rpath):
+        if not replaces or (self.target.is_local and self.isdir(rpath)):
             super().get_file(rpath, lpath, callback, outfile=outfile, **options)
             return
         if self.target.is_local:
             require_existing(self._spell(rpath))
+        try:
+            source = self.open(rpath, "rb", **options)
+        except OSError:
+            if not self.isdir(rpath):  # To ask first would cost each file a request.
+                raise
+            os.makedirs(lpath, exist_ok=True)
+            return
         lpath = os.path.realpath(lpath) if os.path.islink(lpath) else lpath
-        with (
-            self.open(rpath, "rb", **options) as source,
-            Local({"device": "cpu"}).call(Store.open, lpath, "wb") as target,
-        ):
+        with source, Local({"device": "cpu"}).call(Store.open, lpath, "wb") as target:
             if self.target.is_local:
                 keep_private(target, lpath, self._spell(rpath))
             self._pour(source, target, source.size, callback)
@@ -300,7 +308,9 @@ class GdsFileSystem(Tree, metaclass=_Checked):
         if os.path.isdir(lpath):
             self.makedirs(rpath, exist_ok=True)
             return
-        if "s3a" not in type(self.target.filesystem).protocol:  # It would make a misspelt bucket.
+        if "s3a" in type(self.target.filesystem).protocol:
+            options["_content_type"] = mimetypes.guess_type(lpath)[0]  # As s3fs does.
+        else:  # On S3 it would make a misspelt bucket.
             self.makedirs(self._parent(rpath), exist_ok=True)
         with (
             open(lpath, "rb") as source,

@@ -27,6 +27,10 @@ class Target:
     def locate(self, path: str) -> tuple[Store, str]:
         raise NotImplementedError
 
+    def typed(self, content_type: str) -> Target:
+        """The same target, whose new objects have a Content-Type if it keeps one."""
+        return self
+
     def copy(self, source: str, target: str) -> None:
         try:
             self.filesystem.cp_file(source, target)
@@ -53,10 +57,18 @@ class Target:
 class Wrapped(Target):
     """Another fsspec filesystem as the target."""
 
-    def __init__(self, filesystem: Any, settings: dict[str, Any]) -> None:
+    def __init__(self, filesystem: Any, settings: dict[str, Any], service: Any = None) -> None:
         self.filesystem = filesystem
         self._settings = settings
-        self._relative, self._absolute = self._store(""), self._store("/")
+        self._service: Any = service or of_filesystem(filesystem, "")
+        self._relative, self._absolute = Store(self._service, **settings), self._store("/")
+        self._typed: dict[str, Target] = {}
+
+    def typed(self, content_type: str) -> Target:
+        if content_type not in self._typed:
+            service = self._service.typed(content_type)
+            self._typed[content_type] = Wrapped(self.filesystem, self._settings, service)
+        return self._typed[content_type]
 
     def _store(self, root: str) -> Store:
         return Store(of_filesystem(self.filesystem, root), **self._settings)

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import asyncio
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from gds_store.errors import NotFound, StoreError
 from gds_store.memory.host import Bytes
+from gds_store.runtime.threads import run_in_thread
 from gds_store.services.contract import Reader, Service, Writer
 from gds_store.services.fsspec.service import FsspecService
 from gds_store.services.s3 import options, settings
+from gds_store.services.s3.failures import NoSuchBucket
 from gds_store.services.s3.service import S3Service
-from gds_store.transfer.plans import Plan, Tuning
+from gds_store.transfer.plans import Batch, Plan, Tuning
 
 # The options of s3fs, and then those of its `client_kwargs`, by our names.
 _NAMES = {
@@ -65,24 +71,56 @@ class S3fsService(FsspecService):
         if not (bucket and inner) or ":" in bucket or "?versionId=" in path:
             return None
         if bucket not in self._buckets:
-            found = settings.resolve(f"s3://{bucket}", self._options)
-            # To s3fs, a host that begins with the bucket's name is a host like any other.
-            is_same_host = f"//{bucket}." not in self._options.get("endpoint", "")
-            suits = is_same_host and options.suit_botocore(bucket, found.options)
-            self._buckets[bucket] = S3Service(found) if suits else None
+            self._buckets[bucket] = self._twin(bucket)
         if not (service := self._buckets[bucket]):
             return None
+        if self.content_type:
+            service = copy.copy(service)
+            service.content_type = self.content_type
         attempts, timeout_seconds = self.limits
         return service.limited(attempts, timeout_seconds or 0), inner
 
+    def _twin(self, bucket: str) -> S3Service | None:
+        """Our service, if it has the server, the region and the keys of s3fs's own client.
+
+        Each reads the environment when it is first used, and that may have changed in between.
+        """
+        if self._filesystem.session is None and not _loop(self._filesystem):
+            return self._service(bucket, self._options)  # This s3fs will never reach a server.
+        with self.calling() as fs:
+            client = fs.s3.meta
+            has_keys = self._options.keys() & {"access_key_id", "skip_signature"}
+            keys = None if has_keys else _found_keys(fs)
+        region = "us-east-1" if client.region_name in (None, "aws-global") else client.region_name
+        with suppress(StoreError, ValueError):  # s3fs may do without what we fail to find.
+            given = self._options | {"region": region}
+            endpoint = settings.resolve(f"s3://{bucket}", given).endpoint
+            at_aws = "https://s3.amazonaws.com", f"https://s3.{region}.amazonaws.com"
+            if client.endpoint_url.rstrip("/") in ((endpoint,) if endpoint else at_aws):
+                service = self._service(bucket, given)
+                if service and (has_keys or service.keys() == keys):
+                    return service
+        return None
+
+    def _service(self, bucket: str, given: Mapping[str, str]) -> S3Service | None:
+        found = settings.resolve(f"s3://{bucket}", given)
+        # To s3fs, a host that begins with the bucket's name is a host like any other.
+        is_same_host = f"//{bucket}." not in given.get("endpoint", "")
+        suits = is_same_host and options.suit_botocore(bucket, found.options)
+        return S3Service(found) if suits else None
+
     def reader(self, key: str) -> Reader:
-        return ours[0].reader(ours[1]) if (ours := self._ours(key)) else super().reader(key)
+        if not (ours := self._ours(key)):
+            return super().reader(key)
+        with _missing_as_to_s3fs():
+            return ours[0].reader(ours[1])
 
     def open_or_read(
         self, key: str, offset: int, size: int | None, most_bytes: int
     ) -> Reader | Bytes:
         if ours := self._ours(key):
-            return ours[0].open_or_read(ours[1], offset, size, most_bytes)
+            with _missing_as_to_s3fs():
+                return ours[0].open_or_read(ours[1], offset, size, most_bytes)
         return super().reader(key)
 
     def read_short(
@@ -92,13 +130,48 @@ class S3fsService(FsspecService):
         buckets = {self._path(key).partition("/")[0] for key in keys}
         if len(places) < len(keys) or len(buckets) != 1:
             return super().read_short(keys, most_bytes, workers)
-        return places[0][0].read_short([inner for _, inner in places], most_bytes, workers)
+        with _missing_as_to_s3fs():
+            return places[0][0].read_short([inner for _, inner in places], most_bytes, workers)
 
     def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
         if not (ours := self._ours(key)):
             return super().writer(key, if_not_exists=if_not_exists, durable=durable, nbytes=nbytes)
-        inner = ours[0].writer(ours[1], if_not_exists=if_not_exists, durable=durable, nbytes=nbytes)
+        service, name = ours
+        with _missing_as_to_s3fs():
+            inner = service.writer(
+                name, if_not_exists=if_not_exists, durable=durable, nbytes=nbytes
+            )
         return _Forgetting(inner, partial(self.forget, self._path(key)))
+
+
+def _found_keys(filesystem: Any) -> options.Secrets | None:
+    """Those that a connected s3fs has found for itself."""
+
+    async def ask() -> options.Secrets | None:
+        if not (credentials := await filesystem.session.get_credentials()):
+            return None
+        frozen = await credentials.get_frozen_credentials()
+        return frozen.access_key, frozen.secret_key, frozen.token
+
+    if loop := _loop(filesystem):
+        return asyncio.run_coroutine_threadsafe(ask(), loop).result()
+    return run_in_thread(lambda: asyncio.run(ask()))
+
+
+def _loop(filesystem: Any) -> Any:
+    """None in a forked child, which lacks the thread that runs it."""
+    with suppress(RuntimeError):
+        return filesystem.loop
+    return None
+
+
+@contextmanager
+def _missing_as_to_s3fs() -> Iterator[None]:
+    """To s3fs, and so to its callers, a missing bucket is a missing file."""
+    try:
+        yield
+    except NoSuchBucket as error:
+        raise NotFound(error.cause) from error
 
 
 class _Forgetting(Writer):
@@ -108,11 +181,16 @@ class _Forgetting(Writer):
         self._inner, self._forget = inner, forget
 
     def plan(self, offset: int, nbytes: int, tuning: Tuning) -> Plan:
-        return self._inner.plan(offset, nbytes, tuning)
+        plan = self._inner.plan(offset, nbytes, tuning)
+        (extent,) = plan.extents
+        assert isinstance(extent.place, Batch)
+        place = Batch(_missing_as_to_s3fs()(extent.place.move))
+        return plan._replace(extents=[extent._replace(place=place)])
 
     def commit(self) -> None:
         try:
-            self._inner.commit()
+            with _missing_as_to_s3fs():
+                self._inner.commit()
         finally:
             self._forget()
 

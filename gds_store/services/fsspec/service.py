@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from gds_store.errors import (
@@ -25,6 +25,7 @@ from gds_store.memory import host
 from gds_store.services import identities
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 from gds_store.services.fsspec.failures import translating
+from gds_store.services.fsspec.sites import site_of
 from gds_store.services.hooks import by_requests
 from gds_store.services.http.resource import Limits, Target
 from gds_store.services.http.signed import VALID_SECONDS, SignedReader
@@ -46,6 +47,7 @@ class FsspecService(Service):
     """
 
     limits = Limits(timeout_seconds=20.0)
+    content_type: str | None = None
 
     def __init__(self, filesystem: Any, root: str = "") -> None:
         if getattr(filesystem, "asynchronous", False):
@@ -56,7 +58,6 @@ class FsspecService(Service):
         self._root = root
         self._prefix = root and root.removesuffix("/") + "/"
         self._turn = nullcontext() if self.remote else threading.RLock()
-        self._site = _site(filesystem)
         self._credentials_tag = identities.credentials_tag(
             sorted(filesystem.storage_options.items()),
             filesystem.storage_args,
@@ -68,15 +69,27 @@ class FsspecService(Service):
         return f"{type(self._filesystem).__name__}({redact(self._root)!r})"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self._filesystem, self._root), {"limits": self.limits}
+        state = {"limits": self.limits, "content_type": self.content_type}
+        return type(self), (self._filesystem, self._root), state
 
     def limited(self, attempts: int, timeout_seconds: float) -> Service:
-        limited = object.__new__(type(self))  # A copy would be made anew, with another lock.
-        vars(limited).update(vars(self), limits=Limits(attempts, timeout_seconds))
-        return limited
+        return self._with(limits=Limits(attempts, timeout_seconds))
+
+    def typed(self, content_type: str) -> Service:
+        """The same service of s3fs, whose new objects have this Content-Type."""
+        return self._with(content_type=content_type)
+
+    def _with(self, **changes: object) -> Service:
+        changed = object.__new__(type(self))  # A copy would be made anew, with another lock.
+        vars(changed).update(vars(self), **changes)
+        return changed
 
     def _path(self, key: str) -> str:
         return self._prefix + key if key else self._root
+
+    @cached_property
+    def _site(self) -> str | None:
+        return site_of(self._filesystem)
 
     def identity(self, key: str) -> str | None:
         return self._site and self._site + self._path(key)
@@ -201,16 +214,6 @@ def _innermost(filesystem: Any) -> Any:
     return _innermost(filesystem.fs) if type(filesystem).protocol == "dir" else filesystem
 
 
-def _site(filesystem: Any) -> str | None:
-    """Only of s3fs and gcsfs is it known which options choose the server."""
-    scheme = {"s3fs": "s3", "gcsfs": "gcs"}.get(type(filesystem).__module__.partition(".")[0])
-    if scheme is None or "session" in (options := filesystem.storage_options):
-        return None
-    options = (options.get("client_kwargs") or {}) | {k: v for k, v in options.items() if v}
-    names = {"endpoint": "endpoint_url", "region": "region_name", "profile": "profile"}
-    return identities.site(scheme, {ours: options.get(theirs) for ours, theirs in names.items()})
-
-
 def _metadata(info: Mapping[str, Any]) -> Metadata:
     tag, time = (next(filter(None, map(info.get, names)), None) for names in (_TAGS, _TIMES))
     stamp = time.timestamp() if isinstance(time, datetime) else time
@@ -301,6 +304,7 @@ class _Spooled(Writer):
 
     def __init__(self, service: FsspecService, path: str, mode: str) -> None:
         self._service, self._path, self._mode = service, path, mode
+        self._options = {"ContentType": service.content_type} if service.content_type else {}
         self._head = bytearray()
         self._file: Any = None
 
@@ -320,7 +324,7 @@ class _Spooled(Writer):
             self._service.make_parents(self._path)
             with self._service.calling() as fs:
                 if self._file is None:
-                    fs.pipe_file(self._path, bytes(self._head), mode=self._mode)
+                    fs.pipe_file(self._path, bytes(self._head), mode=self._mode, **self._options)
                 else:
                     self._publish(fs)
         except StorageFailure as error:
@@ -349,7 +353,8 @@ class _Multipart(_Spooled):
 
     def _open(self, fs: Any) -> Any:
         # `open` would also enter the file in the filesystem's own transaction.
-        return fs._open(self._path, "xb" if self._mode == "create" else "wb", autocommit=False)
+        mode = "xb" if self._mode == "create" else "wb"
+        return fs._open(self._path, mode, autocommit=False, **self._options)
 
     def _publish(self, fs: Any) -> None:
         self._file.close()

@@ -53,6 +53,10 @@ class NoSuchUpload(StorageFailure):
     """The upload has been completed or aborted."""
 
 
+class NoSuchBucket(StorageFailure):
+    """A refusal because the bucket is missing."""
+
+
 class Unexplained(StorageFailure):
     """A refusal of status 400 without a body, as that of a HEAD is."""
 
@@ -72,7 +76,7 @@ def refusal(
     if code in _FIXES:
         return StorageFailure(f"the server refused ({words})", fix=_FIXES[code])
     if code == "NoSuchBucket":  # `exists` must not take it for a missing object.
-        return StorageFailure(f"there is no such bucket{bucket and f' as {bucket}'} ({words})")
+        return NoSuchBucket(f"there is no such bucket{bucket and f' as {bucket}'} ({words})")
     if code == "NoSuchUpload":
         return NoSuchUpload(f"the upload is gone ({words})")
     if code == "KeyTooLongError":

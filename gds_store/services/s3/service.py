@@ -46,6 +46,8 @@ class S3Service(ResourceService):
 
     # Whether a read that misses looks for a directory, which costs a listing.
     looks_for_directories = True
+    # That of the objects that it writes.
+    content_type: str | None = None
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -87,8 +89,12 @@ class S3Service(ResourceService):
         found.pop("role_arn", None)  # The keys are the role's already.
         return found | {"bucket": self._settings.bucket, "root": f"/{self._settings.prefix}"}
 
+    def keys(self) -> options.Secrets | None:
+        """Those that it signs with now."""
+        return self._session().keys()
+
     def _options_with_keys(self) -> dict[str, str]:
-        return self._settings.options | options.of_keys(self._session().keys())
+        return self._settings.options | options.of_keys(self.keys())
 
     def resource(self, key: str) -> Resource:
         if not key:
@@ -196,7 +202,7 @@ class S3Service(ResourceService):
             if self._is_object(key):  # The commit decides. This spares an upload that cannot win.
                 raise AlreadyExists("it exists already")
             conditions.require(self._bucket, self._key(key))
-        return S3Writer(self._bucket, self._key(key), if_not_exists, nbytes)
+        return S3Writer(self._bucket, self._key(key), if_not_exists, nbytes, self.content_type)
 
     def create_dir(self, key: str) -> None:
         if not key:

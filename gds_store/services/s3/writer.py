@@ -15,20 +15,31 @@ from gds_store.services.s3.objects import Put
 class S3Writer(MultipartWriter):
     """A writer of one object in a bucket."""
 
-    def __init__(self, bucket: Bucket, key: str, if_not_exists: bool, nbytes: int | None) -> None:
+    def __init__(
+        self,
+        bucket: Bucket,
+        key: str,
+        if_not_exists: bool,
+        nbytes: int | None,
+        content_type: str | None = None,
+    ) -> None:
         super().__init__(nbytes)
         self._bucket = bucket
         self._key = key
+        self._content_type = content_type
         self._mark = new_mark() if if_not_exists else None
         self._upload = Upload(bucket, key)
 
     def whole(self, crc32c: str) -> Resource:
         headers = {"if-none-match": "*", f"x-amz-meta-{MARK}": self._mark} if self._mark else {}
+        if self._content_type:
+            headers["content-type"] = self._content_type
         return Put(self._bucket, self._key, crc32c, headers)
 
     def begin(self) -> None:
         checksum = {"ChecksumAlgorithm": "CRC32C"} if self._bucket.sends_checksums else {}
-        self._upload.begin({}, **checksum)
+        described = {"ContentType": self._content_type} if self._content_type else {}
+        self._upload.begin({}, **checksum, **described)
 
     def part(self, number: int, crc32c: str) -> Resource:
         query = f"partNumber={number}&uploadId={quote(self._upload.id, safe='~')}"
