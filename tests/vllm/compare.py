@@ -32,7 +32,7 @@ def load(folder, rank, count, arguments, scratch):
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.model_loader import base_loader, get_model
 
-    from gds_store.store.engine import Engine
+    from gds_store.adapters.vllm import _loader
 
     def state(**options):
         sizes.clear()
@@ -57,10 +57,8 @@ def load(folder, rank, count, arguments, scratch):
         processed.append({name: tensor.clone() for name, tensor in model.state_dict().items()})
         really_process(model, *rest)
 
-    sizes, report = [], Engine.report
-    Engine.report = lambda self, nbytes, *rest: (sizes.append(nbytes), report(self, nbytes, *rest))[
-        1
-    ]
+    sizes = []
+    _loader.Store = functools.partial(_loader.Store, on_transfer=lambda t: sizes.append(t.nbytes))
     processed, really_process = [], base_loader.process_weights_after_loading
     base_loader.process_weights_after_loading = process
     expected, shares = state(), {}
