@@ -12,6 +12,8 @@ import itertools
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
+from email.utils import format_datetime
 from html import escape, unescape
 from pathlib import Path
 from typing import NamedTuple
@@ -21,8 +23,7 @@ import google_crc32c
 
 from bench.bucket.connection import FileRange, Piece, Request, Response
 
-_MODIFIED = {"Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}
-_MODIFIED_ISO = "2026-01-01T00:00:00.000Z"
+_LONG_AGO = datetime(2026, 1, 1, tzinfo=UTC)
 
 
 class Object(NamedTuple):
@@ -31,6 +32,7 @@ class Object(NamedTuple):
     etag: str
     pieces: Sequence[Piece]
     uploads: Sequence[Request] = ()
+    modified: datetime = _LONG_AGO
 
     @property
     def size(self) -> int:
@@ -69,7 +71,7 @@ class Objects:
             case "PUT" if source := request.headers.get("x-amz-copy-source"):
                 if not (found := self._objects.get(unquote(source).lstrip("/").partition("/")[2])):
                     return _error(404, "NoSuchKey")
-                self._objects[request.key] = found
+                self._objects[request.key] = found._replace(modified=datetime.now(UTC))
                 return _xml("CopyObjectResult", _tags(ETag=found.etag))
             case "PUT":
                 return self._publish(request, [request])
@@ -95,7 +97,8 @@ class Objects:
             return _error(404, "NoSuchKey")
         if request.headers.get("if-match", found.etag).strip('"') != found.etag.strip('"'):
             return _error(412, "PreconditionFailed")
-        size, headers = found.size, {"ETag": found.etag, "Accept-Ranges": "bytes", **_MODIFIED}
+        size, headers = found.size, {"ETag": found.etag, "Accept-Ranges": "bytes"}
+        headers["Last-Modified"] = format_datetime(found.modified, usegmt=True)
         if request.headers.get("if-none-match") == found.etag:
             return Response(304, headers)
         if not (wanted := request.headers.get("range")):
@@ -125,7 +128,8 @@ class Objects:
                 rows.append(f"<CommonPrefixes>{_tags(Prefix=name)}</CommonPrefixes>")
             else:
                 found = self._objects[name]
-                told = _tags(Key=name, Size=found.size, ETag=found.etag, LastModified=_MODIFIED_ISO)
+                modified = f"{found.modified:%Y-%m-%dT%H:%M:%S.%f}Z"
+                told = _tags(Key=name, Size=found.size, ETag=found.etag, LastModified=modified)
                 rows.append(f"<Contents>{told}</Contents>")
         return _xml("ListBucketResult", *rows)
 
@@ -154,8 +158,8 @@ class Objects:
     def _publish(self, request: Request, uploads: Sequence[Request]) -> Response:
         if request.headers.get("if-none-match") == "*" and request.key in self._objects:
             return _error(412, "PreconditionFailed")
-        pieces = [view for upload in uploads for view in upload.body]
-        self._objects[request.key] = Object(etag := next(self._tags), pieces, uploads)
+        etag, pieces = next(self._tags), [view for upload in uploads for view in upload.body]
+        self._objects[request.key] = Object(etag, pieces, uploads, datetime.now(UTC))
         return Response(200, {"ETag": etag, **_checksums(request)})
 
 
