@@ -46,6 +46,8 @@ void simFail(const char *name, int code, long skip, long times) {
   site = {site.count, skip, times, code};
 }
 
+void simFault(CUcontext context, CUresult error) { context->fault = error; }
+
 long delay_us() { return delay; }
 long simSetDelayUs(long microseconds) { return delay.exchange(microseconds); }
 
