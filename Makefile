@@ -47,6 +47,7 @@ IN_VENV := env -u MAKEFLAGS -u PYTHONDONTWRITEBYTECODE \
 # "cuda12" or "cuda13", by the driver; empty without a GPU.
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && \
 	{ nvidia-smi | grep -q 'Version: 12\.' && echo cuda12 || echo cuda13; })
+NVCOMP := ,nvcomp$(patsubst %,-%,$(filter cuda12,$(GPU)))
 SIMULATOR := $(if $(GPU),,tests/simgpu/run --gds)
 # The simulated GPU is small and slow, so a report on it divides its sizes.
 SHRINK ?= $(if $(GPU),1,256)
@@ -153,7 +154,7 @@ $(VENV)/.demo$(GPU): pyproject.toml $(NATIVE) | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev$(GPU): pyproject.toml tests/simgpu/requirements.txt | $(BIN)/python
-	$(PIP) -Cwheel.cmake=false --editable ".[dev$(GPU:%=,%)]" \
+	$(PIP) -Cwheel.cmake=false --editable ".[dev$(GPU:%=,%)$(if $(GPU),$(NVCOMP))]" \
 		$(if $(GPU),,-r tests/simgpu/requirements.txt)
 	@# Plain "torch" would be a CUDA build of several gigabytes.
 	@$(BIN)/python -c 'import torch' 2>/dev/null || $(PIP) 'torch==2.13.0+cpu' 2>/dev/null || \

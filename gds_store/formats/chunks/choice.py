@@ -25,7 +25,6 @@ WORTHWHILE_BYTES = 4 << 20
 WORTHWHILE_STREAMS = 128
 # About what Blosc and bitshuffle put into a stream, at most.
 _BLOCK_BYTES = 64 << 10
-_NO_NVCOMP = 'nvCOMP is not installed (pip install "gds-store[nvcomp]")'
 
 
 def needs_nvcomp(encoding: Encoding) -> bool:
@@ -58,7 +57,8 @@ def decoder_for(
     """
     why = why_host(encoding, count, decode, requires_gds)
     if not why and needs_nvcomp(encoding) and not nvcomp.library():
-        why = _NO_NVCOMP
+        extra = "nvcomp" if gpu.cuda.driver.major_version > 12 else "nvcomp-cuda12"
+        why = f'nvCOMP 6 is not installed (pip install "gds-store[{extra}]")'
     why = why or trial.failure(gpu, encoding.steps)
     if why and decode == "gpu":
         raise Unsupported(f"the GPU cannot decode the chunks: {why}", fix='Use decode="auto".')

@@ -148,7 +148,8 @@ def _counts(pieces: Spans, rows: int) -> Int64s:
 
 def _places(counts: Int64s) -> Int64s:
     """From 0 up to each count."""
-    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+    firsts: Int64s = np.repeat(counts.cumsum() - counts, counts)
+    return np.arange(len(firsts)) - firsts
 
 
 def _moved(pieces: Spans, old: Spans, new: Spans) -> Int64s:

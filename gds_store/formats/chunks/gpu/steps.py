@@ -22,7 +22,7 @@ from gds_store.formats.chunks.gpu.lane import Lane, Spans
 
 
 def unguarded(steps: tuple[Step, ...]) -> str | None:
-    """The codec, if any, whose damage is undefined and whose bytes no checksum is tested for first."""
+    """The codec, if any, whose damage is undefined and whose bytes no checksum covers."""
     for step in reversed(steps):
         if isinstance(step, Checksum):
             return None

@@ -25,9 +25,9 @@ _SCALING = Decoding(np.dtype("i2"), np.dtype("f8"), [-9000.0], np.float64(0.1), 
 
 def failure(gpu: Gpu, steps: tuple[Step, ...]) -> str | None:
     """Why this GPU cannot be trusted with these steps. Each is tried once."""
-    return next(
-        filter(None, (_failure(gpu, step) for step in [*map(_tried, steps)] or [None])), None
-    )
+    if not steps:
+        return _failure(gpu, None)
+    return next(filter(None, (_failure(gpu, _tried(step)) for step in steps)), None)
 
 
 def _tried(step: Step) -> Step:
