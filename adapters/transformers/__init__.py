@@ -6,5 +6,6 @@ _need("torch", "gds_store.adapters.transformers", "torch")
 _need("transformers", "gds_store.adapters.transformers", "transformers")
 
 from ._pretrained import from_pretrained
+from ._save import save_pretrained
 
-__all__ = ["from_pretrained"]
+__all__ = ["from_pretrained", "save_pretrained"]

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from gds_store.memory import cuda
+from gds_store.memory import cuda, sharded
 from gds_store.memory.borrow import borrow, is_instance, refuse_masked
 from gds_store.memory.dtypes import DType, numpy_dtype
 from gds_store.memory.regions import DeviceRegion
@@ -48,6 +48,8 @@ def device_of(array: Any) -> str:
         return f"cuda:{array.data.device_id}"
     if is_instance(array, "torch", "Tensor") and array.device.type in ("cpu", "cuda"):
         return str(array.device) if array.is_cuda else "cpu"
+    if sharded.is_sharded(array) and len(sharded.shards_of(array)) > 1:
+        return "cpu"  # where `borrow` gathers it
     region = borrow(array, writable=False).regions[0]
     return f"cuda:{region.gpu.index}" if isinstance(region, DeviceRegion) else "cpu"
 

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gds_store.memory import cuda, dlpack, host
+from gds_store.memory import cuda, dlpack, host, sharded
+from gds_store.memory.copies import copy
 from gds_store.memory.cuda import Fence, Gpu
 from gds_store.memory.regions import DeviceView, HostRegion, Memory, host_memory, region_of
 
@@ -92,6 +93,8 @@ def _lend(array: Any) -> _Loan:
         return _lend_cupy(array)
     if is_instance(array, "torch", "Tensor"):
         return _lend_torch(array)
+    if sharded.is_sharded(array):
+        return _lend(gathered(array))._replace(read_only=True)
     if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
         return _lend_dlpack(array)
     if interface := getattr(array, "__cuda_array_interface__", None):
@@ -109,6 +112,19 @@ def _lend(array: Any) -> _Loan:
 def is_instance(array: object, module: str, name: str) -> bool:
     """Whether it is of a library's class. If the library was never imported, it cannot be."""
     return isinstance(array, getattr(sys.modules.get(module), name, ()))
+
+
+def gathered(array: Any) -> Any:
+    """A sharded array in one piece: one device's replica, or else a copy on the host."""
+    if len(shards := sharded.shards_of(array)) == 1:
+        return shards[0].data
+    whole = np.empty(array.shape, array.dtype)
+    for shard in shards:
+        # JAX's own way to the host would keep the copy for as long as the array lives.
+        block = np.empty(shard.data.shape, array.dtype)
+        copy(borrow(shard.data, writable=False), borrow(block, writable=True))
+        whole[shard.index] = block
+    return whole
 
 
 def _lend_numpy(array: np.ndarray[Any, Any]) -> _Loan:

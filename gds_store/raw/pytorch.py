@@ -7,7 +7,10 @@ from gds_store.formats.arrays.into import fill, read_into
 from gds_store.formats.headers import parse_json
 from gds_store.formats.headers.torch_load import refusal
 from gds_store.formats.lazy import LazyArray
-from gds_store.formats.save.parts import write_arrays
+from gds_store.formats.save.files import checked_metadata, safetensors_file, tensor_of
+from gds_store.formats.save.model_folder import ModelFolder
+from gds_store.formats.save.parts import Deferred, SavedPart, part_of, write_arrays
+from gds_store.formats.save.pending import pending_files
 from gds_store.formats.save.replacement import FileSet, Replacement
 from gds_store.formats.tensors import Tensors
 from gds_store.formats.tensors.archives import SavedTensors

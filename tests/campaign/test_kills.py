@@ -20,6 +20,7 @@ KILLS = {
     "Checkpoint": 80,
     "ShardedCheckpoint": 150,
     "BackgroundCheckpoint": 170,
+    "ModelSave": 200,
     "CacheFill": 150,
     "TensorPut": 100,
 }

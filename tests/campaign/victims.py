@@ -4,6 +4,7 @@
 there. `litter()` counts what else is, which `most_litter` bounds however many kills there were.
 """
 
+import json
 import os
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import gds_store as gs
+from gds_store.raw.pytorch import ModelFolder, pending_files, safetensors_file, tensor_of
 from tests.support import MIB
 
 
@@ -138,6 +140,34 @@ class BackgroundCheckpoint(Checkpoint):
 
     def sharded(self, n):
         return n % 4 < 2
+
+
+class ModelSave(Checkpoint):
+    """A model's folder, as `save_pretrained` hands it over. Every second config is new."""
+
+    most_litter = 3 * Checkpoint.most_litter
+
+    def make(self, n):
+        tensors = [tensor_of(f"t{i}", version(n, self.nbytes)) for i in range(self.tensors)]
+        texts = {"config.json": json.dumps({"pair": n // 2}).encode()}
+        files = {"model.safetensors": tensors}
+        if n % 5 < 3:
+            files = {f"model-{i + 1:05}-of-00004.safetensors": [t] for i, t in enumerate(tensors)}
+            index = {"weight_map": {tensor.name: name for name, [tensor] in files.items()}}
+            texts["model.safetensors.index.json"] = json.dumps(index).encode()
+        parts = {name: safetensors_file(held, {}) for name, held in files.items()}
+        return ModelFolder(self.store(), "", texts, parts).save
+
+    def found(self, n):
+        store, names = self.store(), os.listdir(self.url)
+        files = {name: name for name in names} | pending_files(store, "", names)
+        weights = files.get("model.safetensors") or files["model.safetensors.index.json"]
+        [found] = {whole(tensor, self.nbytes) for tensor in gs.load((store, weights)).values()}
+        assert json.loads(store.read_bytes(files["config.json"])) == {"pair": found // 2}
+        return found
+
+    def litter(self):
+        return super().litter() - 1
 
 
 class CacheFill(Write):

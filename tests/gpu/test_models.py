@@ -75,6 +75,19 @@ def test_from_pretrained(tmp_path, torch, device, dtype):
     assert {buffer.device.type for buffer in ours.buffers()} == {device}
 
 
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "MixtralForCausalLM"])
+def test_save_pretrained(tmp_path, torch, device, name):
+    if name == "MixtralForCausalLM":
+        needs_a_card(device, "kernels of PyTorch's, to split the experts with")
+    saved_models = optional("tests.adapters.saved_models")
+    from gds_store.adapters.transformers import save_pretrained
+
+    model = saved_models.build(name, tie_word_embeddings=True)
+    model.save_pretrained(tmp_path / "theirs", max_shard_size=9000)
+    save_pretrained(model.to(device), tmp_path / "ours", max_shard_size=9000)
+    assert saved_models.contents(tmp_path / "ours") == saved_models.contents(tmp_path / "theirs")
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize(
     ("writer", "reader"),

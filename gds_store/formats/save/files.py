@@ -57,6 +57,7 @@ def _packed(name: str, pairs: Any) -> Tensor:
 
 
 def checked_metadata(metadata: object) -> dict[str, str]:
+    """Raises `TypeError` or `ValueError` unless it maps text to text."""
     if not isinstance(metadata, Mapping):
         raise TypeError(f"metadata must be a mapping, not {type(metadata).__name__}")
     return {
@@ -90,6 +91,7 @@ def split(tensors: Sequence[Tensor], shard_bytes: int) -> list[list[Tensor]]:
 
 
 def safetensors_file(tensors: Sequence[Tensor], metadata: dict[str, str]) -> list[SavedPart]:
+    """The header, and then the tensors in the order of the file."""
     header: dict[str, object] = {safetensors.METADATA_KEY: metadata} if metadata else {}
     header |= dict.fromkeys(tensor.name for tensor in tensors)
     # The format allows no gaps, so only this order aligns every tensor.

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gds_store.formats.save.permissions import Permissions, strictest
+from gds_store.memory import sharded
 from gds_store.memory.allocators import Array
 from gds_store.memory.arrays import Layout, contiguous, device_of, is_contiguous, layout_of
-from gds_store.memory.borrow import borrow, is_instance
+from gds_store.memory.borrow import borrow, gathered, is_instance
 from gds_store.memory.caller import Caller
 from gds_store.memory.copies import copy
 from gds_store.runtime.workers import for_each
@@ -34,11 +36,28 @@ class SavedPart(NamedTuple):
     ready: bool
 
 
+class Deferred(NamedTuple):
+    """An array that is made only when its turn comes, on the thread that saves.
+
+    Attributes:
+        make: Gives arrays whose values follow one another in it.
+    """
+
+    dtype: Any
+    shape: tuple[int, ...]
+    make: Callable[[], Sequence[Array]]
+
+
 def part_of(array: Any, *, little_endian: bool = False) -> SavedPart:
     """Raises `TypeError` or `ValueError` now for what could not be written later."""
     # The usual case at its shortest, for checkpoints of very many tensors.
     if type(array) is np.ndarray and array.dtype.kind in "biufc" and array.dtype.str[0] != ">":
         return SavedPart(array, Layout(array.dtype, array.shape), array.flags.c_contiguous)
+    if sharded.is_sharded(array):
+        sharded.shards_of(array)
+        array = Deferred(array.dtype, array.shape, partial(_in_order, array))
+    if isinstance(array, Deferred):
+        return SavedPart(array, layout_of(array), ready=False)
     array = _unwrapped(array)
     dtype, shape = layout_of(array)
     stored = dtype.newbyteorder("<") if little_endian and dtype.str[0] == ">" else dtype
@@ -47,6 +66,10 @@ def part_of(array: Any, *, little_endian: bool = False) -> SavedPart:
     else:
         device_of(array)
     return SavedPart(array, Layout(stored, shape), in_order and stored is dtype)
+
+
+def _in_order(array: Any) -> Sequence[Array]:
+    return sharded.rows_of(array) or [gathered(array)]
 
 
 def _unwrapped(array: Any) -> Array:
@@ -87,7 +110,8 @@ def write_files(
     store: Store, files: Mapping[str, Sequence[SavedPart]], permissions: Permissions | None
 ) -> None:
     """Write each path's parts. A remote store gets several files at a time."""
-    if not store.remote or len(files) < 2:
+    are_deferred = (isinstance(part.array, Deferred) for parts in files.values() for part in parts)
+    if not store.remote or len(files) < 2 or any(are_deferred):
         for path, parts in files.items():
             write(store, path, parts, permissions)
         return
@@ -115,12 +139,15 @@ def runs(parts: Sequence[SavedPart]) -> Iterator[list[Array]]:
         if ready:
             run.append(array)
             continue
-        for slab, nbytes in _slabs(array, layout):
+        is_deferred = isinstance(array, Deferred)
+        for slab, nbytes in [(array, layout.nbytes)] if is_deferred else _slabs(array, layout):
             if copied_bytes and copied_bytes + nbytes > SLAB_BYTES:
                 yield run
                 run.clear()
                 copied_bytes = 0
-            run.append(_rearranged(slab, layout.dtype))
+            run += (
+                map(contiguous, slab.make()) if is_deferred else [_rearranged(slab, layout.dtype)]
+            )
             copied_bytes += nbytes
     yield run
 

@@ -1,0 +1,182 @@
+"""`save_pretrained`: the library decides what the files hold, and we move their bytes."""
+
+from __future__ import annotations
+
+import posixpath
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import PreTrainedModel
+
+from gds_store import NotFound, Store, Unsupported
+from gds_store.raw import Location, Operation, locate, to_key, together
+from gds_store.raw.pytorch import ModelFolder, naming
+
+from ._save_capture import Capture, overriding
+from ._save_lazy import Mutated, Sources
+from ._save_ranks import Ranks, is_sharded
+
+_REFUSED = {
+    "push_to_hub": "use the model's own push_to_hub",
+    "distributed_checkpoint": "use CheckpointWriter of gds_store.adapters.torch",
+}
+_CARD = "README.md"
+_WRAPPERS = torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel
+
+
+def save_pretrained(model_or_tokenizer: Any, url: Location, **options: Any) -> None:
+    """Write what the object's own `save_pretrained` would, to a folder in any store.
+
+    A model replaces the folder's model, whole or not at all, and leaves all other files alone.
+    If it is sharded, as by FSDP2, every rank calls this, and none holds more than a weight or two.
+
+    Args:
+        model_or_tokenizer: Or a processor, config or pipeline, of transformers, PEFT or diffusers.
+        url: A path, a URL or a `(store, path)` pair.
+        options: Those of its `save_pretrained`, such as `max_shard_size`.
+
+    Raises:
+        Changed: Another process began a later save of a model there, which takes its place.
+    """
+    for name, instead in _REFUSED.items():
+        if options.get(name):
+            raise ValueError(f"{name} does not apply to a save to a URL; {instead}")
+    saved = _unwrapped(model_or_tokenizer)
+    given = options.get("state_dict")
+    # FSDP2 keeps whole parameters after a forward pass, but gives their shards here.
+    states = {
+        module: module.state_dict() if given is None else given
+        for module in _modules(saved)
+        if given is not None or _may_be_sharded(module)
+    }
+    if sharded := [(n, t) for state in states.values() for n, t in state.items() if is_sharded(t)]:
+        ranks = Ranks(sharded)
+        ranks.run(partial(_save_sharded, saved, url, options, states, ranks))
+    elif given is not None and not given:
+        # Where FSDP gathers a state dict for the first rank, it gives the others an empty one.
+        if not (dist.is_initialized() and dist.get_rank()):
+            raise ValueError("the state_dict is empty, so there are no weights to save")
+    elif options.get("is_main_process", True):
+        _save_whole(saved, url, options)
+
+
+def _unwrapped(saved: Any) -> Any:
+    while isinstance(saved, _WRAPPERS):
+        saved = saved.module
+    if isinstance(saved, type) or not hasattr(saved, "save_pretrained"):
+        raise TypeError(
+            f"expected a model or a tokenizer, and then the URL, not {type(saved).__name__}; "
+            "gds_store.save writes any state dict"
+        )
+    if getattr(saved, "_tp_size", None) and not hasattr(
+        saved, "gather_sharded_state_dict_for_save"
+    ):
+        cause = "this release of transformers gathers a tensor-parallel model in a way of its own"
+        raise Unsupported(cause, fix="Upgrade it, or use the model's own save_pretrained.")
+    return getattr(saved, "_orig_mod", saved)  # What torch.compile was given.
+
+
+def _modules(saved: Any) -> list[Any]:
+    """The model, or the models of a pipeline of diffusers."""
+    parts = (
+        [saved] if isinstance(saved, torch.nn.Module) else getattr(saved, "components", {}).values()
+    )
+    return [getattr(p, "_orig_mod", p) for p in parts if isinstance(p, torch.nn.Module)]
+
+
+def _may_be_sharded(module: Any) -> bool:
+    fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    has_fsdp = any(isinstance(each, fsdp) for each in module.modules())
+    return has_fsdp or any(map(is_sharded, module.parameters()))
+
+
+def _save_whole(saved: Any, url: Location, options: dict[str, Any]) -> None:
+    if isinstance(saved, PreTrainedModel) and not getattr(saved, "hf_quantizer", None):
+        state = options.get("state_dict")
+        state = saved.state_dict() if state is None else state
+        if all(map(_is_dense, state.values())) and not _is_offloaded(saved):
+            sources = Sources()
+            lazy = {name: sources.of_tensor(tensor) for name, tensor in state.items()}
+            with suppress(Mutated):
+                return _save(saved, url, options | {"state_dict": lazy})
+    return _save(saved, url, options)
+
+
+def _is_dense(tensor: Any) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_complex())
+
+
+def _is_offloaded(saved: Any) -> bool:
+    """Whether the library loads its weights shard by shard, so that they must not pile up here."""
+    is_model = isinstance(saved, PreTrainedModel)
+    return is_model and any(parameter.is_meta for parameter in saved.parameters())
+
+
+def _save_sharded(
+    saved: Any,
+    url: Location,
+    options: dict[str, Any],
+    states: Mapping[Any, Mapping[str, Any]],
+    ranks: Ranks,
+) -> None:
+    """The library runs on this rank alone, on tensors that are gathered as they are written."""
+    options = {n: v for n, v in options.items() if n not in ("state_dict", "is_main_process")}
+    sources, count = Sources(), 0
+    with ExitStack() as stack:
+        for module, state in states.items():
+            lazy = dict(state)
+            for name, tensor in state.items():
+                if is_sharded(tensor):
+                    lazy[name] = sources.of_sharded(tensor, partial(ranks.gather, count))
+                    count += 1
+            stack.enter_context(_as_if_whole(module, lazy))
+        try:
+            _save(saved, url, options)
+        except Mutated as error:
+            cause = f"the library changes a weight in place ({error}), which shards do not allow"
+            raise Unsupported(cause, fix="Give save_original_format=False.") from error
+
+
+@contextmanager
+def _as_if_whole(module: Any, state: dict[str, Any]) -> Iterator[None]:
+    with overriding(
+        module,
+        state_dict=lambda *args, **kwargs: dict(state),
+        # transformers would gather all of a model that it has sharded itself, and wait for all.
+        gather_sharded_state_dict_for_save=lambda model, state_dict, *args, **kwargs: state_dict,
+        barrier_after_gathered_checkpoint_save=lambda *args, **kwargs: None,
+    ):
+        yield
+
+
+def _save(saved: Any, url: Location, options: dict[str, Any]) -> None:
+    store, path = locate(url)
+    with naming(url), tempfile.TemporaryDirectory() as local:
+        with Operation("save_pretrained", path):
+            folder = posixpath.join(to_key(path), "")
+        capture = Capture(Path(local))
+        if hasattr(saved, "create_or_update_model_card"):  # PEFT adds to the card that it finds.
+            _fetch(store, folder + _CARD, capture.folder / _CARD)
+        with ExitStack() as stack:
+            if not _is_offloaded(saved):
+                stack.enter_context(capture.taking_tensors())
+            saved.save_pretrained(local, **options)
+        texts, tensors = capture.files()
+        if tensors:
+            ModelFolder(store, folder, texts, tensors).save()
+        else:
+            together(store, *(partial(store.write, folder + n, text) for n, text in texts.items()))
+
+
+def _fetch(store: Store, path: str, target: Path) -> None:
+    store.revalidate(path)
+    with suppress(NotFound):
+        target.write_bytes(store.read_bytes(path))

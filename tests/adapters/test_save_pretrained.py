@@ -1,0 +1,204 @@
+"""`save_pretrained` of adapters, pipelines, tokenizers and shards, beside the libraries' own."""
+
+import json
+import os
+import stat
+import weakref
+from pathlib import Path
+
+import pytest
+
+import gds_store as gs
+from tests import ranks
+from tests.support import optional
+
+torch = optional("torch")
+transformers = optional("transformers")
+saved_models = optional("tests.adapters.saved_models")
+save_pretrained = optional("gds_store.adapters.transformers").save_pretrained
+build, contents = saved_models.build, saved_models.contents
+
+
+def assert_saves_as_its_library(saved, folder, **options):
+    saved.save_pretrained(folder / "theirs", **options)
+    save_pretrained(saved, folder / "ours", **options)
+    assert contents(folder / "ours") == contents(folder / "theirs")
+
+
+def tokenizer():
+    return transformers.BertTokenizer(vocab={"[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "word": 3})
+
+
+@pytest.mark.parametrize("options", [{}, {"safe_serialization": False}])
+def test_adapters_of_peft(tmp_path, options):
+    model = saved_models.with_lora(build())
+    model.add_adapter("second", optional("peft").LoraConfig(r=2, target_modules=["k_proj"]))
+    for side in ("ours", "theirs"):
+        (tmp_path / side).mkdir()
+        (tmp_path / side / "README.md").write_text("# Words of my own\n")
+    assert_saves_as_its_library(model, tmp_path, **options)
+    assert "Words of my own" in (tmp_path / "ours/README.md").read_text()
+
+
+def test_an_adapter_within_transformers_leaves_its_base_model(tmp_path):
+    assert_saves_as_its_library(model := build(), tmp_path)
+    model.add_adapter(optional("peft").LoraConfig(r=2, target_modules=["q_proj"]))
+    assert_saves_as_its_library(model, tmp_path)
+    assert {"model.safetensors", "adapter_model.safetensors"} < contents(tmp_path / "ours").keys()
+
+
+def test_a_pipeline_of_diffusers_replaces_one_in_any_form(tmp_path):
+    diffusers = optional("diffusers")
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    sharded, pickled = {"max_shard_size": 9000}, {"safe_serialization": False}
+    for number, options in enumerate([{}, sharded, pickled, sharded | pickled, sharded, {}]):
+        unet = diffusers.UNet2DModel(block_out_channels=[4], norm_num_groups=2, **blocks)
+        pipeline = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
+        pipeline.save_pretrained(tmp_path / str(number), **options)
+        save_pretrained(pipeline, tmp_path / "ours", **options)
+        assert contents(tmp_path / "ours") == contents(tmp_path / str(number))
+        if options == sharded:
+            loaded = diffusers.DDPMPipeline.from_pretrained(tmp_path / "ours")
+            torch.testing.assert_close(loaded.unet.state_dict(), unet.state_dict(), rtol=0, atol=0)
+
+
+def test_a_model_that_is_partly_on_disk(tmp_path):
+    optional("accelerate")
+    build().save_pretrained(tmp_path / "source")
+    places = {"model": "disk", "lm_head": "cpu"}
+    model = transformers.LlamaForCausalLM.from_pretrained(
+        tmp_path / "source", device_map=places, offload_folder=tmp_path / "offloaded"
+    )
+    assert_saves_as_its_library(model, tmp_path, max_shard_size=9000)
+
+
+def test_a_bucket_keeps_the_tokenizer_and_gets_each_newer_model(tmp_path, s3):
+    store = gs.Store(s3.url, options=s3.options)
+    save_pretrained(tokenizer(), (store, "model"))
+    sharded = {"max_shard_size": 9000}
+    saves = [(1, {}), (1, sharded), (1, {}), (2, {}), (1, sharded)]
+    for number, (layers, options) in enumerate(saves):
+        model = build("MixtralForCausalLM", number, num_hidden_layers=layers)
+        save_pretrained(model, (store, "model"), **options)
+        model.save_pretrained(theirs := tmp_path / f"theirs-{number}", **options)
+        tokenizer().save_pretrained(theirs)
+        for entry in store.list("model", recursive=True):
+            gs.Store(tmp_path / str(number)).write(entry.path, store.read_bytes(entry.path))
+        assert contents(tmp_path / str(number) / "model") == contents(theirs)
+
+
+def test_other_files_stay_and_weights_stay_private(tmp_path):
+    save_pretrained(build(), tmp_path)
+    save_pretrained(build(), tmp_path, variant="fp16", max_shard_size=9000)
+    save_pretrained(tokenizer(), tmp_path)
+    (tmp_path / "training_args.bin").write_bytes(b"mine")
+    others = set(os.listdir(tmp_path)) - {"model.safetensors"}
+    for name in ("model.safetensors", "config.json"):
+        (tmp_path / name).chmod(0o600)
+    for layers, options in [(2, {"max_shard_size": 9000}), (1, {"max_shard_size": 9000}), (2, {})]:
+        save_pretrained(build(num_hidden_layers=layers), tmp_path, **options)
+        names = set(os.listdir(tmp_path))
+        assert others < names
+        private = names - others | {"config.json"}
+        assert {stat.S_IMODE((tmp_path / name).stat().st_mode) for name in private} == {0o600}
+
+
+def test_what_cannot_be_saved_is_refused_and_changes_nothing(tmp_path):
+    save_pretrained(model := build(), tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(TypeError, match="and then the URL, not PosixPath"):
+        save_pretrained(tmp_path, model)
+    for option in ("push_to_hub", "distributed_checkpoint"):
+        with pytest.raises(ValueError, match=f"{option} does not apply"):
+            save_pretrained(model, tmp_path, **{option: True})
+    with pytest.raises(gs.StoreError, match=r"config\.json"):
+        save_pretrained(model, tmp_path / "config.json")
+    with pytest.raises(NotImplementedError, match="meta"):
+        save_pretrained(build().to("meta"), tmp_path)
+    with pytest.raises(ValueError, match="state_dict is empty"):
+        save_pretrained(model, tmp_path, state_dict={})
+    save_pretrained(build(seed=1), tmp_path, is_main_process=False)
+    assert contents(tmp_path) == before
+
+
+def test_a_wrapped_model_is_saved_as_itself(tmp_path):
+    (model := build("MixtralForCausalLM")).save_pretrained(tmp_path / "theirs")
+    with torch.inference_mode():
+        save_pretrained(torch.nn.DataParallel(model), tmp_path / "ours")
+    assert contents(tmp_path / "ours") == contents(tmp_path / "theirs")
+
+
+def test_a_conversion_that_works_in_place_is_left_to_the_library(tmp_path, monkeypatch):
+    def doubled(model, state):
+        return {name: tensor.clone().mul_(2) for name, tensor in state.items()}
+
+    monkeypatch.setattr(transformers.modeling_utils, "revert_weight_conversion", doubled)
+    assert_saves_as_its_library(build(), tmp_path)
+
+
+def sharded(model):
+    from torch.distributed.fsdp import fully_shard
+
+    for module in model.modules():
+        if type(module).__name__.endswith("DecoderLayer"):
+            fully_shard(module)
+    return fully_shard(model)
+
+
+def save_shards(folder):
+    """The most bytes of gathered tensors that this rank held at once, and its error."""
+    from torch.distributed.tensor import DTensor
+
+    import gds_store.formats.save.parts
+
+    gds_store.formats.save.parts.SLAB_BYTES = 1000
+    full_tensor, alive, held = DTensor.full_tensor, weakref.WeakSet(), []
+
+    def counted(tensor):
+        alive.add((whole := full_tensor(tensor).contiguous()).untyped_storage())
+        held.append(sum(storage.nbytes() for storage in alive))
+        return whole
+
+    DTensor.full_tensor = counted
+    for name, (make, options) in SHARDED.items():
+        model = sharded(make())
+        with torch.no_grad():
+            model(torch.tensor([[3, 4]]))  # It leaves the root's parameters whole.
+        held.clear()
+        save_pretrained(model, Path(folder, name), **options)
+        assert Path(folder, name).is_dir()
+        if name == "experts":
+            counts = max(held), len(held)
+    with pytest.raises(gs.StoreError, match=r"config\.json"):
+        save_pretrained(model, Path(folder, "tied/config.json"))
+    state = list(model.state_dict().items())[min(torch.distributed.get_rank(), 1) :]
+    with pytest.raises(ValueError, match="rank 1 has other tensors"):
+        save_pretrained(model, Path(folder, "uneven"), state_dict=dict(state))
+    whole = {} if torch.distributed.get_rank() else SHARDED["adapter"][0]().state_dict()
+    save_pretrained(model, Path(folder, "adapter"), state_dict=whole)
+    return counts
+
+
+SHARDED = {
+    "tied": (lambda: build(tie_word_embeddings=True), {}),
+    # Three ranks share two experts, so that one has empty shards.
+    "experts": (
+        lambda: build("MixtralForCausalLM", num_local_experts=2, num_hidden_layers=4),
+        {"max_shard_size": 20_000},
+    ),
+    "adapter": (lambda: saved_models.with_lora(build()), {}),
+}
+
+
+def test_shards_of_fsdp2_are_gathered_one_weight_at_a_time(tmp_path):
+    optional("peft")
+    counts = ranks.run(3, save_shards, tmp_path / "ours")
+    for name, (make, options) in SHARDED.items():
+        make().save_pretrained(tmp_path / "theirs" / name, **options)
+    assert contents(tmp_path / "ours") == contents(tmp_path / "theirs")
+    weights = SHARDED["experts"][0]().state_dict().values()
+    for most_bytes, gathers in counts:
+        assert most_bytes <= 2 * max(weight.nbytes for weight in weights)
+        assert len(weights) <= gathers < 1.1 * len(weights)  # A few weights span two files.
+    index = json.loads((tmp_path / "ours/experts/model.safetensors.index.json").read_text())
+    assert "model.layers.0.block_sparse_moe.experts.1.w3.weight" in index["weight_map"]

@@ -1,0 +1,167 @@
+"""`save_pretrained` beside the library's own, over random models, options and earlier saves."""
+
+import json
+import os
+import random
+import shutil
+from contextlib import suppress
+
+import pytest
+
+import gds_store as gs
+from gds_store.raw.pytorch import pending_files
+from tests.support import optional
+
+torch = optional("torch")
+transformers = optional("transformers")
+saved_models = optional("tests.adapters.saved_models")
+save_pretrained = optional("gds_store.adapters.transformers").save_pretrained
+
+
+def drawn(rng, name):
+    settings = {"tie_word_embeddings": rng.random() < 0.5} if "For" in name else {}
+    model = saved_models.build(name, rng.randrange(99), **settings)
+    model.to(rng.choice([torch.float32, torch.bfloat16, torch.float16]))
+    if model.can_generate() and rng.random() < 0.5:
+        model.generation_config.max_new_tokens = rng.randrange(1, 99)
+    if rng.random() < 0.3:  # As after a load that transposed it.
+        weight = next(p for p in model.parameters() if p.ndim > 1)
+        if sum(p is weight for _, p in model.named_parameters(remove_duplicate=False)) == 1:
+            weight.data = weight.data.mT.contiguous().mT
+    options = {}
+    if rng.random() < 0.6:
+        options["max_shard_size"] = rng.choice([rng.randrange(500, 20_000), "5KB"])
+    if rng.random() < 0.2:
+        options["save_original_format"] = False
+    if rng.random() < 0.2:
+        options["state_dict"] = {n: t for n, t in model.state_dict().items() if rng.random() < 0.9}
+    return model, options
+
+
+def copied(options):
+    """The library deletes from the state dict that it is given."""
+    return {name: dict(v) if name == "state_dict" else v for name, v in options.items()}
+
+
+def test_the_folder_holds_what_the_library_writes_into_an_empty_one(tmp_path, long, seed, tally):
+    rng, names = random.Random(seed), list(saved_models.ARCHITECTURES)
+    for number in range(400 if long else 24):
+        if number % 4 == 0:
+            ours, variant = tmp_path / f"ours-{number}", rng.choice([None, None, "fp16"])
+        model, options = drawn(rng, name := names[number % len(names)])
+        model.save_pretrained(theirs := tmp_path / str(number), variant=variant, **copied(options))
+        for _ in range(rng.choice([1, 2])):  # The second time the config is there already.
+            save_pretrained(model, ours, variant=variant, **options)
+            assert saved_models.contents(ours) == saved_models.contents(theirs), (name, number)
+        tally("save_pretrained: models beside the library's own")
+
+
+class Moments(gs.layers.Layer):
+    """Copies the folder after each change, which is what a kill at that moment would leave."""
+
+    def __init__(self, folder):
+        self.folder, self.copies = folder, []
+
+    def around(self, call, proceed):
+        result = proceed()
+        is_marker = call.path.endswith((".saving", ".committing"))
+        if call.operation in ("commit", "delete", "rename", "copy") and not is_marker:
+            self.copies.append(f"{self.folder}-{len(self.copies)}")
+            shutil.copytree(self.folder, self.copies[-1])
+        return result
+
+
+def version(number, form, *, is_same_config=False):
+    """The model and its options. Configs differ where no shape would give a mixture away."""
+    epsilon = 1.0 if is_same_config else float(number)
+    model = saved_models.build(seed=number, num_hidden_layers=1, rms_norm_eps=epsilon)
+    if form == "adapter":
+        return saved_models.with_lora(model), {}
+    return model, {"max_shard_size": 6000} if form == "sharded" else {}
+
+
+def published(folder, form):
+    """As another tool would leave it."""
+    model, options = version(1, form)
+    model.save_pretrained(folder, **options)
+    if form == "bin":
+        (folder / "model.safetensors").unlink()
+        torch.save(model.state_dict(), folder / "pytorch_model.bin")
+
+
+def identity(config, tensors):
+    return config.get("rms_norm_eps"), sorted((n, t.sum().item()) for n, t in tensors.items())
+
+
+def for_us(folder):
+    store, names = gs.Store(folder, device="cpu"), os.listdir(folder)
+    files = {name: name for name in names} | pending_files(store, "", names)
+    config = files.get("adapter_config.json") or files["config.json"]
+    weights = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"]
+    weights = ["adapter_model.safetensors"] if files.get("adapter_config.json") else weights
+    tensors = gs.load((store, next(filter(None, map(files.get, weights)))), framework="torch")
+    return identity(json.loads(store.read_bytes(config)), tensors)
+
+
+def for_transformers(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    return identity(model.config.to_dict(), model.state_dict())
+
+
+def for_vllm(folder):
+    """By its rule: all *.safetensors that an index, if any, names. None where it would stop."""
+    store = gs.Store(folder, device="cpu")
+    config = json.loads(store.read_bytes("config.json"))
+    if config["architectures"] != ["LlamaForCausalLM"]:
+        return None
+    names = {n for n in os.listdir(folder) if n.endswith(".safetensors") and n[0] != "."}
+    with suppress(gs.NotFound):
+        index = json.loads(store.read_bytes("model.safetensors.index.json"))
+        names &= set(index["weight_map"].values())
+    shards = [gs.load((store, name), framework="torch") for name in names]
+    tensors = {name: tensor for shard in shards for name, tensor in shard.items()}
+    assert sum(map(len, shards)) == len(tensors)
+    return identity(config, tensors)
+
+
+@pytest.mark.parametrize("is_same_config", [True, False])
+@pytest.mark.parametrize("new", ["plain", "sharded"])
+@pytest.mark.parametrize("old", ["plain", "sharded", "bin", "adapter"])
+def test_a_kill_after_any_step_leaves_the_old_model_or_the_new(
+    tmp_path, old, new, is_same_config, long, tally
+):
+    published(folder := tmp_path / "model", old)
+    model, options = version(2, new, is_same_config=is_same_config)
+    first, last = for_us(folder), identity(model.config.to_dict(), model.state_dict())
+    save_pretrained(model, (gs.Store(folder, layers=[moments := Moments(folder)]), ""), **options)
+    found = [for_us(copy) for copy in moments.copies]
+    assert found == [first] * found.count(first) + [last] * found.count(last)
+    assert found[-1] == for_transformers(folder) == for_vllm(folder) == last
+    tally("save_pretrained: moments of a kill", len(found))
+
+    third, options = version(3, old)
+    third.save_pretrained(expected := tmp_path / "third", **options)
+    for number, copy in enumerate(moments.copies):
+        if old in ("plain", "sharded"):
+            assert for_vllm(copy) in (first, last) or (not is_same_config and not for_vllm(copy))
+        if old != "adapter" and (long or old == new):
+            assert for_transformers(copy) in (first, last)
+        if old == "adapter":
+            # The adapter is never applied to the new model: its config is spoilt before that.
+            has_adapter = os.path.exists(adapter := f"{copy}/adapter_config.json")
+            if has_adapter and os.path.exists(f"{copy}/config.json"):
+                assert gs.Store(copy).read_bytes(adapter.rpartition("/")[2]).startswith(b"A save")
+        elif long or number % 3 == 1:
+            save_pretrained(third, copy, **options)
+            assert saved_models.contents(copy) == saved_models.contents(expected)
+
+
+def test_another_tool_wins_over_a_save_that_was_killed(tmp_path):
+    published(folder := tmp_path / "model", "plain")
+    save_pretrained(
+        version(2, "plain")[0], (gs.Store(folder, layers=[seen := Moments(folder)]), "")
+    )
+    (third := version(3, "plain")[0]).save_pretrained(folder)
+    for copy in seen.copies:
+        third.save_pretrained(copy)
+        assert for_us(copy) == for_us(folder)
