@@ -120,6 +120,9 @@ def fill(
 ) -> None:
     """`move` for one short buffer on the host."""
 
+def unshuffle(source: memoryview, target: memoryview, item_bytes: int, /) -> None:
+    """Interleave the planes of bytes of `source` in `target`. Bytes left over stay at the end."""
+
 def encode_strings(
     offsets: memoryview,
     data: memoryview,

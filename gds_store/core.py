@@ -38,6 +38,7 @@ from gds_store._core import (
     read_files,
     rehash_strings,
     taken,
+    unshuffle,
     wait_for_stream,
 )
 from gds_store.runtime.workers import Cancelled, check_cancelled
@@ -72,6 +73,7 @@ __all__ = [
     "read_files",
     "rehash_strings",
     "taken",
+    "unshuffle",
     "wait_for_stream",
 ]
 

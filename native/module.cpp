@@ -6,6 +6,7 @@
 #include "opening.h"
 #include "pages.h"
 #include "remote_bindings.h"
+#include "shuffle.h"
 
 #include <bit>
 #include <deque>
@@ -313,5 +314,6 @@ NB_MODULE(_core, module) {
   bind_cufile(module);
   bind_files(module);
   bind_gpus(module);
+  bind_shuffle(module);
   remote::bind(module);
 }

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gds_store.extras import need
 from gds_store.formats.arrays.catalog import ArrayEntry
-from gds_store.formats.arrays.chunked import Chunked
 from gds_store.formats.arrays.destinations import ArrayFactory, Destination, destination_of
 from gds_store.formats.arrays.index import Picks
 from gds_store.formats.arrays.into import fill, read_into
-from gds_store.formats.arrays.pieces import Pieces
+from gds_store.formats.arrays.pieces import (
+    Labels,
+    Pieces,
+    chunks_of,
+    no_labels,
+    reads_of,
+    undecoded,
+)
 from gds_store.formats.arrays.read import Read, carry_out
 from gds_store.formats.arrays.selection import Selection, select
 from gds_store.memory import devices
@@ -41,21 +49,31 @@ class ArraySource(NamedTuple):
         """The same version, giving other arrays."""
         return LazyArray(self.entry, device, framework)
 
-    def read(self, index: Any) -> Array:
+    def undecoded(self) -> tuple[float, str]:
+        """The share of its stored bytes that would reach a GPU as they are, and why."""
+        return undecoded(self.entry)
+
+    def read(self, index: Any, *, outer: bool = False) -> Array:
+        """With `outer`, each index array picks along its own axis."""
         entry, stored = self.entry, self.entry.stored
-        factory, selection = ArrayFactory(self.device, self.framework), select(stored, index)
+        factory = ArrayFactory(self.device, self.framework)
         kind = factory.kind(stored._replace(dtype=self.dtype))
-        if isinstance(entry, Chunked) and kind.dtype.hasobject:
+        picks = Picks.outer(stored.shape, index) if outer else None
+        selection = picks.selection(stored) if picks else select(stored, index)
+        if kind.dtype.hasobject:
             array = np.empty(selection.shape, kind.dtype)
-            if array.size:
-                picks = Picks.of(stored.shape, index)
-                entry.assemble(picks, array.reshape(picks.lengths))
+            dest = Destination(array.reshape(-1), kind.dtype)
         else:
             is_all = index is ...
             dest = (
                 factory.empty_for(stored, kind) if is_all else factory.empty(kind, selection.shape)
             )
-            carry_out(self._reads(index, selection, dest))
+        if picks and selection.nbytes:
+            reads = reads_of(entry, picks, dest)
+        else:
+            reads = self._reads(index, selection, dest)
+        carry_out(reads)
+        if not kind.dtype.hasobject:
             array = factory.finish(dest, kind, selection.shape)
         terms = index if isinstance(index, tuple) else (index,)
         is_item = factory.is_numpy and not array.shape and not any(term is ... for term in terms)
@@ -77,14 +95,29 @@ class ArraySource(NamedTuple):
         return entry.reads(Picks.of(entry.stored.shape, index), dest) if selection.nbytes else []
 
 
+class _Outer:
+    def __init__(self, source: ArraySource) -> None:
+        self._source = source
+
+    def __getitem__(self, index: Any) -> Array:
+        return self._source.read(index, outer=True)
+
+
 class LazyArray:
     """One version of an array in a file. Indexing it as in NumPy reads a new array.
 
     It is thread-safe and picklable, and needs no closing. Once the file has been replaced,
-    indexing raises `Changed`.
+    indexing raises `Changed`. Zarr's chunks are each read as they are at the time.
     """
 
-    def __init__(self, entry: ArrayEntry | Pieces, device: str, framework: str | None) -> None:
+    def __init__(
+        self,
+        entry: ArrayEntry | Pieces,
+        device: str,
+        framework: str | None,
+        labels: Callable[[], Labels] = no_labels,
+    ) -> None:
+        self._read_labels = labels
         self.source = ArraySource(entry, *normalize(device, framework))
         devices.check(device)
         # For "auto" the host stands in: CUDA must not start here, as the caller may yet fork.
@@ -102,6 +135,30 @@ class LazyArray:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def chunks(self) -> tuple[int, ...] | None:
+        """The shape of the chunks in which it is stored, if it is. In a shard, the inner ones."""
+        return chunks_of(self.source.entry)
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """Its attributes in Zarr, HDF5 or NetCDF, but for those that `mask_and_scale` has used."""
+        return self._labels.attrs
+
+    @property
+    def dims(self) -> tuple[str | None, ...] | None:
+        """The names of its axes, if the file has any."""
+        return self._labels.dims
+
+    @functools.cached_property
+    def _labels(self) -> Labels:
+        return self._read_labels()
+
+    @property
+    def oindex(self) -> _Outer:
+        """Indexing in which each array picks along its own axis, as `numpy.ix_` has it."""
+        return _Outer(self.source)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -124,7 +181,7 @@ class LazyArray:
         """A `dask.array` for any scheduler, whose tasks read its chunks. Nothing is read here.
 
         The chunks are CuPy's if indexing reads into a GPU here, and otherwise NumPy's, whatever
-        the framework. `chunks` is as for `dask.array.from_array`.
+        the framework. `chunks` is as for `dask.array.from_array`; "auto" follows those stored.
         """
         need("dask.array", "to_dask", "dask")
         from gds_store.formats.arrays.dask_arrays import as_dask

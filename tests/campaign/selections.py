@@ -30,11 +30,28 @@ def any_index(random, shape):
     return (*terms, ...)
 
 
+def any_outer_index(random, expected):
+    """An index for `oindex`, and what it selects."""
+    terms = []
+    for axis, length in reversed([*enumerate(expected.shape)]):
+        term = random.choice([slice(None), slice(1, None, 2), slice(None, None, -1)])
+        if length and random.random() < 0.7:
+            some = random.choices(range(-length, length), k=random.randint(1, 5))
+            term = random.choice([some, some, some[0], np.arange(length) % 3 != 1])
+        terms.insert(0, term)
+        expected = expected[*[slice(None)] * axis, term, ...]
+    return (*terms, ...), expected
+
+
+def native(dtype):
+    return dtype if dtype.kind == "T" else dtype.newbyteorder("=")
+
+
 def assert_equal(found, expected):
     """The same dtype but for its byte order, and the same values. NaN equals NaN."""
     found = to_numpy(found)
     assert found.shape == expected.shape
-    assert found.dtype.newbyteorder("=") == expected.dtype.newbyteorder("=")
+    assert native(found.dtype) == native(expected.dtype)
     if expected.dtype.names:
         for name in expected.dtype.names:
             assert_equal(found[name], expected[name])
@@ -50,9 +67,11 @@ def assert_reads(random, lazy, expected):
     """Whole, by some indices, and at times after pickling, in a flow or through Dask."""
     if random.random() < 0.3:
         lazy = pickle.loads(pickle.dumps(lazy))
-    assert (lazy.shape, lazy.dtype) == (expected.shape, expected.dtype.newbyteorder("="))
+    assert (lazy.shape, lazy.dtype) == (expected.shape, native(expected.dtype))
     for index in [..., *(any_index(random, expected.shape) for _ in range(3))]:
         assert_equal(lazy[index], expected[index])
+    index, selected = any_outer_index(random, expected)
+    assert_equal(lazy.oindex[index], selected)
     if not (expected.size and expected.ndim):
         return
     way = random.choice(["flow", "map_gpu", "dask", *[None] * 7])

@@ -8,8 +8,8 @@ from random import Random
 import pytest
 
 import gds_store as gs
-from gds_store.formats.arrays import chunked
-from gds_store.formats.arrays.hdf5 import dataset
+from gds_store.formats.arrays.hdf5 import dataset, index, layout
+from gds_store.formats.chunks import array as chunked
 from tests.campaign.hdf5_files import written_and_read
 from tests.campaign.selections import assert_reads
 
@@ -43,6 +43,9 @@ def test_any_dataset_has_the_values_of_h5py(
         random = Random(f"{seed} {device} {number}")
         monkeypatch.setattr(chunked, "SLAB_BYTES", random.choice([256, 1 << 20]))
         monkeypatch.setattr(dataset, "_BOX_BYTES", random.choice([100, 1 << 20]))
+        monkeypatch.setattr(index, "_LISTED_ON_OPENING", random.choice([0, 64]))
+        monkeypatch.setattr(index, "LISTED_AT_ONCE", random.choice([-1 << 40, 4096]))
+        monkeypatch.setattr(layout, "TILE_BYTES", random.choice([400, 1 << 20]))
         (folder := tmp_path / str(number)).mkdir()
         try:
             outcome = compare(random, folder, device, write(random.random(), folder))

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tarfile
 import tracemalloc
-import zlib
 
 import numpy as np
 import pytest
@@ -16,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import gds_store as gs
-from gds_store.formats.arrays import chunked
+from gds_store.formats.chunks import array as chunked
 from gds_store.store.handle import Handle
 from tests.formats.samples import assert_same, numbers, replace, to_numpy
 from tests.support import MIB, optional
@@ -278,18 +277,6 @@ def test_h5py_gets_its_chunks_in_one_transfer(tmp_path):
         transfers.clear()
         assert_same(lazy[first::70], values[first::70])
         assert len(transfers) <= most
-
-
-def test_a_chunk_that_only_h5py_can_decode_is_not_damaged(tmp_path):
-    with h5py.File(path := tmp_path / "a.h5", "w") as file:
-        dataset = file.create_dataset("t", data=numbers(8), chunks=(4,), compression="gzip")
-        dataset.id.write_direct_chunk((4,), zlib.compress(numbers(6, start=50)))
-    try:
-        with h5py.File(path) as file:
-            expected = file["t"][...]
-    except OSError:
-        pytest.skip("this HDF5 refuses a chunk that is too long")
-    assert_same(gs.open_array(path)[...], expected)
 
 
 def test_a_new_process_finds_the_plugins(tmp_path):

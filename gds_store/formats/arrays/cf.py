@@ -12,7 +12,14 @@ from gds_store.errors import Unsupported
 from gds_store.formats.arrays.catalog import ArrayEntry
 from gds_store.formats.arrays.destinations import Destination
 from gds_store.formats.arrays.index import Picks
-from gds_store.formats.arrays.pieces import Pieces, Refile, reads_of
+from gds_store.formats.arrays.pieces import (
+    Pieces,
+    Refile,
+    chunks_of,
+    is_encoded,
+    reads_of,
+    undecoded,
+)
 from gds_store.formats.arrays.read import Read, carry_out
 from gds_store.formats.headers import Stored, checked_shape
 from gds_store.memory.allocators import allocator
@@ -80,6 +87,13 @@ def decoding_of(stored: np.dtype[Any], attributes: Mapping[str, Any]) -> Decodin
     return Decoding(packed, dtype, missing, scale, offset)
 
 
+def applied(stored: np.dtype[Any], attributes: Mapping[str, Any]) -> list[str]:
+    """Those that the values have been through, and that no longer describe them."""
+    if stored.kind not in "iufc":
+        return []
+    return [name for name, value in attributes.items() if name != "dtype" or str(value) == "bool"]
+
+
 def _factor(attributes: Mapping[str, Any], name: str) -> Any:
     if name not in attributes:
         return None
@@ -109,12 +123,23 @@ class Decoded(Pieces):
     def __init__(self, source: ArrayEntry | Pieces, decoding: Decoding) -> None:
         self._source, self._decoding, self.file = source, decoding, source.file
         shape = checked_shape(source.stored.shape, decoding.dtype.itemsize)
-        self.stored = Stored(0, decoding.dtype, shape)
+        self.stored, self.chunks = Stored(0, decoding.dtype, shape), chunks_of(source)
+
+    @property
+    def is_encoded(self) -> bool:
+        return is_encoded(self._source)
+
+    def undecoded(self) -> tuple[float, str]:
+        return undecoded(self._source)
 
     def refiled(self, change: Refile) -> Self:
         return type(self)(self._source.refiled(change), self._decoding)
 
     def reads(self, picks: Picks, dest: Destination) -> list[Read]:
+        if isinstance(source := self._source, Pieces) and source.fill_scaled(
+            picks, dest, self._decoding
+        ):
+            return []
         decoding, lengths = self._decoding, picks.lengths
         memory, stored = borrow(dest.flat, writable=True), self._source.stored.dtype
         region, stored = memory.regions[0], stored.newbyteorder("=")

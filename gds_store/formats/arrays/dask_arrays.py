@@ -66,6 +66,7 @@ def as_dask(array: Any, chunks: Any) -> Any:
 class _Source:
     def __init__(self, array: Any) -> None:
         self.shape, self.dtype, self.ndim = array.shape, array.dtype, array.ndim
+        self.chunks = array.chunks  # Dask chooses multiples of these.
         self._array = Sealed(array)
 
     def __getitem__(self, index: Any) -> Array:

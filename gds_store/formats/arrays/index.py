@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gds_store.formats.arrays.destinations import Destination
-from gds_store.formats.arrays.selection import Axis, Selection, select, strides_in, strides_of
+from gds_store.formats.arrays.selection import (
+    Axis,
+    Selection,
+    outer_terms,
+    select,
+    strides_in,
+    strides_of,
+)
 from gds_store.formats.headers import Stored
 from gds_store.memory.borrow import borrow
 from gds_store.ranges import Int64s
@@ -48,6 +55,22 @@ class Picks(NamedTuple):
             table = None if axes[0].table is None else np.column_stack([a.offsets() for a in axes])
             moves.append(Move(axes[0].length, np.array([axis.step for axis in axes]), table))
         return Picks(np.array([s.offset for s in each]), tuple(moves), each[0].shape)
+
+    @staticmethod
+    def outer(shape: tuple[int, ...], index: Any) -> Picks:
+        """As `of`, but each index array picks along its own axis, as a slice does."""
+        first, moves = np.zeros(len(shape), np.int64), []
+        units = np.eye(len(shape), dtype=np.int64)
+        for axis, (term, unit) in enumerate(zip(outer_terms(shape, index), units, strict=True)):
+            if isinstance(term, int):
+                first[axis] = term % shape[axis]
+            elif isinstance(term, slice):
+                chosen = range(shape[axis])[term]
+                first[axis] = chosen.start
+                moves.append(Move(len(chosen), unit * (chosen.step if chosen[1:] else 1), None))
+            else:
+                moves.append(Move(len(term), 0 * unit, np.outer(term, unit)))
+        return Picks(first, tuple(moves), tuple(move.length for move in moves))
 
     @property
     def lengths(self) -> list[int]:

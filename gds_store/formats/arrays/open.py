@@ -8,10 +8,11 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from gds_store import checks
-from gds_store.errors import FormatError, Operation, Unsupported
+from gds_store.errors import FormatError, NotFound, Operation, PermissionDenied, Unsupported
 from gds_store.formats.arrays.catalog import ArrayEntry, Catalog, with_catalog
 from gds_store.formats.arrays.hdf5 import dataset
-from gds_store.formats.arrays.pieces import Joined, Pieces
+from gds_store.formats.arrays.pieces import Joined, Variable
+from gds_store.formats.arrays.zarr.open import is_zarr, open_zarr
 from gds_store.formats.headers import Stored, checked_shape, listed, truncated
 from gds_store.formats.headers.detection import require_raw
 from gds_store.formats.lazy import LazyArray
@@ -30,10 +31,11 @@ def open_array(
     shape: int | tuple[int, ...] | None = None,
     offset: int | None = None,
     mask_and_scale: bool = True,
+    decode: Literal["auto", "host", "gpu"] = "auto",
     device: str | None = None,
     framework: Literal["torch", "jax"] | None = None,
 ) -> LazyArray:
-    """Open an array of a .npy, HDF5, NetCDF-4 or raw file, or a tensor of what `load` reads.
+    """Open an array of Zarr, HDF5, NetCDF, .npy or raw items, or a tensor of what `load` reads.
 
     Args:
         url: As for `load`; or a list of such, whose arrays are joined on the first axis.
@@ -44,6 +46,9 @@ def open_array(
             header is refused.
         mask_and_scale: Give xarray's values for a dataset that has CF's `scale_factor`,
             `add_offset`, `_FillValue`, `missing_value` or `_Unsigned`. `False` gives those stored.
+        decode: Where the chunks of a result on a GPU are decoded. "auto" takes the GPU where that
+            pays and a damaged chunk is sure to raise. "gpu" takes it wherever there is a decoder,
+            for files that you trust, and otherwise reading raises `Unsupported`.
         device, framework: As for `load`.
 
     Raises:
@@ -57,6 +62,8 @@ def open_array(
         raise TypeError("shape and offset are for a raw file, which needs a dtype too")
     if dtype is not None and name is not None:
         raise TypeError("a raw file holds one array, which has no name")
+    if decode not in ("auto", "host", "gpu"):
+        raise ValueError(f'decode must be "auto", "host" or "gpu", not {decode!r}')
     if not (urls := url if isinstance(url, list) else [url]):
         raise ValueError("there are no files to join")
     parts: list[Any] = [None] * len(urls)
@@ -65,12 +72,20 @@ def open_array(
         store, path = locate(urls[number])
         with naming(urls[number]), Operation("open_array", path):
             if dtype is None:
-                parts[number] = _named(store, path, name, mask_and_scale)
+                parts[number] = _named(store, path, name, mask_and_scale, decode)
             else:
-                parts[number] = _raw(store, path, dtype, shape, offset)
+                parts[number] = Variable(_raw(store, path, dtype, shape, offset))
 
     for_each(open_part, range(len(urls)), min(len(urls), io_depth()))
-    return _lazy(Joined(parts) if isinstance(url, list) else parts[0], device, framework)
+    found = parts[0]
+    if isinstance(url, list):
+        found = Variable(Joined([source for source, _ in parts]), found.labels)
+    if decode == "gpu":
+        device = found.source.file.store.settings.device if device is None else device
+        if device == "cpu":
+            raise ValueError('decode="gpu" is for results on a GPU, and the device is "cpu"')
+        device = "cuda" if device == "auto" else device
+    return _lazy(found, device, framework)
 
 
 def array_at(
@@ -91,24 +106,40 @@ def array_at(
         raise ValueError("a lazy array outlives its handle, so open that with lasting=True")
     with Operation("open_array", file.path):
         entry = _at(file, checks.natural("offset", offset), NUMPY.dtype(dtype), shape)
-    return _lazy(entry, device, framework)
+    return _lazy(Variable(entry), device, framework)
 
 
-def _lazy(source: ArrayEntry | Pieces, device: str | None, framework: str | None) -> LazyArray:
-    settings = source.file.store.settings
+def _lazy(found: Variable, device: str | None, framework: str | None) -> LazyArray:
+    settings = found.source.file.store.settings
     device = settings.device if device is None else device
-    return LazyArray(source, device, framework or settings.framework)
+    return LazyArray(found.source, device, framework or settings.framework, found.labels)
 
 
-def _named(store: Store, path: str, name: str | None, mask_and_scale: bool) -> ArrayEntry | Pieces:
-    def otherwise(file: Handle) -> ArrayEntry | Pieces | None:
-        start = dataset.start_of(file)
-        return None if start is None else dataset.open_dataset(file, start, name, mask_and_scale)
+def _named(
+    store: Store, path: str, name: str | None, mask_and_scale: bool, decode: str
+) -> Variable:
+    def otherwise(file: Handle) -> Variable | None:
+        if (start := dataset.start_of(file)) is None:
+            return None
+        return dataset.open_dataset(file, start, name, mask_and_scale, decode)
 
-    def work(catalog: Catalog) -> ArrayEntry | Pieces:
-        return _entry(catalog, name)
+    def work(catalog: Catalog) -> Variable:
+        return Variable(_entry(catalog, name))
 
-    return with_catalog("open_array", store, path, work, lasting=True, otherwise=otherwise)
+    # Each look costs a remote store a round trip, so the likelier comes first.
+    looks_like_zarr = ".zarr/" in f"{path}/"
+    if looks_like_zarr and (found := open_zarr(store, path, name, mask_and_scale, decode)):
+        return found
+    try:
+        return with_catalog("open_array", store, path, work, lasting=True, otherwise=otherwise)
+    except (NotFound, PermissionDenied, FormatError) as error:
+        # A web server answers for a folder with a page.
+        may_be_folder = store.remote or isinstance(error, NotFound)
+        if looks_like_zarr or not (may_be_folder and is_zarr(store, path)):
+            raise
+    if found := open_zarr(store, path, name, mask_and_scale, decode):
+        return found
+    raise NotFound("the folder was deleted while it was opened")
 
 
 def _entry(catalog: Catalog, name: str | None) -> ArrayEntry:

@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -21,6 +21,19 @@ from gds_store.store.handle import Handle
 
 Refile: TypeAlias = Callable[[Handle], Handle]
 
+_PLAIN = "its items are stored as they are"
+
+
+class Labels(NamedTuple):
+    """An array's attributes, and the names of its axes if it has any."""
+
+    attrs: dict[str, Any]
+    dims: tuple[str | None, ...] | None
+
+
+def no_labels() -> Labels:
+    return Labels({}, None)
+
 
 class Pieces(ABC):
     """An array whose items lie in several stretches of storage, or are encoded. It pickles.
@@ -28,10 +41,25 @@ class Pieces(ABC):
     Attributes:
         file: The first of its files.
         stored: Its dtype and shape.
+        chunks: The shape of the chunks in which it is stored, if it is.
     """
 
     file: Handle
     stored: Stored
+    chunks: tuple[int, ...] | None = None
+
+    @property
+    def is_encoded(self) -> bool:
+        """Whether a part of a chunk costs as much to read as all of it."""
+        return False
+
+    def undecoded(self) -> tuple[float, str]:
+        """The share of its stored bytes that would reach a GPU as they are, and why."""
+        return 1.0, _PLAIN
+
+    def fill_scaled(self, picks: Picks, dest: Destination, scaling: Any) -> bool:
+        """Fill `dest` with the values that CF's `Decoding` makes, if it can as it goes."""
+        return False
 
     @abstractmethod
     def reads(self, picks: Picks, dest: Destination) -> list[Read]:
@@ -40,6 +68,33 @@ class Pieces(ABC):
     @abstractmethod
     def refiled(self, change: Refile) -> Self:
         """The same, with each file changed."""
+
+
+class Variable(NamedTuple):
+    """An array that has been opened. `labels` pickles, and may read the file."""
+
+    source: ArrayEntry | Pieces
+    labels: Callable[[], Labels] = no_labels
+
+
+def chunks_of(source: ArrayEntry | Pieces) -> tuple[int, ...] | None:
+    return source.chunks if isinstance(source, Pieces) else None
+
+
+def is_encoded(source: ArrayEntry | Pieces) -> bool:
+    return isinstance(source, Pieces) and source.is_encoded
+
+
+def undecoded(source: ArrayEntry | Pieces) -> tuple[float, str]:
+    """As `Pieces.undecoded`, for a read of all of it."""
+    if isinstance(source, Pieces):
+        return source.undecoded()
+    stored = source.stored
+    if not stored.dtype.isnative:
+        return 0.0, "the byte order is converted on the host"
+    if (stored.fortran and len(stored.shape) > 1) or stored.strides:
+        return 0.0, "the items are rearranged on the host"
+    return 1.0, _PLAIN
 
 
 def reads_of(source: ArrayEntry | Pieces, picks: Picks, dest: Destination) -> list[Read]:
@@ -67,6 +122,17 @@ class Joined(Pieces):
         self._starts = np.cumsum([0, *(part.stored.shape[0] for part in parts)])
         shape = int(self._starts[-1]), *first.shape[1:]
         self.stored = Stored(0, first.dtype, shape, packed=first.packed)
+        if len({*map(chunks_of, parts)}) == 1:
+            self.chunks = chunks_of(parts[0])
+
+    @property
+    def is_encoded(self) -> bool:
+        return any(map(is_encoded, self._parts))
+
+    def undecoded(self) -> tuple[float, str]:
+        found = [*map(undecoded, self._parts)]
+        weights = np.diff(self._starts) if self._starts[-1] else None
+        return float(np.average([share for share, _ in found], weights=weights)), min(found)[1]
 
     def refiled(self, change: Refile) -> Self:
         return type(self)([part.refiled(change) for part in self._parts])

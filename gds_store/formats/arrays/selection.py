@@ -38,7 +38,7 @@ class Axis(NamedTuple):
 class Selection(NamedTuple):
     """Items in C order. Each lies at `offset` plus one offset from every axis.
 
-    The axes are those of `shape`, except that all index arrays together make one.
+    The axes are those of `shape`, except that NumPy's index arrays together make one.
     """
 
     offset: int
@@ -52,16 +52,31 @@ class Selection(NamedTuple):
 
     def items_in(self, data: Any) -> np.ndarray[Any, Any]:
         """The items, where the offsets are those in a buffer. Without a table it is a view."""
-        start, axes, dtype, _ = self
-        shape, strides = [axis.length for axis in axes], [axis.step for axis in axes]
-        picked: list[Any] = []
-        for i, axis in enumerate(axes):
-            if axis.table is not None:
-                low, high = axis.bounds()
-                shape[i], strides[i] = (high - low) // dtype.itemsize + 1, dtype.itemsize
-                start += low
-                picked = [*[slice(None)] * i, (axis.table - low) // dtype.itemsize]
-        return np.ndarray(shape, dtype, data, start, strides)[*picked, ...]
+        offset, axes, dtype, _ = self
+        picked = [i for i, axis in enumerate(axes) if axis.table is not None]
+        items, index = strided_view(data, dtype, offset, axes, picked)
+        return np.moveaxis(items[index], range(len(picked)), picked) if picked else items
+
+
+def strided_view(
+    data: Any, dtype: DType, offset: int, axes: Sequence[Axis], first: Sequence[int]
+) -> tuple[np.ndarray[Any, Any], Any]:
+    """A view of a buffer, and the index that picks from it the items at these offsets.
+
+    The axes `first`, among which are all that have a table, come first in what that gives.
+    """
+    if first:
+        axes = [*(axes[i] for i in first), *(a for i, a in enumerate(axes) if i not in first)]
+    shape, strides = [axis.length for axis in axes], [axis.step for axis in axes]
+    if not first or all(axis.table is None for axis in axes):
+        return np.ndarray(shape, dtype, data, offset, strides), ...
+    indices = []
+    for i, axis in enumerate(axes[: len(first)]):
+        low, high = axis.bounds()
+        strides[i] = int(np.gcd.reduce(ahead := axis.offsets() - low)) or 1
+        offset, shape[i] = offset + low, (high - low) // strides[i] + 1
+        indices.append(ahead // strides[i])
+    return np.ndarray(shape, dtype, data, offset, strides), np.ix_(*indices)
 
 
 def offsets_of(offset: int, axes: Iterable[Axis]) -> Int64s:
@@ -129,6 +144,24 @@ def select(stored: Stored, index: Any) -> Selection:
         axes.insert(table_place, Axis(table.size, table=table.reshape(-1)))
         result[table_place:table_place] = table.shape
     return Selection(offset, tuple(axes), stored.dtype, tuple(result))
+
+
+def outer_terms(shape: tuple[int, ...], index: Any) -> list[int | slice | Int64s]:
+    """A term for each axis. An array has one axis, and its indices count from the start."""
+    terms = [_term(term) for term in (index if isinstance(index, tuple) else (index,))]
+    ellipses = [i for i, term in enumerate(terms) if term is ...]
+    at = ellipses[0] if ellipses else len(terms)
+    terms[at : at + 1] = [slice(None)] * (len(shape) - len(terms) + bool(ellipses))
+    if len(terms) != len(shape):
+        raise IndexError(f"too many indices: the array has {len(shape)} axes")
+    for axis, term in enumerate(terms):
+        if term is None or term is ... or getattr(term, "ndim", 1) != 1:
+            raise IndexError("oindex takes integers, slices, an ellipsis and arrays of one axis")
+        if isinstance(term, np.ndarray):
+            terms[axis] = _table(term, axis, shape, [1] * len(shape))
+        elif isinstance(term, int):
+            _check_bounds(term, term, axis, shape[axis])
+    return terms
 
 
 def _term(term: Any) -> Any:

@@ -6,12 +6,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, Protocol
 
-from gds_store.errors import NotADirectory, NotFound
+from gds_store.errors import IsADirectory, NotADirectory, NotFound
 from gds_store.formats.arrays.destinations import Destination
 from gds_store.formats.arrays.selection import Axis
 from gds_store.formats.chunks.encoding import Encoding
-from gds_store.runtime.workers import for_each, io_depth
+from gds_store.runtime.workers import MAX_THREADS, for_each
 from gds_store.store.handle import Handle
+
+# A directory is no chunk, and nor is anything below a file.
+ABSENT = NotFound, IsADirectory, NotADirectory
 
 
 class Extent(NamedTuple):
@@ -70,12 +73,12 @@ class Batch(NamedTuple):
         def open_one(job: tuple[int, str]) -> None:
             try:
                 file = closing.enter_context(Handle(self.file.store, job[1]))
-            except (NotFound, NotADirectory):
+            except ABSENT:
                 return
             extents[job[0]] = Extent(file, 0, file.size)
 
         with ExitStack() as closing:
-            for_each(open_one, paths, min(len(paths), io_depth()) if self.file.store.remote else 1)
+            for_each(open_one, paths, min(len(paths), MAX_THREADS) if self.file.store.remote else 1)
             yield extents
 
 

@@ -70,12 +70,20 @@ Step: TypeAlias = Compression | Checksum | Shuffle
 CHECKSUM_BYTES = 4
 
 
+def proved(steps: list[Step | None]) -> tuple[Step, ...] | None:
+    """The steps, if each is known, and nothing but checksums follows a compression."""
+    first = next((i for i, step in enumerate(steps) if isinstance(step, Compression)), len(steps))
+    if None in steps or not all(isinstance(step, Checksum) for step in steps[first + 1 :]):
+        return None
+    return tuple(filter(None, steps))
+
+
 @dataclass(frozen=True, eq=False)
 class Encoding:
     """The way from a chunk's values to its stored bytes. Chunks at the edges are whole too.
 
     Attributes:
-        steps: In the order in which the writer took them. At most one is a `Compression`.
+        steps: In the order in which the writer took them. Only checksums follow a `Compression`.
         dtype: Of the stored items, with their byte order.
         shape: Of a chunk.
         order: The axes, from the one that varies slowest in a chunk's bytes.

@@ -53,7 +53,7 @@ class ByName(H5pyReader):
                     held.enter_context(h5py.File(name))
                 access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
                 access.set_efile_prefix(b"${ORIGIN}")  # and not the working directory
-                yield h5py.Dataset(h5py.h5d.open(root.id, self._path, access))
+                yield h5py.Dataset(h5py.h5d.open(root.id, self.path, access))
         finally:
             for name, version in self._versions.items():
                 if _version(name) != version:

@@ -63,6 +63,7 @@ class Source(RawFile):
         metadata: dict[int, bytes] | None = None,
     ) -> None:
         super().__init__(file, start, held=(chunks or {}).items())
+        self._chunks = chunks or {}
         self._keeps = metadata is not None
         self._metadata = {} if metadata is None else metadata
 
@@ -75,6 +76,10 @@ class Source(RawFile):
 
     def _read_into(self, view: memoryview) -> int:
         offset = self.tell()
+        if len(chunk := self._chunks.get(self.start + offset, b"")) == len(view):
+            view[:] = chunk
+            self.seek(offset + len(view))
+            return len(view)
         kept = self._metadata.get(offset) if self._keeps else self._metadata.pop(offset, None)
         if kept and len(kept) >= len(view):
             view[:] = kept[: len(view)]
@@ -107,14 +112,17 @@ class H5pyReader:
         path: Of the dataset, by hard links alone.
         filters: The codes of its filters.
         padding: The value of items past the dataset's end, for a short variable of NetCDF.
+
+    Attributes:
+        metadata: As for `Source`.
     """
 
     def __init__(self, start: int, path: bytes, filters: list[int], padding: Any) -> None:
-        self._start, self._path, self._filters, self._padding = start, path, filters, padding
-        self._metadata: dict[int, bytes] = {}
+        self.start, self.path, self._filters, self._padding = start, path, filters, padding
+        self.metadata: dict[int, bytes] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_metadata": {}}
+        return vars(self) | {"metadata": {}}
 
     @contextmanager
     def opened(
@@ -122,9 +130,9 @@ class H5pyReader:
     ) -> Iterator[Callable[[tuple[slice, ...]], Any]]:
         """A function that reads a box. `chunks` are as for `Source`."""
         # Only if h5py gets all its data from `chunks` is the rest sure to be small.
-        source = Source(file, self._start, chunks, self._metadata if chunks else None)
+        source = Source(file, self.start, chunks, self.metadata if chunks else None)
         with self._with_filters(file), root_of(source, "h5py cannot read the data") as root:
-            yield partial(self._read, root[self._path])
+            yield partial(self._read, root[self.path])
 
     @contextmanager
     def _with_filters(self, file: Handle) -> Iterator[None]:
@@ -144,10 +152,21 @@ class H5pyReader:
 
     def _read(self, dataset: Any, box: tuple[slice, ...]) -> Any:
         # Axes past the dataset's own are those of its items, if these are arrays.
-        values = dataset[*box[: dataset.ndim], ...][..., *box[dataset.ndim :]]
+        axes = dataset.ndim
+        values = dataset[box[:axes] or ...][..., *box[axes:]]
         if values.shape == (shape := tuple(span.stop - span.start for span in box)):
             return values
         padded = np.empty(shape, values.dtype)
         padded.fill(self._padding)
         padded[*map(slice, values.shape)] = values
         return padded
+
+
+def overlaps(dtype: np.dtype[Any]) -> bool:
+    """Whether h5py has widened a short float of a record in place. It then overruns its buffer."""
+    end = 0
+    for field, offset, *_ in sorted((dtype.base.fields or {}).values(), key=lambda f: f[1]):
+        if offset < end or overlaps(field):
+            return True
+        end = offset + field.itemsize
+    return False
