@@ -10,12 +10,18 @@ from typing import Any
 
 import torch
 from torch.distributed.checkpoint import DefaultLoadPlanner, StorageReader
-from torch.distributed.checkpoint.metadata import StorageMeta
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    StorageMeta,
+    TensorProperties,
+    TensorStorageMetadata,
+)
 from torch.distributed.checkpoint.planner import LoadItemType
 
-from gds_store import Changed, NotFound, Unsupported
+from gds_store import Changed, NotFound, Unsupported, open_tensors
 from gds_store.raw import Handle, Location, Operation, for_each, io_depth
-from gds_store.raw.pytorch import SavedTensors, fill, read_into
+from gds_store.raw.pytorch import SavedTensors, fill, read_into, torch_dtype
 
 from ._folder import Folder
 from ._values import vetted
@@ -27,7 +33,8 @@ _ATTEMPTS = 8
 class CheckpointReader(StorageReader):  # type: ignore[misc]
     """A reader for `torch.distributed.checkpoint.load`. A rank reads just its own ranges.
 
-    It takes what PyTorch's own writer or `CheckpointWriter` saved, on any number of ranks. From
+    It takes what PyTorch's own writer or `CheckpointWriter` saved, on any number of ranks, and the
+    safetensors of `HuggingFaceStorageWriter`. From
     `.metadata` it unpickles the checkpoint's own classes alone, and values that are no tensors pass
     PyTorch's `weights_only` loader. `torch.serialization.safe_globals` allows more in both.
 
@@ -38,6 +45,7 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
     def __init__(self, url: Location) -> None:
         self._folder = Folder(url)
         self._metadata: Any = None
+        self._entries: dict[str, Any] | None = None  # of the safetensors form
         self._rank: int | None = None
         self._is_alone = False
 
@@ -52,7 +60,12 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         self._rank = kwargs.get("rank")
         self._folder.store.revalidate(self._folder.metadata_path(self._rank))
-        metadata = self._folder.read_metadata(self._rank)
+        try:
+            metadata, self._entries = self._folder.read_metadata(self._rank), None
+        except NotFound:
+            if self._rank is not None or not self._folder.has_safetensors():
+                raise
+            metadata, self._entries = _of_safetensors(self._folder)
         metadata.storage_meta = getattr(metadata, "storage_meta", None) or StorageMeta()
         metadata.storage_meta.load_id = str(uuid.uuid4())
         return metadata
@@ -88,6 +101,9 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
         raise Changed(cause, fix="Load it again.", operation="load", path=self._folder.label)
 
     def _read(self, plan: Any, planner: Any) -> None:
+        if (entries := self._entries) is not None:
+            _fill([(item, entries[item.storage_index.fqn]) for item in plan.items], planner)
+            return
         by_file = defaultdict(list)
         for item in plan.items:
             chunk = self._metadata.storage_data[item.storage_index]
@@ -105,9 +121,7 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
         found: dict[str, list[Any]] = {}
 
         def open_file(path: str) -> None:
-            spans = [
-                (at.offset, at.length, i.type != LoadItemType.BYTE_IO) for i, at in wanted[path]
-            ]
+            spans = [(at.offset, at.length, _tensors_name(item)) for item, at in wanted[path]]
             with Operation("load", path):
                 # PyTorch's own writer uses its names again.
                 file = closing.enter_context(Handle(self._folder.store, path, fresh=True))
@@ -119,6 +133,26 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
             for path in wanted
             for (item, _), source in zip(wanted[path], found[path], strict=True)
         ]
+
+
+def _tensors_name(item: Any) -> str | None:
+    return None if item.type == LoadItemType.BYTE_IO else str(item.storage_index.fqn)
+
+
+def _of_safetensors(folder: Folder) -> tuple[Any, dict[str, Any]]:
+    """The metadata and the entries. To the planner each tensor is one chunk, wherever it lies."""
+    with open_tensors((folder.store, folder.key), device="cpu") as tensors:
+        entries, files = tensors.entries, tensors.files
+    described = {}
+    for name, entry in entries.items():
+        size = torch.Size(entry.stored.shape)
+        chunk = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+        described[name] = TensorStorageMetadata(TensorProperties(torch_dtype(entry)), size, [chunk])
+    versions = {file.path: (file.size, file.version) for file in files}
+    # Each machine may have a local copy of its own, with another time.
+    shared = sorted((p, v if folder.store.remote else v[0]) for p, v in versions.items())
+    save = StorageMeta(save_id=str(uuid.uuid5(uuid.NAMESPACE_URL, repr(shared))))
+    return Metadata(described, storage_data=versions, storage_meta=save), entries
 
 
 def _layout(metadata: Any) -> tuple[Any, Any]:

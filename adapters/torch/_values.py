@@ -7,18 +7,10 @@ import pickle
 from contextlib import suppress
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch.distributed.checkpoint import DefaultLoadPlanner
 
-from gds_store.raw.pytorch import refusal
-
-# A learning rate or a metric that has been through NumPy is one of its scalars.
-_NUMPY_NUMBERS = [
-    np.float64().__reduce__()[0],
-    np.dtype,
-    *{type(np.dtype(code)) for code in "?bhilqBHILQefdFD"},
-]
+from gds_store.raw.pytorch import read_value
 
 
 def vetted(name: str, saved: bytes, planner: Any) -> io.BytesIO:
@@ -30,14 +22,7 @@ def vetted(name: str, saved: bytes, planner: Any) -> io.BytesIO:
     has_own_form = type(planner).load_bytes is not DefaultLoadPlanner.load_bytes
     if has_own_form and not saved.startswith(b"PK\x03\x04") and not _imports(saved):
         return io.BytesIO(saved)
-    try:
-        # Leaving the block forgets its classes, so it must have none of the user's.
-        known = torch.serialization.get_safe_globals()
-        with torch.serialization.safe_globals([c for c in _NUMPY_NUMBERS if c not in known]):
-            value = torch.load(io.BytesIO(saved), weights_only=True, mmap=False)
-    except Exception as error:  # A damaged pickle fails in any way.
-        raise refusal(error, f"the value of {name!r}") from error
-    torch.save(value, again := io.BytesIO())
+    torch.save(read_value(name, saved), again := io.BytesIO())
     again.seek(0)
     return again
 

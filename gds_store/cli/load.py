@@ -57,6 +57,7 @@ def load(
         return not patterns or any(fnmatchcase(name, pattern) for pattern in patterns)
 
     def describe(catalog: Catalog) -> dict[str, Stored]:
+        catalog.complete()
         names = sorted(filter(wanted, catalog.names), key=natural_key)
         return {n: entry.stored for n, entry in zip(names, catalog.entries(names), strict=True)}
 

@@ -4,8 +4,9 @@ from gds_store import checks
 from gds_store.flow.epoch import Consumer, EpochPlan, Even, Position
 from gds_store.flow.tensors import as_tensors
 from gds_store.formats.arrays.into import fill, read_into
+from gds_store.formats.arrays.saved_tensors import SavedTensors
 from gds_store.formats.headers import parse_json
-from gds_store.formats.headers.torch_load import refusal
+from gds_store.formats.headers.distributed import read_metadata, read_value
 from gds_store.formats.lazy import LazyArray
 from gds_store.formats.save.files import checked_metadata, safetensors_file, tensor_of
 from gds_store.formats.save.model_folder import ModelFolder
@@ -13,7 +14,6 @@ from gds_store.formats.save.parts import Deferred, SavedPart, part_of, write_arr
 from gds_store.formats.save.pending import pending_files
 from gds_store.formats.save.replacement import FileSet, Replacement
 from gds_store.formats.tensors import Tensors
-from gds_store.formats.tensors.archives import SavedTensors
 from gds_store.formats.tensors.module import load_model
 from gds_store.formats.tensors.weights import Weights, torch_dtype
 from gds_store.runtime.process import Process

@@ -48,6 +48,8 @@ def test_either_side_reads_what_the_other_wrote(tmp_path, writer, reader, collec
     dcp.save(saved, storage_writer=writer(tmp_path), **options)
     dcp.load(loaded, storage_reader=reader(tmp_path))
     torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
+    loaded = gs.load(tmp_path, device="cpu", framework="torch", select=lambda name: "twins" in name)
+    torch.testing.assert_close([*loaded.values()], [*saved["twins"].values()], rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore:Detected an existing checkpoint")
@@ -84,6 +86,8 @@ def test_metadata_with_a_foreign_class_is_refused(tmp_path):
     (tmp_path / ".metadata").write_bytes(pickle.dumps(dcp.Metadata({}, planner_data=Mkdir())))
     with pytest.raises(gs.FormatError, match="mkdir is not one of a checkpoint's classes"):
         ours.CheckpointReader(tmp_path).read_metadata()
+    with pytest.raises(gs.FormatError, match="mkdir is not one of a checkpoint's classes"):
+        gs.load(tmp_path)
     assert not (tmp_path / "made").exists()
 
 
@@ -151,13 +155,32 @@ def test_a_truncated_file_is_named(tmp_path):
         dcp.load({"a": torch.zeros(999)}, storage_reader=ours.CheckpointReader(tmp_path))
 
 
-def test_the_safetensors_form_is_refused_with_a_way_out(tmp_path):
-    form = dcp.filesystem.SerializationFormat.SAFETENSORS
-    writer = dcp.FileSystemWriter(tmp_path, serialization_format=form)
-    dcp.save({"a": torch.ones(999)}, storage_writer=writer)
-    with pytest.raises(dcp.CheckpointException, match=r"safetensors form, which gs\.load reads"):
-        dcp.load({"a": torch.zeros(999)}, storage_reader=ours.CheckpointReader(tmp_path))
-    assert gs.load(next(tmp_path.glob("*.distcp")), device="cpu")["a"].tolist() == [1] * 999
+def test_a_checkpoint_loads_beside_a_value_that_is_refused(tmp_path):
+    saved = {"model": {"w": torch.ones(2)}, "day": datetime.date(2020, 1, 2), "step": 7}
+    dcp.save(saved, storage_writer=ours.CheckpointWriter(tmp_path))
+    with pytest.warns(UserWarning, match="'day', 'step' are no tensors"):
+        assert gs.load(tmp_path, device="cpu")["model.w"].tolist() == [1, 1]
+    with gs.open_tensors(tmp_path) as tensors:
+        with pytest.raises(gs.FormatError, match=r"value of 'day'.*safe_globals"):
+            tensors.metadata  # noqa: B018
+        with torch.serialization.safe_globals([datetime.date]):
+            assert tensors.metadata == {"day": saved["day"], "step": 7}
+
+
+@pytest.mark.filterwarnings("ignore:Detected an existing checkpoint")
+@pytest.mark.parametrize("writer", [ours.CheckpointWriter, dcp.FileSystemWriter])
+def test_a_load_starts_again_when_a_save_comes_between(tmp_path, writer):
+    def save_once(name):
+        if not saves:  # The same sizes, but in each other's places.
+            saves.append(name)
+            state = {"b": torch.full([2], 4.0), "a": torch.full([2], 3.0)}
+            dcp.save(state, storage_writer=writer(tmp_path))
+        return True
+
+    dcp.save({"a": torch.ones(2), "b": torch.zeros(2)}, storage_writer=writer(tmp_path))
+    saves = []
+    loaded = gs.load(tmp_path, device="cpu", select=save_once)
+    assert {name: array.tolist() for name, array in loaded.items()} == {"a": [3, 3], "b": [4, 4]}
 
 
 def train(places, resuming):

@@ -201,7 +201,8 @@ def test_fuzz_of_an_index():
             outcomes.add(type(error))
         else:
             outcomes.add(dict)
-            assert_same(loaded, {name: ARRAYS[name] for name in json.loads(mutant)["weight_map"]})
+            assert sorted(loaded) == sorted(ARRAYS if json.loads(mutant)["weight_map"] else ())
+            assert_same(loaded, {name: ARRAYS[name] for name in loaded})
     assert outcomes == {dict, gs.FormatError, gs.NotFound}
 
 

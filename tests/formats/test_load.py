@@ -62,9 +62,11 @@ def test_every_format_by_every_route(make_setup, set_piece_bytes, names):
         assert transfers[-1].route == setup.route
     assert isinstance(loaded, setup.memory.array_type)
     setup.backend.put("model/a", files["a"][0])
-    setup.backend.put("model/model.safetensors.index.json", samples.index_bytes({"matrix": "a"}))
+    setup.backend.put(
+        "model/model.safetensors.index.json", samples.index_bytes(dict.fromkeys(TENSORS, "a"))
+    )
     for path in ("model", "model/", "model/model.safetensors"):
-        assert_same(gs.load((store, path)), {"matrix": TENSORS["matrix"]})
+        assert_same(gs.load((store, path)), TENSORS)
 
 
 def test_urls_and_paths(tmp_path, site):

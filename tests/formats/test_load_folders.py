@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.formats.arrays import catalog
 from tests import servers, support
 from tests.formats.samples import assert_same, index_bytes, numbers, safetensors_bytes, write_shards
 
@@ -112,16 +111,33 @@ def test_the_index_decides(tmp_path):
         (tmp_path / name).write_bytes(safetensors_bytes(version(number)))
     text = index_bytes({"a": "sub/two", "b": "./one"}).replace(b"\n", b"\r\n")
     (tmp_path / INDEX).write_bytes(codecs.BOM_UTF8 + text)
-    assert_same(load(tmp_path), {"a": version(1)["a"], "b": version(0)["b"]})
+    assert_same(load(tmp_path), version(1) | {"b": version(0)["b"]})
     (tmp_path / INDEX).write_bytes(index_bytes({"z": "one"}))
     with pytest.raises(gs.FormatError, match=r"one'.*places 'z' in this shard, which lacks it"):
         load(tmp_path)
 
 
+def test_a_shards_tensors_load_though_the_index_omits_or_misplaces_them(tmp_path):
+    write_shards(tmp_path, [{n: version(1)[n] for n in names} for names in ("ab", "c")])
+    one, two = sorted(path.name for path in tmp_path.glob("*.safetensors"))
+    for places in {"a": one, "c": two}, {"a": one, "b": two, "c": two}:
+        (tmp_path / INDEX).write_bytes(index_bytes(places))
+        expected, into = {"b": version(1)["b"]}, {"b": version(0)["b"].copy()}
+        assert_same(dict(sorted(load(tmp_path).items())), version(1))
+        assert_same(load(tmp_path, select="b"), expected)
+        assert_same(load(tmp_path, select=lambda name: name == "b"), expected)
+        assert_same(load(tmp_path, select="B", rename=str.upper)["B"], expected["b"])
+        assert_same(gs.load(tmp_path, into=into, select="b"), expected)
+        assert_same(gs.open_array(tmp_path, name="b", device="cpu")[...], expected["b"])
+        with gs.open_tensors(tmp_path) as tensors:
+            assert sorted(tensors) == ["a", "b", "c"]
+
+
 def test_a_missing_shard_is_named_before_anything_is_allocated(tmp_path, monkeypatch):
     write_shards(tmp_path, shards_of(version(1)))
     (tmp_path / "model-00002-of-00003.safetensors").unlink()
-    assert list(load(tmp_path, select=["a", "c"])) == ["a", "c"]
+    for select in ["a", "c"], lambda name: name != "b":
+        assert list(load(tmp_path, select=select)) == ["a", "c"]
     monkeypatch.setattr("gds_store.memory.allocators.Allocator._empty", None)
     with pytest.raises(gs.NotFound, match="model-00002-of-00003"):
         load(tmp_path)
@@ -157,8 +173,8 @@ def test_more_shards_than_descriptors(tmp_path):
 @pytest.mark.parametrize("held_shards", [0, 32])
 @pytest.mark.parametrize(("old", "new"), [(None, 12), (12, 12), (12, None), (None, None)])
 def test_a_save_at_any_moment_of_a_load(tmp_path, monkeypatch, old, new, held_shards):
-    monkeypatch.setattr(catalog, "_HELD_SHARDS", held_shards)
-    monkeypatch.setattr(catalog, "io_depth", lambda: 1)
+    monkeypatch.setattr("gds_store.formats.arrays.shards._HELD_SHARDS", held_shards)
+    monkeypatch.setattr("gds_store.formats.arrays.shards.io_depth", lambda: 1)
     path, seen, lock = tmp_path / "model.safetensors", set(), threading.Lock()
     for moment in range(1, 100):
         gs.save(path, version(1), shard_bytes=old)

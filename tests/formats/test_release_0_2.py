@@ -42,6 +42,9 @@ def test_a_distributed_checkpoint(tmp_path):
 
     folder = shutil.copytree(STORED / "distributed", tmp_path / "distributed")
     old = {path.name for path in folder.iterdir()}
+    with gs.open_tensors(folder, device="cpu", framework="torch") as tensors:
+        found = {name.removeprefix("model."): tensor for name, tensor in tensors.iterate()}
+        torch.testing.assert_close({"model": found, **tensors.metadata}, state(1), rtol=0, atol=0)
     for factor in (1, 2):
         dcp.load(found := state(0), storage_reader=ours.CheckpointReader(folder))
         torch.testing.assert_close(found, state(factor), rtol=0, atol=0)

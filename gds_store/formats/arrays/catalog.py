@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import posixpath
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-from gds_store.errors import Changed, FormatError, IsADirectory, NotADirectory, NotFound, Operation
+from gds_store.errors import Changed, FormatError, NotFound, Operation
+from gds_store.formats.arrays.distributed import open_checkpoint
+from gds_store.formats.arrays.entry import ArrayEntry as ArrayEntry
 from gds_store.formats.arrays.model_files import find
+from gds_store.formats.arrays.shards import Shards
 from gds_store.formats.headers import (
     NAMELESS,
     Header,
-    Stored,
     listed,
+    nested,
     npy,
     npz,
     pytorch,
@@ -22,9 +24,8 @@ from gds_store.formats.headers import (
     safetensors,
 )
 from gds_store.formats.headers.detection import HEAD_BYTES, format_of, is_json, unknown_format
-from gds_store.formats.headers.torch_load import Loaded, Special
-from gds_store.formats.headers.zips import Archive, Compressed
-from gds_store.runtime.workers import for_each, io_depth
+from gds_store.formats.headers.zips import Archive
+from gds_store.paths import to_key
 from gds_store.store import Store
 from gds_store.store.handle import Handle
 
@@ -33,19 +34,6 @@ T = TypeVar("T")
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
 
 _ATTEMPTS = 8
-# Local shards past so many hold no descriptor between reads.
-_HELD_SHARDS = 32
-
-
-class ArrayEntry(NamedTuple):
-    """An array in an open file. `compressed` is the way to its bytes, if they are not plain."""
-
-    file: Handle
-    stored: Stored
-    compressed: Compressed | Loaded | Special | None = None
-
-    def refiled(self, change: Callable[[Handle], Handle]) -> ArrayEntry:
-        return self._replace(file=change(self.file))
 
 
 class Catalog:
@@ -54,20 +42,31 @@ class Catalog:
     Attributes:
         is_array: It holds one array, which is `NAMELESS`.
         metadata: That of the file, or of the shards that have been opened.
-        is_pickle: The metadata is then what the file holds besides tensors.
+        is_pickle: The metadata is then what the file holds besides tensors. In a distributed
+            checkpoint those values are `Unread`.
         may_share: The file, or a shard that has been opened, is PyTorch's.
+
+    Args:
+        is_folders: The file was not named, but found in the folder that was.
     """
 
     names: Collection[str]
 
-    def __init__(self, file: Handle) -> None:
+    def __init__(self, file: Handle, *, is_folders: bool = False) -> None:
         self.file = file
-        self._opened_shards: list[Handle] = []
+        self._files = Shards(file, HEAD_BYTES)
         self._shards: dict[str, tuple[Handle, Header]] = {}
         self._header = Header({}, {}, {})
         self._arrays: npz.Arrays | None = None
         self._index: dict[str, str] | None = None
         self._stored_names: dict[str, str] | None = None
+        self._checkpoint = checkpoint = open_checkpoint(file, is_folders)
+        self.is_distributed = checkpoint is not None
+        self.metadata: dict[str, Any]
+        if checkpoint:
+            self.names, self.metadata = checkpoint.names, checkpoint.values
+            self.is_pickle, self.may_share, self.is_array = True, False, False
+            return
         kind = format_of(file.head)
         archive = Archive(file) if kind == "zip" else None
         self.is_pickle = pytorch.holds_pickle(archive) if archive else pytorch.is_legacy(file)
@@ -83,8 +82,27 @@ class Catalog:
                 self._header = pytorch.read_header(archive) if archive else _header_of(file)
             self.names = self._header.tensors
         self.may_share = self.is_pickle
-        self.metadata: dict[str, Any] = self._header.metadata
+        self.metadata = self._header.metadata
         self.is_array = kind == "npy" or (self.is_pickle and [*self.names] == [NAMELESS])
+
+    def nests(self) -> Mapping[str, Any]:
+        """The dicts, lists and tuples in which the entries were saved, by their stored names."""
+        return nested.unflatten(self._checkpoint.paths) if self._checkpoint else self._header.nests
+
+    def complete(self) -> None:
+        """Add the tensors that an index omits and its shards hold, as transformers loads them too.
+
+        It opens every shard that is there. After `rename` it does nothing.
+        """
+        if (index := self._index) is None or self._stored_names is not None:
+            return
+        keys = sorted({*index.values()})
+        self._open_shards(keys, optional=True)
+        held = {key: self._shards[key][1].tensors for key in keys if key in self._shards}
+        found = {name: key for key, names in held.items() for name in names}
+        for name, key in found.items():
+            if name not in index or name not in held.get(index[name], [name]):
+                index[name] = key
 
     def rename(self, rename: Rename | None) -> None:
         """From here on the tensors, and a pickle's other entries, go by their new names."""
@@ -92,85 +110,78 @@ class Catalog:
             return
         if self.is_array:
             raise TypeError("the file holds one array, which has no name to change")
-        entries = [*self.names, *(self.metadata if self.is_pickle else ())]
-        if isinstance(rename, Mapping):
-            if absent := sorted(rename.keys() - entries):
-                warnings.warn(
-                    f"rename has names that the file lacks: {listed(absent)}", stacklevel=2
-                )
-            new = {name: rename.get(name, name) for name in entries}
-        elif callable(rename):
-            new = {name: rename(name) for name in entries}
-        else:
-            raise TypeError(f"rename must be a mapping or a function, not {type(rename).__name__}")
-        stored: dict[str, str] = {}
-        for old, name in new.items():
-            if not isinstance(name, str):
-                raise TypeError(f"rename gives {name!r} for {old!r}; leave tensors out by select")
-            if stored.setdefault(name, old) != old:
-                raise ValueError(f"rename gives {name!r} for both {stored[name]!r} and {old!r}")
+        self.complete()
+        new = new_names(rename, [*self.names, *(self.metadata if self.is_pickle else ())])
         self.names = self._stored_names = {new[name]: name for name in self.names}
         if self.is_pickle:
             self.metadata = {new[name]: value for name, value in self.metadata.items()}
 
     def require(self, names: Iterable[str]) -> None:
         if absent := [name for name in names if name not in self.names]:
+            self.complete()
+        if absent := [name for name in absent if name not in self.names]:
             raise KeyError(f"the file lacks {listed(absent)}; it has {listed(list(self.names))}")
 
     def entries(self, names: Sequence[str]) -> list[ArrayEntry]:
         """Where these arrays lie. It opens the shards that hold them, and reads their headers."""
-        file, (tensors, _, compressed) = self.file, self._header
+        file, (tensors, _, compressed, _) = self.file, self._header
         if self._stored_names is not None:
             names = [self._stored_names[name] for name in names]
+        if self._checkpoint:
+            return self._checkpoint.entries(names)
         if self._arrays:
             return [ArrayEntry(file, *array) for array in self._arrays.find(names)]
         if self._index is None:
             new = tuple.__new__  # A named tuple's own constructor is written in Python.
             return [new(ArrayEntry, (file, tensors[name], compressed.get(name))) for name in names]
-        keys = dict.fromkeys(self._index[name] for name in names)
-        self._open_shards([key for key in keys if key not in self._shards])
-        for key in keys:
+        index = self._index
+        self._open_shards(index[name] for name in names)
+        if any(name not in self._shards[index[name]][1].tensors for name in names):
+            self.complete()
+        for key in dict.fromkeys(index[name] for name in names):
             self.metadata |= self._shards[key][1].metadata
         entries = []
         for name in names:
-            file, (tensors, _, compressed) = self._shards[self._index[name]]
+            file, (tensors, _, compressed, _) = self._shards[index[name]]
             if name not in tensors:
                 cause = f"the index places {quoted(name)} in this shard, which lacks it"
                 raise FormatError(cause, path=file.path)
             entries.append(ArrayEntry(file, tensors[name], compressed.get(name)))
         return entries
 
-    def _open_shards(self, keys: list[str]) -> None:
-        store, folder = self.file.store, posixpath.dirname(self.file.path)
-        resting = () if store.remote else set(keys[_HELD_SHARDS:])
-        absent: dict[str, OSError] = {}
-
-        def open_shard(key: str) -> None:
-            path, lasting = posixpath.join(folder, key), self.file.lasting or key in resting
-            try:
-                # Other savers use their names again, and a cache may remember just some shards.
-                file = Handle(store, path, fresh=True, lasting=lasting, head_bytes=HEAD_BYTES)
-            except (NotFound, NotADirectory, IsADirectory) as error:
-                absent[path] = error
-                return
-            self._opened_shards.append(file)
-            with Operation("open", path):
-                self._shards[key] = file, _header_of(file)
+    def _open_shards(self, keys: Iterable[str], *, optional: bool = False) -> None:
+        def read_header(key: str, file: Handle) -> None:
+            self._shards[key] = file, _header_of(file)
             if format_of(file.head) != "safetensors":
                 self.may_share = True
-            if key in resting:
-                file.rest()
 
-        for_each(open_shard, keys, min(len(keys), io_depth()))
-        if absent:  # The first in order, whichever thread was quickest.
-            path = min(absent)
-            store.revalidate(self.file.path)
-            cause = "the index names this shard, which is missing"
-            raise NotFound(cause, path=path) from absent[path]
+        new = [key for key in dict.fromkeys(keys) if key not in self._shards]
+        self._files.visit(new, read_header, optional=optional)
 
     def close(self) -> None:
-        for file in (self.file, *self._opened_shards):
-            file.close()
+        self.file.close()
+        self._files.close()
+        if self._checkpoint:
+            self._checkpoint.close()
+
+
+def new_names(rename: Rename, names: Collection[str]) -> dict[str, str]:
+    """What `rename` makes of each name. No two may get the same."""
+    if isinstance(rename, Mapping):
+        if absent := sorted(rename.keys() - names):
+            warnings.warn(f"rename has names that the file lacks: {listed(absent)}", stacklevel=3)
+        new = {name: rename.get(name, name) for name in names}
+    elif callable(rename):
+        new = {name: rename(name) for name in names}
+    else:
+        raise TypeError(f"rename must be a mapping or a function, not {type(rename).__name__}")
+    stored: dict[str, str] = {}
+    for old, name in new.items():
+        if not isinstance(name, str):
+            raise TypeError(f"rename gives {name!r} for {old!r}; leave tensors out by select")
+        if stored.setdefault(name, old) != old:
+            raise ValueError(f"rename gives {name!r} for both {stored[name]!r} and {old!r}")
+    return new
 
 
 def _header_of(file: Handle) -> Header:
@@ -209,7 +220,8 @@ def with_catalog(
                 with Operation(verb, file.path):
                     if not format_of(file.head) and (other := otherwise(file)) is not None:
                         return other
-                    closing.callback((catalog := Catalog(file)).close)
+                    catalog = Catalog(file, is_folders=to_key(file.path) != to_key(path))
+                    closing.callback(catalog.close)
                     result = work(catalog)
                 if keep:
                     closing.pop_all()

@@ -20,6 +20,7 @@ from gds_store.errors import (
 )
 from gds_store.formats.headers import quoted
 from gds_store.formats.headers.detection import HEAD_BYTES, format_of, is_json
+from gds_store.formats.headers.distributed import METADATA, RANKS_METADATA, RANKS_SAFETENSORS
 from gds_store.formats.headers.safetensors import INDEX_SUFFIX
 from gds_store.paths import to_key
 from gds_store.runtime.workers import for_each
@@ -55,9 +56,8 @@ def _find(finder: _Finder, store: Store, path: str, key: str) -> Handle:
         if found := finder.in_folder(key):
             return found
         store.stat(path)  # A repository of the Hub is taken for a folder unasked.
-        raise NotFound(
-            "the folder holds no safetensors model, and no pytorch_model.bin", path=path
-        ) from None
+        cause = "the folder holds no safetensors model, pytorch_model.bin or distributed checkpoint"
+        raise NotFound(cause, path=path) from None
     except (NotFound, PermissionDenied) as error:
         # Not every service has folders that can be seen. Without the right to list, a bucket
         # answers "denied" for what is missing.
@@ -135,12 +135,16 @@ class _Finder:
         if len(models) > 1:
             cause = f"the folder holds several models: {quoted(models)}"
             raise IsADirectory(cause, fix="Name one of them.", path=folder)
+        if not models and (ranks := sorted(filter(RANKS_SAFETENSORS, files))):
+            return self.open(posixpath.join(folder, ranks[0]))
         if files and not models:
             raise NotFound("the folder holds shards, but not their index", path=folder)
         if models and not (found := self.model(key := posixpath.join(folder, models[0]))):
             self.require_absent(key)
             return self.open(key)  # It was listed, so the cause is worth telling.
-        return found or self.model(posixpath.join(folder, _PYTORCH_MODEL))
+        others = [_PYTORCH_MODEL, _PYTORCH_MODEL + INDEX_SUFFIX, METADATA]
+        others += filter(RANKS_METADATA, names)
+        return found or self.first(*(posixpath.join(folder, name) for name in others))
 
     def _snapshot(self, folder: str) -> str | None:
         """In a repository's folder of the Hugging Face cache, the current revision's."""

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from gds_store import checks
 from gds_store.errors import FormatError, NotFound, Operation, PermissionDenied, Unsupported
 from gds_store.formats.arrays.catalog import ArrayEntry, Catalog, with_catalog
+from gds_store.formats.arrays.entry import Tiles
 from gds_store.formats.arrays.hdf5 import dataset
 from gds_store.formats.arrays.pieces import Joined, Variable
 from gds_store.formats.arrays.zarr.open import is_zarr, open_zarr
@@ -150,7 +151,7 @@ def _entry(catalog: Catalog, name: str | None) -> ArrayEntry:
         raise ValueError(f"name must say which array to open; the file has {listed(names)}")
     catalog.require(names)
     (entry,) = catalog.entries(names)
-    if entry.compressed:
+    if entry.compressed and not isinstance(entry.compressed, Tiles):
         raise Unsupported(
             f"member {names[0]!r} is compressed or needs torch.load, so it cannot be read in parts",
             fix="Use load, or save it with numpy.savez or as safetensors.",

@@ -8,6 +8,7 @@ one by one.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple, TypeAlias
@@ -15,9 +16,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from gds_store import system
-from gds_store.formats.arrays import checksums
+from gds_store.formats.arrays import checksums, tiles
 from gds_store.formats.arrays.catalog import ArrayEntry
 from gds_store.formats.arrays.destinations import Destination
+from gds_store.formats.arrays.entry import Tiles
 from gds_store.formats.arrays.selection import Axis, Selection, offsets_of, select, strides_of
 from gds_store.formats.headers import torch_load
 from gds_store.memory import host
@@ -99,7 +101,7 @@ class _Deferred:
     def transfers(self, reads: Iterable[Read]) -> list[_Transfer]:
         """The transfers for the reads that go straight into place. It keeps the others."""
         direct: dict[Handle, list[_Direct]] = {}
-        for read in reads:
+        for read in untiled(reads, scatter=True):
             if not (read.selection or read.entry.stored).nbytes:
                 continue
             if runs := _direct(read):
@@ -122,6 +124,35 @@ class _Deferred:
             _stage(self._staged)
         workers = min(len(self._checked), system.cores())
         for_each(lambda checked: checksums.verify(*checked), self._checked, workers)
+
+
+def untiled(reads: Iterable[Read], *, scatter: bool) -> Iterator[Read]:
+    """The same reads, with those of an array in tiles as reads of the tiles.
+
+    With `scatter` a place may be several stretches of memory, which only a transfer can fill.
+    """
+    for read in reads:
+        if not isinstance(source := read.entry.compressed, Tiles):
+            yield read
+            continue
+        whole, dest = read.entry.stored, read.dest
+        selection = read.selection or select(whole, ...)
+        lengths = [axis.length for axis in selection.axes]
+        strides = dest.strides or strides_of(lengths, dest.dtype.itemsize)
+        memory = borrow(dest.flat, writable=True)
+        for tile, part, places in tiles.split(whole, source, selection):
+            start = dest.start + sum(map(operator.mul, places, strides))
+            outer = [a for a in map(Axis, part.shape, strides) if a.length > 1]
+            run_bytes = dest.dtype.itemsize
+            while outer and outer[-1].step == run_bytes:
+                run_bytes *= outer.pop().length
+            is_long = run_bytes >= _SHORT_RUN_BYTES or must_go_direct(tile.file, dest)
+            if not outer or (scatter and is_long):
+                runs = memory.stretches(offsets_of(start, outer).tolist(), run_bytes)
+                if is_direct(straight := Read(tile, part, Destination(runs, dest.dtype))):
+                    yield straight
+                    continue
+            yield Read(tile, part, dest._replace(strides=strides, start=start))
 
 
 def _at_once(transfers: list[_Transfer]) -> int:
@@ -218,6 +249,7 @@ def _stage(reads: list[Read]) -> None:
     blocks: list[Iterator[tuple[_Fetch, Selection, Destination]]] = []
     for read in reads:
         file, _, compressed = read.entry
+        assert not isinstance(compressed, Tiles)
         if compressed:
             with compressed.opened(file) as expansion:
                 for block in _blocks(expansion.fetch, *selection_and_dest(read)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,11 +49,16 @@ class Stored(NamedTuple):
 
 
 class Header(NamedTuple):
-    """A file's tensors by name, what else it says, and the way to those that are compressed."""
+    """A file's tensors by name, what else it says, and the way to those that are compressed.
+
+    Attributes:
+        nests: In a pickle, the dicts, lists and tuples that hold tensors, by their names.
+    """
 
     tensors: dict[str, Stored]
     metadata: dict[str, Any]
     compressed: dict[str, Any]
+    nests: Mapping[str, Any] = {}
 
 
 def checked_shape(shape: object, item_bytes: int) -> tuple[int, ...]:

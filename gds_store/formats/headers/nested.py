@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import pickle
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from gds_store.errors import FormatError
 from gds_store.formats.headers import NAMELESS, quoted
@@ -19,12 +20,24 @@ _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _FREE_CHARACTERS, _CHARACTERS_PER_BYTE, _CHARACTERS_PER_ENTRY = 1 << 20, 32, 32
 
 
-def flatten(tree: Any, pickle_bytes: int) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The tensors and the other entries, by their keys joined with dots.
+class Unread:
+    """An entry that is no tensor, and stays in its file until `read` is called."""
+
+    def __init__(self, read: Callable[[], Any]) -> None:
+        self.read = read
+
+
+def value_of(entry: Any) -> Any:
+    return entry.read() if isinstance(entry, Unread) else entry
+
+
+def flatten(tree: Any, pickle_bytes: int) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The tensors, the other entries and the nests, by their keys joined with dots.
 
     A nest without tensors is one entry. A module's extra state is one too, besides its tensors.
     """
     tensors, others, known = dict[str, Any](), dict[str, Any](), dict[int, bool]()
+    nests: dict[str, Any] = {}
     left = _FREE_CHARACTERS + _CHARACTERS_PER_BYTE * pickle_bytes
 
     def walk(value: Any, name: str) -> None:
@@ -37,6 +50,7 @@ def flatten(tree: Any, pickle_bytes: int) -> tuple[dict[str, Any], dict[str, Any
                 raise FormatError(f"two of its entries have the name {quoted(name)}")
             (tensors if _is_tensor(value) else others)[name] = value
         if opened:
+            nests[name] = value
             for key, member in _items(value):
                 walk(member, str(key) if value is tree else f"{name}.{key}")
 
@@ -44,24 +58,39 @@ def flatten(tree: Any, pickle_bytes: int) -> tuple[dict[str, Any], dict[str, Any
         walk(tree, NAMELESS)
     except RecursionError:
         raise FormatError("it is nested too deeply, or holds itself") from None
-    return tensors, others
+    return tensors, others, nests
 
 
-def rebuilt(value: Any, name: str, tensor_of: Callable[[str], Any]) -> Any:
-    """An entry of `flatten`, with the tensors of these names in the place of its own."""
-    known: dict[int, bool] = {}
+def unflatten(paths: Mapping[str, tuple[Any, ...]]) -> dict[str, Any]:
+    """The nests that hold entries with these keys, by name. The entries themselves are None."""
+    nests: dict[str, Any] = {NAMELESS: {}}
+    for path in paths.values():
+        nest, name = nests[NAMELESS], NAMELESS
+        for depth, key in enumerate(path):
+            name, member = f"{name}.{key}" if depth else str(key), None
+            if depth + 1 < len(path):
+                member = nests.setdefault(name, [] if type(path[depth + 1]) is int else {})
+            if isinstance(nest, list):
+                if not (type(key) is int and 0 <= key < _FREE_CHARACTERS):
+                    raise FormatError(f"no list can have the entry {quoted(name)}")
+                nest += [None] * (key + 1 - len(nest))
+            nest[key], nest = member, member
+    return nests
 
-    def rebuild(value: Any, name: str) -> Any:
-        if not _has_tensors(value, known):
-            return value
-        if _is_tensor(value):
-            return tensor_of(name)
-        members = {key: rebuild(member, f"{name}.{key}") for key, member in _items(value)}
-        if isinstance(value, Mapping):
-            return members
-        return getattr(value, "_make", type(value))(members.values())
 
-    return rebuild(value, name)
+def rebuilt(nest: Any, name: str, entries: Mapping[str, Any]) -> Any:
+    """A copy of the nest of that name, with these entries in the place of its own."""
+    members = {}
+    for key, member in _items(nest):
+        if (inner := f"{name}.{key}") in entries:
+            member = value_of(entries[inner])
+        elif isinstance(member, _NESTS):
+            member = rebuilt(member, inner, entries)
+        members[key] = member
+    if isinstance(nest, Mapping):
+        (twin := copy.copy(cast(Any, nest))).update(members)
+        return twin
+    return getattr(nest, "_make", type(nest))(members.values())
 
 
 def hides_tensors(tree: Any) -> bool:

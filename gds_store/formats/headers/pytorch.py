@@ -75,7 +75,7 @@ def _in_place(
         raise
     except Exception:  # It may need the data. If it is damaged, `torch.load` will say so.
         return None
-    tensors, metadata = nested.flatten(tree, len(pickled))
+    tensors, metadata, nests = nested.flatten(tree, len(pickled))
     names = {n: keys.get(t.untyped_storage()) for n, t in tensors.items() if _is_plain(t)}
     if len(names) < len(tensors) or None in names.values() or nested.hides_tensors(tree):
         return None
@@ -83,7 +83,7 @@ def _in_place(
         raise FormatError(f"the archive lacks its member {quoted(min(absent))}")
     storages = {key: infos[f"{prefix}{key}"] for key in names.values()}
     members = dict(zip(storages, archive.members([*storages.values()]), strict=True))
-    header = Header({}, metadata, {})
+    header = Header({}, metadata, {}, nests)
     for name, key in names.items():
         member, info = members[key], storages[key]
         room = info.file_size if member.compressed else min(info.file_size, info.compress_size)
@@ -113,8 +113,8 @@ def _without_data(pickled: bytes) -> tuple[Any, dict[Any, str]]:
 
 
 def _loaded(file: Handle, start: int, size: int, pickle_bytes: int) -> Header:
-    tensors, metadata = nested.flatten(torch_load.load(file, start, size), pickle_bytes)
-    header, storages = Header({}, metadata, {}), dict[Any, Loaded]()
+    tensors, metadata, nests = nested.flatten(torch_load.load(file, start, size), pickle_bytes)
+    header, storages = Header({}, metadata, {}, nests), dict[Any, Loaded]()
     for name, tensor in tensors.items():
         if _is_dense(tensor) and not tensor.is_meta:
             tensor = tensor.resolve_conj().resolve_neg()

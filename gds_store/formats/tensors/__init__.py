@@ -13,6 +13,7 @@ from gds_store import checks
 from gds_store.formats.arrays.catalog import ArrayEntry, Catalog, with_catalog
 from gds_store.formats.arrays.destinations import ArrayFactory
 from gds_store.formats.arrays.selection import select as selection_of
+from gds_store.formats.headers.nested import value_of
 from gds_store.formats.lazy import ArraySource, LazyArray
 from gds_store.formats.tensors.allocate import is_tiny, read_tensors
 from gds_store.formats.tensors.load import Select, choice_of, indices_of
@@ -23,6 +24,7 @@ from gds_store.memory.allocators import Array, normalize
 from gds_store.memory.caller import Caller
 from gds_store.runtime.ahead import Ahead
 from gds_store.runtime.workers import io_depth
+from gds_store.store.handle import Handle
 from gds_store.store.locations import Location, locate, naming
 from gds_store.store.raw_file import RawFile
 from gds_store.store.read_ahead import ReadAhead
@@ -61,6 +63,7 @@ class Tensors(Mapping[str, LazyArray]):
         if catalog.is_array:
             raise TypeError("the file holds one array, which has no name; use open_array")
         self._catalog, self._device, self._framework = catalog, device, framework
+        catalog.complete()
         self.entries = dict(zip(catalog.names, catalog.entries(list(catalog.names)), strict=True))
         self.file = catalog.file
         self._on_host: ArrayFactory | None = None
@@ -69,8 +72,13 @@ class Tensors(Mapping[str, LazyArray]):
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """The text in the headers of safetensors, or the entries of a .pt that are no tensors."""
-        return dict(self._catalog.metadata)
+        """The text in the headers of safetensors, or PyTorch's entries that are no tensors."""
+        return {name: value_of(entry) for name, entry in self._catalog.metadata.items()}
+
+    @property
+    def files(self) -> set[Handle]:
+        """Those that hold its tensors."""
+        return {file for entry in self.entries.values() for file in entry.files}
 
     def __len__(self) -> int:
         return len(self.entries)

@@ -49,6 +49,13 @@ def _index(mesh: Any, placements: tuple[Any, ...], shape: tuple[int, ...]) -> An
         whole = torch.arange(length, device="cpu").view([1] * axis + [length])
         mine = dtensor.distribute_tensor(whole, mesh, along, src_data_rank=None).to_local()
         positions.append(mine.cpu().numpy().reshape(-1))
-    if all((np.diff(some) == 1).all() for some in positions):
-        return tuple(slice(some[0], some[-1] + 1) if len(some) else slice(0) for some in positions)
-    return np.ix_(*positions)
+    terms = [_as_slice(some) for some in positions]
+    # One array picks whole rows. Several would have to list every item.
+    is_simple = sum(not isinstance(term, slice) for term in terms) <= 1
+    return tuple(terms) if is_simple else np.ix_(*positions)
+
+
+def _as_slice(positions: Any) -> Any:
+    if not (np.diff(positions) == 1).all():
+        return positions
+    return slice(positions[0], positions[-1] + 1) if len(positions) else slice(0)

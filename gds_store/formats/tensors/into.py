@@ -12,6 +12,7 @@ import numpy as np
 
 from gds_store.formats.arrays.catalog import ArrayEntry, Catalog
 from gds_store.formats.arrays.destinations import Destination, destination_of
+from gds_store.formats.arrays.entry import Tiles
 from gds_store.formats.arrays.into import mark_changed, read_into, stored_layout
 from gds_store.formats.arrays.read import BLOCK_BYTES, Read, carry_out
 from gds_store.formats.headers import listed
@@ -35,9 +36,19 @@ def fill_tensors(
     ranks: Ranks = ALONE,
 ) -> None:
     """Fill each name of `indices` from that index of its tensor."""
-    into = dtensors.local_parts(given)
-    wanted = _sources(catalog, indices, into)
-    names, entries = list(wanted), catalog.entries(list(wanted))
+    wanted = _sources(catalog, indices, dtensors.local_parts(given))
+    fill_from(catalog.entries(list(wanted)), wanted, given, cast, ranks)
+
+
+def fill_from(
+    entries: Sequence[ArrayEntry],
+    wanted: dict[str, Any],
+    given: Mapping[str, Array],
+    cast: bool,
+    ranks: Ranks,
+) -> None:
+    """As `fill_tensors`, given the entry for each name of `wanted`, in its order."""
+    into, names = dtensors.local_parts(given), list(wanted)
     arrays = [into[name] for name in names]
 
     # Most go in runs. Ranks must tell each other of every single tensor, though.
@@ -87,6 +98,8 @@ def _sources(
             "use gds_store.adapters.torch.load_model. After to_empty() the buffers that are in no "
             "checkpoint, such as those of rotary embeddings, would be garbage"
         )
+    if any(name not in catalog.names for name in indices):
+        catalog.complete()
     stored = catalog.names
     if not (unstored := [name for name in indices if name not in stored]):
         return dict(indices)
@@ -127,7 +140,7 @@ def _check_shared(
         if not all(_holds(into[name], reads[name].entry, indices[name]) for name in names):
             raise ValueError(
                 f"{listed(names)} share their memory, but differ in the file; "
-                "untie them, or choose one of them by select"
+                "untie them, or load only one of them"
             )
 
 
@@ -143,7 +156,7 @@ def _holds(array: Array, entry: ArrayEntry, index: Any) -> bool:
     """Whether it has the file's bytes. A whole tensor is compared a block of rows at a time."""
     dtype, shape = stored_layout(array)
     blocks: list[tuple[Any, Any]] = [(..., index)]
-    if index is ... and shape and not entry.compressed:
+    if index is ... and shape and isinstance(entry.compressed, Tiles | None):
         step = max(1, shape[0] * BLOCK_BYTES // max(entry.stored.nbytes, 1))
         blocks = [(slice(at, at + step),) * 2 for at in range(0, shape[0], step)]
     for here, there in blocks:

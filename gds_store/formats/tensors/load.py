@@ -43,8 +43,9 @@ def load(
     """Read one version of .npy as an array, or of safetensors, .pt or .npz as a dict of them.
 
     Args:
-        url: A file, the index of a sharded checkpoint, or a model's folder; as a path, a URL or
-            a `(store, path)` pair. The format is told from the content.
+        url: A file, the index of a sharded checkpoint, a model's folder or that of a
+            distributed checkpoint; as a path, a URL or a `(store, path)` pair.
+            The format is told from the content.
         device, framework: As for `Store`, and by default the store's.
         select: Names; a predicate on names; or a mapping from names to NumPy indices, for parts.
         into: Arrays by name, such as a `state_dict()`, to fill in place and return; for .npy,
@@ -88,6 +89,8 @@ def load(
                 fences = fences_of(into.values() if isinstance(into, dict) else [into])
 
         def renamed(catalog: Catalog) -> tuple[Any, list[str]]:
+            if into is None and not isinstance(choice, dict):
+                catalog.complete()
             catalog.rename(rename)
             return work(catalog)
 

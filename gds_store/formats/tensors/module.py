@@ -1,46 +1,56 @@
-"""`load_model`, which fills a module from a checkpoint and gives memory to its meta tensors."""
+"""`load_model`, which is `load_state_dict` with the bytes read straight into the module."""
 
 from __future__ import annotations
 
-import copy
-import sys
-from collections.abc import Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from gds_store.formats.arrays.catalog import Catalog, Rename, with_catalog
-from gds_store.formats.arrays.destinations import ArrayFactory
-from gds_store.formats.headers import listed, nested
+from gds_store.formats.headers import listed
 from gds_store.formats.tensors import tied_weights
-from gds_store.formats.tensors.dtensors import is_dtensor, local_part
-from gds_store.formats.tensors.into import fill_tensors
+from gds_store.formats.tensors.conversions import converted
+from gds_store.formats.tensors.dtensors import local_part
+from gds_store.formats.tensors.module_memory import (
+    ModuleMemory,
+    Snapshot,
+    has_storage,
+    key_of,
+    loose,
+    slots,
+)
 from gds_store.formats.tensors.ranks import Ranks
-from gds_store.formats.tensors.shared_storage import read_tied_tensors
+from gds_store.formats.tensors.saved_state import SavedState, saved_state
 from gds_store.memory.borrow import is_instance
 from gds_store.store.locations import Location, locate, naming
 
-_BYTE = np.dtype(np.uint8)
+if TYPE_CHECKING:
+    from gds_store.formats.tensors.deferral import Deferral
 
 
 def load_model(
     module: Any,
     url: Location,
     *,
+    prefix: str | None = None,
     rename: Rename | None = None,
     strict: bool = True,
     device: Any = None,
     group: Any = None,
 ) -> tuple[list[str], list[str]]:
-    """Read a checkpoint straight into a module's parameters and buffers, in their own dtypes.
+    """Do what `module.load_state_dict` would with a checkpoint, without loading that first.
 
-    Tied weights stay tied, DTensors get their rank's part, extra state is set, and the hooks of
-    `load_state_dict` run. Names, shapes and dtypes are checked before the module is changed.
+    Hooks and overrides run once, and get the saved versions. A tensor whose values none of them
+    looks at is read straight into its parameter, and a DTensor reads just its rank's part. Of tied
+    weights the file needs only one. A model of transformers gets that library's conversions.
     Meta parameters are replaced, so make the optimizer afterwards. `url`, `rename` and `group`
     are as for `gds_store.load`.
 
     Args:
+        prefix: Take only the names that begin so, such as "ema.", and drop that beginning. By
+            default, and without `rename`, it is that of the nested dict with the module's names.
         strict: Raise unless the file's names are the module's.
         device: Where the module is to be. By default it stays where it is; meta tensors join its
             real parameters, or else go to the store's device.
@@ -49,152 +59,139 @@ def load_model(
         The module's names that the file lacks, and the file's that the module lacks.
 
     Raises:
-        ValueError: A name, shape or dtype does not fit. Also, whatever `strict` is, if a meta
-            tensor would be left without values.
+        ValueError: A name or a shape does not fit, tied weights differ in the file, or a meta
+            tensor would be left without values. The module is then as it was, as it is after
+            a hook's error.
     """
     with Ranks(group) as ranks:
         if not is_instance(module, "torch.nn", "Module"):
             raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
+        if not isinstance(prefix, str | None):
+            raise TypeError(f"prefix must be a string, not {type(prefix).__name__}")
         store, path = locate(url)
         # This comes first, as it makes FSDP put its shards in the place of gathered parameters.
-        state = module.state_dict(keep_vars=True)
-        memory = _Memory(module, device, store.settings.device)
+        own = module.state_dict(keep_vars=True)
+        memory = ModuleMemory(module, device, store.settings.device)
+
+        def load(catalog: Catalog) -> tuple[list[str], list[str]]:
+            state = converted(saved_state(catalog, own, prefix, rename), module, own)
+            return _load(module, own, memory, state, strict, ranks)
+
         with naming(url):
-            fill = partial(_fill, state, memory, rename, strict, ranks)
-            found = with_catalog("load_model", store, path, fill, lasting=not ranks.is_alone)
-    missing, unexpected, values = found
+            return with_catalog("load_model", store, path, load, lasting=not ranks.is_alone)
+
+
+def _load(
+    module: Any,
+    own: Mapping[str, Any],
+    memory: ModuleMemory,
+    state: SavedState,
+    strict: bool,
+    ranks: Ranks,
+) -> tuple[list[str], list[str]]:
+    from gds_store.formats.tensors.deferral import Deferral  # It imports PyTorch.
+
     memory.install()
-    # What is in place already is not copied. The copy keeps the versions of the modules' layouts.
-    (loaded := copy.copy(state)).clear()
-    loaded.update(values)
-    module.load_state_dict(loaded, strict=False)
+    snapshot = Snapshot(module, own)
+    deferral = Deferral((tensor for *_, tensor in slots(module)), memory.blank)
+    try:
+        with _fsdp_hooks_postponed(module) as postponed:
+            missing, unexpected = _run(module, state, deferral)
+        lacking = {name: memory.targets.get(id(own.get(name))) for name in missing}
+        missing = _not_among(deferral.copied, lacking)
+        unexpected = [name for name in unexpected if name not in state.optional]
+        if strict and (missing or unexpected):
+            raise _misfit(missing, unexpected)
+        if empty := _without_values(module, memory, deferral):
+            raise ValueError(
+                f"{listed(empty)} are meta tensors for which the file has no values; create them "
+                "on a real device, or for a model of transformers use "
+                "adapters.transformers.from_pretrained"
+            )
+        deferral.commit(ranks)
+    except BaseException:
+        if state.values:
+            snapshot.restore_extra_state()
+        deferral.undo()
+        snapshot.restore()
+        memory.uninstall()
+        raise
+    for hook in postponed:
+        hook()
     return missing, unexpected
 
 
-def _fill(
-    state: Mapping[str, Any],
-    memory: _Memory,
-    rename: Rename | None,
-    strict: bool,
-    ranks: Ranks,
-    catalog: Catalog,
-) -> tuple[list[str], list[str], dict[str, Any]]:
-    """Returns the missing names, the unexpected ones, and the values of all others."""
-    catalog.rename(rename)
-    targets = memory.targets
-    into = {name: targets[id(t)] for name, t in state.items() if id(t) in targets}
-    local = {name: local_part(tensor) for name, tensor in into.items()}
-    covered = {*catalog.names, *tied_weights.stand_ins(local, catalog.names)}
-    objects = {n: v for n, v in catalog.metadata.items() if catalog.is_pickle and n in state}
-    inside = tuple(f"{name}." for name in objects)
-    missing = [name for name in state if name not in covered and name not in objects]
-    unexpected = [
-        name for name in catalog.names if name not in state and not name.startswith(inside)
+def _run(module: Any, state: SavedState, deferral: Deferral) -> tuple[list[str], list[str]]:
+    """The missing and the unexpected names, as the hooks leave them."""
+    given: Any = OrderedDict({n: deferral.unread(n, source) for n, source in state.tensors.items()})
+    given.update(state.values)
+    if state.versions is not None:
+        vars(given)["_metadata"] = state.versions
+    seen: list[Any] = [([], [])]  # An override of `load_state_dict` may return nothing.
+    try:
+        with (
+            module.register_load_state_dict_post_hook(lambda _, names: seen.append(names)),
+            deferral,
+        ):
+            result = module.load_state_dict(given, strict=False)
+    except RuntimeError as error:
+        if deferral.failure is None:
+            if str(error).startswith("Error(s) in loading state_dict"):
+                raise ValueError(str(error)) from None
+            raise
+    if deferral.failure is not None:
+        raise deferral.failure
+    missing, unexpected = result if isinstance(result, tuple) and len(result) == 2 else seen[-1]
+    return list(missing), list(unexpected)
+
+
+@contextmanager
+def _fsdp_hooks_postponed(module: Any) -> Iterator[list[Callable[[], object]]]:
+    """FSDP2 pads each shard after a load, which would have them read one by one."""
+    calls: list[Callable[[], object]] = []
+    found = [
+        (hooks, key, hook)
+        for owner in module.modules()
+        for hooks in [vars(owner).get("_load_state_dict_post_hooks", {})]
+        for key, hook in hooks.items()
+        if str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp._fully_shard")
     ]
-    if strict and (missing or unexpected):
-        raise ValueError(
-            f"the file lacks {listed(missing)} of the module's names, and the module lacks "
-            f"{listed(unexpected)} of the file's; see rename and strict"
-        )
-    indices = {name: ... for name in into if name in covered}
-    if empty := memory.unfilled({id(state[name]) for name in indices}):
-        raise ValueError(
-            f"{listed(empty)} are meta tensors for which the file has no values; create them "
-            "on a real device, or for a model of transformers use "
-            "adapters.transformers.from_pretrained"
-        )
-    fill_tensors(catalog, indices, into, True, ranks)
+    try:
+        for hooks, key, hook in found:
+            hooks[key] = lambda *args, hook=hook: calls.append(partial(hook, *args))
+        yield calls
+    finally:
+        for hooks, key, hook in found:
+            hooks[key] = hook
 
-    names = [n for n in catalog.names if n not in into and (n in state or n.startswith(inside))]
-    read = read_tied_tensors(
-        ArrayFactory("cpu", "torch"), dict.fromkeys(names, ...), catalog.entries(names)
+
+def _not_among(copied: list[Any], tensors: Mapping[str, Any]) -> list[str]:
+    """The names of the tensors whose items are not all within one of those that were copied to."""
+    if not tensors:
+        return []
+    ids = set(map(id, copied))
+    others = {name: local_part(t) for name, t in tensors.items() if id(t) not in ids}
+    views = {name: t for name, t in others.items() if t is not None and has_storage(t)}
+    filled = {f"#{n}": t for n, t in enumerate(map(local_part, copied)) if views and has_storage(t)}
+    tied = tied_weights.stand_ins(views | filled, filled)
+    return [name for name in others if name not in tied]
+
+
+def _without_values(module: Any, memory: ModuleMemory, deferral: Deferral) -> list[str]:
+    blank, meta, unwritten = {}, [], memory.blank - deferral.written
+    for path, *_, tensor in slots(module):
+        local = local_part(tensor)
+        if local.is_meta and tensor.numel():
+            meta.append(path)
+        elif unwritten and key_of(local) in unwritten and local.numel():
+            blank[path] = tensor
+    return [*_not_among(deferral.copied, blank), *meta, *loose(module)]
+
+
+def _misfit(missing: list[str], unexpected: list[str]) -> ValueError:
+    ends = (name for name in unexpected if missing and name.endswith(f".{missing[0]}"))
+    hint = next((f"try prefix={name.removesuffix(missing[0])!r}" for name in ends), None)
+    return ValueError(
+        f"the file lacks {listed(missing)} of the module's names, and the module lacks "
+        f"{listed(unexpected)} of the file's; {hint or 'see prefix, rename and strict'}"
     )
-    rest = {name: nested.rebuilt(value, name, read.pop) for name, value in objects.items()}
-    return missing, unexpected, {name: into[name] for name in indices} | rest | read
-
-
-class _Memory:
-    """The tensors to fill: the module's own, or new ones that share their memory as those do.
-
-    Attributes:
-        targets: By the `id` of the module's tensor.
-    """
-
-    def __init__(self, module: Any, device: Any, default: str) -> None:
-        self._torch = sys.modules["torch"]
-        self._slots = list(_slots(module))
-        self._loose = list(_loose(module))
-        self._storages: dict[Any, Any] = {}
-        self._factories: dict[Any, ArrayFactory] = {}
-        tensors = {id(tensor): tensor for *_, tensor in self._slots}
-        if lazy := [path for path, *_, t in self._slots if self._torch.nn.parameter.is_lazy(t)]:
-            raise ValueError(f"{listed(lazy)} have no shape yet; run the module once first")
-        self._device = self._real = None
-        if device is None and any(tensor.is_meta for tensor in tensors.values()):
-            real = {p.device for p in module.parameters() if not p.is_meta}
-            device = min(real, key=str) if real else default
-            self._real = real
-        if device is not None:
-            self._device = ArrayFactory(device, "torch").array(_BYTE, (0,)).device
-        self.targets = {key: self._target(tensor) for key, tensor in tensors.items()}
-
-    def unfilled(self, filled: set[int]) -> list[str]:
-        empty = (s for s in self._slots if s[-1].is_meta and s[-1].numel())
-        return [path for path, *_, tensor in empty if id(tensor) not in filled] + self._loose
-
-    def install(self) -> None:
-        installed: dict[int, Any] = {}
-        for _, owner, name, old in self._slots:
-            if (new := self.targets[id(old)]) is old:
-                continue
-            if not isinstance(old, self._torch.nn.Parameter):
-                setattr(owner, name, new)
-            elif not (old.is_meta or is_dtensor(old)):
-                old.data = new  # An optimizer may hold it.
-            else:
-                if id(old) not in installed:
-                    installed[id(old)] = self._torch.nn.Parameter(new, old.requires_grad)
-                    installed[id(old)].__class__ = type(old)
-                    vars(installed[id(old)]).update(vars(old))
-                setattr(owner, name, installed[id(old)])
-
-    def _target(self, tensor: Any) -> Any:
-        if not tensor.is_meta and (self._real or self._device in (None, tensor.device)):
-            return tensor
-        if not is_dtensor(tensor):
-            return self._like(tensor, self._device)
-        mesh = tensor.device_mesh
-        local = self._like(local_part(tensor), mesh.device_type)
-        layout = {"shape": tensor.shape, "stride": tensor.stride()}
-        return type(tensor).from_local(local, mesh, tensor.placements, **layout)
-
-    def _like(self, tensor: Any, device: Any) -> Any:
-        if (old := tensor.untyped_storage()) not in self._storages:
-            factory = self._factories.get(device) or self._factories.setdefault(
-                device, ArrayFactory(device, "torch", together=True)
-            )
-            self._storages[old] = new = factory.array(_BYTE, (old.nbytes(),)).untyped_storage()
-            if not tensor.is_meta:  # The file may lack it.
-                new.copy_(old)
-        new = self._storages[old]
-        view = self._torch.empty(0, dtype=tensor.dtype, device=new.device)
-        return view.set_(new, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
-def _slots(module: Any) -> Iterator[tuple[str, Any, str, Any]]:
-    """Every place that holds a parameter or a buffer: its path, its owner and its name there."""
-    every = {"recurse": False, "remove_duplicate": False}
-    for prefix, owner in module.named_modules():
-        for name, tensor in (*owner.named_parameters(**every), *owner.named_buffers(**every)):
-            yield f"{prefix}.{name}" if prefix else name, owner, name, tensor
-
-
-def _loose(module: Any) -> Iterator[str]:
-    """The paths of meta tensors that are plain attributes, and so are in no checkpoint."""
-    for prefix, owner in module.named_modules():
-        for name, value in vars(owner).items():
-            if is_instance(value, "torch", "Tensor") and value.is_meta and value.numel():
-                # Pruning and the norms of weights derive theirs anew at each call.
-                is_derived = hasattr(owner, f"{name}_orig") or hasattr(owner, f"{name}_v")
-                if not is_derived:
-                    yield f"{prefix}.{name}" if prefix else name

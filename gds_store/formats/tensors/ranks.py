@@ -32,6 +32,7 @@ from gds_store.formats.arrays.read import (
     halves,
     must_go_direct,
     selection_and_dest,
+    untiled,
 )
 from gds_store.formats.arrays.selection import Selection, strides_of
 from gds_store.memory import cuda
@@ -134,7 +135,7 @@ class Ranks:
             raise Changed("it was replaced after the ranks had shared it")
         self._has_shared = True
         try:
-            self._share(list(reads))
+            self._share(list(untiled(reads, scatter=False)))
         except Exception as error:
             if not self._failure:
                 self._agree(None, error)
