@@ -1,11 +1,8 @@
-"""Whole models and distributed checkpoints, beside transformers, PyTorch and safetensors."""
+"""Whole models and distributed checkpoints, beside PyTorch and safetensors."""
 
 from __future__ import annotations
 
 import ctypes
-import shutil
-import subprocess
-import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -17,10 +14,7 @@ import safetensors
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-import transformers
 from gds_store.adapters.torch import CheckpointReader, CheckpointWriter
-from gds_store.adapters.transformers import from_pretrained
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
@@ -30,9 +24,6 @@ from bench.harness import MIB, OURS, bandwidth, chill, noise, race, thousands, w
 from gds_store.cli.bench.timing import LEAST_TURNS
 from tests import ranks, s3
 
-AUTO = transformers.AutoModelForCausalLM
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 
 def _each_file(folder: Path, action: Callable[[Path], None]) -> None:
     for path in folder.iterdir():
@@ -40,55 +31,10 @@ def _each_file(folder: Path, action: Callable[[Path], None]) -> None:
     ctypes.CDLL(None).malloc_trim(0)  # A program's one load gets new pages.
 
 
-def _touched(load: Callable[[], Any]) -> Any:
-    """transformers maps the file, and reads nothing until a page is used."""
-    for parameter in (model := load()).parameters():
-        parameter.detach().view(-1).view(torch.uint8)[::4096].sum()
-    return model
-
-
 def _same(found: dict[str, Any], expected: dict[str, Any]) -> bool:
     return found.keys() == expected.keys() and all(
         torch.equal(found[n], expected[n]) for n in found
     )
-
-
-_PEAK = """
-import re, sys
-from bench.models import *
-from transformers import LlamaForCausalLM
-
-def kibibytes(field):
-    return int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
-
-before = kibibytes("VmRSS")
-model = from_pretrained(AUTO, sys.argv[1], dtype=sys.argv[2])
-print((kibibytes("VmHWM") - before) * 1024 - sum(p.nbytes for p in model.parameters()))
-"""
-
-
-def pretrained(folder: Path) -> None:
-    """Targets: 1.5x, and a peak within the model and 256 MiB."""
-    transformers.logging.disable_progress_bar()
-    source = snapshot_download(MODEL, allow_patterns=["*config.json", "model.safetensors"])
-    shutil.copytree(source, folder, dirs_exist_ok=True)
-    rate = bandwidth((folder / "model.safetensors").stat().st_size)
-    for dtype in ("bfloat16", "float32"):
-        state = AUTO.from_pretrained(source, dtype=dtype).state_dict()
-        loaders = {
-            OURS: partial(_touched, partial(from_pretrained, AUTO, folder, dtype=dtype)),
-            "transformers": partial(_touched, partial(AUTO.from_pretrained, folder, dtype=dtype)),
-        }
-        for name, action in (("cold", chill), ("cached", warm)):
-            race(
-                f"SmolLM2-135M, saved as bfloat16, as {dtype}, every page touched, {name}",
-                loaders,
-                lambda model, state=state: _same(model.state_dict(), state),  # type: ignore[misc]
-                rate,
-                prepare=partial(_each_file, folder, action),
-            )
-        extra = int(subprocess.check_output([sys.executable, "-c", _PEAK, folder, dtype]))
-        print(f"  peak memory beyond the model, in a new process: {extra / MIB:.0f} MiB")
 
 
 def _state() -> dict[str, Any]:
@@ -243,4 +189,4 @@ def experts(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    harness.main(pretrained, checkpoint, resharding, group, experts)
+    harness.main(checkpoint, resharding, group, experts)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import posixpath
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -16,10 +14,11 @@ from vllm.logger import init_logger
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 import gds_store as gs
-from gds_store import PermissionDenied, Store, open_tensors
+from gds_store import Store
 from gds_store.raw.clients import split_url
-from gds_store.raw.pytorch import Tensors
+from gds_store.raw.pytorch import Tensors, origin_of
 
+from ._files import open_weights
 from ._plans import load_by_plan
 
 _log = init_logger("vllm.gds_store")
@@ -72,7 +71,12 @@ class GdsStoreLoader(DefaultModelLoader):  # type: ignore[misc]
         return None
 
     def _url(self, model_config: Any) -> Any:
-        return None if _is_separate_draft(model_config) else self._settings.get("url")
+        url = None if _is_separate_draft(model_config) else self._settings.get("url")
+        if url or not (origin := origin_of(model_config.model)):
+            return url
+        if origin.url is None:
+            raise ValueError("this folder does not say where its weights are, so give them as url")
+        return origin.url
 
     def _open(self, model_config: Any) -> Tensors:
         settings, layers = self._settings, []
@@ -85,12 +89,7 @@ class GdsStoreLoader(DefaultModelLoader):  # type: ignore[misc]
             layers.append(gs.layers.Cache(disk=folder, disk_bytes=nbytes))
         root, path = split_url(str(url))
         store = Store(root, options=settings.get("options"), layers=layers)
-        # Mistral's folders hold two forms with different names, of which vLLM expects this one.
-        own = posixpath.join(path, "consolidated.safetensors")
-        with suppress(PermissionDenied):
-            path = own if store.exists(own) or store.exists(f"{own}.index.json") else path
-        # A model slices whole tensors itself, and copies each slice to its device.
-        return open_tensors((store, path), device="cpu", framework="torch")
+        return open_weights(store, path, model_config.model)
 
 
 def _is_separate_draft(model_config: Any) -> bool:

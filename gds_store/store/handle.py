@@ -22,7 +22,7 @@ from gds_store.routes.choice import HOST, Choice
 from gds_store.services.metadata import Version
 from gds_store.store.base import StoreBase
 from gds_store.store.held_reader import HeldReader
-from gds_store.transfer.plans import Request, Tuning
+from gds_store.transfer.plans import InFile, Request, Tuning
 
 
 class Handle:
@@ -60,7 +60,7 @@ class Handle:
         with Operation("open", path):
             key = to_readable_key(path)
             self._held = HeldReader(
-                store.service, key, fresh=fresh, lasting=lasting, has_header=head_bytes > 0
+                store.service, key, fresh=fresh, lasting=lasting, head_bytes=head_bytes
             )
         self.size = self._held.size
         self.head = b""
@@ -102,6 +102,14 @@ class Handle:
         request = Request(Ranges.one(0, self.size), Tuning())
         with Operation("read", self.path), closing(self._held.reader.locate(request)) as plans:
             return any(plan.workers == 1 for plan in plans)
+
+    @property
+    def is_cached(self) -> bool:
+        """Whether it is a local file that the page cache is known to hold all of."""
+        request = Request(Ranges.one(0, self.size), Tuning())
+        with Operation("read", self.path), closing(self._held.reader.locate(request)) as plans:
+            places = [extent.place for plan in plans for extent in plan.extents]
+        return all(isinstance(place, InFile) and place.cached for place in places)
 
     def via_host(self, reason: str, *, to_gpu: bool = True) -> Self:
         """The same version, for bytes that have to pass through host memory for this reason.

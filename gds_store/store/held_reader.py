@@ -65,14 +65,14 @@ class HeldReader:
     """The state that a `Handle` shares with its variants. The arguments are as for that."""
 
     def __init__(
-        self, service: Service, key: str, *, fresh: bool, lasting: bool, has_header: bool
+        self, service: Service, key: str, *, fresh: bool, lasting: bool, head_bytes: int
     ) -> None:
         self._service, self._key = service, key
         self._fresh, self._lasting, self._is_registered = fresh or lasting, lasting, False
         # A local file's own tag has to wait for the clock, and changes with its mode or its links.
         self._by_stat = lasting and not service.remote
         self._version = self._stat() if self._by_stat else None
-        self._shared: _SharedReader | None = (shared := self._open(has_header))
+        self._shared: _SharedReader | None = (shared := self._open(head_bytes))
         if lasting and not self._by_stat:
             self._version = shared.reader.version()
             if self._version.tag is None:  # Only a `stat` from before the opening proves anything.
@@ -141,13 +141,13 @@ class HeldReader:
                 _registered.discard(shared)
             shared.close()
 
-    def _open(self, has_header: bool = False) -> _SharedReader:
+    def _open(self, head_bytes: int = 0) -> _SharedReader:
         if self._fresh:
             revalidate(self._service, self._key)
             self._fresh = False
-        if has_header and self._service.remote:
+        if head_bytes and self._service.remote:
             # With a limit of no bytes it gives a reader, whose first request may bring the range.
-            found = self._service.open_or_read(self._key, 0, _HEADER_BYTES, 0)
+            found = self._service.open_or_read(self._key, 0, max(head_bytes, _HEADER_BYTES), 0)
             return _SharedReader(cast(Reader, found))
         return _SharedReader(self._service.reader(self._key))
 

@@ -172,15 +172,16 @@ def test_a_distributed_checkpoint_goes_up_side_by_side_and_comes_down_once(proxy
     assert sum(t.nbytes for t in transfers) < 1.1 * 4 * sum(sizes)
 
 
-def test_the_files_beside_a_models_weights_are_asked_for_at_once(proxy, tmp_path):
+def test_the_files_beside_a_models_weights_are_asked_for_at_once(proxy, tmp_path, monkeypatch):
     transformers = optional("transformers")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     from gds_store.adapters.transformers import from_pretrained
 
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, n_positions=4)
     (model := transformers.GPT2LMHeadModel(config)).save_pretrained(tmp_path)
     for path in tmp_path.iterdir():
         proxy.store.write(f"gpt/{path.name}", path.read_bytes())
-    with together(proxy, 3, lambda request: request.target.endswith("config.json")):
+    with together(proxy, 3, lambda request: request.target.endswith((".json", ".safetensors"))):
         found = from_pretrained(type(model), (proxy.store, "gpt"))
     assert found.lm_head.weight.equal(model.lm_head.weight)
 

@@ -6,12 +6,14 @@
 import functools
 import multiprocessing
 import os
+import shutil
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FILES = ["*config.json", "tokenizer.json", "model.safetensors"]
 GELU = {"hf_overrides": {"activation_function": "gelu_pytorch_tanh"}}
 # The model, the ranks, further arguments, and the most of the file that a rank's plan may read.
 CASES = [(SMOL, 1, {}, 1.01), ("openai-community/gpt2", 2, GELU, 0.5), (SMOL, 3, {}, 0.35)]
@@ -23,28 +25,28 @@ class Platform(CpuPlatform):
 """
 
 
-def load(folder, rank, count, arguments, scratch):
+def load(folder, url, rank, count, arguments, scratch):
     """On a rank: the bytes that each way of ours read, over the file's."""
     import torch
     import vllm.v1.worker.cpu.shm  # noqa: F401
+    from gds_store.adapters.vllm import _loader
     from vllm import distributed
     from vllm.config import set_current_vllm_config
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.model_loader import base_loader, get_model
-
-    from gds_store.adapters.vllm import _loader
+    from vllm.tokenizers import cached_tokenizer_from_config, get_tokenizer
 
     def state(**options):
         sizes.clear()
+        usual = {"model": folder, "skip_tokenizer_init": True}
         config = EngineArgs(
-            model=folder,
             enforce_eager=True,
             max_model_len=128,
             tensor_parallel_size=count,
             distributed_executor_backend="mp",
-            skip_tokenizer_init=True,
-            **arguments | options,
+            **usual | arguments | options,
         ).create_engine_config()
+        configs.append(config)
         with set_current_vllm_config(config):
             place = f"file://{scratch}/store"
             distributed.init_distributed_environment(count, rank, place, rank, "gloo")
@@ -57,7 +59,7 @@ def load(folder, rank, count, arguments, scratch):
         processed.append({name: tensor.clone() for name, tensor in model.state_dict().items()})
         really_process(model, *rest)
 
-    sizes = []
+    sizes, configs = [], []
     _loader.Store = functools.partial(_loader.Store, on_transfer=lambda t: sizes.append(t.nbytes))
     processed, really_process = [], base_loader.process_weights_after_loading
     base_loader.process_weights_after_loading = process
@@ -69,11 +71,35 @@ def load(folder, rank, count, arguments, scratch):
         found = state(load_format="gds_store", model_loader_extra_config=settings)
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
         shares[way] = sum(sizes) / Path(folder, "model.safetensors").stat().st_size
+
+    os.environ["VLLM_RELOAD_MODE"] = "auto"
+    torch.testing.assert_close(state(**served(url)), expected, rtol=0, atol=0)
+    shares["one URL"] = sum(sizes) / Path(folder, "model.safetensors").stat().st_size
+    ours, theirs = cached_tokenizer_from_config(configs[-1].model_config), get_tokenizer(folder)
+    assert ours.encode("From one URL") == theirs.encode("From one URL") != []
+    assert ours.chat_template == theirs.chat_template
+    assert configs[-1].model_config.served_model_name == url
+    assert sum(path.stat().st_size for path in Path(configs[-1].model_config.model).iterdir()) < 9e6
     return shares
+
+
+def served(url):
+    """The engine's arguments that `python -m gds_store.adapters.vllm URL` comes to."""
+    from gds_store.adapters.vllm.__main__ import serve_arguments
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    verb, folder, *options = serve_arguments([url])
+    assert verb == "serve"
+    given = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(options)
+    names = ("load_format", "served_model_name", "skip_tokenizer_init", "model_loader_extra_config")
+    return {"model": folder} | {name: getattr(given, name) for name in names}
 
 
 def main(plugins):
     from huggingface_hub import snapshot_download
+
+    from bench.bucket import Model, serve
 
     (plugins / "cpu-0.dist-info").mkdir()
     (plugins / "cpu-0.dist-info/METADATA").write_text("Name: cpu\nVersion: 0\n")
@@ -91,17 +117,21 @@ def main(plugins):
         GLOO_SOCKET_IFNAME="lo",
     )
     for model, count, arguments, most in CASES:
-        folder = snapshot_download(model, allow_patterns=["*config.json", "model.safetensors"])
+        folder = snapshot_download(model, allow_patterns=FILES)
         pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
-        with tempfile.TemporaryDirectory() as scratch, pool:
-            work = functools.partial(
-                load, folder, count=count, arguments=arguments, scratch=scratch
-            )
-            shares = list(pool.map(work, range(count)))
+        with tempfile.TemporaryDirectory() as scratch:
+            shutil.copytree(folder, f"{scratch}/bucket/model")
+            with serve(Path(scratch, "bucket"), Model(slowdown=1, wait_seconds=0)) as bucket, pool:
+                os.environ.update(bucket.environment, XDG_CACHE_HOME=f"{scratch}/home")
+                given = {"count": count, "arguments": arguments, "scratch": scratch}
+                work = functools.partial(load, folder, f"{bucket.url}/model", **given)
+                shares = list(pool.map(work, range(count)))
         print(f"{model} on {count}: every parameter is equal; each rank read {shares}", flush=True)
         assert all(share["plan"] <= most < share["iterator"] + 0.02 for share in shares)
+        assert all(share["one URL"] <= most + 0.01 for share in shares)
 
 
 if __name__ == "__main__":
+    sys.path.append(str(Path(__file__).parents[2]))  # for bench, and after the installed package
     with tempfile.TemporaryDirectory() as temporary:
         main(Path(temporary))

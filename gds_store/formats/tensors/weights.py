@@ -2,112 +2,164 @@
 
 from __future__ import annotations
 
+import math
 import threading
-from collections import deque
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from gds_store.formats.arrays.catalog import ArrayEntry
+from gds_store.errors import Operation
+from gds_store.formats.arrays.catalog import ArrayEntry, Catalog
 from gds_store.formats.arrays.destinations import ArrayFactory, may_cast
-from gds_store.formats.arrays.into import fill, read_into
-from gds_store.formats.tensors import Tensors, batches, natural_key
+from gds_store.formats.headers.safetensors import code_of
+from gds_store.formats.tensors import Tensors
 from gds_store.formats.tensors.allocate import read_tensors
 from gds_store.memory.caller import Caller
 from gds_store.memory.dtypes import numpy_dtype
 from gds_store.runtime.ahead import Ahead
+from gds_store.store.handle import Handle
 
-# A model asks for few weights at a time, in the order of their names. To keep the storage busy,
-# neighbours are read together, and some batches ahead.
-_BATCH_BYTES = 32 << 20
-_BATCHES_AHEAD = 3
-# What it has passed by this far it probably does not want, such as the decoder of an encoder.
-_BATCHES_BEHIND = 1
+# Tensors that change their dtype come as they are stored, in so many batches at once.
+_CAST_BYTES, _CASTS_AHEAD = 32 << 20, 4
+
+
+class _Wanted(NamedTuple):
+    name: str
+    entry: ArrayEntry
+    device: str
+    dtype: Any
+
+
+class _Rows(NamedTuple):
+    """Some rows of a tensor that is to be cast."""
+
+    key: str
+    rows: Any
+    nbytes: int
 
 
 class Weights:
-    """A model's tensors, read ahead in the order of their names. Close it once the model is filled.
+    """Tensors that are first announced and then taken, so that many share a transfer.
 
-    Args:
-        device: Where all go, wherever they are asked for. None leaves that to each `get`.
+    Nothing is read that was not announced.
     """
 
-    def __init__(self, tensors: Tensors, device: Any) -> None:
-        self.tensors, self.device = tensors, device
-        in_order = dict.fromkeys(sorted(tensors, key=natural_key), ...)
-        self._batches = list(batches(tensors.entries, in_order, _BATCH_BYTES))
-        self._numbers = {n: i for i, (names, _) in enumerate(self._batches) for n in names}
-        self._coming: deque[int] = deque()
-        self._arrived: dict[int, dict[str, Any]] = {}
-        self._next, self._reads_ahead = 0, True
-        self._lock, self._host = threading.Lock(), ArrayFactory("cpu", "torch", together=True)
-        self._taking = threading.Lock()
-        self._ahead = Ahead(self._read, len, Caller(), threads=_BATCHES_AHEAD)
-        if device is not None:  # The first come while the model is being built.
-            self._start(0, device)
+    def __init__(self) -> None:
+        self._unread: dict[str, _Wanted] = {}
+        self._arrived: dict[str, Any] = {}
+        self._count = 0
+        self._lock = threading.Lock()
 
-    def get(self, name: str, device: Any, dtype: Any) -> Any:
-        """A whole tensor, on the host unless the device is a GPU, and in `dtype` if we can cast."""
-        entry = self.tensors.entries[name]
-        stored, device = entry.stored, device if str(device).startswith("cuda") else "cpu"
+    def announce(
+        self, name: str, entry: ArrayEntry, device: Any, dtype: Any, ahead_bytes: float = math.inf
+    ) -> Callable[[], Any]:
+        """A function that gives the tensor. With it come up to `ahead_bytes` of those after it.
+
+        The tensor is on the host unless the device is a GPU, and has `dtype` if we can cast.
+        """
+        stored, place = entry.stored, str(device) if str(device).startswith("cuda") else "cpu"
         is_cast = dtype not in (None, torch_dtype(entry)) and not stored.packed
-        if not (is_cast and may_cast(stored.dtype, numpy_dtype(dtype))):
-            return self._take(name, device)
-        tensor = self._empty(stored.shape, dtype, device)
-        if stored.nbytes > _BATCH_BYTES:
-            fill([read_into(entry, ..., tensor, cast=True)])
-            return tensor
-        return tensor.copy_(self._take(name, device))
-
-    def _take(self, name: str, device: Any) -> Any:
-        number = self._numbers[name]
-        with self._taking:
-            self._start(number, device)
-            while self._coming and self._coming[0] <= number:
-                self._arrived[self._coming.popleft()] = self._ahead.take()
-            self._arrived = {
-                n: b for n, b in self._arrived.items() if n >= number - _BATCHES_BEHIND
-            }
-            tensor = self._arrived.get(number, {}).pop(name, None)
-        return self._read(([name], device))[name] if tensor is None else tensor
-
-    def part(self, name: str, index: Any) -> Any:
-        """A rank that wants parts has no use for whole tensors, so none is read ahead from here."""
-        self._reads_ahead = False
-        return self.tensors[name][index]
-
-    def _empty(self, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
-        """On the host it has huge pages, which are several times as quick to touch first."""
+        is_cast = is_cast and may_cast(stored.dtype, numpy_dtype(dtype))
+        wanted = _Wanted(name, entry, place, dtype if is_cast else None)
         with self._lock:
-            factory = self._host if str(device) == "cpu" else ArrayFactory(device, "torch")
-            return factory.array(numpy_dtype(dtype), shape)
+            self._count += 1
+            self._unread[key := f"{name} ({self._count})"] = wanted
+        return partial(self._take, key, wanted, ahead_bytes)
 
-    def close(self) -> None:
-        self._ahead.close()
-        self._arrived.clear()
+    def _take(self, key: str, wanted: _Wanted, ahead_bytes: float) -> Any:
+        with self._lock:
+            if key not in self._arrived:
+                batch, nbytes = {key: wanted}, wanted.entry.stored.nbytes
+                self._unread.pop(key, None)
+                for other, following in self._unread.items():
+                    if (nbytes := nbytes + following.entry.stored.nbytes) > ahead_bytes:
+                        break
+                    batch[other] = following
+                for other in batch:
+                    self._unread.pop(other, None)
+                self._arrived |= _read(batch)
+            return self._arrived.pop(key)
 
-    def _start(self, first: int, device: Any) -> None:
-        """A tensor that is larger than a batch waits until its dtype is known."""
-        for number in range(len(self._batches))[first:][: _BATCHES_AHEAD + 1]:
-            names, nbytes = self._batches[number]
-            if self._reads_ahead and number >= self._next and nbytes <= _BATCH_BYTES:
-                self._next = number + 1
-                self._ahead.put((names, device))
-                self._coming.append(number)
 
-    def _read(self, batch: tuple[list[str], Any]) -> dict[str, Any]:
-        """Experts are stacked and then dropped, so they share no pages with weights that stay."""
-        names, device = batch
-        arrays: dict[str, Any] = {}
-        for are_experts in (False, True):
-            some = {name: ... for name in names if ("expert" in name) == are_experts}
-            factory = ArrayFactory(device, "torch", together=True)
-            arrays |= read_tensors(factory, some, [self.tensors.entries[n] for n in some])
-        return arrays
+def _read(batch: dict[str, _Wanted]) -> dict[str, Any]:
+    groups: dict[tuple[str, bool, bool], dict[str, _Wanted]] = defaultdict(dict)
+    firsts: dict[object, str] = {}
+    twins = {}
+    for key, wanted in batch.items():
+        # Tied weights are one tensor under two names in PyTorch's files.
+        is_plain = wanted.entry.compressed is None and wanted.entry.stored.nbytes
+        twins[key] = firsts.setdefault(wanted[1:], key) if is_plain else key
+        if twins[key] == key:
+            # Experts are stacked and then dropped, so they share no pages with weights that stay.
+            groups[wanted.device, wanted.dtype is not None, "expert" in wanted.name][key] = wanted
+    tensors: dict[str, Any] = {}
+    for (device, is_cast, _), group in groups.items():
+        factory = ArrayFactory(device, "torch", together=True)
+        if is_cast:
+            tensors |= _read_cast(factory, group)
+        else:
+            entries = [wanted.entry for wanted in group.values()]
+            tensors |= read_tensors(factory, dict.fromkeys(group, ...), entries)
+    return {key: tensors[first] for key, first in twins.items()}
+
+
+def _read_cast(factory: ArrayFactory, group: dict[str, _Wanted]) -> dict[str, Any]:
+    def read(parts: list[_Rows]) -> list[tuple[_Rows, Any]]:
+        staging = ArrayFactory(factory.device, "torch", together=True)
+        indices = {part.key: part.rows for part in parts}
+        found = read_tensors(staging, indices, [group[key].entry for key in indices])
+        return [(part, found[part.key]) for part in parts]
+
+    tensors = {
+        k: factory.array(numpy_dtype(w.dtype), w.entry.stored.shape) for k, w in group.items()
+    }
+    ahead = Ahead(read, len, Caller(), threads=_CASTS_AHEAD, least=_CASTS_AHEAD)
+    with closing(ahead.results(_batches(group))) as results:
+        for found in results:
+            while found:
+                part, values = found.pop()
+                tensors[part.key][part.rows].copy_(values)
+    return tensors
+
+
+def _batches(group: dict[str, _Wanted]) -> Iterator[list[_Rows]]:
+    """No batch has two parts of one tensor."""
+    batch, total = list[_Rows](), 0
+    for key, wanted in group.items():
+        for part in _parts(key, wanted.entry):
+            if batch and (total + part.nbytes > _CAST_BYTES or batch[-1].key == key):
+                yield batch
+                batch, total = [], 0
+            batch.append(part)
+            total += part.nbytes
+    yield batch
+
+
+def _parts(key: str, entry: ArrayEntry) -> list[_Rows]:
+    stored = entry.stored
+    if stored.nbytes <= _CAST_BYTES or entry.compressed or not stored.shape:
+        return [_Rows(key, ..., stored.nbytes)]
+    row_bytes = stored.nbytes // (count := stored.shape[0])
+    step = max(_CAST_BYTES // row_bytes, 1)
+    return [_Rows(key, slice(at, at + step), step * row_bytes) for at in range(0, count, step)]
+
+
+def tensors_in(file: Handle) -> Tensors:
+    """PyTorch's lazy tensors on the host, of a lasting handle on a file of weights."""
+    with Operation("open", file.path):
+        return Tensors("cpu", "torch", Catalog(file))
 
 
 def torch_dtype(entry: ArrayEntry) -> Any:
     """The dtype that a stored array has in PyTorch."""
     return _host_factory().kind(entry.stored).own
+
+
+def safetensors_dtype(entry: ArrayEntry) -> str:
+    """The name that safetensors has for the dtype of a stored array."""
+    return entry.stored.packed or code_of(entry.stored.dtype)
 
 
 _host_factory = cache(partial(ArrayFactory, "cpu", "torch"))

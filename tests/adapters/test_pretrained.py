@@ -1,0 +1,328 @@
+"""`from_pretrained` and `local_folder` beside the libraries' own loads from a plain folder."""
+
+import sys
+import threading
+from contextlib import suppress
+
+import pytest
+
+import gds_store as gs
+from gds_store.formats.tensors import weights
+from tests import models, servers
+from tests.pretrained import SMALL, assert_same_model, cache, edit, llama, pushed, tokenizer
+from tests.support import drop_from_cache, lacking, optional, watched
+
+torch, transformers = optional("torch"), optional("transformers")
+safetensors = optional("safetensors")
+adapter = optional("gds_store.adapters.transformers")
+from_pretrained, local_folder = adapter.from_pretrained, adapter.local_folder
+AUTO, TOKENS = transformers.AutoModelForCausalLM, torch.tensor([[1, 2, 3]])
+
+__all__ = ["cache"]
+
+
+def counted(folder):
+    sizes = []
+    store, path = pushed(folder)
+    return (store.variant(on_transfer=lambda transfer: sizes.append(transfer.nbytes)), path), sizes
+
+
+def test_a_real_model_equals_transformers_own():
+    folder = (models.cached("distilgpt2") or lacking("distilgpt2")).parent
+    found = from_pretrained(AUTO, (gs.Store(folder), ""), dtype="bfloat16")
+    assert_same_model(found, AUTO.from_pretrained(folder, dtype="bfloat16"))
+
+
+def test_a_model_its_tokenizer_and_its_config_from_a_bucket(tmp_path, s3, cache):
+    (model := llama(hidden_size=256)).generation_config.max_new_tokens = 7
+    model.save_pretrained(tmp_path, max_shard_size="300KB")
+    tokenizer("hello").save_pretrained(tmp_path)
+    url = pushed(tmp_path, gs.Store(s3.url, options=s3.options))
+    assert_same_model(found := from_pretrained(AUTO, url), AUTO.from_pretrained(tmp_path))
+    words = from_pretrained(transformers.AutoTokenizer, url, padding_side="left")
+    assert (words("hello").input_ids, words.padding_side) == ([1], "left")
+    config = from_pretrained(transformers.AutoConfig, url, use_cache=False)
+    assert (config.hidden_size, config.use_cache) == (256, False)
+    assert {one.name_or_path for one in (found, found.config, words, config)} == {"model"}
+    assert sum(path.stat().st_size for path in cache.rglob("*") if path.is_file()) < 20_000
+
+
+def test_device_is_a_processors_own_option(tmp_path):
+    transformers.WhisperFeatureExtractor(feature_size=7).save_pretrained(tmp_path)
+    kind = transformers.WhisperFeatureExtractor
+    found = from_pretrained(kind, pushed(tmp_path), device="cpu")
+    assert found.to_dict() == kind.from_pretrained(tmp_path, device="cpu").to_dict()
+
+
+@pytest.mark.parametrize("form", ["safetensors", "bin"])
+def test_an_encoder_alone_leaves_the_decoder_unread(tmp_path, form):
+    config = transformers.T5Config(vocab_size=900, d_model=256, d_ff=256, num_heads=4, num_layers=2)
+    (model := transformers.T5ForConditionalGeneration(config)).save_pretrained(tmp_path)
+    if form == "bin":
+        (tmp_path / "model.safetensors").unlink()
+        torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    url, sizes = counted(tmp_path)
+    found = from_pretrained(transformers.T5EncoderModel, url)
+    assert_same_model(found, transformers.T5EncoderModel.from_pretrained(tmp_path))
+    assert 1 <= sum(sizes) / sum(parameter.nbytes for parameter in found.parameters()) < 1.1
+
+
+def test_only_a_cached_local_file_is_mapped(tmp_path):
+    def is_mapped(**options):
+        model = from_pretrained(AUTO, tmp_path, **options)
+        with open("/proc/self/maps") as maps:
+            spans = [line.split()[0].split("-") for line in maps if str(path) in line]
+        assert torch.equal(model.lm_head.weight.float(), saved.lm_head.weight)
+        return any(int(a, 16) <= model.lm_head.weight.data_ptr() < int(b, 16) for a, b in spans)
+
+    (saved := llama(hidden_size=512)).save_pretrained(tmp_path)
+    drop_from_cache(path := tmp_path / "model.safetensors")
+    with gs.raw.Handle(gs.Store(tmp_path), path.name) as file:
+        is_cached = file.is_cached  # as on tmpfs
+    assert is_cached or not is_mapped()
+    path.read_bytes()
+    assert not is_mapped(dtype=torch.float64)
+    assert is_mapped()
+
+
+def test_tensors_come_in_bounded_batches_and_are_cast_in_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "_CAST_BYTES", 100_000)
+    saved = {f"w{n}": torch.randn(100, 600) for n in range(6)} | {"none": torch.ones(0, 2)}
+    gs.save(tmp_path / "m.safetensors", saved | {"one": torch.tensor(1.0)})
+    (store, _), sizes = counted(tmp_path)
+    entries = gs.open_tensors((store, "model/m.safetensors")).entries
+    for dtype, largest in ((torch.float32, 480_000), (torch.float16, 100_000)):
+        reader = weights.Weights()
+        takes = {n: reader.announce(n, entries[n], "cpu", dtype, 500_000) for n in saved}
+        sizes.clear()
+        assert torch.equal(takes["w3"](), saved["w3"].to(dtype))
+        assert sum(sizes) == 480_000
+        assert all(torch.equal(take(), saved[name].to(dtype)) for name, take in takes.items())
+        assert max(sizes) <= largest
+
+
+def test_a_weight_that_stays_does_not_hold_the_pages_of_experts(tmp_path):
+    saved = {name: torch.randn(1 << 17) for name in ("attention", "experts.0")}
+    gs.save(path := tmp_path / "m.safetensors", saved)
+    with gs.open_tensors(path, device="cpu", framework="torch") as tensors:
+        reader = weights.Weights()
+        takes = {n: reader.announce(n, tensors.entries[n], "cpu", None) for n in tensors}
+        found = {name: take() for name, take in takes.items()}
+    torch.testing.assert_close(found, saved, rtol=0, atol=0)
+    assert abs(found["attention"].data_ptr() - found["experts.0"].data_ptr()) > 8 << 20
+
+
+def test_a_url_may_name_the_weights_or_a_repository_in_the_hubs_cache(tmp_path):
+    (model := llama()).save_pretrained(folder := tmp_path / "snapshots/abc")
+    (folder / "model.safetensors").rename(folder / "other.safetensors")
+    (usual := llama()).save_pretrained(folder)
+    gs.Store(tmp_path).write("refs/main", b"abc")
+    assert torch.equal(from_pretrained(AUTO, tmp_path).lm_head.weight, usual.lm_head.weight)
+    edit(folder / "config.json", transformers_weights="model.safetensors")
+    (folder / "adapter_config.json").write_text("{}")
+    found = from_pretrained(AUTO, folder / "other.safetensors", device="cpu")
+    assert torch.equal(found.lm_head.weight, model.lm_head.weight)
+
+
+def test_code_of_the_models_own_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
+    from transformers import dynamic_module_utils
+
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (model := llama()).save_pretrained(folder := tmp_path / "m")
+    (folder / "own.py").write_text(
+        "import transformers as t\n"
+        "class Config(t.LlamaConfig): model_type = 'own'\n"
+        "class Model(t.LlamaForCausalLM): config_class = Config\n"
+    )
+    classes = {"AutoConfig": "own.Config", AUTO.__name__: "own.Model"}
+    edit(folder / "config.json", model_type="own", auto_map=classes)
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        from_pretrained(AUTO, pushed(folder), trust_remote_code=False)
+    found = from_pretrained(AUTO, pushed(folder), trust_remote_code=True)
+    assert type(found).__name__ == "Model"
+    assert torch.equal(found(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_layers_that_are_offloaded_to_the_disk(tmp_path):
+    optional("accelerate")
+    (model := llama()).save_pretrained(folder := tmp_path / "m")
+    places = {"model": "cpu", "lm_head": "disk"}
+    for url, more in ((folder, {}), (pushed(folder), {"offload_folder": tmp_path / "offloaded"})):
+        found = from_pretrained(AUTO, url, device_map=dict(places), **more)
+        assert torch.equal(found(TOKENS).logits, model(TOKENS).logits)
+    with pytest.raises(ValueError, match="offload_folder"):
+        from_pretrained(AUTO, pushed(folder), device_map=places)
+
+
+@pytest.mark.parametrize(("by_url", "is_safe"), [(True, True), (False, False)])
+def test_an_adapter_finds_the_base_model_that_it_was_trained_on(tmp_path, by_url, is_safe):
+    peft = optional("peft")
+    llama().save_pretrained(tmp_path / "base")
+    base = f"file://{tmp_path}/base/model.safetensors" if by_url else pushed(tmp_path / "base")
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    trained = peft.get_peft_model(from_pretrained(AUTO, base), lora).eval()
+    saving = {"safe_serialization": is_safe, "save_embedding_layers": False}
+    trained.save_pretrained(tmp_path / "lora", **saving)
+    url = tmp_path / "lora" if by_url else pushed(tmp_path / "lora", base[0], "lora")
+    expected = trained(TOKENS).logits
+    assert not torch.equal(from_pretrained(AUTO, base)(TOKENS).logits, expected)
+    for found in (
+        *([from_pretrained(AUTO, url)] if is_safe else []),  # transformers finds no local .bin
+        from_pretrained(peft.AutoPeftModelForCausalLM, url),
+        from_pretrained(peft.PeftModel, url, from_pretrained(AUTO, base)),
+        from_pretrained(peft.PeftModel, url, model=from_pretrained(AUTO, base)),
+    ):
+        assert torch.equal(found(TOKENS).logits, expected)
+        assert found.peft_config["default"].base_model_name_or_path == (base if by_url else "model")
+
+
+def test_an_adapter_beside_its_base_model_is_applied(tmp_path):
+    peft = optional("peft")
+    (model := llama()).save_pretrained(tmp_path)
+    plain = model(TOKENS).logits
+    peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False)).save_pretrained(tmp_path)
+    for url in (tmp_path, pushed(tmp_path)):
+        assert_same_model(found := from_pretrained(AUTO, url), AUTO.from_pretrained(tmp_path))
+        assert not torch.equal(found(TOKENS).logits, plain)
+
+
+@pytest.mark.parametrize(
+    "layout", [{}, {"safe_serialization": False}, {"variant": "fp16", "max_shard_size": "20KB"}]
+)
+def test_a_pipeline_of_diffusers_and_one_of_its_models(tmp_path, layout):
+    diffusers = optional("diffusers")
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    unet = diffusers.UNet2DModel(block_out_channels=[8], norm_num_groups=2, **blocks)
+    diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler(7)).save_pretrained(tmp_path, **layout)
+    options = {"variant": layout.get("variant"), "torch_dtype": torch.bfloat16}
+    expected = diffusers.DiffusionPipeline.from_pretrained(tmp_path, **options)
+    found = from_pretrained(diffusers.DiffusionPipeline, url := pushed(tmp_path), **options)
+    assert_same_model(found.unet, expected.unet)
+    assert (len(found.scheduler), found.name_or_path) == (7, "model")
+    assert_same_model(from_pretrained(type(unet), url, subfolder="unet", **options), expected.unet)
+
+
+def test_a_local_folder_serves_a_pipeline(tmp_path):
+    llama().save_pretrained(tmp_path)
+    tokenizer("hello").save_pretrained(tmp_path)
+    with local_folder(pushed(tmp_path)) as folder:
+        found = transformers.pipeline("text-generation", folder, device="cpu")
+    assert_same_model(found.model, AUTO.from_pretrained(tmp_path))
+    assert found.tokenizer("hello").input_ids == [1]
+
+
+@pytest.mark.parametrize("is_safe", [True, False])
+def test_a_local_folder_serves_sentence_transformers(tmp_path, is_safe):
+    library = optional("sentence_transformers")
+    from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
+
+    transformers.BertModel(transformers.BertConfig(**SMALL)).save_pretrained(tmp_path / "bert")
+    tokenizer("hello").save_pretrained(tmp_path / "bert")
+    parts = [Transformer(str(tmp_path / "bert")), Pooling(16, "cls"), Dense(16, 4)]
+    saved = library.SentenceTransformer(modules=parts, device="cpu")
+    saved.save(str(tmp_path / "m"), create_model_card=False, safe_serialization=is_safe)
+    with local_folder(pushed(tmp_path / "m")) as folder:
+        found = library.SentenceTransformer(str(folder), device="cpu")
+    assert (found.encode("hello you") == saved.encode("hello you")).all()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_outside_its_block_a_folder_gives_no_weights_and_says_why(tmp_path, name):
+    (model := llama()).save_pretrained(tmp_path)
+    if name.endswith(".bin"):
+        (tmp_path / "model.safetensors").unlink()
+        torch.save(model.state_dict(), tmp_path / name)
+    with (folder := local_folder(pushed(tmp_path))):
+        assert_same_model(AUTO.from_pretrained(folder), AUTO.from_pretrained(tmp_path))
+    with pytest.raises(Exception, match=r"with local_folder\(url\)"):
+        AUTO.from_pretrained(folder)
+
+
+def test_the_hooks_last_for_the_call_and_let_other_threads_by(tmp_path):
+    def hooks():
+        own = vars(transformers.PreTrainedModel)["_load_pretrained_model"]
+        spawn = transformers.core_model_loading.spawn_materialize
+        return [
+            torch.load,
+            safetensors.safe_open,
+            transformers.modeling_utils.safe_open,
+            own,
+            spawn,
+        ]
+
+    def other():
+        seen.append(type(safetensors.safe_open(tmp_path / "model.safetensors", "pt")))
+        seen.append(AUTO.from_pretrained(tmp_path))
+        seen.append(from_pretrained(AUTO, url))
+
+    llama().save_pretrained(tmp_path)
+    before, seen, url = hooks(), [], pushed(tmp_path)
+    with local_folder(url) as folder:
+        (thread := threading.Thread(target=other)).start()
+        thread.join()
+        assert seen[0] is before[1]
+        for found in (seen[2], AUTO.from_pretrained(folder)):
+            assert_same_model(found, seen[1])
+    with pytest.raises(OSError, match="no file named"):
+        from_pretrained(AUTO, url, variant="absent")
+    assert hooks() == before
+
+
+def test_a_push_at_any_moment_of_a_load_gives_one_version(tmp_path):
+    for version in (1, 2):
+        model = llama(version=version)
+        torch.nn.init.constant_(model.lm_head.weight, version)
+        model.save_pretrained(tmp_path / str(version))
+
+    def before(call):
+        calls.append(call)
+        if len(calls) == moment:
+            pushed(tmp_path / "2", plain)
+
+    moment, calls = 0, []
+    while moment <= len(calls):
+        moment, calls = moment + 1, []
+        plain, _ = pushed(tmp_path / "1", gs.Store(tmp_path / f"store{moment}"))
+        found = from_pretrained(AUTO, (gs.Store(plain.service, layers=watched(before)), "model"))
+        assert found.config.version == found.lm_head.weight[0, 0]
+    assert moment > 3
+
+
+def test_a_failed_read_is_the_error_whatever_the_library_makes_of_it(tmp_path):
+    llama().save_pretrained(tmp_path)
+    folder = local_folder((gs.Store(tmp_path), ""))
+    llama().save_pretrained(tmp_path)
+    with pytest.raises(gs.Changed), folder, suppress(Exception):
+        AUTO.from_pretrained(folder)
+
+
+def test_without_a_listing_nothing_is_silently_missing(tmp_path):
+    llama().save_pretrained(tmp_path / "m")
+    with servers.Server(servers.files(tmp_path)) as server:
+        with pytest.raises(gs.Unsupported, match="cannot list"):
+            local_folder(url := f"{server.url}/m")
+        with pytest.raises(gs.Unsupported, match=r"vocab\.txt"):
+            from_pretrained(transformers.BertTokenizer, url)
+        tokenizer("hello").save_pretrained(tmp_path / "m")
+        assert from_pretrained(transformers.AutoTokenizer, url)("hello").input_ids == [1]
+
+
+def test_a_name_on_the_hub_is_told_its_url(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(gs.NotFound, match=r"write 'hf://owner/model-1\.5'"):
+        from_pretrained(transformers.AutoModel, "owner/model-1.5")
+    (tmp_path / "runs").mkdir()
+    for path in ("runs/model", "./model", str(tmp_path / "owner/model")):
+        with pytest.raises(gs.NotFound) as caught:
+            from_pretrained(transformers.AutoModel, path)
+        assert "hf://" not in str(caught.value)
+
+
+def test_what_would_be_ignored_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="revision does not apply"):
+        from_pretrained(AUTO, tmp_path, revision="v1")
+    with pytest.raises(TypeError, match="with local_folder"):
+        from_pretrained(transformers.pipeline, tmp_path)
+    with pytest.raises(ValueError, match="either device or device_map"):
+        from_pretrained(AUTO, tmp_path, device="cpu", device_map="cpu")
