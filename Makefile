@@ -107,6 +107,7 @@ sanitize: $(CORE)
 	for kind in $(SANITIZERS); do $(IN_VENV) tests/core/sanitized $$kind || exit; done
 
 campaign: $(CORE) seaweedfs
+	$(PIP) --no-deps torchao
 	$(IN_VENV) $(SIMULATOR) python -m pytest -q --long tests/campaign
 
 # The wheel is built from the sdist, which proves that one complete.
@@ -161,7 +162,8 @@ $(VENV)/.dev$(GPU): pyproject.toml tests/simgpu/requirements.txt | $(BIN)/python
 		echo "pip finds no CPU build of PyTorch, so the tests that need PyTorch will skip."
 	$(PIP) --no-deps torchdata
 	@# Where there is no PyTorch, these would bring that CUDA build.
-	if $(BIN)/python -c 'import torch' 2>/dev/null; then $(PIP) accelerate lightning webdataset; fi
+	if $(BIN)/python -c 'import torch' 2>/dev/null; then \
+		$(PIP) accelerate diffusers lightning peft sentence-transformers webdataset; fi
 	touch $@
 
 # Its folder is kept, for clang-tidy and so that a change compiles only what it touches.

@@ -14,9 +14,9 @@ url = name if len(sys.argv) > 1 else f"hf://{name}"
 device = "cuda" if torch.cuda.is_available() else "cpu"
 
 model = from_pretrained(AutoModelForCausalLM, url, device=device)
+tokenizer = from_pretrained(AutoTokenizer, url)
 
 usual = AutoModelForCausalLM.from_pretrained(name).to(device)
-tokenizer = AutoTokenizer.from_pretrained(name)
 prompt = tokenizer("The Eiffel Tower stands in the city of", return_tensors="pt").to(device)
 with torch.no_grad():
     logits, usual_logits = model(**prompt).logits, usual(**prompt).logits

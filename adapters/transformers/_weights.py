@@ -33,7 +33,7 @@ class WeightFile:
 
     @cached_property
     def mapped(self) -> dict[str, Any]:
-        return modeling_utils.load_state_dict(str(self.mappable))
+        return dict(modeling_utils.load_state_dict(str(self.mappable)))
 
     def announce(
         self, weights: Weights, name: str, device: Any, dtype: Any, ahead_bytes: float = math.inf
