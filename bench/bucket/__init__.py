@@ -60,6 +60,15 @@ class Bucket:
         found = self._ask("audit", key)
         return found["crc32"], found["checksummed"]
 
+    def clear(self) -> None:
+        """Delete every object."""
+        self._ask("clear")
+
+    def set_model(self, model: Model) -> None:
+        """For the connections that are made from now on."""
+        self.model = model
+        self._ask("model", json.dumps(model))
+
     def _ask(self, *command: str) -> Any:
         print(json.dumps(command), file=self._commands, flush=True)
         return json.loads(self._answers.readline())

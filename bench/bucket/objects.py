@@ -85,6 +85,9 @@ class Objects:
                 return _xml("DeleteResult", *(f"<Deleted>{_tags(Key=k)}</Deleted>" for k in keys))
         return _error(501, "NotImplemented")
 
+    def clear(self) -> None:
+        self._objects.clear()
+
     def audit(self, key: str) -> dict[str, object]:
         """Of an uploaded object: its CRC-32, and whether each request had a true checksum."""
         found, crc = self._objects[key], 0

@@ -35,6 +35,12 @@ class Server:
     def _obey(self, command: str, *arguments: str) -> object:
         if command == "audit":
             return self._objects.audit(*arguments)
+        if command == "clear":
+            self._objects.clear()
+            return None
+        if command == "model":
+            self._network = Network(Model(*json.loads(*arguments)))
+            return None
         log, self._log = self._log, []
         return log
 

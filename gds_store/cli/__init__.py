@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from gds_store import StoreError, __version__
-from gds_store.cli import bench, cache, copy, doctor, load, show
+from gds_store.cli import bench, cache, copy, doctor, load, remove, show, sync
 from gds_store.cli.terminal import escape_unencodable, print_error
 from gds_store.services import urls
 
@@ -18,7 +18,8 @@ from gds_store.services import urls
 _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for _command in (doctor.doctor, bench.bench, show.ls, show.stat, show.cat, copy.cp, load.load):
+_FILE_COMMANDS = show.ls, show.stat, show.cat, copy.cp, sync.sync, remove.rm
+for _command in (doctor.doctor, bench.bench, *_FILE_COMMANDS, load.load):
     app.command()(_command)
 app.add_typer(cache.app, name="cache")
 

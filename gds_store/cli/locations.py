@@ -20,7 +20,7 @@ from gds_store import (
 )
 from gds_store.layers import Cache
 from gds_store.paths import to_key
-from gds_store.services import urls
+from gds_store.services import identities, urls
 
 
 class Location(NamedTuple):
@@ -36,7 +36,7 @@ class Location(NamedTuple):
     path: str
     label: str
     local: str | None
-    site: int = 0
+    site: str = ""
 
     def __truediv__(self, name: str) -> Location:
         if not name:
@@ -46,17 +46,42 @@ class Location(NamedTuple):
         return self._replace(path=path, label=label, local=local)
 
     @property
+    def parent(self) -> Location:
+        """The directory of a file."""
+        local = self.local and (posixpath.dirname(self.local) or ".")
+        path, label = posixpath.dirname(self.path), posixpath.dirname(self.label)
+        return self._replace(path=path, label=label, local=local)
+
+    @property
     def name(self) -> str:
         """Its last name. Empty for "." and "..", which have none of their own."""
         name = posixpath.basename((self.local or self.path or self.label).rstrip("/"))
         return "" if name in (".", "..") else name
 
     @property
-    def identity(self) -> str:
-        """A text that is the same for all ways to spell it."""
+    def identity(self) -> tuple[str, ...]:
+        """Its server, if any, and the names that lead to it, however it was spelt."""
         if self.local:
-            return os.path.realpath(self.local)
-        return f"{self.site}/{self.path}".rstrip("/")
+            return "", *filter(None, os.path.realpath(self.local).split("/"))
+        with errors_as(self.label):
+            key = to_key(self.path)
+        return identities.place_of(self.store.service.identity(key) or f"{self.site}/{key}")
+
+    def holds(self, other: Location) -> bool:
+        """Whether the other is this, or lies anywhere below it."""
+        ours, theirs = self.identity, other.identity
+        if theirs[: len(ours)] == ours:
+            return True
+        if self.local and other.local:  # One directory may be mounted in two places.
+            for depth in range(len(theirs), 1, -1):
+                with suppress(OSError):
+                    if os.path.samefile(self.local, "/".join(theirs[:depth])):
+                        return True
+        return False
+
+    def snapshot(self) -> Location:
+        """On the Hub, all that is listed and read through it is of one commit."""
+        return self._replace(store=self.store.snapshot())
 
     def stat(self) -> Metadata:
         with errors_as(self.label):
@@ -103,7 +128,7 @@ def locate(argument: str, options: Mapping[str, str]) -> Location:
     with errors_as(label):
         if is_remote(argument):
             url, path = urls.split(argument)
-            site = hash((url, *sorted(options.items())))
+            site = identities.credentials_tag(url, *sorted(options.items()))
             return Location(open_store(url, options), path, label, None, site)
         # The store's root is the parent, in which the system resolves "..".
         root, name = posixpath.split(local := local_path(argument))

@@ -28,3 +28,9 @@ def _checked(text: str) -> str:
 Options: TypeAlias = Annotated[
     list[str] | None, option("--option", "-o", help="A setting for the service of remote URLs.")
 ]
+SourceOptions: TypeAlias = Annotated[
+    list[str] | None, option("--source-option", help="Like -o, for the source alone.")
+]
+TargetOptions: TypeAlias = Annotated[
+    list[str] | None, option("--target-option", help="Like -o, for the target alone.")
+]

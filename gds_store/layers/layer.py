@@ -117,6 +117,9 @@ class Layered(Service):
     def delete_file(self, key: str) -> None:
         self._layer.around(Call("delete", key), lambda: self.inner.delete_file(key))
 
+    def delete_dir(self, key: str) -> None:
+        self._layer.around(Call("delete", key), lambda: self.inner.delete_dir(key))
+
     def create_dir(self, key: str) -> None:
         self._layer.around(Call("create_dir", key), lambda: self.inner.create_dir(key))
 
@@ -255,6 +258,9 @@ class _Writer(Writer):
 
     def descriptor(self) -> int | None:
         return self._inner.descriptor()
+
+    def etag(self) -> str | None:
+        return self._inner.etag()
 
     def divert(self, key: str) -> bool:
         if diverted := self._inner.divert(key):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from gds_store.errors import Changed
@@ -105,6 +106,10 @@ class WriterHooks(ABC):
         """The local file that takes the bytes at their offsets, if there is one."""
         return None
 
+    def etag(self) -> str | None:
+        """After the commit: what a listing gives for this version, if the server has said so."""
+        return None
+
     def divert(self, key: str) -> bool:
         """Have `commit` create this key of the same directory instead, if it can."""
         return False
@@ -153,6 +158,12 @@ class ServiceHooks(ABC, Generic[R]):
     def delete_file(self, key: str) -> None:
         """As `delete`, for what is no directory, which spares a bucket the look at what it is."""
         self.delete(key, False)
+
+    def delete_dir(self, key: str) -> None:
+        """Delete an empty directory. A file of its name stays, which a bucket may have as well."""
+        with suppress(FileNotFoundError):
+            if self.stat(key).is_dir:
+                self.delete(key, False)
 
     def names(self, key: str, prefix: str) -> Iterable[str]:
         """Those in a directory that begin so, which may be much cheaper than `list`."""

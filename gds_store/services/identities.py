@@ -29,6 +29,9 @@ _CLOUD_VARIABLES = (
 )
 # What `site` gives: the scheme, and the settings that lead to the server.
 _SITE = re.compile(r"(\w+) \[(.*?)\] ")
+_LOGIN = re.compile(
+    r"(?:, )?\('(?:region|profile|disable_config_load|AWS_PROFILE|AWS_CONFIG_FILE)', '.*?'\)"
+)
 _BUCKET = re.compile(r"\('(?:bucket|container)', '(.*?)'\)")
 
 
@@ -54,6 +57,14 @@ def path_of(identity: str) -> tuple[str, ...]:
     if found := _SITE.match(identity):
         identity = "/".join([found[1], *_BUCKET.findall(found[2]), identity[found.end() :]])
     return tuple(filter(None, identity.split("/")))
+
+
+def place_of(identity: str) -> tuple[str, ...]:
+    """Its server and then its names, whichever region and profile lead there."""
+    if not (found := _SITE.match(identity)):
+        return tuple(filter(None, identity.split("/")))
+    server = f"{found[1]} {_LOGIN.sub('', found[2]).strip(', ')}"
+    return server, *filter(None, identity[found.end() :].split("/"))
 
 
 def credentials_tag(*settings: object) -> str:

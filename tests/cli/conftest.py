@@ -6,11 +6,13 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 from gds_store.cli import main
+from tests import servers
 
 COMMAND = [sys.executable, "-m", "gds_store.cli"]
 
@@ -22,9 +24,10 @@ class Ran(NamedTuple):
 
 
 @pytest.fixture
-def cli(tmp_path, monkeypatch, capfdbinary):
+def cli(tmp_path, tmp_path_factory, monkeypatch, capfdbinary):
     """Runs the entry point in this process, with `tmp_path` as the current directory."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
 
     def run(*arguments):
@@ -76,3 +79,45 @@ def on_terminal(start):
         return shown
 
     return run
+
+
+@pytest.fixture
+def bucket(s3, monkeypatch):
+    """The prefix of an S3 server, which bare URLs reach through the proxy `bucket.proxy`."""
+    with servers.Server(servers.forward(s3.server.endpoint)) as s3.proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", s3.proxy.url)
+        for name in ("region", "access_key_id", "secret_access_key"):
+            monkeypatch.setenv(f"AWS_{name.upper()}", s3.options[name])
+        yield s3
+
+
+class Place:
+    """A tree on the disk or in a bucket, which is seeded and read without the code under test."""
+
+    def __init__(self, name, bucket=None):
+        self.name, self.bucket = name, bucket
+        self.url = f"{bucket.url}/{name}" if bucket else name
+
+    def put(self, files):
+        for path, data in files.items():
+            if self.bucket:
+                self.bucket.put(f"{self.name}/{path}", data)
+            else:
+                (file := Path(self.name, path)).parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(data)
+
+    def files(self):
+        if self.bucket:
+            found, start = self.bucket.contents().items(), f"{self.name}/"
+            return {p.removeprefix(start): data for p, data in found if p.startswith(start)}
+        paths = filter(Path.is_file, Path(self.name).rglob("*"))
+        return {str(path.relative_to(self.name)): path.read_bytes() for path in paths}
+
+
+@pytest.fixture(params=["local", "up", "down", "within"])
+def ends(request, cli):
+    """A source and a target, in each direction."""
+    way = request.param
+    bucket = None if way == "local" else request.getfixturevalue("bucket")
+    source = Place("source", bucket if way in ("down", "within") else None)
+    return source, Place("target", bucket if way in ("up", "within") else None)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from gds_store.cli import copy, terminal
+from gds_store.cli import terminal
+from gds_store.cli.transfer import file_copy
 from gds_store.files import WriteFile
 
 DATA = os.urandom(10_000)
@@ -14,8 +15,8 @@ DATA = os.urandom(10_000)
 
 @pytest.fixture(autouse=True)
 def tree(tmp_path, monkeypatch):
-    monkeypatch.setattr(copy, "_PIECE_BYTES", 3000)
-    monkeypatch.setattr(copy, "_SMALL_BYTES", 1000)
+    monkeypatch.setattr(file_copy, "PIECE_BYTES", 3000)
+    monkeypatch.setattr(file_copy, "SMALL_BYTES", 1000)
     (tmp_path / "d/hollow").mkdir(parents=True)
     (tmp_path / "d/large").write_bytes(DATA)
     (tmp_path / "d/empty").touch()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gds_store.cli import copy
+from gds_store.cli.transfer import file_copy
 from gds_store.memory import cuda
 from tests import s3 as servers
 from tests import servers as web
@@ -63,7 +63,7 @@ def test_stat_and_cat(remote, s3):
 
 
 def test_tree_goes_down_and_up_again(remote, s3, monkeypatch):
-    monkeypatch.setattr(copy, "_PIECE_BYTES", 3000)
+    monkeypatch.setattr(file_copy, "PIECE_BYTES", 3000)
     assert remote("cp", "-r", f"{s3.url}/d", ".") == (0, b"", [])
     assert {path: Path(path).read_bytes() for path in TREE} == TREE
     os.mkdir("d/hollow")
@@ -76,8 +76,8 @@ def test_tree_goes_down_and_up_again(remote, s3, monkeypatch):
 def test_cp_downloads_each_byte_once_and_several_pieces_at_a_time(
     cli, tmp_path, monkeypatch, takes_ranges
 ):
-    monkeypatch.setattr(copy, "_PIECE_BYTES", piece_bytes := 256 << 10)
-    monkeypatch.setattr(copy, "_SMALL_BYTES", 1000)
+    monkeypatch.setattr(file_copy, "PIECE_BYTES", piece_bytes := 256 << 10)
+    monkeypatch.setattr(file_copy, "SMALL_BYTES", 1000)
     (tmp_path / "source").write_bytes(data := os.urandom(9 * piece_bytes + 1))
     files, sent, together = web.files(tmp_path), [], threading.Barrier(3, timeout=20)
 

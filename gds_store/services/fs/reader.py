@@ -47,8 +47,7 @@ class FileReader(Reader):
     def version_tag(self) -> str | None:
         """The file's times, once the clock has moved on so that any write would change them."""
         stamp = self.file.changed_ns
-        tick = _TICK_SECONDS if stamp % 10**9 else _COARSE_TICK_SECONDS
-        if (early := tick - (time.time_ns() - stamp) / 1e9) > _TICK_SECONDS:
+        if (early := tick_seconds(stamp) - (time.time_ns() - stamp) / 1e9) > _TICK_SECONDS:
             return None
         if early > 0:
             time.sleep(early)
@@ -103,6 +102,11 @@ class GrowingReader(FileReader):
 
     def version_tag(self) -> str:
         return f"{GROWING}{self.file.inode}"
+
+
+def tick_seconds(changed_ns: int) -> float:
+    """For how long after this time of a file's another write may leave it as it is."""
+    return _TICK_SECONDS if changed_ns % 10**9 else _COARSE_TICK_SECONDS
 
 
 def locate(file: core.File, ranges: Ranges, tuning: Tuning) -> Plan:

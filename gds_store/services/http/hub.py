@@ -40,6 +40,14 @@ def can_read(options: Mapping[str, str]) -> bool:
     return options["repo_type"] != "bucket" and bool(importlib.util.find_spec("huggingface_hub"))
 
 
+def _digest(item: Any) -> str | None:
+    """The hash of a listed file's content, after the name of its kind."""
+    if lfs := getattr(item, "lfs", None):
+        # A gated repository shows stars in its place to those who may not read it.
+        return f"sha256:{lfs.sha256}" if lfs.sha256.isalnum() else None
+    return f"git:{blob}" if (blob := getattr(item, "blob_id", None)) else None
+
+
 class HubService(HttpService):
     """One repository on the Hub. `options` have OpenDAL's names."""
 
@@ -150,7 +158,9 @@ class HubService(HttpService):
                 path_in_repo=folder or None, recursive=recursive, **repository
             ):
                 size = getattr(item, "size", None)
-                metadata = _DIRECTORY if size is None else Metadata(size, False, None, None)
+                # Flows hold other listings against `stat`, whose ETag is the download server's.
+                etag = _digest(item) if self.commit else None
+                metadata = _DIRECTORY if size is None else Metadata(size, False, None, etag)
                 yield Entry(item.path.removeprefix(self._root).lstrip("/"), metadata)
         except Exception as error:  # Its HTTP client, and so these classes, differ by version.
             if (response := getattr(error, "response", None)) is None:

@@ -71,6 +71,8 @@ class MultipartWriter(Writer):
 
     note = "uploaded"
     needs_etag = True
+    # The answer to the one PUT of a short object, once that is committed.
+    answer: Response | None = None
 
     def __init__(self, nbytes: int | None) -> None:
         if part_bytes(1, nbytes) > _MOST_PART_BYTES:
@@ -117,14 +119,17 @@ class MultipartWriter(Writer):
         rest = HostRegion(
             [] if self._buffer is None else [self._buffer[: self._buffered_bytes].data]
         )
+        whole = None
         if not self._is_begun:
             (crc32c,) = self._checksums([rest])
-            self._add(self.whole(crc32c), rest)
+            whole = self._add(self.whole(crc32c), rest)
         elif rest.nbytes:
             self._send([rest])
         assert self._job
         self._job.finish()
-        if self._is_begun:
+        if whole:
+            self.answer = whole.answer
+        else:
             self.complete([_with_etag(part, put) for part, put in self._puts])
             self._is_begun = False
 
@@ -181,6 +186,8 @@ class MultipartWriter(Writer):
         self._send(lent)
         if self._job:
             self._job.finish() if lends else self._job.step(waits=False)
+        if is_last:  # It may wait long for its commit, and needs no share of the backlog.
+            _open_writers().discard(self)
 
     def _part_bytes(self, number: int) -> int:
         return part_bytes(number, self._object_bytes)

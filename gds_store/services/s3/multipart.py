@@ -51,6 +51,7 @@ class Upload:
 
     def __init__(self, bucket: Bucket, key: str) -> None:
         self.id = ""
+        self.etag: str | None = None
         self._bucket = bucket
         self._key = key
         self._mark = new_mark()
@@ -79,7 +80,8 @@ class Upload:
         if if_not_exists:
             parameters["IfNoneMatch"] = "*"
         try:
-            self._bucket.call("complete_multipart_upload", require_etag, **parameters)
+            answer = self._bucket.call("complete_multipart_upload", require_etag, **parameters)
+            self.etag = answer["ETag"]
         except (Changed, failures.NoSuchUpload) as error:
             if not (is_ours := bears_mark(self._bucket, self._key, self._mark)):
                 # At AWS an upload does not outlive the status 409 that a close race ends in.

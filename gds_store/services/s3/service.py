@@ -197,6 +197,10 @@ class S3Service(ResourceService):
         with suppress(NotFound):
             self._bucket.call("delete_object", Key=self._key(key))
 
+    def delete_dir(self, key: str) -> None:
+        with suppress(NotFound):
+            self._bucket.call("delete_object", Key=self._folder(key))
+
     def writer(self, key: str, *, if_not_exists: bool, durable: bool, nbytes: int | None) -> Writer:
         if if_not_exists:
             if self._is_object(key):  # The commit decides. This spares an upload that cannot win.

@@ -52,6 +52,9 @@ class S3Writer(MultipartWriter):
                 description["ChecksumCRC32C"] = part.crc32c
         self._upload.complete(described, if_not_exists=bool(self._mark))
 
+    def etag(self) -> str | None:
+        return self.answer.headers.get("etag") if self.answer else self._upload.etag
+
     def abort(self) -> None:
         self._upload.abort()
 

@@ -7,9 +7,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gds_store import Store
 from gds_store.errors import Operation
-from gds_store.files import WriteFile
 from gds_store.services.fs import directories
 from gds_store.services.fs.writer import change_mode
 
@@ -21,19 +19,15 @@ def current_umask() -> int:
 
 
 @contextmanager
-def create_file(store: Store, path: str, *, like: str, umask: int) -> Iterator[WriteFile]:
-    """Open a new local file, which others may at no time read unless they may read `like`."""
+def filling(fd: int, *, like: str, umask: int) -> Iterator[None]:
+    """A block that fills a new file, which others may never read unless they may read `like`."""
     with Operation("cp", like):
         mode = os.stat(like).st_mode & 0o777 & ~umask
-    with store.open(path, "wb") as file:
-        fd = file.descriptor()
-        assert fd is not None
-        # Until the commit, its owner may have to open it again, for O_DIRECT.
-        with Operation("cp", path):
-            change_mode(fd, mode | stat.S_IRUSR | stat.S_IWUSR)
-        yield file
-        with Operation("cp", path):
-            change_mode(fd, mode)
+    with Operation("cp", None):
+        # Its owner may have to open it again, for O_DIRECT.
+        change_mode(fd, mode | stat.S_IRUSR | stat.S_IWUSR)
+        yield
+        change_mode(fd, mode)
 
 
 def create_dir(target: str, *, like: str) -> None:

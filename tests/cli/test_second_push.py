@@ -1,0 +1,148 @@
+"""A newer model goes over an older one, by sync and by cp."""
+
+import itertools
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import gds_store as gs
+from gds_store.cli.transfer import batch, models
+from gds_store.cli.transfer.file_copy import FileCopy
+from tests.cli.conftest import Place
+
+FORMS = "plain", "published", "ours"
+INDEX = "model.safetensors.index.json"
+both_commands = pytest.mark.parametrize("command", ["sync", "cp -r"])
+
+
+def save(form, value):
+    """Returns the model's folder."""
+    shutil.rmtree(folder := Path("source"), ignore_errors=True)
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps({"value": value}))
+    tensors = {name: np.full(100, value, "u1") for name in "xyz"}
+    if form == "published":
+        names = {name: f"model-0000{n}-of-00003.safetensors" for n, name in enumerate(tensors, 1)}
+        for name, shard in names.items():
+            safetensors.numpy.save_file({name: tensors[name]}, folder / shard)
+        (folder / INDEX).write_text(json.dumps({"weight_map": names}))
+    else:
+        gs.save(folder / "model.safetensors", tensors, shard_bytes=100 if form == "ours" else None)
+    return f"{folder}/"
+
+
+def served(url="target"):
+    try:
+        return {int(array[0]) for array in gs.load(url, device="cpu").values()}
+    except gs.NotFound:
+        return None
+
+
+@pytest.fixture
+def after_each_file(monkeypatch):
+    def arrange(event):
+        publish = FileCopy.publish
+        monkeypatch.setattr(FileCopy, "publish", lambda file: (publish(file), event())[0])
+
+    monkeypatch.setattr(batch, "_LOCAL_AT_ONCE", 1)
+    return arrange
+
+
+@both_commands
+@pytest.mark.parametrize(("old", "new"), [*itertools.product(FORMS, FORMS)])
+def test_a_reader_gets_the_newer_model_and_never_a_mix(cli, after_each_file, command, old, new):
+    assert cli(*command.split(), save(old, 1), "target").status == 0
+    Path("target/notes").touch()
+    seen = []
+    after_each_file(lambda: seen.append((served(), Path("target/config.json").read_text())))
+    assert cli(*command.split(), save(new, 2), "target").status == 0
+    assert served() == {2}
+    assert all(
+        values in ({1}, {2}) or (not values and old == new == "published") for values, _ in seen
+    )
+    # The config comes after all the weights.
+    assert ["2" in config for _, config in seen].index(True) >= len(seen) - 2
+    left = set(os.listdir("target")) - set(os.listdir("source")) - {"notes"}
+    assert Path("target/notes").exists()
+    assert all("-of-" in name and new != "plain" for name in left)
+
+
+@both_commands
+def test_in_a_bucket_too(cli, bucket, command):
+    first, second = f"{bucket.url}/staging", f"{bucket.url}/prod"
+    for value, form in enumerate(["plain", "published", "published", "plain"]):
+        for source, target in ((save(form, value), first), (f"{first}/", second)):
+            assert cli(*command.split(), source, target).status == 0
+            assert served(target) == {value}
+
+
+def test_shards_past_the_limit_of_waiting_files_are_copied_in_their_turn(cli, monkeypatch):
+    monkeypatch.setattr(batch, "_MOST_STAGED", 1)
+    for value in (1, 2):
+        assert (cli("sync", save("published", value), "target").status, served()) == (0, {value})
+
+
+@both_commands
+@pytest.mark.parametrize("fault", ["unreadable", "saved over", "dangling"])
+def test_a_failed_push_leaves_the_old_model_whole(cli, monkeypatch, command, fault):
+    def stage(file, nbytes, stage=FileCopy.stage):
+        if fault == "unreadable":
+            shard.unlink(missing_ok=True)
+        elif fault == "saved over":
+            shard.write_bytes(data)
+        stage(file, nbytes)
+
+    cli(*command.split(), save("published", 1), "target")
+    before, source = Place("target").files(), save("published", 2)
+    data = (shard := Path(source, "model-00002-of-00003.safetensors")).read_bytes()
+    if fault == "dangling":
+        shard.unlink()
+        shard.symlink_to("nowhere")
+    if fault == "saved over":
+        os.utime(shard, (1, 1))
+    monkeypatch.setattr(batch, "_LOCAL_AT_ONCE", 1)
+    monkeypatch.setattr(FileCopy, "stage", stage)
+    status, _, errors = cli(*command.split(), source, "target")
+    assert (status, len(errors), Place("target").files()) == (1, 2, before)
+
+
+def test_a_push_that_was_stopped_among_the_shards_is_finished_by_the_next(
+    cli, after_each_file, monkeypatch
+):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    cli("sync", save("published", 1), "target")
+    publish = FileCopy.publish
+    after_each_file(interrupt)
+    assert (cli("sync", save("published", 2), "target").status, served()) == (130, None)
+    monkeypatch.setattr(FileCopy, "publish", publish)
+    assert (cli("sync", "source", "target").status, served()) == (0, {2})
+
+
+@pytest.mark.parametrize(
+    ("source", "changed", "target", "superseded"),
+    [
+        ("pytorch_model.bin", True, "model.safetensors", True),
+        ("pytorch_model.bin", False, "model.safetensors", False),
+        ("adapter_model.bin", True, "adapter_model.safetensors", True),
+        ("model.safetensors", True, "pytorch_model.bin model.fp16.safetensors", False),
+        ("data.bin", True, "data.safetensors data.bin.index.json", False),
+        (INDEX, True, "model.safetensors", False),
+        ("model.safetensors", True, "model.safetensors.index.fp16.json", False),
+        (
+            "m.fp16.safetensors",
+            False,
+            "m.safetensors.index.fp16.json m.fp16-1-of-2.safetensors m-2-of-2.fp16.safetensors",
+            True,
+        ),
+    ],
+)
+def test_only_what_would_hide_the_same_model_is_deleted(source, changed, target, superseded):
+    found = models.handover({source}, {source} if changed else set(), set(target.split()))
+    assert found.superseded == (set(target.split()) if superseded else set())
