@@ -9,7 +9,7 @@ from pathlib import Path
 import typer
 
 import gds_store as gs
-from gds_store.cli import app
+from gds_store.cli import make_app
 
 MODULES = [
     "gds_store",
@@ -132,7 +132,7 @@ def all_lines():
         yield name + ("" if is_result else signature(value))
         if isinstance(value, type):
             yield from (f"{name}.{key}{signature(m)}" for key, m in members(value).items())
-    yield from commands(typer.main.get_command(app))
+    yield from commands(typer.main.get_command(make_app()))
 
 
 if __name__ == "__main__":

@@ -2,26 +2,45 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 import signal
 import sys
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
 
 from gds_store import StoreError, __version__
-from gds_store.cli import bench, cache, copy, doctor, load, remove, show, sync
 from gds_store.cli.terminal import escape_unencodable, print_error
 from gds_store.services import urls
 
 # Click's UsageError, which Typer does not export, and whose module depends on Typer's version.
 _UsageError: Any = typer.BadParameter.__base__
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-_FILE_COMMANDS = show.ls, show.stat, show.cat, copy.cp, sync.sync, remove.rm
-for _command in (doctor.doctor, bench.bench, *_FILE_COMMANDS, load.load):
-    app.command()(_command)
-app.add_typer(cache.app, name="cache")
+# The module of each command. Only that of the one that runs is imported.
+_COMMANDS = {
+    "doctor": "doctor",
+    "bench": "bench",
+    **dict.fromkeys(("ls", "stat", "cat"), "show"),
+    "cp": "copy",
+    "sync": "sync",
+    "rm": "remove",
+    "load": "load",
+    "cache": "cache",
+}
+
+
+def make_app(names: Iterable[str] = _COMMANDS) -> typer.Typer:
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_options)
+    for name in names:
+        module = importlib.import_module(f"{__name__}.{_COMMANDS[name]}")
+        if hasattr(module, "app"):  # It has commands of its own.
+            app.add_typer(module.app, name=name)
+        else:
+            app.command()(getattr(module, name))
+    return app
 
 
 def _show_version(asked: bool) -> None:
@@ -30,7 +49,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Print the version.")
@@ -54,8 +72,10 @@ def main() -> None:
             # As an exception, so that unfinished files are removed on the way out.
             signal.signal(number, lambda received, _: sys.exit(128 + received))
     escape_unencodable()
+    words = sys.argv[1:] or ["--help"]
+    app = make_app(words[:1] if words[0] in _COMMANDS else _COMMANDS)
     try:
-        status = app(sys.argv[1:] or ["--help"], prog_name="gds-store", standalone_mode=False)
+        status = app(words, prog_name="gds-store", standalone_mode=False)
     except _UsageError as error:
         print_error(_without_secrets(error.format_message()))
         status = 2

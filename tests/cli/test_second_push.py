@@ -133,16 +133,20 @@ def test_a_push_that_was_stopped_among_the_shards_is_finished_by_the_next(
         ("adapter_model.bin", True, "adapter_model.safetensors", True),
         ("model.safetensors", True, "pytorch_model.bin model.fp16.safetensors", False),
         ("data.bin", True, "data.safetensors data.bin.index.json", False),
+        ("model.safetensors", True, "adapter_config.json", True),
+        ("model.safetensors", False, "adapter_config.json", False),
         (INDEX, True, "model.safetensors", False),
         ("model.safetensors", True, "model.safetensors.index.fp16.json", False),
         (
             "m.fp16.safetensors",
             False,
-            "m.safetensors.index.fp16.json m.fp16-1-of-2.safetensors m-2-of-2.fp16.safetensors",
+            "m.safetensors.index.fp16.json m.fp16-00001-of-00002.safetensors",
             True,
         ),
     ],
 )
 def test_only_what_would_hide_the_same_model_is_deleted(source, changed, target, superseded):
-    found = models.handover({source}, {source} if changed else set(), set(target.split()))
+    found = models.handover(
+        {source, "config.json"}, {source} if changed else set(), set(target.split())
+    )
     assert found.superseded == (set(target.split()) if superseded else set())

@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from typer.testing import CliRunner
 
 import gds_store as gs
-from gds_store.cli import app
+from gds_store.cli import make_app
 from gds_store.services.opendal import settings
 from gds_store.services.opendal.google import GoogleService
 from gds_store.services.opendal.service import OpendalService
@@ -249,7 +249,7 @@ def test_an_object_that_is_stored_with_gzip_is_unpacked(cloud, name, tmp_path):
     assert cached.read(name).tobytes() == cached.read(name).tobytes() == text
     options = [f"--source-option={key}={value}" for key, value in cloud.options.items()]
     url = f"{'gs' if 'token' in cloud.options else 'azblob'}://box/{name}"
-    assert CliRunner().invoke(app, ["cp", *options, url, str(tmp_path)]).exit_code == 0
+    assert CliRunner().invoke(make_app(), ["cp", *options, url, str(tmp_path)]).exit_code == 0
     assert (tmp_path / name).read_bytes() == text
 
 

@@ -10,24 +10,21 @@ import re
 from collections.abc import Set
 from typing import NamedTuple
 
+from gds_store.formats.save import model_names
+from gds_store.formats.save.model_names import MODEL
+
 # Any program may keep a ".bin" file, so only these count.
-_STEM = r"(?P<stem>.+?(?=.*\.safetensors)|(?:diffusion_)?pytorch_model|adapter_model)"
-_VARIANT, _TYPE = r"(?P<variant>\.\w+)?", r"\.(?P<type>safetensors|bin)"
-_NUMBERS = r"(?:\.safetensors-[0-9a-f]{16})?-\d+-of-\d+"
-_FORMS = {
-    "index": re.compile(rf"{_STEM}{_TYPE}\.index{_VARIANT}\.json"),
-    "shard": re.compile(rf"{_STEM}{_VARIANT}{_NUMBERS}(?P<late>\.\w+)?{_TYPE}"),
-    "plain": re.compile(rf"{_STEM}{_VARIANT}{_TYPE}"),
-}
+_is_pickled = re.compile(r"((diffusion_)?pytorch|adapter)_model\b.*\.bin(\.index\..*)?").fullmatch
 _is_config = re.compile(r"(.+_)?config\.json|model_index\.json|modules\.json").fullmatch
+_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _CHECKPOINT = ".metadata"
 
 
-class Weights(NamedTuple):
-    """`model` is the name that it would have as one plain file. `role` is a key of `_FORMS`."""
+class Model(NamedTuple):
+    """What the files of one set of weights have in common, sharded or not."""
 
-    model: str
-    role: str
+    weights: model_names.Weights
+    is_pickled: bool = False
 
 
 class Handover(NamedTuple):
@@ -36,26 +33,25 @@ class Handover(NamedTuple):
     Attributes:
         withdrawn: Indexes to delete before shards are replaced under their old names, and to copy
             after that. A reader would take a mix of old and new shards for a model.
-        superseded: Another form of the same model, which readers would prefer, to delete last.
+        superseded: What would make readers take the old model, to delete last.
     """
 
     withdrawn: set[str]
     superseded: set[str]
 
 
-def weights(name: str) -> Weights | None:
+def weights(name: str) -> tuple[Model, str] | None:
+    """The model whose file it is, and whether that is its "index", a "shard" or "plain"."""
     if name == _CHECKPOINT or name.endswith(".distcp"):
-        return Weights(_CHECKPOINT, "index" if name == _CHECKPOINT else "shard")
-    if ".safetensors" in name or ".bin" in name:
-        for role, form in _FORMS.items():
-            if found := form.fullmatch(name):
-                variant = found["variant"] or found.groupdict().get("late") or ""
-                return Weights(f"{found['stem']}{variant}.{found['type']}", role)
+        return Model(model_names.Weights(_CHECKPOINT)), "index" if name == _CHECKPOINT else "shard"
+    is_pickled = bool(_is_pickled(name))
+    if (is_pickled or ".safetensors" in name) and (found := model_names.parse(name)):
+        return Model(found.weights, is_pickled), found.kind.removeprefix("our ")
     return None
 
 
 def is_manifest(name: str) -> bool:
-    return bool(_is_config(name)) or (weights(name) or Weights("", "")).role == "index"
+    return found[1] == "index" if (found := weights(name)) else bool(_is_config(name))
 
 
 def handover(source: Set[str], changed: Set[str], target: Set[str]) -> Handover:
@@ -72,17 +68,19 @@ def handover(source: Set[str], changed: Set[str], target: Set[str]) -> Handover:
             superseded |= theirs["index"] | theirs.get("shard", set())
         if "index" in ours and "shard" in ours and "plain" not in ours:
             superseded |= theirs.get("plain", set())
-        # Safetensors are preferred. Beside unchanged weights they may be a conversion of those.
-        preferred = re.sub(r"^pytorch_|(?<=\.)bin$", "", model) + "safetensors"
-        is_new = any(names & changed for names in ours.values())
-        if model.endswith(".bin") and preferred not in new and is_new and ours.keys() != {"shard"}:
+        # Beside unchanged weights, the next two may have been made from them.
+        if ours.keys() == {"shard"} or not any(names & changed for names in ours.values()):
+            continue
+        if model.is_pickled and (preferred := Model(model.weights)) not in new:
             superseded = superseded.union(*old.get(preferred, {}).values())
+        if model.weights.stem == MODEL.stem and _CONFIG in source:
+            superseded |= {_ADAPTER_CONFIG} & target  # transformers would apply the old adapter.
     return Handover(withdrawn, superseded - source)
 
 
-def _by_role(names: Set[str]) -> dict[str, dict[str, set[str]]]:
-    models: dict[str, dict[str, set[str]]] = {}
+def _by_role(names: Set[str]) -> dict[Model, dict[str, set[str]]]:
+    models: dict[Model, dict[str, set[str]]] = {}
     for name in names:
         if found := weights(name):
-            models.setdefault(found.model, {}).setdefault(found.role, set()).add(name)
+            models.setdefault(found[0], {}).setdefault(found[1], set()).add(name)
     return models

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import datetime
 from typing import Any, TypeAlias
 
 import botocore
@@ -22,6 +23,7 @@ from botocore.credentials import (
 )
 from botocore.exceptions import NoCredentialsError
 from botocore.loaders import create_loader
+from botocore.utils import parse_timestamp
 
 from gds_store.errors import PermissionDenied
 from gds_store.runtime.process import per_process
@@ -91,6 +93,8 @@ class Session:
             profile=given.get("profile") if self._reads_config else None,
         )
         self._session.register_component("data_loader", _loader)
+        parsers = self._session.get_component("response_parser_factory")
+        parsers.set_parser_defaults(timestamp_parser=_parse_time)
         self.region: str = (
             given.get("region")
             or os.environ.get("AWS_REGION")
@@ -190,6 +194,15 @@ class Session:
         config = Config(signature_version=botocore.UNSIGNED, ignore_configured_endpoint_urls=ignore)
         with self._lock:
             return str(self._session.create_client("s3", config=config).meta.endpoint_url)
+
+
+def _parse_time(text: str | float) -> datetime:
+    """botocore's own way takes most of a listing's time."""
+    with suppress(ValueError):
+        if isinstance(text, str) and text.endswith("Z"):
+            return datetime.fromisoformat(text)
+    parsed: datetime = parse_timestamp(text)
+    return parsed
 
 
 _sessions = per_process(lambda: functools.lru_cache(_MOST_KEPT)(Session))
