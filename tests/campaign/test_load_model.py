@@ -263,7 +263,7 @@ def compare(rng):
     try:
         expected = tuple(theirs.load_state_dict(state, strict))
     except Exception as error:
-        with pytest.raises(ValueError if type(error) is RuntimeError else type(error)):
+        with pytest.raises(ValueError if "in loading state_dict" in str(error) else type(error)):
             ours.load_model(mine, location, strict=strict)
         assert (all_of(mine), [*map(id, mine.parameters())]) == (before, tensors)
         return "refused by both"
