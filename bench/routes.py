@@ -18,11 +18,12 @@ from bench import harness, records
 from bench.harness import MIB, noise, shrunk
 
 PACKAGES = ("torch", "jax", "transformers", "safetensors", "instanttensor", "fastsafetensors")
+NVCOMP = "nvidia-libnvcomp-cu12", "nvidia-libnvcomp-cu13"
 
 
 def machine(folder: Path) -> None:
     versions = [f"Python {platform.python_version()}", f"CuPy {cupy.__version__}"]
-    for name in (*PACKAGES, "kvikio-cu12", "kvikio-cu13"):
+    for name in (*PACKAGES, "kvikio-cu12", "kvikio-cu13", *NVCOMP):
         with suppress(metadata.PackageNotFoundError):
             versions.append(f"{name} {metadata.version(name)}")
     cuda, cores = cupy.cuda.runtime.driverGetVersion(), len(os.sched_getaffinity(0))

@@ -15,11 +15,12 @@ GPU_TESTS = (
     "jax",
     "training",
     "tables",
+    "chunks",
     "nccl",
 )
 # Of the tests that also run on the simulator, those that a real driver is likeliest to fail.
 DEVICE_TESTS = (
-    *("tests/core", "tests/memory", "tests/routes"),
+    *("tests/core", "tests/memory", "tests/routes", "tests/formats/test_gpu_codecs.py"),
     *("tests/test_tensor_cache.py", "tests/test_tensor_cache_out.py"),
     *("tests/flow/test_map_gpu.py", "tests/flow/test_kernel.py", "tests/flow/test_gpu_context.py"),
     *("tests/behaviour/test_read.py", "tests/behaviour/test_ownership.py"),
@@ -73,6 +74,11 @@ def stages(data: Path, jobs: int, shrink: int) -> dict[str, list[Step]]:
             machine,
             bench("dense", 0.6, "weights", "dense"),
             bench("experts", 1.0, "weights", "experts"),
+        ],
+        "chunks": [
+            machine,
+            bench("race", 0.8, "gpu_chunks", "race"),
+            bench("share", 1.0, "gpu_chunks", "share"),
         ],
         "sweep": [machine, bench("settings", 1.0, "sweep")],
     }

@@ -33,6 +33,10 @@ TARGETS = [
     Target("`TensorCache`, put", "cache put", _PINNED, 0.8),
     Target("`TensorCache`, get", "cache get", _PINNED, 0.8),
     *(
+        Target(f"{name}, chunks of 1 MiB", name, "host", 4.0)
+        for name in ("Zarr 3 in Zstandard", "Zarr 2 in Blosc", "HDF5 in Deflate")
+    ),
+    *(
         Target(f"{title}, {state}", f"{kind} model, {state}", loader, 1.0)
         for kind, title in _MODELS.items()
         for state in ("cached", "cold")

@@ -11,11 +11,16 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-LIMIT_BYTES = 50 << 20
+# With the checkout, it stays within the 64 MiB that some machines let one carry.
+LIMIT_BYTES = 56 << 20
+_LARGE_BYTES = 2 << 20
 # pip takes no older tag than those that it is given. 2.28 is the glibc that PyTorch's wheels need.
 _TAGS = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 29))]
 # botocore describes every service of AWS, in 17 MB. S3 needs its own, and those that give keys.
-_OTHER_SERVICE = re.compile(r"botocore/data/(?!(?:s3|signin|sso|sso-oidc|sts)/)[^/,]+/")
+# nvCOMP comes with a program of 7 MB.
+_UNUSED = re.compile(
+    r"botocore/data/(?!(?:s3|signin|sso|sso-oidc|sts)/)[^/,]+/|nvidia/libnvcomp/bin/"
+)
 
 
 def requirements(cuda: str) -> list[str]:
@@ -23,14 +28,15 @@ def requirements(cuda: str) -> list[str]:
     return [line.format(cuda=cuda) for line in lines if line and not line.startswith("#")]
 
 
-def _trim_botocore(wheel: Path) -> None:
+def _shrink(wheel: Path) -> None:
+    """pip reads LZMA too, which spares a quarter of a library."""
     with zipfile.ZipFile(wheel) as old:
-        kept = {name: old.read(name) for name in old.namelist() if not _OTHER_SERVICE.match(name)}
-    with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED) as new:
+        kept = {name: old.read(name) for name in old.namelist() if not _UNUSED.match(name)}
+    with zipfile.ZipFile(wheel, "w", zipfile.ZIP_LZMA) as new:
         for name, data in kept.items():
             if name.endswith(".dist-info/RECORD"):
                 lines = data.decode().splitlines(keepends=True)
-                data = "".join(line for line in lines if not _OTHER_SERVICE.match(line)).encode()
+                data = "".join(line for line in lines if not _UNUSED.match(line)).encode()
             new.writestr(name, data)
 
 
@@ -42,9 +48,10 @@ def gather(folder: Path, wanted: list[str], python: str, machine: str, limit_byt
         platforms = [f"--platform={tag}_{machine}" for tag in _TAGS]
         if subprocess.run([*download, *options, *platforms, *wanted]).returncode:
             sys.exit(f"pip could not fetch the wheels for Python {python} on {machine}.")
-        for wheel in Path(scratch).glob("botocore-*.whl"):
-            _trim_botocore(wheel)
         wheels = list(Path(scratch).iterdir())
+        for wheel in wheels:
+            if wheel.name.startswith("botocore-") or wheel.stat().st_size > _LARGE_BYTES:
+                _shrink(wheel)
         if (nbytes := sum(wheel.stat().st_size for wheel in wheels)) > limit_bytes:
             sys.exit(f"The wheels make {nbytes:,} bytes, and the limit is {limit_bytes:,}.")
         folder.mkdir(parents=True, exist_ok=True)

@@ -3,13 +3,12 @@
 import io
 
 import numpy as np
-import pytest
 
 from gds_store.formats.chunks import encoding as e
+from tests.support import optional
 
-h5py = pytest.importorskip("h5py")
-hdf5plugin = pytest.importorskip("hdf5plugin")
-numcodecs = pytest.importorskip("numcodecs")
+h5py = optional("h5py")
+numcodecs = optional("numcodecs")
 
 
 def _codec(step, *, item_bytes=1, shuffle=1, block_bytes=0, level=5):
@@ -36,9 +35,9 @@ def _dataset(file, step, nbytes, *, block_bytes=0, **_):
         case e.Shuffle():
             options = {"shuffle": True}
         case e.BitshuffleLz4():
-            options = hdf5plugin.Bitshuffle(block_bytes // width // 8 * 8, "lz4")
+            options = optional("hdf5plugin").Bitshuffle(block_bytes // width // 8 * 8, "lz4")
         case _:
-            options = hdf5plugin.LZ4(block_bytes)
+            options = optional("hdf5plugin").LZ4(block_bytes)
     shape = (nbytes // width,)
     return file.create_dataset("a", shape, f"V{width}", chunks=shape, **options)
 

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from gds_store.formats.arrays.cf import decoding_of
-from gds_store.formats.arrays.destinations import _converted, may_cast
 from gds_store.formats.arrays.selection import Axis
 from gds_store.formats.chunks import encoding as e
 from gds_store.formats.chunks.gpu import items, lane, nvcomp, trial
@@ -156,8 +155,6 @@ def numbers(dtype, random):
     """Any bits, small numbers, and those at which floats round, vanish and overflow."""
     dtype = np.dtype(dtype)
     found = random.integers(0, 256, 500 * dtype.itemsize, "u1").view(dtype)
-    if dtype.kind == "b":
-        return found.view("u1") > 99
     if dtype.kind in "iu":
         ties = np.array([2**60 + 2**36 + 1, 2**24 + 1, 2**24 + 2**16 + 1, 2049, 65520, -1])
         return np.concatenate(
@@ -176,31 +173,25 @@ def assert_same_bits(found, expected, case):
     assert found[is_number].tobytes() == expected[is_number].tobytes(), case
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(
-    "stored", ["?", "i1", ">u2", "<i4", ">i8", "u8", ">f2", ml_dtypes.bfloat16, "f4", ">f8", ">c8"]
+    "stored", ["?", ">u2", ">f4", "i8", ">c8", ">c16", "V6", ml_dtypes.bfloat16]
 )
-def test_casts_are_the_hosts(gpu, stored):
-    values = numbers(stored, np.random.default_rng(0))
-    native = values.dtype.newbyteorder("=")
-    targets = ["u1", "i2", "u4", "i8", "u8", "f2", ml_dtypes.bfloat16, "f4", "f8"]
-    for target in map(np.dtype, [native, *(["c16"] if native.kind == "c" else targets)]):
-        if not may_cast(native, target):
-            continue
-        how, some = items.conversion(values.dtype, target), values
-        if target.kind in "iu" and native.kind != "b":
-            limits = np.iinfo(target)
-            fits = np.array([limits.min <= value <= limits.max for value in values.tolist()])
-            some = values[fits]
-            if not fits.all():
-                with pytest.raises(ValueError, match="do not fit"):
-                    placed(gpu, values[~fits][-1:], how)
-        expected = _converted(some, target, by_torch=False).astype(target)
-        assert_same_bits(placed(gpu, some, how), expected, target)
+def test_items_keep_their_bits_in_this_machines_order(gpu, stored):
+    stored = np.dtype(stored)
+    values = np.random.default_rng(0).integers(0, 256, 99 * stored.itemsize, "u1").view(stored)
+    expected = values if stored.isnative else values.byteswap()
+    assert placed(gpu, values, items.conversion(stored)).tobytes() == expected.tobytes()
+
+
+def test_bytes_may_stand_for_booleans_and_for_unsigned_numbers(gpu):
+    values = np.arange(-128, 128, dtype="i1")
+    for attributes, dtype in ({"dtype": "bool"}, bool), ({"_Unsigned": "true"}, "u1"):
+        how = items.conversion(values.dtype, decoding_of(values.dtype, attributes))
+        assert placed(gpu, values, how).tobytes() == values.astype(dtype).tobytes()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("stored", ["i1", ">i2", "u2", "i4", ">i8", ">f4", "f8"])
+@pytest.mark.parametrize("stored", ["i1", ">i2", "u2", "i4", ">i8", "u8", "f2", ">f4", "f8"])
 def test_scaling_is_the_hosts_bit_for_bit(gpu, stored):
     random = np.random.default_rng(1)
     values = numbers(stored, random)
@@ -215,7 +206,7 @@ def test_scaling_is_the_hosts_bit_for_bit(gpu, stored):
         expected = values.astype(values.dtype.newbyteorder("=")).view(scaling.packed)
         expected = expected.astype(scaling.dtype)
         scaling.apply(np, expected)
-        found = placed(gpu, values, items.conversion(values.dtype, scaling.dtype, scaling))
+        found = placed(gpu, values, items.conversion(values.dtype, scaling))
         assert_same_bits(found, expected, attributes)
         assert found[505].tobytes() == expected[505].tobytes()
 

@@ -211,7 +211,7 @@ def test_a_short_rehearsal(tmp_path, simgpu):
     optional("torch")
     make_wheel(tmp_path / "wheels", "sample")
     folders = {name: tmp_path / name.lower() for name in ("WHEELS", "REPORT", "SCRATCH")}
-    chosen = "races tests.jax models sweep"
+    chosen = "races tests.jax models chunks.race sweep"
     variables = folders | {"DISK": tmp_path, "STAGES": chosen, "SHRINK": 1024}
     variables |= {"PYTHON": sys.executable, "SIMULATOR": ""}
     # To spare the compiler, the build takes the core that is under test.
@@ -232,7 +232,7 @@ def test_a_short_rehearsal(tmp_path, simgpu):
     assert result.returncode == 0, "\n".join([result.stderr, *logs.values()])
 
     text = logs["summary.md"]
-    assert len(logs) == 6
+    assert len(logs) == 7
     assert "The GPU is simulated" in text
     ours = [line for line in text.splitlines() if "not measured" in line]
     assert all("InstantTensor" in line or "fastsafetensors" in line for line in ours), text

@@ -21,6 +21,9 @@ from gds_store.formats.arrays.pieces import (
     undecoded,
 )
 from gds_store.formats.arrays.read import Read, carry_out
+from gds_store.formats.arrays.selection import Axis, strides_of
+from gds_store.formats.chunks.gpu.items import Move, conversion, place
+from gds_store.formats.chunks.gpu.lane import on_lane
 from gds_store.formats.headers import Stored, checked_shape
 from gds_store.memory.allocators import allocator
 from gds_store.memory.borrow import borrow
@@ -158,6 +161,15 @@ class Decoded(Pieces):
             values = np.ndarray(lengths, dest.dtype, view, dest.start, dest.strides)
             self._decode(np, packed, values)
             return []
+        if how := conversion(stored, decoding):
+            strides = dest.strides or strides_of(lengths, dest.dtype.itemsize)
+            target, axes = view.address + dest.start, [*map(Axis, lengths, strides)]
+            move = Move(target, axes, target, axes)
+            if packed is not None:
+                move = Move(packed.data.ptr, [*map(Axis, lengths, packed.strides)], target, axes)
+            on_lane(gpu, lambda lane: place(lane, how, [move]))
+            return []
+        # Complex numbers, and integers that are scaled to integers.
         cupy = gpu.cuda.cupy
         with gpu.current():
             pointer = cupy.asarray(view).data + dest.start

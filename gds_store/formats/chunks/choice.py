@@ -71,9 +71,8 @@ def _no_decoder(encoding: Encoding) -> str | None:
             return f"no GPU decoder reads Blosc with {step.compressor}"
     if encoding.nbytes > MAX_CHUNK_BYTES:
         return f"a GPU decodes no chunk of over {MAX_CHUNK_BYTES >> 30} GiB"
-    values = encoding.scaling.dtype if encoding.scaling else encoding.dtype.newbyteorder("=")
-    if not conversion(encoding.dtype, values, encoding.scaling):
-        return f"no kernel makes these values of {values} from items of {encoding.dtype}"
+    if not conversion(encoding.dtype, encoding.scaling):
+        return f"no kernel makes these values from items of {encoding.dtype}"
     return None
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
@@ -10,24 +9,23 @@ import numpy as np
 
 from gds_store.errors import DeviceFull, FormatError
 from gds_store.formats.arrays.destinations import Destination
-from gds_store.formats.chunks.batch import Batch, Chunk, Extent
+from gds_store.formats.chunks.batch import Batch, Chunk
 from gds_store.formats.chunks.encoding import Blosc, Encoding, Zstd
+from gds_store.formats.chunks.gpu.fetch import MISSING, fetch
 from gds_store.formats.chunks.gpu.items import Conversion, Move, conversion, place
-from gds_store.formats.chunks.gpu.lane import Lane, Spans, on_lane
+from gds_store.formats.chunks.gpu.lane import Lane, on_lane
 from gds_store.formats.chunks.gpu.steps import undo, unguarded
 from gds_store.formats.chunks.gpu.streams import Oversized
 from gds_store.memory.borrow import borrow, is_instance
 from gds_store.memory.cuda import Gpu
-from gds_store.ranges import Int64s
-from gds_store.runtime.workers import for_each, io_depth
+from gds_store.runtime.workers import for_each
 
 # While one lane reads, the others decode.
 LANES = 3
 # Of all lanes, and at most half of what is free. nvCOMP is quick only on many chunks at once.
 MAX_SCRATCH_BYTES = 8 << 30
-# A read is not cut into parts smaller than this for the sake of the lanes.
-MIN_PART_BYTES = 32 << 20
-_OPEN_FILES = 32
+# For the sake of the lanes, a read is cut into no parts of fewer stored bytes than this.
+MIN_PART_BYTES = 16 << 20
 
 
 class GpuDecoder:
@@ -43,8 +41,7 @@ class GpuDecoder:
 
     def decode(self, batch: Batch, dest: Destination) -> list[Chunk]:
         encoding, chunks = batch.encoding, batch.chunks
-        by_torch = is_instance(dest.flat, "torch", "Tensor")
-        how = conversion(encoding.dtype, dest.dtype, encoding.scaling, by_torch=by_torch)
+        how = conversion(encoding.dtype, encoding.scaling)
         if not how or not chunks:
             return list(chunks)
         memory = borrow(dest.flat, writable=True)
@@ -52,7 +49,7 @@ class GpuDecoder:
         address = memory.regions[0].views[0].address  # type: ignore[union-attr]
         parts = self._parts(encoding, chunks)
         # PyTorch cannot have what CuPy's pool keeps.
-        frees = by_torch and len(parts) > 1
+        frees = is_instance(dest.flat, "torch", "Tensor") and len(parts) > 1
         left: list[Chunk] = []
 
         def decode_part(part: Sequence[Chunk]) -> None:
@@ -76,7 +73,9 @@ class GpuDecoder:
         has_zstd = any(isinstance(s, Zstd) or s == Blosc("zstd") for s in encoding.steps)
         chunk_bytes = encoding.nbytes * (4 + 3 * has_zstd)
         most = max(min(MAX_SCRATCH_BYTES, free_bytes // 2) // LANES // chunk_bytes, 1)
-        for_lanes = min(LANES, len(chunks) * encoding.nbytes // MIN_PART_BYTES, len(chunks))
+        known = (chunk.stored for chunk in chunks if chunk.stored)
+        stored_bytes = sum(encoding.nbytes if isinstance(s, str) else s.nbytes for s in known)
+        for_lanes = min(LANES, stored_bytes // MIN_PART_BYTES, len(chunks))
         count = max(-(-len(chunks) // most), for_lanes)
         return [
             chunks[len(chunks) * i // count : len(chunks) * (i + 1) // count] for i in range(count)
@@ -86,8 +85,8 @@ class GpuDecoder:
         self, lane: Lane, batch: Batch, chunks: Sequence[Chunk], how: Conversion, address: int
     ) -> list[Chunk]:
         encoding = batch.encoding
-        stored, skipped = _read(lane, batch, chunks)
-        sources = np.where(skipped < 0, 0, -1)
+        stored, skipped = fetch(lane, batch, chunks)
+        sources = np.where(skipped == MISSING, 0, -1)
         for mask in set(skipped[stored.owners].tolist()):
             steps, some = encoding.taken(mask), stored[skipped[stored.owners] == mask]
             if unguarded(steps) and not self._is_demanded:
@@ -110,32 +109,3 @@ class GpuDecoder:
             moves.append(Move(origin, chunk.source.axes, target, chunk.target.axes))
         place(lane, how, moves, encoding.fill)
         return left
-
-
-def _read(lane: Lane, batch: Batch, chunks: Sequence[Chunk]) -> tuple[Spans, Int64s]:
-    """The stored bytes, by a transfer for each file; and each chunk's `skipped`, -1 if missing."""
-    skipped = np.full(len(chunks), -1)
-    found: list[Spans] = []
-
-    def is_plausible(extent: Extent) -> bool:
-        most_bytes = min(2 * batch.encoding.nbytes + 4096, extent.file.size - extent.offset)
-        return 0 < extent.nbytes <= most_bytes
-
-    def read_file(extents: list[tuple[int, Extent]]) -> None:
-        extents.sort(key=lambda pair: pair[1].offset)
-        rows, offsets, sizes = np.array([(i, e.offset, e.nbytes) for i, e in extents]).T
-        address, memory = lane.empty(int(sizes.sum()))
-        extents[0][1].file.read_ranges(offsets, sizes, memory)
-        found.append(Spans(rows, address + sizes.cumsum() - sizes, sizes))
-
-    step = _OPEN_FILES if any(isinstance(chunk.stored, str) for chunk in chunks) else len(chunks)
-    for first in range(0, len(chunks), step):
-        with batch.opened(chunks[first : first + step]) as extents:
-            files = defaultdict(list)
-            for row, extent in enumerate(extents, first):
-                if extent:
-                    skipped[row] = extent.skipped
-                    if is_plausible(extent):
-                        files[id(extent.file)].append((row, extent))
-            for_each(read_file, files.values(), min(len(files), io_depth()))
-    return Spans.joined(found), skipped

@@ -29,7 +29,7 @@ struct Step {
 
 struct Plan {
   Type from, to;
-  i64 swaps, rounds_to_single, missing_count;
+  i64 swaps, missing_count;
   Step scale, offset;
   i64 axis_count;
 };
@@ -58,13 +58,6 @@ __device__ void store(u8 *at, int nbytes, u64 bits) {
 __device__ u64 swapped(u64 bits, int nbytes) {
   const u64 low = __byte_perm(bits, 0, 0x0123), high = __byte_perm(bits >> 32, 0, 0x0123);
   return (low << 32 | high) >> (64 - 8 * nbytes);
-}
-
-// The low bytes as an integer of that type, in 64 bits.
-__device__ u64 extended(u64 bits, const Type &type) {
-  const int spare = 64 - 8 * type.nbytes;
-  if (type.kind == 'b') return bits != 0;
-  return type.kind == 'i' ? (u64)((i64)(bits << spare) >> spare) : bits << spare >> spare;
 }
 
 __device__ double widened(u64 bits, const Type &type) {
@@ -97,14 +90,13 @@ __device__ double rounded(double value, const Type &type) {
   return widened(narrowed(value, type), type);
 }
 
+// An integer is rounded once, by the conversion that its target has.
 __device__ double as_float(u64 bits, const Plan &plan) {
-  if (plan.from.kind == 'f') {
-    const double value = widened(bits, plan.from);
-    return rounded(value, plan.rounds_to_single ? Type{'f', 4, 23} : plan.to);
-  }
-  bits = extended(bits, plan.from);
-  if (plan.to.nbytes == 8) return plan.from.kind == 'i' ? (double)(i64)bits : (double)bits;
-  return plan.from.kind == 'i' ? (float)(i64)bits : (float)bits;
+  if (plan.from.kind == 'f') return widened(bits, plan.from);
+  if (plan.from.kind == 'u') return plan.to.nbytes == 8 ? (double)bits : (float)bits;
+  const int spare = 64 - 8 * plan.from.nbytes;
+  const i64 value = (i64)(bits << spare) >> spare;
+  return plan.to.nbytes == 8 ? (double)value : (float)value;
 }
 
 __device__ u64 float_of(u64 bits, const Plan &plan, const double *missing) {
@@ -121,14 +113,12 @@ __device__ u64 float_of(u64 bits, const Plan &plan, const double *missing) {
 // blockIdx.x is the box. Its origin has no source if it gets the fill value. Its last axis is of
 // the words of an item.
 extern "C" __global__ void place(const Plan *plans, const Offsets *origins, const Axis *all_axes,
-                                 const Offsets *listed, const double *missing, const u8 *fill,
-                                 u64 *misfits) {
+                                 const Offsets *listed, const double *missing, const u8 *fill) {
   const Plan plan = *plans;
   const Offsets origin = origins[blockIdx.x];
   const Axis *axes = all_axes + blockIdx.x * plan.axis_count;
   const bool converts = plan.from.kind != plan.to.kind || plan.from.nbytes != plan.to.nbytes ||
-                        plan.from.fraction_bits != plan.to.fraction_bits || plan.missing_count ||
-                        plan.scale.type.nbytes || plan.offset.type.nbytes;
+                        plan.missing_count || plan.scale.type.nbytes || plan.offset.type.nbytes;
   u64 count = 1;
   for (int axis = 0; axis < plan.axis_count; axis++) count *= axes[axis].length;
 
@@ -147,15 +137,7 @@ extern "C" __global__ void place(const Plan *plans, const Offsets *origins, cons
 
     u64 bits = load((const u8 *)source, plan.from.nbytes);
     if (plan.swaps) bits = swapped(bits, plan.from.nbytes);
-    if (converts && plan.to.kind == 'f') {
-      bits = float_of(bits, plan, missing);
-    } else if (converts && plan.to.kind == 'b') {
-      bits = bits != 0;
-    } else if (converts) {
-      bits = extended(bits, plan.from);
-      const bool changes_sign = bits >> 63 && plan.from.kind != plan.to.kind;
-      if (changes_sign || extended(bits, plan.to) != bits) atomicOr(misfits, 1ull);
-    }
+    if (converts) bits = plan.to.kind == 'f' ? float_of(bits, plan, missing) : bits != 0;
     store((u8 *)target, plan.to.nbytes, bits);
   }
 }

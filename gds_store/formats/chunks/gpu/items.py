@@ -13,8 +13,7 @@ from gds_store.formats.arrays.selection import Axis
 from gds_store.formats.chunks.gpu.lane import Lane
 from gds_store.memory.dtypes import DType
 
-_FRACTION_BITS = {"float16": 10, "bfloat16": 7, "float32": 23, "float64": 52}
-_Type = tuple[int, int, int]
+_FRACTION_BITS = {2: 10, 4: 23, 8: 52}
 
 
 class Scaling(Protocol):
@@ -22,6 +21,8 @@ class Scaling(Protocol):
 
     @property
     def packed(self) -> DType: ...
+    @property
+    def dtype(self) -> DType: ...
     @property
     def missing(self) -> list[Any]: ...
     @property
@@ -44,47 +45,36 @@ class Conversion(NamedTuple):
     missing: list[float]
 
 
-def conversion(
-    stored: DType, target: DType, scaling: Scaling | None = None, *, by_torch: bool = False
-) -> Conversion | None:
-    """None if the kernel lacks it. With `scaling`, the target is its dtype.
-
-    Args:
-        by_torch: Round as PyTorch does, which takes a double to 16 bits by way of 32.
-    """
-    source = scaling.packed if scaling else stored.newbyteorder("=")
-    missing, operands = (
-        (scaling.missing, [scaling.scale, scaling.offset]) if scaling else ([], [None] * 2)
-    )
-    computes = bool(missing) or any(operand is not None for operand in operands)
-    words = 2 if source.kind == target.kind == "c" else 1
-    of, to = (_type(np.dtype(f"f{t.itemsize // 2}") if words == 2 else t) for t in (source, target))
-    if source == target and not computes and not of:
-        if not stored.isnative:
+def conversion(stored: DType, scaling: Scaling | None = None) -> Conversion | None:
+    """None if the kernel lacks it. Without `scaling`, only the byte order changes."""
+    source = target = stored.newbyteorder("=")
+    missing, operands = [], [None, None]
+    if scaling:
+        source, target, missing = scaling.packed, scaling.dtype, scaling.missing
+        operands = [scaling.scale, scaling.offset]
+    word_bytes = stored.itemsize
+    if source == target and not missing and all(operand is None for operand in operands):
+        word_bytes = math.gcd(word_bytes // (2 if stored.kind == "c" else 1), 8)
+        if not stored.isnative and (stored.kind not in "iufc" or stored.char in "gG"):
             return None
-        word_bytes = math.gcd(stored.itemsize, 8)
-        of = to = ord("u"), word_bytes, 0
-        words = stored.itemsize // word_bytes
-    if not (of and to) or (of[2] and not to[2]) or (computes and target.kind != "f"):
+        types = [np.dtype(f"u{word_bytes}")] * 2
+    elif target.kind in "fb":
+        types = [source, target]
+    else:
+        return None
+    wides = [target if o is None else np.promote_types(target, o.dtype) for o in operands]
+    if any(dtype.kind not in "biuf" or dtype.itemsize > 8 for dtype in (*types, *wides) if scaling):
         return None
 
-    rounds_to_single = to[1] == 2 and (by_torch or target.name == "bfloat16") and not scaling
-    plan = struct.pack("9q", *of, *to, not stored.isnative, rounds_to_single, len(missing))
-    for operand in operands:
-        wide = None if operand is None else np.promote_types(target, operand.dtype)
-        if wide is None:
-            plan += bytes(32)
-        elif kind := _type(wide):
-            plan += struct.pack("3qd", *kind, wide.type(operand))
-        else:
-            return None
-    return Conversion(plan, of[1], target, words, [float(value) for value in missing])
+    plan = b"".join(map(_type, types)) + struct.pack("2q", not stored.isnative, len(missing))
+    for operand, wide in zip(operands, wides, strict=True):
+        plan += bytes(32) if operand is None else _type(wide) + struct.pack("d", wide.type(operand))
+    words = stored.itemsize // word_bytes
+    return Conversion(plan, word_bytes, target, words, [float(value) for value in missing])
 
 
-def _type(dtype: DType) -> _Type | None:
-    if dtype.name in _FRACTION_BITS:
-        return ord("f"), dtype.itemsize, _FRACTION_BITS[dtype.name]
-    return (ord(dtype.kind), dtype.itemsize, 0) if dtype.kind in "biu" else None
+def _type(dtype: DType) -> bytes:
+    return struct.pack("3q", ord(dtype.kind), dtype.itemsize, _FRACTION_BITS.get(dtype.itemsize, 0))
 
 
 class Move(NamedTuple):
@@ -101,11 +91,7 @@ class Move(NamedTuple):
 
 
 def place(lane: Lane, how: Conversion, moves: Sequence[Move], fill: bytes = b"") -> None:
-    """All moves have one number of axes. `fill` is a stored item.
-
-    Raises:
-        ValueError: An integer does not fit in the target's dtype.
-    """
+    """All moves have one number of axes. `fill` is a stored item."""
     if not moves:
         return
     last = how.words, how.source_bytes, how.target.itemsize // how.words, -1
@@ -121,15 +107,12 @@ def place(lane: Lane, how: Conversion, moves: Sequence[Move], fill: bytes = b"")
                 rows += source.length
         axes.append(last)
     table = np.array(axes, np.int64).reshape(len(moves), -1, 4)
-    addresses, misfits = lane.upload(
+    addresses, _ = lane.upload(
         np.frombuffer(how.plan + struct.pack("q", table.shape[1]), np.uint8),
         np.array([(move.source, move.target) for move in moves], np.int64),
         table,
         np.concatenate(listed, dtype=np.int64),
         np.array(how.missing, np.float64),
         np.frombuffer(fill, np.uint8),
-        np.zeros(1, np.int64),
     )
     lane.launch("items.place", len(moves), int(table[..., 0].prod(axis=1).max()), *addresses)
-    if lane.download(misfits)[0]:
-        raise ValueError(f"the file has values that do not fit in {how.target}")

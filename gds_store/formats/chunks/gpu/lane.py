@@ -64,17 +64,17 @@ class Spans:
 
 
 class Lane:
-    """One thread's work on a GPU. Memory from `empty` and `upload` lasts until the work is over."""
+    """One thread's work on a GPU. What it allocates is `kept` until the work is over."""
 
     def __init__(self, gpu: Gpu, stream: Any) -> None:
         self.gpu, self.stream = gpu, stream
         self.allocator: Allocator = allocator(f"cuda:{gpu.index}", None)
-        self._kept: list[Array] = []
+        self.kept: list[Array] = []
 
     def empty(self, nbytes: int) -> tuple[int, Memory]:
         """The address of new memory, and that memory."""
         array, memory = self.allocator.empty(max(nbytes, 1))
-        self._kept.append(array)
+        self.kept.append(array)
         return array.data.ptr, memory.window(0, nbytes)
 
     def spans(self, owners: Int64s, sizes: Any) -> Spans:

@@ -76,7 +76,7 @@ def _passes(lane: Lane, step: Step | None) -> bool:
     expected = np.tile(ITEMS, count).astype(_SCALING.dtype)
     _SCALING.apply(np, expected)
     target, memory = lane.empty(expected.nbytes)
-    how = conversion(ITEMS.dtype, _SCALING.dtype, _SCALING)
+    how = conversion(ITEMS.dtype, _SCALING)
     assert how
     of, to = ([Axis(ITEMS.size, array.itemsize)] for array in (ITEMS, expected))
     starts = enumerate(decoded.starts.tolist())

@@ -1,0 +1,219 @@
+"""Chunks that are decoded on the GPU, against the values of Zarr, h5py and xarray."""
+
+import itertools
+import threading
+
+import numpy as np
+import pytest
+
+import gds_store as gs
+from gds_store.errors import DeviceFull
+from gds_store.formats.chunks import choice
+from gds_store.formats.chunks import encoding as e
+from gds_store.formats.chunks.gpu import decoder, nvcomp, trial
+from gds_store.memory import cuda
+from tests.gpu.chunks import check_hdf5, check_netcdf, check_zarr, read
+from tests.support import optional
+
+pytestmark = pytest.mark.gpu
+zarr = optional("zarr")
+
+VALUES = (np.arange(12 * 200) // 3).astype("f4").reshape(12, 200)
+ZSTD = {"name": "zstd", "configuration": {"level": 1, "checksum": False}}
+CRC = {"name": "crc32c"}
+
+
+@pytest.fixture
+def gpu(cupy):
+    if not nvcomp.library():
+        pytest.skip("needs nvCOMP")
+    return cuda.load().gpu()
+
+
+@pytest.fixture
+def any_size_pays(monkeypatch):
+    monkeypatch.setattr(choice, "WORTHWHILE_BYTES", 0)
+    monkeypatch.setattr(choice, "WORTHWHILE_STREAMS", 0)
+
+
+@pytest.fixture
+def untried(monkeypatch):
+    monkeypatch.setattr(trial, "_failure", trial._failure.__wrapped__)
+
+
+def written(folder, *compressors, **options):
+    path = folder / "a.zarr"
+    zarr.create_array(path, data=VALUES, chunks=(1, 200), compressors=compressors, **options)
+    return path
+
+
+def on_host(transfers):
+    return [t.reason for t in transfers if t.route != "host" and "decod" in t.reason]
+
+
+@pytest.mark.parametrize("check", [check_zarr, check_hdf5, check_netcdf])
+def test_values_are_the_owners(gpu, tmp_path, check):
+    for seed in range(8):
+        check(tmp_path / f"{seed}", np.random.default_rng(seed))
+
+
+@pytest.mark.parametrize(
+    ("steps", "chunk_bytes", "count", "auto"),
+    [
+        ([], 1 << 20, 4, None),
+        ([e.Shuffle(1)], 1 << 20, 3, "too small"),
+        ([e.Blosc("lz4")], 1 << 20, 8, None),
+        ([e.BitshuffleLz4(1)], 1 << 20, 7, "too few"),
+        ([e.Lz4("hdf5")], 1 << 20, 127, "too few"),
+        ([e.Zstd(), e.Crc32c()], 1 << 20, 128, None),
+        ([e.Shuffle(1), e.Deflate("zlib"), e.Fletcher32()], 1 << 20, 128, None),
+        ([e.Zstd(checksum=True)], 1 << 20, 128, "damage in Zstandard"),
+        ([e.Blosc("zstd")], 1 << 20, 128, "damage in Zstandard"),
+        ([e.Blosc("zlib")], 1 << 20, 128, "damage in Deflate"),
+        ([e.Fletcher32(), e.Deflate("zlib")], 1 << 20, 128, "damage in Deflate"),
+        ([e.Blosc("blosclz"), e.Crc32c()], 1 << 20, 128, "no GPU decoder"),
+        ([], 2 << 30, 1, "no chunk of over"),
+    ],
+)
+def test_the_choice(steps, chunk_bytes, count, auto):
+    encoding = e.Encoding((*steps,), np.dtype("u1"), (chunk_bytes,), (0,), b"\0")
+    why = choice.why_host(encoding, count, "auto")
+    assert auto in why if auto else why is None
+    assert choice.why_host(encoding, count, "host") == 'decode="host"'
+    has_none, is_unsafe = (bool(auto) and word in auto for word in ("no ", "damage"))
+    assert choice.why_host(encoding, count, "gpu") == (why if has_none else None)
+    assert choice.why_host(encoding, count, "auto", True) == (
+        why if has_none or is_unsafe else None
+    )
+
+
+@pytest.mark.parametrize(
+    "compressors", [[ZSTD], [ZSTD, CRC], [{"name": "gzip", "configuration": {"level": 1}}]]
+)
+def test_auto_raises_for_damage_and_never_shows_it_to_nvcomp(
+    gpu, simgpu, any_size_pays, tmp_path, compressors
+):
+    path = written(tmp_path, *compressors)
+    found, transfers = read(path)
+    assert found.tobytes() == VALUES.tobytes()
+    assert bool(on_host(transfers)) == (CRC not in compressors)
+    stored = (chunk := path / "c/5/0").read_bytes()
+    chunk.write_bytes(stored[:12] + b"\xff" * (len(stored) - 12))
+    before = simgpu.undefined_chunks()
+    with pytest.raises(gs.FormatError):
+        read(path)
+    assert simgpu.undefined_chunks() == before
+
+
+def test_a_chunk_that_skipped_its_checksum_is_not_trusted(gpu, simgpu, any_size_pays, tmp_path):
+    with optional("h5py").File(path := tmp_path / "a.h5", "w") as file:
+        options = {"chunks": (1, 200), "compression": "gzip", "fletcher32": True}
+        dataset = file.create_dataset("a", data=VALUES, **options)
+        dataset.id.write_direct_chunk((3, 0), b"\x78\x9c" + b"\xff" * 30, filter_mask=2)
+    before = simgpu.undefined_chunks()
+    with pytest.raises(gs.FormatError):
+        read(path)
+    assert simgpu.undefined_chunks() == before
+
+
+def test_a_chunk_that_claims_too_much_is_refused(gpu, tmp_path):
+    path = written(tmp_path, ZSTD)
+    (path / "c/5/0").write_bytes(optional("numcodecs").Zstd().encode(bytes(1 << 20)))
+    with pytest.raises(gs.FormatError, match="claims 1048576 bytes"):
+        read(path, decode="gpu")
+
+
+def test_the_host_decodes_a_chunk_of_an_unusual_form(gpu, tmp_path):
+    path, encode = written(tmp_path, ZSTD), optional("numcodecs").Zstd().encode
+    (path / "c/5/0").write_bytes(encode(VALUES[5, :50]) + encode(VALUES[5, 50:]))
+    found, transfers = read(path, decode="gpu")
+    assert found.tobytes() == VALUES.tobytes()
+    assert on_host(transfers)
+
+
+@pytest.mark.parametrize("words", ["wrong values from known chunks", "status 11", "not installed"])
+def test_a_codec_that_does_not_work_is_not_used(
+    gpu, simgpu, any_size_pays, untried, tmp_path, monkeypatch, words
+):
+    simgpu.miscompute("wrong" in words)
+    if "status" in words:
+        simgpu.fail("nvcompBatchedZstdDecompressAsync", 11, times=-1)
+    if "installed" in words:
+        monkeypatch.setattr(nvcomp, "library", lambda: None)
+    found, transfers = read(path := written(tmp_path, ZSTD, CRC))
+    assert found.tobytes() == VALUES.tobytes()
+    assert any(words in transfer.reason for transfer in transfers)
+    with pytest.raises(gs.Unsupported, match=words):
+        read(path, decode="gpu")
+
+
+def test_a_shard_goes_by_cufile_and_its_values_never_cross_the_link(
+    gpu, simgpu, working_cufile, tmp_path
+):
+    values = np.zeros((4, 8192), "f4") + np.arange(1, 5, dtype="f4")[:, None]
+    options = {"chunks": (1, 8192), "shards": values.shape, "compressors": [ZSTD, CRC]}
+    zarr.create_array(path := tmp_path / "a.zarr", data=values, **options)
+    read(path, gds="require")
+    before = simgpu.link_bytes()
+    found, transfers = read(path, gds="require")
+    assert simgpu.link_bytes() - before - found.nbytes < values.nbytes / 20
+    assert found.tobytes() == values.tobytes()
+    assert {transfer.route for transfer in transfers} == {"host", "cufile"}
+
+
+def test_parts_are_bounded_and_one_is_read_while_another_is_decoded(gpu, tmp_path, monkeypatch):
+    path = written(tmp_path, ZSTD, shards=VALUES.shape)
+    monkeypatch.setattr(decoder, "MAX_SCRATCH_BYTES", decoder.LANES * 7 * 2 * VALUES[0].nbytes)
+    sizes, reads, fetch, undo = [], itertools.count(), decoder.fetch, decoder.undo
+    is_decoding, was_read = threading.Event(), threading.Event()
+
+    def reading(lane, batch, chunks):
+        if is_later := next(reads):
+            assert is_decoding.wait(60)
+        found = fetch(lane, batch, chunks)
+        if is_later:
+            was_read.set()
+        return found
+
+    def undoing(lane, steps, chunks, nbytes):
+        sizes.append(len(chunks))
+        is_decoding.set()
+        assert was_read.wait(60)
+        return undo(lane, steps, chunks, nbytes)
+
+    monkeypatch.setattr(decoder, "fetch", reading)
+    monkeypatch.setattr(decoder, "undo", undoing)
+    assert read(path, decode="gpu")[0].tobytes() == VALUES.tobytes()
+    assert sizes == [2] * 6
+
+
+def test_auto_takes_the_host_where_the_gpu_has_no_room(gpu, any_size_pays, tmp_path, monkeypatch):
+    def full(*_):
+        raise DeviceFull("no room")
+
+    monkeypatch.setattr(decoder, "undo", full)
+    path = written(tmp_path, ZSTD, CRC)
+    assert read(path)[0].tobytes() == VALUES.tobytes()
+    with pytest.raises(DeviceFull):
+        read(path, decode="gpu")
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_read_is_ordered_with_the_callers_stream(gpu, cupy, simgpu, tmp_path, index):
+    path = written(tmp_path, ZSTD, shards=VALUES.shape)
+    with cuda.load().gpu(index).current(), cupy.cuda.Stream(non_blocking=True) as stream:
+        array = gs.open_array(path, device=f"cuda:{index}", decode="gpu")
+        array[0]
+        out = cupy.empty_like(VALUES)
+        simgpu.delay(300_000)
+        out.data.memset_async(1, out.nbytes, stream)
+        simgpu.delay(1000)
+        array.source.read_into(..., out)
+        at_return = simgpu.peek(out.data.ptr, out.nbytes)
+        assert at_return == out.get().tobytes() == VALUES.tobytes()
+
+
+def test_pytorchs_tensors(gpu, device, any_size_pays, tmp_path):
+    path = written(tmp_path, ZSTD, CRC)
+    array = gs.open_array(path, device=device, framework="torch", decode="auto")
+    assert array[2:9].cpu().numpy().tobytes() == VALUES[2:9].tobytes()
