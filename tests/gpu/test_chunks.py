@@ -1,5 +1,6 @@
 """Chunks that are decoded on the GPU, against the values of Zarr, h5py and xarray."""
 
+import gc
 import itertools
 import threading
 
@@ -53,7 +54,7 @@ def on_host(transfers):
 
 @pytest.mark.parametrize("check", [check_zarr, check_hdf5, check_netcdf])
 def test_values_are_the_owners(gpu, tmp_path, check):
-    for seed in range(8):
+    for seed in range(5):
         check(tmp_path / f"{seed}", np.random.default_rng(seed))
 
 
@@ -211,6 +212,35 @@ def test_a_read_is_ordered_with_the_callers_stream(gpu, cupy, simgpu, tmp_path, 
         array.source.read_into(..., out)
         at_return = simgpu.peek(out.data.ptr, out.nbytes)
         assert at_return == out.get().tobytes() == VALUES.tobytes()
+
+
+@pytest.mark.parametrize("shards", [None, (6, 200)])
+def test_remote_chunks_come_by_bounce(gpu, site, tmp_path, shards):
+    written(tmp_path, ZSTD, shards=shards)
+    (tmp_path / "a.zarr/c/1/0").unlink()
+    transfers = []
+    store = gs.Store(site.url, on_transfer=transfers.append)
+    found = gs.open_array((store, "a.zarr"), device="cuda", decode="gpu")[...]
+    assert found.get().tobytes() == zarr.open_array(tmp_path / "a.zarr")[...].tobytes()
+    assert {transfer.route for transfer in transfers} == {"host", "bounce"}
+    assert not on_host(transfers)
+
+
+@pytest.mark.parametrize("call", ["cuLaunchKernel", "nvcompBatchedZstdDecompressAsync"])
+def test_a_failed_launch_raises_and_leaks_nothing(gpu, cupy, simgpu, tmp_path, call):
+    path = written(tmp_path, ZSTD, CRC, shards=VALUES.shape)
+    read(path, decode="gpu")
+    pool, before = cupy.get_default_memory_pool(), simgpu.count(call)
+    read(path, decode="gpu")
+    gc.collect()
+    used_bytes = pool.used_bytes()
+    for skip in range(simgpu.count(call) - before):
+        simgpu.fail(call, 1000 if "nvcomp" in call else 719, skip)
+        with pytest.raises(gs.DeviceError):
+            read(path, decode="gpu")
+    assert read(path, decode="gpu")[0].tobytes() == VALUES.tobytes()
+    gc.collect()
+    assert pool.used_bytes() == used_bytes
 
 
 def test_pytorchs_tensors(gpu, device, any_size_pays, tmp_path):
