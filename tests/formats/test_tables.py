@@ -102,6 +102,18 @@ def test_only_chosen_columns_are_read_in_few_transfers(tmp_path, writer):
     assert sum(transfer.nbytes for transfer in transfers) < 6 * MIB
 
 
+@pytest.mark.parametrize("writer", ["parquet", "lz4"])
+@pytest.mark.parametrize("names", ["ac", "abd"])
+def test_long_columns_are_read_once_as_whole_pages(tmp_path, writer, names):
+    noise = np.random.default_rng(0).random((3, 300_001))
+    table = pa.table({"a": noise[0], "b": np.zeros(300_001), "c": noise[1], "d": noise[2]})
+    WRITERS[writer](table, tmp_path / "t", None)
+    store, transfers = counting(tmp_path, device="cpu")
+    assert_holds(gs.read_table((store, "t"), columns=[*names]), table.select([*names]))
+    (long,) = (transfer.nbytes for transfer in transfers if transfer.nbytes > MIB)
+    assert long % 4096 in (0, (tmp_path / "t").stat().st_size % 4096)
+
+
 @pytest.mark.parametrize("kind", ["parquet", "arrow"])
 def test_partitions_that_are_ruled_out_are_not_opened(tmp_path, kind):
     table, by = pa.table(frame()), {"partitioning": ["year", "city"], "partitioning_flavor": "hive"}

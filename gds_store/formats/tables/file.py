@@ -7,15 +7,22 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from gds_store.errors import FormatError, StoreError, Unsupported
 from gds_store.formats.tables.filters import Filter
 from gds_store.formats.tables.forms import Form
 from gds_store.memory import host
+from gds_store.memory.allocators import Allocator, Array
+from gds_store.memory.regions import Memory, host_memory
 from gds_store.store.handle import Handle
+from gds_store.system import PAGE_BYTES
 
 Held = list[tuple[int, host.Bytes]]  # offsets in order, and the bytes from there on
+
+# For ranges of this length on average, a copy and new memory cost more than two more pages do.
+_LONG_BYTES = 1 << 20
 
 
 class Group(NamedTuple):
@@ -43,6 +50,15 @@ class TableFile(ABC):
         """For each group by name, a chunked array; or for those of `direct` perhaps an `InFile`."""
 
 
+class _ArrowPool(Allocator):
+    """Whole pages from pyarrow's pool. It uses them again, and the kernel would clear new ones."""
+
+    def _empty(self, nbytes: int) -> tuple[Array, Memory]:
+        block = np.frombuffer(pa.allocate_buffer(nbytes + PAGE_BYTES), np.uint8)
+        array = block[-block.ctypes.data % PAGE_BYTES :][:nbytes]
+        return array, host_memory(array.data)
+
+
 def fetch(handle: Handle, ranges: Iterable[tuple[int, int]]) -> Held:
     """Bytes that pyarrow is expected to ask for, in one transfer. Ranges that touch become one.
 
@@ -59,8 +75,21 @@ def fetch(handle: Handle, ranges: Iterable[tuple[int, int]]) -> Held:
         else:
             starts.append(offset)
             ends.append(end)
+    if not starts:
+        return []
     sizes = [end - start for start, end in zip(starts, ends, strict=True)]
-    return list(zip(starts, handle.read_list(starts, sizes), strict=True)) if starts else []
+    if sum(sizes) < _LONG_BYTES * len(sizes):
+        return list(zip(starts, handle.read_list(starts, sizes), strict=True))
+    return list(zip(starts, _read_as_pages(handle, starts, ends), strict=True))
+
+
+def _read_as_pages(handle: Handle, starts: list[int], ends: list[int]) -> list[host.Bytes]:
+    """Each range is read with the rest of its pages, so that O_DIRECT needs no staging for it."""
+    firsts = [start - start % PAGE_BYTES for start in starts]
+    lasts = [min(end + -end % PAGE_BYTES, handle.size) for end in ends]
+    arrays = handle.read_list(firsts, np.subtract(lasts, firsts), _ArrowPool())
+    places = zip(arrays, firsts, starts, ends, strict=True)
+    return [array[start - first : end - first] for array, first, start, end in places]
 
 
 @contextmanager
