@@ -54,7 +54,7 @@ std::vector<Report> Job::wait(Caller &caller, double seconds,
   for (double left = seconds; !is_over() && left > 0;) {
     caller.release_gil();
     auto nap = std::min<std::chrono::duration<double>>(kNap, std::chrono::duration<double>(left));
-    if (changed_.wait_for(lock, nap, is_over))
+    if (changed_->wait_for(lock, nap, is_over))
       break;
     lock.unlock();
     caller.check();
@@ -79,9 +79,9 @@ void Job::close(Caller &caller) {
   if (in_flight_) {
     wake_loops();
     caller.release_gil();
-    changed_.wait(lock, [&] { return !in_flight_; });
+    changed_->wait(lock, [&] { return !in_flight_; });
   }
-  changed_.notify_all();
+  changed_->notify_all();
   auto requests = std::exchange(requests_, {});
   auto reports = std::exchange(reports_, {});
   lock.unlock(); // They may take long to free.
@@ -111,7 +111,7 @@ void Job::post(const Request &request, Report report) {
   unheard_successes_ += succeeded;
   if (!succeeded) {
     has_news_ = true;
-    changed_.notify_all();
+    changed_->notify_all();
   }
 }
 

@@ -58,7 +58,9 @@ private:
   bool has_news_ = false;
   std::size_t awaited_running_ = 0;
   std::exception_ptr failure_;
-  std::condition_variable changed_;
+  // Shared, so that a loop can notify once it has unlocked, when the job may be gone.
+  const std::shared_ptr<std::condition_variable> changed_ =
+      std::make_shared<std::condition_variable>();
 };
 
 } // namespace gds::remote

@@ -126,7 +126,7 @@ void Scheduler::stop_counting(Request &request) {
 }
 
 void Scheduler::take_back(Request &request, Report report) noexcept {
-  std::scoped_lock lock(mutex);
+  std::unique_lock lock(mutex);
   Job &job = *request.job;
   bool failed = report.fault != Fault::none;
   job.in_flight_--, job.held_ += failed;
@@ -141,8 +141,11 @@ void Scheduler::take_back(Request &request, Report report) noexcept {
     job.post(request, std::move(report));
   if (!failed)
     job.requests_.erase(std::uint64_t{request.number});
-  if (job.failure_ || job.running() <= job.awaited_running_)
-    job.changed_.notify_all();
+  if (job.failure_ || job.running() <= job.awaited_running_) {
+    auto changed = job.changed_;
+    lock.unlock(); // Or the waiter would wake only to sleep again, for the lock.
+    changed->notify_all();
+  }
 }
 
 void Scheduler::sample(const std::vector<std::shared_ptr<Server>> &servers) {
