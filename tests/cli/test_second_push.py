@@ -14,6 +14,7 @@ import gds_store as gs
 from gds_store.cli.transfer import batch, models
 from gds_store.cli.transfer.file_copy import FileCopy
 from tests.cli.conftest import Place
+from tests.support import MIB
 
 FORMS = "plain", "published", "ours"
 INDEX = "model.safetensors.index.json"
@@ -90,12 +91,12 @@ def test_shards_past_the_limit_of_waiting_files_are_copied_in_their_turn(cli, mo
 @both_commands
 @pytest.mark.parametrize("fault", ["unreadable", "saved over", "dangling"])
 def test_a_failed_push_leaves_the_old_model_whole(cli, monkeypatch, command, fault):
-    def stage(file, nbytes, stage=FileCopy.stage):
+    def stage(file, share, stage=FileCopy.stage):
         if fault == "unreadable":
             shard.unlink(missing_ok=True)
         elif fault == "saved over":
             shard.write_bytes(data)
-        stage(file, nbytes)
+        stage(file, share)
 
     cli(*command.split(), save("published", 1), "target")
     before, source = Place("target").files(), save("published", 2)
@@ -150,3 +151,13 @@ def test_only_what_would_hide_the_same_model_is_deleted(source, changed, target,
         {source, "config.json"}, {source} if changed else set(), set(target.split())
     )
     assert found.superseded == (set(target.split()) if superseded else set())
+
+
+def test_uploads_that_waited_for_a_failed_file_are_aborted(cli, bucket):
+    target = Place("target", bucket)
+    target.put(before := {"model.safetensors": b"old", "config.json": b"old"})
+    Place("source").put({"model.safetensors": bytes(9 * MIB), "config.json": b"new"})
+    Path("source/tokenizer.json").symlink_to("nowhere")
+    status, _, errors = cli("sync", "source", target.url)
+    assert any("partNumber" in request.target for request in bucket.proxy.requests)
+    assert (status, len(errors), target.files(), bucket.uploads()) == (1, 2, before, [])

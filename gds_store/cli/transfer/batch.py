@@ -13,12 +13,13 @@ from gds_store.cli.locations import Location, errors_as
 from gds_store.cli.sizes import GIB, MIB
 from gds_store.cli.terminal import Failures, print_error, progress_bar, put_lines
 from gds_store.cli.transfer import file_copy, models, modes
-from gds_store.cli.transfer.file_copy import Copy, FileCopy
+from gds_store.cli.transfer.file_copy import Copy, FileCopy, Share
 from gds_store.cli.transfer.plan import Plan, folder_of
 from gds_store.cli.transfer.trees import ancestors
 from gds_store.errors import Operation
 from gds_store.paths import to_file_key
 from gds_store.runtime.workers import and_finally, check_cancelled, for_each
+from gds_store.transfer.clusters import request_bytes
 
 # Small files mostly wait, for a server or for their syncs.
 _LOCAL_AT_ONCE, _REMOTE_AT_ONCE = 16, 64
@@ -108,8 +109,8 @@ class Batch:
             )
             file = FileCopy(copy, self._umask, advance, as_listed=as_listed)
             staged[copy.target.label] = file
-            with window.share(copy) as nbytes:
-                file.stage(nbytes)
+            with window.share(copy) as share:
+                file.stage(share)
 
         def move(copy: Copy) -> None:
             """Takes it as far as it may go now."""
@@ -159,23 +160,29 @@ class _Window:
         spare_bytes = system.spare_memory_bytes() // _SPARE_SHARE
         self._free_bytes = max(_LEAST_WINDOW_BYTES, min(_MOST_WINDOW_BYTES, spare_bytes))
         sizes = [copy.metadata.size for copy in copies]
-        large = sum(size > self._free_bytes // _LARGE_AT_ONCE for size in sizes)
-        self._most_bytes = self._free_bytes // max(1, min(large, _LARGE_AT_ONCE))
+        at_once = min(_LARGE_AT_ONCE, self._free_bytes // _LEAST_WINDOW_BYTES)
+        large = sum(size > self._free_bytes // at_once for size in sizes)
+        self._most_bytes = self._free_bytes // max(1, min(large, at_once))
+        # As for one read of all that is under way, and so that a piece has no short last request.
+        ideal_bytes = request_bytes(max(1, min(sum(sizes), self._free_bytes)))
+        self._request_bytes = -(
+            -file_copy.PIECE_BYTES // max(1, file_copy.PIECE_BYTES // ideal_bytes)
+        )
         self._freed = threading.Condition()
 
     @contextmanager
-    def share(self, copy: Copy) -> Iterator[int]:
+    def share(self, copy: Copy) -> Iterator[Share]:
         """Waits until there is room for this file, and gives how much that is."""
         nbytes = min(copy.metadata.size, self._most_bytes)
         if nbytes <= file_copy.SMALL_BYTES or copy.is_within_bucket:
-            yield nbytes
+            yield Share(nbytes)
             return
         with self._freed:
             while not self._freed.wait_for(lambda: self._free_bytes >= nbytes, 0.02):
                 check_cancelled()
             self._free_bytes -= nbytes
         try:
-            yield nbytes
+            yield Share(nbytes, self._request_bytes)
         finally:
             with self._freed:
                 self._free_bytes += nbytes

@@ -20,7 +20,7 @@ from gds_store.runtime.ahead import Ahead
 from gds_store.services.contract import Writer
 from gds_store.store.handle import Handle
 
-PIECE_BYTES = 32 * MIB
+PIECE_BYTES = 64 * MIB
 # One request reads a remote object of up to this size, where an open file would need two.
 SMALL_BYTES = 2 * MIB
 
@@ -35,6 +35,13 @@ class Copy(NamedTuple):
     @property
     def is_within_bucket(self) -> bool:
         return not self.source.local and self.source.site == self.target.site
+
+
+class Share(NamedTuple):
+    """A file's part of the memory, and the length of request at which all files fill the link."""
+
+    nbytes: int
+    request_bytes: int | None = None
 
 
 class FileCopy:
@@ -52,10 +59,10 @@ class FileCopy:
         self._file: WriteFile | None = None
         self._writer: Writer | None = None
 
-    def stage(self, window_bytes: int) -> None:
-        """Move the bytes, of which it reads at most `window_bytes` ahead."""
+    def stage(self, share: Share) -> None:
+        """Move the bytes."""
         if not self._copy.is_within_bucket:
-            self._move(window_bytes)
+            self._move(share)
         elif self._as_listed:
             found = self._copy.source.stat()
             self._require_listed(found.size, found.etag)
@@ -68,7 +75,7 @@ class FileCopy:
                 target.store.copy(source.path, target.path)
                 self._advance(metadata.size)
                 return None
-            self._move(PIECE_BYTES)
+            self._move(Share(PIECE_BYTES))
         assert self._file
         assert self._writer
         with errors_as(target.label):
@@ -80,7 +87,7 @@ class FileCopy:
         if self._file:
             self._file.abandon()
 
-    def _move(self, window_bytes: int) -> None:
+    def _move(self, share: Share) -> None:
         source = self._copy.source
         with errors_as(source.label):
             if not (source.local or self._as_listed) and self._copy.metadata.size <= SMALL_BYTES:
@@ -90,7 +97,7 @@ class FileCopy:
             with Handle(source.store, source.path) as file:
                 if self._as_listed:
                     self._require_listed(file.size, file.version.tag)
-                with closing(_pieces(source, file, window_bytes)) as pieces:
+                with closing(_pieces(self._copy, file, share)) as pieces:
                     self._write(file.size, pieces)
 
     def _require_listed(self, size: int, tag: str | None) -> None:
@@ -130,15 +137,20 @@ def _is_new(path: str) -> bool:
     return os.path.islink(path) or not os.path.exists(path)
 
 
-def _pieces(source: Location, file: Handle, window_bytes: int) -> Generator[memoryview, None, None]:
+def _pieces(copy: Copy, file: Handle, share: Share) -> Generator[memoryview, None, None]:
     """Each is valid until the next is asked for. The following ones are read meanwhile."""
-    offsets = range(0, file.size, PIECE_BYTES)
-    is_far = len(offsets) > 1 and not source.local and not file.is_stream
-    at_once = max(1, -(-window_bytes // PIECE_BYTES)) if is_far else 1
-    buffers = [host.empty(min(file.size, PIECE_BYTES)).data for _ in offsets[: at_once + 1]]
+    source = copy.source
+    # An upload keeps its own copies of the parts that are in flight.
+    nbytes = PIECE_BYTES // 4 if source.local and not copy.target.local else PIECE_BYTES
+    offsets, at_once = range(0, file.size, nbytes), 1
+    if not source.local and file.size > SMALL_BYTES and not file.is_stream:
+        at_once = max(1, -(-share.nbytes // nbytes))
+        tuning = file.store.settings.tuning._replace(request_bytes=share.request_bytes)
+        file = file.through(file.store.variant(tuning=tuning))
+    buffers = [host.empty(min(file.size, nbytes)).data for _ in offsets[: max(at_once, 2)]]
 
     def read(offset: int) -> memoryview:
-        piece = buffers[offset // PIECE_BYTES % len(buffers)][: file.size - offset]
+        piece = buffers[offset // nbytes % len(buffers)][: file.size - offset]
         with errors_as(source.label):
             file.read_into(piece, offset)
         return piece
@@ -146,5 +158,5 @@ def _pieces(source: Location, file: Handle, window_bytes: int) -> Generator[memo
     if len(offsets) <= 1:
         yield from map(read, offsets)
     else:
-        ahead = Ahead(read, lambda _: PIECE_BYTES, Caller(), threads=at_once, least=len(buffers))
+        ahead = Ahead(read, lambda _: nbytes, Caller(), threads=at_once, least=len(buffers))
         yield from ahead.results(offsets)
