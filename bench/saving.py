@@ -1,7 +1,10 @@
-"""Saving a checkpoint, synced, beside safetensors."""
+"""Saving a checkpoint beside safetensors, and a model beside transformers and s5cmd."""
 
 from __future__ import annotations
 
+import shutil
+import zlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +12,8 @@ import numpy as np
 import safetensors.numpy
 
 import gds_store as gs
-from bench import harness
-from bench.harness import MIB, OURS, bandwidth, noise, race
+from bench import bucket, harness, s5cmd
+from bench.harness import MIB, OURS, SHRINK, bandwidth, noise, race
 
 NBYTES = 512 * MIB
 TENSORS = 128
@@ -24,6 +27,94 @@ def synced(folder: Path) -> None:
 def many(folder: Path) -> None:
     for count in (MANY_TENSORS // 10, MANY_TENSORS):
         _race(f"{count:,} tensors of 256 bytes, synced", folder, _tensors(256 * count, count))
+
+
+def pretrained(folder: Path) -> None:
+    """transformers does not sync what it writes, so that is done for it."""
+    from gds_store.adapters.transformers import save_pretrained
+
+    for kind in ("Llama", "Mixtral"):
+        model, expected = _model(kind, folder / "expected")
+        target = folder / "model"
+
+        def theirs(model: Any = model, target: Path = target) -> None:
+            model.save_pretrained(target)
+            for path in [*target.iterdir(), target, folder]:
+                harness.sync(path)
+
+        def remove(target: Path = target) -> None:
+            shutil.rmtree(target, ignore_errors=True)
+            harness.sync(folder)
+
+        savers = {
+            f"{OURS} save_pretrained": partial(save_pretrained, model, target),
+            "transformers, then fsync": theirs,
+        }
+        title = f"{kind} of {_bytes_of(model) >> 20} MiB to a folder, synced"
+        check = partial(_holds, expected, (gs.Store(folder), target.name))
+        race(title, savers, check, bandwidth(_bytes_of(model)), prepare=remove, runs=3)
+
+
+def pretrained_to_bucket(folder: Path) -> None:
+    """Each save is the first under its prefix, as s5cmd's replaces nothing as a whole."""
+    from gds_store.adapters.transformers import save_pretrained
+
+    if not s5cmd.installed():
+        return
+    model, expected = _model("Llama", folder / "expected")
+    (empty := folder / "empty").mkdir(exist_ok=True)
+    with bucket.serve(empty, bucket.Model(slowdown=2)) as served:
+        store = gs.Store(served.url, options=served.options, device="cpu")
+
+        def theirs() -> None:
+            model.save_pretrained(folder / "copy")
+            s5cmd.upload(served, folder / "copy", "model")
+
+        def remove() -> None:
+            shutil.rmtree(folder / "copy", ignore_errors=True)
+            store.delete("model", recursive=True)
+
+        savers = {
+            f"{OURS} save_pretrained": partial(save_pretrained, model, (store, "model")),
+            "transformers, then s5cmd": theirs,
+        }
+        title = f"Llama of {_bytes_of(model) >> 20} MiB to a modelled bucket, 80 ms away"
+        check = partial(_holds, expected, (store, "model"))
+        race(title, savers, check, bandwidth(_bytes_of(model)), prepare=remove, runs=3)
+
+
+def _model(kind: str, folder: Path) -> tuple[Any, dict[str, int]]:
+    """One with random weights, and the checksums of the tensors that transformers saves of it."""
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    sizes = {"hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 8}
+    sizes |= {"vocab_size": 4096, "num_hidden_layers": max(16 // SHRINK, 1)}
+    experts = {"num_local_experts": 16, "intermediate_size": 256}
+    sizes |= experts if kind == "Mixtral" else {"intermediate_size": 4096}
+    model_class = getattr(transformers, f"{kind}ForCausalLM")
+    with torch.device("meta"):
+        model = model_class(model_class.config_class(**sizes)).bfloat16()
+    for parameter in model.to_empty(device="cpu").parameters():
+        parameter.data.view(-1).view(torch.int64).random_()
+    model.save_pretrained(folder)
+    checksums = _checksums(folder)
+    shutil.rmtree(folder)
+    return model, checksums
+
+
+def _bytes_of(model: Any) -> int:
+    return sum(parameter.nbytes for parameter in model.parameters())
+
+
+def _checksums(url: Any) -> dict[str, int]:
+    tensors = gs.load(url, device="cpu")
+    return {name: zlib.crc32(tensor.view(np.uint8)) for name, tensor in tensors.items()}
+
+
+def _holds(expected: dict[str, int], url: tuple[gs.Store, str], _: object) -> bool:
+    return url[0].exists(f"{url[1]}/config.json") and _checksums(url) == expected
 
 
 def _race(title: str, folder: Path, tensors: dict[str, Any]) -> None:
@@ -59,4 +150,4 @@ def _same(found: dict[str, Any], tensors: dict[str, Any]) -> bool:
 
 
 if __name__ == "__main__":
-    harness.main(synced, many)
+    harness.main(synced, many, pretrained, pretrained_to_bucket)

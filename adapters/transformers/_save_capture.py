@@ -23,7 +23,7 @@ from gds_store.raw.pytorch import (
     tensor_of,
 )
 
-from ._save_lazy import Evaluator, Lazy
+from ._save_lazy import Evaluator, Lazy, is_view
 
 # Where the libraries keep safetensors' `save_file`. One that is missed writes a temporary file.
 _WRITERS = {
@@ -78,13 +78,13 @@ class Capture:
     def _array(self, tensor: Any) -> Any:
         if not isinstance(tensor, Lazy):
             return tensor
-        if tensor.step.own is not None:
-            return tensor.step.own
+        if is_view(tensor):
+            return self._made(tensor)[0]
         return Deferred(tensor.dtype, tuple(tensor.shape), partial(self._made, tensor))
 
     def _made(self, tensor: Lazy) -> list[Any]:
         with torch.no_grad():
-            return [self._evaluator.value(tensor)]
+            return [self._evaluator.value(tensor, any_strides=True)]
 
 
 def _place(tensor: Any) -> tuple[int, int]:

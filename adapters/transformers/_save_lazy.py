@@ -8,10 +8,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+_COPIES = {torch.ops.aten.clone, torch.ops.aten.contiguous}
+_SELECTIONS = {
+    getattr(torch.ops.aten, name)
+    for name in ("chunk", "select", "slice", "split", "split_with_sizes", "squeeze", "transpose")
+}
 
 _serials = itertools.count()
 
@@ -25,14 +32,16 @@ class Step:
 
     Attributes:
         place: A key by which the steps that stem from one weight sort together.
-        own: The model's own tensor, if that is all that the step gives.
+        only_selects: Its values do not depend on strides, and it need not copy them.
+        is_at_hand: It gives a tensor of the model's own.
     """
 
-    own: Any = None
+    is_at_hand = False
 
     def __init__(self, call: Callable[..., Any], args: Any = (), kwargs: Any = None) -> None:
         self.call, self.arguments = call, (args, kwargs or {})
         self.inputs: list[Step] = [each.step for each in _lazy_among(self.arguments)]
+        self.only_selects = getattr(call, "overloadpacket", None) in _COPIES | _SELECTIONS
         serial = next(_serials)
         self.place: tuple[int, int] = min((s.place[0] for s in self.inputs), default=serial), serial
 
@@ -41,18 +50,29 @@ class Evaluator:
     """It keeps what it computed on the way to one tensor only while the next ones need it too."""
 
     def __init__(self) -> None:
-        self._results: dict[Step, list[Any]] = {}
+        self._results: dict[tuple[Step, bool], list[Any]] = {}
 
-    def value(self, tensor: Any) -> Any:
+    def value(self, tensor: Any, *, any_strides: bool = False) -> Any:
+        """With `any_strides` it makes no copy whose only use is to be contiguous."""
         needed = set(_ancestors(tensor.step))
-        self._results = {step: found for step, found in self._results.items() if step in needed}
-        return self._computed(tensor)
+        self._results = {key: found for key, found in self._results.items() if key[0] in needed}
+        return self._computed(tensor, any_strides)
 
-    def _computed(self, tensor: Any) -> Any:
-        if (step := tensor.step) not in self._results:
-            args, kwargs = tree_map_only(Lazy, self._computed, step.arguments)
-            self._results[step] = tree_leaves(step.call(*args, **kwargs))
-        return self._results[step][tensor.number]
+    def _computed(self, tensor: Any, any_strides: bool) -> Any:
+        step = tensor.step
+        any_strides &= step.only_selects
+        if (step, any_strides) not in self._results:
+            computed = partial(self._computed, any_strides=any_strides)
+            args, kwargs = tree_map_only(Lazy, computed, step.arguments)
+            is_needless = any_strides and step.call.overloadpacket in _COPIES
+            results = args[0] if is_needless else step.call(*args, **kwargs)
+            self._results[step, any_strides] = tree_leaves(results)
+        return self._results[step, any_strides][tensor.number]
+
+
+def is_view(tensor: Any) -> bool:
+    """Whether its value, with any strides, is a view of the model's own memory."""
+    return all(step.only_selects or step.is_at_hand for step in _ancestors(tensor.step))
 
 
 class _Storage(NamedTuple):
@@ -140,7 +160,7 @@ class Sources:
             tensor.stride(),
         )
         step = Step(tensor.detach)
-        step.own = tensor
+        step.is_at_hand = True
         return Lazy(meta, tensor.device, step)
 
     def of_sharded(self, tensor: Any, gather: Callable[[], Any]) -> Any:

@@ -4,6 +4,8 @@ import json
 import os
 import stat
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -103,6 +105,21 @@ def test_other_files_stay_and_weights_stay_private(tmp_path):
         assert {stat.S_IMODE((tmp_path / name).stat().st_mode) for name in private} == {0o600}
 
 
+def test_of_saves_that_overlap_one_stays_whole(tmp_path):
+    models = [build(seed=n, num_hidden_layers=1, rms_norm_eps=n % 2 + 1.0) for n in range(4)]
+    options = [{"max_shard_size": 6000} if n < 2 else {} for n in range(4)]
+
+    def save(n):
+        with suppress(gs.Changed):
+            save_pretrained(models[n], tmp_path / "ours", **options[n])
+
+    for n, model in enumerate(models):
+        model.save_pretrained(tmp_path / str(n), **options[n])
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(save, [*range(4)] * 2))
+    assert contents(tmp_path / "ours") in [contents(tmp_path / str(n)) for n in range(4)]
+
+
 def test_what_cannot_be_saved_is_refused_and_changes_nothing(tmp_path):
     save_pretrained(model := build(), tmp_path)
     before = contents(tmp_path)
@@ -136,6 +153,22 @@ def test_a_conversion_that_works_in_place_is_left_to_the_library(tmp_path, monke
     assert_saves_as_its_library(build(), tmp_path)
 
 
+def test_conversions_that_depend_on_strides_or_values(tmp_path, monkeypatch):
+    def converted(model, state):
+        weight = state.pop("lm_head.weight")
+        turned = weight.transpose(0, 1).contiguous()
+        return state | {
+            "flat": turned.view(-1)[5:].clone(),
+            "strided": turned.as_strided((3, 3), (1, 7), 2).clone(),
+            "column": turned[:, 2].clone(),
+            "joined": torch.cat([turned, torch.ones(1, 37)]).to(torch.float16),
+            "positive": weight[weight > weight[0, 0].item()],
+        }
+
+    monkeypatch.setattr(transformers.modeling_utils, "revert_weight_conversion", converted)
+    assert_saves_as_its_library(build(), tmp_path)
+
+
 def sharded(model):
     from torch.distributed.fsdp import fully_shard
 
@@ -145,8 +178,8 @@ def sharded(model):
     return fully_shard(model)
 
 
-def save_shards(folder):
-    """The most bytes of gathered tensors that this rank held at once, and its error."""
+def save_shards(folder, source):
+    """The most bytes of gathered tensors that this rank held at once, and how many it gathered."""
     from torch.distributed.tensor import DTensor
 
     import gds_store.formats.save.parts
@@ -176,6 +209,13 @@ def save_shards(folder):
         save_pretrained(model, Path(folder, "uneven"), state_dict=dict(state))
     whole = {} if torch.distributed.get_rank() else SHARDED["adapter"][0]().state_dict()
     save_pretrained(model, Path(folder, "adapter"), state_dict=whole)
+    for name, size in [("by tp", "tp_size"), ("by fsdp", "fsdp_size")]:
+        plan = transformers.distributed.DistributedConfig(**{size: 3})
+        model = transformers.AutoModelForCausalLM.from_pretrained(source, distributed_config=plan)
+        model.save_pretrained(Path(folder).with_name("theirs") / name)
+        held.clear()
+        save_pretrained(model, Path(folder, name))
+        assert 0 < max(held) < sum(weight.numel() * 4 for weight in model.parameters()) / 3
     return counts
 
 
@@ -192,7 +232,9 @@ SHARDED = {
 
 def test_shards_of_fsdp2_are_gathered_one_weight_at_a_time(tmp_path):
     optional("peft")
-    counts = ranks.run(3, save_shards, tmp_path / "ours")
+    thirds = {"hidden_size": 24, "num_attention_heads": 3, "num_key_value_heads": 3}
+    build(vocab_size=36, **thirds).save_pretrained(tmp_path / "source")
+    counts = ranks.run(3, save_shards, tmp_path / "ours", tmp_path / "source")
     for name, (make, options) in SHARDED.items():
         make().save_pretrained(tmp_path / "theirs" / name, **options)
     assert contents(tmp_path / "ours") == contents(tmp_path / "theirs")

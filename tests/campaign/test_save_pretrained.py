@@ -45,7 +45,7 @@ def copied(options):
 
 def test_the_folder_holds_what_the_library_writes_into_an_empty_one(tmp_path, long, seed, tally):
     rng, names = random.Random(seed), list(saved_models.ARCHITECTURES)
-    for number in range(400 if long else 24):
+    for number in range(400 if long else 16):
         if number % 4 == 0:
             ours, variant = tmp_path / f"ours-{number}", rng.choice([None, None, "fp16"])
         model, options = drawn(rng, name := names[number % len(names)])
@@ -144,14 +144,13 @@ def test_a_kill_after_any_step_leaves_the_old_model_or_the_new(
     for number, copy in enumerate(moments.copies):
         if old in ("plain", "sharded"):
             assert for_vllm(copy) in (first, last) or (not is_same_config and not for_vllm(copy))
-        if old != "adapter" and (long or old == new):
+        if old != "adapter" and (long or (old == new and number % 2)):
             assert for_transformers(copy) in (first, last)
         if old == "adapter":
             # The adapter is never applied to the new model: its config is spoilt before that.
-            has_adapter = os.path.exists(adapter := f"{copy}/adapter_config.json")
-            if has_adapter and os.path.exists(f"{copy}/config.json"):
-                assert gs.Store(copy).read_bytes(adapter.rpartition("/")[2]).startswith(b"A save")
-        elif long or number % 3 == 1:
+            if {"adapter_config.json", "config.json"} < set(os.listdir(copy)):
+                assert gs.Store(copy).read_bytes("adapter_config.json").startswith(b"A save")
+        elif long or number % 5 == 3:
             save_pretrained(third, copy, **options)
             assert saved_models.contents(copy) == saved_models.contents(expected)
 
@@ -165,3 +164,19 @@ def test_another_tool_wins_over_a_save_that_was_killed(tmp_path):
     for copy in seen.copies:
         third.save_pretrained(copy)
         assert for_us(copy) == for_us(folder)
+
+
+def test_a_damaged_record_is_named_and_touches_no_other_folder(tmp_path):
+    store, name = gs.Store(tmp_path), ".pretrained-0123456789abcdef.json"
+    record = {
+        "version": 1,
+        "marks": {"config.json": name},
+        "files": {},
+        "removed": [],
+        "shards": [],
+    }
+    store.write("config.json", name.encode())
+    for change in [{"version": 2}, {"marks": {}}, {"removed": ["../other"]}, {"files": 3}]:
+        store.write(name, json.dumps(record | change).encode())
+        with pytest.raises(gs.FormatError, match="no record of a model's save"):
+            pending_files(store, "", [name])

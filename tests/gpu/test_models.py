@@ -77,8 +77,6 @@ def test_from_pretrained(tmp_path, torch, device, dtype):
 
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "MixtralForCausalLM"])
 def test_save_pretrained(tmp_path, torch, device, name):
-    if name == "MixtralForCausalLM":
-        needs_a_card(device, "kernels of PyTorch's, to split the experts with")
     saved_models = optional("tests.adapters.saved_models")
     from gds_store.adapters.transformers import save_pretrained
 

@@ -94,13 +94,14 @@ class ModelFolder(FileSet):
         return name.startswith(HIDDEN) or (self._is_replaced(name) and kind_of(name) == "our shard")
 
     def named(self) -> set[str]:
-        names = set[str]()
+        names, listing = set[str](), self.names()
         # The records come first, as one counts until its index is in place.
-        for name, record in pending.records(self.store, self.folder, self.names()):
+        for name, record in pending.records(self.store, self.folder, listing):
             names |= {name, *record.files.values(), *record.shards}
-        names = names.union(
-            *together(self.store, *(partial(self._indexed, each) for each in self._replaced))
-        )
+        # A bucket's listing is in order, so if it shows no record, none has become an index since.
+        is_settled = self.store.remote and not any(name.startswith(HIDDEN) for name in listing)
+        indexed = [w for w in self._replaced if w.index_name in listing or not is_settled]
+        names = names.union(*together(self.store, *(partial(self._indexed, w) for w in indexed)))
         return set(self._paths(filter(self.is_data, names)))
 
     def _save(self, replacement: Replacement) -> None:
@@ -121,7 +122,7 @@ class ModelFolder(FileSet):
         write_files(self.store, {self.folder + n: p for n, p in shards.items()}, permissions)
         if self._takes_one_write(changed, names, token):
             texts = {name: texts[name] for name in changed}
-            self._save_in_place(replacement, texts, tensors, permissions)
+            self._save_in_place(replacement, texts, tensors, self._removed(names), permissions)
         else:
             self._save_by_record(replacement, texts, tensors, list(shards), permissions)
 
@@ -150,6 +151,7 @@ class ModelFolder(FileSet):
         replacement: Replacement,
         texts: Mapping[str, bytes],
         tensors: Mapping[str, Sequence[SavedPart]],
+        removed: list[str],
         permissions: Permissions | None,
     ) -> None:
         """Each file of weights is kept open, so that it appears only within the commit."""
@@ -159,7 +161,7 @@ class ModelFolder(FileSet):
         }
 
         def publish() -> None:
-            self._put(puts, removed := self._removed(self.names()))
+            self._put(puts, removed)
             if removed and not self.store.remote:
                 replacement.sync()
 
@@ -195,9 +197,10 @@ class ModelFolder(FileSet):
         together(self.store, *writes)
 
         def publish() -> None:
-            for _, earlier in list(pending.records(self.store, self.folder, self.names())):
+            for _, earlier in list(pending.records(self.store, self.folder, names := self.names())):
                 self._carry_out(earlier)
-            removed = self._removed(self.names())
+                names = self.names()
+            removed = self._removed(names)
             marks = {
                 config: _mark(config, texts.get(config), name, hidden)
                 for config in _CONFIGS
@@ -218,7 +221,7 @@ class ModelFolder(FileSet):
 
     def _put(self, puts: Mapping[str, Action], removed: Sequence[str]) -> None:
         """Give the files their names, in an order that leaves the old weights or the new."""
-        for chosen in _by_kind(puts, {None}, {"plain", "shard"}, {"index"}):
+        for chosen in _by_kind(puts, {None, "plain", "shard"}, {"index"}):
             together(self.store, *(puts[name] for name in chosen))
         removed, is_plain_again = (
             list(removed),
