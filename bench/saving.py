@@ -46,7 +46,7 @@ def pretrained(folder: Path) -> None:
             shutil.rmtree(target, ignore_errors=True)
             harness.sync(folder)
 
-        savers = {
+        savers: harness.Contenders = {
             f"{OURS} save_pretrained": partial(save_pretrained, model, target),
             "transformers, then fsync": theirs,
         }
@@ -74,7 +74,7 @@ def pretrained_to_bucket(folder: Path) -> None:
             shutil.rmtree(folder / "copy", ignore_errors=True)
             store.delete("model", recursive=True)
 
-        savers = {
+        savers: harness.Contenders = {
             f"{OURS} save_pretrained": partial(save_pretrained, model, (store, "model")),
             "transformers, then s5cmd": theirs,
         }

@@ -16,6 +16,9 @@ from tests.support import optional
 
 torch = optional("torch")
 transformers = optional("transformers")
+peft = optional("peft")
+fully_shard = optional("torch.distributed.fsdp").fully_shard
+DTensor = optional("torch.distributed.tensor").DTensor
 saved_models = optional("tests.adapters.saved_models")
 save_pretrained = optional("gds_store.adapters.transformers").save_pretrained
 build, contents = saved_models.build, saved_models.contents
@@ -34,7 +37,7 @@ def tokenizer():
 @pytest.mark.parametrize("options", [{}, {"safe_serialization": False}])
 def test_adapters_of_peft(tmp_path, options):
     model = saved_models.with_lora(build())
-    model.add_adapter("second", optional("peft").LoraConfig(r=2, target_modules=["k_proj"]))
+    model.add_adapter("second", peft.LoraConfig(r=2, target_modules=["k_proj"]))
     for side in ("ours", "theirs"):
         (tmp_path / side).mkdir()
         (tmp_path / side / "README.md").write_text("# Words of my own\n")
@@ -44,7 +47,7 @@ def test_adapters_of_peft(tmp_path, options):
 
 def test_an_adapter_within_transformers_leaves_its_base_model(tmp_path):
     assert_saves_as_its_library(model := build(), tmp_path)
-    model.add_adapter(optional("peft").LoraConfig(r=2, target_modules=["q_proj"]))
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"]))
     assert_saves_as_its_library(model, tmp_path)
     assert {"model.safetensors", "adapter_model.safetensors"} < contents(tmp_path / "ours").keys()
 
@@ -170,8 +173,6 @@ def test_conversions_that_depend_on_strides_or_values(tmp_path, monkeypatch):
 
 
 def sharded(model):
-    from torch.distributed.fsdp import fully_shard
-
     for module in model.modules():
         if type(module).__name__.endswith("DecoderLayer"):
             fully_shard(module)
@@ -180,8 +181,6 @@ def sharded(model):
 
 def save_shards(folder, source):
     """The most bytes of gathered tensors that this rank held at once, and how many it gathered."""
-    from torch.distributed.tensor import DTensor
-
     import gds_store.formats.save.parts
 
     gds_store.formats.save.parts.SLAB_BYTES = 1000
@@ -209,7 +208,7 @@ def save_shards(folder, source):
         save_pretrained(model, Path(folder, "uneven"), state_dict=dict(state))
     whole = {} if torch.distributed.get_rank() else SHARDED["adapter"][0]().state_dict()
     save_pretrained(model, Path(folder, "adapter"), state_dict=whole)
-    for name, size in [("by tp", "tp_size"), ("by fsdp", "fsdp_size")]:
+    for name, size in [("by tp", "tp_size"), ("by fsdp", "fsdp_size")] if source else []:
         plan = transformers.distributed.DistributedConfig(**{size: 3})
         model = transformers.AutoModelForCausalLM.from_pretrained(source, distributed_config=plan)
         model.save_pretrained(Path(folder).with_name("theirs") / name)
@@ -219,6 +218,7 @@ def save_shards(folder, source):
     return counts
 
 
+build("MixtralForCausalLM")  # So that its modules are imported once, before the ranks fork.
 SHARDED = {
     "tied": (lambda: build(tie_word_embeddings=True), {}),
     # Three ranks share two experts, so that one has empty shards.
@@ -230,11 +230,12 @@ SHARDED = {
 }
 
 
-def test_shards_of_fsdp2_are_gathered_one_weight_at_a_time(tmp_path):
-    optional("peft")
+def test_shards_of_fsdp2_are_gathered_one_weight_at_a_time(tmp_path, pytestconfig):
+    """With --long, also of a model that transformers has sharded itself."""
     thirds = {"hidden_size": 24, "num_attention_heads": 3, "num_key_value_heads": 3}
     build(vocab_size=36, **thirds).save_pretrained(tmp_path / "source")
-    counts = ranks.run(3, save_shards, tmp_path / "ours", tmp_path / "source")
+    source = tmp_path / "source" if pytestconfig.getoption("long") else None
+    counts = ranks.run(3, save_shards, tmp_path / "ours", source)
     for name, (make, options) in SHARDED.items():
         make().save_pretrained(tmp_path / "theirs" / name, **options)
     assert contents(tmp_path / "ours") == contents(tmp_path / "theirs")

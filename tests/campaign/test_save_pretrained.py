@@ -4,6 +4,8 @@ import json
 import os
 import random
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -15,7 +17,13 @@ from tests.support import optional
 torch = optional("torch")
 transformers = optional("transformers")
 saved_models = optional("tests.adapters.saved_models")
-save_pretrained = optional("gds_store.adapters.transformers").save_pretrained
+adapter = optional("gds_store.adapters.transformers")
+save_pretrained = adapter.save_pretrained
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
 def drawn(rng, name):
@@ -108,6 +116,12 @@ def for_transformers(folder):
     return identity(model.config.to_dict(), model.state_dict())
 
 
+def for_from_pretrained(folder):
+    model = adapter.from_pretrained(transformers.AutoModelForCausalLM, folder)
+    assert model.config.architectures == ["LlamaForCausalLM"]
+    return identity(model.config.to_dict(), model.state_dict())
+
+
 def for_vllm(folder):
     """By its rule: all *.safetensors that an index, if any, names. None where it would stop."""
     store = gs.Store(folder, device="cpu")
@@ -146,6 +160,7 @@ def test_a_kill_after_any_step_leaves_the_old_model_or_the_new(
             assert for_vllm(copy) in (first, last) or (not is_same_config and not for_vllm(copy))
         if old != "adapter" and (long or (old == new and number % 2)):
             assert for_transformers(copy) in (first, last)
+            assert for_from_pretrained(copy) == found[number]
         if old == "adapter":
             # The adapter is never applied to the new model: its config is spoilt before that.
             if {"adapter_config.json", "config.json"} < set(os.listdir(copy)):
@@ -153,6 +168,31 @@ def test_a_kill_after_any_step_leaves_the_old_model_or_the_new(
         elif long or number % 5 == 3:
             save_pretrained(third, copy, **options)
             assert saved_models.contents(copy) == saved_models.contents(expected)
+
+
+@pytest.mark.parametrize("place", ["folder", "bucket"])
+def test_a_load_during_saves_gets_one_whole_model(tmp_path, place, request, long, tally):
+    if not long:
+        pytest.skip("needs --long, as loads must meet many saves")
+    s3 = request.getfixturevalue("s3") if place == "bucket" else None
+    url = (gs.Store(s3.url, options=s3.options), "model") if s3 else tmp_path / "model"
+    versions = [version(n // 2 + 1, form) for n, form in enumerate(["plain", "sharded"] * 2)]
+    whole = [identity(model.config.to_dict(), model.state_dict()) for model, _ in versions]
+    rng = random.Random(0)
+
+    def save(count):
+        for model, options in rng.choices(versions, k=count):
+            save_pretrained(model, url, **options)
+            time.sleep(rng.random() * 0.3)
+
+    save(1)
+    with ThreadPoolExecutor(1) as pool:
+        saves = pool.submit(save, 40)
+        while not saves.done():
+            with suppress(gs.Changed):  # It gives up if the model is replaced again and again.
+                assert for_from_pretrained(url) in whole
+                tally("save_pretrained: loads during saves")
+        saves.result()
 
 
 def test_another_tool_wins_over_a_save_that_was_killed(tmp_path):

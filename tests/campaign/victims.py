@@ -148,6 +148,11 @@ class ModelSave(Checkpoint):
     most_litter = 3 * Checkpoint.most_litter
 
     def make(self, n):
+        if not os.listdir(self.url):  # Kills are timed by the first save, so it must be a long one.
+            self.save_of(n + 1)()
+        return self.save_of(n)
+
+    def save_of(self, n):
         tensors = [tensor_of(f"t{i}", version(n, self.nbytes)) for i in range(self.tensors)]
         texts = {"config.json": json.dumps({"pair": n // 2}).encode()}
         files = {"model.safetensors": tensors}
