@@ -57,6 +57,11 @@ def _tensors(model):
     return dict(named), [name for name, _ in model.named_parameters()]
 
 
+def _sharers(tensors):
+    places = {name: tensor.data_ptr() for name, tensor in tensors.items() if tensor.numel()}
+    return {(a, b) for a in places for b in places if places[a] == places[b]}
+
+
 def _settings(config):
     settings = config.to_dict() if hasattr(config, "to_dict") else dict(config)
     return {
@@ -76,6 +81,7 @@ def assert_same_model(found, expected):
         assert same, name
         assert torch.equal(ours[name], tensor), name
     assert our_untied == their_untied
+    assert _sharers(ours) <= _sharers(theirs)
     assert _settings(found.config) == _settings(expected.config)
     assert getattr(found, "generation_config", 0) == getattr(expected, "generation_config", 0)
     assert found.training == expected.training

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from gds_store import Changed, Store, StoreError
-from gds_store.raw import Handle
+from gds_store import Changed, StoreError
+from gds_store.raw import Handle, locate
 from gds_store.raw.pytorch import Mirror
 
 from ._weights import WeightFile
+
+# Logs and results may lie beside them, and change at any time.
+_is_of_the_model = re.compile(
+    r"\.safetensors|model.*\.bin|(config|index|token|vocab).*\.json$|\.model$|(vocab|merges)\.txt$"
+).search
 
 
 class Source(ABC):
@@ -59,16 +65,17 @@ class InPlace(Source):
     def __init__(self, folder: str, subfolder: str) -> None:
         self.folder, self._subfolder = folder, subfolder
         self._start = os.path.join(os.path.abspath(folder), "")
+        self._store, self._path = locate(folder)
         self._stamps = self._stamps_now()
 
     def serves(self, path: str) -> bool:
         return os.path.abspath(path).startswith(self._start)
 
     def weights(self, paths: Sequence[str], may_map: bool) -> list[WeightFile]:
-        store, files = Store(self._start, device="cpu"), []
+        files = []
         for path in paths:
-            key = os.path.abspath(path).removeprefix(self._start)
-            file = Handle(store, key, lasting=True, head_bytes=4096)
+            key = os.path.join(self._path, os.path.abspath(path).removeprefix(self._start))
+            file = Handle(self._store, key, lasting=True, head_bytes=4096)
             try:
                 files.append(
                     WeightFile(file, self.watch, path if may_map and file.is_cached else None)
@@ -82,14 +89,14 @@ class InPlace(Source):
 
     def finish(self) -> None:
         if not self.is_current():
-            raise Changed("the model was replaced while it was read", path=self.folder)
+            raise Changed("the model was replaced while it was read", path=self._path)
 
     def _stamps_now(self) -> dict[str, tuple[int, ...]]:
         stamps: dict[str, tuple[int, ...]] = {}
         for folder in {self._start, os.path.join(self._start, self._subfolder, "")}:
             with suppress(OSError):
                 for entry in os.scandir(folder):
-                    if entry.name.endswith((".json", ".safetensors", ".bin", ".model", ".txt")):
+                    if _is_of_the_model(entry.name):
                         with suppress(OSError):
                             found = entry.stat()
                             stamps[entry.path] = found.st_ino, found.st_size, found.st_mtime_ns

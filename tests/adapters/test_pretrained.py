@@ -64,7 +64,9 @@ def test_an_encoder_alone_leaves_the_decoder_unread(tmp_path, form):
     url, sizes = counted(tmp_path)
     found = from_pretrained(transformers.T5EncoderModel, url)
     assert_same_model(found, transformers.T5EncoderModel.from_pretrained(tmp_path))
-    assert 1 <= sum(sizes) / sum(parameter.nbytes for parameter in found.parameters()) < 1.1
+    assert (
+        1 <= sum(sizes) / sum({p.data_ptr(): p.nbytes for p in found.parameters()}.values()) < 1.1
+    )
 
 
 def test_only_a_cached_local_file_is_mapped(tmp_path):
@@ -221,6 +223,30 @@ def test_a_failed_read_is_the_error_whatever_the_library_makes_of_it(tmp_path):
     llama().save_pretrained(tmp_path)
     with pytest.raises(gs.Changed), folder, suppress(Exception):
         AUTO.from_pretrained(folder)
+
+
+def test_a_local_folder_that_is_saved_to_during_a_load_is_loaded_again(tmp_path):
+    class Overtaken(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            if config.version == 1:
+                newer.save_pretrained(tmp_path)
+            (tmp_path / "log.txt").write_text("It changes all the time.")
+            super().__init__(config)
+
+    llama(version=1).save_pretrained(tmp_path)
+    newer = llama(version=20)
+    found = from_pretrained(Overtaken, tmp_path)
+    assert found.config.version == 20
+    assert torch.equal(found.lm_head.weight, newer.lm_head.weight)
+
+
+def test_damaged_weights_are_named(tmp_path):
+    llama().save_pretrained(tmp_path)
+    (path := tmp_path / "model.safetensors").write_bytes(path.read_bytes()[:-1])
+    for url, name in ((tmp_path, path), (pushed(tmp_path), "model/model.safetensors")):
+        with pytest.raises(gs.FormatError) as caught:
+            from_pretrained(AUTO, url)
+        assert caught.value.path == str(name)
 
 
 def test_without_a_listing_nothing_is_silently_missing(tmp_path):

@@ -2,13 +2,14 @@
 
 import importlib.util
 import json
+import os
 import random
 import warnings
 
 import pytest
 
 import gds_store as gs
-from tests import servers
+from tests import ranks, servers
 from tests.pretrained import SMALL, assert_same_model, cache, edit, llama, pushed  # noqa: F401
 from tests.support import optional
 
@@ -155,3 +156,22 @@ def test_torchao_quantizes_and_its_checkpoint_loads(tmp_path):
     ):
         assert type(found.model.layers[0].mlp.up_proj.weight).__name__ == "Int8Tensor"
         assert torch.equal(found(tokens).logits, expected(tokens).logits)
+
+
+def _on_a_rank(folder, home):
+    os.environ["XDG_CACHE_HOME"] = home
+    auto, sizes = transformers.AutoModelForCausalLM, []
+    store = gs.Store(folder, on_transfer=lambda transfer: sizes.append(transfer.nbytes))
+    found = from_pretrained(auto, (store, ""), tp_plan="auto").state_dict()
+    for name, tensor in auto.from_pretrained(folder, tp_plan="auto").state_dict().items():
+        pair = (t.to_local() if hasattr(t, "to_local") else t for t in (found[name], tensor))
+        assert torch.equal(*pair), name
+    return sum(sizes)
+
+
+def test_under_tensor_parallelism_a_rank_reads_its_own_slices(tmp_path, long):
+    if not long:
+        pytest.skip("starts ranks that import transformers, so it needs --long")
+    llama(hidden_size=256, intermediate_size=1024).save_pretrained(folder := tmp_path / "m")
+    sizes = ranks.run(2, _on_a_rank, str(folder), str(tmp_path / "home"))
+    assert max(sizes) < 0.6 * (folder / "model.safetensors").stat().st_size

@@ -139,7 +139,7 @@ class Mirror:
 
     def _require_current(self) -> None:
         if not self.is_current():
-            raise Changed("the model was replaced while it was read", path=self.name)
+            raise Changed("the model was replaced while it was read", path=self._path)
 
     def _is_stand_in(self, name: str) -> bool:
         size = self.listing.files[name].version.size
@@ -186,7 +186,7 @@ class Mirror:
         small = {name for name in files if not self._is_stand_in(name)}
         if sum(files[n].version.size for n in small - {*self._copied}) > _MAX_TOTAL_BYTES:
             cause = f"the folder holds more than {_MAX_TOTAL_BYTES >> 30} GiB besides weights"
-            raise Unsupported(cause, fix=NAME_THE_WEIGHTS, path=self.name)
+            raise Unsupported(cause, fix=NAME_THE_WEIGHTS, path=self._path)
         names = [name for name in files if name in small or name.endswith(".safetensors")]
         contents, opened = dict.fromkeys(files, stand_ins.UNREADABLE), {}
 

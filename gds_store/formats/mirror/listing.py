@@ -42,7 +42,7 @@ _names_weights = re.compile(r"\.(safetensors|bin|pth?|json)$").search
 # What trainers and tools leave beside a model. It is large, or changes while the model does not.
 _is_litter = re.compile(
     r"(^|/)(\.|(checkpoint-\d+|global_step\d+|runs|logs|wandb|__pycache__)/)"
-    r"|\.(log|saving|committing)$|\.tfevents\."
+    r"|\.(log|jsonl|saving|committing)$|\.tfevents\."
 ).search
 # Where nothing can be listed, these are asked for by name.
 _USUAL = (

@@ -102,7 +102,11 @@ def _read(batch: dict[str, _Wanted]) -> dict[str, Any]:
         else:
             entries = [wanted.entry for wanted in group.values()]
             tensors |= read_tensors(factory, dict.fromkeys(group, ...), entries)
-    return {key: tensors[first] for key, first in twins.items()}
+    for key, first in twins.items():
+        if key != first:  # As after `torch.load` and `to`, only those that stay as they are share.
+            is_moved = batch[key].device != "cpu" or batch[key].dtype is not None
+            tensors[key] = tensors[first].clone() if is_moved else tensors[first]
+    return tensors
 
 
 def _read_cast(factory: ArrayFactory, group: dict[str, _Wanted]) -> dict[str, Any]:
