@@ -126,9 +126,8 @@ class AcceleratorPool:
             )
         from gds_store.formats.arrays.dask_arrays import as_dask
 
-        return as_dask(
-            array.source.on("cpu" if array.source.device == "cpu" else "auto", None), chunks
-        )
+        on_gpu = array.source.device != "cpu"
+        return as_dask(array.source.on("auto" if on_gpu else "cpu", None), chunks, on_gpu=on_gpu)
 
     def close(self) -> None:
         """Free what the nodes hold for this pool, and stop those that `local` started.

@@ -183,10 +183,15 @@ class LazyArray:
         The chunks are CuPy's if indexing reads into a GPU here, and otherwise NumPy's, whatever
         the framework. `chunks` is as for `dask.array.from_array`; "auto" follows those stored.
         """
-        need("dask.array", "to_dask", "dask")
-        from gds_store.formats.arrays.dask_arrays import as_dask
-
         device = self.source.device
         if device == "auto":
             device = "cuda" if devices.resolve(device) else "cpu"
-        return as_dask(self.source.on(device, None), chunks)
+        return dask_array(self.source.on(device, None), chunks, device)
+
+
+def dask_array(array: Any, chunks: Any, device: str) -> Any:
+    """A `dask.array` of whatever is sliced as a lazy array is, into arrays on that device."""
+    need("dask.array", "to_dask", "dask")
+    from gds_store.formats.arrays.dask_arrays import as_dask
+
+    return as_dask(array, chunks, on_gpu=device != "cpu")

@@ -88,6 +88,56 @@ def add_variable(random, group, name, dtype, dimensions, lengths):
     variable.setncatts(any_attributes(random, dtype))
 
 
+def write_classic(random, path):
+    """CDF-1, 2 or 5, with any number of record variables, whose records may need padding."""
+    form = random.choice(["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA"])
+    dtypes = DTYPES if form.endswith("DATA") else DTYPES[:6:2] + DTYPES[8:]
+    lengths = {"t": random.randint(0, 5), **{name: random.randint(1, 6) for name in "yxé"}}
+    names = random.sample(["a", "b", "long_name", "t", "x", "é"], random.randint(1, 5))
+    with netCDF4.Dataset(path, "w", format=form) as file:
+        if random.random() < 0.2:
+            file.set_fill_off()
+        file.history = "h" * random.choice([1, 2, 3, 4, 5000, 70_000])
+        for name, length in lengths.items():
+            file.createDimension(name, None if name == "t" else length)
+        for name in names:
+            dimensions = ["t"] * random.randint(0, 1) + random.choices(
+                "yxé", k=random.randint(0, 2)
+            )
+            shape, dtype = [*map(lengths.get, dimensions)], np.dtype(random.choice([*dtypes, "S1"]))
+            if dtype == "S1":
+                file.createVariable(name, dtype, dimensions)[...] = np.full(
+                    shape, name[:1].encode()[:1]
+                )
+                continue
+            fill = random.choice([None, *any_values(random, 1, dtype)])
+            variable = file.createVariable(name, dtype, dimensions, fill_value=fill)
+            variable.set_auto_maskandscale(False)
+            if all(shape) and random.random() < 0.9:
+                variable[...] = any_values(random, shape, dtype)
+            # Each attribute that makes the header grow moves the variables.
+            variable.setncatts(any_attributes(random, dtype))
+        if random.random() < 0.3:
+            file.delncattr("history")  # This leaves room after the header.
+    return [("", name) for name in names]
+
+
+def write_by_scipy(random, path):
+    """Another writer of CDF-1 and 2, which orders the variables by their shapes."""
+    dtypes = random.choices(DTYPES[:6:2] + DTYPES[8:], k=random.randint(1, 3))
+    shape = random.randint(1, 4), random.randint(1, 5)
+    variables = {
+        name: (("t", "x"), any_values(random, shape, np.dtype(dtype)))
+        for name, dtype in zip("abc", dtypes, strict=False)
+    }
+    form, unlimited = (
+        random.choice(["NETCDF3_CLASSIC", "NETCDF3_64BIT"]),
+        random.choice([[], ["t"]]),
+    )
+    xarray.Dataset(variables).to_netcdf(path, engine="scipy", format=form, unlimited_dims=unlimited)
+    return [("", name) for name in variables]
+
+
 def write_by_xarray(random, path):
     shape = tuple(random.randint(1, 6) for _ in range(random.randint(0, 3)))
     values, encoding = any_values(random, shape, np.dtype("f8")).clip(0, 100), {}
@@ -108,7 +158,7 @@ def write_by_xarray(random, path):
 
 def by_xarray(path, group, name, mask_and_scale):
     """The one variable, so that xarray's objections to the others do not matter."""
-    store = xarray.backends.NetCDF4DataStore.open(path, group=group)
+    store = xarray.backends.NetCDF4DataStore.open(path, group=group or None)
     try:
         variable = store.open_store_variable(name, store.ds.variables[name])
         if any(each.isunlimited() for each in store.ds.variables[name].get_dims()[1:]):
@@ -120,21 +170,33 @@ def by_xarray(path, group, name, mask_and_scale):
             # With _Unsigned, xarray would swap the bytes of a big-endian variable's fill value.
             variable = variable.copy(data=variable.values.astype(variable.dtype.newbyteorder("=")))
             dataset = xarray.Dataset({"variable": variable})
-            variable = xarray.decode_cf(dataset, decode_times=False)["variable"]
+            variable = xarray.decode_cf(dataset, decode_times=False, concat_characters=False)
+            variable = variable["variable"]
         return np.asarray(variable.values)
     finally:
         store.close()
 
 
+WRITERS = {
+    "NetCDF-4": [write_by_netcdf4] * 4 + [write_by_xarray],
+    "classic": [write_classic] * 4 + [write_by_scipy],
+}
+
+
+@pytest.mark.parametrize("kind", WRITERS)
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_any_variable_has_the_values_of_xarray(request, tmp_path, device, seed, long, tally):
+def test_any_variable_has_the_values_of_xarray(request, tmp_path, device, kind, seed, long, tally):
+    if kind == "classic":
+        optional("scipy")
+        if device == "cuda" and not long:
+            pytest.skip("it compiles many kernels, so it needs --long")
     if device == "cuda":
         request.getfixturevalue("cupy")
     count, compared = {"cpu": (40, 600), "cuda": (3, 40)}[device][long], 0
     for number in range(count):
         random, path = Random(f"{seed} {device} {number}"), tmp_path / f"{number}.nc"
         try:
-            variables = random.choice([write_by_netcdf4] * 4 + [write_by_xarray])(random, path)
+            variables = random.choice(WRITERS[kind])(random, path)
         except RuntimeError:
             tally("NetCDF files that netCDF4 cannot write")
             continue
@@ -145,13 +207,17 @@ def test_any_variable_has_the_values_of_xarray(request, tmp_path, device, seed, 
                 except (ValueError, TypeError, OverflowError):
                     tally("NetCDF variables that xarray cannot decode")
                     continue
-                options = {"name": f"{group}/{name}", "mask_and_scale": decodes, "device": device}
+                options = {
+                    "name": f"{group}/{name}" if group else name,
+                    "mask_and_scale": decodes,
+                    "device": device,
+                }
                 try:
                     assert_reads(random, gs.open_array(path, **options), expected)
                 except BaseException as error:
                     error.add_note(f"in {path}, with {options}")
                     raise
-                tally(f"NetCDF variables equal to xarray's with mask_and_scale={decodes}")
+                tally(f"{kind} variables equal to xarray's with mask_and_scale={decodes}")
                 compared += 1
         path.unlink()
     assert compared >= count

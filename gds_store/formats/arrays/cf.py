@@ -87,6 +87,11 @@ def decoding_of(stored: np.dtype[Any], attributes: Mapping[str, Any]) -> Decodin
         missing = [dtype.type(v) for v in fills if not isinstance(v, str) and dtype.type(v) == v]
     if dtype == stored and not (missing or is_scaled):
         return None
+    # NumPy rounds Python's numbers, as JSON gives them, to the array's dtype before it uses them.
+    if dtype.kind in "fc" and type(attributes.get("scale_factor")) in (int, float):
+        scale = dtype.type(scale)
+    if dtype.kind in "fc" and type(attributes.get("add_offset")) in (int, float):
+        offset = dtype.type(offset)
     return Decoding(packed, dtype, missing, scale, offset)
 
 

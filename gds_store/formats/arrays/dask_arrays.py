@@ -49,7 +49,7 @@ class Sealed(Generic[T]):
         return pickle.loads(self._pickled.data)  # type: ignore[no-any-return]
 
 
-def as_dask(array: Any, chunks: Any) -> Any:
+def as_dask(array: Any, chunks: Any, *, on_gpu: bool) -> Any:
     """Of a lazy array without a framework."""
     meta = np.empty((0,) * array.ndim, array.dtype)
     # By default Dask would find the name by hashing the store, and the kind of chunk by reading.
@@ -59,7 +59,7 @@ def as_dask(array: Any, chunks: Any) -> Any:
         name=f"open_array-{uuid.uuid4().hex}",
         asarray=False,
         fancy=False,
-        meta=meta if array.source.device == "cpu" else _on_gpu_if_any(meta),
+        meta=_on_gpu_if_any(meta) if on_gpu else meta,
     )
 
 

@@ -120,6 +120,13 @@ def destination_of(array: Array, dtype: DType) -> Destination:
     return dest
 
 
+def has_dtype(framework: str | None, dtype: DType) -> bool:
+    """Whether a framework's arrays, or else CuPy's, may have such items."""
+    is_number = dtype.kind in "biufc" and dtype.char not in "gG"
+    is_raw = dtype.kind == "V" and dtype.itemsize > 0 and framework is None
+    return is_number or is_raw or dtype.type.__module__ == "ml_dtypes"
+
+
 class ResultDType(NamedTuple):
     """A stored dtype as it is returned: in NumPy's terms, and in the array library's own."""
 
@@ -158,10 +165,8 @@ class ArrayFactory:
         if self.is_numpy:
             return ResultDType(dtype, dtype)
         native = dtype if dtype.isnative else dtype.newbyteorder("=")
-        is_number = native.kind in "biufc" and native.char not in "gG"
-        is_raw = native.kind == "V" and native.itemsize > 0 and self.framework is None
         try:
-            if is_number or is_raw or native.type.__module__ == "ml_dtypes":
+            if has_dtype(self.framework, native):
                 named = TORCH_F4 if packed == "F4" and self.framework == "torch" else native
                 return ResultDType(native, self._allocator.dtype(named))
         except TypeError:

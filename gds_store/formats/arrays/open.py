@@ -9,12 +9,13 @@ from typing import Any, Literal
 
 from gds_store import checks
 from gds_store.errors import FormatError, NotFound, Operation, PermissionDenied, Unsupported
+from gds_store.formats.arrays import classic
 from gds_store.formats.arrays.catalog import ArrayEntry, Catalog, with_catalog
 from gds_store.formats.arrays.entry import Tiles
 from gds_store.formats.arrays.hdf5 import dataset
 from gds_store.formats.arrays.pieces import Joined, Variable
 from gds_store.formats.arrays.zarr.open import is_zarr, open_zarr
-from gds_store.formats.headers import Stored, checked_shape, listed, truncated
+from gds_store.formats.headers import Stored, checked_shape, listed, netcdf, truncated
 from gds_store.formats.headers.detection import require_raw
 from gds_store.formats.lazy import LazyArray
 from gds_store.memory.allocators import NUMPY
@@ -63,8 +64,7 @@ def open_array(
         raise TypeError("shape and offset are for a raw file, which needs a dtype too")
     if dtype is not None and name is not None:
         raise TypeError("a raw file holds one array, which has no name")
-    if decode not in ("auto", "host", "gpu"):
-        raise ValueError(f'decode must be "auto", "host" or "gpu", not {decode!r}')
+    device_for(decode, "auto")
     if not (urls := url if isinstance(url, list) else [url]):
         raise ValueError("there are no files to join")
     parts: list[Any] = [None] * len(urls)
@@ -81,12 +81,17 @@ def open_array(
     found = parts[0]
     if isinstance(url, list):
         found = Variable(Joined([source for source, _ in parts]), found.labels)
-    if decode == "gpu":
-        device = found.source.file.store.settings.device if device is None else device
-        if device == "cpu":
-            raise ValueError('decode="gpu" is for results on a GPU, and the device is "cpu"')
-        device = "cuda" if device == "auto" else device
-    return _lazy(found, device, framework)
+    device = found.source.file.store.settings.device if device is None else device
+    return _lazy(found, device_for(decode, device), framework)
+
+
+def device_for(decode: str, device: str) -> str:
+    """The device of results that are decoded so. Raises `ValueError` if the two do not fit."""
+    if decode not in ("auto", "host", "gpu"):
+        raise ValueError(f'decode must be "auto", "host" or "gpu", not {decode!r}')
+    if decode == "gpu" and device == "cpu":
+        raise ValueError('decode="gpu" is for results on a GPU, and the device is "cpu"')
+    return "cuda" if decode == "gpu" and device == "auto" else device
 
 
 def array_at(
@@ -120,6 +125,8 @@ def _named(
     store: Store, path: str, name: str | None, mask_and_scale: bool, decode: str
 ) -> Variable:
     def otherwise(file: Handle) -> Variable | None:
+        if netcdf.is_classic(file.head):
+            return classic.open_variable(file, name, mask_and_scale)
         if (start := dataset.start_of(file)) is None:
             return None
         return dataset.open_dataset(file, start, name, mask_and_scale, decode)

@@ -13,7 +13,8 @@ import numpy as np
 from gds_store.formats.arrays.catalog import ArrayEntry
 from gds_store.formats.arrays.destinations import Destination
 from gds_store.formats.arrays.index import Picks, part_of
-from gds_store.formats.arrays.read import Read, carry_out, is_direct, staged
+from gds_store.formats.arrays.read import Read, carry_out, is_direct, staged, why_staged
+from gds_store.formats.arrays.selection import select
 from gds_store.formats.headers import Stored
 from gds_store.memory import host
 from gds_store.memory.borrow import borrow
@@ -21,7 +22,7 @@ from gds_store.store.handle import Handle
 
 Refile: TypeAlias = Callable[[Handle], Handle]
 
-_PLAIN = "its items are stored as they are"
+PLAIN = "its items are stored as they are"
 
 
 class Labels(NamedTuple):
@@ -55,7 +56,7 @@ class Pieces(ABC):
 
     def undecoded(self) -> tuple[float, str]:
         """The share of its stored bytes that would reach a GPU as they are, and why."""
-        return 1.0, _PLAIN
+        return 1.0, PLAIN
 
     def fill_scaled(self, picks: Picks, dest: Destination, scaling: Any) -> bool:
         """Fill `dest` with the values that CF's `Decoding` makes, if it can as it goes."""
@@ -89,12 +90,8 @@ def undecoded(source: ArrayEntry | Pieces) -> tuple[float, str]:
     """As `Pieces.undecoded`, for a read of all of it."""
     if isinstance(source, Pieces):
         return source.undecoded()
-    stored = source.stored
-    if not stored.dtype.isnative:
-        return 0.0, "the byte order is converted on the host"
-    if (stored.fortran and len(stored.shape) > 1) or stored.strides:
-        return 0.0, "the items are rearranged on the host"
-    return 1.0, _PLAIN
+    why = why_staged(source, select(source.stored, ...))
+    return (0.0, why) if why else (1.0, PLAIN)
 
 
 def reads_of(source: ArrayEntry | Pieces, picks: Picks, dest: Destination) -> list[Read]:

@@ -190,18 +190,28 @@ def staged(file: Handle, dest: Destination, reason: str) -> Handle:
 
 
 def _via_host(read: Read) -> Read:
-    (file, stored, compressed), _, dest = read
+    file = staged(read.entry.file, read.dest, _reason(read))
+    return read._replace(entry=read.entry._replace(file=file))
+
+
+def why_staged(entry: ArrayEntry, selection: Selection | None) -> str | None:
+    """Why a read into a new array on a GPU would pass through the host, if it would."""
+    nowhere = Destination(np.empty(0), entry.stored.dtype.newbyteorder("="))
+    read = Read(entry, selection, nowhere)
+    return None if not entry.stored.nbytes or _direct(read) else _reason(read)
+
+
+def _reason(read: Read) -> str:
+    (_, stored, compressed), _, dest = read
     if isinstance(compressed, torch_load.Loaded):
-        reason = torch_load.ON_HOST
-    elif compressed:
-        reason = "the member is expanded on the host"
-    elif dest.dtype == stored.dtype:
-        reason = "the items are rearranged on the host"
-    elif np.can_cast(stored.dtype, dest.dtype, "equiv"):
-        reason = "the byte order is converted on the host"
-    else:
-        reason = "the dtype is converted on the host"
-    return read._replace(entry=ArrayEntry(staged(file, dest, reason), stored, compressed))
+        return torch_load.ON_HOST
+    if compressed:
+        return "the member is expanded on the host"
+    if dest.dtype == stored.dtype:
+        return "the items are rearranged on the host"
+    if np.can_cast(stored.dtype, dest.dtype, "equiv"):
+        return "the byte order is converted on the host"
+    return "the dtype is converted on the host"
 
 
 def _direct(read: Read) -> _Direct | None:

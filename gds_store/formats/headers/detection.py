@@ -28,7 +28,7 @@ _IMPOSTORS = {
     ),
     rb"\x80[\x02-\x05]": ("it is a pickle, which is never loaded", "Convert it to safetensors."),
     HDF5_SIGNATURE: ("it is an HDF5 file", "Use open_array, with the name of a dataset."),
-    rb"CDF[\x01\x02\x05]": ("it is classic NetCDF", "Convert it with `nccopy -k nc4`."),
+    rb"CDF[\x01\x02\x05]": ("it is classic NetCDF", "Use open_array, with the name of a variable."),
     rb"PAR1|ARROW1": ("it is a table", "Use read_table."),
     rb"GGUF": ("it is a GGUF file", "Use the model's safetensors."),
     rb"\x1f\x8b|\x28\xb5\x2f\xfd": ("it is compressed as a whole", "Decompress it first."),

@@ -46,14 +46,7 @@ def open_dataset(
         names = links.names(root) if name is None else [name]
         found = links.find(root, names[0]) if len(names) == 1 else None
         if isinstance(found, links.Found):
-            source = _source(file, start, root, found, decode)
-            attributes = _attributes(found.dataset) if mask_and_scale else {}
-            decoding = cf.decoding_of(source.stored.dtype, attributes)
-            applied = cf.applied(source.stored.dtype, attributes)
-            labels = partial(
-                read_labels, file, start, found.path, len(source.stored.shape), applied
-            )
-            return Variable(cf.Decoded(source, decoding) if decoding else source, labels)
+            return variable_of(file, start, root, found, mask_and_scale, decode)
         if not found and name is not None:
             names = links.names(root)
     if found:
@@ -61,6 +54,18 @@ def open_dataset(
     if name is None:
         raise ValueError(f"name must say which array to open; the file has {listed(names)}")
     raise KeyError(f"{file.path!r} lacks an array {name!r}; it has {listed(names)}")
+
+
+def variable_of(
+    file: Handle, start: int, root: Any, found: links.Found, mask_and_scale: bool, decode: str
+) -> Variable:
+    """A dataset of a file that is open in h5py."""
+    source = _source(file, start, root, found, decode)
+    attributes = _attributes(found.dataset) if mask_and_scale else {}
+    decoding = cf.decoding_of(source.stored.dtype, attributes)
+    applied = cf.applied(source.stored.dtype, attributes)
+    labels = partial(read_labels, file, start, found.path, len(source.stored.shape), applied)
+    return Variable(cf.Decoded(source, decoding) if decoding else source, labels)
 
 
 def _follow(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import posixpath
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from gds_store.errors import PermissionDenied, StoreError, Unsupported
 from gds_store.formats.arrays import cf
@@ -75,19 +74,10 @@ def described(
     used = {key: attrs[key] for key in cf.ATTRIBUTES if key in attrs and mask_and_scale}
     for key in cf.applied(source.stored.dtype, used):
         del attrs[key]
-    decoding = _decoding(source, {key: value for key, value in used.items() if value is not None})
+    given = {key: value for key, value in used.items() if value is not None}
+    decoding = cf.decoding_of(source.stored.dtype, given)
     labels = partial(Labels, attrs, dims)
     return Variable(cf.Decoded(source, decoding) if decoding else source, labels)
-
-
-def _decoding(source: Chunked, attributes: dict[str, Any]) -> cf.Decoding | None:
-    """JSON's numbers are Python's, which NumPy rounds to the array's dtype before it uses them."""
-    decoding = cf.decoding_of(source.stored.dtype, attributes)
-    if not decoding or decoding.dtype.kind not in "fc":
-        return decoding
-    factors = decoding.scale, decoding.offset
-    scale, offset = (None if each is None else decoding.dtype.type(each) for each in factors)
-    return decoding._replace(scale=scale, offset=offset)
 
 
 def names_in(store: Store, folder: str) -> list[str] | None:
