@@ -236,7 +236,7 @@ class TarFeed(Recorded):
         ]
 
     def _staged(self, file: Handle) -> Handle:
-        return file.via_host("tar is taken apart on the host") if self.allocator.gpu else file
+        return file.via_host(tar.ON_HOST) if self.allocator.gpu else file
 
     def _windows(
         self, shards: list[_Shard], lanes: int, caller: Caller

@@ -27,7 +27,6 @@ from gds_store.formats.chunks import cache, choice, codecs
 from gds_store.formats.chunks.batch import Batch, Box, Chunk, Decoder, Extent
 from gds_store.formats.chunks.cut import Cut, counts_of
 from gds_store.formats.chunks.fetch import fetch, most_stored_bytes, pool
-from gds_store.formats.chunks.gpu import nvcomp
 from gds_store.formats.chunks.host import HostDecoder, Keep, runs_of
 from gds_store.formats.chunks.layout import UNKNOWN_STEPS, Layout
 from gds_store.formats.chunks.result import Result, flattened
@@ -43,6 +42,7 @@ SLAB_BYTES = 32 << 20
 BATCH_CHUNKS = 4096
 _OPEN_CHUNKS = 64
 _BY_HOST = "the chunks are decoded on the host, as "
+BY_NVCOMP = "nvCOMP decompresses its chunks on the GPU"
 _UNEXPECTED = "a chunk is not as expected"
 
 
@@ -65,12 +65,13 @@ class Chunked(Pieces):
         return layout.is_chunked and bool(layout.obstacle or layout.encoding.steps)
 
     def undecoded(self) -> tuple[float, str]:
+        """As for a machine that has nvCOMP."""
         layout, shape = self._layout, self.stored.shape
         if layout.obstacle:
             return 0.0, self._by_owner(layout.obstacle)
         why = self._why_host(math.prod(counts_of(shape, layout.encoding.shape)))
-        if not why and choice.needs_nvcomp(layout.encoding) and not nvcomp.library():
-            why = 'nvCOMP is not installed (pip install "gds-store[nvcomp]")'
+        if not why and choice.needs_nvcomp(layout.encoding):
+            return 1.0, BY_NVCOMP
         if not why:
             return 1.0, "its chunks are decoded and put together on the GPU"
         if not self.is_encoded and self.stored.nbytes and self.stored.dtype.isnative:

@@ -20,6 +20,7 @@ from gds_store.memory import host
 from gds_store.store.read_ahead import ReadAhead
 
 KEY = "__key__"
+ON_HOST = "tar is taken apart on the host"
 HEADER_BYTES = tarfile.BLOCKSIZE
 _STEP_BYTES = 1 << 20
 _DECOMPRESSORS: dict[bytes, Any] = {
