@@ -8,12 +8,15 @@ from typing import Any
 
 # As in pyproject.toml. tests/oldest runs on these, and tests/vllm on vLLM's.
 OLDEST = {
+    "h5netcdf": "1.9",
     "h5py": "3.11",
     "jax": "0.6",
+    "netCDF4": "1.7.4",
     "pyarrow": "18",
     "torch": "2.8",
     "transformers": "5.0",
     "vllm": "0.36",
+    "xarray": "2026.4",
 }
 
 

@@ -19,6 +19,7 @@ MODULES = [
     "gds_store.schedule",
     "gds_store.adapters.torch",
     "gds_store.adapters.transformers",
+    "gds_store.adapters.xarray",
 ]
 # Their methods are those of another library's interface, which their pages describe.
 STAND_INS = ["gds_store.adapters.fsspec", "gds_store.adapters.opendal", "gds_store.adapters.zarr"]

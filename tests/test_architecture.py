@@ -95,7 +95,7 @@ def test_raw_is_documented(path):
 
 def test_raw_stays_small_and_has_what_the_reference_leaves_to_it():
     page = (REPOSITORY / "docs/raw.md").read_text()
-    names = vars(importlib.import_module("gds_store.raw")).keys() - {"clients", "pytorch"}
+    names = vars(importlib.import_module("gds_store.raw")).keys() - {"arrays", "clients", "pytorch"}
     names = [name for name in names if not name.startswith("_")]
     assert len(names) <= 25
     assert [name for name in names if f"`{name}`" not in page] == []

@@ -13,10 +13,11 @@ LAST_WORDS = {
     "tar_training.py": "Each of 200 samples came once",
     "random_rows.py": "step 2: (512, 256)",
     "tpch.py": "Without small discounts",
+    "xarray_climate.py": "February's mean is 292.25 K",
     "round_trip.py": "The copy is identical.",
 }
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-NEEDS = {"pool.md": "distributed", "zarr.md": "zarr"}
+NEEDS = {"pool.md": "distributed", "xarray.md": "xarray", "zarr.md": "zarr"}
 NEEDS |= dict.fromkeys(["checkpoints.md", "models.md", "training.md", "tutorial.md"], "torch")
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 

@@ -19,7 +19,7 @@ def test_each_bound_is_declared_documented_and_run():
     for name, version in OLDEST.items():
         assert f"{name}>={version}" in declared
         assert re.search(rf"{name}==?{re.escape(version)}(\.0)*\b(?!\.)", pins)
-        assert f"{name} | {version} |" in manual
+        assert f"{name.lower()} | {version} |" in manual
 
 
 def test_versions_are_compared_as_numbers():
