@@ -96,6 +96,14 @@ def test_a_meta_batch_norm_counts_from_zero_where_the_file_has_no_count(tmp_path
     assert_same(model.state_dict(), state)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module(tmp_path):
+    saved, model = torch.nn.Linear(2, 2), torch.jit.script(torch.nn.Linear(2, 2))
+    gs.save(tmp_path / "m.safetensors", saved.state_dict())
+    assert ours.load_model(model, tmp_path) == ([], [])
+    assert_same(model.state_dict(), saved.state_dict())
+
+
 def test_a_hook_that_only_renames_costs_no_copy_and_no_read(tmp_path):
     def rename(module, state, *rest):
         del state["unused"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -128,11 +129,10 @@ def _run(module: Any, state: SavedState, deferral: Deferral) -> tuple[list[str],
     if state.versions is not None:
         vars(given)["_metadata"] = state.versions
     seen: list[Any] = [([], [])]  # An override of `load_state_dict` may return nothing.
+    # A scripted module refuses its own method, but runs the hook.
+    register = sys.modules["torch"].nn.Module.register_load_state_dict_post_hook
     try:
-        with (
-            module.register_load_state_dict_post_hook(lambda _, names: seen.append(names)),
-            deferral,
-        ):
+        with register(module, lambda _, names: seen.append(names)), deferral:
             result = module.load_state_dict(given, strict=False)
     except RuntimeError as error:
         if deferral.failure is None:
