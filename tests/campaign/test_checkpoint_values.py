@@ -148,9 +148,10 @@ def test_checkpoints_of_any_ranks(tmp_path, form, long, seed, tally):
         tensors = {f"model.w{n}": tensor_of(rng) for n in range(4)}
         boxes = {name: boxes_of(rng, [(0, n) for n in t.shape]) for name, t in tensors.items()}
         save(WRITERS[form](folder), tensors, boxes, None if "safetensors" in form else rng)
-        if form == "safetensors":
+        # PyTorch has no reader for the last form, and that of 2.8 lacks some dtypes of safetensors.
+        if form == "safetensors" and torch.__version__ >= "2.9":
             tensors = read_by(dcp.HuggingFaceStorageReader(str(folder)))
-        elif "safetensors" not in form:  # PyTorch has no reader for the last form.
+        elif "safetensors" not in form:
             tensors = read_by(dcp.FileSystemReader(folder))
         try:
             compare(rng, folder, tensors)
