@@ -32,7 +32,9 @@ def zarr3(folder: Path) -> None:
 
 def zarr2(folder: Path) -> None:
     """Target: 1x."""
-    _zarr(folder / "a.zarr", "Zarr 2 in Blosc", "zarr", zarr_format=2, compressors=numcodecs.Blosc())
+    _zarr(
+        folder / "a.zarr", "Zarr 2 in Blosc", "zarr", zarr_format=2, compressors=numcodecs.Blosc()
+    )
 
 
 def shards(folder: Path) -> None:

@@ -58,6 +58,9 @@ class ArraySource(NamedTuple):
         entry, stored = self.entry, self.entry.stored
         factory = ArrayFactory(self.device, self.framework)
         kind = factory.kind(stored._replace(dtype=self.dtype))
+        terms = index if isinstance(index, tuple) else (index,)
+        # Both kinds of index mean the same by integers and slices, and this is the quicker.
+        outer = outer or (isinstance(entry, Pieces) and {*map(type, terms)} <= {int, slice})
         picks = Picks.outer(stored.shape, index) if outer else None
         selection = picks.selection(stored) if picks else select(stored, index)
         if kind.dtype.hasobject:
@@ -75,7 +78,6 @@ class ArraySource(NamedTuple):
         carry_out(reads)
         if not kind.dtype.hasobject:
             array = factory.finish(dest, kind, selection.shape)
-        terms = index if isinstance(index, tuple) else (index,)
         is_item = factory.is_numpy and not array.shape and not any(term is ... for term in terms)
         return array[()] if is_item else array
 

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Generator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice, product
@@ -16,7 +16,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gds_store.errors import Unsupported
+from gds_store.errors import StoreError, Unsupported
 from gds_store.formats.arrays.cf import Decoding
 from gds_store.formats.arrays.destinations import Destination
 from gds_store.formats.arrays.index import Picks
@@ -35,6 +35,7 @@ from gds_store.memory.borrow import borrow
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.host import Bytes
 from gds_store.runtime.workers import check_cancelled, for_each
+from gds_store.services.metadata import Version
 from gds_store.store.handle import Handle
 
 # How much is put together on the host for a GPU at a time, or given to the owner.
@@ -126,26 +127,31 @@ class Chunked(Pieces):
         to_gpu = file.staging is not None and file.staging.route != "host"
         return file.via_host(self._by_owner(why), to_gpu=to_gpu)
 
-    def _batches(
-        self, file: Handle, cut: Cut, dest: Destination, scaling: Decoding | None
-    ) -> Generator[Batch, None, None]:
-        chunks = cut.chunks(self._layout.encoding, dest)
+    def _for_batches(
+        self,
+        work: Callable[[Batch], object],
+        file: Handle,
+        chunks: Iterator[Chunk],
+        scaling: Decoding | None,
+    ) -> None:
         while some := [*islice(chunks, BATCH_CHUNKS)]:
-            for batch in self._layout.batches(file, some):
-                encoding = replace(batch.encoding, scaling=scaling) if scaling else batch.encoding
-                yield Batch(file, encoding, batch.chunks)
+            with closing(self._layout.batches(file, some)) as batches:
+                for batch in batches:
+                    work(batch._replace(encoding=replace(batch.encoding, scaling=scaling)))
 
     def _on_gpu(
         self, decoder: Decoder, picks: Picks, dest: Destination, scaling: Decoding | None
     ) -> None:
-        cut = Cut(picks, self._layout.encoding.shape)
-        with closing(self._batches(self.file, cut, dest, scaling)) as batches:
-            for batch in batches:
-                known, left = _by_steps(batch.chunks)
-                left += decoder.decode(batch._replace(chunks=known), dest) if known else ()
-                for some in runs_of(left, max(SLAB_BYTES // batch.encoding.nbytes, 1)):
-                    file = self.file.via_host(_BY_HOST + _UNEXPECTED)
-                    self._upload_chunks(Batch(file, batch.encoding, some), dest)
+        def decode(batch: Batch) -> None:
+            known, left = _by_steps(batch.chunks)
+            left += decoder.decode(batch._replace(chunks=known), dest) if known else ()
+            for some in runs_of(left, max(SLAB_BYTES // batch.encoding.nbytes, 1)):
+                file = self.file.via_host(_BY_HOST + _UNEXPECTED)
+                self._upload_chunks(Batch(file, batch.encoding, some), dest)
+
+        encoding = self._layout.encoding
+        chunks = Cut(picks, encoding.shape).chunks(encoding, dest)
+        self._for_batches(decode, self.file, chunks, scaling)
 
     def _upload(self, file: Handle, picks: Picks, dest: Destination) -> None:
         """One slab is decoded while another is uploaded."""
@@ -183,9 +189,12 @@ class Chunked(Pieces):
             file = self._for_owner(file, why)
             if layout.fill(file, picks, Result(dest, self.stored.dtype, scaling), not keeps):
                 return
-        with closing(self._batches(file, cut, dest, scaling)) as batches:
-            for batch in batches:
-                (self._through_cache if keeps else self._decode_on_host)(batch, dest)
+        chunks = cut.chunks(layout.encoding, dest)
+        if keeps and layout.is_one_file:
+            self._serve_from_file(file, [*chunks], dest, scaling)
+        else:
+            work = self._serve_from_objects if keeps else self._decode_on_host
+            self._for_batches(partial(work, dest=dest), file, chunks, scaling)
 
     def _is_worth_keeping(self, picks: Picks, cut: Cut) -> bool:
         """Whether the chunks fit in the cache, and the read leaves half of their items or more."""
@@ -194,45 +203,47 @@ class Chunked(Pieces):
             return False
         return 2 * math.prod(picks.lengths) <= cut.items_in_cells(self.stored.shape)
 
-    def _through_cache(self, batch: Batch, dest: Destination) -> None:
-        """A chunk that is an object, or lies in one, is opened for that one's version."""
-        if not any(isinstance(chunk.stored, str) for chunk in batch.chunks):
-            return self._serve(batch, dest)
-        if len(batch.chunks) > _OPEN_CHUNKS and batch.file.store.remote:
-            return self._decode_on_host(batch, dest)  # It would be two requests for each.
-        for some in runs_of(batch.chunks, _OPEN_CHUNKS):
-            with batch.opened(some) as extents:
-                chunks = [c._replace(stored=e) for c, e in zip(some, extents, strict=True)]
-                self._serve(batch._replace(chunks=chunks), dest)
-        return None
-
-    def _serve(self, batch: Batch, dest: Destination) -> None:
-        file, encoding, chunks = batch
-        result = Result(dest, encoding.dtype, encoding.scaling)
-        versions: dict[tuple[int, ...], object] = {}
-        misses, is_verified = [], True
-        for chunk in chunks:
-            if not isinstance(extent := chunk.stored, Extent):
-                misses.append(chunk)
-                continue
-            # Any read of the array's own file raises once that has changed.
-            version = None if extent.file is file else extent.file.version
-            if (items := self._cache.get(chunk.coordinates, version)) is not None:
-                result.put(items, chunk.source, chunk.target)
-                is_verified &= version is not None
-                continue
-            misses.append(chunk)
-            if version is None or version.strong:
-                versions[chunk.coordinates] = version
+    def _serve_from_file(
+        self, file: Handle, chunks: list[Chunk], dest: Destination, scaling: Decoding | None
+    ) -> None:
+        result = Result(dest, self.stored.dtype, scaling)
+        misses = [chunk for chunk in chunks if not self._serve(chunk, None, result)]
 
         def keep(chunk: Chunk, items: Bytes) -> None:
-            if chunk.coordinates in versions:
-                self._cache.put(chunk.coordinates, versions[chunk.coordinates], items)
+            self._cache.put(chunk.coordinates, None, items)
 
-        if misses:
-            self._decode_on_host(batch._replace(chunks=misses), dest, keep)
-        if not (is_verified or versions):
-            file.read_into(bytearray(1))
+        decode = partial(self._decode_on_host, dest=dest, keep=keep)
+        self._for_batches(decode, file, iter(misses), scaling)
+        if len(misses) < len(chunks):
+            _require_current(file)
+
+    def _serve_from_objects(self, batch: Batch, dest: Destination) -> None:
+        """Each chunk's object is opened for its version."""
+        has_paths = any(isinstance(chunk.stored, str) for chunk in batch.chunks)
+        if has_paths and batch.file.store.remote and len(batch.chunks) > _OPEN_CHUNKS:
+            self._decode_on_host(batch, dest)  # It would be two requests for each.
+            return
+        result = Result(dest, self.stored.dtype, batch.encoding.scaling)
+        versions: dict[tuple[int, ...], Version | None] = {}
+
+        def keep(chunk: Chunk, items: Bytes) -> None:
+            if (version := versions.get(chunk.coordinates)) and version.strong:
+                self._cache.put(chunk.coordinates, version, items)
+
+        for some in runs_of(batch.chunks, _OPEN_CHUNKS if has_paths else BATCH_CHUNKS):
+            with batch.opened(some) as extents:
+                misses = []
+                for chunk, extent in zip(some, extents, strict=True):
+                    version = versions[chunk.coordinates] = extent.file.version if extent else None
+                    if not (version and self._serve(chunk, version, result)):
+                        misses.append(chunk._replace(stored=extent))
+                self._decode_on_host(batch._replace(chunks=misses), dest, keep)
+
+    def _serve(self, chunk: Chunk, version: Version | None, result: Result) -> bool:
+        if (items := self._cache.get(chunk.coordinates, version)) is None:
+            return False
+        result.put(items, chunk.source, chunk.target)
+        return True
 
     def _decode_on_host(self, batch: Batch, dest: Destination, keep: Keep | None = None) -> None:
         encoding, layout = batch.encoding, self._layout
@@ -262,6 +273,14 @@ class Chunked(Pieces):
 
 def _gpu_of(dest: Destination) -> Gpu | None:
     return None if dest.dtype.hasobject else borrow(dest.flat, writable=True).gpu
+
+
+def _require_current(file: Handle) -> None:
+    """Raises `Changed` as any read of a lasting handle would. A local `stat` is quicker."""
+    with suppress(StoreError):
+        if not file.store.remote and Version.of(file.store.engine.stat(file.path)) == file.version:
+            return
+    file.read_into(bytearray(1))
 
 
 def _by_steps(chunks: Sequence[Chunk]) -> tuple[list[Chunk], list[Chunk]]:

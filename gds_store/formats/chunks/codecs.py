@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import gzip
 import importlib
 import io
@@ -10,6 +9,7 @@ import struct
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -32,10 +32,11 @@ from gds_store.memory.host import Bytes
 
 _BLOSC_HEADER = struct.Struct("<4xI4xI")  # the decoded and the stored size
 _HDF5_LZ4_HEADER = struct.Struct(">QI")  # the decoded size, and that of a block
+_BLOSC_BITSHUFFLED_LZ4 = bytes([2, 1, 0x34])  # Two versions, and flags. No block is split.
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
-@functools.cache
+@cache
 def _library(name: str) -> Any:
     with suppress(ImportError):
         return importlib.import_module(name)
@@ -44,52 +45,65 @@ def _library(name: str) -> Any:
 
 def obstacle(steps: tuple[Step, ...]) -> str | None:
     """Why the host leaves such chunks to their owner."""
-    if any(isinstance(step, BitshuffleLz4) for step in steps):
-        return "it is bitshuffled"
     if all(isinstance(step, Deflate | Shuffle | Crc32c) for step in steps):
         return None
     return None if _library("numcodecs") else "numcodecs is not installed"
 
 
-def decode(
-    steps: tuple[Step, ...],
-    data: Bytes,
-    nbytes: int,
-    empty: Callable[[int], Bytes],
-    out: Bytes | None = None,
-) -> Bytes | None:
-    """The `nbytes` of a chunk's items, in `out` if that is given. None if it is not as expected.
+class Codec:
+    """The way back through these steps, to the `nbytes` of a chunk's items.
 
-    Raises:
-        FormatError: It claims more bytes than that, or than are stored.
+    Args:
+        empty: Gives memory for what lies between two steps.
     """
-    found: Bytes | None
-    for number in reversed(range(len(steps))):
-        step, final = steps[number], None if number else out
-        if isinstance(step, Checksum):
-            found = verified(step, data)
-        elif isinstance(step, Shuffle):
-            fits = final is not None and len(data) == nbytes
-            room = final if final is not None and fits else empty(len(data))
-            core.unshuffle(data.data, room.data, step.item_bytes)
-            found = room
-        else:
-            size = nbytes + CHECKSUM_BYTES * sum(isinstance(s, Checksum) for s in steps[:number])
-            claimed_bytes = check_claim(step, data, size)
-            if isinstance(step, Deflate):
-                found = _inflated(step, data, size)
+
+    def __init__(self, steps: tuple[Step, ...], nbytes: int, empty: Callable[[int], Bytes]) -> None:
+        self._nbytes, self._empty = nbytes, empty
+        self._stages: list[Callable[[Bytes, Bytes | None], Bytes | None]] = []
+        for step in steps:
+            if isinstance(step, Checksum):
+                self._stages.append(partial(self._verify, step))
+                nbytes += CHECKSUM_BYTES
+            elif isinstance(step, Shuffle):
+                self._stages.append(partial(self._unshuffle, step))
             else:
-                found = empty(size) if final is None else final
-                found = found if _expand(step, data, found, claimed_bytes) else None
-        if found is None:
+                undo = self._inflate if isinstance(step, Deflate) else self._expand
+                self._stages.append(partial(undo, step, nbytes))
+
+    def decode(self, data: Bytes, out: Bytes | None = None) -> Bytes | None:
+        """The items, in `out` if that is given. None if the chunk is not as expected.
+
+        Raises:
+            FormatError: It claims more bytes than it may have, or than are stored.
+        """
+        for number in reversed(range(len(self._stages))):
+            if (found := self._stages[number](data, None if number else out)) is None:
+                return None
+            data = found
+        if len(data) > self._nbytes:
+            raise too_long(self._nbytes)
+        if len(data) < self._nbytes:
             return None
-        data = found
-    if len(data) != nbytes:
-        return None
-    if out is None or data is out:
-        return data
-    out[:] = data
-    return out
+        if out is None or data is out:
+            return data
+        out[:] = data
+        return out
+
+    def _verify(self, step: Checksum, data: Bytes, out: Bytes | None) -> Bytes | None:
+        return verified(step, data)
+
+    def _unshuffle(self, step: Shuffle, data: Bytes, out: Bytes | None) -> Bytes:
+        room = self._empty(len(data)) if out is None or len(out) != len(data) else out
+        core.unshuffle(data.data, room.data, step.item_bytes)
+        return room
+
+    def _inflate(self, step: Any, nbytes: int, data: Bytes, out: Bytes | None) -> Bytes | None:
+        return _inflated(step, data, nbytes)
+
+    def _expand(self, step: Step, nbytes: int, data: Bytes, out: Bytes | None) -> Bytes | None:
+        claimed_bytes = check_claim(step, data, nbytes)
+        room = self._empty(nbytes) if out is None else out
+        return room if _expand(step, data, room, claimed_bytes) else None
 
 
 def verified(step: Checksum, data: Bytes) -> Bytes | None:
@@ -112,23 +126,30 @@ def check_claim(step: Step, data: Bytes, most_bytes: int) -> int | None:
         FormatError: That is more than `most_bytes`, or the chunk is cut short.
     """
     head, claimed_bytes = data[:18].tobytes(), None
-    if isinstance(step, Blosc):
+    if isinstance(step, Zstd):
+        claimed_bytes = _size_of_frame(head)
+    elif isinstance(step, Blosc):
         claimed_bytes, stored_bytes = _BLOSC_HEADER.unpack_from(head.ljust(16, b"\xff"))
         if stored_bytes > len(data):  # Blosc would read past the end.
             raise FormatError(f"a chunk is truncated: it has only {len(data)} bytes")
-    elif isinstance(step, Lz4) and step.framing == "numcodecs":
+    elif step == Lz4("numcodecs"):
         claimed_bytes = int.from_bytes(head[:4], "little")
     elif isinstance(step, Lz4 | BitshuffleLz4):
         claimed_bytes = int.from_bytes(head[:8], "big")
-    elif isinstance(step, Zstd) and head.startswith(_ZSTD_MAGIC) and len(head) > 5:
-        is_one_segment = head[4] >> 5 & 1
-        start = 6 - is_one_segment + (0, 1, 2, 4)[head[4] & 3]
-        if width := (is_one_segment, 2, 4, 8)[head[4] >> 6]:
-            claimed_bytes = int.from_bytes(head[start : start + width], "little")
-            claimed_bytes += 256 if width == 2 else 0
     if claimed_bytes is not None and claimed_bytes > most_bytes:
         raise too_long(most_bytes)
     return claimed_bytes
+
+
+def _size_of_frame(head: bytes) -> int | None:
+    """None if Zstandard's header leaves it out, and 0 if this is no such header."""
+    if not head.startswith(_ZSTD_MAGIC) or len(head) < 6:
+        return 0
+    is_one_segment = head[4] >> 5 & 1
+    start = 6 - is_one_segment + (0, 1, 2, 4)[head[4] & 3]
+    if not (width := (is_one_segment, 2, 4, 8)[head[4] >> 6]):
+        return None
+    return int.from_bytes(head[start : start + width], "little") + (256 if width == 2 else 0)
 
 
 def too_long(most_bytes: int) -> FormatError:
@@ -162,12 +183,12 @@ def _expand(step: Step, data: Bytes, out: Bytes, claimed_bytes: int | None) -> b
     numcodecs, is_full = _library("numcodecs"), claimed_bytes == len(out)
     try:
         if isinstance(step, Zstd):
-            if data[:4].tobytes() != _ZSTD_MAGIC:
-                return False
             numcodecs.zstd.decompress(data, out)
             return is_full or claimed_bytes is None
         if not is_full:
             return False
+        if isinstance(step, BitshuffleLz4):
+            return _expand_bitshuffled(data, out, step.item_bytes)
         if step == Lz4("hdf5"):
             return _expand_blocks(data, out)
         (numcodecs.blosc if isinstance(step, Blosc) else numcodecs.lz4).decompress(data, out)
@@ -192,4 +213,36 @@ def _expand_blocks(data: Bytes, out: Bytes) -> bool:
             room[:] = block
         else:
             _library("numcodecs").lz4.decompress(struct.pack("<I", len(room)) + block.data, room)
+    return True
+
+
+def _expand_bitshuffled(data: Bytes, out: Bytes, item_bytes: int) -> bool:
+    """Blosc has the same blocks under another header, and their sizes in the other byte order.
+
+    The items past the last eight follow as they are.
+    """
+    _, block_bytes = _HDF5_LZ4_HEADER.unpack_from(view := data.data)
+    nbytes = len(out) - len(out) % (8 * item_bytes)
+    if block_bytes % (8 * item_bytes) or len(out) % item_bytes:
+        return False
+    position, starts = _HDF5_LZ4_HEADER.size, []
+    for start in range(0, nbytes, block_bytes):
+        (stored_bytes,) = struct.unpack_from(">I", view, position)
+        if stored_bytes == min(block_bytes, nbytes - start):  # Blosc would take it as it is.
+            return False
+        starts.append(position)
+        position += 4 + stored_bytes
+    if len(data) - position != len(out) - nbytes:
+        return False
+    out[nbytes:] = data[position:]
+    if not starts:
+        return True
+    lead = 16 + 4 * len(starts)
+    sizes = item_bytes, nbytes, min(block_bytes, nbytes), lead + position
+    places = np.array(starts) + lead
+    head = _BLOSC_BITSHUFFLED_LZ4 + struct.pack("<B3I", *sizes) + places.astype("<u4").tobytes()
+    frame = np.concatenate([np.frombuffer(head, np.uint8), data[:position]])
+    fields = places[:, None] + np.arange(4)
+    frame[fields] = frame[fields[:, ::-1]]
+    _library("numcodecs").blosc.decompress(frame, out[:nbytes])
     return True

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise, product
 from operator import add
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from gds_store.formats.arrays.selection import Axis, strides_of
 from gds_store.formats.chunks.batch import Box, Chunk
 from gds_store.formats.chunks.encoding import Encoding
 from gds_store.ranges import Int64s
+
+# A cell's coordinates, and the offset and the axes of its source and its target, as far as known.
+_Partial: TypeAlias = tuple[tuple[int, ...], int, tuple[Axis, ...], int, tuple[Axis, ...]]
 
 
 class _Group(NamedTuple):
@@ -76,20 +79,11 @@ class Cut:
             )
         ]
 
-        def below(depth: int, cell: tuple[int, ...], source: Box, target: Box) -> Iterator[Chunk]:
-            if depth == len(levels):
-                yield Chunk(cell, None, source, target)
-                return
-            for more, source_offset, source_axis, target_offset, target_axis in levels[depth]:
-                yield from below(
-                    depth + 1,
-                    tuple(map(add, cell, more)),
-                    Box(source.offset + source_offset, (*source.axes, source_axis)),
-                    Box(target.offset + target_offset, (*target.axes, target_axis)),
-                )
-
         start = _dot(self._base.within, strides)
-        return below(0, self._base.cell, Box(start, ()), Box(dest.start, ()))
+        found: Iterator[_Partial] = iter([(self._base.cell, start, (), dest.start, ())])
+        for level in levels:
+            found = _extended(found, level)
+        return (Chunk(cell, None, Box(s, of), Box(t, to)) for cell, s, of, t, to in found)
 
     def parts(self, dest: Destination) -> Iterator[tuple[Picks, Box]]:
         """The items of each cell, and their places."""
@@ -147,6 +141,15 @@ def numbers_of(picks: Picks, chunk: tuple[int, ...], counts: Sequence[int]) -> I
         keys = keys[np.append(True, keys[1:] != keys[:-1])]  # np.unique would import numpy.ma now.
         numbers = np.add.outer(numbers, keys).reshape(-1)
     return numbers
+
+
+def _extended(
+    found: Iterator[_Partial], level: list[tuple[tuple[int, ...], int, Axis, int, Axis]]
+) -> Iterator[_Partial]:
+    for cell, source, source_axes, target, target_axes in found:
+        for more, ahead, of, further, to in level:
+            at = (*map(add, cell, more),)
+            yield at, source + ahead, (*source_axes, of), target + further, (*target_axes, to)
 
 
 def _group(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
@@ -51,9 +52,28 @@ class HostDecoder:
         groups = [*runs_of(chunks, count)]
         workers = min(workers, len(groups), max(_UNDER_WAY_BYTES // (count * nbytes), 2))
 
+        @cache
+        def codec_for(skipped: int) -> codecs.Codec:
+            return codecs.Codec(encoding.taken(skipped), nbytes, pool.take)
+
         def place(job: tuple[Chunk, Bytes | None]) -> None:
-            if not self._place(batch, result, *job):
-                left.append(job[0])
+            (chunk, data), keep = job, self._keep
+            if data is None:
+                result.fill(chunk.target, encoding.fill)
+                return
+            room = np.empty(nbytes, np.uint8) if keep else result.room_for(chunk, nbytes)
+            codec = codec_for(chunk.stored.skipped if isinstance(chunk.stored, Extent) else 0)
+            try:
+                items = codec.decode(data, room)
+            except FormatError as error:
+                raise FormatError(error.cause, path=_path_of(batch, chunk)) from None
+            if items is None:
+                left.append(chunk)
+                return
+            if keep:
+                keep(chunk, items)
+            if keep or room is None:
+                result.put(items, chunk.source, chunk.target)
 
         def work(group: Sequence[Chunk]) -> None:
             if not encoding.steps and nbytes >= alone_bytes:
@@ -67,31 +87,12 @@ class HostDecoder:
         for_each(work, groups, workers)
         return left
 
-    def _place(self, batch: Batch, result: Result, chunk: Chunk, data: Bytes | None) -> bool:
-        encoding, nbytes, stored = batch.encoding, batch.encoding.nbytes, chunk.stored
-        if data is None:
-            result.fill(chunk.target, encoding.fill)
-            return True
-        room = np.empty(nbytes, np.uint8) if self._keep else result.room_for(chunk, nbytes)
-        steps = encoding.taken(stored.skipped) if isinstance(stored, Extent) else encoding.steps
-        try:
-            items = codecs.decode(steps, data, nbytes, pool.take, room)
-        except FormatError as error:
-            raise FormatError(error.cause, path=path_of(batch, chunk)) from None
-        if items is None:
-            return False
-        if self._keep:
-            self._keep(chunk, items)
-        if self._keep or room is None:
-            result.put(items, chunk.source, chunk.target)
-        return True
-
 
 def runs_of(chunks: Sequence[Chunk], count: int) -> Iterator[Sequence[Chunk]]:
     return (chunks[first : first + count] for first in range(0, len(chunks), count))
 
 
-def path_of(batch: Batch, chunk: Chunk) -> str:
+def _path_of(batch: Batch, chunk: Chunk) -> str:
     stored = chunk.stored
     return stored.file.path if isinstance(stored, Extent) else stored or batch.file.path
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,15 +29,17 @@ class Layout(ABC):
         encoding: With an obstacle it has no steps, and describes a chunk as the owner gives it.
         obstacle: Why the owner decodes all chunks.
         is_chunked: False if the chunks are only the parts in which the owner is asked.
+        is_one_file: All chunks lie in the array's own file, and so have its version.
     """
 
     owner: str
     encoding: Encoding
     obstacle: str | None
     is_chunked = True
+    is_one_file = False
 
     @abstractmethod
-    def batches(self, file: Handle, chunks: list[Chunk]) -> Iterator[Batch]:
+    def batches(self, file: Handle, chunks: list[Chunk]) -> Generator[Batch, None, None]:
         """The chunks with their places, which can be read until the next batch is drawn."""
 
     @abstractmethod

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -54,15 +55,21 @@ class Result:
             to, of = (offsets_of(*box) // self._stored.itemsize for box in (target, source))
             self._flat[to] = data[of]
             return
-        # NumPy puts the axes that it picks by arrays first, so both sides have them there.
-        pairs = enumerate(zip(source.axes, target.axes, strict=True))
-        picked = [i for i, (a, b) in pairs if a.table is not None or b.table is not None]
-        items, index = strided_view(data, self._stored, *source, picked)
-        items = items[index]
+        lengths, steps, tables = zip(*source.axes, *target.axes, (1, 0, None), strict=True)
+        count = len(source.axes)
+        if {*map(type, tables)} != {NoneType}:
+            # NumPy puts the axes that it picks by arrays first, so both sides have them there.
+            picked = sorted({i % count for i, table in enumerate(tables) if table is not None})
+            items, index = strided_view(data, self._stored, *source, picked)
+            items = items[index]
+            places, index = strided_view(self._flat, self.dest.dtype, *target, picked)
+        else:
+            shape, index = lengths[:count], ...
+            items = np.ndarray(shape, self._stored, data, source.offset, steps[:count])
+            places = np.ndarray(shape, self.dest.dtype, self._flat, target.offset, steps[count:-1])
         if scaling := self._scaling:
             packed = scaling.packed if self._stored.isnative else scaling.packed.newbyteorder()
             scaling.apply(np, items := items.view(packed).astype(scaling.dtype))
-        places, index = strided_view(self._flat, self.dest.dtype, *target, picked)
         places[index] = items
 
 

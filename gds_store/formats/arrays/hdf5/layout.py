@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -73,6 +73,7 @@ class Hdf5Layout(Layout):
     """Without an index, h5py fetches the bytes too."""
 
     owner = "h5py"
+    is_one_file = True
 
     def __init__(
         self,
@@ -90,7 +91,7 @@ class Hdf5Layout(Layout):
         order, fill = tuple(range(len(chunk))), bytes(stored.dtype.itemsize)
         self.encoding = Encoding(steps, stored.dtype, chunk, order, fill)
 
-    def batches(self, file: Handle, chunks: list[Chunk]) -> Iterator[Batch]:
+    def batches(self, file: Handle, chunks: list[Chunk]) -> Generator[Batch, None, None]:
         index, encoding = self._index, self.encoding
         assert index  # Without one, `fill` has read it all.
         coordinates = np.array([chunk.coordinates for chunk in chunks])

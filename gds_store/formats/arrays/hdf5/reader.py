@@ -68,18 +68,19 @@ class Source(RawFile):
         self._metadata = {} if metadata is None else metadata
 
     def readinto(self, buffer: Any, /) -> int:
+        view = memoryview(buffer).cast("B")
+        if len(chunk := self._chunks.get(self.start + self._position, b"")) == len(view):
+            view[:] = chunk
+            self._position += len(view)
+            return len(view)
         try:
-            return self._read_into(memoryview(buffer).cast("B"))
+            return self._read_into(view)
         except BaseException as error:
             self.failure = self.failure or error
             raise
 
     def _read_into(self, view: memoryview) -> int:
         offset = self.tell()
-        if len(chunk := self._chunks.get(self.start + offset, b"")) == len(view):
-            view[:] = chunk
-            self.seek(offset + len(view))
-            return len(view)
         kept = self._metadata.get(offset) if self._keeps else self._metadata.pop(offset, None)
         if kept and len(kept) >= len(view):
             view[:] = kept[: len(view)]
@@ -132,7 +133,12 @@ class H5pyReader:
         # Only if h5py gets all its data from `chunks` is the rest sure to be small.
         source = Source(file, self.start, chunks, self.metadata if chunks else None)
         with self._with_filters(file), root_of(source, "h5py cannot read the data") as root:
-            yield partial(self._read, root[self.path])
+            h5py = import_h5py()
+            access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+            if chunks and self._filters:  # Each is read once, so HDF5's cache would only cost.
+                access.set_chunk_cache(1, 0, 1)
+            dataset = h5py.Dataset(h5py.h5d.open(root.id, self.path, access), readonly=True)
+            yield partial(self._read, dataset)
 
     @contextmanager
     def _with_filters(self, file: Handle) -> Iterator[None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -76,7 +76,7 @@ class ZarrLayout(Layout):
             self.encoding = Encoding((), array.dtype, shape, tuple(range(len(shape))), b"")
             self.obstacle = found
 
-    def batches(self, file: Handle, chunks: list[Chunk]) -> Iterator[Batch]:
+    def batches(self, file: Handle, chunks: list[Chunk]) -> Generator[Batch, None, None]:
         prefix, key_of = posixpath.join(file.path, ""), self.array.metadata.encode_chunk_key
         if self._shards:
             for some in self._shards.locate(file, chunks, lambda at: prefix + key_of(at)):
