@@ -15,6 +15,7 @@ from gds_store.formats.arrays.hdf5 import index
 from gds_store.formats.chunks import cache, codecs
 from gds_store.formats.chunks.gpu.decoder import GpuDecoder
 from tests.formats.samples import assert_same, numbers, replace
+from tests.servers import Response
 from tests.support import MIB, optional
 
 h5py, zarr, numcodecs = optional("h5py"), optional("zarr"), optional("numcodecs")
@@ -325,6 +326,25 @@ def test_arrays_of_a_group(tmp_path, site, version, folder):
     shutil.rmtree(tmp_path / folder / "gone")
     with pytest.raises(KeyError, match="lacks an array 'gone'"):
         gs.open_array(tmp_path / folder, name="gone")
+
+
+@pytest.mark.parametrize("kind", ["zarr", "shards", "delta"])
+def test_a_read_from_a_server_asks_for_its_chunks_alone(tmp_path, site, kind):
+    values = np.where(np.arange(48)[:, None, None] < 32, VALUES, 0)  # The last chunks are missing.
+    lazy = gs.open_array(f"{site.url}/{write(tmp_path, kind, values)}", device="cpu")
+    site.requests.clear()
+    assert_same(lazy[:32, 20:], values[:32, 20:])
+    names = {request.target.removeprefix("/a.zarr/") for request in site.requests}
+    chunks = {"zarr": {"c/0/1/0", "c/1/1/0"}, "shards": {"c/0/1/0"}, "delta": {"0.1.0", "1.1.0"}}
+    assert names - {"zarr.json", ".zarray", ".zattrs"} == chunks[kind]
+    assert len(site.requests) <= 4
+    for rows in np.s_[:], 31, 30, 47:
+        assert_same(lazy[rows], values[rows])
+    site.fault = lambda request, answer: (
+        answer(request) if "z" in request.target[8:] else Response(403)
+    )
+    with pytest.raises(gs.PermissionDenied):
+        lazy[:]
 
 
 def test_metadata_that_cannot_be_used(tmp_path):

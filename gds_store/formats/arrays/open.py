@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import operator
+import posixpath
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, Literal
 
 from gds_store import checks
@@ -135,19 +137,16 @@ def _named(
         return Variable(_entry(catalog, name))
 
     # Each look costs a remote store a round trip, so the likelier comes first.
-    looks_like_zarr = ".zarr/" in f"{path}/"
-    if looks_like_zarr and (found := open_zarr(store, path, name, mask_and_scale, decode)):
+    in_folder = partial(open_zarr, store, path, name, mask_and_scale, decode)
+    is_named_zarr, has_suffix = ".zarr/" in f"{path}/", bool(posixpath.splitext(path)[1])
+    if (is_named_zarr or (not has_suffix and is_zarr(store, path))) and (found := in_folder()):
         return found
     try:
         return with_catalog("open_array", store, path, work, lasting=True, otherwise=otherwise)
-    except (NotFound, PermissionDenied, FormatError) as error:
-        # A web server answers for a folder with a page.
-        may_be_folder = store.remote or isinstance(error, NotFound)
-        if looks_like_zarr or not (may_be_folder and is_zarr(store, path)):
-            raise
-    if found := open_zarr(store, path, name, mask_and_scale, decode):
-        return found
-    raise NotFound("the folder was deleted while it was opened")
+    except (NotFound, PermissionDenied, FormatError):  # A web server has a page for a folder.
+        if has_suffix and not is_named_zarr and is_zarr(store, path) and (found := in_folder()):
+            return found
+        raise
 
 
 def _entry(catalog: Catalog, name: str | None) -> ArrayEntry:

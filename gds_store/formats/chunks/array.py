@@ -96,7 +96,7 @@ class Chunked(Pieces):
         if not self.fill_scaled(picks, dest, None):
             assert gpu
             file = self.file.via_host(str(self._decoder(gpu, picks, None)))
-            self._layout.unchanged(file, partial(self._upload, file, picks, dest))
+            self._run(partial(self._upload, file, picks, dest))
         return []
 
     def fill_scaled(self, picks: Picks, dest: Destination, scaling: Decoding | None) -> bool:
@@ -106,8 +106,12 @@ class Chunked(Pieces):
             return False  # The stored items are fewer bytes to upload than their values.
         else:
             work = partial(self._on_gpu, decoder, picks, dest, scaling)
-        self._layout.unchanged(self.file, work)
+        self._run(work)
         return True
+
+    def _run(self, work: Callable[[], None]) -> None:
+        self._layout.unchanged(self.file, work)
+        pool.trim()
 
     def _decoder(self, gpu: Gpu, picks: Picks, scaling: Decoding | None) -> Decoder | str:
         if not (obstacle := self._layout.obstacle):
@@ -146,8 +150,7 @@ class Chunked(Pieces):
             known, left = _by_steps(batch.chunks)
             left += decoder.decode(batch._replace(chunks=known), dest) if known else ()
             for some in runs_of(left, max(SLAB_BYTES // batch.encoding.nbytes, 1)):
-                file = self.file.via_host(_BY_HOST + _UNEXPECTED)
-                self._upload_chunks(Batch(file, batch.encoding, some), dest)
+                self._upload_chunks(batch._replace(chunks=some), dest)
 
         encoding = self._layout.encoding
         chunks = Cut(picks, encoding.shape).chunks(encoding, dest)
@@ -175,7 +178,10 @@ class Chunked(Pieces):
             packed.append(chunk._replace(target=Box(nbytes, (*axes,))))
             nbytes += math.prod(lengths) * dest.dtype.itemsize
         block = pool.take(nbytes)
-        self._decode_on_host(batch._replace(chunks=packed), Destination(block, dest.dtype))
+        # Where GDS is required too, damage is the cause to tell, so the refusal comes after this.
+        file = self.file.via_host(why := _BY_HOST + _UNEXPECTED, to_gpu=not self.file.requires_gds)
+        self._decode_on_host(Batch(file, batch.encoding, packed), Destination(block, dest.dtype))
+        self.file.via_host(why)
         for chunk, (_, _, _, (start, axes_in_block)) in zip(batch.chunks, packed, strict=True):
             lengths = [axis.length for axis in axes_in_block]
             _scatter(np.ndarray(lengths, dest.dtype, block, start), chunk.target, dest)
@@ -303,4 +309,5 @@ def _scatter(values: np.ndarray[Any, Any], target: Box, dest: Destination) -> No
     strides = tuple(axis.step or dest.dtype.itemsize for axis in target.axes)
     for picked in product(*choices):
         start = target.offset + sum(offset for _, offset in picked)
-        dest._replace(strides=strides, start=start).put(values[*(span for span, _ in picked), ...])
+        index: Any = *(span for span, _ in picked), ...
+        dest._replace(strides=strides, start=start).put(values[index])

@@ -56,7 +56,8 @@ class ZarrLayout(Layout):
 
     def __init__(self, document: Document, is_scaled: bool, texts: dict[str, bytes]) -> None:
         self.array = array = metadata.array_of(document)
-        self._document, self._is_scaled = document | {"attributes": {}}, is_scaled
+        self._document: Document = document | {"attributes": {}}
+        self._is_scaled = is_scaled
         self._names = [metadata.NODE]
         if array.metadata.zarr_format == 2:
             self._names = [metadata.ARRAY, metadata.ATTRIBUTES] if is_scaled else [metadata.ARRAY]
@@ -116,18 +117,20 @@ class ZarrLayout(Layout):
 
     def unchanged(self, file: Handle, work: Callable[[], object]) -> None:
         """Chunks may be written and the array may grow, but they must mean what they did."""
-        if not file.store.remote:
-            try:
-                work()
-            finally:  # An array of another dtype looks damaged.
-                self._check(file)
-            return
 
         def meanwhile() -> Iterator[Handle]:
             yield file
             work()
 
-        for_each_made(self._check, meanwhile(), 2)
+        try:
+            if file.store.remote:  # In the same round trip as the chunks.
+                for_each_made(self._check, meanwhile(), 2)
+            else:
+                work()
+                self._check(file)
+        except FormatError:  # The chunks of another array look damaged.
+            self._check(file)
+            raise
 
     def _check(self, file: Handle) -> None:
         store = (

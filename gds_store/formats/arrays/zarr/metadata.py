@@ -6,6 +6,7 @@ import base64
 import json
 import posixpath
 import struct
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -36,9 +37,8 @@ def read_texts(store: StoreBase, folder: str, names: Sequence[str]) -> dict[str,
     found = {}
 
     def read(name: str) -> None:
-        store.revalidate(path := posixpath.join(folder, name))
         with suppress(*ABSENT):
-            found[name] = store.read_bytes(path)
+            found[name] = store.read_bytes(posixpath.join(folder, name))
 
     for_each(read, names, len(names) if store.remote else 1)
     return found
@@ -73,11 +73,12 @@ def array_of(document: Document, chunks: dict[str, Any] | None = None) -> Any:
             "its chunks are pickles, which can run any code", fix="Read it with Zarr."
         )
     store = zarr.storage.MemoryStore({} if chunks is None else chunks, read_only=True)
+    theirs, numcodecs = zarr.errors.UnknownCodecError, sys.modules["numcodecs"]
     try:
         array = zarr.Array.from_dict(zarr.storage.StorePath(store), dict(document))
         if 0 in array.chunks and array.size:
             raise ValueError("its chunks are empty")
-    except (ImportError, NotImplementedError, zarr.errors.UnknownCodecError) as error:
+    except (ImportError, NotImplementedError, theirs, numcodecs.errors.UnknownCodecError) as error:
         raise Unsupported(f"Zarr cannot give its chunks ({error})") from error
     except Exception as error:  # Zarr checks little, so anything may be raised.
         cause = f"Zarr cannot read its metadata ({type(error).__name__}: {str(error)[:200]})"

@@ -29,11 +29,17 @@ _MAX_DEPTH = 32  # of groups, as a link may lead to one above it
 
 
 def is_zarr(store: Store, path: str) -> bool:
-    """For a path that has failed as something else. That error says more than any here would."""
-    with suppress(StoreError):
-        texts = _texts(store, to_key(path), NODE, ARRAY, GROUP)
-        return any(b'"zarr_format"' in text for text in texts.values())
-    return False
+    """For a path that may well be something else, whose own errors say more than any here."""
+    heads: list[bytes] = []
+
+    def look(name: str) -> None:
+        with suppress(StoreError):
+            heads.append(
+                store.files_only().read_bytes(posixpath.join(path, name), 0, 64, clamp=True)
+            )
+
+    for_each(look, (NODE, ARRAY, GROUP), 3 if store.remote else 1)
+    return any(head.lstrip().startswith(b"{") for head in heads)
 
 
 def open_zarr(
@@ -120,6 +126,7 @@ def _texts(store: Store, folder: str, *names: str) -> dict[str, bytes]:
     denied = [PermissionDenied] if store.remote else []
 
     def read(name: str) -> None:
+        store.revalidate(posixpath.join(folder, name))
         with suppress(*denied):
             texts.update(metadata.read_texts(store.files_only(), folder, [name]))
 
