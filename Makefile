@@ -23,7 +23,7 @@ GPU_CUDA ?= 13
 GPU_MACHINE ?= x86_64
 WHEELS ?= gpu-wheels
 # For gpu-report.
-STAGES ?= races tests models sweep
+STAGES ?= races tests models chunks sweep
 STAGE_SECONDS ?= 450
 REPORT ?= gpu-report
 DISK ?= .
@@ -134,6 +134,7 @@ bench: $(CORE) seaweedfs
 	$(PIP) -r bench/requirements.txt
 	for name in $(BENCHMARKS); do $(BIN)/python -m bench.$$name || exit; done
 	$(IN_VENV) $(SIMULATOR) python -m bench.device
+	$(IN_VENV) $(SIMULATOR) python -m bench.gpu_chunks $(if $(GPU),,share)
 	$(if $(GPU),$(BIN)/python -m bench.weights)
 	$(if $(GPU),,$(IN_VENV) tests/simgpu/run python -m bench.data tables hdf5 shards)
 

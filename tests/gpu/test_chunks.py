@@ -103,6 +103,9 @@ def test_auto_raises_for_damage_and_never_shows_it_to_nvcomp(
     before = simgpu.undefined_chunks()
     with pytest.raises(gs.FormatError):
         read(path)
+    if CRC in compressors and simgpu.gds_enabled():
+        with pytest.raises(gs.FormatError):
+            read(path, gds="require")
     assert simgpu.undefined_chunks() == before
 
 
