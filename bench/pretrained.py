@@ -27,8 +27,7 @@ from bench.harness import MIB, OURS, bandwidth, chill, race, warm
 AUTO, TOKENIZER = transformers.AutoModelForCausalLM, transformers.AutoTokenizer
 SMOL, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
 FILES = ["*config.json", "tokenizer.json", "model.safetensors"]
-# Both sides spend most of their time in transformers, which a slowed clock would count too little.
-BUCKET = Model(slowdown=1)
+REAL_TIME = Model(slowdown=1)
 
 _PEAK = """
 import re, sys
@@ -95,10 +94,16 @@ def local(folder: Path) -> None:
 def bucket(folder: Path) -> None:
     """Targets: sooner than s5cmd and then transformers, with no weights on the disk."""
     source = _fetch(SMOL, folder / "bucket/model")
+    # A slowed clock makes light of the time in transformers, and a real one of a machine's cores.
+    for network in (Model(), REAL_TIME):
+        _race_with_s5cmd(folder, source, network)
+
+
+def _race_with_s5cmd(folder: Path, source: Path, network: Model) -> None:
     state, text = AUTO.from_pretrained(source).state_dict(), "A model from one URL"
     tokens = TOKENIZER.from_pretrained(source)(text).input_ids
     on_disk = {}
-    with serve(folder / "bucket", BUCKET) as server:
+    with serve(folder / "bucket", network) as server:
         (store := gs.Store(server.url, options=server.options)).exists("absent")
 
         def ours() -> Any:
@@ -127,7 +132,7 @@ def encoder(folder: Path) -> None:
     """Target: it fetches at most 1.1 times its size."""
     os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
     source, kind = _fetch(T5, folder / "bucket/t5"), transformers.T5EncoderModel
-    with serve(folder / "bucket", BUCKET) as server:
+    with serve(folder / "bucket", REAL_TIME) as server:
         model = from_pretrained(kind, (gs.Store(server.url, options=server.options), "t5"))
         fetched = sum(exchange.nbytes for exchange in server.take_log())
     if not _same(model, kind.from_pretrained(source).state_dict()):
@@ -140,7 +145,7 @@ def memory(folder: Path) -> None:
     """Target: a peak within the model and 256 MiB."""
     _fetch(SMOL, folder / "bucket/model")
     print("\nPeak memory beyond SmolLM2-135M, from the modelled bucket, in a new process")
-    with serve(folder / "bucket", BUCKET) as server:
+    with serve(folder / "bucket", REAL_TIME) as server:
         environment = os.environ | server.environment | {"XDG_CACHE_HOME": str(folder / "cache")}
         for dtype in ("bfloat16", "float32"):
             command = [sys.executable, "-c", _PEAK, f"{server.url}/model", dtype]

@@ -159,7 +159,8 @@ def test_torchao_quantizes_and_its_checkpoint_loads(tmp_path):
 
 
 def _on_a_rank(folder, home):
-    os.environ["XDG_CACHE_HOME"] = home
+    rank = str(torch.distributed.get_rank())
+    os.environ.update(XDG_CACHE_HOME=home, WORLD_SIZE="2", RANK=rank, LOCAL_RANK=rank)
     auto, sizes = transformers.AutoModelForCausalLM, []
     store = gs.Store(folder, on_transfer=lambda transfer: sizes.append(transfer.nbytes))
     found = from_pretrained(auto, (store, ""), tp_plan="auto").state_dict()

@@ -128,7 +128,8 @@ def main(plugins):
                 shares = list(pool.map(work, range(count)))
         print(f"{model} on {count}: every parameter is equal; each rank read {shares}", flush=True)
         assert all(share["plan"] <= most < share["iterator"] + 0.02 for share in shares)
-        assert all(share["one URL"] <= most + 0.01 for share in shares)
+        # From a bucket, a slice of columns brings the gaps between its rows along.
+        assert all(share["plan"] <= share["one URL"] <= 1.01 for share in shares)
 
 
 if __name__ == "__main__":
