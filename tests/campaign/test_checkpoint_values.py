@@ -134,6 +134,9 @@ def compare(rng, folder, expected):
             assert_equal(gs.load(folder, select={name: index}, **options)[name], tensor, index)
             for index in (index_of(rng, tensor.shape) for _ in range(6)):
                 assert_equal(lazy[name][index], tensor, index)
+            if tensor.ndim and tensor.numel():
+                lists = [rng.choices(range(n), k=rng.randint(1, 4)) for n in tensor.shape]
+                assert_equal(lazy[name].oindex[*map(np.array, lists)], tensor, np.ix_(*lists))
     travelled = pickle.loads(pickle.dumps(gs.open_array(folder, name=name, **options)))
     assert_equal(travelled[...], tensor)
     if tensor.is_floating_point():

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise, product
+from typing import NamedTuple
 
 import numpy as np
 
-from gds_store.formats.arrays.entry import ArrayEntry, Tiles
+from gds_store.formats.arrays.entry import ArrayEntry, Point, Tiles
 from gds_store.formats.arrays.selection import Axis, Selection, strides_in, strides_of
 from gds_store.formats.headers import Stored
+from gds_store.ranges import Int64s
+
+
+class _Run(NamedTuple):
+    """Neighbouring places of a selection's axis, from `place` on, as an axis in one tile."""
+
+    place: int
+    axis: Axis
+    offset: int
 
 
 def split(
@@ -21,49 +32,54 @@ def split(
     item_bytes, shape = whole.dtype.itemsize, whole.shape
     strides = strides_of(shape, item_bytes)
     first = [selection.offset // s % length for s, length in zip(strides, shape, strict=True)]
-    # For each of the array's axes that a slice moves along: the selection's axis, and its step.
-    slices: dict[int, tuple[int, int]] = {}
-    listing, points = None, np.zeros((0, len(shape)), np.int64)
-    for number, (length, step, table) in enumerate(selection.axes):
+    # Each axis of the selection moves along axes of the array that no other one does.
+    fixed = set(range(len(shape)))
+    cutters: list[Callable[[Point, Point, Point], list[_Run]]] = []
+    for length, step, table in selection.axes:
         if table is not None:
-            listing = number
-            points = np.column_stack(np.unravel_index(table // item_bytes, shape)) + first
+            points = np.column_stack(
+                np.unravel_index((selection.offset + table) // item_bytes, shape)
+            )
+            moved = np.flatnonzero((points != first).any(axis=0)).tolist()
+            cutters.append(partial(_runs_of_points, points[:, moved], moved))
+            fixed -= {*moved}
         elif length > 1:
             along = next(i for i, stride in enumerate(strides) if stride <= abs(step))
-            slices[along] = number, step // strides[along]
-    others = [along for along in range(len(shape)) if along not in slices]
+            count, coordinate = step // strides[along], first[along]
+            cutters.append(partial(_runs_of_slice, along, coordinate, count, length))
+            fixed.remove(along)
+        else:
+            cutters.append(lambda *tile: [_Run(0, Axis(1), 0)])
 
     for corner, tile in tiles.parts:
         sizes, steps = tile.stored.shape, strides_in(tile.stored)
-        offset, axes, places = tile.stored.offset, list(selection.axes), [0] * len(selection.axes)
-        for along, (number, step) in slices.items():
-            at = first[along] - corner[along]
-            inside = _places_inside(at, step, axes[number].length, sizes[along])
-            axes[number], places[number] = Axis(len(inside), step * steps[along]), inside.start
-            offset += (at + inside.start * step) * steps[along]
-        if not all(axis.length for axis in axes):
+        if not all(0 <= first[i] - corner[i] < sizes[i] for i in fixed):
             continue
-        if listing is None:
-            if all(0 <= first[i] - corner[i] < sizes[i] for i in others):
-                offset += sum((first[i] - corner[i]) * steps[i] for i in others)
-                yield tile, _selection(offset, axes, whole), places
-            continue
-        within = (points - corner)[:, others]
-        hits = np.flatnonzero(((within >= 0) & (within < np.take(sizes, others))).all(axis=1))
-        starts = np.flatnonzero(np.diff(hits, prepend=-2) > 1).tolist()
-        offsets = within[hits] @ np.take(steps, others)
-        for start, end in pairwise([*starts, len(hits)]):
-            axes[listing] = Axis(end - start, table=offsets[start:end])
-            places[listing] = int(hits[start])
-            yield tile, _selection(offset, axes, whole), list(places)
+        start = tile.stored.offset + sum((first[i] - corner[i]) * steps[i] for i in fixed)
+        for runs in product(*(cut(corner, sizes, steps) for cut in cutters)):
+            offset, axes = start + sum(run.offset for run in runs), tuple(r.axis for r in runs)
+            part = Selection(offset, axes, whole.dtype, tuple(axis.length for axis in axes))
+            yield tile, part, [run.place for run in runs]
 
 
-def _places_inside(first: int, step: int, count: int, size: int) -> range:
-    """Those `i` below `count` for which `first + i * step` is in `range(size)`."""
-    if step < 0:
-        first, step = size - 1 - first, -step
-    return range(max(0, -(first // step)), min(count, -((first - size) // step)))
+def _runs_of_slice(
+    along: int, first: int, step: int, length: int, corner: Point, sizes: Point, strides: Point
+) -> list[_Run]:
+    at, size = first - corner[along], sizes[along]
+    mirrored, pace = at if step > 0 else size - 1 - at, abs(step)
+    inside = range(max(0, -(mirrored // pace)), min(length, -((mirrored - size) // pace)))
+    offset = (at + inside.start * step) * strides[along]
+    return [_Run(inside.start, Axis(len(inside), step * strides[along]), offset)] if inside else []
 
 
-def _selection(offset: int, axes: list[Axis], whole: Stored) -> Selection:
-    return Selection(offset, tuple(axes), whole.dtype, tuple(axis.length for axis in axes))
+def _runs_of_points(
+    points: Int64s, moved: list[int], corner: Point, sizes: Point, strides: Point
+) -> list[_Run]:
+    low, size, stride = (np.array(each, np.int64)[moved] for each in (corner, sizes, strides))
+    hits = np.flatnonzero(((points >= low) & (points < low + size)).all(axis=1))
+    offsets = (points[hits] - low) @ stride
+    starts = np.flatnonzero(np.diff(hits, prepend=-2) > 1).tolist()
+    return [
+        _Run(int(hits[start]), Axis(end - start, table=offsets[start:end]), 0)
+        for start, end in pairwise([*starts, len(hits)])
+    ]
