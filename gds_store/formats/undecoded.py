@@ -117,6 +117,7 @@ def _not_for_gpu(dtype: DType) -> str | None:
 
 def _of_catalog(catalog: Catalog) -> Contents:
     """As `load` reads it."""
+    catalog.complete()
     names, portions = list(catalog.names), []
     for name, entry in zip(names, catalog.entries(names), strict=True):
         stored = entry.stored
@@ -126,6 +127,7 @@ def _of_catalog(catalog: Catalog) -> Contents:
         portions.append(Portion(name, stored.nbytes, not why, why or PLAIN))
     kinds = {"npy": ".npy", "zip": ".npz"}
     kind = "PyTorch" if catalog.may_share else kinds.get(format_of(catalog.file.head) or "")
+    kind = "a distributed checkpoint" if catalog.is_distributed else kind
     return Contents(kind or "safetensors", portions)
 
 

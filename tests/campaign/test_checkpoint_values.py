@@ -177,6 +177,7 @@ def in_quarters(writer):
 def test_a_slice_reads_its_own_bytes_straight_into_a_gpu(tmp_path, form, cupy):
     whole, transfers = in_quarters(WRITERS[form](tmp_path)), []
     with gs.open_tensors((gs.Store(tmp_path, on_transfer=transfers.append), "")) as lazy:
+        assert lazy["w"].source.undecoded()[0] == 1
         transfers.clear()
         part = lazy["w"][250:260]
         assert sum(transfer.nbytes for transfer in transfers) == part.nbytes

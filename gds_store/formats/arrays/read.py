@@ -196,6 +196,9 @@ def _via_host(read: Read) -> Read:
 
 def why_staged(entry: ArrayEntry, selection: Selection | None) -> str | None:
     """Why a read into a new array on a GPU would pass through the host, if it would."""
+    if isinstance(source := entry.compressed, Tiles):
+        parts = tiles.split(entry.stored, source, selection or select(entry.stored, ...))
+        return next(filter(None, (why_staged(tile, part) for tile, part, _ in parts)), None)
     nowhere = Destination(np.empty(0), entry.stored.dtype.newbyteorder("="))
     read = Read(entry, selection, nowhere)
     return None if not entry.stored.nbytes or _direct(read) else _reason(read)
