@@ -49,6 +49,9 @@ class Shards(NamedTuple):
         chunk, index = tuple(options["chunk_shape"]), listed(options["index_codecs"])
         if index not in ([_BYTES], [_BYTES, Codec("crc32c", {})]):
             return None
+        # Zarr reads shards that are transposed within a shard, but refuses them as an array.
+        if "sharding_indexed" in [codec.name for codec in listed(options["codecs"])][1:]:
+            return None
         counts, is_first = tuple(map(floordiv, shape, chunk)), options["index_location"] == "start"
         return Shards(chunk, counts, [*options["codecs"]], is_first, len(index) > 1)
 
