@@ -79,6 +79,10 @@ class Layered(Service):
         inner = self.inner.files_only()
         return self if inner is self.inner else self._over(inner)
 
+    @property
+    def is_snapshot(self) -> bool:
+        return self.inner.is_snapshot
+
     def snapshot(self) -> Service:
         inner = self.inner.snapshot()
         return self if inner is self.inner else self._over(inner)

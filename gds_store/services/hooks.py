@@ -178,6 +178,11 @@ class ServiceHooks(ABC, Generic[R]):
         """The same service, whose reads may take a directory for a missing object."""
         return self
 
+    @property
+    def is_snapshot(self) -> bool:
+        """Whether it is held to one commit, so that none of its files can change."""
+        return False
+
     def snapshot(self) -> Any:
         """Of a service with commits: the same, held to the commit that it first meets."""
         return self

@@ -25,6 +25,7 @@ from gds_store.formats.headers import (
 )
 from gds_store.formats.headers.detection import HEAD_BYTES, format_of, is_json, unknown_format
 from gds_store.formats.headers.zips import Archive
+from gds_store.formats.save.model_names import kind_of
 from gds_store.paths import to_key
 from gds_store.store import Store
 from gds_store.store.handle import Handle
@@ -60,6 +61,7 @@ class Catalog:
         self._arrays: npz.Arrays | None = None
         self._index: dict[str, str] | None = None
         self._stored_names: dict[str, str] | None = None
+        self._reuses_names = False
         self._checkpoint = checkpoint = open_checkpoint(file, is_folders)
         self.is_distributed = checkpoint is not None
         self.metadata: dict[str, Any]
@@ -75,6 +77,8 @@ class Catalog:
             self.names = self._arrays.names
         elif kind is None and is_json(file.head):
             self.names = self._index = safetensors.read_index(file.read, file.size)
+            kinds = {*map(kind_of, {*self._index.values()})}
+            self._reuses_names = kinds != {"our shard"} and not file.store.service.is_snapshot
         else:
             if kind == "npy":
                 self._header.tensors[NAMELESS] = npy.read_header(file.read, file.size)
@@ -157,6 +161,8 @@ class Catalog:
 
         new = [key for key in dict.fromkeys(keys) if key not in self._shards]
         self._files.visit(new, read_header, optional=optional)
+        if self._reuses_names:
+            self._files.require_one_version()
 
     def close(self) -> None:
         self.file.close()

@@ -78,6 +78,10 @@ class HubService(HttpService):
         """Without the user's saved token."""
         return HubService, (self._options,), {"limits": self.limits, "commit": self.commit}
 
+    @property
+    def is_snapshot(self) -> bool:
+        return self.commit is not None
+
     def snapshot(self) -> Service:
         if self.commit:
             return self
