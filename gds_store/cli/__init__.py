@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import re
 import signal
@@ -83,3 +84,14 @@ def main() -> None:
         print_error(error)
         status = 1
     sys.exit(status)
+
+
+def run() -> None:
+    """`main`, as a process of its own."""
+    # The imports make many objects and little garbage. Collections would take a fifth of the time
+    # of a short command, half of that at the exit.
+    gc.set_threshold(100_000)
+    try:
+        main()
+    finally:
+        gc.freeze()

@@ -1,3 +1,3 @@
-from gds_store.cli import main
+from gds_store.cli import run
 
-main()
+run()

@@ -9,12 +9,12 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-
-from rich import progress
-from rich.console import Console
-from rich.table import Table
+from typing import TYPE_CHECKING
 
 from gds_store.errors import StoreError
+
+if TYPE_CHECKING:  # Rich is slow to import, and a script's commands show nothing by it.
+    from rich.table import Table
 
 _STDOUT = 1
 _QUIET_SECONDS = 0.5
@@ -69,6 +69,8 @@ def print_error(problem: BaseException | str) -> None:
 
 def topic_grid() -> Table:
     """An empty table with a column of topics, and one of texts that fold."""
+    from rich.table import Table
+
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="bold", no_wrap=True)
     grid.add_column(overflow="fold")
@@ -95,6 +97,12 @@ class Failures:
 @contextmanager
 def progress_bar(total_bytes: int) -> Iterator[Callable[[int], None]]:
     """Gives a function that counts bytes. The bar shows on a terminal, once the work is long."""
+    if not (total_bytes and sys.stderr.isatty()):
+        yield lambda _: None
+        return
+    from rich import progress
+    from rich.console import Console
+
     console = Console(stderr=True, soft_wrap=True)
     bar = progress.Progress(
         progress.BarColumn(),

@@ -134,16 +134,17 @@ def open_service(url: Any, options: Mapping[str, object]) -> Service:
         _check_options(scheme, options, *OPTIONS)
         return HttpService(f"{scheme}://{rest}", _as_text(options))
 
-    from gds_store.services.http import hub
     from gds_store.services.opendal import settings
-    from gds_store.services.opendal.azure import AzureService
-    from gds_store.services.opendal.google import GoogleService
-    from gds_store.services.opendal.service import OpendalService
 
     with Operation("open", redact(f"{scheme}://{rest}")):
         uri, resolved = settings.resolve(scheme, rest, _as_text(options))
         if uri.startswith("s3://"):
             return _of_bucket(uri, resolved)
+        from gds_store.services.http import hub
+        from gds_store.services.opendal.azure import AzureService
+        from gds_store.services.opendal.google import GoogleService
+        from gds_store.services.opendal.service import OpendalService
+
         if uri == "hf://" and hub.can_read(resolved):
             return hub.HubService(resolved)
         kinds = {"azblob": AzureService, "gcs": GoogleService}
@@ -159,12 +160,13 @@ def of_operator(operator: Any, settings: Mapping[str, str]) -> Service:
 
 def _of_bucket(uri: str, given: Mapping[str, str]) -> Service:
     from gds_store.services.s3 import options, settings
-    from gds_store.services.s3.by_opendal import OpendalS3Service
     from gds_store.services.s3.service import S3Service
 
     found = settings.resolve(uri, given)
     if options.suit_botocore(found.bucket, found.options):
         return S3Service(found)
+    from gds_store.services.s3.by_opendal import OpendalS3Service
+
     return OpendalS3Service(uri, found.options)
 
 
