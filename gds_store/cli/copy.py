@@ -51,8 +51,10 @@ def cp(
             batch.fail(found.target / "*", error)
     batch.create_dirs(found.directories.values())
     files = list(found.files.values())
-    is_one_file = len(sources) == 1 and not found.has_tree
-    batch.run(plan.Plan(files) if is_one_file else plan.make(files, lambda _: True, _names_in))
+    if len(sources) == 1 and not found.has_tree:
+        batch.run(plan.Plan(files))
+    else:
+        batch.run(plan.make(files, lambda _: True, _names_in, batch.fail))
     raise typer.Exit(failures.exit_code)
 
 

@@ -114,7 +114,7 @@ class _Sync:
             cause, place = f"it is {kind}, unlike its source", target.root / path
             error = AlreadyExists(cause, fix="--delete replaces it.", path=place.label)
             self._batch.fail(place, error)
-        self._copy(everything - blocked)
+        self._copy(everything - blocked, deletes)
         if not deletes:
             return
         if self.failures.exit_code:
@@ -122,13 +122,13 @@ class _Sync:
             return
         self._delete(files, directories - ancestors_of_all(target.excluded))
         if blocked and not self.failures.exit_code:
-            self._copy(blocked)
+            self._copy(blocked, deletes)
 
     def save_record(self) -> None:
         if not self._dry_run:
             self._record.save(self._copies)
 
-    def _copy(self, paths: Set[str]) -> None:
+    def _copy(self, paths: Set[str], deletes: bool) -> None:
         source, target = self._source, self._target
         files = paths & source.files.keys()
         changed, names = self._changed(files), defaultdict[str, set[str]](set)
@@ -138,6 +138,8 @@ class _Sync:
             [self._copies[path] for path in sorted(files)],
             lambda copy: self._paths[copy.target.label] in changed,
             lambda folder: names[plan.folder_of(folder / "*")],
+            self._batch.fail,
+            deletes=deletes,
         )
         self._superseded |= {file.label for file in steps.superseded}
         if self._dry_run:

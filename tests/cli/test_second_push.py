@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,9 @@ import safetensors.numpy
 import gds_store as gs
 from gds_store.cli.transfer import batch, models
 from gds_store.cli.transfer.file_copy import FileCopy
+from gds_store.formats.arrays import shards
+from gds_store.formats.arrays.catalog import Catalog
+from gds_store.store.handle import Handle
 from tests.cli.conftest import Place
 from tests.support import MIB
 
@@ -121,36 +125,73 @@ def test_a_push_that_was_stopped_among_the_shards_is_finished_by_the_next(
     cli("sync", save("published", 1), "target")
     publish = FileCopy.publish
     after_each_file(interrupt)
-    assert (cli("sync", save("published", 2), "target").status, served()) == (130, None)
+    status, _, [error] = cli("sync", save("published", 2), "target")
+    assert (status, served(), f"{INDEX}: it is deleted" in error) == (130, None, True)
     monkeypatch.setattr(FileCopy, "publish", publish)
     assert (cli("sync", "source", "target").status, served()) == (0, {2})
 
 
 @pytest.mark.parametrize(
-    ("source", "changed", "target", "superseded"),
+    ("source", "changed", "target", "fate"),
     [
-        ("pytorch_model.bin", True, "model.safetensors", True),
-        ("pytorch_model.bin", False, "model.safetensors", False),
-        ("adapter_model.bin", True, "adapter_model.safetensors", True),
-        ("model.safetensors", True, "pytorch_model.bin model.fp16.safetensors", False),
-        ("data.bin", True, "data.safetensors data.bin.index.json", False),
-        ("model.safetensors", True, "adapter_config.json", True),
-        ("model.safetensors", False, "adapter_config.json", False),
-        (INDEX, True, "model.safetensors", False),
-        ("model.safetensors", True, "model.safetensors.index.fp16.json", False),
+        ("pytorch_model.bin", True, "model.safetensors", "obstacles"),
+        ("pytorch_model.bin", False, "model.safetensors", None),
+        ("adapter_model.bin", True, "adapter_model.safetensors", "obstacles"),
+        ("model.safetensors", True, "pytorch_model.bin model.fp16.safetensors", None),
+        ("data.bin", True, "data.safetensors data.bin.index.json", None),
+        ("model.safetensors", True, "adapter_config.json", "obstacles"),
+        ("model.safetensors", False, "adapter_config.json", None),
+        (f"{INDEX} model-00001-of-00001.safetensors", True, "model.safetensors", "superseded"),
+        (f"{INDEX} model-00001-of-00002.safetensors", True, "model.safetensors", "obstacles"),
+        (INDEX, True, "model.safetensors", None),
+        ("model.safetensors", True, "model.safetensors.index.fp16.json", None),
         (
             "m.fp16.safetensors",
             False,
             "m.safetensors.index.fp16.json m.fp16-00001-of-00002.safetensors",
-            True,
+            "superseded",
         ),
     ],
 )
-def test_only_what_would_hide_the_same_model_is_deleted(source, changed, target, superseded):
-    found = models.handover(
-        {source, "config.json"}, {source} if changed else set(), set(target.split())
-    )
-    assert found.superseded == (set(target.split()) if superseded else set())
+def test_only_the_same_models_older_form_is_deleted(source, changed, target, fate):
+    source, target = {*source.split()}, {*target.split()}
+    found = models.handover({*source, "config.json"}, source if changed else set(), target)
+    for field in ("superseded", "obstacles"):
+        assert getattr(found, field) == (target if field == fate else set())
+
+
+def test_an_adapter_in_the_way_goes_only_with_delete(cli):
+    (target := Place("target")).put(before := {"adapter_config.json": b"{}"})
+    source = save("plain", 1)
+    for command in ("sync", "sync --dry-run", "cp -r"):
+        status, out, [error] = cli(*command.split(), source, "target")
+        assert (status, out, target.files()) == (1, b"", before)
+        assert "target/adapter_config.json" in error
+    assert cli("sync", source, "target", "--exclude", "adapter_*").status == 0
+    assert target.files() == before | Place("source").files()
+    assert b"delete target/adapter_c" in cli("sync", save("plain", 2), "target", "--delete").out
+    assert target.files() == Place("source").files()
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_load_under_way_gets_one_model(cli, request, monkeypatch, remote):
+    def open_after_a_push(store, path, **options):
+        if "00002" in path and waiting:
+            assert cli("sync", save("published", waiting.pop()), url).status == 0
+        return Handle(store, path, **options)
+
+    url, waiting = f"{request.getfixturevalue('bucket').url}/m" if remote else "target", [2]
+    cli("sync", save("published", 1), url)
+    monkeypatch.setattr(shards, "io_depth", lambda: 1)
+    monkeypatch.setattr(shards, "Handle", open_after_a_push)
+    assert served(url) == {2}
+    index = Handle(gs.Store(url, device="cpu"), INDEX, head_bytes=100)
+    with closing(Catalog(index)) as catalog:
+        catalog.entries(["x"])
+        cli("sync", save("published", 3), url)
+        for _ in range(2):
+            with pytest.raises(gs.Changed):
+                catalog.entries(["y"])
 
 
 def test_uploads_that_waited_for_a_failed_file_are_aborted(cli, bucket):

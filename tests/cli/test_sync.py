@@ -91,6 +91,30 @@ def test_an_upload_in_parts_is_known_again(sync, bucket, monkeypatch):
     assert sync(SOURCE, target) == ["copy w"]
 
 
+@pytest.mark.usefixtures("on_disk")
+@pytest.mark.parametrize("way", ["up", "down"])
+def test_a_large_file_is_hashed_unless_it_is_seen_to_have_changed(sync, bucket, monkeypatch, way):
+    ends = (SOURCE, Place("t", bucket)) if way == "up" else (Place("s", bucket), TARGET)
+    ends[0].put(files := {"w": noise(3 * MIB)})
+    sync(*ends)
+    for place in ends:  # As after a new checkout, or another machine's push.
+        place.put(files)
+        assert sync(*ends) == []
+    ends[0].put({"w": bytes(9) + files["w"][9:]})
+    assert sync(*ends) == ["copy w"]
+    monkeypatch.setattr(contents, "are_known_equal", None)
+    ends[0].put({"w": files["w"][::-1]})
+    assert sync(*ends) == ["copy w"]
+
+
+def test_a_record_that_cannot_be_written_is_done_without(sync, monkeypatch):
+    Path("file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("file"))
+    for data, lines in ((b"0", ["copy w"]), (b"0", []), (b"1", ["copy w"])):
+        SOURCE.put({"w": data})
+        assert sync(SOURCE, TARGET) == lines
+
+
 def test_no_change_of_the_same_size_is_missed(sync, ends):
     """Either side changes, back to earlier bytes too, under a time that says nothing of it."""
     (source, target), dice = ends, random.Random(0)

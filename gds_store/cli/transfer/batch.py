@@ -47,7 +47,7 @@ class Batch:
     ) -> None:
         self._failures, self._copied, self._deleted = failures, copied, deleted
         self._umask = modes.current_umask()
-        self._incomplete = set[str]()
+        self._incomplete, self._withdrawn = set[str](), set[str]()
 
     def fail(self, target: Location, error: StoreError) -> None:
         """Print why this is not copied. No model in a folder above it is then handed over."""
@@ -69,6 +69,9 @@ class Batch:
         staged: dict[str, FileCopy] = {}
 
         def discard() -> None:
+            while self._withdrawn:
+                index = self._withdrawn.pop()
+                print_error(f"{index}: it is deleted, so run the command again to have a model")
             for_each(FileCopy.close, list(staged.values()), min(len(staged), _REMOTE_AT_ONCE))
 
         with progress_bar(sum(copy.metadata.size for copy in plan.copies)) as advance:
@@ -121,6 +124,7 @@ class Batch:
                     if label in waiting:
                         return
                 self._copied(copy, staged[label].publish())
+                self._withdrawn.discard(label)
             staged.pop(label).close()
 
         def move_all(copies: list[Copy]) -> None:
@@ -141,6 +145,7 @@ class Batch:
         # Keys may allow writes alone. The shards then change under the old index, for a moment.
         with self._trying(index), suppress(PermissionDenied, Unsupported):
             _delete_file(index)
+            self._withdrawn.add(index.label)
 
     def _is_complete(self, file: Location) -> bool:
         return folder_of(file) not in self._incomplete

@@ -7,6 +7,7 @@ their files. A reader starts at a *manifest*, which is an index or a config.
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Set
 from typing import NamedTuple
 
@@ -33,11 +34,13 @@ class Handover(NamedTuple):
     Attributes:
         withdrawn: Indexes to delete before shards are replaced under their old names, and to copy
             after that. A reader would take a mix of old and new shards for a model.
-        superseded: What would make readers take the old model, to delete last.
+        superseded: The model's older form, sharded or not, to delete last. Readers would take it.
+        obstacles: What readers would take too, but may be more than an older form of this model.
     """
 
     withdrawn: set[str]
     superseded: set[str]
+    obstacles: set[str]
 
 
 def weights(name: str) -> tuple[Model, str] | None:
@@ -57,7 +60,7 @@ def is_manifest(name: str) -> bool:
 def handover(source: Set[str], changed: Set[str], target: Set[str]) -> Handover:
     """From the names in the source's folder, those of them that differ, and those in the target."""
     new, old = _by_role(source), _by_role(target)
-    withdrawn, superseded = set[str](), set[str]()
+    withdrawn, superseded, obstacles = set[str](), set[str](), set[str]()
     for model, ours in new.items():
         theirs = old.get(model, {})
         shards = ours.get("shard", set()) & changed
@@ -67,15 +70,23 @@ def handover(source: Set[str], changed: Set[str], target: Set[str]) -> Handover:
             # diffusers and vLLM go by an index, and without one vLLM loads every shard it finds.
             superseded |= theirs["index"] | theirs.get("shard", set())
         if "index" in ours and "shard" in ours and "plain" not in ours:
-            superseded |= theirs.get("plain", set())
+            # Half a download must not cost the target its only whole model.
+            hiding = superseded if _are_all(ours["shard"]) else obstacles
+            hiding.update(theirs.get("plain", ()))
         # Beside unchanged weights, the next two may have been made from them.
         if ours.keys() == {"shard"} or not any(names & changed for names in ours.values()):
             continue
         if model.is_pickled and (preferred := Model(model.weights)) not in new:
-            superseded = superseded.union(*old.get(preferred, {}).values())
+            obstacles.update(*old.get(preferred, {}).values())
         if model.weights.stem == MODEL.stem and _CONFIG in source:
-            superseded |= {_ADAPTER_CONFIG} & target  # transformers would apply the old adapter.
-    return Handover(withdrawn, superseded - source)
+            obstacles |= {_ADAPTER_CONFIG} & target  # transformers would apply the old adapter.
+    return Handover(withdrawn, superseded - source, obstacles - source)
+
+
+def _are_all(shards: Set[str]) -> bool:
+    """Whether they hold a whole series, as from "00001-of-00003" to "00003-of-00003"."""
+    series = Counter(re.sub(r"-\d+(?=-of-\d+\.\w+$)", "", name) for name in shards)
+    return any(re.search(rf"-of-0*{count}\.\w+$", name) for name, count in series.items())
 
 
 def _by_role(names: Set[str]) -> dict[Model, dict[str, set[str]]]:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field
 
+from gds_store import AlreadyExists, StoreError
 from gds_store.cli.locations import Location
 from gds_store.cli.transfer import models
 from gds_store.cli.transfer.file_copy import Copy
@@ -39,8 +40,17 @@ def make(
     files: Iterable[Copy],
     differs: Callable[[Copy], bool],
     names_in: Callable[[Location], Set[str]],
+    fail: Callable[[Location, StoreError], object],
+    *,
+    deletes: bool = False,
 ) -> Plan:
-    """`names_in` gives the files in a folder of the target. Only a model's folder is asked for."""
+    """The plan for those of the files that differ.
+
+    Args:
+        names_in: Gives the files in a folder of the target. Only a model's folder is asked for.
+        fail: Takes each file that would hide a model, whose folder is then left out.
+        deletes: Such a file is deleted instead.
+    """
     folders, plan = defaultdict[str, dict[str, Copy]](dict), Plan()
     for copy in files:
         folders[folder_of(copy.target)][copy.target.name] = copy
@@ -53,15 +63,27 @@ def make(
         if label in with_weights:
             folder = next(iter(copies.values())).target.parent
             present = names_in(folder)
-            withdrawn, superseded = models.handover(copies.keys(), changed, present)
+            withdrawn, superseded, obstacles = models.handover(copies.keys(), changed, present)
+            if obstacles and not deletes:
+                for name in sorted(obstacles):
+                    fail(folder / name, _in_the_way(folder / name))
+                continue
             changed |= withdrawn
             plan.withdrawn += [folder / name for name in sorted(withdrawn)]
-            plan.superseded += [folder / name for name in sorted(superseded)]
+            plan.superseded += [folder / name for name in sorted(superseded | obstacles)]
             if manifests and any(map(models.weights, present)):
                 rest = plan.together
         rest += [copies[name] for name in sorted(changed - manifests)]
         plan.manifests += [copies[name] for name in sorted(changed & manifests)]
     return plan
+
+
+def _in_the_way(file: Location) -> StoreError:
+    return AlreadyExists(
+        "readers would take it over the new model, so its folder is left as it is",
+        fix="Remove it, or use sync with --delete, or with --exclude to keep it.",
+        path=file.label,
+    )
 
 
 def folder_of(file: Location) -> str:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 import time
+import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 
@@ -21,6 +22,8 @@ from gds_store.services import identities
 from gds_store.services.fs import leases, syscalls
 from gds_store.services.fs.reader import tick_seconds
 
+_SAMPLE_BYTES = 64 << 10
+
 
 class Record:
     """That of one source and one target, in the user's cache. Threads may share it."""
@@ -29,7 +32,7 @@ class Record:
         cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         self._folder = os.path.join(cache, "gds-store", "sync")
         self._name = f"{identities.credentials_tag(source.identity, target.identity)}.json"
-        # By path: the source's version, and then each name that a listing may give the target's.
+        # By path: the source's version, each name that a listing may give the target's, and marks.
         self._old: dict[str, list[str]] = {}
         self._new: dict[str, list[str]] = {}
         self._written: list[Metadata] = []
@@ -54,10 +57,9 @@ class Record:
                 self._steady.add(path)
 
     def finds_equal(self, path: str, copy: Copy, present: Metadata) -> bool:
-        """By the contents. A large file with a new version is quicker sent than hashed."""
+        """By the contents. A large file is not hashed if the record shows that it has changed."""
         source, target, listed = copy
-        must_hash = bool(source.local) != bool(target.local)
-        if must_hash and path in self._old and listed.size > SMALL_BYTES:
+        if path in self._old and _marks(copy, present) - {*self._old[path]}:
             return False
         etags = contents.bare_etag(listed.etag), contents.bare_etag(present.etag)
         with suppress(StoreError):  # The copy will say what is wrong.
@@ -91,9 +93,21 @@ class Record:
 
     def _note(self, path: str, copy: Copy, present: Metadata) -> None:
         if path in self._steady and (version := _source_version(copy.metadata)):
-            self._new[path] = [version, *_target_versions(present)]
+            self._new[path] = [version, *_target_versions(present), *_marks(copy, present)]
             if _goes_by_time(copy.target, present):
                 self._written.append(present)
+
+
+def _marks(copy: Copy, present: Metadata) -> set[str]:
+    """Signs of a large file's bytes, here and in a bucket. Unlike versions, a copy has them too."""
+    source, target, listed = copy
+    if listed.size <= SMALL_BYTES or bool(source.local) == bool(target.local):
+        return set()
+    local, remote = (source, present) if source.local else (target, listed)
+    with suppress(StoreError):
+        sample = local.store.read_bytes(local.path, offset=listed.size // 2, size=_SAMPLE_BYTES)
+        return {f"sample {zlib.crc32(sample)}", f"etag {contents.bare_etag(remote.etag)}"}
+    return set()
 
 
 def _await_tick(files: Iterable[Metadata]) -> None:
