@@ -10,7 +10,8 @@ from itertools import accumulate
 from json import JSONDecodeError
 from typing import Any, NamedTuple
 
-from xarray import backends
+import numpy as np
+from xarray import Variable, backends
 
 from gds_store import (
     FormatError,
@@ -36,6 +37,7 @@ from gds_store.raw.clients import ReadAhead
 
 from ._arrays import Opener
 
+_UNREADABLE = "the HDF5 file is damaged, or h5netcdf cannot read it"
 _PURPOSE = 'the engine "gds"'
 
 
@@ -112,31 +114,43 @@ def _of_classic(file: Handle, request: Request) -> dict[str, Group]:
 
 def _of_hdf5(file: Handle, start: int, request: Request) -> dict[str, Group]:
     h5netcdf = need("h5netcdf", _PURPOSE, "xarray")
-    source = hdf5_reader.Source(file, start)
-    if file.store.remote:  # Each variable's metadata lies elsewhere, and is read several times.
+    # Opening one of our arrays reads the same metadata again, which would be many round trips.
+    kept: dict[int, bytes] | None = {} if file.store.remote else None
+    source = hdf5_reader.Source(file, start, metadata=kept)
+    if file.store.remote:
         source.ahead = ReadAhead(256 << 10, 8 << 20)
 
     def below(path: str) -> Iterator[tuple[str, Group]]:
         whole = posixpath.join("/", request.group, path).rstrip("/")
 
         def opener(name: str) -> Callable[[], Any]:
-            return partial(_dataset, file, start, f"{whole}/{name}", request.decode)
+            return partial(_dataset, file, start, kept, f"{whole}/{name}", request.decode)
 
         theirs = backends.H5NetCDFStore(opened, group=whole or None, mode="r")
         group = _group(theirs, opener)
-        for attrs in group.attrs, *(variable.attrs for variable in group.variables.values()):
-            attrs.update({name: _as_utf8(value) for name, value in attrs.items()})
+        _as_netcdf4(group.attrs, None)
+        for name, variable in group.variables.items():
+            # h5netcdf takes a scalar that has the name of a dimension for its coordinate.
+            if variable.dims == (name,) and _is_scalar(root, f"{whole}/{name}"):
+                scalar = np.zeros((), variable.dtype)
+                encoding = variable.encoding | {"original_shape": ()}
+                variable = group.variables[name] = Variable((), scalar, variable.attrs, encoding)
+            _as_netcdf4(variable.attrs, variable.encoding)
         yield path, group
         for name in theirs.ds.groups if request.nested else ():
             _check_group(root, f"{whole}/{name}")
             yield from below(posixpath.join(path, name))
 
-    with hdf5_reader.root_of(source, "h5netcdf cannot read the HDF5 file") as root:
+    with hdf5_reader.root_of(source, _UNREADABLE) as root:
         # h5netcdf looks at all members of the groups above too.
         paths = accumulate(filter(None, request.group.split("/")), "{}/{}".format, initial="")
         if all(_check_group(root, path) for path in paths):
             with h5netcdf.File(source, "r", phony_dims=request.phony_dims) as opened:
-                return dict(below(""))
+                groups = dict(below(""))
+            if kept and any(group.encoding["unlimited_dims"] for group in groups.values()):
+                # Our arrays do this to find such a length, but with little read-ahead.
+                root.visititems(lambda name, item: None)
+            return groups
     raise _no_group(request)
 
 
@@ -151,16 +165,36 @@ def _check_group(root: Any, path: str) -> bool:
     return True
 
 
-def _as_utf8(value: Any) -> Any:
-    """NetCDF's characters are UTF-8, as netCDF4 has them. h5netcdf takes them for ASCII."""
-    if isinstance(value, str) and not value.isascii():
-        return value.encode(errors="surrogateescape").decode(errors="replace")
-    return value
+def _is_scalar(root: Any, path: str) -> bool:
+    return (
+        isinstance(found := hdf5_links.find(root, path), hdf5_links.Found)
+        and not found.dataset.ndim
+    )
 
 
-def _dataset(file: Handle, start: int, name: str, decode: str) -> Any:
-    with Operation("read", file.path):
-        return hdf5.open_dataset(file, start, name, False, decode)
+def _as_netcdf4(attrs: dict[str, Any], encoding: dict[str, Any] | None) -> None:
+    """Where h5netcdf's view would differ from that of xarray's default engine, take that one's."""
+    for name, value in attrs.items():
+        if isinstance(value, bytes) and name == "missing_value":
+            attrs[name] = value.decode(errors="replace")
+        elif isinstance(value, str) and not value.isascii():  # h5netcdf takes UTF-8 for ASCII.
+            attrs[name] = value.encode(errors="surrogateescape").decode(errors="replace")
+    if encoding is None:
+        return
+    if "least_significant_digit" in attrs:
+        encoding["least_significant_digit"] = attrs.pop("least_significant_digit")
+    if encoding.get("compression") == "unknown":  # No engine could write that.
+        del encoding["compression"], encoding["compression_opts"]
+
+
+def _dataset(
+    file: Handle, start: int, kept: dict[int, bytes] | None, name: str, decode: str
+) -> Any:
+    source = hdf5_reader.Source(file, start, metadata=kept)
+    with Operation("read", file.path), hdf5_reader.root_of(source, _UNREADABLE) as root:
+        if not isinstance(found := hdf5_links.find(root, name), hdf5_links.Found):
+            raise FormatError(f"h5netcdf has a variable {name!r}, which is no array")
+        return hdf5.variable_of(file, start, root, found, False, decode)
 
 
 def _of_zarr(store: Store, key: str, request: Request) -> dict[str, Group]:

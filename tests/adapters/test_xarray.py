@@ -98,6 +98,31 @@ def test_encodings_survive_writing(tmp_path, name):
         assert second["time"].encoding["units"] == "days since 2001-01-01"
 
 
+def test_netcdf4s_own_words_are_kept_and_can_be_written(tmp_path):
+    optional("hdf5plugin")
+    with optional("netCDF4").Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("x", 500)
+        file.createVariable("t", "f4", ["x"], "zstd", least_significant_digit=1)[:] = 1.5
+        file["t"].units = "°C"
+    (ours := xr.open_dataset(path, engine="gds", device="cpu")).to_netcdf(tmp_path / "copy.nc")
+    with xr.open_dataset(path) as theirs, xr.open_dataset(tmp_path / "copy.nc") as copy:
+        xr.testing.assert_identical(ours, theirs)
+        xr.testing.assert_identical(copy, theirs)
+        assert copy["t"].encoding["least_significant_digit"] == 1
+
+
+def test_remote_netcdf_reads_its_metadata_once(tmp_path, site):
+    many = {f"v{n}": (("time", "x"), np.full((4, 5000), n, "f8")) for n in range(8)}
+    xr.Dataset(many, {"time": range(4)}).to_netcdf(tmp_path / "a.nc", unlimited_dims=["time"])
+    transfers = []
+    store = gs.Store(site.url, device="cpu", on_transfer=transfers.append)
+    dataset = xr.open_dataset((store, "a.nc"), engine="gds")
+    assert len(transfers) <= 5
+    transfers.clear()
+    assert (dataset["v5"] == 5).all()
+    assert len(transfers) <= 2
+
+
 def test_packed_variables_reach_the_gpu_by_cufile(tmp_path, working_cufile, cupy):
     write(tmp_path / "classic.nc"), write(tmp_path / "a.zarr", compressors=None)
     store = gs.Store(tmp_path, gds="require")

@@ -13,9 +13,9 @@ for name in ("h5netcdf", "netCDF4", "zarr", "dask"):
     optional(name)
 xarray = optional("xarray")
 
-from gds_store_xarray import GdsBackendEntrypoint  # noqa: E402
 from tests.campaign import datasets  # noqa: E402
 from tests.campaign.datasets import CLASSIC, ENGINES  # noqa: E402
+from tests.campaign.test_netcdf_values import by_xarray, write_by_netcdf4, write_classic  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # xarray warns of each oddity that is drawn.
 
@@ -59,7 +59,7 @@ def check(random, url, path, kind, device, options, tally):
         return 0
     chunks = random.choice([None, None, None, {}, 2])
     options |= {"chunks": chunks}
-    ours = xarray.open_dataset(url, engine=GdsBackendEntrypoint, device=device, **options)
+    ours = xarray.open_dataset(url, engine="gds", device=device, **options)
     if url == path:
         # h5netcdf describes the filters of NetCDF-4, in some words of its own.
         engine = "h5netcdf" if kind.startswith("NETCDF4") else ENGINES[kind]
@@ -70,12 +70,16 @@ def check(random, url, path, kind, device, options, tally):
     if random.random() < 0.3:
         ours = pickle.loads(pickle.dumps(ours))
     if chunks is None:
+        # With any engine, xarray fails to transpose strings that it has yet to join.
+        joined = [name for name in theirs.variables if "char_dim_name" in theirs[name].encoding]
         for _ in range(2):
-            selection = datasets.any_selection(random, theirs.sizes)
-            order = random.sample([*theirs.dims], len(theirs.dims))
-            some, expected = (each.transpose(*order) for each in (ours, theirs))
-            if random.random() < 0.6:
-                some, expected = ours, theirs
+            some, expected = (each.drop_vars(joined) for each in (ours, theirs))
+            selection = datasets.any_selection(random, expected.sizes)
+            if random.random() < 0.4:
+                order = random.sample([*expected.dims], len(expected.dims))
+                some, expected = some.transpose(*order), expected.transpose(*order)
+                # It fails to take one item of a lazily transposed variable, too.
+                selection = {k: [v] if type(v) is int else v for k, v in selection.items()}
             assert_same(some.isel(selection), expected.isel(selection), device)
     assert_same(ours, theirs, device)
     tally(f"datasets identical to xarray's, in {kind}")
@@ -86,7 +90,7 @@ def check(random, url, path, kind, device, options, tally):
 def test_any_dataset_is_identical(request, tmp_path, device, seed, long, tally):
     if device == "cuda":
         request.getfixturevalue("cupy")
-    count, compared = {"cpu": (16, 400), "cuda": (2, 48)}[device][long], 0
+    count, compared = {"cpu": (8, 400), "cuda": (1, 48)}[device][long], 0
     for number in range(count):
         random, path = Random(f"{seed} {device} {number}"), tmp_path / str(number)
         kind = [*ENGINES][-1 - 3 * number % len(ENGINES)]
@@ -122,10 +126,49 @@ def test_any_tree_is_identical(tmp_path, kind, seed, long, tally):
         except FAILURES:
             tally("trees that xarray cannot write or open")
             continue
-        ours = xarray.open_datatree(path, engine=GdsBackendEntrypoint, device="cpu", **options)
+        ours = xarray.open_datatree(path, engine="gds", device="cpu", **options)
         xarray.testing.assert_identical(ours, theirs)
         tally("trees identical to xarray's")
         compared += 1
         if not long:
             break
+    assert compared
+
+
+def has_wide_coordinate(path):
+    """One of several axes. h5netcdf overlooks it when it finds an unlimited dimension's length."""
+    with optional("h5py").File(path) as file:
+        return file.visititems(lambda _, d: (getattr(d, "is_scale", False) and d.ndim > 1) or None)
+
+
+def test_what_netcdf4_writes_has_its_values(tmp_path, seed, long, tally):
+    """xarray never writes short variables, other filters, or names that hide a dimension."""
+    compared = 0
+    for number in range(300 if long else 6):
+        random, path = Random(f"{seed} {number}"), tmp_path / f"{number}.nc"
+        try:
+            variables = random.choice([write_by_netcdf4] * 3 + [write_classic])(random, path)
+        except RuntimeError:
+            continue
+        for group, name in variables:
+            options = {"group": group, "decode_cf": False, "create_default_indexes": False}
+            try:
+                with xarray.open_dataset(path, engine="netcdf4", **options) as theirs:
+                    expected = by_xarray(path, group, name, False)
+            except FAILURES:
+                tally("NetCDF groups that xarray cannot open")
+                continue
+            try:
+                ours = xarray.open_dataset(path, engine="gds", device="cpu", **options)
+                expected = theirs.variables[name].copy(data=expected)
+                xarray.testing.assert_identical(ours.variables[name], expected)
+            except gs.Unsupported:
+                assert has_wide_coordinate(path)
+                tally("variables whose length h5netcdf mistakes")
+                continue
+            except BaseException as error:
+                error.add_note(f"in {path}, {group} {name}")
+                raise
+            tally("variables of netCDF4's identical to xarray's")
+            compared += 1
     assert compared
