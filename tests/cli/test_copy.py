@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 from pathlib import Path
 
 import pytest
@@ -179,7 +180,7 @@ def test_source_that_changes_is_blamed(cli, midway):
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_long_copy_shows_a_bar_on_a_terminal(cli, monkeypatch, is_terminal):
     monkeypatch.setattr(terminal, "_QUIET_SECONDS", -1)
-    monkeypatch.setattr(terminal.Console, "is_terminal", is_terminal)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     monkeypatch.setenv("TERM", "xterm")
     status, out, errors = cli("cp", "d/large", "new")
     assert (status, out, "10.0 kB" in "".join(errors)) == (0, b"", is_terminal)
