@@ -92,7 +92,8 @@ class _Held(AbstractDataStore):  # type: ignore[misc]
         self._variables, self._attrs, self._encoding = variables, group.attrs, group.encoding
 
     def get_variables(self) -> dict[str, Any]:
-        return self._variables
+        """Copies, as xarray takes the fill values out of some that it is given."""
+        return {name: variable.copy(deep=False) for name, variable in self._variables.items()}
 
     def get_attrs(self) -> dict[str, Any]:
         return self._attrs

@@ -134,6 +134,15 @@ def test_packed_variables_reach_the_gpu_by_cufile(tmp_path, working_cufile, cupy
         xr.open_dataset((store, "a.zarr"), engine="gds", device="cuda", decode="host").load()
 
 
+@pytest.mark.parametrize(
+    "options", [{"concat_characters": False}, {"mask_and_scale": {"air": False}}]
+)
+def test_the_gpu_masks_just_where_xarray_would(tmp_path, cupy, options):
+    ours = xr.open_dataset(write(tmp_path / "classic.nc"), engine="gds", device="cuda", **options)
+    with xr.open_dataset(tmp_path / "classic.nc", **options) as theirs:
+        xr.testing.assert_identical(ours.as_numpy(), theirs)
+
+
 def test_several_files_have_chunks_on_the_gpu(tmp_path, cupy):
     days = "2001-01-05", "2001-01-01"
     paths = [write(tmp_path / f"{day}.nc", cube(day)) for day in days]

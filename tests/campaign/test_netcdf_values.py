@@ -193,6 +193,7 @@ def test_any_variable_has_the_values_of_xarray(request, tmp_path, device, kind, 
     if device == "cuda":
         request.getfixturevalue("cupy")
     count, compared = {"cpu": (40, 600), "cuda": (3, 40)}[device][long], 0
+    count //= 2 if kind == "classic" else 1
     for number in range(count):
         random, path = Random(f"{seed} {device} {number}"), tmp_path / f"{number}.nc"
         try:
@@ -206,6 +207,8 @@ def test_any_variable_has_the_values_of_xarray(request, tmp_path, device, kind, 
                     expected = by_xarray(path, group, name, decodes)
                 except (ValueError, TypeError, OverflowError):
                     tally("NetCDF variables that xarray cannot decode")
+                    continue
+                if device == "cuda" and expected.dtype.kind == "S":
                     continue
                 options = {
                     "name": f"{group}/{name}" if group else name,

@@ -90,7 +90,7 @@ def check(random, url, path, kind, device, options, tally):
 def test_any_dataset_is_identical(request, tmp_path, device, seed, long, tally):
     if device == "cuda":
         request.getfixturevalue("cupy")
-    count, compared = {"cpu": (8, 400), "cuda": (1, 48)}[device][long], 0
+    count, compared = {"cpu": (8, 400), "cuda": (1, 160)}[device][long], 0
     for number in range(count):
         random, path = Random(f"{seed} {device} {number}"), tmp_path / str(number)
         kind = [*ENGINES][-1 - 3 * number % len(ENGINES)]
