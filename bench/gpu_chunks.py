@@ -128,6 +128,26 @@ def race(folder: Path) -> None:
         harness.race(title, contenders, check, bandwidth(data.nbytes), target=name)
 
 
+def cold(folder: Path) -> None:
+    """Whether cuFile pays for chunks that are a file each, which it has to register one by one."""
+    if not _has("zarr"):
+        return
+    data = field(max(1024 // SHRINK, 4), shrunk(MIB))
+    zarr_2(path := folder / "cold", data)
+
+    def prepare() -> None:
+        for file in _files(path):
+            chill(file)
+
+    contenders = {
+        f'{OURS}, gds="auto"': partial(_ours, (gs.Store(folder), path.name), "gpu"),
+        'gds="never"': partial(_ours, (gs.Store(folder, gds="never"), path.name), "gpu"),
+    }
+    title = f"Zarr 2 in Blosc, {len(data)} files of {data[0].nbytes:,} decoded bytes, cold"
+    check = partial(_holds, expected=data)
+    harness.race(title, contenders, check, bandwidth(data.nbytes), prepare=prepare)
+
+
 def share(folder: Path) -> None:
     """Of a cold file's stored chunks, the bytes that go by cuFile under the default `gds`."""
     data = field(32, MIB)
@@ -169,4 +189,4 @@ def share(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    harness.main(share, race)
+    harness.main(share, race, cold)

@@ -77,7 +77,8 @@ def stages(data: Path, jobs: int, shrink: int) -> dict[str, list[Step]]:
         ],
         "chunks": [
             machine,
-            bench("race", 0.8, "gpu_chunks", "race"),
+            bench("race", 0.7, "gpu_chunks", "race"),
+            bench("cold", 0.8, "gpu_chunks", "cold"),
             bench("share", 1.0, "gpu_chunks", "share"),
         ],
         "sweep": [machine, bench("settings", 1.0, "sweep")],

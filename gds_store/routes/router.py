@@ -43,6 +43,7 @@ class Router:
     Attributes:
         piece_bytes: If it is set, every transfer is cut into pieces of this size and no read is a
             short one. Tests use it to give small files many pieces.
+        warned: The causes for which cuFile has refused, and which need no second warning.
     """
 
     piece_bytes: int | None = None
@@ -50,7 +51,7 @@ class Router:
     def __init__(self, gds: str, tuning: Tuning) -> None:
         self._gds = gds
         self._tuning = tuning
-        self._warned: set[str] = set()
+        self.warned: set[str] = set()
         rings.allow(tuning.staging_bytes)
 
     def read(
@@ -160,7 +161,7 @@ class Router:
             obstacle = platform.gds_obstacle(place.file.fd, place.file.device)
         elif isinstance(place, ToFile) and self._gds != "never":
             obstacle = platform.gds_obstacle(place.fd, write=True)
-        facts = Facts(transfer_bytes, extent.is_direct, obstacle)
+        facts = Facts(max(transfer_bytes, self._tuning.batch_bytes), extent.is_direct, obstacle)
         choice = choose(facts, self._gds)
         # Loading cuFile is dear, so it is asked last.
         if choice.route == "cufile" and (obstacle := cufile.obstacle(gpu)):
@@ -190,8 +191,8 @@ class Router:
         except GdsUnavailable as refusal:
             lost = [e.place for e in extents if isinstance(e.place, InFile) and _is_lost(e.place)]
             if self._gds == "auto":
-                if not (lost or isinstance(refusal, Changed) or refusal.cause in self._warned):
-                    self._warned.add(refusal.cause)
+                if not (lost or isinstance(refusal, Changed) or refusal.cause in self.warned):
+                    self.warned.add(refusal.cause)
                     warnings.warn(
                         f"taking the bounce route: {refusal}", RuntimeWarning, stacklevel=2
                     )

@@ -55,7 +55,9 @@ class StoreBase:
 
     def variant(self, **settings: Any) -> Self:
         """The same objects and layers under other settings. It is closed by itself."""
-        return self._with(Engine(self.service, self.settings._replace(**settings)))
+        engine = Engine(self.service, self.settings._replace(**settings))
+        engine.router.warned = self.engine.router.warned
+        return self._with(engine)
 
     def growing(self) -> Self:
         """A variant without caches, for reading files that are being appended to."""
@@ -97,9 +99,16 @@ class StoreBase:
         data: bytes = self.engine.read(path, offset, size, BYTES, clamp)
         return data
 
-    def read_short(self, target: Allocator, paths: Sequence[StrPath]) -> list[Array | None]:
-        """The small files or objects among these, in one call, and None for the rest."""
-        return self.engine.read_short(paths, target)
+    def read_short(
+        self, target: Allocator, paths: Sequence[StrPath], expected_bytes: int = 0
+    ) -> list[Array | None]:
+        """The small files or objects among these, in one call, and None for the rest.
+
+        Args:
+            expected_bytes: The most that one is likely to have. For a GPU, remote objects then
+                count as small up to that size, as far as they would for the host.
+        """
+        return self.engine.read_short(paths, target, expected_bytes)
 
     def names(self, folder: str, prefix: str) -> Iterable[str]:
         """The names in a folder that begin so, with no look at what they name."""

@@ -243,7 +243,9 @@ class Engine:
         for_each(read_one, rest, min(len(rest), self.settings.tuning.threads or workers))
         return arrays
 
-    def read_short(self, paths: Sequence[StrPath], target: Allocator) -> list[Array | None]:
+    def read_short(
+        self, paths: Sequence[StrPath], target: Allocator, expected_bytes: int = 0
+    ) -> list[Array | None]:
         """Read the short objects together. None is for one that is long or fails: read it alone."""
         tuning, most_bytes = self.settings.tuning, self._short_bytes(target)
         arrays: list[Array | None] = [None] * len(paths)
@@ -251,12 +253,13 @@ class Engine:
             keys = to_readable_keys(paths) if most_bytes else []
         except (StoreError, TypeError):
             return arrays
-        # What has yet to be copied to its place counts as staging.
-        step = max(1, tuning.staging_bytes // max(most_bytes, 1) if target.gpu else len(keys))
         workers = tuning.threads or io_depth()
         if self.service.remote:  # The remote engine finds its own level.
             workers = tuning.threads or len(keys)
-            most_bytes = most_bytes if target.gpu else _REMOTE_SHORT_BYTES
+            for_gpu = min(max(most_bytes, expected_bytes), _REMOTE_SHORT_BYTES)
+            most_bytes = for_gpu if target.gpu else _REMOTE_SHORT_BYTES
+        # What has yet to be copied to its place counts as staging.
+        step = max(1, tuning.staging_bytes // max(most_bytes, 1) if target.gpu else len(keys))
         for first in range(0, len(keys), step):
             started = perf_counter()
             found = self.service.read_short(keys[first : first + step], most_bytes, workers)

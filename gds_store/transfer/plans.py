@@ -27,12 +27,14 @@ class Tuning(NamedTuple):
 
     Attributes:
         request_bytes: Fetch a single range for the host in requests this long, and so in few.
+        batch_bytes: Of all the reads that run side by side. Each is routed as one of that size.
     """
 
     page_cache: str = "auto"
     threads: int | None = None
     staging_bytes: int = STAGING_BYTES
     request_bytes: int | None = None
+    batch_bytes: int = 0
 
 
 class Request(NamedTuple):

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import gds_store as gs
-from gds_store.formats.arrays import swapped
 from gds_store.formats.headers import netcdf
 from tests.support import optional
 
@@ -42,8 +41,7 @@ def test_labels_are_those_of_netcdf(tmp_path):
         gs.load(path)
 
 
-def test_records_go_by_cufile_and_are_swapped_in_blocks(tmp_path, working_cufile, monkeypatch):
-    monkeypatch.setattr(swapped, "BLOCK_BYTES", 64)
+def test_records_go_by_cufile_and_are_swapped_on_the_gpu(tmp_path, working_cufile):
     transfers = []
     store = gs.Store(tmp_path, device="cuda", gds="require", on_transfer=transfers.append)
     paths = [(store, write(tmp_path / name).name) for name in ("a.nc", "b.nc")]
@@ -51,7 +49,6 @@ def test_records_go_by_cufile_and_are_swapped_in_blocks(tmp_path, working_cufile
     transfers.clear()
     assert both[2:, ::-1].get().tolist() == np.concatenate([VALUES] * 2)[2:, ::-1].tolist()
     assert {transfer.route for transfer in transfers} == {"cufile"}
-    assert max(transfer.nbytes for transfer in transfers) <= 64
 
 
 @pytest.mark.parametrize("form", FORMS)

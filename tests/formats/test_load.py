@@ -187,7 +187,7 @@ def test_byte_orders_and_fortran_order(device, save):
 @pytest.mark.parametrize(
     ("save", "name", "index", "reason"),
     [
-        (np.savez, "swapped", ..., "the byte order is converted on the host"),
+        (np.savez, "swapped", np.s_[::2], "the items are rearranged on the host"),
         (np.savez, "plain", np.s_[::2], "the items are rearranged on the host"),
         (np.savez_compressed, "plain", ..., "the member is expanded on the host"),
     ],
@@ -215,10 +215,12 @@ def test_small_compressed_members_share_their_reads():
 def test_required_gds_is_never_passed_by(make_setup):
     setup = make_setup("fs", "cufile")
     setup.backend.put("f", samples.npz_bytes(AWKWARD | {"row": numbers(9)}))
+    setup.backend.put("packed", samples.npz_bytes(AWKWARD, np.savez_compressed))
     location = setup.open_store(), "f"
     assert_same(gs.load(location, select={"row": np.s_[::-1]}), {"row": numbers(9)[::-1]})
+    assert_same(gs.load(location, select="big_endian"), {"big_endian": AWKWARD["big_endian"]})
     with pytest.raises(gs.GdsUnavailable, match="on the host"):
-        gs.load(location, select="big_endian")
+        gs.load((location[0], "packed"), select="big_endian")
     assert_same(gs.load(location, select="both", device="cpu"), {"both": AWKWARD["both"]})
 
 

@@ -9,12 +9,14 @@ import pytest
 
 import gds_store as gs
 from gds_store.errors import DeviceFull
+from gds_store.formats.arrays import swapped
 from gds_store.formats.chunks import choice
 from gds_store.formats.chunks import encoding as e
-from gds_store.formats.chunks.gpu import decoder, nvcomp, trial
+from gds_store.formats.chunks.gpu import decoder, lane, nvcomp, trial
 from gds_store.memory import cuda
+from gds_store.routes import choice as routes
 from tests.gpu.chunks import check_hdf5, check_netcdf, check_zarr, read
-from tests.support import optional
+from tests.support import drop_from_cache, noise, optional
 
 pytestmark = pytest.mark.gpu
 zarr = optional("zarr")
@@ -68,6 +70,8 @@ def test_values_are_the_owners(gpu, tmp_path, check):
         ([e.Lz4("hdf5")], 1 << 20, 127, "too few"),
         ([e.Zstd(), e.Crc32c()], 1 << 20, 128, None),
         ([e.Shuffle(1), e.Deflate("zlib"), e.Fletcher32()], 1 << 20, 128, None),
+        ([e.Zstd(), e.Crc32c()], 16 << 20, 1000, "too large"),
+        ([e.Blosc("lz4")], 64 << 20, 1000, None),
         ([e.Zstd(checksum=True)], 1 << 20, 128, "damage in Zstandard"),
         ([e.Blosc("zstd")], 1 << 20, 128, "damage in Zstandard"),
         ([e.Blosc("zlib")], 1 << 20, 128, "damage in Deflate"),
@@ -163,6 +167,89 @@ def test_a_shard_goes_by_cufile_and_its_values_never_cross_the_link(
     assert simgpu.link_bytes() - before - found.nbytes < values.nbytes / 20
     assert found.tobytes() == values.tobytes()
     assert {transfer.route for transfer in transfers} == {"host", "cufile"}
+
+
+def test_cold_chunk_files_are_routed_as_one_transfer(gpu, working_cufile, tmp_path, monkeypatch):
+    """Each alone is too small for cuFile, and for a look at the page cache."""
+    monkeypatch.setattr(routes, "WORTHWHILE_BYTES", 1_100_000)
+    values = np.frombuffer(noise(4 * 280_000), "u8").reshape(4, -1)
+    path = tmp_path / "a.zarr"
+    zarr.create_array(path, data=values, chunks=(1, values.shape[1]), compressors=None)
+
+    def routes_of(index):
+        found, transfers = read(path, index, decode="gpu")
+        assert found.tobytes() == values[index].tobytes()
+        return [transfer.route for transfer in transfers if transfer.route != "host"]
+
+    assert routes_of(...) == ["bounce"] * 4
+    for index, expected in (..., ["cufile"] * 4), (slice(3), ["bounce"] * 3):
+        for file in path.glob("c/*/0"):
+            drop_from_cache(file)
+        assert routes_of(index) == expected
+
+
+@pytest.mark.parametrize("compressors", [[], [ZSTD, CRC]])
+def test_auto_leaves_a_little_of_a_chunk_to_the_host(gpu, tmp_path, monkeypatch, compressors):
+    """It keeps the chunk for the next read, or fetches only that little."""
+    monkeypatch.setattr(choice, "WORTHWHILE_STREAMS", 0)
+    values, transfers = np.zeros((1024, 1024), "f4"), []
+    values[:, 0] = range(1024)
+    zarr.create_array(tmp_path / "a", data=values, chunks=values.shape, compressors=compressors)
+    array = gs.open_array((gs.Store(tmp_path, on_transfer=transfers.append), "a"), device="cuda")
+    assert array[1].get().tobytes() == values[1].tobytes()
+    assert all("too little" in reason for reason in on_host(transfers))
+    transfers.clear()
+    assert array[2].get().tobytes() == values[2].tobytes()
+    assert sum(transfer.nbytes for transfer in transfers) == (0 if compressors else 4096)
+
+
+def test_a_remote_chunk_takes_one_request(gpu, site, tmp_path):
+    values = np.frombuffer(noise(280_000), "u8")
+    zarr.create_array(tmp_path / "a.zarr", data=values, chunks=values.shape, compressors=None)
+    array = gs.open_array(f"{site.url}/a.zarr", device="cuda", decode="gpu")
+    assert array[:9].get().tobytes() == values[:9].tobytes()
+    assert [r.method for r in site.requests if r.target.endswith("c/0")] == ["GET"]
+
+
+@pytest.mark.parametrize("dtype", [">i2", ">f4", ">u8", ">c8", ">c16"])
+def test_plain_arrays_are_swapped_on_the_gpu(cupy, working_cufile, tmp_path, dtype):
+    values = np.frombuffer(noise(6 * 40 * np.dtype(dtype).itemsize), dtype).reshape(6, 40)
+    expected = values.byteswap().view(values.dtype.newbyteorder())
+    np.save(tmp_path / "a.npy", values)
+    np.savez(tmp_path / "a.npz", a=values, b=values)
+    with optional("h5py").File(tmp_path / "a.h5", "w") as file:
+        file["a"] = values
+    store = gs.Store(tmp_path, device="cuda", gds="require")
+    both = gs.open_array([(store, "a.npy"), (store, "a.h5")])
+    for index in ..., np.s_[4:9, 3:30], [7, 0, 8, 1, 7]:
+        assert both[index].get().tobytes() == np.concatenate([expected] * 2)[index].tobytes()
+    tied = cupy.empty(expected.shape, expected.dtype)
+    gs.load((store, "a.npz"), into={"a": tied, "b": tied})
+    assert tied.get().tobytes() == expected.tobytes()
+
+
+def test_the_host_swaps_where_cupy_has_no_compiler(cupy, tmp_path, monkeypatch):
+    def missing(gpu, kernel):
+        raise lane.Unusable("no NVRTC")
+
+    monkeypatch.setattr(lane, "_function", missing)
+    monkeypatch.setattr(swapped, "compiles", lane.compiles.__wrapped__)
+    np.save(path := tmp_path / "a.npy", VALUES.astype(">f4"))
+    found, transfers = read(path)
+    assert found.tobytes() == VALUES.tobytes()
+    assert transfers[-1].reason.startswith("the byte order is converted on the host")
+
+
+def test_cupys_pool_keeps_no_large_scratch_from_pytorch(gpu, cupy, tmp_path, monkeypatch):
+    array = gs.open_array(written(tmp_path, ZSTD, shards=VALUES.shape), device="cuda", decode="gpu")
+    out, pool = array[...], cupy.get_default_memory_pool()
+    monkeypatch.setattr(decoder, "is_instance", lambda *_: True)  # PyTorch may lack CUDA here.
+    for kept_bytes in 1 << 20, VALUES.nbytes:
+        monkeypatch.setattr(decoder, "KEPT_BESIDE_PYTORCH_BYTES", kept_bytes)
+        pool.free_all_blocks()
+        before = pool.total_bytes()
+        array.source.read_into(..., out)
+        assert (pool.total_bytes() > before) == (kept_bytes > VALUES.nbytes)
 
 
 def test_parts_are_bounded_and_one_is_read_while_another_is_decoded(gpu, tmp_path, monkeypatch):

@@ -61,7 +61,11 @@ def test_only_lz4_on_cuda_reports_damage():
 
 
 @pytest.mark.parametrize("codec", ["LZ4", "Zstd", "Deflate"])
-def test_its_alignments_are_the_real_librarys(codec):
+def test_it_asks_for_what_the_real_library_does(codec):
+    """The calls are the product's own, so the real library shows that it takes them."""
+    from gds_store.formats.chunks.gpu.nvcomp import _OPTIONS, _SIGNATURES
+    from gds_store.memory import cuda
+
     wheel = metadata.distribution("nvidia-libnvcomp-cu13")
     # The double first, or its name would mean the real one from now on.
     paths = "libnvcomp.so.6", str(wheel.locate_file("nvidia/libnvcomp/lib64/libnvcomp.so.6"))
@@ -69,8 +73,14 @@ def test_its_alignments_are_the_real_librarys(codec):
     assert hasattr(double, "simUndefinedChunks") > hasattr(real, "simUndefinedChunks")
     found = []
     for library in double, real:
-        call = getattr(library, f"nvcompBatched{codec}DecompressGetRequiredAlignments")
-        alignments = (ctypes.c_size_t * 3)()
-        assert call(Options(2), alignments) == 0
-        found.append(list(alignments))
+        alignments, temp, total = (ctypes.c_size_t * 3)(), ctypes.c_size_t(), 128 << 20
+        for verb, *arguments in [
+            ("GetRequiredAlignments", _OPTIONS, alignments),
+            ("GetTempSize", 128, 1 << 20, _OPTIONS, ctypes.byref(temp), total, None),
+        ]:
+            call = getattr(library, f"nvcompBatched{codec}Decompress{verb}")
+            call.argtypes = _SIGNATURES[verb]
+            with cuda.load().gpu().current():
+                assert call(*arguments) == 0
+        found.append([*alignments, round(temp.value / total)])
     assert found[0] == found[1]

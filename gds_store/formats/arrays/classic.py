@@ -7,7 +7,6 @@ from functools import partial
 from gds_store.formats.arrays import cf
 from gds_store.formats.arrays.catalog import ArrayEntry
 from gds_store.formats.arrays.pieces import Labels, Pieces, Variable
-from gds_store.formats.arrays.swapped import Swapped
 from gds_store.formats.headers import listed, netcdf
 from gds_store.store.handle import Handle
 
@@ -27,8 +26,7 @@ def open_variable(file: Handle, name: str | None, mask_and_scale: bool) -> Varia
 def variable_of(file: Handle, found: netcdf.Described, mask_and_scale: bool) -> Variable:
     """The variable that a classic file's header describes so. Nothing is read."""
     netcdf.require_whole(found, file.size)
-    entry = ArrayEntry(file, found.stored)
-    source: ArrayEntry | Pieces = entry if found.stored.dtype.isnative else Swapped(entry)
+    source: ArrayEntry | Pieces = ArrayEntry(file, found.stored)
     used = {key: found.attrs[key] for key in cf.ATTRIBUTES if key in found.attrs and mask_and_scale}
     applied = cf.applied(source.stored.dtype, used)
     attrs = {key: value for key, value in found.attrs.items() if key not in applied}

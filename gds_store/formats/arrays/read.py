@@ -1,8 +1,8 @@
 """The reads of one call, carried out as few large transfers and straight into place.
 
 What the routes cannot deliver as it lies in the file passes through a block on the host: other
-dtypes and byte orders, strided targets, compressed members, and items too close together to read
-one by one.
+dtypes, strided targets, compressed members, and items too close together to read one by one. So
+does the other byte order, unless a GPU swaps it in place.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from gds_store import system
-from gds_store.formats.arrays import checksums, tiles
+from gds_store.formats.arrays import checksums, swapped, tiles
 from gds_store.formats.arrays.catalog import ArrayEntry
 from gds_store.formats.arrays.destinations import Destination
 from gds_store.formats.arrays.entry import Tiles
@@ -92,11 +92,12 @@ def carry_out_in_turn(files: Iterator[list[Read]]) -> None:
 
 
 class _Deferred:
-    """The reads that go by the host, and the checksums, which wait for the direct transfers."""
+    """What waits for the direct transfers: the reads that go by the host, checksums and swaps."""
 
     def __init__(self) -> None:
         self._staged: list[Read] = []
         self._checked: list[tuple[ArrayEntry, Memory | None]] = []
+        self._unswapped: list[Destination] = []
 
     def transfers(self, reads: Iterable[Read]) -> list[_Transfer]:
         """The transfers for the reads that go straight into place. It keeps the others."""
@@ -106,6 +107,8 @@ class _Deferred:
                 continue
             if runs := _direct(read):
                 direct.setdefault(read.entry.file, []).append(runs)
+                if read.dest.dtype != read.entry.stored.dtype:
+                    self._unswapped.append(read.dest)
             else:
                 self._staged.append(read := _via_host(read))
             stored = read.entry.stored
@@ -124,6 +127,7 @@ class _Deferred:
             _stage(self._staged)
         workers = min(len(self._checked), system.cores())
         for_each(lambda checked: checksums.verify(*checked), self._checked, workers)
+        swapped.swap(self._unswapped)
 
 
 def untiled(reads: Iterable[Read], *, scatter: bool) -> Iterator[Read]:
@@ -199,7 +203,10 @@ def why_staged(entry: ArrayEntry, selection: Selection | None) -> str | None:
     if isinstance(source := entry.compressed, Tiles):
         parts = tiles.split(entry.stored, source, selection or select(entry.stored, ...))
         return next(filter(None, (why_staged(tile, part) for tile, part, _ in parts)), None)
-    nowhere = Destination(np.empty(0), entry.stored.dtype.newbyteorder("="))
+    dtype = entry.stored.dtype
+    nowhere = Destination(
+        np.empty(0), dtype if swapped.is_swappable(dtype) else dtype.newbyteorder("=")
+    )
     read = Read(entry, selection, nowhere)
     return None if not entry.stored.nbytes or _direct(read) else _reason(read)
 
@@ -210,7 +217,7 @@ def _reason(read: Read) -> str:
         return torch_load.ON_HOST
     if compressed:
         return "the member is expanded on the host"
-    if dest.dtype == stored.dtype:
+    if dest.dtype == stored.dtype or swapped.gpu_swaps(stored.dtype, dest):
         return "the items are rearranged on the host"
     if np.can_cast(stored.dtype, dest.dtype, "equiv"):
         return "the byte order is converted on the host"
@@ -219,7 +226,9 @@ def _reason(read: Read) -> str:
 
 def _direct(read: Read) -> _Direct | None:
     (file, stored, compressed), selection, dest = read
-    if compressed or dest.strides or dest.dtype != stored.dtype:
+    if compressed or dest.strides:
+        return None
+    if dest.dtype != stored.dtype and not swapped.gpu_swaps(stored.dtype, dest):
         return None
     if selection is None:
         return _Direct(stored.offset, stored.nbytes, (), 1, dest)

@@ -23,6 +23,7 @@ from gds_store.formats.arrays.index import Picks
 from gds_store.formats.arrays.pieces import Pieces, Refile
 from gds_store.formats.arrays.read import Read
 from gds_store.formats.arrays.selection import Axis, strides_of
+from gds_store.formats.arrays.swapped import is_swappable
 from gds_store.formats.chunks import cache, choice, codecs
 from gds_store.formats.chunks.batch import Batch, Box, Chunk, Decoder, Extent
 from gds_store.formats.chunks.cut import Cut, counts_of
@@ -75,7 +76,8 @@ class Chunked(Pieces):
             return 1.0, BY_NVCOMP
         if not why:
             return 1.0, "its chunks are decoded and put together on the GPU"
-        if not self.is_encoded and self.stored.nbytes and self.stored.dtype.isnative:
+        is_usable = self.stored.dtype.isnative or is_swappable(self.stored.dtype)
+        if not self.is_encoded and self.stored.nbytes and is_usable:
             nowhere = Destination(np.empty(0), self.stored.dtype)
             if layout.reads(self.file, Picks.of(shape, ...), nowhere, lambda count: False):
                 return 1.0, "its chunks are stored as they are"
@@ -116,8 +118,11 @@ class Chunked(Pieces):
     def _decoder(self, gpu: Gpu, picks: Picks, scaling: Decoding | None) -> Decoder | str:
         if not (obstacle := self._layout.obstacle):
             encoding = replace(self._layout.encoding, scaling=scaling)
-            count = len(Cut(picks, encoding.shape))
-            found = choice.decoder_for(encoding, count, self._decode, gpu, self.file.requires_gds)
+            cut = Cut(picks, encoding.shape)
+            is_slight, requires_gds = self._is_slight(picks, cut), self.file.requires_gds
+            found = choice.decoder_for(
+                encoding, len(cut), self._decode, gpu, requires_gds, is_slight
+            )
             return _BY_HOST + found if isinstance(found, str) else found
         if self._decode == "gpu":
             cause = self._by_owner(obstacle)
@@ -207,7 +212,17 @@ class Chunked(Pieces):
         nbytes = len(cut) * (self._layout.encoding.nbytes + cache.ENTRY_BYTES)
         if not self.is_encoded or self.stored.dtype.hasobject or nbytes > cache.CACHE_BYTES:
             return False
+        return self._leaves_half(picks, cut)
+
+    def _leaves_half(self, picks: Picks, cut: Cut) -> bool:
         return 2 * math.prod(picks.lengths) <= cut.items_in_cells(self.stored.shape)
+
+    def _is_slight(self, picks: Picks, cut: Cut) -> bool:
+        """As for `choice.why_host`."""
+        if self.is_encoded:
+            return self._is_worth_keeping(picks, cut)
+        nbytes = math.prod(picks.lengths) * self.stored.dtype.itemsize
+        return nbytes < choice.WORTHWHILE_BYTES and self._leaves_half(picks, cut)
 
     def _serve_from_file(
         self, file: Handle, chunks: list[Chunk], dest: Destination, scaling: Decoding | None

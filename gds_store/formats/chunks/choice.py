@@ -12,7 +12,7 @@ from gds_store.formats.chunks.encoding import (
 )
 from gds_store.formats.chunks.gpu import nvcomp, trial
 from gds_store.formats.chunks.gpu.blocks import BLOSC_COMPRESSORS
-from gds_store.formats.chunks.gpu.decoder import GpuDecoder
+from gds_store.formats.chunks.gpu.decoder import MAX_SCRATCH_BYTES, GpuDecoder, chunks_at_once
 from gds_store.formats.chunks.gpu.items import conversion
 from gds_store.formats.chunks.gpu.steps import unguarded
 from gds_store.memory.cuda import Gpu
@@ -31,8 +31,15 @@ def needs_nvcomp(encoding: Encoding) -> bool:
     return any(isinstance(step, Compression) for step in encoding.steps)
 
 
-def why_host(encoding: Encoding, count: int, decode: str, requires_gds: bool = False) -> str | None:
-    """Why the host decodes so many chunks for a GPU that has nvCOMP, or None if the GPU does."""
+def why_host(
+    encoding: Encoding, count: int, decode: str, requires_gds: bool = False, is_slight: bool = False
+) -> str | None:
+    """Why the host decodes so many chunks for a GPU that has nvCOMP, or None if the GPU does.
+
+    Args:
+        is_slight: The read takes so little of them that the host would keep them for the next, or
+            fetch just that little. A GPU fetches and decodes all of them each time.
+    """
     if decode == "host":
         return 'decode="host"'
     if lack := _no_decoder(encoding):
@@ -44,18 +51,18 @@ def why_host(encoding: Encoding, count: int, decode: str, requires_gds: bool = F
             f"a GPU may not notice damage in {codec}, and no checksum covers the stored bytes "
             '(decode="gpu" is for files that you trust)'
         )
-    return None if requires_gds else _no_gain(encoding, count)
+    return None if requires_gds else _no_gain(encoding, count, is_slight)
 
 
 def decoder_for(
-    encoding: Encoding, count: int, decode: str, gpu: Gpu, requires_gds: bool
+    encoding: Encoding, count: int, decode: str, gpu: Gpu, requires_gds: bool, is_slight: bool
 ) -> Decoder | str:
     """The GPU's decoder, or why the host decodes.
 
     Raises:
         Unsupported: `decode` is "gpu", and this one has no decoder that works.
     """
-    why = why_host(encoding, count, decode, requires_gds)
+    why = why_host(encoding, count, decode, requires_gds, is_slight)
     if not why and needs_nvcomp(encoding) and not nvcomp.library():
         extra = "nvcomp" if gpu.cuda.driver.major_version > 12 else "nvcomp-cuda12"
         why = f'nvCOMP 6 is not installed (pip install "gds-store[{extra}]")'
@@ -76,11 +83,17 @@ def _no_decoder(encoding: Encoding) -> str | None:
     return None
 
 
-def _no_gain(encoding: Encoding, count: int) -> str | None:
+def _no_gain(encoding: Encoding, count: int, is_slight: bool) -> str | None:
     if count * encoding.nbytes < WORTHWHILE_BYTES:
         return "the read is too small for decoding on the GPU to pay"
+    if is_slight:
+        return "the read takes too little of its chunks for decoding on the GPU to pay"
+    if not needs_nvcomp(encoding):
+        return None
     has_blocks = any(isinstance(step, Blosc | BitshuffleLz4) for step in encoding.steps)
-    streams = count * (-(-encoding.nbytes // _BLOCK_BYTES) if has_blocks else 1)
-    if needs_nvcomp(encoding) and streams < WORTHWHILE_STREAMS:
+    streams = -(-encoding.nbytes // _BLOCK_BYTES) if has_blocks else 1
+    if streams * count < WORTHWHILE_STREAMS:
         return "the read has too few chunks for decoding on the GPU to pay"
+    if streams * chunks_at_once(encoding, MAX_SCRATCH_BYTES) < WORTHWHILE_STREAMS:
+        return "the chunks are too large for a GPU to decode many at once"
     return None

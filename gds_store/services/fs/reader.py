@@ -113,7 +113,7 @@ def locate(file: core.File, ranges: Ranges, tuning: Tuning) -> Plan:
     """How the ranges would be read now."""
     if tuning.page_cache == "bypass":
         return _direct(InFile(file, Access.DIRECT), ranges, tuning, 'page_cache="bypass"')
-    if ranges.nbytes <= SMALL_BYTES and len(ranges.parts) <= _FEW_RANGES:
+    if max(ranges.nbytes, tuning.batch_bytes) <= SMALL_BYTES and len(ranges.parts) <= _FEW_RANGES:
         return Plan([Extent(InFile(file), ranges, SMALL_HOW)], tuning.threads or system.cores())
     if file.holds_all(ranges.parts):
         extent = Extent(InFile(file, cached=True), ranges, "buffered I/O, as the bytes are cached")

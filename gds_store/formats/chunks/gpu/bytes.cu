@@ -155,8 +155,15 @@ extern "C" __global__ void xxh64(const Span *rows, u64 *found) {
   u64 hash = P5;
   if (row.nbytes >= 32) {
     u64 lanes[] = {P1 + P2, P2, 0, 0 - P1};
-#pragma unroll 8
-    for (i64 stripes = row.nbytes / 32; stripes; stripes--, at += 32)
+    // A lone thread waits for each load, unless many are asked for before any is needed.
+    for (; (u64)at % 8 == 0 && end - at >= 256; at += 256) {
+      u64 words[32];
+#pragma unroll
+      for (int i = 0; i < 32; i++) words[i] = ((const u64 *)at)[i];
+#pragma unroll
+      for (int i = 0; i < 32; i++) lanes[i % 4] = mixed(lanes[i % 4], words[i]);
+    }
+    for (; end - at >= 32; at += 32)
       for (int i = 0; i < 4; i++) lanes[i] = mixed(lanes[i], little_endian(at + 8 * i, 8));
     hash = rotated(lanes[0], 1) + rotated(lanes[1], 7) + rotated(lanes[2], 12) + rotated(lanes[3], 18);
     for (int i = 0; i < 4; i++) hash = (hash ^ mixed(0, lanes[i])) * P1 + P4;

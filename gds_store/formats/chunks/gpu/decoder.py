@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,19 @@ LANES = 3
 MAX_SCRATCH_BYTES = 8 << 30
 # For the sake of the lanes, a read is cut into no parts of fewer stored bytes than this.
 MIN_PART_BYTES = 16 << 20
+# PyTorch cannot have what CuPy's pool keeps, but to free it waits for the whole GPU.
+KEPT_BESIDE_PYTORCH_BYTES = 512 << 20
+
+
+def chunks_at_once(encoding: Encoding, room_bytes: int) -> int:
+    """How many chunks can be under way in so much memory."""
+    return room_bytes // _scratch_bytes(encoding)
+
+
+def _scratch_bytes(encoding: Encoding) -> int:
+    """Of a chunk as stored, aligned, decompressed and unshuffled; and Zstandard's own space."""
+    has_zstd = any(isinstance(step, Zstd) or step == Blosc("zstd") for step in encoding.steps)
+    return encoding.nbytes * (4 + 3 * has_zstd)
 
 
 class GpuDecoder:
@@ -48,20 +62,27 @@ class GpuDecoder:
         memory.wait()
         address = memory.regions[0].views[0].address  # type: ignore[union-attr]
         parts = self._parts(encoding, chunks)
-        # PyTorch cannot have what CuPy's pool keeps.
-        frees = is_instance(dest.flat, "torch", "Tensor") and len(parts) > 1
         left: list[Chunk] = []
+        streams: list[Any] = []
+
+        def work(lane: Lane, part: Sequence[Chunk]) -> list[Chunk]:
+            streams.append(lane.stream)
+            return self._decode(lane, batch, part, how, address)
 
         def decode_part(part: Sequence[Chunk]) -> None:
-            work = partial(self._decode, batch=batch, chunks=part, how=how, address=address)
             try:
-                left.extend(on_lane(self._gpu, work, frees=frees))
+                left.extend(on_lane(self._gpu, partial(work, part=part)))
             except DeviceFull:
                 if self._is_demanded:
                     raise
                 left.extend(part)
 
         for_each(decode_part, parts, min(len(parts), LANES))
+        is_large = len(chunks) > chunks_at_once(encoding, KEPT_BESIDE_PYTORCH_BYTES)
+        if is_large and is_instance(dest.flat, "torch", "Tensor"):
+            with self._gpu.current():
+                for stream in streams:
+                    self._gpu.cuda.cupy.get_default_memory_pool().free_all_blocks(stream)
         return left
 
     def _parts(self, encoding: Encoding, chunks: Sequence[Chunk]) -> list[Sequence[Chunk]]:
@@ -69,10 +90,7 @@ class GpuDecoder:
         with self._gpu.current():
             pool = self._gpu.cuda.cupy.get_default_memory_pool()
             free_bytes = self._gpu.runtime.memGetInfo()[0] + pool.free_bytes()
-        # A chunk as stored, aligned, decompressed and unshuffled; and Zstandard's own space.
-        has_zstd = any(isinstance(s, Zstd) or s == Blosc("zstd") for s in encoding.steps)
-        chunk_bytes = encoding.nbytes * (4 + 3 * has_zstd)
-        most = max(min(MAX_SCRATCH_BYTES, free_bytes // 2) // LANES // chunk_bytes, 1)
+        most = max(chunks_at_once(encoding, min(MAX_SCRATCH_BYTES, free_bytes // 2)) // LANES, 1)
         known = (chunk.stored for chunk in chunks if chunk.stored)
         stored_bytes = sum(encoding.nbytes if isinstance(s, str) else s.nbytes for s in known)
         for_lanes = min(LANES, stored_bytes // MIN_PART_BYTES, len(chunks))

@@ -136,21 +136,27 @@ class Lane:
         return self.download(memory, dtype)
 
 
-def on_lane(gpu: Gpu, work: Callable[[Lane], T], *, frees: bool = False) -> T:
-    """Do work on a stream of its own. It returns or raises only when that stream is idle.
-
-    Args:
-        frees: Its memory then goes back to the driver, and does not stay in CuPy's pool.
-    """
-    cupy, handle = gpu.cuda.cupy, gpu.take_stream()
+def on_lane(gpu: Gpu, work: Callable[[Lane], T]) -> T:
+    """Do work on a stream of its own. It returns or raises only when that stream is idle."""
+    handle = gpu.take_stream()
     try:
-        with gpu.current(), cupy.cuda.Stream.from_external(_Handle(handle)) as stream:
-            result = and_finally(lambda: work(Lane(gpu, stream)), gpu.fence(handle).wait)
-            if frees:
-                cupy.get_default_memory_pool().free_all_blocks(stream)
-            return result
+        with gpu.current(), gpu.cuda.cupy.cuda.Stream.from_external(_Handle(handle)) as stream:
+            # Held here, as not every allocator that CuPy may be given waits for the kernels.
+            lane = Lane(gpu, stream)
+            return and_finally(lambda: work(lane), gpu.fence(handle).wait)
     finally:
         gpu.give_back_stream(handle)
+
+
+@functools.cache
+def compiles(gpu: Gpu, kernel: str) -> bool:
+    """False where CuPy lacks NVRTC, which the routes themselves do not need."""
+    try:
+        with _compiling, gpu.current():
+            _function(gpu, kernel)
+    except Unusable:
+        return False
+    return True
 
 
 @dataclass

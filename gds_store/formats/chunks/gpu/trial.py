@@ -16,6 +16,7 @@ from gds_store.formats.chunks.encoding import BitshuffleLz4, Blosc, Checksum, Sh
 from gds_store.formats.chunks.gpu.items import Move, conversion, place
 from gds_store.formats.chunks.gpu.lane import Lane, Spans, Unusable, on_lane
 from gds_store.formats.chunks.gpu.steps import undo
+from gds_store.formats.chunks.gpu.streams import Oversized
 from gds_store.memory.cuda import Gpu
 
 # Two whole blocks of 8 KiB, and a short one.
@@ -57,6 +58,8 @@ def _failure(gpu: Gpu, step: Step | None) -> str | None:
             return None
     except Unusable as error:
         return error.cause
+    except Oversized:
+        pass
     return f"cuda:{gpu.index} gets wrong values from known chunks" + (f" of {step}" if step else "")
 
 
