@@ -181,6 +181,10 @@ def test_cold_chunk_files_are_routed_as_one_transfer(gpu, working_cufile, tmp_pa
         assert found.tobytes() == values[index].tobytes()
         return [transfer.route for transfer in transfers if transfer.route != "host"]
 
+    (probe := tmp_path / "probe").write_bytes(bytes(2 << 20))
+    drop_from_cache(probe)
+    if "not cached" not in gs.Store(tmp_path, device="cpu").explain("probe").reason:
+        pytest.skip("files in the temporary directory cannot be made cold")
     assert routes_of(...) == ["bounce"] * 4
     for index, expected in (..., ["cufile"] * 4), (slice(3), ["bounce"] * 3):
         for file in path.glob("c/*/0"):
