@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 import shutil
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +12,9 @@ import pytest
 import safetensors.numpy
 
 import gds_store as gs
+from gds_store.cli.locations import locate
 from gds_store.cli.transfer import batch, models
-from gds_store.cli.transfer.file_copy import FileCopy
+from gds_store.cli.transfer.file_copy import Copy, FileCopy
 from gds_store.formats.arrays import shards
 from gds_store.formats.arrays.catalog import Catalog
 from gds_store.store.handle import Handle
@@ -192,6 +193,21 @@ def test_a_load_under_way_gets_one_model(cli, request, monkeypatch, remote):
         for _ in range(2):
             with pytest.raises(gs.Changed):
                 catalog.entries(["y"])
+
+
+def test_a_tokenizer_and_the_shards_are_under_way_together(monkeypatch):
+    def refuse_to_wait():
+        raise TimeoutError
+
+    monkeypatch.setattr(batch.system, "spare_memory_bytes", lambda: 1 << 40)
+    monkeypatch.setattr(batch, "check_cancelled", refuse_to_wait)
+    here = locate(".", {})
+    sizes = [7 * MIB, *[5000 * MIB] * 4]
+    copies = [Copy(here, here, gs.Metadata(size, False, None, None)) for size in sizes]
+    window = batch._Window(copies)
+    with ExitStack() as stack:
+        shares = [stack.enter_context(window.share(copy)).nbytes for copy in copies]
+    assert 1000 * MIB < sum(shares) <= 1024 * MIB
 
 
 def test_uploads_that_waited_for_a_failed_file_are_aborted(cli, bucket):

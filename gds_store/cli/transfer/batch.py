@@ -26,7 +26,7 @@ _LOCAL_AT_ONCE, _REMOTE_AT_ONCE = 16, 64
 # Larger ones share a window, which a fast link needs to be this wide. A few keep it full while
 # another is opened or published.
 _MOST_WINDOW_BYTES, _LEAST_WINDOW_BYTES, _SPARE_SHARE = GIB, 128 * MIB, 16
-_LARGE_AT_ONCE = 4
+_LARGE_AT_ONCE, _KEPT_SHARE = 4, 16
 # A file that waits to be published holds a descriptor or an upload. Any more move in their turn.
 _MOST_STAGED = 256
 
@@ -166,8 +166,11 @@ class _Window:
         self._free_bytes = max(_LEAST_WINDOW_BYTES, min(_MOST_WINDOW_BYTES, spare_bytes))
         sizes = [copy.metadata.size for copy in copies]
         at_once = min(_LARGE_AT_ONCE, self._free_bytes // _LEAST_WINDOW_BYTES)
-        large = sum(size > self._free_bytes // at_once for size in sizes)
-        self._most_bytes = self._free_bytes // max(1, min(large, at_once))
+        lesser = [size for size in sizes if size <= self._free_bytes // at_once]
+        large = len(sizes) - len(lesser)
+        # Room beside the large files, so that a tokenizer and a shard do not wait for each other.
+        kept_bytes = min(sum(lesser), self._free_bytes // _KEPT_SHARE) if large else 0
+        self._most_bytes = (self._free_bytes - kept_bytes) // max(1, min(large, at_once))
         # As for one read of all that is under way, and so that a piece has no short last request.
         ideal_bytes = request_bytes(max(1, min(sum(sizes), self._free_bytes)))
         self._request_bytes = -(
