@@ -82,6 +82,10 @@ def lacking(what):
 
 
 def optional(module):
+    if module == "netCDF4":
+        # It sets HDF5_PLUGIN_PATH, and h5py would take its Blosc, with which it cannot write.
+        with suppress(ModuleNotFoundError):
+            importlib.import_module("hdf5plugin")
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError:
