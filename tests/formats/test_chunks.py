@@ -239,10 +239,12 @@ def test_the_filters_of_hdf5_are_decoded_without_h5py(tmp_path, dtype, options):
 
 @pytest.mark.parametrize("kind", ["gzip", "zarr"])
 def test_without_the_codecs_libraries(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(codecs, "_library", lambda name: None)
+    for library, old in (numcodecs, "0.15.1"), (optional("deflate"), "0.7.0"):
+        monkeypatch.setattr(library, "__version__", old)
+    monkeypatch.setattr(codecs, "_library", codecs._library.__wrapped__)
     lazy, transfers = watched(tmp_path, write(tmp_path, kind))
     assert_same(lazy[:], VALUES)
-    assert {"numcodecs is not installed" in t.reason for t in transfers} == {kind == "zarr"}
+    assert {"numcodecs is missing or too old" in t.reason for t in transfers} == {kind == "zarr"}
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -139,7 +139,7 @@ def test_damage_is_a_format_error(tmp_path):
     with pytest.raises(gs.FormatError, match="truncated"):
         gs.open_array(path)
     path.write_bytes(whole[: at.byte_offset + 9] + bytes(9) + whole[at.byte_offset + 18 :])
-    with pytest.raises(gs.FormatError, match="h5py cannot read the data"):
+    with pytest.raises(gs.FormatError, match="a chunk is damaged"):
         gs.open_array(path)[0]
 
 

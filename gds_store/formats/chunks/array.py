@@ -1,6 +1,6 @@
 """An array in chunks, of any format, and the way that each of its chunks takes.
 
-A GPU's decoder has the first turn, then the host's, and the owner gets what those leave.
+A GPU's decoder has the first turn, then the host's. The owner gets the encodings that they lack.
 """
 
 from __future__ import annotations
@@ -272,7 +272,8 @@ class Chunked(Pieces):
             left = [*batch.chunks]
         else:
             known, left = _by_steps(batch.chunks)
-            left += HostDecoder(keep).decode(batch._replace(chunks=known), dest) if known else ()
+            if known:
+                HostDecoder(keep).decode(batch._replace(chunks=known), dest)
         if not left:
             return
         file = self._for_owner(batch.file, why or _UNEXPECTED)

@@ -83,7 +83,7 @@ class Batch(NamedTuple):
 
 
 class Decoder(Protocol):
-    """What reads chunks and puts their values in place, on the host or on a GPU."""
+    """What reads chunks and puts their values in place on a GPU."""
 
     def decode(self, batch: Batch, dest: Destination) -> list[Chunk]:
         """Fill the chunks' targets, in bounded memory. On return any stream may use them.
@@ -93,7 +93,7 @@ class Decoder(Protocol):
 
         Returns:
             The chunks that are not as expected, whose targets may hold anything. The host's
-            decoder gets those that a GPU's leaves, and the owner those that the host's does.
+            decoder gets them.
 
         Raises:
             FormatError: A chunk claims more bytes than the array's chunks have.

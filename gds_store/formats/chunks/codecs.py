@@ -1,4 +1,8 @@
-"""The steps of an encoding, undone on the host by libdeflate and numcodecs, without the GIL."""
+"""The steps of an encoding, undone on the host by libdeflate and numcodecs, without the GIL.
+
+A chunk that they cannot undo is damaged. It never goes to its owner for a second opinion: HDF5
+trusts what a chunk says of itself, and then crashes, or gives memory that nobody has set.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,7 @@ import numpy as np
 
 from gds_store import core
 from gds_store.errors import FormatError
+from gds_store.extras import check_release
 from gds_store.formats.chunks.encoding import (
     CHECKSUM_BYTES,
     BitshuffleLz4,
@@ -38,8 +43,10 @@ _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 @cache
 def _library(name: str) -> Any:
+    """None if it is missing or too old."""
     with suppress(ImportError):
-        return importlib.import_module(name)
+        check_release(library := importlib.import_module(name), "decoding")
+        return library
     return None
 
 
@@ -47,7 +54,7 @@ def obstacle(steps: tuple[Step, ...]) -> str | None:
     """Why the host leaves such chunks to their owner."""
     if all(isinstance(step, Deflate | Shuffle | Crc32c) for step in steps):
         return None
-    return None if _library("numcodecs") else "numcodecs is not installed"
+    return None if _library("numcodecs") else "numcodecs is missing or too old"
 
 
 class Codec:
@@ -59,7 +66,7 @@ class Codec:
 
     def __init__(self, steps: tuple[Step, ...], nbytes: int, empty: Callable[[int], Bytes]) -> None:
         self._nbytes, self._empty = nbytes, empty
-        self._stages: list[Callable[[Bytes, Bytes | None], Bytes | None]] = []
+        self._stages: list[Callable[[Bytes, Bytes | None], Bytes]] = []
         for step in steps:
             if isinstance(step, Checksum):
                 self._stages.append(partial(self._verify, step))
@@ -70,40 +77,45 @@ class Codec:
                 undo = self._inflate if isinstance(step, Deflate) else self._expand
                 self._stages.append(partial(undo, step, nbytes))
 
-    def decode(self, data: Bytes, out: Bytes | None = None) -> Bytes | None:
-        """The items, in `out` if that is given. None if the chunk is not as expected.
+    def decode(self, data: Bytes, out: Bytes | None = None) -> Bytes:
+        """The items, in `out` if that is given.
 
         Raises:
-            FormatError: It claims more bytes than it may have, or than are stored.
+            FormatError: The chunk is damaged.
         """
         for number in reversed(range(len(self._stages))):
-            if (found := self._stages[number](data, None if number else out)) is None:
-                return None
-            data = found
-        if len(data) > self._nbytes:
-            raise too_long(self._nbytes)
-        if len(data) < self._nbytes:
-            return None
+            data = self._stages[number](data, None if number else out)
+        check_size(len(data), self._nbytes)
         if out is None or data is out:
             return data
         out[:] = data
         return out
 
-    def _verify(self, step: Checksum, data: Bytes, out: Bytes | None) -> Bytes | None:
-        return verified(step, data)
+    def _verify(self, step: Checksum, data: Bytes, out: Bytes | None) -> Bytes:
+        if (body := verified(step, data)) is None:
+            raise _damaged("it does not match its checksum")
+        return body
 
     def _unshuffle(self, step: Shuffle, data: Bytes, out: Bytes | None) -> Bytes:
         room = self._empty(len(data)) if out is None or len(out) != len(data) else out
         core.unshuffle(data.data, room.data, step.item_bytes)
         return room
 
-    def _inflate(self, step: Any, nbytes: int, data: Bytes, out: Bytes | None) -> Bytes | None:
+    def _inflate(self, step: Any, nbytes: int, data: Bytes, out: Bytes | None) -> Bytes:
         return _inflated(step, data, nbytes)
 
-    def _expand(self, step: Step, nbytes: int, data: Bytes, out: Bytes | None) -> Bytes | None:
+    def _expand(self, step: Step, nbytes: int, data: Bytes, out: Bytes | None) -> Bytes:
         claimed_bytes = check_claim(step, data, nbytes)
         room = self._empty(nbytes) if out is None else out
-        return room if _expand(step, data, room, claimed_bytes) else None
+        try:
+            _expand(step, data, room, claimed_bytes)
+        except FormatError:
+            raise
+        except (RuntimeError, ValueError, struct.error) as error:
+            if "too small" in str(error):
+                raise too_long(nbytes) from error
+            raise _damaged(f"it cannot be decompressed ({error})") from error
+        return room
 
 
 def verified(step: Checksum, data: Bytes) -> Bytes | None:
@@ -113,8 +125,12 @@ def verified(step: Checksum, data: Bytes) -> Bytes | None:
     if isinstance(step, Crc32c):
         stated = int.from_bytes(data[-CHECKSUM_BYTES:].data, "little")
         return body if core.crc32c([[body.data]], None, 0, 1) == [stated] else None
+    fletcher32 = _library("numcodecs").Fletcher32()
     with suppress(RuntimeError):
-        _library("numcodecs").Fletcher32().decode(data)
+        fletcher32.decode(data)
+        return body
+    with suppress(RuntimeError):  # HDF5 before 1.6.3 swapped the bytes of each half.
+        fletcher32.decode(np.append(body, data[[-3, -4, -1, -2]]))
         return body
     return None
 
@@ -153,12 +169,22 @@ def _size_of_frame(head: bytes) -> int | None:
 
 
 def too_long(most_bytes: int) -> FormatError:
-    return FormatError(
-        f"a chunk is damaged: it claims more than the {most_bytes} bytes it may have"
-    )
+    return _damaged(f"it claims more than the {most_bytes} bytes it may have")
 
 
-def _inflated(step: Deflate, data: Bytes, nbytes: int) -> Bytes | None:
+def check_size(found_bytes: int, nbytes: int) -> None:
+    """Raises `FormatError` unless a chunk has the `nbytes` that are due."""
+    if found_bytes > nbytes:
+        raise too_long(nbytes)
+    if found_bytes < nbytes:
+        raise _damaged(f"it has only {found_bytes} of its {nbytes} bytes")
+
+
+def _damaged(how: str) -> FormatError:
+    return FormatError(f"a chunk is damaged: {how}")
+
+
+def _inflated(step: Deflate, data: Bytes, nbytes: int) -> Bytes:
     if deflate := _library("deflate"):
         inflate = deflate.zlib_decompress if step.framing == "zlib" else deflate.gzip_decompress
         with suppress(deflate.DeflateError, ValueError):
@@ -171,35 +197,36 @@ def _inflated(step: Deflate, data: Bytes, nbytes: int) -> Bytes | None:
         else:
             found = (stream := zlib.decompressobj()).decompress(data.data, nbytes + 1)
             is_whole = stream.eof
-    except (zlib.error, OSError, EOFError):
-        return None
-    if len(found) > nbytes:
-        raise too_long(nbytes)
-    return np.frombuffer(found, np.uint8) if is_whole and len(found) == nbytes else None
+    except (zlib.error, OSError, EOFError) as error:
+        raise _damaged(f"it cannot be decompressed ({error})") from error
+    check_size(len(found), nbytes)
+    if not is_whole:
+        raise _damaged("it ends before its checksum")
+    return np.frombuffer(found, np.uint8)
 
 
-def _expand(step: Step, data: Bytes, out: Bytes, claimed_bytes: int | None) -> bool:
+def _expand(step: Step, data: Bytes, out: Bytes, claimed_bytes: int | None) -> None:
     """numcodecs is silent about a chunk whose header claims too little to fill `out`."""
-    numcodecs, is_full = _library("numcodecs"), claimed_bytes == len(out)
-    try:
-        if isinstance(step, Zstd):
-            numcodecs.zstd.decompress(data, out)
-            return is_full or claimed_bytes is None
-        if not is_full:
-            return False
-        if isinstance(step, BitshuffleLz4):
-            return _expand_bitshuffled(data, out, step.item_bytes)
-        if step == Lz4("hdf5"):
-            return _expand_blocks(data, out)
+    numcodecs = _library("numcodecs")
+    if isinstance(step, Zstd):
+        numcodecs.zstd.decompress(data, out)
+        if claimed_bytes not in (None, len(out)):  # More frames may follow. They have fitted.
+            check_size(len(numcodecs.zstd.decompress(data)), len(out))
+        return
+    check_size(claimed_bytes or 0, len(out))
+    if isinstance(step, BitshuffleLz4):
+        _expand_bitshuffled(data, out, step.item_bytes)
+    elif step == Lz4("hdf5"):
+        _expand_blocks(data, out)
+    else:
         (numcodecs.blosc if isinstance(step, Blosc) else numcodecs.lz4).decompress(data, out)
-    except (RuntimeError, ValueError, struct.error) as error:
-        if "too small" in str(error):
-            raise too_long(len(out)) from error
-        return False
-    return True
 
 
-def _expand_blocks(data: Bytes, out: Bytes) -> bool:
+def _expand_block(block: Bytes, out: Bytes) -> None:
+    _library("numcodecs").lz4.decompress(struct.pack("<I", len(out)) + block.data, out)
+
+
+def _expand_blocks(data: Bytes, out: Bytes) -> None:
     """Each block follows its stored size, and is not compressed if that is its own."""
     _, block_bytes = _HDF5_LZ4_HEADER.unpack_from(data.data)
     position = _HDF5_LZ4_HEADER.size
@@ -208,35 +235,35 @@ def _expand_blocks(data: Bytes, out: Bytes) -> bool:
         (stored_bytes,) = struct.unpack_from(">I", data.data, position)
         block = data[position + 4 : (position := position + 4 + stored_bytes)]
         if len(block) != stored_bytes:
-            return False
+            raise _damaged("it ends within a block")
         if stored_bytes == len(room):
             room[:] = block
         else:
-            _library("numcodecs").lz4.decompress(struct.pack("<I", len(room)) + block.data, room)
-    return True
+            _expand_block(block, room)
 
 
-def _expand_bitshuffled(data: Bytes, out: Bytes, item_bytes: int) -> bool:
+def _expand_bitshuffled(data: Bytes, out: Bytes, item_bytes: int) -> None:
     """Blosc has the same blocks under another header, and their sizes in the other byte order.
 
     The items past the last eight follow as they are.
     """
     _, block_bytes = _HDF5_LZ4_HEADER.unpack_from(view := data.data)
+    block_bytes = block_bytes or max(8192 // item_bytes // 8 * 8, 128) * item_bytes  # its default
     nbytes = len(out) - len(out) % (8 * item_bytes)
     if block_bytes % (8 * item_bytes) or len(out) % item_bytes:
-        return False
-    position, starts = _HDF5_LZ4_HEADER.size, []
+        raise _damaged("its blocks do not fit its items")
+    position, starts, unshrunk = _HDF5_LZ4_HEADER.size, [], []
     for start in range(0, nbytes, block_bytes):
         (stored_bytes,) = struct.unpack_from(">I", view, position)
-        if stored_bytes == min(block_bytes, nbytes - start):  # Blosc would take it as it is.
-            return False
         starts.append(position)
         position += 4 + stored_bytes
-    if len(data) - position != len(out) - nbytes:
-        return False
-    out[nbytes:] = data[position:]
+        if stored_bytes == min(block_bytes, nbytes - start):
+            unshrunk.append(slice(position - stored_bytes, position))
+    if (end := position + len(out) - nbytes) > len(data):
+        raise _damaged("it ends within a block")
+    out[nbytes:] = data[position:end]
     if not starts:
-        return True
+        return
     lead = 16 + 4 * len(starts)
     sizes = item_bytes, nbytes, min(block_bytes, nbytes), lead + position
     places = np.array(starts) + lead
@@ -244,5 +271,6 @@ def _expand_bitshuffled(data: Bytes, out: Bytes, item_bytes: int) -> bool:
     frame = np.concatenate([np.frombuffer(head, np.uint8), data[:position]])
     fields = places[:, None] + np.arange(4)
     frame[fields] = frame[fields[:, ::-1]]
+    for block in unshrunk:  # Blosc takes such a block for one that is not compressed.
+        _expand_block(data[block], frame[lead:][block])
     _library("numcodecs").blosc.decompress(frame, out[:nbytes])
-    return True

@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from gds_store import system
-from gds_store.errors import FormatError
+from gds_store.errors import FormatError, Operation
 from gds_store.formats.arrays.destinations import Destination
 from gds_store.formats.chunks import codecs
 from gds_store.formats.chunks.batch import ABSENT, Batch, Chunk, Extent
@@ -32,14 +32,15 @@ _LOCAL_ALONE_BYTES, _REMOTE_ALONE_BYTES = 256 << 10, 8 << 20
 
 
 class HostDecoder:
-    """A `Decoder` for results on the host. `keep` is given each chunk's decoded bytes."""
+    """The decoder for results on the host. `keep` is given each chunk's decoded bytes."""
 
     def __init__(self, keep: Keep | None = None) -> None:
         self._keep = keep
 
-    def decode(self, batch: Batch, dest: Destination) -> list[Chunk]:
+    def decode(self, batch: Batch, dest: Destination) -> None:
+        """As `Decoder.decode`, but it leaves no chunk. A damaged one raises `FormatError`."""
         file, encoding, chunks = batch
-        result, left = Result(dest, encoding.dtype, encoding.scaling), list[Chunk]()
+        result = Result(dest, encoding.dtype, encoding.scaling)
         nbytes, cores, is_remote = encoding.nbytes, system.cores(), file.store.remote
         alone_bytes = _REMOTE_ALONE_BYTES if is_remote else _LOCAL_ALONE_BYTES
         if is_remote:
@@ -67,9 +68,6 @@ class HostDecoder:
                 items = codec.decode(data, room)
             except FormatError as error:
                 raise FormatError(error.cause, path=_path_of(batch, chunk)) from None
-            if items is None:
-                left.append(chunk)
-                return
             if keep:
                 keep(chunk, items)
             if keep or room is None:
@@ -77,7 +75,8 @@ class HostDecoder:
 
         def work(group: Sequence[Chunk]) -> None:
             if not encoding.steps and nbytes >= alone_bytes:
-                left.extend(chunk for chunk in group if not _read_plain(batch, result, chunk))
+                for chunk in group:
+                    _read_plain(batch, result, chunk)
                 return
             datas = fetch(file, group, most_stored_bytes(nbytes))
             # The threads of a few remote groups would leave cores idle.
@@ -85,7 +84,6 @@ class HostDecoder:
             for_each(place, zip(group, datas, strict=True), min(threads, len(group)))
 
         for_each(work, groups, workers)
-        return left
 
 
 def runs_of(chunks: Sequence[Chunk], count: int) -> Iterator[Sequence[Chunk]]:
@@ -97,29 +95,27 @@ def _path_of(batch: Batch, chunk: Chunk) -> str:
     return stored.file.path if isinstance(stored, Extent) else stored or batch.file.path
 
 
-def _read_plain(batch: Batch, result: Result, chunk: Chunk) -> bool:
+def _read_plain(batch: Batch, result: Result, chunk: Chunk) -> None:
     nbytes, stored = batch.encoding.nbytes, chunk.stored
 
-    def read(extent: Extent) -> bool:
-        if extent.nbytes > nbytes:
-            raise FormatError(codecs.too_long(nbytes).cause, path=extent.file.path)
-        if extent.nbytes < nbytes:
-            return False
+    def read(extent: Extent) -> None:
+        with Operation("read", extent.file.path):
+            codecs.check_size(extent.nbytes, nbytes)
         file = staged_as(batch.file, extent.file)
         if (room := result.room_for(chunk, nbytes)) is not None:
             file.read_into(room, extent.offset)
-            return True
+            return
         start, axes = chunk.source
         low, high = (start + sum(axis.bounds()[end] for axis in axes) for end in (0, 1))
         data = pool.take(high - low + batch.encoding.dtype.itemsize)
         file.read_into(data, extent.offset + low)
         result.put(data, chunk.source._replace(offset=start - low), chunk.target)
-        return True
 
     if isinstance(stored, Extent):
-        return read(stored)
+        read(stored)
+        return
     if stored:
         with suppress(*ABSENT), Handle(batch.file.store, stored) as file:
-            return read(Extent(file, 0, file.size))
+            read(Extent(file, 0, file.size))
+            return
     result.fill(chunk.target, batch.encoding.fill)
-    return True

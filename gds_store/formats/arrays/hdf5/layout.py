@@ -42,7 +42,7 @@ TILE_BYTES = 4 << 20  # The most that h5py is asked for at once, unless a chunk 
 _FETCH_BYTES = 32 << 20
 # For fewer, a call of h5py's for each costs less than to work out their tile.
 _LEAST_TILE_CHUNKS = 8
-_BLOSC_COMPRESSORS = dict(enumerate(["blosclz", "lz4", "lz4hc", "snappy", "zlib", "zstd"]))
+_BLOSC_COMPRESSORS = {0: "blosclz", 1: "lz4", 2: "lz4hc", 4: "zlib", 5: "zstd"}  # but not Snappy
 
 
 def steps_of(filters: list[Any]) -> tuple[Step, ...] | None:
@@ -58,11 +58,11 @@ def _step(code: int, values: tuple[int, ...]) -> Step | None:
             return Shuffle(item_bytes)
         case 3, _:
             return Fletcher32()
-        case 32001, _:
-            return Blosc(_BLOSC_COMPRESSORS.get(values[6] if len(values) > 6 else 0, "unknown"))
+        case 32001, _ if name := _BLOSC_COMPRESSORS.get(values[6] if len(values) > 6 else 0):
+            return Blosc(name)
         case 32004, _:
             return Lz4("hdf5")
-        case 32008, (_, _, item_bytes, _, 2, *_) if item_bytes:
+        case 32008, (_, _, item_bytes, _, 2, *_) if 0 < item_bytes < 256:  # as Blosc takes
             return BitshuffleLz4(item_bytes)
         case 32015, _:
             return Zstd()
