@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 from gds_store.errors import StorageFailure
 from gds_store.memory.host import Bytes
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
+from gds_store.services.hooks import MISSING
 from gds_store.services.metadata import Version
 from gds_store.transfer.plans import Plan, Plans, Request, Tuning, amended
 
@@ -162,6 +163,8 @@ class Layered(Service):
         started = perf_counter()
         found = self.inner.read_short(keys, most_bytes, workers)
         if self._record:
+            # The layer has to see the failure, which the object's own read shows it.
+            found = [None if data is MISSING else data for data in found]
             seconds_each = (perf_counter() - started) / len(keys)
             for key, data in zip(keys, found, strict=True):
                 if data is not None:

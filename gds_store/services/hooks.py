@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from gds_store.errors import Changed
+from gds_store.memory import host
 from gds_store.memory.host import Bytes
 from gds_store.ranges import Ranges
 from gds_store.services.metadata import Entry, Metadata, Version
@@ -30,6 +31,9 @@ R = TypeVar("R")
 
 # Long ranges wait for bandwidth, and short ones for latency.
 _LONG_IN_FLIGHT, _SHORT_IN_FLIGHT = 16, 64
+
+# Stands, by its identity, for a remote object that `read_short` has found not to exist.
+MISSING = host.empty(0)
 
 
 class Outdated(Changed):
@@ -144,7 +148,7 @@ class ServiceHooks(ABC, Generic[R]):
     def read_short(
         self, keys: Sequence[str], most_bytes: int, workers: int
     ) -> Sequence[Bytes | None]:
-        """The short objects that one call can read, and None for each of the others."""
+        """The short objects that one call can read, and None or `MISSING` for the others."""
         return [None] * len(keys)
 
     def has_writer(self, key: str) -> bool:

@@ -100,15 +100,20 @@ class StoreBase:
         return data
 
     def read_short(
-        self, target: Allocator, paths: Sequence[StrPath], expected_bytes: int = 0
+        self,
+        target: Allocator,
+        paths: Sequence[StrPath],
+        expected_bytes: int = 0,
+        missing: set[StrPath] | None = None,
     ) -> list[Array | None]:
         """The small files or objects among these, in one call, and None for the rest.
 
         Args:
             expected_bytes: The most that one is likely to have. For a GPU, remote objects then
                 count as small up to that size, as far as they would for the host.
+            missing: Gets those of the rest that are known not to exist.
         """
-        return self.engine.read_short(paths, target, expected_bytes)
+        return self.engine.read_short(paths, target, expected_bytes, missing)
 
     def names(self, folder: str, prefix: str) -> Iterable[str]:
         """The names in a folder that begin so, with no look at what they name."""

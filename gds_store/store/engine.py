@@ -37,7 +37,7 @@ from gds_store.runtime.workers import check_cancelled, for_each, io_depth
 from gds_store.services import urls
 from gds_store.services.contract import Entry, Metadata, Reader, Service
 from gds_store.services.fs.reader import SMALL_BYTES, SMALL_HOW
-from gds_store.services.hooks import Outdated
+from gds_store.services.hooks import MISSING, Outdated
 from gds_store.store.order import WriteOrder, marker_in
 from gds_store.store.unopened import read_unopened
 from gds_store.transfer.plans import Tuning
@@ -244,7 +244,11 @@ class Engine:
         return arrays
 
     def read_short(
-        self, paths: Sequence[StrPath], target: Allocator, expected_bytes: int = 0
+        self,
+        paths: Sequence[StrPath],
+        target: Allocator,
+        expected_bytes: int = 0,
+        missing: set[StrPath] | None = None,
     ) -> list[Array | None]:
         """Read the short objects together. None is for one that is long or fails: read it alone."""
         tuning, most_bytes = self.settings.tuning, self._short_bytes(target)
@@ -263,6 +267,10 @@ class Engine:
         for first in range(0, len(keys), step):
             started = perf_counter()
             found = self.service.read_short(keys[first : first + step], most_bytes, workers)
+            if self.service.remote:
+                if missing is not None:
+                    missing.update(paths[n] for n, d in enumerate(found, first) if d is MISSING)
+                found = [None if data is MISSING else data for data in found]
             if not (datas := [data for data in found if data is not None]):
                 continue
             with Operation("read_many", None):

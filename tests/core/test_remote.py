@@ -14,6 +14,7 @@ import pytest
 import gds_store as gs
 from gds_store import core
 from gds_store.ranges import Ranges
+from gds_store.services.hooks import MISSING
 from gds_store.services.http import curl
 from gds_store.services.http.body import Body
 from gds_store.services.http.exchange import read_short
@@ -252,7 +253,8 @@ def test_short_objects_come_whole_or_not_at_all(site):
     }
     site.fault = lambda request, answer: answers[request.target]
     found = read_short([link(site, path) for path in answers], 5, None)
-    assert [a if a is None else a.tobytes() for a in found] == [b"abc", b"", b"abcd", *[None] * 4]
+    assert found.pop() is MISSING
+    assert [a if a is None else a.tobytes() for a in found] == [b"abc", b"", b"abcd", *[None] * 3]
 
 
 def test_a_forked_child_leaves_its_parents_requests_alone(site):

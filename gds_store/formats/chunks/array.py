@@ -242,7 +242,7 @@ class Chunked(Pieces):
         """Each chunk's object is opened for its version."""
         has_paths = any(isinstance(chunk.stored, str) for chunk in batch.chunks)
         if has_paths and batch.file.store.remote and len(batch.chunks) > _OPEN_CHUNKS:
-            self._decode_on_host(batch, dest)  # It would be two requests for each.
+            self._decode_on_host(batch, dest)  # So many come sooner without their versions.
             return
         result = Result(dest, self.stored.dtype, batch.encoding.scaling)
         versions: dict[tuple[int, ...], Version | None] = {}
@@ -252,7 +252,7 @@ class Chunked(Pieces):
                 self._cache.put(chunk.coordinates, version, items)
 
         for some in runs_of(batch.chunks, _OPEN_CHUNKS if has_paths else BATCH_CHUNKS):
-            with batch.opened(some) as extents:
+            with batch.opened(some, lambda chunk: chunk.coordinates not in self._cache) as extents:
                 misses = []
                 for chunk, extent in zip(some, extents, strict=True):
                     version = versions[chunk.coordinates] = extent.file.version if extent else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, Protocol
 
@@ -15,6 +15,7 @@ from gds_store.store.handle import Handle
 
 # A directory is no chunk, and nor is anything below a file.
 ABSENT = NotFound, IsADirectory, NotADirectory
+_HEAD_BYTES = 2 << 20
 
 
 class Extent(NamedTuple):
@@ -65,20 +66,29 @@ class Batch(NamedTuple):
     chunks: Sequence[Chunk]
 
     @contextmanager
-    def opened(self, chunks: Sequence[Chunk]) -> Iterator[list[Extent | None]]:
-        """Where these lie, or None for a missing one. Each path takes a descriptor meanwhile."""
+    def opened(
+        self, chunks: Sequence[Chunk], is_due: Callable[[Chunk], bool] = lambda chunk: False
+    ) -> Iterator[list[Extent | None]]:
+        """Where these lie, or None for a missing one. Each path takes a descriptor meanwhile.
+
+        The request that opens a remote object brings its first bytes too, if it `is_due`.
+        """
+        store = self.file.store
+        # They are reported when they are used.
+        opener = store.variant(on_transfer=None) if store.settings.on_transfer else store
         extents = [None if isinstance(c.stored, str) else c.stored for c in chunks]
         paths = [(i, c.stored) for i, c in enumerate(chunks) if isinstance(c.stored, str)]
 
         def open_one(job: tuple[int, str]) -> None:
+            head_bytes = _HEAD_BYTES if store.remote and is_due(chunks[job[0]]) else 0
             try:
-                file = closing.enter_context(Handle(self.file.store, job[1]))
+                file = closing.enter_context(Handle(opener, job[1], head_bytes=head_bytes))
             except ABSENT:
                 return
-            extents[job[0]] = Extent(file, 0, file.size)
+            extents[job[0]] = Extent(file.through(store), 0, file.size)
 
         with ExitStack() as closing:
-            for_each(open_one, paths, min(len(paths), MAX_THREADS) if self.file.store.remote else 1)
+            for_each(open_one, paths, min(len(paths), MAX_THREADS) if store.remote else 1)
             yield extents
 
 

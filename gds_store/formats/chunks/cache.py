@@ -35,6 +35,10 @@ class ChunkCache:
     def __reduce__(self) -> tuple[object, ...]:
         return ChunkCache, ()
 
+    def __contains__(self, key: Hashable) -> bool:
+        """In any version."""
+        return key in self._entries
+
     def get(self, key: Hashable, version: object) -> Bytes | None:
         with _lock:
             if not (entry := self._entries.get(key)) or entry[0] != version:

@@ -12,6 +12,7 @@ from gds_store.formats.chunks.batch import ABSENT, Chunk, Extent
 from gds_store.memory.allocators import NUMPY, Pooled
 from gds_store.memory.blocks import BlockPool
 from gds_store.memory.host import Bytes
+from gds_store.paths import StrPath
 from gds_store.runtime.workers import MAX_THREADS, for_each
 from gds_store.store.engine import Transfer
 from gds_store.store.handle import Handle
@@ -57,11 +58,13 @@ def fetch(file: Handle, chunks: Sequence[Chunk], most_bytes: int | None) -> list
         with suppress(*ABSENT), Handle(file.store, paths[number]) as holder:
             read_extents(holder, {number: Extent(holder, 0, holder.size)})
 
-    if paths:
-        for number, data in zip(paths, _read_short(file, [*paths.values()]), strict=True):
-            found[number] = data
+    missing: set[StrPath] = set()
+    datas = _read_short(file, [*paths.values()], missing) if paths else []
     jobs: list[Callable[[], None]] = [partial(read_extents, *each) for each in extents.items()]
-    jobs += [partial(read_object, number) for number in paths if found[number] is None]
+    for (number, path), data in zip(paths.items(), datas, strict=True):
+        found[number] = data
+        if data is None and path not in missing:
+            jobs.append(partial(read_object, number))
     for_each(lambda job: job(), jobs, min(len(jobs), MAX_THREADS) if file.store.remote else 1)
     return found
 
@@ -73,12 +76,12 @@ def staged_as(file: Handle, other: Handle) -> Handle:
     return other.via_host(staging.reason, to_gpu=staging.route != "host")
 
 
-def _read_short(file: Handle, paths: list[str]) -> list[Bytes | None]:
+def _read_short(file: Handle, paths: list[str], missing: set[StrPath]) -> list[Bytes | None]:
     """They move in one call, and are reported as one transfer."""
     if not (report := file.store.settings.on_transfer):
-        return file.store.read_short(NUMPY, paths)
+        return file.store.read_short(NUMPY, paths, missing=missing)
     each: list[Transfer] = []
-    datas = file.store.variant(on_transfer=each.append).read_short(NUMPY, paths)
+    datas = file.store.variant(on_transfer=each.append).read_short(NUMPY, paths, missing=missing)
     if each:
         _, seconds, *how = each[-1]
         report(Transfer(sum(transfer.nbytes for transfer in each), seconds, *(file.staging or how)))

@@ -7,10 +7,11 @@ from contextlib import suppress
 from typing import Any
 
 from gds_store import core
-from gds_store.errors import StoreError
+from gds_store.errors import NotFound, StoreError
 from gds_store.memory.host import Bytes
 from gds_store.memory.regions import HostRegion, Region
 from gds_store.runtime.workers import and_finally
+from gds_store.services.hooks import MISSING
 from gds_store.services.http.job import Job, Request
 from gds_store.services.http.resource import Resource, Response, Target
 
@@ -87,12 +88,17 @@ class _Short(Request):
     def give_up(self, error: Exception) -> None:
         if isinstance(error, ConnectionError | TimeoutError):  # The others would fare no better.
             raise error
+        if isinstance(error, NotFound):
+            self.data = MISSING
 
 
 def read_short(
     resources: Iterable[Resource], most_bytes: int, most_in_flight: int | None
 ) -> list[Bytes | None]:
-    """Whole objects, all at once. None for one that is long or fails: its own read will say how."""
+    """Whole objects, all at once. None for one that is long or fails: its own read will say how.
+
+    One that does not exist is `MISSING`.
+    """
     requests = [_Short(resource, most_bytes) for resource in resources]
     if not requests:
         return []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import posixpath
 from collections.abc import Callable, Generator, Iterator, Sequence
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,9 @@ from gds_store.runtime.workers import for_each_made
 from gds_store.services.metadata import Version
 from gds_store.store.base import StoreBase
 from gds_store.store.handle import Handle
+
+# A remote array could have been replaced during a longer read, to which one request adds little.
+_RECHECK_SECONDS = 0.5
 
 
 class Folder(Handle):
@@ -122,11 +126,13 @@ class ZarrLayout(Layout):
             yield file
             work()
 
+        started = monotonic()
         try:
-            if file.store.remote:  # In the same round trip as the chunks.
+            if file.store.remote:  # In the same round trip as the first chunks.
                 for_each_made(self._check, meanwhile(), 2)
             else:
                 work()
+            if not file.store.remote or monotonic() - started > _RECHECK_SECONDS:
                 self._check(file)
         except FormatError:  # The chunks of another array look damaged.
             self._check(file)

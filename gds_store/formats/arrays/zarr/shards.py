@@ -14,9 +14,11 @@ from gds_store.errors import FormatError
 from gds_store.formats.arrays.zarr.steps import Codec, listed
 from gds_store.formats.chunks import codecs
 from gds_store.formats.chunks.batch import ABSENT, Chunk, Extent
+from gds_store.formats.chunks.cache import ChunkCache
 from gds_store.formats.chunks.encoding import CHECKSUM_BYTES, Crc32c
 from gds_store.formats.chunks.fetch import staged_as
 from gds_store.memory.allocators import NUMPY
+from gds_store.memory.host import Bytes
 from gds_store.runtime.workers import for_each
 from gds_store.store.handle import Handle
 
@@ -32,6 +34,7 @@ class Shards(NamedTuple):
         chunk: The shape of a chunk.
         counts: How many chunks a shard has along each axis.
         codecs: Of a chunk, as Zarr's metadata lists them.
+        indexes: Of remote shards, each of which would cost a round trip.
     """
 
     chunk: tuple[int, ...]
@@ -39,6 +42,7 @@ class Shards(NamedTuple):
     codecs: list[dict[str, object]]
     is_index_first: bool
     has_checksum: bool
+    indexes: ChunkCache
 
     @staticmethod
     def of(shape: tuple[int, ...], all_codecs: list[Codec]) -> Shards | None:
@@ -53,7 +57,7 @@ class Shards(NamedTuple):
         if "sharding_indexed" in [codec.name for codec in listed(options["codecs"])][1:]:
             return None
         counts, is_first = tuple(map(floordiv, shape, chunk)), options["index_location"] == "start"
-        return Shards(chunk, counts, [*options["codecs"]], is_first, len(index) > 1)
+        return Shards(chunk, counts, [*options["codecs"]], is_first, len(index) > 1, ChunkCache())
 
     def locate(
         self, file: Handle, chunks: list[Chunk], path_of: Callable[[tuple[int, ...]], str]
@@ -77,14 +81,24 @@ class Shards(NamedTuple):
                 for_each(open_shard, some, len(some) if file.store.remote else 1)
                 yield [chunk for at in some for chunk in by_shard.pop(at)]
 
-    def _placed(self, shard: Handle, chunks: list[Chunk]) -> list[Chunk]:
+    def _index(self, shard: Handle) -> Bytes:
+        is_kept = shard.store.remote and shard.version.strong
+        if is_kept and (kept := self.indexes.get(shard.path, shard.version)) is not None:
+            return kept
         nbytes = 16 * math.prod(self.counts) + CHECKSUM_BYTES * self.has_checksum
         if shard.size < nbytes:
             raise FormatError("the shard is truncated: it has no whole index", path=shard.path)
-        data = shard.read_as(NUMPY, 0 if self.is_index_first else shard.size - nbytes, nbytes)
-        if self.has_checksum and (data := codecs.verified(Crc32c(), data)) is None:
+        data: Bytes = shard.read_as(
+            NUMPY, 0 if self.is_index_first else shard.size - nbytes, nbytes
+        )
+        if self.has_checksum and codecs.verified(Crc32c(), data) is None:
             raise FormatError("the shard's index does not match its checksum", path=shard.path)
-        index, placed = np.ndarray((*self.counts, 2), "<u8", data), []
+        if is_kept:
+            self.indexes.put(shard.path, shard.version, data.copy())
+        return data
+
+    def _placed(self, shard: Handle, chunks: list[Chunk]) -> list[Chunk]:
+        index, placed = np.ndarray((*self.counts, 2), "<u8", self._index(shard)), []
         for chunk in chunks:
             coordinates, _, source, target = chunk
             offset, size = index[*map(mod, coordinates, self.counts)].tolist()

@@ -11,6 +11,7 @@ import numpy as np
 
 from gds_store.formats.chunks.batch import Batch, Chunk
 from gds_store.formats.chunks.gpu.lane import Lane, Spans
+from gds_store.paths import StrPath
 from gds_store.ranges import Int64s
 from gds_store.runtime.workers import for_each, io_depth
 from gds_store.store.base import StoreBase
@@ -31,10 +32,12 @@ def fetch(lane: Lane, batch: Batch, chunks: Sequence[Chunk]) -> tuple[Spans, Int
     """
     most_bytes, skipped = 2 * batch.encoding.nbytes + 4096, np.full(len(chunks), MISSING)
     paths = {row: c.stored for row, c in enumerate(chunks) if isinstance(c.stored, str)}
-    found, batch_bytes = [_read_short(lane, batch, paths, most_bytes)], 0
+    missing: set[StrPath] = set()
+    found, batch_bytes = [_read_short(lane, batch, paths, most_bytes, missing)], 0
     skipped[found[0].owners] = 0
 
-    rest, step = np.flatnonzero(skipped).tolist(), _OPEN_FILES if paths else len(chunks)
+    rest = [row for row in np.flatnonzero(skipped).tolist() if paths.get(row) not in missing]
+    step = _OPEN_FILES if paths else len(chunks)
     for rows in (rest[first : first + step] for first in range(0, len(rest), step)):
         with batch.opened([chunks[row] for row in rows]) as extents:
             files: _Files = defaultdict(list)
@@ -65,10 +68,12 @@ def _read_files(lane: Lane, store: StoreBase, files: _Files) -> list[Spans]:
     return found
 
 
-def _read_short(lane: Lane, batch: Batch, paths: dict[int, str], most_bytes: int) -> Spans:
+def _read_short(
+    lane: Lane, batch: Batch, paths: dict[int, str], most_bytes: int, missing: set[StrPath]
+) -> Spans:
     """Small objects are opened, read and closed in one call."""
-    store = batch.file.store
-    arrays = store.read_short(lane.allocator, [*paths.values()], most_bytes) if paths else []
+    store, wanted = batch.file.store, [*paths.values()]
+    arrays = store.read_short(lane.allocator, wanted, most_bytes, missing) if paths else []
     lane.kept += arrays
     table = [
         (row, a.data.ptr, a.size) for row, a in zip(paths, arrays, strict=True) if a is not None
