@@ -195,14 +195,15 @@ def test_a_load_under_way_gets_one_model(cli, request, monkeypatch, remote):
                 catalog.entries(["y"])
 
 
-def test_a_tokenizer_and_the_shards_are_under_way_together(monkeypatch):
+@pytest.mark.parametrize("shard_bytes", [256 * MIB, 5000 * MIB])
+def test_a_tokenizer_and_the_shards_are_under_way_together(monkeypatch, shard_bytes):
     def refuse_to_wait():
         raise TimeoutError
 
     monkeypatch.setattr(batch.system, "spare_memory_bytes", lambda: 1 << 40)
     monkeypatch.setattr(batch, "check_cancelled", refuse_to_wait)
     here = locate(".", {})
-    sizes = [7 * MIB, *[5000 * MIB] * 4]
+    sizes = [7 * MIB, *range(shard_bytes, shard_bytes + 4)]
     copies = [Copy(here, here, gs.Metadata(size, False, None, None)) for size in sizes]
     window = batch._Window(copies)
     with ExitStack() as stack:

@@ -166,10 +166,11 @@ class _Window:
         self._free_bytes = max(_LEAST_WINDOW_BYTES, min(_MOST_WINDOW_BYTES, spare_bytes))
         sizes = [copy.metadata.size for copy in copies]
         at_once = min(_LARGE_AT_ONCE, self._free_bytes // _LEAST_WINDOW_BYTES)
-        lesser = [size for size in sizes if size <= self._free_bytes // at_once]
-        large = len(sizes) - len(lesser)
         # Room beside the large files, so that a tokenizer and a shard do not wait for each other.
-        kept_bytes = min(sum(lesser), self._free_bytes // _KEPT_SHARE) if large else 0
+        room_bytes = self._free_bytes // _KEPT_SHARE
+        lesser = [size for size in sizes if size <= (self._free_bytes - room_bytes) // at_once]
+        large = len(sizes) - len(lesser)
+        kept_bytes = min(sum(lesser), room_bytes) if large else 0
         self._most_bytes = (self._free_bytes - kept_bytes) // max(1, min(large, at_once))
         # As for one read of all that is under way, and so that a piece has no short last request.
         ideal_bytes = request_bytes(max(1, min(sum(sizes), self._free_bytes)))
