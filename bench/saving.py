@@ -13,6 +13,7 @@ import safetensors.numpy
 
 import gds_store as gs
 from bench import bucket, harness, s5cmd
+from bench.bucket.race import race as bucket_race
 from bench.harness import MIB, OURS, SHRINK, bandwidth, noise, race
 
 NBYTES = 512 * MIB
@@ -63,24 +64,25 @@ def pretrained_to_bucket(folder: Path) -> None:
         return
     model, expected = _model("Llama", folder / "expected")
     (empty := folder / "empty").mkdir(exist_ok=True)
-    with bucket.serve(empty, bucket.Model(slowdown=2)) as served:
+    with bucket.serve(empty, bucket.Model()) as served:
         store = gs.Store(served.url, options=served.options, device="cpu")
 
         def theirs() -> None:
             model.save_pretrained(folder / "copy")
             s5cmd.upload(served, folder / "copy", "model")
 
-        def remove() -> None:
+        def check_and_remove(result: object) -> bool:
+            is_right = _holds(expected, (store, "model"), result)
             shutil.rmtree(folder / "copy", ignore_errors=True)
             store.delete("model", recursive=True)
+            return is_right
 
         savers: harness.Contenders = {
-            f"{OURS} save_pretrained": partial(save_pretrained, model, (store, "model")),
+            OURS: partial(save_pretrained, model, (store, "model")),
             "transformers, then s5cmd": theirs,
         }
-        title = f"Llama of {_bytes_of(model) >> 20} MiB to a modelled bucket, 80 ms away"
-        check = partial(_holds, expected, (store, "model"))
-        race(title, savers, check, bandwidth(_bytes_of(model)), prepare=remove, runs=3)
+        title = f"Llama of {_bytes_of(model) >> 20} MiB to a bucket"
+        bucket_race(title, served, savers, check_and_remove, bandwidth(_bytes_of(model)))
 
 
 def _model(kind: str, folder: Path) -> tuple[Any, dict[str, int]]:

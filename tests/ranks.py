@@ -1,5 +1,6 @@
 """Runs a function on the ranks of a gloo group on loopback, forked from one new process."""
 
+import gc
 import importlib
 import json
 import multiprocessing
@@ -32,11 +33,14 @@ def run(count: int, function: Any, *arguments: object) -> list[Any]:
 
 
 def main():
+    gc.disable()  # Collections among the imports, and again in each fork, cost seconds.
     import torch
     import torch.distributed as dist
 
     folder, (count, module, name, arguments) = sys.argv[1], json.loads(sys.argv[2])
     function = getattr(importlib.import_module(module), name)
+    gc.freeze()
+    gc.enable()
 
     def serve(rank):
         torch.set_num_threads(1)
@@ -54,3 +58,4 @@ def main():
     for verb in ("start", "join"):
         for process in ranks:
             getattr(process, verb)()
+    os._exit(0)  # PyTorch takes a second to be torn down.

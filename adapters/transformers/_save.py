@@ -5,8 +5,8 @@ from __future__ import annotations
 import posixpath
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import torch.distributed as dist
 from transformers import PreTrainedModel
 
 from gds_store import NotFound, Store, Unsupported
-from gds_store.raw import Location, Operation, locate, to_key, together
+from gds_store.raw import Location, Operation, locate, to_key
 from gds_store.raw.pytorch import ModelFolder, naming
 
 from ._save_capture import Capture, overriding
@@ -27,6 +27,7 @@ _REFUSED = {
     "push_to_hub": "use the model's own push_to_hub",
     "distributed_checkpoint": "use CheckpointWriter of gds_store.adapters.torch",
 }
+_LIBRARIES = "transformers.", "peft.", "diffusers."
 _CARD = "README.md"
 _WRAPPERS = torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel
 
@@ -35,7 +36,8 @@ def save_pretrained(model_or_tokenizer: Any, url: Location, **options: Any) -> N
     """Write what the object's own `save_pretrained` would, to a folder in any store.
 
     A model replaces the folder's model, whole or not at all, and leaves all other files alone.
-    If it is sharded, as by FSDP2, every rank calls this, and none holds more than a weight or two.
+    In a process group rank 0 writes, unless `is_main_process` says otherwise. If the model is
+    sharded, as by FSDP2, every rank calls this, and none holds more than a weight or two.
 
     Args:
         model_or_tokenizer: Or a processor, config or pipeline, of transformers, PEFT or diffusers.
@@ -45,11 +47,9 @@ def save_pretrained(model_or_tokenizer: Any, url: Location, **options: Any) -> N
     Raises:
         Changed: Another process began a later save of a model there, which takes its place.
     """
-    for name, instead in _REFUSED.items():
-        if options.get(name):
-            raise ValueError(f"{name} does not apply to a save to a URL; {instead}")
     saved = _unwrapped(model_or_tokenizer)
     given = options.get("state_dict")
+    is_main = options.pop("is_main_process", _rank() == 0)
     # FSDP2 keeps whole parameters after a forward pass, but gives their shards here.
     states = {
         module: module.state_dict() if given is None else given
@@ -59,12 +59,15 @@ def save_pretrained(model_or_tokenizer: Any, url: Location, **options: Any) -> N
     if sharded := [(n, t) for state in states.values() for n, t in state.items() if is_sharded(t)]:
         ranks = Ranks(sharded)
         ranks.run(partial(_save_sharded, saved, url, options, states, ranks))
-    elif given is not None and not given:
-        # Where FSDP gathers a state dict for the first rank, it gives the others an empty one.
-        if not (dist.is_initialized() and dist.get_rank()):
+    elif is_main:
+        if given is not None and not given:
             raise ValueError("the state_dict is empty, so there are no weights to save")
-    elif options.get("is_main_process", True):
-        _save_whole(saved, url, options)
+        with _alone(saved):
+            _save_whole(saved, url, options)
+
+
+def _rank() -> int:
+    return int(dist.get_rank()) if dist.is_available() and dist.is_initialized() else 0
 
 
 def _unwrapped(saved: Any) -> Any:
@@ -98,7 +101,8 @@ def _may_be_sharded(module: Any) -> bool:
 
 
 def _save_whole(saved: Any, url: Location, options: dict[str, Any]) -> None:
-    if isinstance(saved, PreTrainedModel) and not getattr(saved, "hf_quantizer", None):
+    is_usual = type(saved).save_pretrained is PreTrainedModel.save_pretrained
+    if is_usual and not getattr(saved, "hf_quantizer", None):
         state = options.get("state_dict")
         state = saved.state_dict() if state is None else state
         if all(map(_is_dense, state.values())) and not _is_offloaded(saved):
@@ -128,7 +132,7 @@ def _save_sharded(
     ranks: Ranks,
 ) -> None:
     """The library runs on this rank alone, on tensors that are gathered as they are written."""
-    options = {n: v for n, v in options.items() if n not in ("state_dict", "is_main_process")}
+    options = {n: v for n, v in options.items() if n != "state_dict"}
     sources, count = Sources(), 0
     with ExitStack() as stack:
         for module, state in states.items():
@@ -137,7 +141,8 @@ def _save_sharded(
                 if is_sharded(tensor):
                     lazy[name] = sources.of_sharded(tensor, partial(ranks.gather, count))
                     count += 1
-            stack.enter_context(_as_if_whole(module, lazy))
+            stack.enter_context(overriding(module, state_dict=partial(_copy_of, lazy)))
+            stack.enter_context(_alone(module))
         try:
             _save(saved, url, options)
         except Mutated as error:
@@ -145,35 +150,40 @@ def _save_sharded(
             raise Unsupported(cause, fix="Give save_original_format=False.") from error
 
 
-@contextmanager
-def _as_if_whole(module: Any, state: dict[str, Any]) -> Iterator[None]:
-    with overriding(
-        module,
-        state_dict=lambda *args, **kwargs: dict(state),
-        # transformers would gather all of a model that it has sharded itself, and wait for all.
+def _copy_of(state: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    return dict(state)
+
+
+def _alone(saved: Any) -> AbstractContextManager[None]:
+    """A block in which transformers writes on this rank, and neither gathers nor waits."""
+    if not (isinstance(saved, PreTrainedModel) and (_rank() or _may_be_sharded(saved))):
+        return nullcontext()
+    return overriding(
+        saved,
+        should_save_on_this_rank=lambda *args, **kwargs: True,
         gather_sharded_state_dict_for_save=lambda model, state_dict, *args, **kwargs: state_dict,
         barrier_after_gathered_checkpoint_save=lambda *args, **kwargs: None,
-    ):
-        yield
+    )
 
 
 def _save(saved: Any, url: Location, options: dict[str, Any]) -> None:
+    for name, instead in _REFUSED.items():
+        if options.get(name):
+            raise ValueError(f"{name} does not apply to a save to a URL; {instead}")
     store, path = locate(url)
     with naming(url), tempfile.TemporaryDirectory() as local:
         with Operation("save_pretrained", path):
             folder = posixpath.join(to_key(path), "")
-        capture = Capture(Path(local))
+        owners = (getattr(m, "save_pretrained", None) for m in (saved, *_modules(saved)))
+        is_known = all(str(f.__module__).startswith(_LIBRARIES) for f in filter(None, owners))
+        capture = Capture(Path(local), may_defer=is_known)
         if hasattr(saved, "create_or_update_model_card"):  # PEFT adds to the card that it finds.
             _fetch(store, folder + _CARD, capture.folder / _CARD)
         with ExitStack() as stack:
             if not _is_offloaded(saved):
                 stack.enter_context(capture.taking_tensors())
             saved.save_pretrained(local, **options)
-        texts, tensors = capture.files()
-        if tensors:
-            ModelFolder(store, folder, texts, tensors).save()
-        else:
-            together(store, *(partial(store.write, folder + n, text) for n, text in texts.items()))
+        ModelFolder(store, folder, *capture.files()).save()
 
 
 def _fetch(store: Store, path: str, target: Path) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -21,26 +22,29 @@ class Ranks:
     def __init__(self, named: Sequence[tuple[str, Any]]) -> None:
         self._tensors = [tensor for _, tensor in named]
         self._description = [(name, tuple(t.shape), str(t.dtype)) for name, t in named]
+        self._is_in_step = True
 
     def run(self, save: Callable[[], None]) -> None:
         """Call `save` on the first rank. The others serve it, and end as it does."""
-        is_same = _told(self._description) == self._description
-        dist.all_gather_object(votes := [None] * dist.get_world_size(), is_same)
+        votes = _of_each(_told(self._description) == self._description)
         if not all(votes):
             raise ValueError(
-                f"rank {votes.index(False)} has other tensors than rank 0; "  # type: ignore[arg-type]
+                f"rank {votes.index(False)} has other tensors than rank 0; "
                 "each rank must hold a shard of the same model"
             )
         if dist.get_rank():
             while isinstance(word := _told(None), int):
-                self._gathered(word)
+                with suppress(_NotReadyError):  # The first rank will tell.
+                    self._gathered(word)
             if word is not None:
                 raise word
             return
         try:
             save()
         except BaseException as error:
-            _told(_portable(error))
+            # Within a collective that has failed, the others hear nothing until this process ends.
+            if self._is_in_step:
+                _told(_portable(error))
             raise
         _told(None)
 
@@ -49,10 +53,32 @@ class Ranks:
         return self._gathered(_told(number))
 
     def _gathered(self, number: int) -> Any:
-        tensor = self._tensors[number]
-        with torch.no_grad():
+        """A rank that has no room says so first, or the others would wait for it."""
+        tensor, failure = self._tensors[number].detach(), None
+        try:
             # FSDP2 may keep its shards on the host, where NCCL does not reach them.
-            return tensor.to(tensor.device_mesh.device_type).full_tensor().contiguous()
+            tensor = tensor.to(device := tensor.device_mesh.device_type)
+            torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        except Exception as error:
+            failure = f"{type(error).__name__}: {error}"
+        self._is_in_step = False
+        failures = {rank: text for rank, text in enumerate(_of_each(failure)) if text}
+        whole = None if failures else tensor.full_tensor()
+        self._is_in_step = True
+        if whole is None:
+            name, rank = self._description[number][0], min(failures)
+            raise _NotReadyError(f"rank {rank} cannot gather {name}: {failures[rank]}")
+        return whole.contiguous()
+
+
+class _NotReadyError(RuntimeError):
+    """A rank cannot take part in a gather."""
+
+
+def _of_each(word: Any) -> list[Any]:
+    """What each rank says."""
+    dist.all_gather_object(words := [None] * dist.get_world_size(), word)
+    return words
 
 
 def _told(word: Any) -> Any:
@@ -66,5 +92,5 @@ def _portable(error: BaseException) -> BaseException:
         portable: BaseException = pickle.loads(pickle.dumps(error))
     except Exception:
         portable = RuntimeError(f"{type(error).__name__}: {error}")
-    portable.add_note("This happened on rank 0, which writes the model.")
+    portable.add_note("This was raised on rank 0, which writes the model.")
     return portable

@@ -40,7 +40,13 @@ class WriteFile(io.BufferedIOBase):
     _version: NewVersion | None = None
 
     def __init__(
-        self, store: StoreBase, path: StrPath, mode: str, writer: Writer | None = None
+        self,
+        store: StoreBase,
+        path: StrPath,
+        mode: str,
+        writer: Writer | None = None,
+        *,
+        nbytes: int | None = None,
     ) -> None:
         self.name = os.fspath(path)
         self.mode = mode
@@ -58,7 +64,9 @@ class WriteFile(io.BufferedIOBase):
             writer, self._offset = engine.service.appender(key)
         elif writer is None:
             exclusive = mode.startswith("x")
-            writer = engine.service.writer(key, if_not_exists=exclusive, durable=True, nbytes=None)
+            writer = engine.service.writer(
+                key, if_not_exists=exclusive, durable=True, nbytes=nbytes
+            )
         self._version = NewVersion(engine, key, writer)
         _unclosed[self] = self._version
 

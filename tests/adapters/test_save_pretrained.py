@@ -11,16 +11,20 @@ from pathlib import Path
 import pytest
 
 import gds_store as gs
+from gds_store.store.order import bare
 from tests import ranks
 from tests.support import optional
 
 torch = optional("torch")
 transformers = optional("transformers")
 peft = optional("peft")
+safetensors = optional("safetensors")
+save_file = optional("safetensors.torch").save_file
 fully_shard = optional("torch.distributed.fsdp").fully_shard
 DTensor = optional("torch.distributed.tensor").DTensor
 saved_models = optional("tests.adapters.saved_models")
 save_pretrained = optional("gds_store.adapters.transformers").save_pretrained
+from_pretrained = optional("gds_store.adapters.transformers").from_pretrained
 build, contents = saved_models.build, saved_models.contents
 
 
@@ -92,11 +96,31 @@ def test_a_bucket_keeps_the_tokenizer_and_gets_each_newer_model(tmp_path, s3):
         assert contents(tmp_path / str(number) / "model") == contents(theirs)
 
 
+def test_a_first_save_to_a_bucket_reads_nothing_and_tells_the_size(s3, monkeypatch):
+    class Calls(gs.layers.Layer):
+        def around(self, call, proceed):
+            seen.append(call.operation)
+            return proceed()
+
+    def writer(service, key, **options):
+        sizes[Path(key).name] = options["nbytes"]
+        return original(service, key, **options)
+
+    seen, sizes, kind = [], {}, type(bare(gs.Store(s3.url, options=s3.options).service))
+    original = kind.writer
+    monkeypatch.setattr(kind, "writer", writer)
+    store = gs.Store(s3.url, options=s3.options, layers=[Calls()])
+    save_pretrained(build(), (store, "model"))
+    assert "commit" in seen and not {"open", "read"} & set(seen)
+    assert sizes["model.safetensors"] == store.stat("model/model.safetensors").size
+
+
 def test_other_files_stay_and_weights_stay_private(tmp_path):
     save_pretrained(build(), tmp_path)
     save_pretrained(build(), tmp_path, variant="fp16", max_shard_size=9000)
     save_pretrained(tokenizer(), tmp_path)
-    (tmp_path / "training_args.bin").write_bytes(b"mine")
+    for name in ("training_args.bin", "model.bin", "pytorch_model.safetensors", ".pretrained-on"):
+        (tmp_path / name).write_bytes(b"mine")
     others = set(os.listdir(tmp_path)) - {"model.safetensors"}
     for name in ("model.safetensors", "config.json"):
         (tmp_path / name).chmod(0o600)
@@ -106,6 +130,64 @@ def test_other_files_stay_and_weights_stay_private(tmp_path):
         assert others < names
         private = names - others | {"config.json"}
         assert {stat.S_IMODE((tmp_path / name).stat().st_mode) for name in private} == {0o600}
+
+
+def test_a_variant_leaves_the_adapter(tmp_path):
+    save_pretrained(saved_models.with_lora(build()), tmp_path)
+    before = contents(tmp_path)
+    save_pretrained(build(), tmp_path, variant="fp16")
+    assert before.items() < contents(tmp_path).items()
+
+
+@pytest.mark.parametrize("options", [{}, {"max_shard_size": 9000}])
+def test_a_model_is_saved_where_it_was_loaded_from(tmp_path, options):
+    save_pretrained(first := build(), tmp_path / "ours", **options)
+    model = from_pretrained(transformers.AutoModelForCausalLM, tmp_path / "ours")
+    for each in (first, model):
+        each.lm_head.weight.data += 1
+    for _ in range(2):  # The second time, the files that it has mapped are gone.
+        save_pretrained(model, tmp_path / "ours", **options)
+    found = gs.load(tmp_path / "ours", framework="torch", device="cpu")
+    torch.testing.assert_close(dict(found), dict(first.state_dict()), rtol=0, atol=0)
+
+
+def test_the_libraries_are_left_as_they_are_for_other_threads_and_afterwards(tmp_path, monkeypatch):
+    model, other = build(), build(seed=1)
+
+    def meanwhile(model, state):
+        monkeypatch.undo()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(assert_saves_as_its_library, other, tmp_path / "other").result()
+        return state
+
+    model.save_pretrained(tmp_path / "theirs")
+    monkeypatch.setattr(transformers.modeling_utils, "revert_weight_conversion", meanwhile)
+    save_pretrained(model, tmp_path / "ours")
+    assert contents(tmp_path / "ours") == contents(tmp_path / "theirs")
+    assert contents(tmp_path / "other")
+    assert transformers.modeling_utils.safe_save_file is safetensors.torch.save_file is save_file
+
+
+class WithHead(transformers.LlamaForCausalLM):
+    """It writes a file of its own, by a name for `save_file` that no table can know."""
+
+    def save_pretrained(self, folder, **options):
+        state = options.get("state_dict") or self.state_dict()
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        save_file({"head": state["lm_head.weight"]}, Path(folder, "head.safetensors"))
+        super().save_pretrained(folder, **options)
+
+
+class Merging(transformers.LlamaForCausalLM):
+    def save_pretrained(self, folder):
+        self.lm_head.weight.data *= 2
+        super().save_pretrained(folder)
+        self.lm_head.weight.data /= 2
+
+
+@pytest.mark.parametrize("kind", [WithHead, Merging])
+def test_a_class_with_a_way_of_its_own(tmp_path, kind):
+    assert_saves_as_its_library(kind(build().config), tmp_path)
 
 
 def test_of_saves_that_overlap_one_stays_whole(tmp_path):
@@ -179,6 +261,37 @@ def sharded(model):
     return fully_shard(model)
 
 
+def filled(module):
+    for parameter in module.parameters(recurse=False):
+        parameter.data.copy_(torch.arange(parameter.numel()).view_as(parameter))
+
+
+def save_replicas(folder):
+    """As under DDP, where every rank calls it."""
+    rank = torch.distributed.get_rank()
+    adapter = torch.nn.parallel.DistributedDataParallel(saved_models.with_lora(build(seed=rank)))
+    untouched = folder.with_name(f"of rank {rank}")
+    for saved in (adapter, tokenizer(), build()):
+        save_pretrained(saved, untouched)
+        assert untouched.exists() == (rank == 0)
+    save_pretrained(build(), folder / "by rank 2", is_main_process=rank == 2)
+
+
+def fail_on_one_rank(model, folder):
+    rank = torch.distributed.get_rank()
+    with pytest.raises(ValueError, match="push_to_hub does not apply"):
+        save_pretrained(model, folder, push_to_hub=rank == 0)
+
+    def full(tensor, device):
+        raise torch.OutOfMemoryError("no room")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if rank == 1:
+            patch.setattr(DTensor, "to", full)
+        with pytest.raises(RuntimeError, match=r"rank 1 cannot gather .*lora_A.*no room"):
+            save_pretrained(model, folder)
+
+
 def save_shards(folder, source):
     """The most bytes of gathered tensors that this rank held at once, and how many it gathered."""
     import gds_store.formats.save.parts
@@ -208,6 +321,9 @@ def save_shards(folder, source):
         save_pretrained(model, Path(folder, "uneven"), state_dict=dict(state))
     whole = {} if torch.distributed.get_rank() else SHARDED["adapter"][0]().state_dict()
     save_pretrained(model, Path(folder, "adapter"), state_dict=whole)
+    save_replicas(Path(folder))
+    fail_on_one_rank(model, Path(folder, "failed"))
+    save_pretrained(sharded(WithHead(build().config).apply(filled)), Path(folder, "own way"))
     for name, size in [("by tp", "tp_size"), ("by fsdp", "fsdp_size")] if source else []:
         plan = transformers.distributed.DistributedConfig(**{size: 3})
         model = transformers.AutoModelForCausalLM.from_pretrained(source, distributed_config=plan)
@@ -215,6 +331,12 @@ def save_shards(folder, source):
         held.clear()
         save_pretrained(model, Path(folder, name))
         assert 0 < max(held) < sum(weight.numel() * 4 for weight in model.parameters()) / 3
+        whole = (
+            {}
+            if torch.distributed.get_rank()
+            else safetensors.torch.load_file(f"{source}/model.safetensors")
+        )
+        save_pretrained(model, Path(folder).with_name("gathered"), state_dict=whole)
     return counts
 
 
@@ -238,6 +360,8 @@ def test_shards_of_fsdp2_are_gathered_one_weight_at_a_time(tmp_path, pytestconfi
     counts = ranks.run(3, save_shards, tmp_path / "ours", source)
     for name, (make, options) in SHARDED.items():
         make().save_pretrained(tmp_path / "theirs" / name, **options)
+    build().save_pretrained(tmp_path / "theirs/by rank 2")
+    WithHead(build().config).apply(filled).save_pretrained(tmp_path / "theirs/own way")
     assert contents(tmp_path / "ours") == contents(tmp_path / "theirs")
     weights = SHARDED["experts"][0]().state_dict().values()
     for most_bytes, gathers in counts:

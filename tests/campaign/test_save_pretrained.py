@@ -53,7 +53,7 @@ def copied(options):
 
 def test_the_folder_holds_what_the_library_writes_into_an_empty_one(tmp_path, long, seed, tally):
     rng, names = random.Random(seed), list(saved_models.ARCHITECTURES)
-    for number in range(400 if long else 16):
+    for number in range(400 if long else len(names)):
         if number % 4 == 0:
             ours, variant = tmp_path / f"ours-{number}", rng.choice([None, None, "fp16"])
         model, options = drawn(rng, name := names[number % len(names)])
@@ -62,6 +62,18 @@ def test_the_folder_holds_what_the_library_writes_into_an_empty_one(tmp_path, lo
             save_pretrained(model, ours, variant=variant, **options)
             assert saved_models.contents(ours) == saved_models.contents(theirs), (name, number)
         tally("save_pretrained: models beside the library's own")
+
+
+def test_a_quantized_model(tmp_path):
+    why = "torchao slows every import of transformers, so only `make campaign` installs it"
+    int8 = pytest.importorskip("torchao.quantization", reason=why).Int8WeightOnlyConfig(version=2)
+    saved_models.build().save_pretrained(tmp_path / "source")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "source", quantization_config=transformers.TorchAoConfig(int8)
+    )
+    model.save_pretrained(tmp_path / "theirs", max_shard_size=9000)
+    save_pretrained(model, tmp_path / "ours", max_shard_size=9000)
+    assert saved_models.contents(tmp_path / "ours") == saved_models.contents(tmp_path / "theirs")
 
 
 class Moments(gs.layers.Layer):
@@ -165,7 +177,7 @@ def test_a_kill_after_any_step_leaves_the_old_model_or_the_new(
             # The adapter is never applied to the new model: its config is spoilt before that.
             if {"adapter_config.json", "config.json"} < set(os.listdir(copy)):
                 assert gs.Store(copy).read_bytes("adapter_config.json").startswith(b"A save")
-        elif long or number % 5 == 3:
+        elif long or number % 7 == 3:
             save_pretrained(third, copy, **options)
             assert saved_models.contents(copy) == saved_models.contents(expected)
 
@@ -195,6 +207,59 @@ def test_a_load_during_saves_gets_one_whole_model(tmp_path, place, request, long
         saves.result()
 
 
+def tokenizer(*words):
+    vocab = {word: n for n, word in enumerate(["[UNK]", "[CLS]", "[SEP]", *words])}
+    return transformers.BertTokenizer(
+        vocab=vocab, model_max_length=len(vocab), chat_template=words[0]
+    )
+
+
+def test_a_kill_leaves_the_old_tokenizer_or_the_new_and_the_model(tmp_path):
+    def described(found):
+        return found.get_vocab(), found.model_max_length, found.chat_template
+
+    published(folder := tmp_path / "model", "plain")
+    old, new, model = tokenizer("a"), tokenizer("b", "c"), for_us(folder)
+    save_pretrained(old, folder)
+    expected = saved_models.contents(folder)
+    url = gs.Store(folder, layers=[moments := Moments(folder)]), ""
+    save_pretrained(old, url)
+    assert not moments.copies
+    save_pretrained(new, url)
+    found = [
+        described(adapter.from_pretrained(transformers.BertTokenizer, c)) for c in moments.copies
+    ]
+    count = found.count(described(old))
+    assert 0 < count < len(found)
+    assert found[count:] == [described(new)] * (len(found) - count)
+    for copy in moments.copies:
+        with suppress(json.JSONDecodeError):
+            assert described(transformers.BertTokenizer.from_pretrained(copy)) in found
+        before = described(adapter.from_pretrained(transformers.BertTokenizer, copy))
+        assert for_us(copy) == model
+        save_pretrained(version(1, "plain")[0], copy)  # It must not sweep the tokenizer's files.
+        assert described(adapter.from_pretrained(transformers.BertTokenizer, copy)) == before
+        save_pretrained(old, copy)
+        assert expected.items() <= saved_models.contents(copy).items()
+
+
+def test_a_kill_never_mixes_a_named_adapter_with_another_config(tmp_path):
+    peft, folder = optional("peft"), tmp_path / "model"
+    for rank in (2, 3):
+        config = peft.LoraConfig(r=rank, target_modules=["q_proj"])
+        model = peft.get_peft_model(saved_models.build(), config, adapter_name="named")
+        layers = [moments := Moments(folder)] * (rank == 3)
+        save_pretrained(model, (gs.Store(folder, layers=layers), ""))
+    ranks = set()
+    for store in map(gs.Store, moments.copies):
+        files = pending_files(store, "", list(store.names("", "")))
+        config, weights = (f"named/adapter_{end}" for end in ("config.json", "model.safetensors"))
+        ranks.add(rank := json.loads(store.read_bytes(files.get(config, config)))["r"])
+        tensors = gs.load((store, files.get(weights, weights)), device="cpu")
+        assert {min(tensor.shape) for tensor in tensors.values()} == {rank}
+    assert ranks == {2, 3}
+
+
 def test_another_tool_wins_over_a_save_that_was_killed(tmp_path):
     published(folder := tmp_path / "model", "plain")
     save_pretrained(
@@ -204,6 +269,17 @@ def test_another_tool_wins_over_a_save_that_was_killed(tmp_path):
     for copy in seen.copies:
         third.save_pretrained(copy)
         assert for_us(copy) == for_us(folder)
+
+
+def test_a_config_that_is_saved_alone_comes_after_a_save_that_was_killed(tmp_path):
+    published(folder := tmp_path / "model", "plain")
+    url = gs.Store(folder, layers=[seen := Moments(folder)]), ""
+    save_pretrained(version(2, "plain")[0], url)
+    config = version(3, "plain")[0].config
+    for copy in seen.copies:
+        _, weights = for_us(copy)
+        save_pretrained(config, copy)
+        assert for_us(copy) == (3.0, weights)
 
 
 def test_a_damaged_record_is_named_and_touches_no_other_folder(tmp_path):

@@ -31,6 +31,7 @@ from gds_store.formats.mirror.listing import (
     list_model,
     named_in,
 )
+from gds_store.formats.save.model_names import is_config
 from gds_store.formats.save.pending import HIDDEN
 from gds_store.paths import to_key
 from gds_store.runtime.workers import for_each
@@ -206,8 +207,8 @@ class Mirror:
         for_each(fetch, names, self._workers(names))
         self.confirm(opened.values())
         self._handles = {name: file for name, file in opened.items() if name not in small}
-        if HIDDEN.encode() in contents.get(CONFIG, b""):  # A save began after the listing.
-            self._require_current()
+        if any(HIDDEN.encode() in contents[name] for name in filter(is_config, contents)):
+            self._require_current()  # A save began after the listing.
         for name in filter(is_index, small):
             _require_within(files[name].key, named_in(contents[name]))
         return contents, len(opened) == len(names)

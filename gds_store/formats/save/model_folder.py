@@ -9,35 +9,36 @@ from __future__ import annotations
 import json
 import os
 import posixpath
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from gds_store.errors import NotFound, StoreError
+from gds_store.errors import NotFound, PermissionDenied, StoreError
 from gds_store.formats.headers import safetensors
 from gds_store.formats.save import pending
 from gds_store.formats.save.model_names import (
     ADAPTER,
+    ADAPTER_CONFIG,
+    CONFIG,
     MODEL,
     Name,
     Weights,
+    configs_among,
+    is_config,
     kind_of,
     parse,
     with_token,
 )
 from gds_store.formats.save.parts import SavedPart, part_of, write, write_files
-from gds_store.formats.save.pending import HIDDEN, Record, current_bytes
+from gds_store.formats.save.pending import HIDDEN, HIDDEN_TEXTS, Record, current_bytes
 from gds_store.formats.save.permissions import Permissions, local_path, strictest
 from gds_store.formats.save.replacement import FileSet, Replacement
 from gds_store.runtime import order
 from gds_store.store import Store
 from gds_store.store.order import WriteOrder
 from gds_store.store.together import together
-
-_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
-# The files at which the libraries begin to read, in the order in which they look for them.
-_CONFIGS = ("model_index.json", _ADAPTER_CONFIG, _CONFIG)
 
 Action = Callable[[], object]
 
@@ -47,11 +48,8 @@ class ModelFolder(FileSet):
 
     Args:
         texts: The small files, indexes among them, by their names in the folder.
-        tensors: The files of weights, likewise.
+        tensors: The files of weights, likewise. A tokenizer or a processor has none.
     """
-
-    # As `gs.save` has it for the same weights, so that the two take turns.
-    prefix = f"{MODEL.plain_name}-"
 
     def __init__(
         self,
@@ -61,21 +59,44 @@ class ModelFolder(FileSet):
         tensors: Mapping[str, Sequence[SavedPart]],
     ) -> None:
         self.store, self.folder, self._texts, self._tensors = store, folder, texts, tensors
+        self._take_turns(with_models=bool(tensors))
         self._weights = {found.weights for found in map(parse, tensors) if found}
         self._replaced, self._outdated = set(self._weights), set[str]()
-        if _CONFIG in texts and any(weights.stem == MODEL.stem for weights in self._weights):
+        if CONFIG in texts and MODEL in self._weights:
             # transformers would apply these to the new model.
             self._replaced.add(ADAPTER)
-            self._outdated = {_ADAPTER_CONFIG, "generation_config.json"}
-        self._configs = [name for name in _CONFIGS if name in texts]
-        self.manifests = [folder + name for name in self._configs or tensors]
+            self._outdated = {ADAPTER_CONFIG, "generation_config.json"}
+        self._configs = configs_among(texts)
+        self.manifests = self._paths(self._configs or tensors)
 
     def save(self) -> None:
-        places = WriteOrder(self.store.service).places(
-            *self._paths([MODEL.plain_name, MODEL.index_name])
-        )
+        names = [MODEL.plain_name, MODEL.index_name] if self._tensors else self._texts
+        places = WriteOrder(self.store.service).places(*self._paths(names))
+        order.run(places, self._replace if self._tensors else self._save_texts)
+
+    def _take_turns(self, *, with_models: bool) -> None:
+        """Choose the claims and hidden files. A model has those of `gs.save` for its weights."""
+        self.prefix = f"{MODEL.plain_name}-" if with_models else HIDDEN_TEXTS
+        self._hidden = HIDDEN if with_models else HIDDEN_TEXTS
+        self._is_hidden = re.compile(rf"{re.escape(self._hidden)}[0-9a-f]{{16}}(-\d|\.json)").match
+
+    def _replace(self) -> None:
         replacement = Replacement(self)
-        order.run(places, lambda: replacement.run(lambda: self._save(replacement)))
+        replacement.run(partial(self._save, replacement))
+
+    def _save_texts(self) -> None:
+        """A tokenizer is saved with each checkpoint, and is seldom other than the one before."""
+        old = {}
+        with suppress(PermissionDenied):  # So a bucket calls what is missing, if it may not list.
+            old = self._old_texts()
+        changed = {name: text for name, text in self._texts.items() if old.get(name) != text}
+        marks = [old[name] for name in self._configs if HIDDEN.encode() in old.get(name, b"")]
+        # A model's unfinished save may hold these files too, and must not come after this one.
+        self._take_turns(with_models=any(HIDDEN_TEXTS.encode() not in mark for mark in marks))
+        if marks or (self._configs and len(changed) > 1 and changed.keys() & old):
+            self._replace()
+        else:
+            self._put(self._text_puts(changed, None), [])
 
     def names(self) -> list[str]:
         """All that lie in the folder, and in those of its folders that get weights."""
@@ -91,26 +112,29 @@ class ModelFolder(FileSet):
         return [name for listing in listings for name in listing]
 
     def is_data(self, name: str) -> bool:
-        return name.startswith(HIDDEN) or (self._is_replaced(name) and kind_of(name) == "our shard")
+        is_shard = self._is_replaced(name) and kind_of(name) == "our shard"
+        return is_shard or bool(self._is_hidden(name))
 
     def named(self) -> set[str]:
         names, listing = set[str](), self.names()
         # The records come first, as one counts until its index is in place.
-        for name, record in pending.records(self.store, self.folder, listing):
+        for name, record in self._records(listing):
             names |= {name, *record.files.values(), *record.shards}
         # A bucket's listing is in order, so if it shows no record, none has become an index since.
-        is_settled = self.store.remote and not any(name.startswith(HIDDEN) for name in listing)
+        is_settled = self.store.remote and not any(map(pending.is_record, listing))
         indexed = [w for w in self._replaced if w.index_name in listing or not is_settled]
         names = names.union(*together(self.store, *(partial(self._indexed, w) for w in indexed)))
         return set(self._paths(filter(self.is_data, names)))
 
     def _save(self, replacement: Replacement) -> None:
-        names, token = self.names(), replacement.token
+        names, token, old = replacement.listed, replacement.token, dict[str, bytes]()
+        if names is None or any(replacement.old) or any(map(self._is_in_the_way, names)):
+            names, old = together(self.store, self.names, self._old_texts)
         permissions = strictest(self.store, self._paths(filter(self._is_replaced, names)))
         texts = {name: _with_tokens(name, text, token) for name, text in self._texts.items()}
         tensors = {with_token(name, token): parts for name, parts in self._tensors.items()}
         shards = {n: tensors.pop(n) for n in list(tensors) if kind_of(n) == "our shard"}
-        changed = self._changed(texts, names)
+        changed = {name for name, text in texts.items() if old.get(name) != text}
         if (
             MODEL.index_name in texts
             and MODEL.plain_name in names
@@ -126,10 +150,16 @@ class ModelFolder(FileSet):
         else:
             self._save_by_record(replacement, texts, tensors, list(shards), permissions)
 
-    def _changed(self, texts: Mapping[str, bytes], names: list[str]) -> set[str]:
-        old = list(texts.keys() & names)
-        found = together(self.store, *(partial(self._read, name) for name in old))
-        return texts.keys() - {n for n, text in zip(old, found, strict=True) if text == texts[n]}
+    def _is_in_the_way(self, name: str) -> bool:
+        """Whether it tells of an earlier model or save. If none does, one listing is enough."""
+        return any((self.marker(name), self._is_hidden(name), self._is_replaced(name)))
+
+    def _old_texts(self) -> dict[str, bytes]:
+        found = together(self.store, *(partial(self._read, name) for name in self._texts))
+        return {n: text for n, text in zip(self._texts, found, strict=True) if text is not None}
+
+    def _records(self, names: list[str]) -> list[tuple[str, Record]]:
+        return list(pending.records(self.store, self.folder, filter(self._is_hidden, names)))
 
     def _takes_one_write(self, changed: set[str], names: list[str], token: str) -> bool:
         """Whether all else that changes is of no concern to readers until then, or after."""
@@ -137,7 +167,7 @@ class ModelFolder(FileSet):
             return True
         markers = filter(None, map(self.marker, names))
         has_company = any(other != token for other, _ in markers)
-        if has_company or any(pending.records(self.store, self.folder, names)):
+        if has_company or not self._tensors or self._records(names):
             return False
         outdated = self._outdated.intersection(names) - self._texts.keys()
         if not outdated.union(self._configs) & set(names):
@@ -155,10 +185,7 @@ class ModelFolder(FileSet):
         permissions: Permissions | None,
     ) -> None:
         """Each file of weights is kept open, so that it appears only within the commit."""
-        puts: dict[str, Action] = {
-            name: partial(self._write_text, name, name, text, permissions)
-            for name, text in texts.items()
-        }
+        puts = self._text_puts(texts, permissions)
 
         def publish() -> None:
             self._put(puts, removed)
@@ -185,7 +212,7 @@ class ModelFolder(FileSet):
         shards: list[str],
         permissions: Permissions | None,
     ) -> None:
-        start = HIDDEN + replacement.token
+        start = self._hidden + replacement.token
         hidden = {
             name: f"{start}-{number}-{posixpath.basename(name)}"
             for number, name in enumerate([*tensors, *texts])
@@ -197,27 +224,30 @@ class ModelFolder(FileSet):
         together(self.store, *writes)
 
         def publish() -> None:
-            for _, earlier in list(pending.records(self.store, self.folder, names := self.names())):
-                self._carry_out(earlier)
+            for _, earlier in self._records(names := self.names()):
+                self._carry_out(earlier, {})
                 names = self.names()
             removed = self._removed(names)
             marks = {
                 config: _mark(config, texts.get(config), name, hidden)
-                for config in _CONFIGS
-                if config in texts or config in removed
+                for config in configs_among([*texts, *removed])
             }
             record = Record(marks, hidden, removed, shards)
             self.store.write(self.folder + name, record.encoded())
-            self._carry_out(record)
+            self._carry_out(record, self._text_puts(texts, permissions))
 
         replacement.commit(publish)
 
-    def _carry_out(self, record: Record) -> None:
-        """It may be repeated, from wherever it stopped."""
-        for name, text in record.marks.items():
-            self.store.write(self.folder + name, text.encode())
+    def _carry_out(self, record: Record, at_hand: Mapping[str, Action]) -> None:
+        """It may be repeated, from wherever it stopped. What is `at_hand` need not be copied."""
+        marks = [
+            partial(self.store.write, self.folder + name, text.encode())
+            for name, text in record.marks.items()
+        ]
+        marks[0]()
+        together(self.store, *marks[1:])
         puts = {name: partial(self._copy, source, name) for name, source in record.files.items()}
-        self._put(puts, record.removed)
+        self._put({**puts, **at_hand}, record.removed)
 
     def _put(self, puts: Mapping[str, Action], removed: Sequence[str]) -> None:
         """Give the files their names, in an order that leaves the old weights or the new."""
@@ -236,11 +266,12 @@ class ModelFolder(FileSet):
             together(self.store, *(partial(self.store.delete, p) for p in self._paths(chosen)))
         if is_plain_again and Name(MODEL, "our shard") not in map(parse, self.names()):
             self.store.delete(self.folder + MODEL.index_name)
-        for name in reversed(_CONFIGS):
-            if name in puts:
-                puts[name]()
-            elif name in removed:
-                self.store.delete(self.folder + name)
+        configs = [
+            puts.get(name) or partial(self.store.delete, self.folder + name)
+            for name in configs_among([*puts, *removed])
+        ]
+        together(self.store, *configs[1:])
+        together(self.store, *configs[:1])
 
     def _index_plain_file(self, *, if_not_exists: bool) -> None:
         """Without an index vLLM loads every *.safetensors, and so another model's shards too."""
@@ -266,6 +297,11 @@ class ModelFolder(FileSet):
         shards = safetensors.read_index(lambda offset, nbytes: text, len(text)).values()
         return {posixpath.join(posixpath.dirname(weights.index_name), shard) for shard in shards}
 
+    def _text_puts(
+        self, texts: Mapping[str, bytes], weights: Permissions | None
+    ) -> dict[str, Action]:
+        return {n: partial(self._write_text, n, n, text, weights) for n, text in texts.items()}
+
     def _write_text(self, name: str, at: str, text: bytes, weights: Permissions | None) -> None:
         """As private as the file that it replaces, or if it is an index, as the old weights."""
         permissions = weights if kind_of(name) else strictest(self.store, [self.folder + name])
@@ -290,7 +326,7 @@ class ModelFolder(FileSet):
 
 def _by_kind(names: Collection[str], *groups: set[str | None]) -> list[list[str]]:
     """The names of each group of kinds, but for the configs."""
-    return [[n for n in names if kind_of(n) in kinds and n not in _CONFIGS] for kinds in groups]
+    return [[n for n in names if kind_of(n) in kinds and not is_config(n)] for kinds in groups]
 
 
 def _with_tokens(name: str, text: bytes, token: str) -> bytes:
@@ -310,7 +346,7 @@ def _mark(name: str, text: bytes | None, record: str, hidden: Mapping[str, str])
     """
     notice = f"A save of this model has not finished. gds_store can load it, by {record}"
     weights = hidden.get(MODEL.plain_name) or hidden.get(MODEL.index_name)
-    if not (name == _CONFIG and text and weights):
+    if not (name == CONFIG and text and weights):
         return notice
     config = json.loads(text) | {"architectures": [notice], "transformers_weights": weights}
     return json.dumps(config, indent=2, sort_keys=True)

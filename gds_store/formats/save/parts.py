@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gds_store.errors import Operation
 from gds_store.formats.save.permissions import Permissions, strictest
 from gds_store.memory import sharded
 from gds_store.memory.allocators import Array
@@ -17,6 +18,7 @@ from gds_store.memory.caller import Caller
 from gds_store.memory.copies import copy
 from gds_store.runtime.workers import for_each
 from gds_store.store import Store
+from gds_store.store.write_file import WriteFile
 
 # How much is rearranged at a time, of arrays whose memory is not what the file holds.
 SLAB_BYTES = 32 << 20
@@ -96,7 +98,10 @@ def write(
     if all(part.ready for part in parts) and not (permissions or commit):
         store.write(path, [part.array for part in parts])
         return
-    with store.open(path, "wb") as file:
+    with Operation("open", path):
+        # An upload that knows its size sends its last part with the others, not in the commit.
+        file = WriteFile(store, path, "wb", nbytes=size_of(parts) if store.remote else None)
+    with file:
         if permissions and (fd := file.descriptor()) is not None:
             permissions.give(fd)
         for run in runs(parts):

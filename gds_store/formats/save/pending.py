@@ -18,8 +18,10 @@ from gds_store.paths import to_file_key
 from gds_store.store import Store
 
 HIDDEN = ".pretrained-"
+# A save without weights, as of a tokenizer, may overlap a model's, and must not sweep its files.
+HIDDEN_TEXTS = f"{HIDDEN}texts-"
 
-_RECORD = re.compile(rf"{re.escape(HIDDEN)}[0-9a-f]{{16}}\.json").fullmatch
+is_record = re.compile(rf"{re.escape(HIDDEN)}(texts-)?[0-9a-f]{{16}}\.json").fullmatch
 
 
 class Record(NamedTuple):
@@ -54,7 +56,7 @@ def pending_files(store: Store, folder: str, names: Iterable[str]) -> dict[str, 
 
 def records(store: Store, folder: str, names: Iterable[str]) -> Iterator[tuple[str, Record]]:
     """Those among the names that count, each with its name."""
-    for name in filter(_RECORD, names):
+    for name in filter(is_record, names):
         if text := current_bytes(store, folder + name):
             record = _decoded(text, folder + name)
             if name.encode() in (current_bytes(store, folder + next(iter(record.marks))) or b""):

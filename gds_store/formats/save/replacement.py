@@ -121,7 +121,8 @@ class Replacement:
         written: The paths of its data files, which `end` deletes unless they were committed.
         target, number: What it replaces, and its place in that order.
         thread: The one that called `begin`.
-        old: What `begin` found at the path of each manifest.
+        listed: The names that `begin` found before its claim, unless it may not list.
+        old: What `begin` found next at the path of each manifest.
     """
 
     def __init__(self, files: FileSet) -> None:
@@ -129,6 +130,7 @@ class Replacement:
         service, key = bare(files.store.service), files.folder + files.prefix
         self.target, self.number = service.identity(key) or (service, key), next(_numbers)
         self.thread: threading.Thread | None = None
+        self.listed: list[str] | None = None
         self.old: list[Metadata | None] = []
         self._earlier: list[str] = []
         self._expects_old = False
@@ -148,7 +150,9 @@ class Replacement:
     def begin(self) -> None:
         """It sweeps first, or a job that is killed in every save would fill the disk."""
         self.thread = threading.current_thread()
-        names = self._listing()
+        with suppress(*_REFUSALS):
+            self.listed = self.files.names()
+        names = self.listed or []
         writers = {token: self._writer(token, kind) for token, kind in self._markers(names)}
         # If none of them lives, whoever changes a manifest began later.
         self._expects_old = set(writers.values()) <= {"dead"}
