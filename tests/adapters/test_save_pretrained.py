@@ -168,6 +168,14 @@ def test_the_libraries_are_left_as_they_are_for_other_threads_and_afterwards(tmp
     assert transformers.modeling_utils.safe_save_file is safetensors.torch.save_file is save_file
 
 
+def test_another_thread_gets_the_model_as_it_is():
+    model, capture = build(), optional("gds_store.adapters.transformers._save_capture")
+    with capture.overriding(model, state_dict=dict), ThreadPoolExecutor(1) as pool:
+        assert not model.state_dict()
+        assert pool.submit(model.state_dict).result()
+    assert "state_dict" not in vars(model)
+
+
 class WithHead(transformers.LlamaForCausalLM):
     """It writes a file of its own, by a name for `save_file` that no table can know."""
 
