@@ -171,6 +171,8 @@ def _save(saved: Any, url: Location, options: dict[str, Any]) -> None:
         if options.get(name):
             raise ValueError(f"{name} does not apply to a save to a URL; {instead}")
     store, path = locate(url)
+    if str(path).endswith(".safetensors"):
+        raise ValueError("the URL names a file of weights; give the model's folder")
     with naming(url), tempfile.TemporaryDirectory() as local:
         with Operation("save_pretrained", path):
             folder = posixpath.join(to_key(path), "")

@@ -111,8 +111,15 @@ def test_a_first_save_to_a_bucket_reads_nothing_and_tells_the_size(s3, monkeypat
     monkeypatch.setattr(kind, "writer", writer)
     store = gs.Store(s3.url, options=s3.options, layers=[Calls()])
     save_pretrained(build(), (store, "model"))
-    assert "commit" in seen and not {"open", "read"} & set(seen)
+    assert "commit" in seen
+    assert not {"open", "read"} & set(seen)
     assert sizes["model.safetensors"] == store.stat("model/model.safetensors").size
+
+
+def test_a_missing_bucket_is_not_said_to_keep_old_files(s3, caplog):
+    with pytest.raises(gs.StoreError, match="no such bucket"):
+        save_pretrained(build(), (gs.Store("s3://missing", options=s3.options), "model"))
+    assert "left behind" not in caplog.text
 
 
 def test_other_files_stay_and_weights_stay_private(tmp_path):
@@ -223,6 +230,8 @@ def test_what_cannot_be_saved_is_refused_and_changes_nothing(tmp_path):
             save_pretrained(model, tmp_path, **{option: True})
     with pytest.raises(gs.StoreError, match=r"config\.json"):
         save_pretrained(model, tmp_path / "config.json")
+    with pytest.raises(ValueError, match="give the model's folder"):
+        save_pretrained(model, tmp_path / "other.safetensors")
     with pytest.raises(NotImplementedError, match="meta"):
         save_pretrained(build().to("meta"), tmp_path)
     with pytest.raises(ValueError, match="state_dict is empty"):

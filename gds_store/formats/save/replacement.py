@@ -120,7 +120,7 @@ class Replacement:
     Attributes:
         written: The paths of its data files, which `end` deletes unless they were committed.
         target, number: What it replaces, and its place in that order.
-        thread: The one that called `begin`.
+        thread: The one that called `begin`, once that may have written something.
         listed: The names that `begin` found before its claim, unless it may not list.
         old: What `begin` found next at the path of each manifest.
     """
@@ -149,10 +149,9 @@ class Replacement:
 
     def begin(self) -> None:
         """It sweeps first, or a job that is killed in every save would fill the disk."""
-        self.thread = threading.current_thread()
         with suppress(*_REFUSALS):
             self.listed = self.files.names()
-        names = self.listed or []
+        names, self.thread = self.listed or [], threading.current_thread()
         writers = {token: self._writer(token, kind) for token, kind in self._markers(names)}
         # If none of them lives, whoever changes a manifest began later.
         self._expects_old = set(writers.values()) <= {"dead"}
