@@ -2,6 +2,10 @@
 
 import copy
 import datetime
+import json
+import re
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -34,6 +38,13 @@ class Net(torch.nn.Module):
 
     def set_extra_state(self, state):
         self.notes = state
+
+
+class Tied(torch.nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.first = self.last = torch.nn.Parameter(torch.rand(3, 3, **options))
+        self.register_buffer("rows", self.first.detach()[1:])
 
 
 def assert_same(found, expected):
@@ -76,16 +87,126 @@ def test_a_flat_files_prefix_is_told_and_not_guessed(tmp_path):
     assert ours.load_model(model, path, prefix="module.") == ([], [])
 
 
+@pytest.mark.parametrize("wrapper", ["module.", "_orig_mod.", None])
+def test_an_average_is_not_taken_for_the_model_because_more_of_its_names_fit(tmp_path, wrapper):
+    model, ema = (torch.nn.Linear(2, 2).state_dict() for _ in range(2))
+    model = {wrapper + n: t for n, t in model.items()} if wrapper else {"bias": model["bias"]}
+    torch.save({"model": model, "ema": ema}, path := tmp_path / "run.pt")
+    with pytest.raises(ValueError, match=f"each of 'ema.', 'model.{wrapper or ''}'; choose"):
+        ours.load_model(torch.nn.Linear(2, 2), path)
+
+
 @pytest.mark.parametrize("device", ["cpu", "meta"])
-def test_tied_weights_that_differ_in_the_file_change_nothing(tmp_path, device):
-    torch.save(Net().state_dict() | {"last.weight": torch.ones(3, 3)}, tmp_path / "m.pt")
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_tied_weights_that_differ_in_the_file_the_modules_last_stays(tmp_path, device, order):
+    saved = {name: tensor.clone() for name, tensor in Tied().state_dict().items()}
     with torch.device(device):
-        model = Net()
-    before, parameters = copy.deepcopy(model.state_dict()), [*map(id, model.parameters())]
-    with pytest.raises(ValueError, match=r"'first.weight', 'last.weight' share their memory"):
-        ours.load_model(model, tmp_path / "m.pt", device="cpu")
+        model, expected = Tied(), Tied(device="cpu")
+    torch.save(saved, tmp_path / "same.pt")
+    with warnings.catch_warnings(action="error"):
+        ours.load_model(model, tmp_path / "same.pt", device="cpu")
+    saved = {name: torch.rand_like(saved[name]) for name in [*saved][::order]}
+    torch.save(saved, tmp_path / "m.pt")
+    with pytest.warns(UserWarning, match=r"^'first', 'last' differ in the file"):
+        ours.load_model(model, tmp_path / "m.pt")
+    expected.load_state_dict(saved)
+    assert_same(model.state_dict(), expected.state_dict())
+
+
+def unseen(function, *arguments):
+    """No mode of PyTorch's sees the call, just as if a compiled extension made it."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+class Packing(torch.nn.Linear):
+    """It notes the weight that it is given, or that it has by then."""
+
+    def pack(self, weight=None):
+        self.packed = unseen((self.weight if weight is None else weight).tolist)
+
+    def before(self, state, prefix, *rest):
+        self.pack(state[prefix + "weight"])
+
+    def forward(self, _):
+        self.pack()
+
+
+class Overriding(Packing):
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.before(state, prefix)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class Delegating(Packing):
+    def _load_from_state_dict(self, *arguments):
+        super()._load_from_state_dict(*arguments)
+        super().pack()
+
+
+class Stateful(Packing):
+    def get_extra_state(self):
+        return 1
+
+    def set_extra_state(self, state):
+        self.pack()
+
+
+WAYS = {
+    "pre": (Packing, lambda _, m: m.register_load_state_dict_pre_hook(Packing.before)),
+    "bound": (Packing, lambda _, m: m._register_load_state_dict_pre_hook(m.before)),
+    "decorated": (
+        Packing,
+        lambda _, m: m.register_load_state_dict_pre_hook(torch.no_grad()(Packing.before)),
+    ),
+    "post": (Packing, lambda _, m: m.register_load_state_dict_post_hook(lambda m, _: m.pack())),
+    "child": (Packing, lambda r, _: r.register_load_state_dict_post_hook(lambda r, _: r[0](0))),
+    "sibling": (Packing, lambda r, m: r[1].register_load_state_dict_post_hook(lambda _, n: m(n))),
+    "override": (Overriding, lambda *_: None),
+    "super": (Delegating, lambda *_: None),
+    "extra state": (Stateful, lambda *_: None),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("way", WAYS)
+def test_a_hook_finds_real_values_however_it_looks(tmp_path, way, device):
+    kind, register = WAYS[way]
+    saved = torch.nn.Sequential(kind(3, 3), torch.nn.Linear(3, 3)).state_dict()
+    torch.save(saved, tmp_path / "m.pt")
+    model = torch.nn.Sequential(kind(3, 3, device=device), torch.nn.Linear(3, 3))
+    register(model, model[0])
+    attributes = {*vars(model[0])}
+    assert ours.load_model(model, tmp_path / "m.pt", device="cpu") == ([], [])
+    assert model[0].packed == saved["0.weight"].tolist()
+    assert_same(model.state_dict(), saved)
+    assert {*vars(model[0])} == attributes | {"packed"}
+
+
+def test_a_refusal_undoes_what_a_hook_has_written_unseen(tmp_path):
+    gs.save(tmp_path / "m.safetensors", {"weight": torch.ones(2, 2)})
+    before = copy.deepcopy((model := torch.nn.Linear(2, 2)).state_dict())
+    model.register_load_state_dict_pre_hook(lambda m, *_: unseen(m.bias.data.zero_))
+    with pytest.raises(ValueError, match="the file lacks 'bias'"):
+        ours.load_model(model, tmp_path)
     assert_same(model.state_dict(), before)
-    assert [*map(id, model.parameters())] == parameters
+
+
+@pytest.mark.parametrize("left", [None, b"version 1 of a pointer to a large file\n"])
+def test_a_part_of_a_model_needs_only_its_own_shards(tmp_path, left):
+    saved = {name: torch.rand(2, 2) for name in ("weight", "other")}
+    gs.save(tmp_path / "model.safetensors", saved, shard_bytes=16)
+    _, second = sorted(tmp_path.glob("*.safetensors"))
+    second.write_bytes(left) if left else second.unlink()
+    model, error = torch.nn.Linear(2, 2, bias=False), gs.FormatError if left else gs.NotFound
+    assert ours.load_model(model, tmp_path, strict=False) == ([], ["other"])
+    assert_same(model.weight.data, saved["weight"])
+    for options in {}, {"strict": False, "rename": {"other": "weight", "weight": "other"}}:
+        with pytest.raises(error, match=second.name):
+            ours.load_model(model, tmp_path, **options)
+    model.register_load_state_dict_pre_hook(lambda *_: None)
+    with pytest.raises(error, match=second.name):
+        ours.load_model(model, tmp_path, strict=False)
 
 
 def test_a_meta_batch_norm_counts_from_zero_where_the_file_has_no_count(tmp_path):
@@ -108,7 +229,7 @@ def test_a_hook_that_only_renames_costs_no_copy_and_no_read(tmp_path):
     def rename(module, state, *rest):
         del state["unused"]
         for name in list(state):
-            state[name.replace("w", ".weight")] = state.pop(name)
+            state[re.sub("w", ".weight", name)] = state.pop(name)
 
     saved = {name: torch.rand(256, 256) for name in ("0w", "1w", "unused")}
     gs.save(tmp_path / "m.safetensors", saved)
@@ -156,6 +277,22 @@ def test_experts_are_fused_as_transformers_fuses_them(tmp_path, kind):
     with pytest.raises(ValueError, match=r"size mismatch for .*experts\.gate_up_proj"):
         ours.load_model(model, lacking)
     assert_same(model.state_dict(), before)
+
+
+def test_a_missing_shard_of_experts_is_named_unless_the_model_has_no_use_for_it(tmp_path):
+    (saved := built("mixtral")).save_pretrained(tmp_path / "whole")
+    tensors, places = gs.load(tmp_path / "whole", device="cpu"), {}
+    for number, (name, tensor) in enumerate(tensors.items()):
+        places[name] = f"{number}.safetensors"
+        gs.save(tmp_path / places[name], {name: tensor})
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    (tmp_path / places["lm_head.weight"]).unlink()
+    base = built("mixtral").model
+    assert ours.load_model(base, tmp_path, strict=False) == ([], ["lm_head.weight"])
+    assert_same(base.state_dict(), saved.model.state_dict())
+    (tmp_path / (lost := places[next(name for name in places if "experts.3." in name)])).unlink()
+    with pytest.raises(gs.NotFound, match=lost):
+        ours.load_model(base, tmp_path, strict=False)
 
 
 def test_any_other_conversion_is_run_by_transformers(tmp_path, monkeypatch):

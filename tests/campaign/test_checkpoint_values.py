@@ -22,10 +22,10 @@ DTYPES = ["float32", "bfloat16", "float16", "float64", "int64", "uint8", "bool",
 SAFETENSORS = dcp.filesystem.SerializationFormat.SAFETENSORS
 
 
-def hugging_face(folder):
+def hugging_face(folder, **options):
     if torch.__version__ < "2.9":
-        return dcp.HuggingFaceStorageWriter(str(folder), save_sharded=True)
-    return dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+        return dcp.HuggingFaceStorageWriter(str(folder), save_sharded=True, **options)
+    return dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True, **options)
 
 
 WRITERS = {
@@ -207,3 +207,25 @@ def test_chunks_that_are_missing_or_left_over_are_refused(tmp_path):
     (tmp_path / "other/__2_0.distcp").unlink()
     with pytest.raises(gs.NotFound, match=r"__2_0\.distcp.*the metadata names this shard"):
         gs.load(tmp_path / "other")
+
+
+ROWS = [[(row, row + 1)] for row in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("boxes", "lost", "cause"),
+    [
+        # The last rank's second file; an empty chunk that tells the length; a rank in the middle.
+        ({"a": ROWS, "b": ROWS}, "shard-00004-model-00002", "lacks shard-00004-model-00002"),
+        ({"a": ROWS, "b": [*ROWS[:2], [(4, 4)], [(2, 4)]]}, "shard-00004", "'b': its chunks"),
+        ({"a": ROWS[:1], "b": [ROWS[0], [(4, 4)], [(1, 4)]]}, "shard-00002", "no file shard-00002"),
+    ],
+)
+def test_a_ranks_file_is_missed_whichever_tensor_is_asked_for(tmp_path, boxes, lost, cause):
+    tensors = {name: torch.rand(max(box[0][1] for box in some)) for name, some in boxes.items()}
+    save(hugging_face(tmp_path, fqn_to_index_mapping={"a": 1, "b": 2}), tensors, boxes)
+    assert gs.load(tmp_path, device="cpu").keys() == {"a", "b"}
+    for path in tmp_path.glob(f"{lost}*"):
+        path.unlink()
+    with pytest.raises(gs.FormatError, match=cause):
+        gs.load(tmp_path, select="a")

@@ -121,6 +121,10 @@ LAYERS = {
     "caching": same(lambda: Caching(3, 3)),
     "adopting": (lambda: nn.Linear(5, 3), lambda: Adopting(3, 3)),
     "tied": same(lambda: changed(tie, nn.Sequential(nn.Embedding(3, 3), nn.Linear(3, 3)))),
+    "untied": (
+        lambda: nn.Sequential(nn.Embedding(3, 3), nn.Linear(3, 3)),
+        lambda: changed(tie, nn.Sequential(nn.Embedding(3, 3), nn.Linear(3, 3))),
+    ),
     "views": same(lambda: changed(with_views)),
     "lazy": (lambda: nn.Linear(4, 3), lambda: nn.LazyLinear(3)),
     "observer": (observed, torch.ao.quantization.PerChannelMinMaxObserver),
@@ -194,7 +198,8 @@ def build(tree, side, calls):
         is_post = hook in (forgive, look, shift, refuse)
         kind = "post" if is_post else "pre"
         register = getattr(module, f"register_load_state_dict_{kind}_hook")
-        register(lambda *arguments, hook=hook: calls.append(hook) or hook(*arguments))
+        counted = lambda *arguments, hook=hook: calls.append(hook) or hook(*arguments)  # noqa: E731
+        register(counted if len(tree[0]) % 2 else hook)  # Bare ones may get unread tensors.
     return module
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, TypeAlias, TypeVar
 
 from gds_store.errors import Changed, FormatError, NotFound, Operation
@@ -96,7 +96,7 @@ class Catalog:
     def complete(self) -> None:
         """Add the tensors that an index omits and its shards hold, as transformers loads them too.
 
-        It opens every shard that is there. After `rename` it does nothing.
+        It opens every shard that is there and sound. After `rename` it does nothing.
         """
         if (index := self._index) is None or self._stored_names is not None:
             return
@@ -107,6 +107,10 @@ class Catalog:
         for name, key in found.items():
             if name not in index or name not in held.get(index[name], [name]):
                 index[name] = key
+
+    def unopened(self) -> list[str]:
+        """The index's names whose shards are not open: after `complete`, missing or damaged."""
+        return [name for name, key in (self._index or {}).items() if key not in self._shards]
 
     def rename(self, rename: Rename | None) -> None:
         """From here on the tensors, and a pickle's other entries, go by their new names."""
@@ -155,8 +159,9 @@ class Catalog:
 
     def _open_shards(self, keys: Iterable[str], *, optional: bool = False) -> None:
         def read_header(key: str, file: Handle) -> None:
-            self._shards[key] = file, _header_of(file)
-            if format_of(file.head) != "safetensors":
+            with suppress(FormatError) if optional else nullcontext():  # such as Git LFS's pointer
+                self._shards[key] = file, _header_of(file)
+            if key in self._shards and format_of(file.head) != "safetensors":
                 self.may_share = True
 
         new = [key for key in dict.fromkeys(keys) if key not in self._shards]

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 from gds_store.errors import Changed, FormatError, InvalidPath, IsADirectory, Unsupported
@@ -155,25 +156,21 @@ class RanksSafetensors:
         found: dict[str, list[Any]] = {key: [] for key in sorted(filter(RANKS_SAFETENSORS, keys))}
         try:
             self._shards.visit(found, lambda key, shard: found[key].extend(_chunks_in(shard)))
+            parts = defaultdict(list)
+            for name, corner, tile in chain(*found.values()):
+                parts[name].append((corner, tile))
+            # A gap in one tensor shows that a file is missing, of which any other may lack a part.
+            self.names = {name: _joined(name, chunks) for name, chunks in parts.items()}
+            _check_files(found, parts)
         except BaseException:
             self.close()
             raise
-        self.names: dict[str, list[tuple[Point, ArrayEntry]]] = {}
-        for chunks in found.values():
-            for name, corner, tile in chunks:
-                self.names.setdefault(name, []).append((corner, tile))
         self.values: dict[str, Any] = {}
         # Its names do not tell nests from modules, so any first word may be a nest's.
         self.paths = {name: tuple(name.split(".", 1)) for name in self.names}
 
     def entries(self, names: Sequence[str]) -> list[ArrayEntry]:
-        entries = []
-        for name in names:
-            parts = self.names[name]
-            ends = [map(sum, zip(at, tile.stored.shape, strict=True)) for at, tile in parts]
-            with _about(name):
-                entries.append(tiled(tuple(map(max, zip(*ends, strict=False))), parts))
-        return entries
+        return [self.names[name] for name in names]
 
     def close(self) -> None:
         self._shards.close()
@@ -186,6 +183,37 @@ def open_checkpoint(file: Handle, is_folders: bool) -> Checkpoint | RanksSafeten
         torch_load.check_release()
         return Checkpoint(file)
     return RanksSafetensors(file) if is_folders and RANKS_SAFETENSORS(name) else None
+
+
+def _joined(name: str, parts: list[tuple[Point, ArrayEntry]]) -> ArrayEntry:
+    ends = [map(sum, zip(at, tile.stored.shape, strict=True)) for at, tile in parts]
+    with _about(name):
+        return tiled(tuple(map(max, zip(*ends, strict=False))), parts)
+
+
+def _check_files(files: Mapping[str, list[Any]], parts: Mapping[str, list[Any]]) -> None:
+    """Raise if a rank's file is seen to be missing. No file records a whole shape, or the ranks."""
+    # Where chunks differ in shape, some ranks' may have been empty and are left out.
+    even = {n: len(p) for n, p in parts.items() if len({t.stored.shape for _, t in p}) == 1}
+    ranks: dict[str, set[int]] = defaultdict(set)
+    counts: dict[str, set[int]] = defaultdict(set)
+    for key, chunks in files.items():
+        _, rank, kind = key.split("-", 2)
+        ranks[kind].add(int(rank))
+        counts[kind] |= {even[name] for name, *_ in chunks if name in even}
+    present = set[int]().union(*ranks.values())
+    fix = "Save or copy the checkpoint again."
+    if gap := next((n for n in range(1, len(present) + 1) if n not in present), None):
+        raise FormatError(f"the folder has no file shard-{gap:05}-*, but later ranks'", fix=fix)
+    # On any mesh a tensor's chunks are as many as all of a stage's ranks, or a divisor of that.
+    most = max(chain(*counts.values()), default=1)
+    for kind, found in counts.items():
+        if found and most % max(found) and (absent := present - ranks[kind]):
+            raise FormatError(
+                f"the folder lacks shard-{max(absent):05}-{kind}: tensors are in "
+                f"{max(found)} chunks there, and elsewhere in {most}",
+                fix=fix,
+            )
 
 
 def _chunks_in(file: Handle) -> Iterator[tuple[str, Point, ArrayEntry]]:

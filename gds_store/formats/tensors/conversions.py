@@ -31,18 +31,12 @@ _OLD_BUFFERS = [r"rotary_emb\.inv_freq", r"(^|\.)position_ids$"]
 def converted(state: SavedState, model: Any, own: Mapping[str, Any]) -> SavedState:
     """The same, unless the model is one of transformers' and the tensors are not its own."""
     entries = {name: s for name, s in state.tensors.items() if isinstance(s, ArrayEntry)}
-    if not is_instance(model, "transformers.modeling_utils", "PreTrainedModel") or all(
+    if not _is_pretrained(model) or all(
         getattr(own.get(name), "shape", None) == entry.stored.shape
         for name, entry in entries.items()
     ):
         return state
-    extras.check_release(sys.modules["transformers"], "converting a checkpoint")
-    loading = importlib.import_module("transformers.core_model_loading")
-    with _without_fsdp(model):
-        mapping = importlib.import_module("transformers.conversion_mapping")
-        rules = mapping.get_model_conversion_mapping(model, None, vars(model).get("hf_quantizer"))
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    loading, renamings, converters = _rules_of(model)
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
 
     tensors: dict[str, Source] = {}
@@ -64,14 +58,38 @@ def converted(state: SavedState, model: Any, own: Mapping[str, Any]) -> SavedSta
     return state._replace(tensors=tensors, optional=state.optional | optional)
 
 
+def used_names(names: list[str], model: Any, own: Mapping[str, Any]) -> list[str]:
+    """Those that are the model's own, or that `converted` would make one of its tensors from."""
+    if not _is_pretrained(model):
+        return [name for name in names if name in own]
+    loading, *rules = _rules_of(model)
+    base = model.base_model_prefix
+    targets = {name: loading.rename_source_key(name, *rules, base, own)[0] for name in names}
+    return [name for name, target in targets.items() if name in own or target in own]
+
+
+def _is_pretrained(model: Any) -> bool:
+    return is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def _rules_of(model: Any) -> tuple[Any, list[Any], list[Any]]:
+    """transformers' module for loading, the model's renamings, and its converters."""
+    extras.check_release(sys.modules["transformers"], "converting a checkpoint")
+    loading = importlib.import_module("transformers.core_model_loading")
+    with _without_fsdp(model):
+        mapping = importlib.import_module("transformers.conversion_mapping")
+        rules = mapping.get_model_conversion_mapping(model, None, vars(model).get("hf_quantizer"))
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    return loading, renamings, [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+
+
 @contextmanager
 def _without_fsdp(model: Any) -> Iterator[None]:
     """FSDP2 gives a module a class of its own, which transformers would take for custom code."""
     sharded = [
         (module, type(module))
         for module in model.modules()
-        if type(module).__module__.startswith("torch.distributed.")
-        and is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
+        if type(module).__module__.startswith("torch.distributed.") and _is_pretrained(module)
     ]
     try:
         for module, kind in sharded:

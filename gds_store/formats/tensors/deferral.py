@@ -3,7 +3,8 @@
 The state dict holds tensors whose pages have never been touched. A copy from one of them into the
 module is only noted, and `commit` then reads all of those straight into place. Any other use of a
 tensor first gives it its values, and keeps the module's old ones for `undo`. Tensors are told apart
-by their storage, so this holds for their views too.
+by their storage, so this holds for their views too. The mode sees only PyTorch's functions on one
+thread; `look_at` is for code that may use tensors in other ways.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ import torch
 from gds_store.errors import StoreError
 from gds_store.formats.tensors import tied_weights
 from gds_store.formats.tensors.dtensors import is_dtensor, local_index, local_part
-from gds_store.formats.tensors.into import fill_from
+from gds_store.formats.tensors.into import fill_from, holds
 from gds_store.formats.tensors.module_memory import has_storage, key_of
 from gds_store.formats.tensors.ranks import ALONE, Ranks
 from gds_store.formats.tensors.saved_state import Computed, Source
@@ -57,18 +58,20 @@ class Deferral(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     Attributes:
         copied: The module's tensors, or views of them, that have been copied to.
         written: Those of the blank storages that were changed in another way.
+        overwritten: The names whose values are lost, as a later one shares their memory.
         failure: The first error of a read. `load_state_dict` would keep only its text.
     """
 
     def __init__(self, tensors: Iterable[Any], blank: Collection[Any]) -> None:
         super().__init__()
-        self._own = {key_of(tensor): local_part(tensor) for tensor in tensors}
+        self._own = {key_of(local): local for local in map(local_part, tensors)}
         self._blank = blank
         self._unread: weakref.WeakKeyDictionary[Any, _Unread] = weakref.WeakKeyDictionary()
         self._pending: dict[Hashable, list[_Copy]] = defaultdict(list)
         self._kept: dict[Hashable, tuple[Any, Any] | None] = {}
         self.copied: list[Any] = []
         self.written: set[Hashable] = set()
+        self.overwritten: list[str] = []
         self.failure: Exception | None = None
 
     def unread(self, name: str, source: Source) -> Any:
@@ -83,6 +86,12 @@ class Deferral(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._unread[storage] = _Unread(name, source, _form(tensor))
         return tensor
 
+    def look_at(self, *values: Any) -> None:
+        """Give their values to the tensors in these, and to all that have been copied to."""
+        if torch.overrides.has_torch_function((self,)):  # Else it is called on another thread.
+            targets = [copies[0].target for copies in self._pending.values()]
+            torch.overrides.handle_torch_function(_look, (), values, targets)
+
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -95,8 +104,7 @@ class Deferral(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             is_copy = name in ("copy_", "module_load") and not kwargs.get("assign")
             if is_copy and len(args) > 1 and self._copy(*args[:2]):
                 return args[0] if name == "copy_" else args[0].detach()
-            for tensor in _tensors_in([args, kwargs]):
-                self._settle(tensor)
+            self._settle(_tensors_in([args, kwargs]))
         except (StoreError, ValueError) as error:
             self.failure = self.failure or error
             raise
@@ -117,20 +125,47 @@ class Deferral(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             self._pending[key].append(_Copy(unread.name, unread.source, target))
             return True
         if is_dtensor(target) and not is_dtensor(value):
-            self._settle(value)
-            self._settle(target)
+            self._settle([value, target])
             _put(target, value)
             return True
         return False
 
-    def _settle(self, tensor: Any) -> None:
-        """Give it the values that it would have had by now."""
-        if (key := key_of(tensor)) in self._own:
-            self._keep(key)
-            if copies := self._pending.pop(key, None):
-                _fill(copies, ALONE)
-        elif isinstance(key, torch.UntypedStorage) and key in self._unread:
-            _fill([self._reading(key)], ALONE)
+    def _settle(self, tensors: Iterable[Any]) -> None:
+        """Give them the values that they would have had by now."""
+        groups = []
+        for key in map(key_of, tensors):
+            if key in self._own:
+                self._keep(key)
+                if key in self._pending:
+                    groups.append(self._pending.pop(key))
+            elif isinstance(key, torch.UntypedStorage) and key in self._unread:
+                groups.append([self._reading(key)])
+        if groups:
+            self._carry_out(groups, ALONE)
+
+    def _carry_out(self, groups: Iterable[list[_Copy]], ranks: Ranks) -> None:
+        """Each group has the copies to one storage, in their order."""
+        together, in_turn, doubtful = [], [], []
+        for copies in groups:
+            if len(copies) > 1:  # Of the copies to the same items the last one stays.
+                places = [tied_weights.identity(local_part(copy.target)) for copy in copies]
+                lasts = dict(zip(places, copies, strict=True))
+                doubtful += [
+                    copy
+                    for at, copy in zip(places, copies, strict=True)
+                    if lasts[at].source != copy.source
+                ]
+                copies = [
+                    copy for at, copy in zip(places, copies, strict=True) if lasts[at] is copy
+                ]
+                if _overlap(copies):
+                    in_turn += copies
+                    continue
+            together += copies
+        _fill(together, ranks)
+        for copy in in_turn:
+            _fill([copy], ALONE)
+        self.overwritten += [copy.name for copy in (*doubtful, *in_turn) if _is_lost(copy)]
 
     def _reading(self, storage: Any) -> _Copy:
         name, source, (dtype, shape, *_) = self._unread.pop(storage)
@@ -150,20 +185,17 @@ class Deferral(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def commit(self, ranks: Ranks) -> None:
         """Carry out the copies, and fill what anything has kept of the state dict."""
-        rest = []
-        for key, copies in self._pending.items():
-            # Only their values show whether tied weights are tied in the file too.
-            if len(copies) > 1 and _overlap(distinct := _distinct(copies)):
-                self._keep(key)
-                _fill(distinct, ALONE)
-            else:
-                rest += distinct if len(copies) > 1 else copies
-        _fill([*rest, *map(self._reading, list(self._unread))], ranks)
+        kept = [[self._reading(storage)] for storage in list(self._unread)]
+        self._carry_out([*self._pending.values(), *kept], ranks)
 
     def undo(self) -> None:
         with torch.no_grad():
             for items, old in filter(None, self._kept.values()):
                 items.copy_(old)
+
+
+def _look(*values: Any) -> None:
+    """A function that the mode takes for one that needs its arguments' values."""
 
 
 def _over(storage: Any, dtype: Any, shape: Any) -> Any:
@@ -200,8 +232,10 @@ def _takes_bytes(target: Any, dtype: Any) -> bool:
     )
 
 
-def _distinct(copies: list[_Copy]) -> list[_Copy]:
-    return [*{(tied_weights.identity(local_part(c.target)), c.source): c for c in copies}.values()]
+def _is_lost(copy: _Copy) -> bool:
+    _, source, target = copy
+    index = local_index(target) if is_dtensor(target) else ...
+    return not (isinstance(source, Computed) or holds(local_part(target).detach(), source, index))
 
 
 def _overlap(copies: list[_Copy]) -> bool:

@@ -137,7 +137,7 @@ def _check_shared(
         views = {(tied_weights.identity(into[n]), reads[n].entry, repr(indices[n])) for n in names}
         if len(views) == 1:  # They are tied in the file too.
             continue
-        if not all(_holds(into[name], reads[name].entry, indices[name]) for name in names):
+        if not all(holds(into[name], reads[name].entry, indices[name]) for name in names):
             raise ValueError(
                 f"{listed(names)} share their memory, but differ in the file; "
                 "untie them, or load only one of them"
@@ -152,7 +152,7 @@ def _local_index(entry: ArrayEntry, index: Any, tensor: Any) -> Any:
     return dtensors.local_index(tensor)
 
 
-def _holds(array: Array, entry: ArrayEntry, index: Any) -> bool:
+def holds(array: Array, entry: ArrayEntry, index: Any) -> bool:
     """Whether it has the file's bytes. A whole tensor is compared a block of rows at a time."""
     dtype, shape = stored_layout(array)
     blocks: list[tuple[Any, Any]] = [(..., index)]

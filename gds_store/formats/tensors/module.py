@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from gds_store.formats.arrays.catalog import Catalog, Rename, with_catalog
 from gds_store.formats.headers import listed
 from gds_store.formats.tensors import tied_weights
-from gds_store.formats.tensors.conversions import converted
+from gds_store.formats.tensors.conversions import converted, used_names
 from gds_store.formats.tensors.dtensors import local_part
+from gds_store.formats.tensors.load_hooks import Hook, hooks_of, intercepted
 from gds_store.formats.tensors.module_memory import (
     ModuleMemory,
     Snapshot,
@@ -44,8 +44,9 @@ def load_model(
     """Do what `module.load_state_dict` would with a checkpoint, without loading that first.
 
     Hooks and overrides run once, and get the saved versions. A tensor whose values none of them
-    looks at is read straight into its parameter, and a DTensor reads just its rank's part. Of tied
-    weights the file needs only one. A model of transformers gets that library's conversions.
+    can look at is read straight into its parameter, and a DTensor reads just its rank's part.
+    Of tied weights the file needs only one; if it has several that differ, the last stays, with
+    a warning. A model of transformers gets that library's conversions.
     Meta parameters are replaced, so make the optimizer afterwards. `url`, `rename` and `group`
     are as for `gds_store.load`.
 
@@ -60,9 +61,9 @@ def load_model(
         The module's names that the file lacks, and the file's that the module lacks.
 
     Raises:
-        ValueError: A name or a shape does not fit, tied weights differ in the file, or a meta
-            tensor would be left without values. The module is then as it was, as it is after
-            a hook's error.
+        ValueError: A name or a shape does not fit, several nested dicts have the module's names,
+            or a meta tensor would be left without values. The module is then as it was, as it is
+            after a hook's error.
     """
     with Ranks(group) as ranks:
         if not is_instance(module, "torch.nn", "Module"):
@@ -74,29 +75,46 @@ def load_model(
         own = module.state_dict(keep_vars=True)
         memory = ModuleMemory(module, device, store.settings.device)
 
-        def load(catalog: Catalog) -> tuple[list[str], list[str]]:
-            state = converted(saved_state(catalog, own, prefix, rename), module, own)
-            return _load(module, own, memory, state, strict, ranks)
+        hooks = hooks_of(module)
+
+        def needed(names: list[str]) -> list[str]:
+            if strict or any(hook.may_want_any_name for hook in hooks):
+                return names
+            return used_names(names, module, own)
+
+        def load(catalog: Catalog) -> tuple[list[str], list[str], list[str]]:
+            state = converted(saved_state(catalog, own, prefix, rename, needed), module, own)
+            return _load(module, own, memory, hooks, state, strict, ranks)
 
         with naming(url):
-            return with_catalog("load_model", store, path, load, lasting=not ranks.is_alone)
+            found = with_catalog("load_model", store, path, load, lasting=not ranks.is_alone)
+    missing, unexpected, overwritten = found
+    if overwritten:
+        warnings.warn(
+            f"{listed(overwritten)} differ in the file from later tensors with which the module "
+            "ties them, and only those have been kept; if the saved model had no ties, untie them",
+            stacklevel=2,
+        )
+    return missing, unexpected
 
 
 def _load(
     module: Any,
     own: Mapping[str, Any],
     memory: ModuleMemory,
+    hooks: list[Hook],
     state: SavedState,
     strict: bool,
     ranks: Ranks,
-) -> tuple[list[str], list[str]]:
+) -> tuple[list[str], list[str], list[str]]:
+    """The names that are missing, unexpected and overwritten."""
     from gds_store.formats.tensors.deferral import Deferral  # It imports PyTorch.
 
     memory.install()
-    snapshot = Snapshot(module, own)
-    deferral = Deferral((tensor for *_, tensor in slots(module)), memory.blank)
+    tensors = [tensor for *_, tensor in slots(module)]
+    snapshot, deferral = Snapshot(module, tensors, own), Deferral(tensors, memory.blank)
     try:
-        with _fsdp_hooks_postponed(module) as postponed:
+        with intercepted(hooks, deferral.look_at) as postponed:
             missing, unexpected = _run(module, state, deferral)
         lacking = {name: memory.targets.get(id(own.get(name))) for name in missing}
         missing = _not_among(deferral.copied, lacking)
@@ -119,7 +137,7 @@ def _load(
         raise
     for hook in postponed:
         hook()
-    return missing, unexpected
+    return missing, unexpected + state.unavailable, deferral.overwritten
 
 
 def _run(module: Any, state: SavedState, deferral: Deferral) -> tuple[list[str], list[str]]:
@@ -145,26 +163,6 @@ def _run(module: Any, state: SavedState, deferral: Deferral) -> tuple[list[str],
     return list(missing), list(unexpected)
 
 
-@contextmanager
-def _fsdp_hooks_postponed(module: Any) -> Iterator[list[Callable[[], object]]]:
-    """FSDP2 pads each shard after a load, which would have them read one by one."""
-    calls: list[Callable[[], object]] = []
-    found = [
-        (hooks, key, hook)
-        for owner in module.modules()
-        for hooks in [vars(owner).get("_load_state_dict_post_hooks", {})]
-        for key, hook in hooks.items()
-        if str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp._fully_shard")
-    ]
-    try:
-        for hooks, key, hook in found:
-            hooks[key] = lambda *args, hook=hook: calls.append(partial(hook, *args))
-        yield calls
-    finally:
-        for hooks, key, hook in found:
-            hooks[key] = hook
-
-
 def _not_among(copied: list[Any], tensors: Mapping[str, Any]) -> list[str]:
     """The names of the tensors whose items are not all within one of those that were copied to."""
     if not tensors:
@@ -180,10 +178,9 @@ def _not_among(copied: list[Any], tensors: Mapping[str, Any]) -> list[str]:
 def _without_values(module: Any, memory: ModuleMemory, deferral: Deferral) -> list[str]:
     blank, meta, unwritten = {}, [], memory.blank - deferral.written
     for path, *_, tensor in slots(module):
-        local = local_part(tensor)
-        if local.is_meta and tensor.numel():
+        if tensor.is_meta and tensor.numel():
             meta.append(path)
-        elif unwritten and key_of(local) in unwritten and local.numel():
+        elif unwritten and key_of(tensor) in unwritten and local_part(tensor).numel():
             blank[path] = tensor
     return [*_not_among(deferral.copied, blank), *meta, *loose(module)]
 

@@ -14,9 +14,9 @@ import numpy as np
 from gds_store.formats.arrays.destinations import ArrayFactory
 from gds_store.formats.headers.nested import EXTRA_STATE
 from gds_store.formats.tensors.dtensors import is_dtensor, local_part
-from gds_store.memory.borrow import is_instance
 
 _BYTE = np.dtype(np.uint8)
+_CONTAINERS = (dict, list, set)
 _REGISTERS = (
     *("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"),
     *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
@@ -126,26 +126,26 @@ class Snapshot:
     """A module's attributes, and which items its tensors view. It holds none of their values.
 
     Args:
-        state: The module's state dict, for its extra state.
+        tensors: Its parameters and buffers.
+        state: Its state dict, for its extra state.
     """
 
-    def __init__(self, module: Any, state: Mapping[str, Any]) -> None:
+    def __init__(self, module: Any, tensors: list[Any], state: Mapping[str, Any]) -> None:
         self._extra: dict[str, tuple[Any, Any]] = {}
-        self._containers: list[tuple[Any, Any]] = []
+        self._containers: list[Any] = []
+        self._contents: list[Any] = []
         for path, owner in module.named_modules():
-            registers = [vars(owner).get(name) for name in _REGISTERS]
-            lists = [value for value in vars(owner).values() if type(value) is list]
-            found = [
-                c for c in (vars(owner), *registers, *lists) if isinstance(c, dict | list | set)
-            ]
-            self._containers += [(container, container.copy()) for container in found]
+            own = vars(owner)
+            found = [own, *map(own.get, _REGISTERS), *(v for v in own.values() if type(v) is list)]
+            found = [container for container in found if isinstance(container, _CONTAINERS)]
+            self._containers += found
+            self._contents += [container.copy() if container else () for container in found]
             if (name := f"{path}.{EXTRA_STATE}".lstrip(".")) in state:
                 self._extra[name] = owner, state[name]
                 with suppress(Exception):  # What cannot be copied is given back itself.
                     self._extra[name] = owner, copy.deepcopy(state[name])
         is_lazy = sys.modules["torch"].nn.parameter.is_lazy
-        tensors = (t for *_, t in slots(module) if has_storage(t) or is_lazy(t))
-        self._views = [(tensor, type(tensor), tensor.data) for tensor in tensors]
+        self._views = [(t, type(t), t.data) for t in tensors if has_storage(t) or is_lazy(t)]
 
     def restore_extra_state(self) -> None:
         for owner, value in self._extra.values():
@@ -153,7 +153,7 @@ class Snapshot:
                 owner.set_extra_state(value)
 
     def restore(self) -> None:
-        for container, old in self._containers:
+        for container, old in zip(self._containers, self._contents, strict=True):
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(old)
         for tensor, kind, data in self._views:
@@ -162,17 +162,18 @@ class Snapshot:
 
 def slots(module: Any) -> Iterator[tuple[str, Any, str, Any]]:
     """Every place that holds a parameter or a buffer: its path, its owner and its name there."""
-    every = {"recurse": False, "remove_duplicate": False}
     for prefix, owner in module.named_modules():
-        for name, tensor in (*owner.named_parameters(**every), *owner.named_buffers(**every)):
-            yield f"{prefix}.{name}" if prefix else name, owner, name, tensor
+        for name, tensor in (*owner._parameters.items(), *owner._buffers.items()):  # noqa: SLF001
+            if tensor is not None:
+                yield f"{prefix}.{name}" if prefix else name, owner, name, tensor
 
 
 def loose(module: Any) -> Iterator[str]:
     """The paths of meta tensors that are plain attributes, and so are in no checkpoint."""
+    tensor = sys.modules["torch"].Tensor
     for prefix, owner in module.named_modules():
         for name, value in vars(owner).items():
-            if is_instance(value, "torch", "Tensor") and value.is_meta and value.numel():
+            if issubclass(type(value), tensor) and value.is_meta and value.numel():
                 # Pruning and the norms of weights derive theirs anew at each call.
                 is_derived = hasattr(owner, f"{name}_orig") or hasattr(owner, f"{name}_v")
                 if not is_derived:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -33,22 +34,33 @@ class SavedState(NamedTuple):
         values: All else, which has been read.
         versions: The `_metadata` of the state dict, or None.
         optional: Names that are not unexpected if the module has no use for them.
+        unavailable: Names that are left out, as their shards are missing or damaged.
     """
 
     tensors: dict[str, Source]
     values: dict[str, Any]
     versions: Any
     optional: set[str]
+    unavailable: list[str]
 
 
 def saved_state(
-    catalog: Catalog, own: Mapping[str, Any], prefix: str | None, rename: Rename | None
+    catalog: Catalog,
+    own: Mapping[str, Any],
+    prefix: str | None,
+    rename: Rename | None,
+    needed: Callable[[list[str]], list[str]],
 ) -> SavedState:
-    """`own` is the module's state dict. The other arguments are `load_model`'s."""
+    """`prefix` and `rename` are `load_model`'s.
+
+    Args:
+        own: The module's state dict.
+        needed: Picks from some of the new names those that the load cannot do without.
+    """
     catalog.complete()
     nests, others = catalog.nests(), catalog.metadata if catalog.is_pickle else {}
     if prefix is None:
-        prefix = "" if rename is not None else _prefix_of(nests, [*catalog.names, *others], own)
+        prefix = "" if rename is not None else _prefix_of(nests, catalog.names, others, own)
     names = [name for name in (*catalog.names, *others) if name.startswith(prefix)]
     if prefix and not names:
         raise ValueError(f"no name begins with {prefix!r}; the file has {listed([*catalog.names])}")
@@ -65,7 +77,12 @@ def saved_state(
         renamed = new_names(rename, new.values())
         new = {name: renamed[short] for name, short in new.items()}
 
-    stored = [name for name in names if name in catalog.names]
+    unavailable = {new[name]: name for name in catalog.unopened() if name in new}
+    for key in needed([*unavailable]) if unavailable else ():
+        del unavailable[key]  # Its entry will say what is wrong.
+    for name in unavailable.values():
+        del new[name]
+    stored = [name for name in (*new, *members) if name in catalog.names]
     entries = dict(zip(stored, catalog.entries(stored), strict=True))
     read = read_whole(
         {
@@ -74,7 +91,7 @@ def saved_state(
             if name not in new or new[name].endswith(EXTRA_STATE) or _is_special(entry)
         }
     )
-    state = SavedState({}, {}, None, set())
+    state = SavedState({}, {}, None, set(), [*unavailable])
     for name, key in new.items():
         if name in wholes:
             state.values[key] = nested.rebuilt(nests[name], name, others | read)
@@ -108,19 +125,29 @@ def _parents(name: str) -> Iterator[str]:
         yield (name := name.rpartition(".")[0])
 
 
-def _prefix_of(nests: Collection[str], names: list[str], own: Collection[str]) -> str:
-    """That of the nest which has most of the module's names, unless the top has some."""
+def _prefix_of(
+    nests: Collection[str], tensors: Collection[str], others: Collection[str], own: Collection[str]
+) -> str:
+    """That of the nest which has the module's names, unless the top has some.
+
+    Raises `ValueError` if any are elsewhere too. The nest with the most need not be the one that is
+    meant: a model's may have the "module." of a wrapper, which its average lacks.
+    """
+    names = [*tensors, *others]
     if len(nests) < 2 or any(name in own for name in names):
         return ""
-    counts: dict[str, int] = {}
-    for name in names:
-        for nest in _parents(name):
-            if nest and nest in nests and name[len(nest) + 1 :] in own:
-                counts[f"{nest}."] = counts.get(f"{nest}.", 0) + 1
-    most = max(counts.values(), default=0)
-    if len(best := [prefix for prefix, count in counts.items() if count == most]) > 1:
-        raise ValueError(f"the module's names are under each of {listed(best)}; choose by prefix")
-    return best[0] if best else ""
+    places = [(n, at) for n in names for at in _parents(n) if at and n[len(at) + 1 :] in own]
+    if not (counts := Counter(f"{at}." for _, at in places if at in nests)):
+        return ""
+    best = max(counts, key=counts.__getitem__)
+    rivals = Counter(f"{at}." for n, at in places if n in tensors and not n.startswith(best))
+    rivals.update(
+        {prefix: n for prefix, n in counts.items() if n == counts[best] and prefix != best}
+    )
+    if rivals:
+        found = listed([best, *(prefix for prefix, _ in rivals.most_common())])
+        raise ValueError(f"the module's names are under each of {found}; choose by prefix")
+    return best
 
 
 def _versions(nests: Mapping[str, Any], prefix: str, new: Mapping[str, str] | None) -> Any:
