@@ -15,7 +15,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from itertools import pairwise
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ class Hook(NamedTuple):
     owner: Any
     holder: dict[Any, Any]
     key: Any
-    call: Callable[..., Any]
+    call: Any
     takes_state: bool
 
     @property
@@ -44,14 +44,15 @@ class Hook(NamedTuple):
 def hooks_of(module: Any) -> list[Hook]:
     """All hooks, and the methods that are overridden outside PyTorch."""
     hooks = []
-    overridden = cache(lambda kind: {name for name in _METHODS if _overrides(kind, name)})
+    kinds = {type(owner) for owner in module.modules()}
+    overridden = {kind: {name for name in _METHODS if _overrides(kind, name)} for kind in kinds}
     for owner in module.modules():
         own = vars(owner)
         for register in _PRE, _POST:
             for key, call in own.get(register, {}).items():
                 hooks.append(Hook(owner, own[register], key, call, register == _PRE))
         for name in _METHODS[owner is not module :]:  # The first is called only at the top.
-            if name in own or name in overridden(type(owner)):
+            if name in own or name in overridden[type(owner)]:
                 call = getattr(owner, name)
                 hooks.append(Hook(owner, own, name, call, name != "set_extra_state"))
     return hooks
