@@ -19,6 +19,7 @@ from gds_store import NotFound, Store, Unsupported
 from gds_store.raw import Location, Operation, locate, to_key
 from gds_store.raw.pytorch import ModelFolder, naming
 
+from ._base_config import guide_peft
 from ._save_capture import Capture, overriding
 from ._save_lazy import Mutated, Sources
 from ._save_ranks import Ranks, is_sharded
@@ -48,6 +49,7 @@ def save_pretrained(model_or_tokenizer: Any, url: Location, **options: Any) -> N
         Changed: Another process began a later save of a model there, which takes its place.
     """
     saved = _unwrapped(model_or_tokenizer)
+    guide_peft()  # It may have been imported after the load.
     given = options.get("state_dict")
     is_main = options.pop("is_main_process", _rank() == 0)
     # FSDP2 keeps whole parameters after a forward pass, but gives their shards here.

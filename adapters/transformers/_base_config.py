@@ -1,0 +1,51 @@
+"""The config of an adapter's base model, for PEFT, which looks only on the disk and on the Hub.
+
+It compares the vocabulary with the model's, to tell whether the embeddings were resized and must be
+saved with the adapter. Without the config it leaves them out, and the new tokens' rows are lost.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any
+
+_FOLDERS = "_gds_store_folders"
+_STATE_DICT = "get_peft_model_state_dict"
+
+
+def remember_folders(model: Any, folders: Mapping[str, str]) -> None:
+    """Note the local folder of each name that an adapter on this model may give as its base."""
+    vars(model)[_FOLDERS] = {**vars(model).get(_FOLDERS, {}), **folders}
+    guide_peft()
+
+
+def guide_peft() -> None:
+    """If PEFT is in use, lead it to those folders from now on, in a Trainer's saves too."""
+    for module in map(sys.modules.get, ("peft", "peft.peft_model")):
+        original = getattr(module, _STATE_DICT, None)
+        if original and not hasattr(original, "is_guided"):
+            setattr(module, _STATE_DICT, _guided(original))
+
+
+def _guided(original: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(original)
+
+    @wraps(original)
+    def state_dict(model: Any, *arguments: Any, **options: Any) -> Any:
+        if not (folders := getattr(model, _FOLDERS, None)):
+            return original(model, *arguments, **options)
+        call = signature.bind(model, *arguments, **options)
+        call.apply_defaults()
+        config = model.peft_config[call.arguments["adapter_name"]]
+        name = config.base_model_name_or_path
+        config.base_model_name_or_path = folders.get(name, name)
+        try:
+            return original(model, *arguments, **options)
+        finally:
+            config.base_model_name_or_path = name
+
+    vars(state_dict)["is_guided"] = True
+    return state_dict
