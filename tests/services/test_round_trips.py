@@ -89,17 +89,17 @@ def test_a_plain_save_looks_around_once_before_and_once_after(proxy):
 
 
 @pytest.mark.parametrize(
-    ("earlier", "count"),
+    ("earlier", "count", "has_get"),
     [
-        pytest.param(0, 4, id="the claim, both versions and the old index"),
-        pytest.param(3, 4, id="the shards"),
-        pytest.param(8, 4, id="the checks under the lock"),
-        pytest.param(13, 3, id="the release and the new index"),
-        pytest.param(15, 4, id="the old shards"),
+        pytest.param(0, 4, True, id="the claim, both versions and the old index"),
+        pytest.param(3, 4, False, id="the shards"),
+        pytest.param(8, 4, True, id="the checks under the lock"),
+        pytest.param(13, 3, True, id="the release and the new index"),
+        pytest.param(15, 4, False, id="the old shards"),
     ],
 )
-def test_a_sharded_save_sends_together(proxy, earlier, count):
-    """`earlier` leaves out GETs, as a late one is sent twice."""
+def test_a_sharded_save_sends_together(proxy, earlier, count, has_get):
+    """`earlier` leaves out GETs, as a late one is sent twice, and may come last of its round."""
     gs.save(where := (proxy.store, "saved/m.safetensors"), TENSORS, shard_bytes=20_000)
     proxy.requests.clear()
     others = []
@@ -108,7 +108,8 @@ def test_a_sharded_save_sends_together(proxy, earlier, count):
         has_turn = len(others) >= earlier
         if request.method != "GET":
             others.append(request)
-        return has_turn and "list-type" not in request.target
+            return has_turn
+        return has_turn and has_get and "list-type" not in request.target
 
     with together(proxy, count, is_guest):
         gs.save(where, TENSORS, shard_bytes=20_000, wait=False).result()
