@@ -1,7 +1,7 @@
-"""The places where the libraries read weights, which lead to a store while a load is under way.
+"""The places where the libraries read weights, which lead to a store for our own folders.
 
-They are replaced when the first load begins, and put back when the last one ends. Meanwhile every
-call that is not about a load's own files, on whichever thread, goes on to the library unchanged.
+They are replaced when they are first needed, and stay. Every call that is about another file, on
+whichever thread, goes on to the library unchanged.
 A reader that is not on this list meets a stand-in, and raises.
 """
 
@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import wraps
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -26,96 +27,86 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from gds_store import FormatError, StoreError, Unsupported
 from gds_store.raw import RawFile
 from gds_store.raw.clients import ReadAhead
-from gds_store.raw.pytorch import Weights, fork_safe_lock
+from gds_store.raw.pytorch import Mirror, Weights, fork_safe_lock
 
 from ._sources import InPlace, Mirrored, Source
 from ._weights import AHEAD_BYTES, OpenFile, Slice
 
 _lock = fork_safe_lock()
-_sources: list[Source] = []
-# What puts back the hooks of transformers, and those that only stand-ins need.
-_for_models, _for_files = ExitStack(), ExitStack()
+# The mirrors of the loads under way, and by their folders those that `local_folder` gave.
+_loading_from: list[Mirrored] = []
+_kept: dict[Path, Mirror] = {}
 _own: ContextVar[tuple[Source, ...]] = ContextVar("sources", default=())
+_safe_open = safetensors.safe_open
 
 
 @contextmanager
 def serving(source: Source) -> Iterator[None]:
     """Within the block the libraries get this source's weights. A failed read is raised."""
-    outer = _own.get()
-    try:
-        _own.set((source, *outer))
-        with _lock:
-            if not _sources:
-                _hook_models()
-            if isinstance(source, Mirrored) and not _has_mirrors():
-                _hook_files()
-            _sources.append(source)
+    with ExitStack() as undo, source.raising():
+        undo.callback(_own.reset, _own.set((source, *_own.get())))
+        _hook(files=isinstance(source, Mirrored))
+        if isinstance(source, Mirrored):
+            _loading_from.append(source)
+            undo.callback(_loading_from.remove, source)
         yield
-    except Exception:
-        if source.failure is None:
-            raise
-    finally:
-        _own.set(outer)
-        with _lock:
-            if source in _sources:
-                _sources.remove(source)
-            if not _has_mirrors():
-                _for_files.close()
-            if not _sources:
-                _for_models.close()
-    if source.failure is not None:
-        raise source.failure
 
 
-def _has_mirrors() -> bool:
-    return any(isinstance(source, Mirrored) for source in _sources)
+def keep_serving(mirror: Mirror) -> None:
+    """From now on the libraries get this mirror's weights."""
+    _hook(files=True)
+    for earlier in tuple(_kept.values()):
+        earlier.close()  # Otherwise the heads of every version's files would add up.
+    _kept[mirror.folder] = mirror
 
 
 def _source_of(paths: Sequence[Any]) -> Source | None:
     """A library may read on threads of its own, so a stand-in is served on any."""
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
         return None
-    mirrored = [source for source in tuple(_sources) if isinstance(source, Mirrored)]
-    for source in (*_own.get(), *mirrored):
+    own, kept = _own.get(), map(Mirrored, tuple(_kept.values()))
+    # A local folder that is read in place comes last, as it may be one of `local_folder`'s.
+    mirrored = [source for source in own if isinstance(source, Mirrored)]
+    for source in (*mirrored, *kept, *_loading_from, *own):
         if all(source.serves(os.fsdecode(path)) for path in paths):
             return source
     return None
 
 
-def _replace(stack: ExitStack, owner: Any, name: str, hook: Callable[[Any], Any]) -> None:
+def _hook(*, files: bool) -> None:
+    """Only stand-ins need the hooks for `files`."""
+    with _lock:
+        _replace(PreTrainedModel, "_load_pretrained_model", _loading)
+        _replace(core_model_loading, "spawn_materialize", _announcing)
+        if files:
+            _replace(torch, "load", _unpickling)
+            if safetensors.safe_open is not SafeOpen:
+                _rebind("safe_open", _safe_open, SafeOpen)
+
+
+def _replace(owner: Any, name: str, hook: Callable[[Any], Any]) -> None:
     """If a release lacks the name, its loads go the slower way of `safe_open`."""
-    if (original := vars(owner).get(name)) is None:
-        return
-    is_wrapped = isinstance(original, staticmethod | classmethod)
-    ours = type(original)(hook(original.__func__)) if is_wrapped else hook(original)
-
-    def put_back() -> None:
-        if vars(owner).get(name) is ours:
-            setattr(owner, name, original)
-
-    stack.callback(put_back)
-    setattr(owner, name, ours)
+    original = vars(owner).get(name)
+    function = getattr(original, "__func__", original)
+    if function is not None and not hasattr(function, "is_gds_store_hook"):
+        (ours := hook(function)).is_gds_store_hook = True
+        setattr(owner, name, ours if function is original else type(original)(ours))
 
 
-def _hook_models() -> None:
-    _replace(_for_models, PreTrainedModel, "_load_pretrained_model", _loading)
-    _replace(_for_models, core_model_loading, "spawn_materialize", _announcing)
+class _OfOpenFiles(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, (_safe_open, OpenFile))
 
 
-def _hook_files() -> None:
-    _replace(_for_files, torch, "load", _unpickling)
-    original = safetensors.safe_open
+class SafeOpen(metaclass=_OfOpenFiles):
+    """`safetensors.safe_open`. It is a class, as programs use that one as a type."""
 
-    class SafeOpen:  # A class, as modules that are imported meanwhile may use it as a type.
-        def __new__(cls, filename: Any, *arguments: Any, **options: Any) -> Any:
-            if not isinstance(source := _source_of([filename]), Mirrored):
-                return original(filename, *arguments, **options)
-            with source.watch():
-                (file,) = source.weights([os.fsdecode(filename)], False)
-            return OpenFile(file, *arguments, **options)
-
-    _for_files.callback(_rebind, "safe_open", SafeOpen, original)
-    _rebind("safe_open", original, SafeOpen)
+    def __new__(cls, filename: Any, *arguments: Any, **options: Any) -> Any:
+        if not isinstance(source := _source_of([filename]), Mirrored):
+            return _safe_open(filename, *arguments, **options)
+        with source.watch():
+            (file,) = source.weights([os.fsdecode(filename)], False)
+        return OpenFile(file, *arguments, **options)
 
 
 def _rebind(name: str, old: object, new: object) -> None:
@@ -136,9 +127,11 @@ def _unpickling(original: Any) -> Any:
         try:
             return original(file, *arguments, **options | {"mmap": False})
         finally:
-            if isinstance(file.failure, StoreError):
-                source.failure = source.failure or file.failure
+            if isinstance(file.failure, StoreError):  # PyTorch would blame the file.
+                with source.watch():
+                    raise file.failure
 
+    load.__module__ = "torch"  # Pickle then finds it, and the original in torch.serialization.
     return load
 
 
@@ -164,7 +157,8 @@ def _loading(original: Any) -> Any:
         if (slices := _slices(source, paths, not getattr(config, "disable_mmap", False))) is None:
             return original(*arguments, **options)
         given["state_dict"] = slices
-        return original(*call.args, **call.kwargs)
+        with source.raising():
+            return original(*call.args, **call.kwargs)
 
     return load
 
@@ -180,7 +174,7 @@ def _slices(source: Source, paths: Sequence[Any], may_map: bool) -> dict[str, Sl
         raise
     if are_pickles and any(file.tensors.metadata for file in files):
         return None
-    weights, device = Weights(), source.device if source in _own.get() else None
+    weights, device = Weights(), own[0].device if (own := _own.get()) else None
     return {name: Slice(file, name, weights, device) for file in files for name in file.tensors}
 
 

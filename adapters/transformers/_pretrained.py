@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from gds_store import InvalidPath, NotFound, Store, StoreError, Unsupported
-from gds_store.raw import Location, allocator
+from gds_store.raw import Location, allocator, need
 from gds_store.raw.clients import local_path, split_url
 from gds_store.raw.pytorch import Mirror, is_usable_in_place, naming
 
@@ -43,8 +43,9 @@ def from_pretrained(
         options: Those of the class's `from_pretrained`. `revision` needs an `hf://` URL.
     """
     if not hasattr(model_class, "from_pretrained"):
-        fix = "give it a folder within `with local_folder(url) as folder`"
-        raise TypeError(f"{model_class!r} has no from_pretrained; {fix}")
+        raise TypeError(f"{model_class!r} has no from_pretrained; give it local_folder(url)")
+    if (library := model_class.__module__.partition(".")[0]) in ("peft", "diffusers"):
+        need(library, "from_pretrained", library)
     if device is not None and options.get("device_map") is not None:
         raise ValueError("give either device or device_map")
     location, target = _with_hub_options(url, options), _torch_device(device)

@@ -58,6 +58,17 @@ class Source(ABC):
             self.failure = self.failure or error
             raise
 
+    @contextmanager
+    def raising(self) -> Iterator[None]:
+        """A block that ends in the error of a failed read, whatever a library has made of it."""
+        try:
+            yield
+        except Exception:
+            if self.failure is None:
+                raise
+        if self.failure is not None:
+            raise self.failure
+
 
 class InPlace(Source):
     """A local folder, which the library can read by itself. Only transformers' loads are ours."""

@@ -1,7 +1,9 @@
 """`from_pretrained` and `local_folder` beside the libraries' own loads from a plain folder."""
 
+import pickle
+import shutil
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -149,52 +151,42 @@ def test_code_of_the_models_own_runs_only_if_it_is_trusted(tmp_path, monkeypatch
 def test_a_local_folder_serves_a_pipeline(tmp_path):
     llama().save_pretrained(tmp_path)
     tokenizer("hello").save_pretrained(tmp_path)
-    with local_folder(pushed(tmp_path)) as folder:
-        found = transformers.pipeline("text-generation", folder, device="cpu")
+    folder = local_folder(pushed(tmp_path))
+    found = transformers.pipeline("text-generation", model=folder, device="cpu")
     assert_same_model(found.model, AUTO.from_pretrained(tmp_path))
     assert found.tokenizer("hello").input_ids == [1]
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
-def test_outside_its_block_a_folder_gives_no_weights_and_says_why(tmp_path, name):
-    (model := llama()).save_pretrained(tmp_path)
+def test_a_local_folder_gives_its_weights_and_a_copy_says_why_not(tmp_path, name):
+    (model := llama()).save_pretrained(plain := tmp_path / "m")
     if name.endswith(".bin"):
-        (tmp_path / "model.safetensors").unlink()
-        torch.save(model.state_dict(), tmp_path / name)
-    with (folder := local_folder(pushed(tmp_path))):
-        assert_same_model(AUTO.from_pretrained(folder), AUTO.from_pretrained(tmp_path))
-    with pytest.raises(Exception, match=r"with local_folder\(url\)"):
-        AUTO.from_pretrained(folder)
+        (plain / "model.safetensors").unlink()
+        torch.save(model.state_dict(), plain / name)
+    with gs.Store(tmp_path) as store:
+        folder = local_folder((store, "m"))
+    local_folder(pushed(plain))
+    with ThreadPoolExecutor(1) as pool:
+        elsewhere = pool.submit(AUTO.from_pretrained, folder.resolve()).result()
+    for found in (elsewhere, from_pretrained(AUTO, folder)):
+        assert_same_model(found, AUTO.from_pretrained(plain))
+    with pytest.raises(Exception, match=r"call local_folder\(url\)"):
+        AUTO.from_pretrained(shutil.copytree(folder, tmp_path / "copy"))
 
 
-def test_the_hooks_last_for_the_call_and_let_other_threads_by(tmp_path):
-    def hooks():
-        own = vars(transformers.PreTrainedModel)["_load_pretrained_model"]
-        spawn = transformers.core_model_loading.spawn_materialize
-        return [
-            torch.load,
-            safetensors.safe_open,
-            transformers.modeling_utils.safe_open,
-            own,
-            spawn,
-        ]
-
-    def other():
-        seen.append(type(safetensors.safe_open(tmp_path / "model.safetensors", "pt")))
-        seen.append(AUTO.from_pretrained(tmp_path))
-        seen.append(from_pretrained(AUTO, url))
-
+def test_the_hooks_are_set_once_and_leave_other_files_alone(tmp_path):
     llama().save_pretrained(tmp_path)
-    before, seen, url = hooks(), [], pushed(tmp_path)
-    with local_folder(url) as folder:
-        (thread := threading.Thread(target=other)).start()
-        thread.join()
-        assert seen[0] is before[1]
-        for found in (seen[2], AUTO.from_pretrained(folder)):
-            assert_same_model(found, seen[1])
-    with pytest.raises(OSError, match="no file named"):
-        from_pretrained(AUTO, url, variant="absent")
-    assert hooks() == before
+    local_folder(url := pushed(tmp_path))
+    before = torch.load, safetensors.safe_open, transformers.PreTrainedModel._load_pretrained_model
+    from_pretrained(transformers.AutoConfig, url)
+    assert before[2] is transformers.PreTrainedModel._load_pretrained_model
+    for function in (*before[:2], torch.serialization.load):  # as for a pool of processes
+        assert pickle.loads(pickle.dumps(function)) is function
+    with safetensors.safe_open(tmp_path / "model.safetensors", "pt") as file:
+        assert isinstance(file, safetensors.safe_open)
+        assert not type(file).__module__.startswith("gds_store")
+    torch.save([7], tmp_path / "other.bin")
+    assert torch.load(f=tmp_path / "other.bin", mmap=True) == [7]
 
 
 def test_a_push_at_any_moment_of_a_load_gives_one_version(tmp_path):
@@ -218,11 +210,42 @@ def test_a_push_at_any_moment_of_a_load_gives_one_version(tmp_path):
 
 
 def test_a_failed_read_is_the_error_whatever_the_library_makes_of_it(tmp_path):
+    class Forgiving:
+        @staticmethod
+        def from_pretrained(folder):
+            llama().save_pretrained(tmp_path)
+            with suppress(Exception):
+                AUTO.from_pretrained(folder)
+
     llama().save_pretrained(tmp_path)
-    folder = local_folder((gs.Store(tmp_path), ""))
+    with pytest.raises(gs.Changed):
+        from_pretrained(Forgiving, (gs.Store(tmp_path), ""))
+
+
+def test_a_local_folder_never_gives_the_weights_of_a_later_push(tmp_path):
     llama().save_pretrained(tmp_path)
-    with pytest.raises(gs.Changed), folder, suppress(Exception):
+    folder = local_folder(url := (gs.Store(tmp_path), ""))
+    (newer := llama()).save_pretrained(tmp_path)
+    with pytest.raises(gs.Changed):
         AUTO.from_pretrained(folder)
+    assert torch.equal(AUTO.from_pretrained(local_folder(url)).lm_head.weight, newer.lm_head.weight)
+    with pytest.raises(gs.Changed):
+        AUTO.from_pretrained(folder)
+
+
+def test_a_local_folder_outlives_a_failed_read(tmp_path):
+    def before(call):
+        if is_down:
+            raise gs.PermissionDenied("not now")
+
+    is_down = False
+    (model := llama(hidden_size=256)).save_pretrained(tmp_path)
+    folder = local_folder((gs.Store(tmp_path, layers=watched(before)), ""))
+    is_down = True
+    with pytest.raises(gs.PermissionDenied):
+        AUTO.from_pretrained(folder)
+    is_down = False
+    assert torch.equal(AUTO.from_pretrained(folder).lm_head.weight, model.lm_head.weight)
 
 
 def test_a_local_folder_that_is_saved_to_during_a_load_is_loaded_again(tmp_path):
@@ -274,7 +297,7 @@ def test_a_name_on_the_hub_is_told_its_url(tmp_path, monkeypatch):
 def test_what_would_be_ignored_is_refused(tmp_path):
     with pytest.raises(TypeError, match="revision does not apply"):
         from_pretrained(AUTO, tmp_path, revision="v1")
-    with pytest.raises(TypeError, match="with local_folder"):
+    with pytest.raises(TypeError, match="give it local_folder"):
         from_pretrained(transformers.pipeline, tmp_path)
     with pytest.raises(ValueError, match="either device or device_map"):
         from_pretrained(AUTO, tmp_path, device="cpu", device_map="cpu")

@@ -82,6 +82,5 @@ def test_a_local_folder_serves_sentence_transformers(tmp_path, is_safe):
     parts = [Transformer(str(tmp_path / "bert")), Pooling(16, "cls"), Dense(16, 4)]
     saved = library.SentenceTransformer(modules=parts, device="cpu")
     saved.save(str(tmp_path / "m"), create_model_card=False, safe_serialization=is_safe)
-    with local_folder(pushed(tmp_path / "m")) as folder:
-        found = library.SentenceTransformer(str(folder), device="cpu")
+    found = library.SentenceTransformer(str(local_folder(pushed(tmp_path / "m"))), device="cpu")
     assert (found.encode("hello you") == saved.encode("hello you")).all()

@@ -3,6 +3,7 @@
 import json
 import os
 import stat
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -90,6 +91,23 @@ def test_folders_that_nobody_has_used_for_long_go(model, cache):
     os.utime(Mirror(model).folder, (0, 0))
     (model / "config.json").write_text("[1]")
     assert {Mirror(model).folder, kept} == {*cache.iterdir()}
+
+
+def test_a_model_that_is_pushed_often_keeps_few_folders(model, cache):
+    made = []
+    for number in range(8):
+        (model / "config.json").write_text(f"{[0] * number}")
+        made.append(Mirror(model).folder)
+        os.utime(made[-1], (then := time.time() - 7200 + number, then))
+    assert {*cache.iterdir()} == {*made[-4:]}
+
+
+def test_exports_and_data_are_not_fetched_and_vocabularies_are(model):
+    needed = ["tokenizer_2/tokenizer.json", "text/spiece.model", "words.txt"]
+    for name in (*needed, "optimizer.pt", "model.onnx.data", "q4.gguf", "eval/answers.json"):
+        gs.Store(model).write(name, bytes(5 << 20))
+    folder = Mirror(model).folder
+    assert {name for name in names(folder) if (folder / name).stat().st_size > 1000} == {*needed}
 
 
 def test_odd_keys_stay_out_and_so_does_a_trainers_litter(model, tmp_path):

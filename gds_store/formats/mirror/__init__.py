@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import posixpath
@@ -76,7 +77,8 @@ class Mirror:
         with_base: bool = True,
     ) -> None:
         store, self._path = locate(location)
-        self.store, self._location = store.snapshot(), location
+        # A copy stays open when the caller closes its store.
+        self.store, self._location = copy.copy(store.snapshot()), location
         self._subfolder, self._variant, self._copied = to_key(subfolder), variant, copied
         self._with_base = with_base
         url = url if isinstance(location, tuple) else os.fspath(location)
@@ -109,7 +111,8 @@ class Mirror:
 
     def open(self, names: Collection[str]) -> list[Handle]:
         """Lasting handles on these files. It raises `Changed` unless they are of this version."""
-        new = [name for name in names if name not in self._handles]
+        known = self._handles  # Another thread may close them.
+        new = [name for name in names if name not in known]
         opened: dict[str, Handle] = {}
 
         def open_one(name: str) -> None:
@@ -118,8 +121,8 @@ class Mirror:
 
         for_each(open_one, new, self._workers(new))
         self.confirm(opened.values())
-        self._handles |= opened
-        return [self._handles[name] for name in names]
+        self._handles = known = known | opened
+        return [known[name] for name in names]
 
     def confirm(self, files: Iterable[Handle]) -> None:
         """Raise `Changed` unless these are of this version."""
@@ -133,8 +136,9 @@ class Mirror:
 
     def close(self) -> None:
         """Let go of the open files. It can still be used."""
-        while self._handles:
-            self._handles.popitem()[1].close()
+        files, self._handles = self._handles, {}
+        for file in files.values():
+            file.close()
         if isinstance(self.base, Mirror):
             self.base.close()
 

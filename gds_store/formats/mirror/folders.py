@@ -24,6 +24,8 @@ _ORIGIN = ".gds_store.json"
 _DAY_SECONDS = 24 * 3600
 # How long an unused folder stays: any, and one of a model that has a newer version.
 _KEPT_SECONDS, _OUTDATED_SECONDS = 30 * _DAY_SECONDS, 7 * _DAY_SECONDS
+# Of a model that is pushed often, all but the last few versions go much sooner.
+_KEPT_VERSIONS, _SURPLUS_SECONDS = 4, 3600
 
 
 class Origin(NamedTuple):
@@ -36,7 +38,7 @@ class Origin(NamedTuple):
 def origin_of(folder: str | os.PathLike[str]) -> Origin | None:
     """What a folder from `local_folder` mirrors. It is None for any other folder."""
     with suppress(OSError, ValueError, LookupError, TypeError):
-        if Path(folder).resolve().parent == _root().resolve():  # Others could name any URL.
+        if Path(folder).resolve().parent == _root():  # Others could name any URL.
             return Origin(*json.loads(Path(folder, _ORIGIN).read_bytes())["origin"])
     return None
 
@@ -111,10 +113,17 @@ def _remove(folder: Path) -> None:
 
 def _sweep(current: Path) -> None:
     model = current.name.partition("_")[0]
+    ages, versions = [], 0
     for folder in current.parent.iterdir():
-        seconds = _OUTDATED_SECONDS if folder.name.startswith(model) else _KEPT_SECONDS
         with suppress(OSError):
-            if time.time() - folder.stat().st_mtime > seconds:
+            ages.append((time.time() - folder.stat().st_mtime, folder))
+    for age, folder in sorted(ages):
+        seconds = _KEPT_SECONDS
+        if folder.name.startswith(model):
+            versions += 1
+            seconds = _OUTDATED_SECONDS if versions <= _KEPT_VERSIONS else _SURPLUS_SECONDS
+        if age > seconds:
+            with suppress(OSError):
                 _remove(folder)
 
 
@@ -131,6 +140,6 @@ def _root() -> Path:
                     if stat.S_IMODE(found.st_mode) != 0o700:
                         root.chmod(0o700)
                     if os.access(root, os.W_OK):
-                        return root
+                        return root.resolve()  # as a library may do with a stand-in's path
     cause = "there is no folder of this user's own for a model's small files"
     raise PermissionDenied(cause, fix="Set XDG_CACHE_HOME to one.", path=str(usual))

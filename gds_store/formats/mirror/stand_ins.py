@@ -12,22 +12,26 @@ import re
 from gds_store.formats.headers.safetensors import LENGTH_BYTES, MAX_HEADER_BYTES, METADATA_KEY
 from gds_store.store.handle import Handle
 
-MAX_COPIED_BYTES = 256 << 20
+# Subfolders hold data and results too, and the only large thing read there is a vocabulary.
+MAX_COPIED_BYTES, _MAX_INNER_BYTES = 256 << 20, 4 << 20
 
 _WORDS = (
     "gds_store left these weights in their store; load them by its from_pretrained, "
-    "or within 'with local_folder(url)', or in vLLM with --load-format gds_store"
+    "or call local_folder(url) in this process, or give vLLM --load-format gds_store"
 )
 _is_bulk = re.compile(
-    r"\.(safetensors|bin|pth?|ckpt|distcp|gguf|h5|keras|msgpack|onnx|onnx_data|ot|tflite|nemo"
-    r"|engine|flashpack|parquet|arrow|tar|zip|png|jpe?g|gif|webp|mp4|pdf)$"
+    r"\.(safetensors|bin|pth?|ckpt|distcp|gguf|h5|keras|msgpack|onnx|onnx[._]data(_\d+)?|ot|nemo"
+    r"|tflite|engine|flashpack|ggml|mlmodel|pb|pte|data-\d+-of-\d+"
+    r"|parquet|arrow|tar|tar\.\w+|tgz|zip|png|jpe?g|gif|webp|mp4|pdf)$"
 ).search
+_is_vocabulary = re.compile(r"(token|vocab|merges|tekken|config|\.index\.)[^/]*$|\.model$").search
 # A pickle that asks for a module of that name. Its first byte is no text either.
 UNREADABLE = b"\x80\x02c" + _WORDS.encode() + b"\n.\n."
 
 
 def is_stood_in_for(name: str, size: int) -> bool:
-    return bool(_is_bulk(name)) or size > MAX_COPIED_BYTES
+    is_inner = "/" in name and not _is_vocabulary(name)
+    return bool(_is_bulk(name)) or size > (_MAX_INNER_BYTES if is_inner else MAX_COPIED_BYTES)
 
 
 def header_alone(file: Handle) -> bytes:
