@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
+import sys
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -110,21 +110,20 @@ def _read(batch: dict[str, _Wanted]) -> dict[str, Any]:
 
 
 def _read_cast(factory: ArrayFactory, group: dict[str, _Wanted]) -> dict[str, Any]:
-    def read(parts: list[_Rows]) -> list[tuple[_Rows, Any]]:
+    def fill(parts: list[_Rows]) -> None:
+        """Each reader casts too. On the caller's thread OpenMP would spin on the readers' cores."""
         staging = ArrayFactory(factory.device, "torch", together=True)
         indices = {part.key: part.rows for part in parts}
         found = read_tensors(staging, indices, [group[key].entry for key in indices])
-        return [(part, found[part.key]) for part in parts]
+        with sys.modules["torch"].inference_mode():  # The caller may have made the tensors in it.
+            for key, rows in indices.items():
+                tensors[key][rows].copy_(found.pop(key))
 
     tensors = {
         k: factory.array(numpy_dtype(w.dtype), w.entry.stored.shape) for k, w in group.items()
     }
-    ahead = Ahead(read, len, Caller(), threads=_CASTS_AHEAD, least=_CASTS_AHEAD)
-    with closing(ahead.results(_batches(group))) as results:
-        for found in results:
-            while found:
-                part, values = found.pop()
-                tensors[part.key][part.rows].copy_(values)
+    ahead = Ahead(fill, len, Caller(), threads=_CASTS_AHEAD, least=2 * _CASTS_AHEAD)
+    deque(ahead.results(_batches(group)), maxlen=0)
     return tensors
 
 
