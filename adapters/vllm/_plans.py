@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,9 +21,15 @@ def load_by_plan(model: Any, tensors: Tensors, names: list[str]) -> set[str] | N
     """
     plan, reads, whole = _plan(model, tensors, names), [], []
     loaded: set[str] = set()
+    overlapping = {}
     for name in names:
         if (targets := plan.get_dest(name)) is None:
             whole.append(name)
+            continue
+        loaded.update(f"{w.module}.{w.tensor}".lstrip(".") for w in plan.entries[name].writes)
+        # From a bucket, each slice of columns would bring the gaps between its rows along.
+        if tensors.file.store.remote and _span_more(targets, tensors[name].shape):
+            overlapping[name] = targets
             continue
         for box, target in targets:
             index = tuple(slice(start, stop) for start, stop in box)
@@ -33,14 +40,26 @@ def load_by_plan(model: Any, tensors: Tensors, names: list[str]) -> set[str] | N
                 raise
             except (RuntimeError, TypeError, ValueError):  # It has another order, or an odd dtype.
                 target.copy_(tensors[name][index].reshape(target.shape))
-        loaded.update(f"{w.module}.{w.tensor}".lstrip(".") for w in plan.entries[name].writes)
     fill(reads)
+    for name, tensor in tensors.iterate(list(overlapping)):
+        for box, target in overlapping[name]:
+            target.copy_(tensor[tuple(slice(*ends) for ends in box)].reshape(target.shape))
     rest = model.load_weights(tensors.iterate(whole)) if whole else set()
     if rest is None:
         return None
     if (tracked := vars(model).get("_loaded_params")) is not None:
         tracked.update(loaded)
     return loaded | set(rest)
+
+
+def _span_more(targets: Any, shape: tuple[int, ...]) -> bool:
+    """Whether these boxes, each from its first item to its last, add up to more than the tensor."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    spans = (
+        1 + sum((stop - start - 1) * n for (start, stop), n in zip(box, strides, strict=True))
+        for box, _ in targets
+    )
+    return sum(spans) > math.prod(shape)
 
 
 def _plan(model: Any, tensors: Tensors, names: list[str]) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
+from bench.bucket import Model, serve
 from tests.support import optional, python
 
 torch = optional("torch")
@@ -40,6 +41,24 @@ def test_a_target_that_cannot_be_filled_in_place_gets_a_copy(load):
 def test_a_missing_cupy_is_not_hidden_behind_the_slow_way(load):
     with pytest.raises(gs.DeviceError, match="CuPy is not installed"):
         load(gs.DeviceError("there is a GPU, but CuPy is not installed"))
+
+
+@pytest.mark.parametrize(("parts", "share"), [(3, 1), (1, 0.5)])
+def test_a_bucket_sends_a_fused_tensor_at_most_once(tmp_path, monkeypatch, parts, share):
+    gs.save(tmp_path / "b/m.safetensors", {"w": (saved := torch.randn(600, 600))})
+    columns = [[(0, 600), (at, at + 100)] for at in (0, 200, 400)]
+    boxes = columns if parts == 3 else [[(0, 300), (0, 600)]]
+    targets = [(box, torch.zeros([stop - start for start, stop in box])) for box in boxes]
+    plan = SimpleNamespace(get_dest=lambda name: targets, entries={"w": SimpleNamespace(writes=[])})
+    monkeypatch.setattr(plans, "_plan", lambda *arguments: plan)
+    with serve(tmp_path / "b", Model(slowdown=1, wait_seconds=0)) as bucket:
+        url = gs.Store(bucket.url, options=bucket.options), "m.safetensors"
+        with gs.open_tensors(url, device="cpu", framework="torch") as tensors:
+            bucket.take_log()
+            plans.load_by_plan(SimpleNamespace(), tensors, ["w"])
+        assert sum(exchange.nbytes for exchange in bucket.take_log()) <= share * saved.nbytes
+    for box, target in targets:
+        assert torch.equal(target, saved[tuple(slice(*ends) for ends in box)])
 
 
 def test_a_url_that_the_model_would_ignore_is_refused(tmp_path):

@@ -15,8 +15,13 @@ from pathlib import Path
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = ["*config.json", "tokenizer.json", "model.safetensors"]
 GELU = {"hf_overrides": {"activation_function": "gelu_pytorch_tanh"}}
-# The model, the ranks, further arguments, and the most of the file that a rank's plan may read.
-CASES = [(SMOL, 1, {}, 1.01), ("openai-community/gpt2", 2, GELU, 0.5), (SMOL, 3, {}, 0.35)]
+# The model, the ranks, further arguments, and the most of the file that a rank's plan may read:
+# from a disk, and from a bucket, where a slice of columns costs its whole tensor.
+CASES = [
+    (SMOL, 1, {}, 1.01, 1.01),
+    ("openai-community/gpt2", 2, GELU, 0.5, 0.66),
+    (SMOL, 3, {}, 0.35, 0.53),
+]
 PLATFORM = """
 from vllm.platforms.cpu import CpuPlatform
 
@@ -116,7 +121,7 @@ def main(plugins):
         VLLM_LOGGING_LEVEL="ERROR",
         GLOO_SOCKET_IFNAME="lo",
     )
-    for model, count, arguments, most in CASES:
+    for model, count, arguments, most, most_remote in CASES:
         folder = snapshot_download(model, allow_patterns=FILES)
         pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
         with tempfile.TemporaryDirectory() as scratch:
@@ -128,8 +133,7 @@ def main(plugins):
                 shares = list(pool.map(work, range(count)))
         print(f"{model} on {count}: every parameter is equal; each rank read {shares}", flush=True)
         assert all(share["plan"] <= most < share["iterator"] + 0.02 for share in shares)
-        # From a bucket, a slice of columns brings the gaps between its rows along.
-        assert all(share["plan"] <= share["one URL"] <= 1.01 for share in shares)
+        assert all(share["plan"] <= share["one URL"] <= most_remote for share in shares)
 
 
 if __name__ == "__main__":
