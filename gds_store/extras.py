@@ -9,11 +9,13 @@ from typing import Any
 # As in pyproject.toml. tests/oldest runs on these, and tests/vllm on vLLM's.
 OLDEST = {
     "deflate": "0.9",
+    "diffusers": "0.36",
     "h5netcdf": "1.9",
     "h5py": "3.11",
     "jax": "0.6",
     "netCDF4": "1.7.4",
     "numcodecs": "0.16.6",
+    "peft": "0.18",
     "pyarrow": "18",
     "torch": "2.8",
     "transformers": "5.0",

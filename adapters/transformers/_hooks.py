@@ -146,7 +146,10 @@ def _loading(original: Any) -> Any:
         paths, config = given.get("checkpoint_files") or (), given.get("load_config")
         if given.get("state_dict") is not None or not (source := _source_of(paths)):
             return original(*arguments, **options)
-        _require_extra_files(source, given["model"], paths)
+        _require_extra_files(source, model := given["model"], paths)
+        if isinstance(source, Mirrored):  # PEFT saves this name as an adapter's base model.
+            names = {str(mirror.folder): mirror.name for mirror in source.mirrors}
+            model.name_or_path = names.get(str(model.name_or_path), model.name_or_path)
         if "disk" in (getattr(config, "device_map", None) or {}).values():
             if isinstance(source, InPlace):
                 return original(*arguments, **options)

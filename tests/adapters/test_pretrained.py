@@ -99,7 +99,8 @@ def test_tensors_come_in_bounded_batches_and_are_cast_in_parts(tmp_path, monkeyp
         reader = weights.Weights()
         takes = {n: reader.announce(n, entries[n], "cpu", dtype, 500_000) for n in saved}
         sizes.clear()
-        assert torch.equal(takes["w3"](), saved["w3"].to(dtype))
+        with torch.inference_mode():
+            assert torch.equal(takes["w3"](), saved["w3"].to(dtype))
         assert sum(sizes) == 480_000
         assert all(torch.equal(take(), saved[name].to(dtype)) for name, take in takes.items())
         assert max(sizes) <= largest
@@ -151,10 +152,11 @@ def test_code_of_the_models_own_runs_only_if_it_is_trusted(tmp_path, monkeypatch
 def test_a_local_folder_serves_a_pipeline(tmp_path):
     llama().save_pretrained(tmp_path)
     tokenizer("hello").save_pretrained(tmp_path)
-    folder = local_folder(pushed(tmp_path))
+    folder = local_folder(url := pushed(tmp_path))
     found = transformers.pipeline("text-generation", model=folder, device="cpu")
     assert_same_model(found.model, AUTO.from_pretrained(tmp_path))
     assert found.tokenizer("hello").input_ids == [1]
+    assert found.model.name_or_path == from_pretrained(AUTO, url).name_or_path
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
@@ -177,10 +179,10 @@ def test_a_local_folder_gives_its_weights_and_a_copy_says_why_not(tmp_path, name
 def test_the_hooks_are_set_once_and_leave_other_files_alone(tmp_path):
     llama().save_pretrained(tmp_path)
     local_folder(url := pushed(tmp_path))
-    before = torch.load, safetensors.safe_open, transformers.PreTrainedModel._load_pretrained_model
+    before = torch.load, dict(vars(transformers.PreTrainedModel))
     from_pretrained(transformers.AutoConfig, url)
-    assert before[2] is transformers.PreTrainedModel._load_pretrained_model
-    for function in (*before[:2], torch.serialization.load):  # as for a pool of processes
+    assert before == (torch.load, vars(transformers.PreTrainedModel))
+    for function in (torch.load, torch.serialization.load, safetensors.safe_open):  # as for a pool
         assert pickle.loads(pickle.dumps(function)) is function
     with safetensors.safe_open(tmp_path / "model.safetensors", "pt") as file:
         assert isinstance(file, safetensors.safe_open)

@@ -48,8 +48,8 @@ def test_an_adapter_finds_the_base_model_that_it_was_trained_on(tmp_path, by_url
 
 def test_an_adapter_beside_its_base_model_is_applied(tmp_path):
     peft = optional("peft")
-    (model := llama()).save_pretrained(tmp_path)
-    plain = model(TOKENS).logits
+    llama().save_pretrained(tmp_path)
+    plain = (model := AUTO.from_pretrained(tmp_path))(TOKENS).logits
     peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False)).save_pretrained(tmp_path)
     for url in (tmp_path, pushed(tmp_path)):
         assert_same_model(found := from_pretrained(AUTO, url), AUTO.from_pretrained(tmp_path))
@@ -64,10 +64,11 @@ def test_a_pipeline_of_diffusers_and_one_of_its_models(tmp_path, layout):
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
     unet = diffusers.UNet2DModel(block_out_channels=[8], norm_num_groups=2, **blocks)
     diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler(7)).save_pretrained(tmp_path, **layout)
-    options = {"variant": layout.get("variant"), "dtype": torch.bfloat16}
+    options = {"variant": layout.get("variant"), "torch_dtype": torch.bfloat16}
     expected = diffusers.DiffusionPipeline.from_pretrained(tmp_path, **options)
     found = from_pretrained(diffusers.DiffusionPipeline, url := pushed(tmp_path), **options)
     assert_same_model(found.unet, expected.unet)
+    assert found.unet.dtype == torch.bfloat16
     assert (len(found.scheduler), found.name_or_path) == (7, "model")
     assert_same_model(from_pretrained(type(unet), url, subfolder="unet", **options), expected.unet)
 
