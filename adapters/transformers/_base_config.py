@@ -18,7 +18,7 @@ _STATE_DICT = "get_peft_model_state_dict"
 
 def remember_folders(model: Any, folders: Mapping[str, str]) -> None:
     """Note the local folder of each name that an adapter on this model may give as its base."""
-    vars(model)[_FOLDERS] = {**vars(model).get(_FOLDERS, {}), **folders}
+    vars(model)[_FOLDERS] = dict(folders)
     guide_peft()
 
 

@@ -29,6 +29,7 @@ from gds_store.raw import RawFile
 from gds_store.raw.clients import ReadAhead
 from gds_store.raw.pytorch import Mirror, Weights, fork_safe_lock
 
+from ._base_config import remember_folders
 from ._sources import InPlace, Mirrored, Source
 from ._weights import AHEAD_BYTES, OpenFile, Slice
 
@@ -150,6 +151,7 @@ def _loading(original: Any) -> Any:
         if isinstance(source, Mirrored):  # PEFT saves this name as an adapter's base model.
             names = {str(mirror.folder): mirror.name for mirror in source.mirrors}
             model.name_or_path = names.get(str(model.name_or_path), model.name_or_path)
+            remember_folders(model, {name: folder for folder, name in names.items()})
         if "disk" in (getattr(config, "device_map", None) or {}).values():
             if isinstance(source, InPlace):
                 return original(*arguments, **options)

@@ -6,9 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
-
-from ._base_config import remember_folders
+from transformers import PreTrainedConfig
 
 _ATTRIBUTES = ("name_or_path", "_name_or_path", "base_model_name_or_path")
 
@@ -27,8 +25,6 @@ def rename(loaded: Any, names: Mapping[str, str]) -> None:
         for attribute in _ATTRIBUTES:
             if (name := renamed(values.get(attribute))) is not None:
                 values[attribute] = name
-        if isinstance(holder, PreTrainedModel):
-            remember_folders(holder, {name: folder for folder, name in names.items()})
         is_diffusers = hasattr(type(holder), "register_to_config")  # Its configs are frozen.
         if is_diffusers and (name := renamed(holder.config.get("_name_or_path"))) is not None:
             holder.register_to_config(_name_or_path=name)

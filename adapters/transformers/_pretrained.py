@@ -43,7 +43,10 @@ def from_pretrained(
         options: Those of the class's `from_pretrained`. `revision` needs an `hf://` URL.
     """
     if not hasattr(model_class, "from_pretrained"):
-        raise TypeError(f"{model_class!r} has no from_pretrained; give it local_folder(url)")
+        raise TypeError(
+            "expected a class that has from_pretrained, and then the URL; "
+            "for a pipeline or any other loader, give it local_folder(url)"
+        )
     if (library := model_class.__module__.partition(".")[0]) in ("peft", "diffusers"):
         need(library, "from_pretrained", library)
     if device is not None and options.get("device_map") is not None:
@@ -108,7 +111,7 @@ def _source(
     url: Location, location: Location, options: dict[str, Any], with_base: bool, stack: ExitStack
 ) -> Source:
     subfolder = os.fspath(options.get("subfolder") or "")
-    if not isinstance(location, tuple):
+    if isinstance(location, str | os.PathLike):
         with suppress(InvalidPath):
             if is_usable_in_place(folder := local_path(location), subfolder):
                 return InPlace(folder, subfolder)
@@ -147,11 +150,17 @@ def _was_replaced(source: Source) -> bool:
 
 
 def _explain(error: Exception, mirror: Mirror) -> None:
+    """The library knows the local folder alone, and takes a base model's URL for a bad name."""
     if isinstance(error, StoreError):
         return
-    error.add_note(f"{mirror.folder} is the local folder for {mirror.name!r}.")
-    if isinstance(mirror.base, StoreError):
-        error.add_note(f"The adapter's base model cannot be read: {mirror.base}")
+    if isinstance(base := mirror.base, StoreError):
+        if "://" in str(base.path) and repr(base.path) in str(error):
+            base.cause += f"; it is the base model of the adapter {mirror.name!r}"
+            raise base from None
+        error.add_note(f"The adapter's base model cannot be read: {base}")
+    folder = str(mirror.folder)
+    error.args = tuple(a.replace(folder, mirror.name) if type(a) is str else a for a in error.args)
+    error.add_note(f"{folder} is the local folder for {mirror.name!r}.")
     if not mirror.listing.is_complete:
         error.add_note("The store cannot list, so only files with the usual names were found.")
 

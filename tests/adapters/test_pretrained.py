@@ -45,7 +45,8 @@ def test_a_model_its_tokenizer_and_its_config_from_a_bucket(tmp_path, s3, cache)
     assert (words("hello").input_ids, words.padding_side) == ([1], "left")
     config = from_pretrained(transformers.AutoConfig, url, use_cache=False)
     assert (config.hidden_size, config.use_cache) == (256, False)
-    assert {one.name_or_path for one in (found, found.config, words, config)} == {"model"}
+    names = {one.name_or_path for one in (found, found.config, words, config)}
+    assert names == {f"{s3.url}/model"}
     assert sum(path.stat().st_size for path in cache.rglob("*") if path.is_file()) < 20_000
 
 

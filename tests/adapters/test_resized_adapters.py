@@ -32,10 +32,13 @@ def test_an_adapter_holds_what_it_would_on_a_local_base(tmp_path, more_tokens, i
     expected = (tmp_path / "own/adapter_model.safetensors").read_bytes()
     assert (b"embed_tokens" in expected) == bool(more_tokens)
 
-    loaded = adapter.from_pretrained(AUTO, pushed(base))
-    adapted(copy.deepcopy(loaded), more_tokens, is_wrapped).save_pretrained(tmp_path / "ours")
-    assert (tmp_path / "ours/adapter_model.safetensors").read_bytes() == expected
-    assert peft.PeftConfig.from_pretrained(tmp_path / "ours").base_model_name_or_path == "model"
+    for loaded in (
+        adapter.from_pretrained(AUTO, pushed(base)),
+        AUTO.from_pretrained(adapter.local_folder(pushed(base))),
+    ):
+        adapted(copy.deepcopy(loaded), more_tokens, is_wrapped).save_pretrained(tmp_path / "ours")
+        assert (tmp_path / "ours/adapter_model.safetensors").read_bytes() == expected
+        assert peft.PeftConfig.from_pretrained(tmp_path / "ours").base_model_name_or_path == "model"
 
 
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")

@@ -37,6 +37,7 @@ from gds_store.formats.save.pending import HIDDEN
 from gds_store.paths import to_key
 from gds_store.runtime.workers import for_each
 from gds_store.services import urls
+from gds_store.store import Store
 from gds_store.store.handle import Handle
 from gds_store.store.locations import Location, locate
 
@@ -44,6 +45,7 @@ ATTEMPTS = 8
 _HEAD_BYTES = 64 << 10
 _MAX_TOTAL_BYTES = 1 << 30
 _BASE = "base_model_name_or_path"
+_SHOWN_ROOT = re.compile(r"'((?:/|(?:s3|gs|gcs|az|azblob)://)[^?\\]*)'")
 # An adapter's config may come from anyone, so it chooses no host and no settings.
 _is_plain_url = re.compile(r"(s3a?|gs|gcs|az|azblob|hf|file)://[^?]*").fullmatch
 
@@ -59,7 +61,7 @@ class Mirror:
         with_base: If it holds an adapter, mirror the base model too, and name that folder instead.
 
     Attributes:
-        name: The URL without secrets, or the path in a store.
+        name: The URL without secrets, or the path in a store that has no URL.
         base: The mirror of an adapter's base model, or the error that came instead.
     """
 
@@ -82,7 +84,9 @@ class Mirror:
         self._subfolder, self._variant, self._copied = to_key(subfolder), variant, copied
         self._with_base = with_base
         url = url if isinstance(location, tuple) else os.fspath(location)
-        self.name = self._path if url is None else urls.label(url)
+        self._root = _root_of(store) if isinstance(location, tuple) else ""
+        in_store = (self._root + to_key(self._path)).removesuffix("/")
+        self.name = in_store if url is None else urls.label(url)
         self._url = _absolute(self.name) if url == self.name else None
         self.base: Mirror | StoreError | None = None
         self._list = partial(list_model, self.store, self._path, self._subfolder, variant)
@@ -96,6 +100,11 @@ class Mirror:
                 self.close()
                 if not attempts_left:
                     raise
+            except (NotFound, PermissionDenied) as error:
+                if self.store.remote and error.path in (self._path, to_key(self._path)):
+                    whole = posixpath.join(self.name, self._subfolder).removesuffix("/")
+                    error.path = error.filename = whole
+                raise
 
     def is_current(self) -> bool:
         """Whether the store still lists this version."""
@@ -232,6 +241,8 @@ class Mirror:
     def _location_of(self, name: str) -> Location | None:
         """None leaves the name to the library, which looks on the local disk and on the Hub."""
         if isinstance(self._location, tuple):
+            if self._root and f"{name}/".startswith(self._root):
+                return self._location[0], name[len(self._root) :]
             with suppress(InvalidPath, PermissionDenied):
                 if "://" not in name and self._location[0].exists(posixpath.join(name, CONFIG)):
                     return self._location[0], name
@@ -251,6 +262,15 @@ def is_usable_in_place(folder: str, subfolder: str) -> bool:
     is_being_saved = any(name.startswith(HIDDEN) for name in names)
     is_hub_cache = "snapshots" in names and CONFIG not in names
     return not (is_being_saved or is_hub_cache or "://" in str(_object_in(adapter).get(_BASE)))
+
+
+def _root_of(store: Store) -> str:
+    """A bucket's URL or a folder's path, with a final "/". Other stores have no such name.
+
+    A bare path would not do for an adapter's base model: "team/model" is also a name on the Hub.
+    """
+    found = _SHOWN_ROOT.fullmatch(repr(store.service))
+    return posixpath.join(found[1], "") if found else ""
 
 
 def _absolute(url: str) -> str:
