@@ -18,7 +18,7 @@ LAST_WORDS = {
 }
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 NEEDS = {"pool.md": "distributed", "xarray.md": "xarray", "zarr.md": "zarr"}
-NEEDS |= dict.fromkeys(["checkpoints.md", "models.md", "training.md", "tutorial.md"], "torch")
+NEEDS |= dict.fromkeys(["checkpoints.md", "tensors.md", "training.md", "tutorial.md"], "torch")
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 
 
