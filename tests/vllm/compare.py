@@ -20,7 +20,7 @@ GELU = {"hf_overrides": {"activation_function": "gelu_pytorch_tanh"}}
 CASES = [
     (SMOL, 1, {}, 1.01, 1.01),
     ("openai-community/gpt2", 2, GELU, 0.5, 0.66),
-    (SMOL, 3, {}, 0.35, 0.53),
+    (SMOL, 3, {}, 0.35, 0.55),
 ]
 PLATFORM = """
 from vllm.platforms.cpu import CpuPlatform
