@@ -75,7 +75,16 @@ def test_a_reader_gets_the_newer_model_and_never_a_mix(cli, after_each_file, com
     assert ["2" in config for _, config in seen].index(True) >= len(seen) - 2
     left = set(os.listdir("target")) - set(os.listdir("source")) - {"notes"}
     assert Path("target/notes").exists()
-    assert all("-of-" in name and new != "plain" for name in left)
+    assert len(left) == (3 if (old, new) == ("published", "ours") else 0)
+    assert all("-of-" in name for name in left)
+
+
+def test_the_shards_of_an_older_save_stay_if_the_new_one_lacks_a_shard(cli):
+    assert cli("sync", save("ours", 1), "target").status == 0
+    old = set(os.listdir("target"))
+    next(Path(save("ours", 2)).glob("*-00002-of-*")).unlink()
+    cli("sync", "source", "target")
+    assert old <= set(os.listdir("target"))
 
 
 @both_commands

@@ -34,7 +34,7 @@ class Handover(NamedTuple):
     Attributes:
         withdrawn: Indexes to delete before shards are replaced under their old names, and to copy
             after that. A reader would take a mix of old and new shards for a model.
-        superseded: The model's older form, sharded or not, to delete last. Readers would take it.
+        superseded: The model's older form, sharded or not, to delete last.
         obstacles: What readers would take too, but may be more than an older form of this model.
     """
 
@@ -73,6 +73,9 @@ def handover(source: Set[str], changed: Set[str], target: Set[str]) -> Handover:
             # Half a download must not cost the target its only whole model.
             hiding = superseded if _are_all(ours["shard"]) else obstacles
             hiding.update(theirs.get("plain", ()))
+        if ours.get("index", set()) & changed and _are_all(ours.get("shard", set())):
+            # A save's shards have new names each time, so each push would leave a whole model.
+            superseded |= {n for n in theirs.get("shard", ()) if _is_of_a_save(n)}
         # Beside unchanged weights, the next two may have been made from them.
         if ours.keys() == {"shard"} or not any(names & changed for names in ours.values()):
             continue
@@ -81,6 +84,10 @@ def handover(source: Set[str], changed: Set[str], target: Set[str]) -> Handover:
         if model.weights.stem == MODEL.stem and _CONFIG in source:
             obstacles |= {_ADAPTER_CONFIG} & target  # transformers would apply the old adapter.
     return Handover(withdrawn, superseded - source, obstacles - source)
+
+
+def _is_of_a_save(name: str) -> bool:
+    return model_names.kind_of(name) == "our shard"
 
 
 def _are_all(shards: Set[str]) -> bool:
