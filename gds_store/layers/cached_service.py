@@ -27,29 +27,35 @@ class CachedService(Layered):
     open_or_read = Service.open_or_read
     presumed_reader = Service.presumed_reader
 
-    def __init__(self, inner: Service, shared: Shared) -> None:
+    def __init__(self, inner: Service, shared: Shared, scope: str = "", token: str = "") -> None:
         super().__init__(inner, Layer())
         self.shared = shared
-        self._token = os.urandom(16).hex()
+        self._scope, self._token = scope, token or os.urandom(16).hex()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return CachedService, (self.inner, self.shared)
+        return CachedService, (self.inner, self.shared, self._scope)
 
     def growing(self) -> Service:
         uncached: Service = self.inner.growing()
         return uncached
 
     def _over(self, inner: Service) -> Service:
-        return CachedService(inner, self.shared)
+        return CachedService(inner, self.shared, self._scope)
+
+    def scoped(self, scope: str) -> Service:
+        inner = self.inner.scoped(scope)
+        if inner is self.inner and not self.shared.versions.ttl_seconds:
+            return self
+        return CachedService(inner, self.shared, scope, self._token)
 
     def _identity(self, key: str) -> str:
         # Of a service that does not say where it is, any copy may come to hold other bytes.
         return self.inner.identity(key) or f"{self._token}-{Process().pid}/{key}"
 
     def _asker(self) -> str:
-        """Whose credentials found a version current. No others may rely on that."""
+        """Whose credentials found a version current, in which scope. No others may rely on that."""
         tag = self.inner.credentials_tag()
-        return self._token if tag is None else tag
+        return (self._token if tag is None else tag) + self._scope
 
     def reader(self, key: str) -> Reader:
         """Open the version that is remembered, or else the one that the origin has now."""
@@ -73,9 +79,12 @@ class CachedService(Layered):
             origin.close()
             raise
 
-    def revalidate(self, key: str) -> None:
+    def revalidate(self, key: str, below: bool) -> None:
         """Have the next read ask the origin, even if the cached version has time to live."""
-        self.shared.versions.revalidate(self._identity(key))
+        if below:
+            self.shared.versions.invalidate(self._identity(key), below=True)
+        else:
+            self.shared.versions.revalidate(self._identity(key))
 
     def changing(self, change: Callable[[], T], *keys: str, below: bool = False) -> T:
         """Make a change and invalidate the keys. Even one that failed may have taken effect."""

@@ -88,6 +88,10 @@ class Layered(Service):
         inner = self.inner.snapshot()
         return self if inner is self.inner else self._over(inner)
 
+    def scoped(self, scope: str) -> Service:
+        inner = self.inner.scoped(scope)
+        return self if inner is self.inner else self._over(inner)
+
     def limited(self, attempts: int, timeout_seconds: float) -> Service:
         return self._over(self.inner.limited(attempts, timeout_seconds))
 

@@ -190,3 +190,7 @@ class ServiceHooks(ABC, Generic[R]):
     def snapshot(self) -> Any:
         """Of a service with commits: the same, held to the commit that it first meets."""
         return self
+
+    def scoped(self, scope: str) -> Any:
+        """The same service, whose caches trust only versions that were seen in this scope."""
+        return self

@@ -73,6 +73,14 @@ class StoreBase:
         service = self.service.snapshot()
         return self if service is self.service else self._with(Engine(service, self.settings))
 
+    def scoped(self, scope: str) -> Self:
+        """For files whose meaning depends on another, which `scope` stands for.
+
+        A cache's time to live then holds only for versions that were seen in the same scope.
+        """
+        service = self.service.scoped(scope)
+        return self if service is self.service else self._with(Engine(service, self.settings))
+
     def allocator(self, device: str | None = None) -> Allocator:
         """The maker of its results. It binds this thread's GPU and stream, for any thread."""
         return self.engine.allocator(device)
@@ -120,15 +128,15 @@ class StoreBase:
         with Operation("list", folder):
             return self.engine.service.names(to_key(folder), prefix)
 
-    def revalidate(self, path: StrPath) -> None:
+    def revalidate(self, path: StrPath, *, below: bool = False) -> None:
         """Have the next read ask the origin, even if the cached version has time to live."""
-        revalidate(self.service, to_key(path))
+        revalidate(self.service, to_key(path), below)
 
     def fill_caches(self, paths: Iterable[StrPath], gpu: Gpu | None) -> int:
         """Have its caches fetch files and folders. Returns the bytes that they took."""
         return self.engine.prefetch(list(paths), gpu)
 
 
-def revalidate(service: Service, key: str) -> None:
+def revalidate(service: Service, key: str, below: bool = False) -> None:
     for cache in caches_of(service):
-        cache.revalidate(key)
+        cache.revalidate(key, below)

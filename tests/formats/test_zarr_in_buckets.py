@@ -79,3 +79,26 @@ def test_an_array_that_is_replaced_during_a_long_read(put, proxy, monkeypatch):
     monkeypatch.setattr(layout.ZarrLayout, "_check", check_and_replace)
     with pytest.raises(gs.Changed):
         lazy[:]
+
+
+@pytest.mark.parametrize("shards", [None, (16, 20, 20)])
+def test_a_time_to_live_never_mixes_two_arrays(put, s3, proxy, shards):
+    cache = gs.layers.Cache(host_bytes=1 << 20, ttl_seconds=600)
+    options = s3.options | {"endpoint": proxy.url}
+    store = gs.Store(s3.url, options=options, device="cpu", layers=[cache])
+    layout, url = {"chunks": (16, 20, 20), "shards": shards}, (store, "a.zarr")
+    put(**layout)
+    assert_same((old := gs.open_array(url))[:16], VALUES[:16])
+    proxy.requests.clear()
+    assert_same(gs.open_array(url)[:16], VALUES[:16])
+    assert not [request for request in proxy.requests if "/c/" in request.target]
+
+    put(floats := VALUES.astype("f4"), **layout)
+    assert_same(gs.open_array(url)[:16], floats[:16])
+    put(**layout)
+    gs.open_array(url)
+    put(floats, **layout)
+    with pytest.raises(gs.Changed):
+        old[:32]
+    put(**layout)
+    assert_same(old[:32], VALUES[:32])

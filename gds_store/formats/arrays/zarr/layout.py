@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from gds_store.errors import Changed, FormatError, Operation
-from gds_store.formats.arrays import cf
 from gds_store.formats.arrays.zarr import metadata
 from gds_store.formats.arrays.zarr.metadata import Document
 from gds_store.formats.arrays.zarr.shards import Shards
@@ -49,22 +48,24 @@ class ZarrLayout(Layout):
     """The layout that this metadata describes.
 
     Args:
-        is_scaled: The values depend on CF's attributes too.
+        watched: The attributes on which the values depend.
         texts: The documents as they were read, if they were.
 
     Attributes:
         array: Zarr's, with no chunks.
+        meaning: All of the metadata that says what a chunk's bytes mean.
     """
 
     owner = "Zarr"
 
-    def __init__(self, document: Document, is_scaled: bool, texts: dict[str, bytes]) -> None:
+    def __init__(self, document: Document, watched: Sequence[str], texts: dict[str, bytes]) -> None:
         self.array = array = metadata.array_of(document)
         self._document: Document = document | {"attributes": {}}
-        self._is_scaled = is_scaled
+        self._watched = watched
+        self.meaning = self._meaning(array)
         self._names = [metadata.NODE]
         if array.metadata.zarr_format == 2:
-            self._names = [metadata.ARRAY, metadata.ATTRIBUTES] if is_scaled else [metadata.ARRAY]
+            self._names = [metadata.ARRAY, metadata.ATTRIBUTES] if watched else [metadata.ARRAY]
         self._texts = {name: texts[name] for name in self._names if name in texts} or None
 
         is_v3, chain = array.metadata.zarr_format == 3, codecs_of(array)
@@ -142,25 +143,28 @@ class ZarrLayout(Layout):
         store = (
             file.store.variant(on_transfer=None) if file.store.settings.on_transfer else file.store
         )
+        for name in self._names:  # A chunk that the cache lacked may be of another array.
+            store.revalidate(posixpath.join(file.path, name))
         if (texts := metadata.read_texts(store, file.path, self._names)) == self._texts:
             return
         with Operation("read", file.path):
             now = metadata.array_of(document) if (document := metadata.array_in(texts)) else None
             if (
                 now is None
-                or self._meaning(now) != self._meaning(self.array)
+                or self._meaning(now) != self.meaning
                 or any(new < old for new, old in zip(now.shape, self.array.shape, strict=True))
             ):
+                store.revalidate(file.path, below=True)
                 cause = "the array was replaced, shrunk or deleted after its metadata was read"
                 raise Changed(cause, fix="Open it again, and consolidate its group if that was.")
         self._texts = texts
 
     def _meaning(self, array: Any) -> str:
         """As text, in which NaN equals NaN."""
-        about, attrs = array.metadata, metadata.labels_of(array).attrs if self._is_scaled else {}
+        about, attrs = array.metadata, metadata.labels_of(array).attrs if self._watched else {}
         key = about.encode_chunk_key((0,) * array.ndim)
         facts = array.dtype, array.chunks, array.shards, about.fill_value, key, codecs_of(array)
-        return repr((facts, getattr(about, "order", None), [*map(attrs.get, cf.ATTRIBUTES)]))
+        return repr((facts, getattr(about, "order", None), [*map(attrs.get, self._watched)]))
 
 
 def _host_prototype() -> Any:

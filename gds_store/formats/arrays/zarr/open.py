@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -71,11 +72,16 @@ def described(
     mask_and_scale: bool,
     decode: str,
     texts: dict[str, bytes] | None = None,
+    watched: Sequence[str] = (),
 ) -> Variable:
-    """The array that has this metadata, with Zarr 2's under "attributes". Nothing is read."""
-    layout = ZarrLayout(document, mask_and_scale, texts or {})
+    """The array that has this metadata, with Zarr 2's under "attributes". Nothing is read.
+
+    `watched` are the attributes that the caller applies. If one changes, a read raises `Changed`.
+    """
+    layout = ZarrLayout(document, cf.ATTRIBUTES if mask_and_scale else watched, texts or {})
     shape = checked_shape(layout.array.shape, layout.encoding.dtype.itemsize)
-    source = Chunked(Folder(store.files_only(), to_key(folder)), shape, layout, decode)
+    file = Folder(store.files_only().scoped(layout.meaning), to_key(folder))
+    source = Chunked(file, shape, layout, decode)
     attrs, dims = metadata.labels_of(layout.array)
     used = {key: attrs[key] for key in cf.ATTRIBUTES if key in attrs and mask_and_scale}
     for key in cf.applied(source.stored.dtype, used):
