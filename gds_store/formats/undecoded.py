@@ -5,9 +5,11 @@ It reads only metadata, and needs no GPU: it answers as for a machine that has o
 
 from __future__ import annotations
 
+import math
 import posixpath
 import re
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 from gds_store.errors import (
@@ -24,7 +26,9 @@ from gds_store.formats.arrays.hdf5.reader import Source, root_of
 from gds_store.formats.arrays.pieces import PLAIN, Pieces, undecoded
 from gds_store.formats.arrays.read import why_staged
 from gds_store.formats.arrays.selection import select
+from gds_store.formats.arrays.zarr import metadata
 from gds_store.formats.arrays.zarr.open import is_zarr, names_in, open_zarr
+from gds_store.formats.chunks.cut import counts_of
 from gds_store.formats.headers import netcdf, pytorch, tar
 from gds_store.formats.headers.detection import format_of, is_json
 from gds_store.formats.tables.query import Query
@@ -34,6 +38,8 @@ from gds_store.runtime.workers import for_each, io_depth
 from gds_store.store import Store
 from gds_store.store.handle import Handle
 from gds_store.store.patterns import Patterns
+
+MOST_LISTED = 500  # objects of one Zarr array
 
 _is_table = re.compile(rb"PAR1|ARROW1|\xff{4}").match
 _is_document = re.compile(r"(^|/)(zarr\.json|\.z[a-z]+)$").search
@@ -161,17 +167,29 @@ def _of_zarr(store: Store, path: str, decode: str) -> list[Portion]:
             portions[name] = _portion(name, nbytes, variable.source)
 
     names = names_in(store, to_key(path)) or [""]
+    if names == [""] and not _document(store, path):
+        cause = "no array was found in this group of Zarr"
+        raise Unsupported(cause, fix="If its store has no listing, give the folder of an array.")
     for_each(examine, names, min(len(names), io_depth()))
     return [portions[name] for name in sorted(portions)]
 
 
+def _document(store: Store, folder: str) -> metadata.Document | None:
+    return metadata.array_in(metadata.read_texts(store, folder, [metadata.NODE, metadata.ARRAY]))
+
+
 def _chunk_bytes(store: Store, folder: str, otherwise: int) -> int:
-    """A web server has no listing, and a bucket may refuse one."""
+    """An array may have millions of objects, so the first few stand for the others."""
+    # A web server has no listing, and a bucket may refuse one.
     with suppress(Unsupported, PermissionDenied):
         entries = store.list(folder, recursive=True)
-        return sum(
-            e.metadata.size for e in entries if not (e.metadata.is_dir or _is_document(e.path))
-        )
+        files = (e for e in entries if not (e.metadata.is_dir or _is_document(e.path)))
+        sizes = [entry.metadata.size for entry in islice(files, MOST_LISTED)]
+        if len(sizes) < MOST_LISTED or not (document := _document(store, folder)):
+            return sum(sizes)
+        array = metadata.array_of(document)
+        count = math.prod(counts_of(array.shape, array.shards or array.chunks))
+        return sum(sizes) * count // len(sizes)
     return otherwise
 
 

@@ -235,3 +235,17 @@ def test_other_paths_have_no_finding_and_damage_is_told(tmp_path):
     found = contents.examine_contents(str(path), {}, "auto", False)
     assert found.share is None
     assert "truncated" in contents.rows(found, False)[0][1]
+
+
+def test_a_large_zarr_array_is_not_listed_in_full(tmp_path, monkeypatch):
+    monkeypatch.setattr("gds_store.formats.undecoded.MOST_LISTED", 3)
+    values = np.ones(80, "i1")
+    optional("zarr").create_array(tmp_path, data=values, chunks=(8,), compressors=None)
+    (tmp_path / "c/9").unlink()  # Only a whole listing would miss it.
+    assert contents.find(str(tmp_path), {}, "auto", False).ways[0].nbytes == 80
+
+
+def test_a_group_without_arrays_is_told(tmp_path):
+    optional("zarr").create_group(tmp_path)
+    with pytest.raises(gs.Unsupported, match="no array was found"):
+        contents.find(str(tmp_path), {}, "auto", False)
