@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
+from xarray import Variable
 from xarray.backends import BackendArray
 
 from gds_store import Unsupported
@@ -52,3 +54,18 @@ class StoredArray(Lazily):
         if values.dtype != self.dtype and self.dtype.names:  # h5netcdf joins a field's characters.
             return np.array(values, order="C").view(self.dtype)
         return values.astype(self.dtype, copy=False)
+
+
+class UniqueVariable(Variable):  # type: ignore[misc]
+    """A variable whose tasks have names of their own.
+
+    xarray names them after the URL alone. Dask would then take the chunks that it holds of a file
+    for those of the file that has replaced it.
+    """
+
+    __slots__ = ()
+
+    def chunk(self, *arguments: Any, **options: Any) -> Any:
+        if isinstance(name := (given := options.get("from_array_kwargs") or {}).get("name"), str):
+            options["from_array_kwargs"] = given | {"name": f"{name}-{uuid.uuid4().hex}"}
+        return super().chunk(*arguments, **options)

@@ -12,7 +12,7 @@ from xarray.core import indexing
 from gds_store.raw import Location, Operation, for_each, io_depth, locate, redact
 from gds_store.raw.arrays import device_for, devices, naming
 
-from ._arrays import StoredArray
+from ._arrays import StoredArray, UniqueVariable
 from ._formats import Group, Request, read_groups
 from ._gpu import on_gpu
 
@@ -50,6 +50,8 @@ def open_groups(
     """
     if isinstance(url, str | os.PathLike):
         url = os.path.expanduser(url)
+    if "storage_options" in decoders:
+        raise TypeError("in place of storage_options, open (Store(url, options=...), path)")
     if phony_dims not in ("access", "sort"):
         raise ValueError(f'phony_dims must be "access" or "sort", not {phony_dims!r}')
     store, path = locate(url)
@@ -72,6 +74,13 @@ def open_groups(
     datasets = {}
     for name, found in groups.items():
         dataset = StoreBackendEntrypoint().open_dataset(_Held(raw[name], found), **decoders)
+        if isinstance(url, tuple) or "://" in str(url):  # For a path, xarray looks at its time.
+            unique = {
+                key: UniqueVariable(each.dims, each._data, each.attrs, each.encoding)  # noqa: SLF001
+                for key, each in dataset.variables.items()
+                if each.dims != (key,)
+            }
+            dataset.update(unique)
         if device != "cpu":
             moved = {
                 key: on_gpu(dataset.variables[key], raw[name][key], array, device)

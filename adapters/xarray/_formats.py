@@ -5,8 +5,9 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
-from itertools import accumulate
+from copy import copy
+from functools import cached_property, partial
+from itertools import accumulate, product
 from json import JSONDecodeError
 from typing import Any, NamedTuple
 
@@ -25,11 +26,14 @@ from gds_store import (
 from gds_store.raw import Handle, Operation, need, to_key
 from gds_store.raw.arrays import (
     LazyArray,
+    cf,
     classic,
     detection,
     hdf5,
     hdf5_links,
+    hdf5_netcdf,
     hdf5_reader,
+    local_path,
     netcdf,
     zarr,
 )
@@ -113,63 +117,99 @@ def _of_classic(file: Handle, request: Request) -> dict[str, Group]:
 
 
 def _of_hdf5(file: Handle, start: int, request: Request) -> dict[str, Group]:
-    h5netcdf = need("h5netcdf", _PURPOSE, "xarray")
-    # Opening one of our arrays reads the same metadata again, which would be many round trips.
-    kept: dict[int, bytes] | None = {} if file.store.remote else None
-    source = hdf5_reader.Source(file, start, metadata=kept)
-    if file.store.remote:
-        source.ahead = ReadAhead(256 << 10, 8 << 20)
+    try:
+        return _Hdf5(file, start, request, None).groups()
+    except _Linked:
+        return _Hdf5(file, start, request, local_path(file.store, file.path)).groups()
 
-    def below(path: str) -> Iterator[tuple[str, Group]]:
-        whole = posixpath.join("/", request.group, path).rstrip("/")
 
-        def opener(name: str) -> Callable[[], Any]:
-            return partial(_dataset, file, start, kept, f"{whole}/{name}", request.decode)
+class _Linked(Exception):
+    """A local file has a link to another, which h5py follows only if it has the file's name."""
 
+
+class _Hdf5:
+    """One pass of h5netcdf over a file. With a `name`, it opens that local file itself."""
+
+    def __init__(self, file: Handle, start: int, request: Request, name: str | None) -> None:
+        self._file, self._start, self._request, self._name = file, start, request, name
+        # Opening one of our arrays reads the same metadata again, which would be many round trips.
+        self._kept: dict[int, bytes] | None = {} if file.store.remote else None
+        self._linked: dict[str, Any] = {}
+
+    def groups(self) -> dict[str, Group]:
+        h5netcdf, request = need("h5netcdf", _PURPOSE, "xarray"), self._request
+        source = hdf5_reader.Source(self._file, self._start, metadata=self._kept)
+        if self._file.store.remote:
+            source.ahead = ReadAhead(256 << 10, 8 << 20)
+        with hdf5_reader.root_of(source, _UNREADABLE, self._name) as self._root:
+            # h5netcdf looks at all members of the groups above too.
+            paths = accumulate(filter(None, request.group.split("/")), "{}/{}".format, initial="")
+            if all(map(self._check_group, paths)):
+                with h5netcdf.File(self._name or source, phony_dims=request.phony_dims) as opened:
+                    return dict(self._below(opened, ""))
+        raise _no_group(request)
+
+    def _below(self, opened: Any, path: str) -> Iterator[tuple[str, Group]]:
+        whole = posixpath.join("/", self._request.group, path).rstrip("/")
         theirs = backends.H5NetCDFStore(opened, group=whole or None, mode="r")
-        group = _group(theirs, opener)
+        group = _group(theirs, lambda name: self._opener(f"{whole}/{name}"))
         _as_netcdf4(group.attrs, None)
         for name, variable in group.variables.items():
-            # h5netcdf takes a scalar that has the name of a dimension for its coordinate.
-            if variable.dims == (name,) and _is_scalar(root, f"{whole}/{name}"):
-                scalar = np.zeros((), variable.dtype)
-                encoding = variable.encoding | {"original_shape": ()}
-                variable = group.variables[name] = Variable((), scalar, variable.attrs, encoding)
-            _as_netcdf4(variable.attrs, variable.encoding)
+            if (shape := self._shape(f"{whole}/{name}", variable.shape)) != variable.shape:
+                blank = np.broadcast_to(np.zeros((), variable.dtype), shape)
+                dims, encoding = variable.dims[: len(shape)], variable.encoding
+                group.variables[name] = Variable(dims, blank, variable.attrs, encoding)
+                group.variables[name].encoding["original_shape"] = shape
+            _as_netcdf4(group.variables[name].attrs, group.variables[name].encoding)
         yield path, group
-        for name in theirs.ds.groups if request.nested else ():
-            _check_group(root, f"{whole}/{name}")
-            yield from below(posixpath.join(path, name))
+        for name in theirs.ds.groups if self._request.nested else ():
+            self._check_group(f"{whole}/{name}")
+            yield from self._below(opened, posixpath.join(path, name))
 
-    with hdf5_reader.root_of(source, _UNREADABLE) as root:
-        # h5netcdf looks at all members of the groups above too.
-        paths = accumulate(filter(None, request.group.split("/")), "{}/{}".format, initial="")
-        if all(_check_group(root, path) for path in paths):
-            with h5netcdf.File(source, "r", phony_dims=request.phony_dims) as opened:
-                groups = dict(below(""))
-            if kept and any(group.encoding["unlimited_dims"] for group in groups.values()):
-                # Our arrays do this to find such a length, but with little read-ahead.
-                root.visititems(lambda name, item: None)
-            return groups
-    raise _no_group(request)
+    def _opener(self, path: str) -> Callable[[], Any]:
+        if path in self._linked:
+            return partial(copy, self._linked[path])
+        return partial(_dataset, self._file, self._start, self._kept, path, self._request.decode)
 
+    def _check_group(self, path: str) -> bool:
+        """False if it is no group. On a file object h5py would take any other file for this one."""
+        if not hasattr(group := self._root.get(path or "/"), "keys"):
+            return False
+        file, decode = self._file, self._request.decode
+        for member in (f"{path}/{name}" for name in group):
+            if not isinstance(link := hdf5_links.find(self._root, member), hdf5_links.Elsewhere):
+                continue
+            if local_path(file.store, file.path) is None:
+                cause = f"{member!r} is a link to another file, {link.file!r}, which is not local"
+                raise Unsupported(cause, fix="Open that file, or use open_array.")
+            if self._name is None:
+                raise _Linked
+            # This refuses a link out of the store, and holds the other file to its version.
+            with suppress(KeyError):  # It is a group.
+                self._linked[member] = hdf5.open_dataset(file, self._start, member, False, decode)
+        return True
 
-def _check_group(root: Any, path: str) -> bool:
-    """False if it is no group. On a file object h5py would take any other file for this one."""
-    if not hasattr(group := root.get(path or "/"), "keys"):
-        return False
-    for member in (f"{path}/{name}" for name in group):
-        if isinstance(link := hdf5_links.find(root, member), hdf5_links.Elsewhere):
-            cause = f"{member!r} is a link to another file, {link.file!r}"
-            raise Unsupported(cause, fix="Open that file, or use open_array, which follows links.")
-    return True
+    def _shape(self, path: str, theirs: tuple[int, ...]) -> tuple[int, ...]:
+        """NetCDF's, where h5netcdf mistakes it."""
+        if not isinstance(found := hdf5_links.find(self._root, path), hdf5_links.Found):
+            return theirs
+        if not found.dataset.ndim:  # It takes a scalar with a dimension's name for its coordinate.
+            return ()
+        if None in found.dataset.maxshape and self._has_wide_coordinate:
+            return hdf5_netcdf.shape_of(self._root, found.dataset)
+        return theirs
 
+    @cached_property
+    def _has_wide_coordinate(self) -> bool:
+        """One of several axes, which h5netcdf overlooks as it finds an unlimited length.
 
-def _is_scalar(root: Any, path: str) -> bool:
-    return (
-        isinstance(found := hdf5_links.find(root, path), hdf5_links.Found)
-        and not found.dataset.ndim
-    )
+        Our arrays walk the file so too, with little read-ahead, and then find its metadata kept.
+        """
+
+        def visit(name: str, item: Any) -> bool | None:
+            return (getattr(item, "is_scale", False) and item.ndim > 1) or None
+
+        return bool(self._root.visititems(visit))
 
 
 def _as_netcdf4(attrs: dict[str, Any], encoding: dict[str, Any] | None) -> None:
@@ -222,7 +262,8 @@ def _of_zarr(store: Store, key: str, request: Request) -> dict[str, Group]:
     def opener(theirs: Any, name: str) -> Callable[[], Any]:
         array = theirs.members[name]
         place, document = posixpath.join(key, array.path), array.metadata.to_dict()
-        return partial(zarr.described, store, place, document, False, request.decode)
+        watched = (*cf.ATTRIBUTES, "units", "calendar") if _is_time(array.attrs) else cf.ATTRIBUTES
+        return partial(zarr.described, store, place, document, False, request.decode, {}, watched)
 
     return {
         path.removeprefix(parent).strip("/"): _group(theirs, partial(opener, theirs))
@@ -230,10 +271,17 @@ def _of_zarr(store: Store, key: str, request: Request) -> dict[str, Group]:
     }
 
 
+def _is_time(attrs: Any) -> bool:
+    return "since" in str(attrs.get("units")) or "timedelta" in str(attrs.get("dtype"))
+
+
 def _zarr_stores(store: Store, key: str, request: Request) -> dict[str, Any]:
     """By their whole paths."""
     from ..zarr import GdsStore
 
+    # Each read compares the consolidated metadata with its array's own, which is never stale.
+    for name in product({"", request.group}, ("zarr.json", ".zmetadata")):
+        store.revalidate(posixpath.join(key, *name))
     folder, parent = GdsStore((store, key), read_only=True), f"/{request.group}"
     options = {"consolidated": request.consolidated, "zarr_format": request.zarr_format}
     if request.nested:

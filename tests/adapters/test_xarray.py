@@ -188,7 +188,38 @@ def test_a_replaced_file_is_not_read(tmp_path, name):
         dataset.load()
 
 
-def test_plain_hdf5_has_phony_dimensions_and_no_link_to_another_file(tmp_path):
+@pytest.mark.parametrize("name", ["a.zarr", "zarr2"])
+def test_zarr_that_was_packed_anew_is_not_read_with_its_old_attributes(tmp_path, name):
+    def write_with(scale, first):
+        dataset = cube().assign(seen=("x", xr.date_range(first, periods=6)))
+        encoding = {"air": PACKING | {"scale_factor": scale}}
+        version = 2 if "2" in name else 3
+        dataset.to_zarr(tmp_path / name, mode="w", zarr_format=version, encoding=encoding)
+
+    cache = gs.layers.Cache(host_bytes=1 << 20, ttl_seconds=600)
+    url = gs.Store(tmp_path, device="cpu", layers=[cache]), name
+    write_with(0.5, "2001-01-01")
+    dataset = xr.open_dataset(url, engine="gds")
+    write_with(0.25, "2020-01-01")
+    for variable in ("air", "seen"):
+        with pytest.raises(gs.Changed):
+            dataset[variable].load()
+    with xr.open_dataset(tmp_path / name, engine="zarr") as theirs:
+        xr.testing.assert_identical(xr.open_dataset(url, engine="gds"), theirs)
+
+
+def test_dask_tells_a_file_from_the_one_that_it_replaced(tmp_path):
+    url, versions = (gs.Store(tmp_path, device="cpu"), "a.nc"), []
+    for value in (1, 2):
+        xr.Dataset({"a": ("x", [value])}, {"b": ("x", [value])}).to_netcdf(tmp_path / "new.nc")
+        (tmp_path / "new.nc").replace(tmp_path / "a.nc")
+        versions.append(xr.open_dataset(url, engine="gds", chunks={}).persist())
+    old, new = versions
+    assert [*new.coords] == ["b"]
+    assert [(new[name].data - old[name].data).compute().item() for name in "ab"] == [1, 1]
+
+
+def test_plain_hdf5_has_phony_dimensions(tmp_path):
     records = np.array([(1, 2.5)], [("a", "i4"), ("b", "f8")])
     with h5py.File(path := tmp_path / "a.h5", "w", userblock_size=512) as file:
         file["g/a"], file["g/records"], file["g/words"] = (
@@ -196,16 +227,44 @@ def test_plain_hdf5_has_phony_dimensions_and_no_link_to_another_file(tmp_path):
             records,
             ["é", "b"],
         )
-        file["h/a"] = h5py.ExternalLink("other.h5", "/g/a")
     with xr.open_dataset(path, engine="h5netcdf", group="g", phony_dims="access") as theirs:
         ours = xr.open_dataset(path, engine="gds", group="g", device="cpu")
         xr.testing.assert_identical(ours, theirs)
-    for open_, options in (
-        (xr.open_dataset, {"group": "h"}),
-        (xr.open_datatree, {}),
-    ):
-        with pytest.raises(gs.Unsupported, match=r"'/h/a' is a link to another file, 'other\.h5'"):
-            open_(path, engine="gds", **options)
+
+
+def test_links_to_other_files_are_followed_within_a_local_store(tmp_path, site):
+    (folder := tmp_path / "store").mkdir()
+    with h5py.File(folder / "other.h5", "w") as file:
+        file["g/a"], file["g/b"] = np.arange(3.0), np.eye(2)
+        file["g/a"].attrs["scale_factor"] = 2.0
+    with h5py.File(path := folder / "a.h5", "w") as file:
+        file["g/a"] = np.ones(5)  # On a file object, h5py would take the link for this one.
+        file["far"] = h5py.ExternalLink("other.h5", "/g/a")
+        file["h"] = h5py.ExternalLink("other.h5", "/g")
+    ours = pickle.loads(pickle.dumps(xr.open_datatree(path, engine="gds", device="cpu")))
+    with xr.open_datatree(path, engine="h5netcdf", phony_dims="access") as theirs:
+        xr.testing.assert_identical(ours, theirs)
+    assert ours["far"].values.tolist() == [0, 2, 4]
+
+    with pytest.raises(gs.Unsupported, match=r"a link to another file, 'other\.h5'"):
+        xr.open_dataset(f"{site.url}/store/a.h5", engine="gds")
+    lazy = xr.open_dataset(path, engine="gds", device="cpu", group="h")
+    (folder / "other.h5").rename(tmp_path / "other.h5")
+    with pytest.raises((gs.Changed, gs.NotFound)):
+        lazy.load()
+    with h5py.File(path, "w") as file:
+        file["far"] = h5py.ExternalLink("../other.h5", "/g/a")
+    with pytest.raises(gs.Unsupported, match="outside the store"):
+        xr.open_dataset((gs.Store(folder), "a.h5"), engine="gds")
+
+
+def test_a_coordinate_of_several_axes_has_the_length_of_its_dimension(tmp_path):
+    with optional("netCDF4").Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("t", None), file.createDimension("x", 2)
+        file.createVariable("t", "i4", ["t", "x"])[:2] = 1
+        file.createVariable("a", "f4", ["t"], fill_value=-1)[:3] = 2
+    with xr.open_dataset(path, engine="netcdf4") as theirs:
+        xr.testing.assert_identical(xr.open_dataset(path, engine="gds", device="cpu"), theirs)
 
 
 @pytest.mark.filterwarnings("ignore:Failed to open Zarr")
@@ -225,7 +284,7 @@ def test_bad_input_names_its_cause(tmp_path):
     raises(ValueError, "decode must be", "a.nc", decode="cpu")
     raises(ValueError, "device must be", "a.nc", device="tpu")
     raises(ValueError, "phony_dims", "a.nc", phony_dims="any")
-    raises(TypeError, "storage_options", "a.zarr", storage_options={})
+    raises(TypeError, "storage_options, open .Store", "a.zarr", storage_options={})
     for name in ("a.nc", "classic.nc"):
         (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-20])
         raises(gs.FormatError, "truncated", name)

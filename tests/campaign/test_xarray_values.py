@@ -135,12 +135,6 @@ def test_any_tree_is_identical(tmp_path, kind, seed, long, tally):
     assert compared
 
 
-def has_wide_coordinate(path):
-    """One of several axes. h5netcdf overlooks it when it finds an unlimited dimension's length."""
-    with optional("h5py").File(path) as file:
-        return file.visititems(lambda _, d: (getattr(d, "is_scale", False) and d.ndim > 1) or None)
-
-
 def test_what_netcdf4_writes_has_its_values(tmp_path, seed, long, tally):
     """xarray never writes short variables, other filters, or names that hide a dimension."""
     compared = 0
@@ -162,10 +156,6 @@ def test_what_netcdf4_writes_has_its_values(tmp_path, seed, long, tally):
                 ours = xarray.open_dataset(path, engine="gds", device="cpu", **options)
                 expected = theirs.variables[name].copy(data=expected)
                 xarray.testing.assert_identical(ours.variables[name], expected)
-            except gs.Unsupported:
-                assert has_wide_coordinate(path)
-                tally("variables whose length h5netcdf mistakes")
-                continue
             except BaseException as error:
                 error.add_note(f"in {path}, {group} {name}")
                 raise

@@ -43,5 +43,6 @@ def strictest(store: StoreBase, keys: Iterable[str]) -> Permissions | None:
 
 
 def local_path(store: StoreBase, key: str) -> str | None:
+    """The name that other programs have for it, if the store is a local folder."""
     service = bare(store.service)
     return service.path(key) if isinstance(service, FsService) else None
