@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -137,6 +138,11 @@ class LazyArray:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """How many items it has. Without this `numpy.size` would read them all."""
+        return math.prod(self.shape)
 
     @property
     def chunks(self) -> tuple[int, ...] | None:

@@ -330,6 +330,21 @@ def test_arrays_of_a_group(tmp_path, site, version, folder):
         gs.open_array(tmp_path / folder, name="gone")
 
 
+@pytest.mark.parametrize(("kind", "document"), [("zarr", "zarr.json"), ("delta", ".zarray")])
+def test_a_near_miss_of_a_zarr_array_is_told_what_to_open(tmp_path, kind, document):
+    folder = tmp_path / write(tmp_path, kind)
+    with pytest.raises(gs.FormatError, match=r"Zarr's metadata.*Open the folder"):
+        gs.open_array(folder / document)
+    with pytest.raises(KeyError, match="is an array itself, so leave out name='t'"):
+        gs.open_array(folder, name="t")
+
+
+@pytest.mark.parametrize("kind", ["gzip", "zarr"])
+def test_a_level_of_a_pyramid_is_not_named_by_a_number(tmp_path, kind):
+    with pytest.raises(TypeError, match="name must be a string, not 0"):
+        gs.open_array(tmp_path / write(tmp_path, kind), name=0)
+
+
 @pytest.mark.parametrize("kind", ["zarr", "shards", "delta"])
 def test_a_read_from_a_server_asks_for_its_chunks_alone(tmp_path, site, kind):
     values = np.where(np.arange(48)[:, None, None] < 32, VALUES, 0)  # The last chunks are missing.

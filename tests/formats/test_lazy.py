@@ -42,6 +42,7 @@ def test_rows_of_one_version_by_every_route(make_setup, names):
 def test_it_describes_itself(path):
     array = gs.open_array(path, device="cpu")
     assert (array.shape, array.dtype, array.ndim, len(array)) == ((200, 300), "f4", 2, 200)
+    assert array.size == TABLE.size
     assert repr(array) == "<lazy array 'table.npy' of float32[200, 300]>"
     assert type(array[1, 2]) is np.float32
     assert_same(np.asarray(array), TABLE)

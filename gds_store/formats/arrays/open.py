@@ -16,6 +16,7 @@ from gds_store.formats.arrays.catalog import ArrayEntry, Catalog, with_catalog
 from gds_store.formats.arrays.entry import Tiles
 from gds_store.formats.arrays.hdf5 import dataset
 from gds_store.formats.arrays.pieces import Joined, Variable
+from gds_store.formats.arrays.zarr.metadata import ARRAY, CONSOLIDATED, GROUP, NODE
 from gds_store.formats.arrays.zarr.open import is_zarr, open_zarr
 from gds_store.formats.headers import Stored, checked_shape, listed, netcdf, truncated
 from gds_store.formats.headers.detection import require_raw
@@ -66,6 +67,8 @@ def open_array(
         raise TypeError("shape and offset are for a raw file, which needs a dtype too")
     if dtype is not None and name is not None:
         raise TypeError("a raw file holds one array, which has no name")
+    if not isinstance(name, str | None):
+        raise TypeError(f"name must be a string, not {name!r}")
     device_for(decode, "auto")
     if not (urls := url if isinstance(url, list) else [url]):
         raise ValueError("there are no files to join")
@@ -136,6 +139,8 @@ def _named(
     def work(catalog: Catalog) -> Variable:
         return Variable(_entry(catalog, name))
 
+    if posixpath.basename(path) in (NODE, ARRAY, GROUP, CONSOLIDATED):
+        raise FormatError("it is Zarr's metadata", fix="Open the folder in which it lies.")
     # Each look costs a remote store a round trip, so the likelier comes first.
     in_folder = partial(open_zarr, store, path, name, mask_and_scale, decode)
     is_named_zarr, has_suffix = ".zarr/" in f"{path}/", bool(posixpath.splitext(path)[1])

@@ -58,6 +58,8 @@ def open_zarr(
         return described(store, folder, document, mask_and_scale, decode, texts)
     if (names := names_in(store, root)) is None:
         return None
+    if not names and metadata.array_in(_texts(store, root, NODE, ARRAY)):
+        raise KeyError(f"{path!r} is an array itself, so leave out name={name!r}")
     if name is not None:
         raise KeyError(f"{path!r} lacks an array {name!r}; it has {listed(names)}")
     if len(names) != 1:
