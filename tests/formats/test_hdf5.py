@@ -279,6 +279,20 @@ def test_h5py_gets_its_chunks_in_one_transfer(tmp_path):
         assert len(transfers) <= most
 
 
+def test_a_copy_that_has_kept_no_metadata_still_gets_the_tree_in_batches(tmp_path, monkeypatch):
+    values = np.random.default_rng(0).integers(0, 999, (3000, 2, 256), "i4")
+    with h5py.File(path := tmp_path / "a.h5", "w", userblock_size=512) as file:
+        dataset = file.create_dataset(
+            "t", values.shape, "i4", chunks=(1, 2, 256), compression="lzf"
+        )
+        dataset[1::2], dataset[::2] = values[1::2], values[::2]  # So no neighbours adjoin.
+    assert_same((lazy := gs.open_array(path, device="cpu"))[...], values)
+    transfer, calls = Handle._transfer, []
+    monkeypatch.setattr(Handle, "_transfer", lambda *given: calls.append(1) or transfer(*given))
+    assert_same(pickle.loads(pickle.dumps(lazy))[::7], values[::7])
+    assert len(calls) <= 6
+
+
 def test_a_new_process_finds_the_plugins(tmp_path):
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
         file.create_dataset(
