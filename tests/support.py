@@ -36,6 +36,7 @@ def drop_from_cache(path):
 
 
 def open_descriptors():
+    """The count may fall at any time, as an earlier test's connections close."""
     return len(os.listdir("/proc/self/fd"))
 
 

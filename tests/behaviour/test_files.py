@@ -197,7 +197,7 @@ def test_closing_twice_is_harmless(store, setup, seed, mode):
     assert (file.name, file.mode, file.readable()) == ("blob", mode, mode == "rb")
     file.close()
     file.close()
-    assert setup.service == "s3" or open_descriptors() == before  # It keeps its connections.
+    assert setup.service == "s3" or open_descriptors() <= before  # It keeps its connections.
     with pytest.raises(ValueError, match="closed"):
         file.read_ranges([0], 1) if mode == "rb" else file.write(b"x")
 

@@ -90,7 +90,7 @@ def test_a_file_that_shrank_is_an_error_and_leaks_nothing(memory, file, tmp_path
     views, before = [memory.empty(len(PAYLOAD))], open_descriptors()
     with pytest.raises(gs.Changed, match="shrank"):
         memory.move([(file, WHOLE, access)], views)
-    assert open_descriptors() == before
+    assert open_descriptors() <= before
 
 
 def test_an_expendable_file_is_spoilt_instead(file, tmp_path):

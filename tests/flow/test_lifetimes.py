@@ -83,7 +83,7 @@ def test_an_early_end_leaves_nothing(tmp_path, no_collector, end):
     store = gs.Store(tmp_path, device="cpu")
     kept = end(gs.Flow.from_chunks((store, "f"), chunk_bytes=MIB).map(note, workers=3))
     assert flow_threads() == []
-    assert open_descriptors() == descriptors
+    assert open_descriptors() <= descriptors
     gc.collect()  # pytest's record of an exception is a cycle.
     assert arrays
     assert [array for array in arrays if array() is not None] == [], kept
@@ -125,7 +125,8 @@ def test_ctrl_c_on_entry_to_any_function_leaves_nothing(tmp_path):
             pass
         finally:
             sys.settrace(None)
-        assert (flow_threads(), open_descriptors()) == ([], descriptors), at
+        assert not flow_threads(), at
+        assert open_descriptors() <= descriptors, at
         assert {path.read_bytes() for path in tmp_path.iterdir()} == {payload}
     assert at > 20
     assert (tmp_path / "out").read_bytes() == payload

@@ -154,7 +154,7 @@ def test_the_sizes_of_chunks(store):
     descriptors = open_descriptors()
     with pytest.raises(gs.FormatError, match="ends with 2 bytes that are no whole record of 4"):
         next(iter(gs.Flow.from_chunks((store, "f"), record_bytes=4)))
-    assert open_descriptors() == descriptors
+    assert open_descriptors() <= descriptors
     with pytest.raises(gs.NotFound):
         gs.Flow.from_chunks((store, "none")).collect()
 

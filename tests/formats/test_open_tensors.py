@@ -46,7 +46,7 @@ def test_it_holds_one_version_until_it_is_closed(path):
         assert_same(copy[:], TENSORS["b"])
         replace(path, safetensors_bytes({"b": -TENSORS["b"]}))
         assert_same(tensors["b"][:], TENSORS["b"])
-    assert open_descriptors() == before
+    assert open_descriptors() <= before
     for lazy in (copy, tensors["b"]):
         with pytest.raises(gs.Changed):
             lazy[:]

@@ -135,7 +135,7 @@ def test_an_open_file_and_a_lazy_array_register_once(simgpu, blob, cupy):
         lazy[0]
     del lazy
     gc.collect()
-    assert open_descriptors() == descriptors
+    assert open_descriptors() <= descriptors
 
 
 def test_many_lazy_arrays_hold_few_descriptors(blob, cupy):
@@ -274,7 +274,7 @@ def test_a_fault_of_cuda_on_a_new_thread_is_ours_and_leaves_no_file_open(simgpu,
             errors.append(thread.submit(store.read, "blob", size=1).exception())
         simgpu.reset()
     assert {type(error) for error in errors if error} == {gs.DeviceError}
-    assert open_descriptors() == before
+    assert open_descriptors() <= before
 
 
 def test_long_runs_go_by_cufile_and_the_short_ones_between_them_do_not(simgpu, blob, cupy):

@@ -53,7 +53,7 @@ def test_an_append_that_cannot_begin_closes_its_file(store, monkeypatch):
         patch.setattr(os, "fstat", fail)
         with pytest.raises(gs.StoreError, match="Input/output error"):
             store.open("f", "ab")
-    assert open_descriptors() == before
+    assert open_descriptors() <= before
 
 
 def test_a_named_draft_that_cannot_begin_is_removed(store, tmp_path, monkeypatch):

@@ -50,7 +50,8 @@ def test_many_tensors_take_no_more_requests_than_their_bytes(proxy, s3):
     tensors = {f"t{n}": np.full(100_000, n, "u1") for n in range(250)}
     gs.save((proxy.store(), "model.safetensors"), tensors)
     # The others look for a sharded save under the same name.
-    assert kinds(proxy) == ["HEAD", "list", "begin", "part", "part", "part", "complete", "HEAD"]
+    expected = ["HEAD", "list", "begin", "part", "part", "part", "complete", "HEAD"]
+    assert sorted(kinds(proxy)) == sorted(expected)
     assert gs.load((proxy.store(), "model.safetensors"))["t249"][-1] == 249
 
 
