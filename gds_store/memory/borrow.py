@@ -129,11 +129,14 @@ def gathered(array: Any) -> Any:
 
 def _lend_numpy(array: np.ndarray[Any, Any]) -> _Loan:
     _refuse_objects(array.dtype.hasobject)
-    refuse_masked(array)
-    _require_contiguous(array.flags.c_contiguous)
+    if type(array) is not np.ndarray:
+        refuse_masked(array)
+        array = np.asarray(array)
+    flags = array.flags
+    _require_contiguous(flags.c_contiguous)
     # As bytes, because datetime64 and bfloat16 have no place in the buffer protocol.
-    flat = np.asarray(array).reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
-    return _Loan(flat.data, not array.flags.writeable)
+    flat = array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
+    return _Loan(flat.data, not flags.writeable)
 
 
 def _lend_buffer(view: memoryview) -> _Loan:

@@ -11,7 +11,7 @@ import numpy as np
 
 from gds_store.formats.headers import safetensors
 from gds_store.formats.save.parts import SavedPart, part_of
-from gds_store.memory.arrays import framework_of
+from gds_store.memory.borrow import is_instance
 
 # From this much data on, it begins on a page, as O_DIRECT and cuFile like it to.
 _PAGED_FROM_BYTES = 1 << 20
@@ -36,7 +36,8 @@ def tensor_of(name: object, array: Any) -> Tensor:
     if name == safetensors.METADATA_KEY:
         raise ValueError(f"safetensors keeps the name {name!r} for the metadata")
     try:
-        if framework_of(array) == "torch" and str(array.dtype).endswith(safetensors.TORCH_F4):
+        is_torch = is_instance(array, "torch", "Tensor")
+        if is_torch and str(array.dtype).endswith(safetensors.TORCH_F4):
             return _packed(name, array)
         part = part_of(array, little_endian=True)
         return Tensor(name, _code_of(part.layout.dtype), part.layout.shape, part)

@@ -185,6 +185,8 @@ def refuse_bare(value: object) -> None:
     if tag := tag_of(value):
         names = [tag.name]
     elif isinstance(value, Table | Mapping):
+        if not isinstance(value, Table | Argument | Derived):  # It may be a model's many tensors.
+            value = {name: array for name, array in value.items() if tag_of(array)}
         names = [name for name, c in columns_of(value).items() if c.is_encoded or c.doubt]
     else:
         return
