@@ -133,6 +133,7 @@ seaweedfs:
 bench: $(CORE) seaweedfs
 	$(PIP) -r bench/requirements.txt
 	for name in $(BENCHMARKS); do $(BIN)/python -m bench.$$name || exit; done
+	$(IN_VENV) $(SIMULATOR) python -m bench.bucket
 	$(IN_VENV) $(SIMULATOR) python -m bench.device
 	$(IN_VENV) $(SIMULATOR) python -m bench.gpu_chunks $(if $(GPU),,share)
 	$(if $(GPU),$(BIN)/python -m bench.weights)

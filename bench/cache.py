@@ -133,7 +133,7 @@ def first_read(folder: Path) -> None:
             "no cache": partial(uncached.read, "large"),
         }
         title, check = f"A first read of 512 MiB from {server.kind}", partial(equal, expected=data)
-        race(title, readers, check, bandwidth(data.nbytes), prepare=empty)
+        race(title, readers, check, bandwidth(data.nbytes), prepare=empty, rehearse_each_turn=True)
 
 
 def percentiles(

@@ -61,6 +61,8 @@ def race(
 
     One that begins with "limit" is no peer, as it does only a part of the work. The `runs` are
     shared out over five turns. An unmeasured one comes first, as a first touch of memory is slow.
+    A virtual machine takes freed memory back within seconds, so a large result needs one in each
+    turn: `rehearse_each_turn`. Otherwise a contender inherits warm pages, or not, by its place.
     `target` is the name by which the GPU report's summary finds the race.
     """
     runs = max(runs // SHRINK, 1)

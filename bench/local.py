@@ -49,7 +49,7 @@ def large_file(folder: Path) -> None:
     readers, check = whole_file_readers(path), partial(equal, expected=data)
     race("1 GiB, cold", readers, check, bandwidth(GIB), prepare=lambda: chill(path))
     warm(path)
-    race("1 GiB, cached", readers, check, bandwidth(GIB))
+    race("1 GiB, cached", readers, check, bandwidth(GIB), rehearse_each_turn=True)
 
 
 def small_file(folder: Path) -> None:

@@ -58,7 +58,7 @@ def large_object(folder: Path) -> None:
             )
             readers[f"obstore get_range, {n} x 8 MiB, left in parts"] = partial(in_parts, n)
         title, check = f"512 MiB from {server.kind}", partial(equal, expected=data)
-        race(title, readers, check, bandwidth(SIZE), runs=2)
+        race(title, readers, check, bandwidth(SIZE), rehearse_each_turn=True)
 
 
 def over_tls(folder: Path) -> None:
@@ -79,9 +79,9 @@ def over_tls(folder: Path) -> None:
             **{f"obstore get_range, {n} x 8 MiB, in parts": partial(in_parts, n) for n in (4, 16)},
         }
         check, rate = partial(equal, expected=data), bandwidth(data.nbytes)
-        race("256 MiB from nginx over TLS", readers, check, rate, runs=3)
+        race("256 MiB from nginx over TLS", readers, check, rate, rehearse_each_turn=True)
         with harness.busy():
-            race("The same, busy", readers, check, rate, runs=3)
+            race("The same, busy", readers, check, rate, rehearse_each_turn=True)
 
 
 def tls_cpu(folder: Path) -> None:
