@@ -27,7 +27,7 @@ def main() -> None:
         place = max(float(ratio), 1) * 1.04, bar.get_center()[1]
         axes.annotate(f"{ratio}x {peer}", place, va="center", fontsize=9)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.5, 5 * max(ratios)), xlabel="Speed beside the quickest peer")
+    axes.set(xscale="log", xlim=(0.4, 5 * max(ratios)), xlabel="Speed beside the quickest peer")
     ticks = [0.5, 1, 2, 5, 10, 20]
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.minorticks_off()
