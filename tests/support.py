@@ -40,12 +40,18 @@ def open_descriptors():
     return len(os.listdir("/proc/self/fd"))
 
 
-def core_threads(name="gds-core"):
-    names = []
-    for path in Path("/proc/self/task").glob("*/comm"):
+def threads_named(name):
+    """The kernel's ids of this process's threads of that name."""
+    found = set()
+    for task in os.listdir("/proc/self/task"):
         with suppress(OSError):  # It has ended.
-            names.append(path.read_text())
-    return names.count(f"{name}\n")
+            if Path(f"/proc/self/task/{task}/comm").read_text() == f"{name}\n":
+                found.add(int(task))
+    return found
+
+
+def core_threads(name="gds-core"):
+    return len(threads_named(name))
 
 
 def python_command(code, *arguments):

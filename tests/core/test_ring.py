@@ -4,7 +4,6 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -13,7 +12,7 @@ from hypothesis import strategies as st
 from gds_store import core
 from gds_store.memory import host, rings
 from tests.core.places import Host, packed_parts, parts_of
-from tests.support import MIB, core_threads, noise
+from tests.support import MIB, core_threads, noise, threads_named
 
 PAYLOAD = noise(20 * MIB + 77)
 WHOLE = [([PAYLOAD], [(0, 0, len(PAYLOAD))])]
@@ -139,8 +138,7 @@ def test_long_waits_sleep(gpu, simgpu, wait):
 
 def test_all_transfers_share_a_few_workers_on_the_gpus_own_cpus(gpu):
     def workers():
-        tasks = [path.parent for path in Path("/proc/self/task").glob("*/comm")]
-        return {int(t.name) for t in tasks if (t / "comm").read_text() == "gds-gpu\n"}
+        return threads_named("gds-gpu")
 
     def transfer(_):
         memory.move(WHOLE, [gpu.empty(len(PAYLOAD))], **ROOMY)
