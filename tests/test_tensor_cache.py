@@ -129,7 +129,7 @@ def test_a_scan_does_not_flush_what_is_used(cache, tier):
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
-        (lambda c: c.put(b"k", filled(1)), TypeError, "must be a str"),
+        (lambda c: c.put(1, filled(1)), TypeError, "must be a str"),
         (lambda c: c.put_many({"k": filled(1), "l": [1]}), TypeError, "not an array"),
         (lambda c: c.put("k", np.array([None])), TypeError, "plain bytes"),
         (lambda c: c.put("k", np.ma.array([1], mask=[1])), TypeError, "lose its mask"),

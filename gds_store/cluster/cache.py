@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import pickle
 import weakref
 import zlib
@@ -28,6 +29,7 @@ from gds_store.memory.copies import copy
 
 _ATTEMPTS = 8
 # A node holds a whole message besides its budgets.
+_LONGEST_KEY = 64
 _MESSAGE_BYTES = 64 << 20
 
 
@@ -169,8 +171,12 @@ class PoolCache:
 
 
 def _slot_key(key: str) -> SlotKey:
-    (short,) = descriptions.memory_key(key)
-    return zlib.crc32(key.encode(errors="surrogatepass")) % SLOTS, short
+    """A long key is hashed, as no budget counts its memory."""
+    if not isinstance(key, str):
+        raise TypeError(f"a key must be a str, not {type(key).__name__}")
+    text = key.encode(errors="surrogatepass")
+    short = key if len(key) <= _LONGEST_KEY else hashlib.sha256(text).digest()[:20]
+    return zlib.crc32(text) % SLOTS, short
 
 
 @functools.lru_cache(maxsize=1024)

@@ -88,7 +88,7 @@ def test_a_folder_made_by_the_description_is_read_and_written(origin, indexed):
 def test_the_described_seal_is_trusted(origin):
     build(origin.disk, [tensor("k", b"\0", "'|u1'", [1], None, "cpu", "")], indexed=True)
     rot(origin.files()[0])
-    assert gs.TensorCache(disk=origin.disk, disk_bytes=MIB).get("k").tolist() == [1]
+    assert gs.TensorCache(disk=origin.disk, disk_bytes=MIB, verify=False).get("k").tolist() == [1]
 
 
 def test_a_folder_that_release_0_2_wrote_opens_whole(tmp_path):

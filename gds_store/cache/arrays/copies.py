@@ -24,9 +24,10 @@ class Copies:
         self.nbytes = 0
 
     def add(self, source: Memory, target: Memory) -> None:
-        """The source is a single view. Within the host the copy is made at once."""
+        """Within the host the copy is made at once."""
         origin, goal = source.regions[0], target.regions[0]
-        if isinstance(origin, HostRegion) and isinstance(goal, HostRegion) and _is_one(target):
+        are_one = is_one(source) and is_one(target)
+        if isinstance(origin, HostRegion) and isinstance(goal, HostRegion) and are_one:
             host.copy(goal.views[0], origin.views[0])
         else:
             self._pairs.append((source, target))
@@ -48,7 +49,7 @@ class Copies:
                 work()
 
 
-def _is_one(memory: Memory) -> bool:
+def is_one(memory: Memory) -> bool:
     return len(memory.regions) == len(memory.regions[0].views) == 1 and not memory.fences
 
 

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import os
+from collections.abc import Sequence
 from typing import NamedTuple, cast
+
+import numpy as np
 
 from gds_store import core
 from gds_store.cache.tiers.memory import Key
@@ -13,10 +17,10 @@ from gds_store.memory import dtypes
 from gds_store.memory.allocators import NUMPY
 from gds_store.memory.arrays import Layout, device_of, framework_of, layout_of
 from gds_store.memory.borrow import is_instance
+from gds_store.memory.regions import Memory
 from gds_store.runtime.process import Process
 
 _LENGTH_BYTES = 4
-_LONGEST_KEY = 64
 _NONCE_BYTES = 16
 
 # The index of a GPU means nothing to another process.
@@ -40,11 +44,27 @@ class Description(NamedTuple):
 
 def describe(array: object) -> Description:
     """Raises `TypeError` for what is no array of plain bytes."""
+    if isinstance(array, Memory):
+        device = f"cuda:{array.gpu.index}" if array.gpu else "cpu"
+        return Description(Layout(np.dtype(np.uint8), (array.nbytes,)), None, device)
     if is_instance(array, "numpy.ma", "MaskedArray"):
         raise TypeError("a masked array would lose its mask; put its data and its mask apart")
     layout = layout_of(array)
     dtypes.to_text(NUMPY.dtype(layout.dtype))
     return Description(layout, framework_of(array), device_of(array))
+
+
+def describe_pieces(pieces: Sequence[object]) -> Description:
+    """Of the array that has these pieces along its first axis."""
+    if not pieces:
+        raise ValueError("an empty list is not an array")
+    first, *others = described = [describe(piece) for piece in pieces]
+    dtype, shape = first.layout
+    for other in others:
+        if other.layout.dtype != dtype or other.layout.shape[1:] != shape[1:]:
+            raise ValueError(f"the pieces {first.layout} and {other.layout} do not join")
+    length = sum(math.prod(one.layout.shape[:1]) for one in described)
+    return first._replace(layout=Layout(dtype, (length, *shape[1:])))
 
 
 def read_description(file: core.File) -> Description | None:
@@ -70,20 +90,16 @@ def is_stand_in(file: core.File) -> bool:
     return file.size == _NONCE_BYTES + _LENGTH_BYTES  # Any description is longer.
 
 
-def memory_key(key: str) -> Key:
-    """The key in the memory tiers. A long one is hashed, as no budget counts its memory."""
-    if not isinstance(key, str):
-        raise TypeError(f"a key must be a str, not {type(key).__name__}")
-    return (key if len(key) <= _LONGEST_KEY else _digest(key),)
+def memory_key(key: str | bytes) -> Key:
+    if not isinstance(key, str | bytes):
+        raise TypeError(f"a key must be a str or bytes, not {type(key).__name__}")
+    return (key,)
 
 
 def disk_name(key: Key) -> str:
-    (short,) = key
-    return "t" + (short if isinstance(short, bytes) else _digest(cast(str, short))).hex()
-
-
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="surrogatepass")).digest()[:20]
+    (given,) = cast(tuple[str | bytes], key)
+    text = b"\xff" + given if isinstance(given, bytes) else given.encode(errors="surrogatepass")
+    return "t" + hashlib.sha256(text).hexdigest()[:40]
 
 
 def _process() -> str:

@@ -24,6 +24,9 @@ class Out:
 
     def __init__(self, given: Any) -> None:
         self.given = given
+        if isinstance(given, Memory):
+            self.layouts, self.memory = [Layout(_BYTE, (given.nbytes,))], given
+            return
         arrays = given if isinstance(given, list | tuple) else [given]
         self.layouts = [layout_of(array) for array in arrays]
         self.memory = strided.borrow_items(arrays)

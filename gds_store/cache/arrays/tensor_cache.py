@@ -11,12 +11,12 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Literal, NamedTuple, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar, overload
 
 from gds_store.cache.arrays import descriptions
-from gds_store.cache.arrays.copies import Copies
+from gds_store.cache.arrays.copies import Copies, is_one
 from gds_store.cache.arrays.descriptions import Description
 from gds_store.cache.arrays.targets import Out, Target, check_target, outs_of
 from gds_store.cache.tiers import MISS, Stats, Tiers
@@ -55,8 +55,16 @@ class _Put(NamedTuple):
     source: Memory
 
 
-def _put_of(key: str, array: object) -> _Put:
-    memory_key, description = descriptions.memory_key(key), descriptions.describe(array)
+def _describe(array: object) -> Description:
+    if isinstance(array, list | tuple):
+        return descriptions.describe_pieces(array)
+    return descriptions.describe(array)
+
+
+def _put_of(key: str | bytes, array: object) -> _Put:
+    memory_key, description = descriptions.memory_key(key), _describe(array)
+    if isinstance(array, list | tuple):
+        return _Put(memory_key, description, borrow([*map(contiguous, array)], writable=False))
     return _Put(memory_key, description, borrow(contiguous(array), writable=False))
 
 
@@ -83,14 +91,15 @@ class TensorCache:
         host_bytes: int = 0,
         disk: StrPath | None = None,
         disk_bytes: int = 0,
+        verify: bool = True,
     ) -> None:
-        self.__setstate__(Tiers(device_bytes, host_bytes, disk, disk_bytes))
+        self.__setstate__((Tiers(device_bytes, host_bytes, disk, disk_bytes), verify))
 
-    def __getstate__(self) -> Tiers:
-        return self._tiers
+    def __getstate__(self) -> tuple[Tiers, bool]:
+        return self._tiers, self._verify
 
-    def __setstate__(self, tiers: Tiers) -> None:
-        self._tiers = tiers
+    def __setstate__(self, state: tuple[Tiers, bool]) -> None:
+        self._tiers, self._verify = tiers, _ = state
         self._router = Router("auto", Tuning())
         # Blocks that wait for their copies cannot be evicted, so they must be few.
         budgets = filter(None, (tiers.device.budget_bytes, tiers.host.budget_bytes))
@@ -101,7 +110,7 @@ class TensorCache:
     def __repr__(self) -> str:
         return f"TensorCache({self._tiers})"
 
-    def put(self, key: str, array: object) -> None:
+    def put(self, key: str | bytes, array: object) -> None:
         """Keep a copy of an array of any library, in place of whatever had this key."""
         put = _put_of(key, array)
         if order.pending:
@@ -109,10 +118,10 @@ class TensorCache:
         self._put([put])
 
     @overload
-    def put_many(self, mapping: Mapping[str, object], *, wait: Literal[True] = True) -> None: ...
+    def put_many(self, mapping: Mapping[Any, object], *, wait: Literal[True] = True) -> None: ...
     @overload
-    def put_many(self, mapping: Mapping[str, object], *, wait: Literal[False]) -> Future[None]: ...
-    def put_many(self, mapping: Mapping[str, object], *, wait: bool = True) -> Future[None] | None:
+    def put_many(self, mapping: Mapping[Any, object], *, wait: Literal[False]) -> Future[None]: ...
+    def put_many(self, mapping: Mapping[Any, object], *, wait: bool = True) -> Future[None] | None:
         """`put` each. If a key or an array is of the wrong type, nothing is put.
 
         With `wait=False` it returns a future at once. The copies then follow the work that the
@@ -122,7 +131,7 @@ class TensorCache:
             raise TypeError(f"put_many takes a mapping, not {type(mapping).__name__}")
         places = [(self, descriptions.memory_key(key)) for key in mapping]
         for array in mapping.values():
-            descriptions.describe(array)
+            _describe(array)
         puts = (_put_of(key, array) for key, array in mapping.items())
         if wait:
             order.wait(places)
@@ -132,7 +141,9 @@ class TensorCache:
         work = _as_here(partial(self._put_all, marked))
         return submit(work, fences=[f for put in marked for f in put.source.fences], places=places)
 
-    def get(self, key: str, *, out: object = None, device: str | None = None) -> Array | None:
+    def get(
+        self, key: str | bytes, *, out: object = None, device: str | None = None
+    ) -> Array | None:
         """A copy of the array that the caller owns, or `out` filled with it; None on a miss.
 
         The copy has the dtype, the shape and the framework of what was put, and without `device`
@@ -151,7 +162,7 @@ class TensorCache:
     @overload
     def get_many(
         self,
-        keys: Iterable[str],
+        keys: Iterable[str | bytes],
         *,
         out: Sequence[object] | Array | None = None,
         device: str | None = None,
@@ -160,7 +171,7 @@ class TensorCache:
     @overload
     def get_many(
         self,
-        keys: Iterable[str],
+        keys: Iterable[str | bytes],
         *,
         out: Sequence[object] | Array | None = None,
         device: str | None = None,
@@ -168,7 +179,7 @@ class TensorCache:
     ) -> Future[list[Array | None]]: ...
     def get_many(
         self,
-        keys: Iterable[str],
+        keys: Iterable[str | bytes],
         *,
         out: Sequence[object] | Array | None = None,
         device: str | None = None,
@@ -191,7 +202,7 @@ class TensorCache:
         fences = [fence for given in outs if given for fence in given.memory.fences]
         return submit(_as_here(partial(self._get_all, wanted, outs, device)), fences=fences)
 
-    def delete(self, key: str) -> None:
+    def delete(self, key: str | bytes) -> None:
         """Remove it from every tier. What is missing counts as deleted."""
         wanted = descriptions.memory_key(key)
         order.wait([(self, wanted)])
@@ -199,6 +210,29 @@ class TensorCache:
         if disk := self._tiers.disk:
             with Operation("delete", disk.folder.path):
                 disk.remove([descriptions.disk_name(wanted)])
+
+    def __contains__(self, key: str | bytes) -> bool:
+        return self.contains_many([key])[0]
+
+    def contains_many(self, keys: Iterable[str | bytes]) -> list[bool]:
+        """Whether each is there. Nothing is read, and it counts as no use."""
+        tiers, wanted = self._tiers, list(map(descriptions.memory_key, keys))
+        if disk := tiers.disk:
+            return [any(map(disk.has, disk.find(descriptions.disk_name(key)))) for key in wanted]
+        return [bool(tiers.host.peek(key) or tiers.device.peek(key)) for key in wanted]
+
+    def pinned(self, keys: Iterable[str | bytes]) -> nullcontext[list[bool]]:
+        """A block that tells which keys are there."""
+        return nullcontext(self.contains_many(keys))
+
+    def clear(self) -> None:
+        """Remove all arrays. Objects that a `layers.Cache` keeps in the same folder stay."""
+        order.wait([(self,)])
+        self._tiers.device.clear()
+        self._tiers.host.clear()
+        if disk := self._tiers.disk:
+            with Operation("clear", disk.folder.path):
+                disk.remove(["t"])
 
     def stats(self) -> Stats:
         """Hits and bytes for `device`, `host` and `disk`, and the `misses`."""
@@ -296,7 +330,7 @@ class TensorCache:
         self, disk: DiskTier, key: Key, out: Out | None, device: str | None, copies: Copies
     ) -> Target | None:
         entries = disk.find(descriptions.disk_name(key))
-        if not (entries and (file := disk.open(entry := entries[0]))):
+        if not (entries and (file := disk.open(entry := entries[0], thorough=self._verify))):
             return None
         with closing(file):
             if not (description := descriptions.read_description(file)):
@@ -356,7 +390,7 @@ def _sink(tiers: weakref.ref[Tiers], key: Key, block: Block) -> None:
 def _write(disk: DiskTier, puts: Sequence[_Put]) -> list[CacheEntry | None]:
     items = []
     for key, description, source in puts:
-        if isinstance(region := source.regions[0], HostRegion):
+        if isinstance(region := source.regions[0], HostRegion) and is_one(source):
             view = region.views[0]
         else:
             copy(source, host_memory(view := host.empty(source.nbytes).data))
