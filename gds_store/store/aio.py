@@ -100,10 +100,10 @@ class AsyncStore:
         return run()
 
     async def stat(self, path: StrPath) -> Metadata:
-        return await self._run(self._store.engine.stat, path)
+        return await self._run(self._store.engine.tree.stat, path)
 
     async def exists(self, path: StrPath) -> bool:
-        return await self._run(self._store.engine.exists, path)
+        return await self._run(self._store.engine.tree.exists, path)
 
     def read(
         self, path: StrPath, *, offset: int = 0, size: int | None = None, device: str | None = None
@@ -167,21 +167,23 @@ class AsyncStore:
     def list(self, path: StrPath = "", *, recursive: bool = False) -> Listing:
         """`async for` gives the entries lazily; `await` gives them all, as a list."""
         engine = self._store.engine
-        return Listing(partial(engine.entries, path, recursive), engine.service.remote)
+        return Listing(partial(engine.tree.entries, path, recursive), engine.service.remote)
 
     async def create_dir(self, path: StrPath) -> None:
         with Operation("create_dir", path):
             marker = marker_in(path)
-        await self._in_turn("create_dir", [marker], self._store.engine.create_dir, path)
+        await self._in_turn("create_dir", [marker], self._store.engine.tree.create_dir, path)
 
     async def delete(self, path: StrPath, *, recursive: bool = False) -> None:
-        await self._in_turn("delete", [path], self._store.engine.delete, path, recursive)
+        await self._in_turn("delete", [path], self._store.engine.tree.delete, path, recursive)
 
     async def copy(self, source: StrPath, target: StrPath) -> None:
-        await self._in_turn("copy", [source, target], self._store.engine.copy, source, target)
+        await self._in_turn("copy", [source, target], self._store.engine.tree.copy, source, target)
 
     async def rename(self, source: StrPath, target: StrPath) -> None:
-        await self._in_turn("rename", [source, target], self._store.engine.rename, source, target)
+        await self._in_turn(
+            "rename", [source, target], self._store.engine.tree.rename, source, target
+        )
 
     def explain(self, path: StrPath, *, device: str | None = None) -> Later[Choice]:
         engine = self._store.engine

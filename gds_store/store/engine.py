@@ -1,4 +1,4 @@
-"""The engine, which carries out the verbs once the calling thread has described its memory.
+"""The engine, which carries out reads and writes once the calling thread has described its memory.
 
 `Store`, its `aio` and its files are the public entry points. Streams and the current GPU belong to
 a thread, so those turn arrays into `Memory` and devices into allocators, and from there on the work
@@ -7,7 +7,7 @@ may move to any thread.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from time import perf_counter
@@ -16,29 +16,22 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gds_store.errors import InvalidPath, NotADirectory, NotFound, Operation, StoreError
+from gds_store.errors import Operation, StoreError
 from gds_store.memory.allocators import NUMPY, Allocator, Array, allocator
 from gds_store.memory.borrow import borrow
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import Memory
-from gds_store.paths import (
-    StrPath,
-    names_directory,
-    to_file_key,
-    to_key,
-    to_readable_key,
-    to_readable_keys,
-)
+from gds_store.paths import StrPath, to_file_key, to_readable_key, to_readable_keys
 from gds_store.ranges import Ranges, Span, clamped_span, ranges_within, span_within
 from gds_store.routes.choice import HOST, Choice, Facts, choose
 from gds_store.routes.router import Router
 from gds_store.runtime import order
 from gds_store.runtime.workers import check_cancelled, for_each, io_depth
-from gds_store.services import urls
-from gds_store.services.contract import Entry, Metadata, Reader, Service
+from gds_store.services.contract import Reader, Service
 from gds_store.services.fs.reader import SMALL_BYTES, SMALL_HOW
 from gds_store.services.hooks import MISSING, Outdated
-from gds_store.store.order import WriteOrder, marker_in
+from gds_store.store.order import WriteOrder
+from gds_store.store.tree import Tree
 from gds_store.store.unopened import read_unopened
 from gds_store.transfer.plans import Tuning
 
@@ -84,13 +77,14 @@ class Settings(NamedTuple):
 
 
 class Engine:
-    """A service with its router and its order of writes, on which the verbs run."""
+    """A service with its router and its order of writes, on which reads and writes run."""
 
     def __init__(self, service: Service, settings: Settings) -> None:
         self.service = service
         self.settings = settings
         self.router = Router(settings.gds, settings.tuning)
         self.order = WriteOrder(service)
+        self.tree = Tree(service, self.order)
         how = "one request" if service.remote else SMALL_HOW
         # The route of a short read: to the host, and to a GPU.
         self._short_choices = [
@@ -304,7 +298,7 @@ class Engine:
     ) -> Transfer:
         started = perf_counter()
         with Operation("write", path):
-            key = self.checked(to_file_key(path))
+            key = self.tree.checked(to_file_key(path))
             writer = self.service.writer(
                 key, if_not_exists=if_not_exists, durable=durable, nbytes=data.nbytes
             )
@@ -333,79 +327,11 @@ class Engine:
 
         workers = self.settings.tuning.threads or io_depth()
         for_each(fetch, paths, min(len(paths), workers))
-        found = (entry for folder in tuple(folders) for entry in self.entries(folder, True))
+        found = (entry for folder in tuple(folders) for entry in self.tree.entries(folder, True))
         files = [entry.path for entry in found if not entry.metadata.is_dir]
         for_each(fetch, files, min(len(files), workers))
         return sum(sizes)
 
-    def stat(self, path: StrPath) -> Metadata:
-        with Operation("stat", path):
-            metadata = self.service.stat(to_key(path))
-            if path != "" and names_directory(path) and not metadata.is_dir:
-                raise NotADirectory("it is a file")
-            return metadata
-
-    def checked(self, key: str) -> str:
-        """The key, unless it is what `Path` leaves of a URL. Reading that fails by itself."""
-        if ":/" in key:
-            urls.refuse_mangled(key, lambda folder: self.exists(folder[:-1]))
-        return key
-
-    def exists(self, path: StrPath) -> bool:
-        try:
-            self.stat(path)
-        except (NotFound, NotADirectory):
-            with Operation("exists", path):
-                self.checked(to_key(path))
-            return False
-        return True
-
-    def entries(self, path: StrPath, recursive: bool) -> Iterator[Entry]:
-        with Operation("list", path):
-            entries = iter(self.service.list(to_key(path), recursive))
-            first = next(entries, None)  # so that a bad path fails here, and not in the loop
-
-        def rest() -> Iterator[Entry]:
-            if first is not None:
-                yield first
-                with Operation("list", path):
-                    yield from entries
-
-        return rest()
-
-    def create_dir(self, path: StrPath) -> None:
-        with Operation("create_dir", path):
-            key = self.checked(to_key(path))
-            self.order.wait(marker_in(key))
-            self.service.create_dir(key)
-
-    def delete(self, path: StrPath, recursive: bool) -> None:
-        with Operation("delete", path):
-            key = self.checked(_below_root(path))
-            self.order.wait(key)
-            if not names_directory(path) or self.exists(path):
-                self.service.delete(key, recursive)
-
-    def copy(self, source: StrPath, target: StrPath) -> None:
-        with Operation("copy", source, target):
-            old, new = to_file_key(source), self.checked(to_file_key(target))
-            self.order.wait(old, new)
-            self.service.copy(old, new)
-
-    def rename(self, source: StrPath, target: StrPath) -> None:
-        with Operation("rename", source, target):
-            old, new = _below_root(source), self.checked(_below_root(target))
-            self.order.wait(old, new)
-            if names_directory(source) or names_directory(target):
-                self.stat(f"{old}/")
-            self.service.rename(old, new)
-
 
 def _finished(array: Array, target: Allocator | Memory) -> Array:
     return target.finish(array) if isinstance(target, Allocator) else None
-
-
-def _below_root(path: StrPath) -> str:
-    if key := to_key(path):
-        return key
-    raise InvalidPath("the root itself cannot be deleted, moved or replaced")

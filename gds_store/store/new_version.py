@@ -109,7 +109,7 @@ class NewVersion:
 
     def _is_taken(self, key: str) -> bool:
         try:
-            return self._engine.exists(key)
+            return self._engine.tree.exists(key)
         except PermissionDenied:  # Keys may allow writes alone.
             return key == self._key
 

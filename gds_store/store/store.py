@@ -125,11 +125,11 @@ class Store(StoreBase):
 
     def stat(self, path: StrPath) -> Metadata:
         """Describe a file or a directory, following symbolic links."""
-        return self.engine.stat(path)
+        return self.engine.tree.stat(path)
 
     def exists(self, path: StrPath) -> bool:
         """Whether anything has this path. Where that cannot be told, the error is raised."""
-        return self.engine.exists(path)
+        return self.engine.tree.exists(path)
 
     def read(
         self, path: StrPath, *, offset: int = 0, size: int | None = None, device: str | None = None
@@ -286,26 +286,26 @@ class Store(StoreBase):
 
         A link is listed as what it leads to, but `recursive` does not descend through one.
         """
-        return self.engine.entries(path, recursive)
+        return self.engine.tree.entries(path, recursive)
 
     def create_dir(self, path: StrPath) -> None:
         """Create a directory and its parents, unless it exists."""
-        self.engine.create_dir(path)
+        self.engine.tree.create_dir(path)
 
     def delete(self, path: StrPath, *, recursive: bool = False) -> None:
         """Delete a file, a link or an empty directory; with `recursive`, any directory.
 
         What is missing counts as deleted. What a link leads to is left alone.
         """
-        self.engine.delete(path, recursive)
+        self.engine.tree.delete(path, recursive)
 
     def copy(self, source: StrPath, target: StrPath) -> None:
         """Copy a file, as a whole and durable write of `target`."""
-        self.engine.copy(source, target)
+        self.engine.tree.copy(source, target)
 
     def rename(self, source: StrPath, target: StrPath) -> None:
         """Move a file or a directory, creating parents and replacing a file at `target`."""
-        self.engine.rename(source, target)
+        self.engine.tree.rename(source, target)
 
     def explain(self, path: StrPath, *, device: str | None = None) -> Choice:
         """The `route` that `read(path)` would take now, and the `reason`, without reading."""

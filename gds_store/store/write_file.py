@@ -58,7 +58,7 @@ class WriteFile(io.BufferedIOBase):
         self._offset = 0
         self._failure: str | None = None
         self._written = self._entered = self._spared = self._dropped = False
-        key = engine.checked(to_file_key(path))
+        key = engine.tree.checked(to_file_key(path))
         engine.order.wait(key)
         if writer is None and mode == "ab":
             writer, self._offset = engine.service.appender(key)

@@ -117,7 +117,7 @@ class FileCopy:
             with Operation("open", path):
                 # With the size at hand, an upload has parts to suit it, and waits for them here.
                 self._writer = store.service.writer(
-                    store.engine.checked(to_file_key(path)),
+                    store.engine.tree.checked(to_file_key(path)),
                     if_not_exists=False,
                     durable=True,
                     nbytes=nbytes,

@@ -300,7 +300,10 @@ def _gpu_of(dest: Destination) -> Gpu | None:
 def _require_current(file: Handle) -> None:
     """Raises `Changed` as any read of a lasting handle would. A local `stat` is quicker."""
     with suppress(StoreError):
-        if not file.store.remote and Version.of(file.store.engine.stat(file.path)) == file.version:
+        if (
+            not file.store.remote
+            and Version.of(file.store.engine.tree.stat(file.path)) == file.version
+        ):
             return
     file.read_into(bytearray(1))
 
