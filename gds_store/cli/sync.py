@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from gds_store import AlreadyExists, InvalidPath, Metadata, NotADirectory, NotFound, system
+from gds_store import AlreadyExists, InvalidPath, NotADirectory, NotFound, system
 from gds_store.cli.locations import Location, locate
 from gds_store.cli.options import Options, SourceOptions, TargetOptions, merged
 from gds_store.cli.remove import refuse_vital
@@ -22,9 +22,8 @@ from gds_store.cli.transfer.file_copy import Copy
 from gds_store.cli.transfer.record import Record
 from gds_store.cli.transfer.trees import Tree, ancestors, ancestors_of_all
 from gds_store.runtime.workers import and_finally, for_each
+from gds_store.services.metadata import DIRECTORY
 from gds_store.store.together import together
-
-_DIRECTORY = Metadata(0, True, None, None)
 
 
 def sync(
@@ -188,7 +187,7 @@ class _Sync:
 
     def _create_dirs(self, paths: Set[str]) -> None:
         source, target = self._source.root, self._target.root
-        self._batch.create_dirs(Copy(source / p, target / p, _DIRECTORY) for p in sorted(paths))
+        self._batch.create_dirs(Copy(source / p, target / p, DIRECTORY) for p in sorted(paths))
 
     def _copied(self, copy: Copy, etag: str | None) -> None:
         self._record.note_copy(self._paths[copy.target.label], copy, etag)

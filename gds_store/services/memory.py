@@ -18,6 +18,7 @@ from gds_store.memory.regions import HostRegion
 from gds_store.ranges import Ranges
 from gds_store.runtime.process import fork_safe_lock
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
+from gds_store.services.metadata import DIRECTORY
 from gds_store.transfer.plans import Extent, Plan, Plans, Request, Tuning
 
 _NOTE = "copied in memory"
@@ -34,7 +35,6 @@ class _File(NamedTuple):
 
 
 _Directory: TypeAlias = "dict[str, _File | _Directory]"
-_DIRECTORY = Metadata(0, True, None, None)
 
 
 class MemoryService(Service):
@@ -211,7 +211,7 @@ def _version(blocks: Sequence[host.Bytes]) -> _File:
 
 
 def _metadata(node: _File | _Directory) -> Metadata:
-    return _DIRECTORY if isinstance(node, dict) else node.metadata
+    return DIRECTORY if isinstance(node, dict) else node.metadata
 
 
 def _snapshot(directory: _Directory) -> _Directory:

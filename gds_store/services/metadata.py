@@ -1,7 +1,8 @@
-"""An object's metadata, and its version."""
+"""An object's metadata, its entry in a listing, and its version."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import NamedTuple
 
@@ -22,11 +23,31 @@ class Metadata(NamedTuple):
     etag: str | None
 
 
+DIRECTORY = Metadata(0, True, None, None)
+
+
 class Entry(NamedTuple):
     """One item of a listing. Its `path` is relative to the store's root, and has no final "/"."""
 
     path: str
     metadata: Metadata
+
+
+def with_directories(folder: str, listed: Iterable[tuple[str, Metadata]]) -> Iterator[Entry]:
+    """A folder's listing, with each directory below it once, whether it is listed or implied.
+
+    An object store lists no directories above its objects. A listed one may end in "/".
+    """
+    directories = {folder}
+    for name, metadata in listed:
+        path = name.removesuffix("/")
+        directory = path if metadata.is_dir else path.rpartition("/")[0]
+        while directory not in directories and len(directory) > len(folder):
+            directories.add(directory)
+            yield Entry(directory, DIRECTORY)
+            directory = directory.rpartition("/")[0]
+        if not metadata.is_dir:
+            yield Entry(path, metadata)
 
 
 class Version(NamedTuple):

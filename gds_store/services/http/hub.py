@@ -31,9 +31,8 @@ from gds_store.services.http.resource import Resource
 from gds_store.services.http.responses import refusal, with_pause
 from gds_store.services.http.service import HttpService
 from gds_store.services.http.streams import UrlReader
+from gds_store.services.metadata import DIRECTORY
 from gds_store.services.opendal.service import OpendalService
-
-_DIRECTORY = Metadata(0, True, None, None)
 
 
 def can_read(options: Mapping[str, str]) -> bool:
@@ -135,7 +134,7 @@ class HubService(HttpService):
         except (NotFound, IsADirectory) as error:
             with suppress(*[StoreError] if isinstance(error, NotFound) else []):
                 if next(self._tree(key, False), None) or not key:
-                    return _DIRECTORY
+                    return DIRECTORY
             raise
 
     def list(self, key: str, recursive: bool) -> Iterator[Entry]:
@@ -164,7 +163,7 @@ class HubService(HttpService):
                 size = getattr(item, "size", None)
                 # Flows hold other listings against `stat`, whose ETag is the download server's.
                 etag = _digest(item) if self.commit else None
-                metadata = _DIRECTORY if size is None else Metadata(size, False, None, etag)
+                metadata = DIRECTORY if size is None else Metadata(size, False, None, etag)
                 yield Entry(item.path.removeprefix(self._root).lstrip("/"), metadata)
         except Exception as error:  # Its HTTP client, and so these classes, differ by version.
             if (response := getattr(error, "response", None)) is None:

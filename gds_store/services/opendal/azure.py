@@ -13,8 +13,9 @@ from gds_store.errors import NotFound, StorageFailure, Unsupported
 from gds_store.runtime.workers import check_cancelled
 from gds_store.services.contract import Metadata
 from gds_store.services.http.resource import Target
+from gds_store.services.metadata import DIRECTORY
 from gds_store.services.opendal.asynchronous import MOST_IN_FLIGHT, as_completed
-from gds_store.services.opendal.service import DIRECTORY, OpendalService
+from gds_store.services.opendal.service import OpendalService
 from gds_store.services.retry import repeat
 
 # An anonymous request that names none gets the oldest, whose ETags are spelled otherwise.

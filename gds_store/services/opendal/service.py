@@ -30,6 +30,7 @@ from gds_store.services import identities
 from gds_store.services.contract import Entry, Metadata, Reader, Service, Writer
 from gds_store.services.http.resource import Limits, Target
 from gds_store.services.http.signed import VALID_SECONDS, SignedReader
+from gds_store.services.metadata import DIRECTORY, with_directories
 from gds_store.services.opendal import failures, forks
 from gds_store.services.opendal.asynchronous import MOST_IN_FLIGHT, Lister, as_completed, wait
 from gds_store.services.opendal.reader import GzipReader, ObjectReader
@@ -43,7 +44,6 @@ _PAGE_ENTRIES = 1000
 _SLOWEST_COPY_BYTES_PER_SECOND = 1 << 20
 # OpenDAL limits a whole wait, which in an upload lasts as long as all the parts in flight take.
 _SLOW_WAIT_FACTOR, _PARTS_WAIT_FACTOR = 8, 16
-DIRECTORY = Metadata(0, True, None, None)
 
 
 class OpendalService(Service):
@@ -197,21 +197,13 @@ class OpendalService(Service):
 
     def list(self, key: str, recursive: bool) -> Iterator[Entry]:
         self._require("list", "list")
-        folder, found = _folder(key), False
-        directories = {key}
-        for name, metadata in self._entries(folder, recursive):
-            found, path = True, name.removesuffix("/")
-            # An object store lists no directories above its objects, and fs lists them all.
-            directory = path if metadata.is_dir else path.rpartition("/")[0]
-            while directory not in directories and len(directory) > len(key):
-                directories.add(directory)
-                yield Entry(directory, DIRECTORY)
-                directory = directory.rpartition("/")[0]
-            if not metadata.is_dir:
+        listed = self._entries(_folder(key), recursive)
+        if first := next(listed, None):
+            for path, metadata in with_directories(key, chain([first], listed)):
+                bare = not (metadata.is_dir or metadata.size or metadata.modified)
                 with suppress(NotFound):  # Some services list names alone.
-                    bare = not metadata.size and metadata.modified is None
                     yield Entry(path, self.stat_file(path) if bare else metadata)
-        if not found and not self._is_folder(key):
+        elif not self._is_folder(key):
             raise NotADirectory("it is a file")
 
     def _entries(

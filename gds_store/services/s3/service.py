@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from datetime import UTC, datetime
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from gds_store.errors import (
@@ -25,14 +25,13 @@ from gds_store.services.http.reader import FIRST_BYTES, PresumedReader
 from gds_store.services.http.resource import Resource
 from gds_store.services.http.service import ResourceService
 from gds_store.services.http.streams import UrlReader
+from gds_store.services.metadata import DIRECTORY, with_directories
 from gds_store.services.s3 import conditions, copies, deletion, options
 from gds_store.services.s3.bucket import Answer, Bucket
 from gds_store.services.s3.objects import Get, checked
 from gds_store.services.s3.session import log_in
 from gds_store.services.s3.settings import Settings
 from gds_store.services.s3.writer import S3Writer
-
-_DIRECTORY = Metadata(0, True, None, None)
 
 # A bucket remembers its region and keeps its connections, so stores share it.
 _buckets = per_process(lambda: functools.lru_cache(maxsize=64)(Bucket))
@@ -117,12 +116,12 @@ class S3Service(ResourceService):
     def stat(self, key: str) -> Metadata:
         if not key:
             self._first_keys(key)  # A missing bucket or a bad login is an error.
-            return _DIRECTORY
+            return DIRECTORY
         try:
             return self.stat_file(key)
         except (NotFound, PermissionDenied):  # A policy for "folder/*" does not cover "folder".
             if self._is_prefix(key):
-                return _DIRECTORY
+                return DIRECTORY
             raise
 
     def stat_file(self, key: str) -> Metadata:
@@ -152,25 +151,18 @@ class S3Service(ResourceService):
         """Whole keys. That of a directory ends in "/"."""
         for page in self._bucket.pages(prefix, **parameters):
             for folder in page.get("CommonPrefixes", ()):
-                yield folder["Prefix"], _DIRECTORY
+                yield folder["Prefix"], DIRECTORY
             for item in page.get("Contents", ()):
                 is_marker = item["Key"].endswith("/")
-                yield item["Key"], _DIRECTORY if is_marker else _metadata(item.get("Size", 0), item)
+                yield item["Key"], DIRECTORY if is_marker else _metadata(item.get("Size", 0), item)
 
     def list(self, key: str, recursive: bool) -> Iterator[Entry]:
-        directories, found = {key}, False
-        parameters = {} if recursive else {"Delimiter": "/"}
-        for name, metadata in self._scan(self._folder(key), **parameters):
-            found, path = True, name.removeprefix(self._settings.prefix).removesuffix("/")
-            # A bucket lists no directories above its objects.
-            directory = path if metadata.is_dir else path.rpartition("/")[0]
-            while directory not in directories and len(directory) > len(key):
-                directories.add(directory)
-                yield Entry(directory, _DIRECTORY)
-                directory = directory.rpartition("/")[0]
-            if not metadata.is_dir:
-                yield Entry(path, metadata)
-        if key and not found:
+        listed = self._scan(self._folder(key), **({} if recursive else {"Delimiter": "/"}))
+        if first := next(listed, None):
+            skip = self._settings.prefix
+            below = ((name.removeprefix(skip), found) for name, found in chain([first], listed))
+            yield from with_directories(key, below)
+        elif key:
             self.stat_file(key)
             raise NotADirectory("it is a file")
 
