@@ -10,34 +10,22 @@ from __future__ import annotations
 import math
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from bench import harness, s5cmd
-from bench.bucket import Bucket, Model, most_in_flight, round_trips, serve
-from bench.bucket.race import TURNS
+from bench.bucket import Bucket, Model, serve
+from bench.bucket.race import COSTS, TURNS, Run
 from bench.harness import GIB, OURS, noise, shrunk
 from gds_store.cli.bench.timing import take_turns, timed
 
 SIZE, SHARDS, SMALL_FILES = shrunk(GIB), 4, max(2000 // harness.SHRINK, 1)
 PEER = "s5cmd"
 _AT_ONCE = Model(wait_seconds=0, connection_rate=math.inf)
-
-
-class Run(NamedTuple):
-    """`seconds` are on the slowed clock, with the start."""
-
-    seconds: float
-    cpu_seconds: float
-    requests: float
-    in_flight: float
-    round_trips: float
 
 
 def _sync(name: str, bucket: Bucket, cache: Path, source: str, target: str) -> None:
@@ -68,28 +56,24 @@ def _race(title: str, folder: Path, bucket: Bucket, turn: Callable[[str], Run]) 
     starts = _start_seconds(folder, names)
     played = take_turns({name: partial(turn, name) for name in names}, range(TURNS))
     print(f"\n{title} (modelled, time slowed {slowdown:g}x)")
-    print(f"  {'':12}{'no start':>10}{'with start':>12}  CPU s  requests  at once  in a row")
+    print(f"  {'':12}{'no start':>10}{'with start':>12}{COSTS}")
     times = {}
     for name, runs in played.items():
-        run = Run(*map(statistics.median, zip(*runs, strict=True)))
+        run = Run.median(runs)
         bare = (run.seconds - starts[name]) / slowdown
         times[name] = bare, bare + starts[name]
-        print(
-            f"  {name:12}{bare * 1e3:7.0f} ms{times[name][1] * 1e3:9.0f} ms{run.cpu_seconds:7.2f}"
-            f"{run.requests:10.0f}{run.in_flight:9.0f}{run.round_trips:10.0f}"
-        )
+        print(f"  {name:12}{bare * 1e3:7.0f} ms{times[name][1] * 1e3:9.0f} ms{run.costs()}")
     if PEER in times:
         bare, whole = (theirs / ours for ours, theirs in zip(times[OURS], times[PEER], strict=True))
         print(f"  {'':12}{bare:9.2f}x{whole:11.2f}x", flush=True)
 
 
 def _run(name: str, bucket: Bucket, cache: Path, source: str, target: str) -> Run:
+    """Its `seconds` are on the slowed clock, with the start."""
     bucket.take_log()
     before = os.times()
     sample, _ = timed([partial(_sync, name, bucket, cache, source, target)])
-    after, log = os.times(), bucket.take_log()
-    cpu_seconds = sum(after[2:4]) - sum(before[2:4])
-    return Run(sample.seconds, cpu_seconds, len(log), most_in_flight(log), round_trips(log))
+    return Run.of(sample.seconds, sum(os.times()[2:4]) - sum(before[2:4]), bucket)
 
 
 def _make_model(folder: Path) -> dict[str, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,10 +14,11 @@ from gds_store.cli.bench.timing import take_turns, timed
 
 # A turn takes seconds, and the model's pace leaves little spread.
 TURNS = max(3 // SHRINK, 1)
+COSTS = "  CPU s  requests  at once  in a row"
 
 
 class Run(NamedTuple):
-    """`seconds` are scaled back, and those of the CPUs are real."""
+    """A turn's times, and what the bucket saw of it. The CPUs' seconds are never scaled."""
 
     seconds: float
     cpu_seconds: float
@@ -25,15 +26,29 @@ class Run(NamedTuple):
     in_flight: float
     round_trips: float
 
+    @classmethod
+    def of(cls, seconds: float, cpu_seconds: float, bucket: Bucket) -> Run:
+        """It takes the bucket's log."""
+        log = bucket.take_log()
+        return cls(seconds, cpu_seconds, len(log), most_in_flight(log), round_trips(log))
+
+    @classmethod
+    def median(cls, runs: Iterable[Run]) -> Run:
+        return cls(*map(statistics.median, zip(*runs, strict=True)))
+
+    def costs(self) -> str:
+        """The cells under `COSTS`."""
+        counts = f"{self.requests:10.0f}{self.in_flight:9.0f}{self.round_trips:10.0f}"
+        return f"{self.cpu_seconds:7.2f}{counts}"
+
 
 def run(bucket: Bucket, work: Callable[[], Any], check: Callable[[Any], bool]) -> Run:
     bucket.take_log()
     sample, produced = timed([work])
-    log = bucket.take_log()
+    found = Run.of(sample.seconds / bucket.model.slowdown, sample.cpu_seconds, bucket)
     if not check(produced.pop(0)):
         raise SystemExit("wrong bytes")
-    seconds = sample.seconds / bucket.model.slowdown
-    return Run(seconds, sample.cpu_seconds, len(log), most_in_flight(log), round_trips(log))
+    return found
 
 
 def race(
@@ -49,15 +64,12 @@ def race(
     print(f"\n{title} (modelled, time slowed {bucket.model.slowdown:g}x)", flush=True)
     players = {name: partial(run, bucket, work, check) for name, work in contenders.items()}
     played = take_turns(players, range(turns))
-    medians = {
-        name: Run(*map(statistics.median, zip(*runs, strict=True))) for name, runs in played.items()
-    }
+    medians = {name: Run.median(runs) for name, runs in played.items()}
     best = min((found.seconds for name, found in medians.items() if name != OURS), default=None)
-    print(f"  {'':38}{'median':>11}{'first':>11}  CPU s  requests  at once  in a row")
+    print(f"  {'':38}{'median':>11}{'first':>11}{COSTS}")
     for name, found in sorted(medians.items(), key=lambda item: item[1]):
         line = f"  {name:38}{rate(found.seconds):>11}{rate(played[name][0].seconds):>11}"
-        line += f"{found.cpu_seconds:7.2f}{found.requests:10.0f}{found.in_flight:9.0f}"
-        line += f"{found.round_trips:10.0f}"
+        line += found.costs()
         print(
             f"{line}   {best / found.seconds:.2f}x" if best and name == OURS else line, flush=True
         )
