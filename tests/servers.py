@@ -112,6 +112,17 @@ class Server(ThreadingHTTPServer):
     def stall(self, request, answer):
         self.ended.wait(60)
 
+    def fail_second_part(self, fault):
+        """An upload's second part gets this status or a "stall". Gives the error to expect."""
+
+        def fail(request, answer):
+            if "partNumber=2" not in request.target:
+                return answer(request)
+            return self.stall(request, answer) if fault == "stall" else Response(int(fault))
+
+        self.fault = fail
+        return {"403": PermissionError, "stall": TimeoutError}.get(fault, ConnectionError)
+
 
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"

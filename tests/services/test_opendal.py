@@ -107,21 +107,13 @@ def test_a_large_write_goes_in_parts_and_a_failed_part_goes_again(proxy, s3, req
 
 @pytest.mark.parametrize("fault", ["403", "503", "stall"])
 def test_a_failed_upload_leaves_the_old_object(proxy, s3, fault):
-    def fail(request, answer):
-        if "partNumber=2" not in request.target:
-            return answer(request)
-        return proxy.stall(request, answer) if fault == "stall" else Response(int(fault))
-
     s3.put("blob", b"old")
-    proxy.fault = fail
     limit = (
         gs.layers.Retry(attempts=1, timeout_seconds=0.5)
         if fault == "stall"
         else gs.layers.Retry(attempts=2)
     )
-    with pytest.raises(
-        {"403": PermissionError, "503": ConnectionError, "stall": TimeoutError}[fault]
-    ):
+    with pytest.raises(proxy.fail_second_part(fault)):
         through(proxy, s3, layers=[limit]).write("blob", PAYLOAD)
     assert s3.contents() == {"blob": b"old"}
     assert not [r for r in proxy.requests if r.method == "POST" and "uploadId" in r.target]

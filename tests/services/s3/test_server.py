@@ -57,16 +57,9 @@ def test_many_tensors_take_no_more_requests_than_their_bytes(proxy, s3):
 
 @pytest.mark.parametrize("fault", ["403", "500", "stall"])
 def test_a_failed_upload_is_aborted_and_leaves_the_old_object(proxy, s3, fault):
-    def fail(request, answer):
-        if "partNumber=2" not in request.target:
-            return answer(request)
-        return proxy.stall(request, answer) if fault == "stall" else Response(int(fault))
-
     s3.put("blob", b"old")
-    proxy.fault = fail
     limit = gs.layers.Retry(attempts=1, timeout_seconds=1 if fault == "stall" else 20)
-    error = {"403": PermissionError, "500": ConnectionError, "stall": TimeoutError}[fault]
-    with pytest.raises(error):
+    with pytest.raises(proxy.fail_second_part(fault)):
         proxy.store(layers=[limit]).write("blob", PAYLOAD)
     assert (s3.contents(), s3.uploads()) == ({"blob": b"old"}, [])
 
