@@ -1,11 +1,25 @@
-"""vLLM's `--load-format gds_store`. vLLM finds it by its entry point."""
+"""Plug-ins for vLLM: `--load-format gds_store`, `GdsTier` and `GdsOffloadingSpec`.
+
+vLLM finds the loader by its entry point, and the other two by this module's name.
+"""
 
 from __future__ import annotations
 
+import importlib
 import logging
 from typing import Any
 
 from gds_store.raw import need
+
+_MODULES = {"GdsTier": "._tier", "GdsOffloadingSpec": "._spec"}
+
+
+def __getattr__(name: str) -> Any:
+    """These import much of vLLM, which most of its processes do without."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    need("vllm", name, "vllm")
+    return getattr(importlib.import_module(_MODULES[name], __name__), name)
 
 
 def register() -> None:

@@ -82,7 +82,9 @@ class GdsStoreLoader(DefaultModelLoader):  # type: ignore[misc]
         settings, layers = self._settings, []
         url = self._url(model_config)
         if not url and not os.path.exists(url := model_config.model):
-            url = f"hf://{url}@{quote(model_config.revision or 'main', safe='')}"
+            # The commit that the config came from, even if its branch has moved since.
+            revision = getattr(model_config.revision, "resolved", model_config.revision)
+            url = f"hf://{url}@{quote(revision or 'main', safe='')}"
         if folder := settings.get("cache"):
             os.makedirs(folder, exist_ok=True)
             nbytes = settings.get("cache_bytes") or shutil.disk_usage(folder).total // 2

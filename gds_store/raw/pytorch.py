@@ -10,6 +10,7 @@ from gds_store.formats.headers.distributed import read_metadata, read_value
 from gds_store.formats.lazy import LazyArray
 from gds_store.formats.mirror import Mirror, is_usable_in_place
 from gds_store.formats.mirror.folders import origin_of
+from gds_store.formats.mirror.listing import list_model
 from gds_store.formats.save.files import checked_metadata, safetensors_file, tensor_of
 from gds_store.formats.save.model_folder import ModelFolder
 from gds_store.formats.save.parts import Deferred, SavedPart, part_of, write_arrays
@@ -18,6 +19,7 @@ from gds_store.formats.save.replacement import FileSet, Replacement
 from gds_store.formats.tensors import Tensors
 from gds_store.formats.tensors.module import load_model
 from gds_store.formats.tensors.weights import Weights, safetensors_dtype, tensors_in, torch_dtype
+from gds_store.runtime.pool import ThreadPool
 from gds_store.runtime.process import Process, fork_safe_lock
 from gds_store.runtime.workers import and_finally
 from gds_store.store.locations import naming
