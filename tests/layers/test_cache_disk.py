@@ -165,8 +165,8 @@ def test_a_locked_index_fails_no_read(origin, monkeypatch):
 @pytest.mark.parametrize("kind", ["IMMEDIATE", "EXCLUSIVE"])
 def test_a_stopped_holder_of_the_index_is_waited_for_once(origin, monkeypatch, kind):
     monkeypatch.setattr(index, "BUSY_SECONDS", 0.2)
-    payload, store = origin.put("f", 4 * MIB), origin.store(cache := origin.cache(budget=8 * MIB))
-    cache.stats()
+    payload, store = origin.put("f", 4 * MIB), origin.store(origin.cache(budget=8 * MIB))
+    origin.put("first", 1), store.read("first")  # It opens the connections.
     waits, connect = [], sqlite3.connect
 
     def recording(path, timeout, **options):
@@ -179,7 +179,7 @@ def test_a_stopped_holder_of_the_index_is_waited_for_once(origin, monkeypatch, k
         assert store.read("f").tobytes() == payload
         assert set(waits) == {index._STALLED_SECONDS}
     store.read("f"), store.read("f")
-    assert (waits[-1], origin.read_bytes) == (0.2, 8 * MIB)
+    assert (waits[-1], origin.read_bytes) == (0.2, 8 * MIB + 1)
 
 
 @pytest.mark.parametrize("limit", [0, 2000, MIB])
@@ -216,7 +216,7 @@ def test_a_disk_that_is_smaller_than_the_budget_evicts_too(origin, monkeypatch):
 def test_opening_and_hits_do_not_walk_the_entries(origin, monkeypatch):
     payload = origin.put("f", 10)
     origin.store(origin.cache()).read("f")
-    monkeypatch.delattr(Folder, "entries")
+    monkeypatch.delattr(Folder, "file_names")
     monkeypatch.delattr(index, "_require_sound")
     assert origin.store(origin.cache()).read("f").tobytes() == payload
     assert origin.read_bytes == 10
@@ -231,7 +231,7 @@ def test_the_folder_is_private(origin):
 
 @pytest.mark.parametrize("kind", [gs.layers.Cache, gs.TensorCache])
 @pytest.mark.parametrize(
-    ("name", "words"), [("thesis.tex", "is not a cache"), ("gds-store-cache-v2", "has format 2")]
+    ("name", "words"), [("thesis.tex", "is not a cache"), ("gds-store-cache-v3", "has format 3")]
 )
 def test_a_foreign_folder_is_refused_and_left_alone(tmp_path, kind, name, words):
     (tmp_path / name).write_text("x")

@@ -27,10 +27,10 @@ class DeviceTier(MemoryTier):
         self._trim()
 
     def shrink(self, nbytes: int) -> None:
-        """Hand at least so much back to the driver, as far as there is any."""
+        """Hand at least so much back to the driver, as far as there is any that is not pinned."""
         goal = max(self.held_bytes - nbytes, 0)
-        while self.held_bytes > goal:
-            self._evict()
+        while self.held_bytes > goal and self._evict():
+            pass
         self._trim()
 
     def give_way(self, gpu: Gpu, nbytes: int) -> bool:

@@ -5,17 +5,19 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from gds_store import system
 from gds_store.errors import FormatError, PermissionDenied
 
-FORMAT = 1
+FORMAT = 2
 
 _MARKER = "gds-store-cache-v"
-_FILE_NAME = re.compile(r"([0-9a-z]+)-(0|[1-9]\d{0,17})-([1-9]\d{0,17})-([0-9a-f]{16})", re.ASCII)
+_FILE_NAME = re.compile(
+    r"([0-9a-z]+)-(0|[1-9]\d{0,17})-([1-9]\d{0,17})-([0-9a-f]{16}|[0-9a-f]{24})", re.ASCII
+)
 
 
 @functools.cache
@@ -50,6 +52,7 @@ class Folder:
     def __init__(self, path: str) -> None:
         self.path = path
         self.marker = f"{path}/{_MARKER}{FORMAT}"
+        self._old_marker = f"{path}/{_MARKER}1"
         self.index = f"{path}/index.sqlite"
         self.files = f"{path}/entries"
 
@@ -57,7 +60,7 @@ class Folder:
         """Whether it is a cache already, as opposed to empty or missing.
 
         Raises:
-            FormatError: It holds something else, or a cache of another format.
+            FormatError: It holds something else, or a cache of a newer format.
             PermissionDenied: It is another user's cache.
         """
         try:
@@ -65,11 +68,11 @@ class Folder:
         except FileNotFoundError:
             return False
         formats = {name.removeprefix(_MARKER) for name in names if name.startswith(_MARKER)}
-        if other := formats - {str(FORMAT)}:
-            cause = f"the cache has format {max(other)}, and this gds_store knows only {FORMAT}"
+        if other := formats - {"1", str(FORMAT)}:
+            cause = f"the cache has format {max(other)}, and this gds_store knows up to {FORMAT}"
             raise FormatError(cause, fix="Upgrade, or use another folder.", path=self.path)
         try:  # Not by the listing, which may have missed a marker that was being made.
-            owner = os.stat(self.marker).st_uid
+            owner = self._owner()
         except FileNotFoundError:
             if not names:
                 return False
@@ -82,10 +85,19 @@ class Folder:
             raise PermissionDenied(cause, fix="Use a folder of your own.", path=self.path)
         return True
 
+    def _owner(self) -> int:
+        try:  # In this order, as another process may be renaming it.
+            return os.stat(self._old_marker).st_uid
+        except FileNotFoundError:
+            return os.stat(self.marker).st_uid
+
     def make(self) -> None:
-        """Create whatever is missing, the marker first."""
+        """Create whatever is missing, the marker first. A folder of format 1 gets the new one."""
         if not self.check():
             os.makedirs(self.path, 0o700, exist_ok=True)
+        if not os.path.exists(self.marker):
+            with suppress(FileNotFoundError):
+                os.rename(self._old_marker, self.marker)
         for path in (self.marker, self.index):
             if not os.path.exists(path):
                 os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
@@ -94,13 +106,25 @@ class Folder:
     def path_of(self, entry: CacheEntry) -> str:
         return f"{self.files}/{entry.file_name}"
 
+    def file_names(self) -> list[str]:
+        try:
+            return os.listdir(self.files)
+        except FileNotFoundError:
+            return []
+
     def entries(self) -> Iterator[CacheEntry]:
-        """What the names of the files say. A file that is not ours is passed over."""
-        with suppress(FileNotFoundError), os.scandir(self.files) as children:
-            for child in children:
-                if match := _FILE_NAME.fullmatch(child.name):
-                    yield CacheEntry(match[1], int(match[2]), int(match[3]), match[4])
+        return entries_named(self.file_names())
 
     def unlink(self, entry: CacheEntry) -> None:
-        with suppress(FileNotFoundError):
-            os.unlink(self.path_of(entry))
+        self.unlink_many([entry])
+
+    def unlink_many(self, entries: Iterable[CacheEntry]) -> None:
+        for entry in entries:
+            with suppress(FileNotFoundError):
+                os.unlink(self.path_of(entry))
+
+
+def entries_named(file_names: Iterable[str]) -> Iterator[CacheEntry]:
+    """What the names of the files say. A file that is not ours is passed over."""
+    for match in filter(None, map(_FILE_NAME.fullmatch, file_names)):
+        yield CacheEntry(match[1], int(match[2]), int(match[3]), match[4])

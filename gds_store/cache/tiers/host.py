@@ -56,7 +56,7 @@ class HostTier(MemoryTier):
 
     def _empty_a_slab(self) -> bool:
         """Move the entries of the slab with the most gaps to pageable memory, if it has any."""
-        blocks, gaps = (*self._probation.values(), *self._protected.values()), self._pinned.gaps
+        blocks, gaps = self._blocks().values(), self._pinned.gaps
         sparse = [block.slab for block in blocks if block.slab in gaps]
         emptiest = max(sparse, key=gaps.__getitem__, default=None)
         for block in blocks if sparse else ():
@@ -83,7 +83,7 @@ class HostTier(MemoryTier):
 
     def abandon(self) -> None:
         if self._has_pinned:
-            for key, block in (*self._probation.items(), *self._protected.items()):
+            for key, block in self._blocks().items():
                 if block.slab:
                     self.discard(key)
             self._pinned, self._pins = PinnedPool(), False

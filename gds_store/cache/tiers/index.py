@@ -9,15 +9,19 @@ import fcntl
 import os
 import sqlite3
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from threading import RLock
 from typing import TypeVar
 
+from gds_store.cache.tiers import schema
 from gds_store.cache.tiers.claims import STUCK_SECONDS
-from gds_store.cache.tiers.folder import Folder, boot_id
-from gds_store.cache.tiers.ledger import SCHEMA, Ledger
-from gds_store.errors import StorageFailure
-from gds_store.runtime.process import Process, fork_safe_lock
+from gds_store.cache.tiers.folder import CacheEntry, Folder, boot_id
+from gds_store.cache.tiers.ledger import Ledger, stamps_for
+from gds_store.cache.tiers.pins import DiskPins
+from gds_store.errors import FormatError, StorageFailure
+from gds_store.runtime.process import Process, after_fork, fork_safe_lock
 from gds_store.runtime.workers import and_finally
 
 T = TypeVar("T")
@@ -30,53 +34,136 @@ _PASSING = (
     *(sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY),
 )
 
-# A fork waits for it, so no child inherits a connection that is at work or holds a lock.
-_lock = fork_safe_lock()
+# How long the uses of arrays are gathered, if no change takes them along.
+_GATHER_SECONDS = 1.0
+_MOST_UNWRITTEN_USES = 1 << 18
+
+# A fork waits for them, so no child inherits a connection that is at work or holds a lock. No
+# thread takes one while it has the other.
+_looking, _changing = fork_safe_lock(), fork_safe_lock()
+_with_pins: weakref.WeakSet[DiskPins] = weakref.WeakSet()
 
 
 class Index:
-    """A connection to the index. It raises `OSError`, or `FormatError` for a foreign folder."""
+    """The index of a folder. It raises `OSError`, or `FormatError` for a foreign folder.
 
-    _connection: sqlite3.Connection | None = None
+    Look-ups have a connection of their own, so they wait only while a change is being committed.
+    """
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._opened = (0, 0)
-        self._stalled_until = 0.0
-        self._wait_seconds = BUSY_SECONDS
+        self._stall = _Stall()
+        self._reader = _Connection(folder, _looking, self._stall)
+        self._writer = _Connection(folder, _changing, self._stall)
+        self._pins = DiskPins(folder)
+        self._uses: dict[str, int] = {}
+        self._uses_due = 0.0
 
     def look(self, work: Callable[[Ledger], T]) -> T:
-        return self._run(lambda connection: work(Ledger(connection, self._folder)))
+        return self._reader.run(lambda connection: work(Ledger(connection, self._folder)))
 
-    def change(self, work: Callable[[Ledger], T]) -> T:
-        """Call `work` in a transaction. It is called again if the index has to be repaired."""
+    def change(self, work: Callable[[Ledger], T], *, wait: bool = True) -> T:
+        """Call `work` in a transaction. It is called again if the index has to be repaired.
 
-        def reconciled(connection: sqlite3.Connection) -> T:
+        Without `wait` it fails at once if another process is changing the index.
+        """
+
+        def up_to_date(connection: sqlite3.Connection) -> T:
             ledger = Ledger(connection, self._folder)
             if ledger.total("boot") != boot_id():
                 _require_sound(connection)
                 ledger.reconcile(boot_id())
+            if self._uses:
+                uses, self._uses = self._uses, {}
+                ledger.touch(uses)
+            self._pins.write(ledger)
             return work(ledger)
 
-        result = self._run(lambda connection: _transaction(connection, reconciled))
-        self._stalled_until = 0.0
+        with _changing:
+            result = self._writer.run(lambda c: _transaction(c, up_to_date, wait), wait=wait)
+            self._pins.settle(written=True)
+        self._stall.until = 0.0
         return result
+
+    def touch(self, names: Sequence[str]) -> None:
+        """Note that arrays were used, with the first as the newest. It never fails.
+
+        This object's next change writes that down, or else a call that comes a second later.
+        """
+        self._uses.update(zip(reversed(names), reversed(stamps_for(len(names))), strict=True))
+        if self._uses and time.monotonic() >= self._uses_due:
+            _if_free(_changing, 0, self._write_uses)
+
+    def _write_uses(self) -> None:
+        with suppress(OSError, FormatError):
+            self.change(lambda ledger: None, wait=False)
+        self._uses_due = time.monotonic() + _GATHER_SECONDS
+        if len(self._uses) > _MOST_UNWRITTEN_USES:
+            self._uses = {}
+
+    def pin(self, names: Sequence[str]) -> list[CacheEntry | None]:
+        """Keep every process from evicting these, now or once they are added, until `unpin`.
+
+        Returns their entries. If the index cannot be written they are all None, and the pins take
+        effect with this object's next change.
+        """
+        with _changing:
+            _with_pins.add(self._pins)
+            self._pins.add(names)
+            with suppress(OSError, FormatError):
+                return self.change(lambda ledger: ledger.find(names))
+        return [None] * len(names)
+
+    def unpin(self, names: Sequence[str]) -> None:
+        """Undo one `pin` of each. It never fails."""
+        with _changing:
+            if self._pins.remove(names):
+                with suppress(OSError, FormatError):
+                    self.change(lambda ledger: None)
+                self._pins.settle(written=False)
 
     def audit(self) -> None:
         """Check the database, and bring it into line with the files."""
-        self._run(_require_sound)
+        self._writer.run(_require_sound)
         self.change(lambda ledger: ledger.reconcile(boot_id()))
 
     def close(self) -> None:
-        with _lock:
+        """Pins outlast it."""
+        if self._uses and os.path.exists(self._folder.index):
+            self._write_uses()
+        self._reader.close()
+        self._writer.close()
+
+
+class _Stall:
+    """Until when the waits are short, since a long one was in vain."""
+
+    until = 0.0
+
+
+class _Connection:
+    """A connection that is opened when it is needed, and repairs a damaged database."""
+
+    _connection: sqlite3.Connection | None = None
+
+    def __init__(self, folder: Folder, lock: RLock, stall: _Stall) -> None:
+        self._folder, self._lock, self._stall = folder, lock, stall
+        self._opened = (0, 0)
+        self._wait_seconds = BUSY_SECONDS
+
+    def close(self) -> None:
+        with self._lock:
             connection, self._connection = self._connection, None
             if connection:
                 connection.close()
 
-    __del__ = close
+    def __del__(self) -> None:
+        # The collector may run in a thread that has the other lock, which must not wait for this.
+        if self._connection:
+            _if_free(self._lock, _GATHER_SECONDS, self.close)
 
-    def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        with _lock:
+    def run(self, work: Callable[[sqlite3.Connection], T], *, wait: bool = True) -> T:
+        with self._lock:
             try:
                 try:
                     return work(self._connected())
@@ -86,13 +173,13 @@ class Index:
                 self._repair()
                 return work(self._connected())
             except sqlite3.Error as error:
-                if _code(error) == sqlite3.SQLITE_BUSY:
-                    self._stalled_until = time.monotonic() + STUCK_SECONDS
+                if _code(error) == sqlite3.SQLITE_BUSY and wait:
+                    self._stall.until = time.monotonic() + STUCK_SECONDS
                 cause = f"the cache's index cannot be used ({error})"
                 raise StorageFailure(cause, path=self._folder.path) from error
 
     def _connected(self) -> sqlite3.Connection:
-        wait_seconds = _STALLED_SECONDS if time.monotonic() < self._stalled_until else BUSY_SECONDS
+        wait_seconds = _STALLED_SECONDS if time.monotonic() < self._stall.until else BUSY_SECONDS
         if wait_seconds != self._wait_seconds:
             self._wait_seconds = wait_seconds
             self.close()
@@ -105,9 +192,13 @@ class Index:
         try:
             connection.execute("PRAGMA synchronous = OFF")
             connection.execute("PRAGMA journal_mode = TRUNCATE")
-            if not _has_tables(connection):
-                connection.execute("PRAGMA auto_vacuum = FULL")
-                _transaction(connection, self._create)
+            # Nothing is written before the commit, as that would lock the readers out.
+            connection.execute("PRAGMA cache_spill = OFF")
+            connection.execute("PRAGMA temp_store = MEMORY")
+            if not schema.is_current(connection):
+                if schema.is_empty(connection):
+                    connection.execute("PRAGMA auto_vacuum = FULL")
+                _transaction(connection, self._install)
         except BaseException:
             connection.close()
             raise
@@ -125,10 +216,10 @@ class Index:
             check_same_thread=False,
         )
 
-    def _create(self, connection: sqlite3.Connection) -> None:
-        if not _has_tables(connection):
-            for statement in SCHEMA:
-                connection.execute(statement)
+    def _install(self, connection: sqlite3.Connection) -> None:
+        is_new = schema.is_empty(connection)
+        schema.install(connection)
+        if is_new:
             Ledger(connection, self._folder).reconcile(boot_id())
 
     def _repair(self) -> None:
@@ -139,6 +230,8 @@ class Index:
             fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
             try:
                 with closing(self._connect()) as connection:
+                    if not (schema.is_empty(connection) or schema.is_current(connection)):
+                        _transaction(connection, schema.install)
                     _require_sound(connection)
             except sqlite3.DatabaseError as error:
                 if _may_pass(error):
@@ -148,9 +241,36 @@ class Index:
                         os.unlink(self._folder.index + suffix)
 
 
-def _transaction(connection: sqlite3.Connection, work: Callable[[sqlite3.Connection], T]) -> T:
+def _if_free(lock: RLock, seconds: float, work: Callable[[], object]) -> None:
+    """Call `work` with the lock, if that can be had in time."""
+    held: list[bool] = []
+
+    def run() -> None:
+        # With `map`, Ctrl-C cannot come between taking the lock and noting it.
+        held.extend(filter(None, map(lock.acquire, [True], [seconds])))
+        if held:
+            work()
+
+    def release() -> None:
+        if held:
+            held[:] = ()
+            lock.release()
+
+    and_finally(run, release)
+
+
+def _transaction(
+    connection: sqlite3.Connection, work: Callable[[sqlite3.Connection], T], wait: bool = True
+) -> T:
     def run() -> T:
-        connection.execute("BEGIN IMMEDIATE")
+        if wait:
+            connection.execute("BEGIN IMMEDIATE")
+        else:
+            ((milliseconds,),) = connection.execute("PRAGMA busy_timeout").fetchall()
+            and_finally(
+                lambda: connection.executescript("PRAGMA busy_timeout = 0; BEGIN IMMEDIATE"),
+                lambda: connection.execute(f"PRAGMA busy_timeout = {milliseconds}").fetchall(),
+            )
         result = work(connection)
         connection.commit()
         return result
@@ -158,16 +278,20 @@ def _transaction(connection: sqlite3.Connection, work: Callable[[sqlite3.Connect
     return and_finally(run, connection.rollback)
 
 
-def _has_tables(connection: sqlite3.Connection) -> bool:
-    return bool(connection.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchall())
-
-
 def _require_sound(connection: sqlite3.Connection) -> None:
-    sums = "SELECT (SELECT total(cost) FROM entries) = cost FROM totals"
+    sums = "SELECT (SELECT total(cost) FROM files) = cost FROM totals"
     if connection.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)] or (
-        _has_tables(connection) and connection.execute(sums).fetchall() != [(1,)]
+        not schema.is_empty(connection) and connection.execute(sums).fetchall() != [(1,)]
     ):
         raise sqlite3.DatabaseError("it is damaged")
+
+
+def _abandon_pins() -> None:
+    for pins in tuple(_with_pins):
+        pins.abandon()
+
+
+after_fork(_abandon_pins)
 
 
 def _may_pass(error: Exception) -> bool:

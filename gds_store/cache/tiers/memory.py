@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
+from gds_store.cache.tiers.pins import count_down
 from gds_store.cache.tiers.policy import PROTECTED_SHARE, Arrivals, earns_protection, slots
 from gds_store.memory.blocks import BLOCK_BYTES
 from gds_store.memory.cuda import Gpu
@@ -79,6 +81,7 @@ class MemoryTier:
 
     Attributes:
         spill: Called, without the lock, with an entry that is about to be evicted.
+        protects: Whether what is used again is protected. If not, eviction is a plain LRU.
     """
 
     _unit_bytes = 1
@@ -86,6 +89,8 @@ class MemoryTier:
     def __init__(self, budget_bytes: int) -> None:
         self.budget_bytes = budget_bytes
         self.spill: Callable[[Key, Block], None] | None = None
+        self.protects = True
+        self._pin_counts: Counter[Key] = Counter()
         self._reset()
         with lock:
             all_tiers.add(self)
@@ -97,6 +102,7 @@ class MemoryTier:
         self._freed: deque[weakref.ref[Charge]] = deque()
         self._probation: OrderedDict[Key, Block] = OrderedDict()
         self._protected: OrderedDict[Key, Block] = OrderedDict()
+        self._pinned_blocks: dict[Key, Block] = {}  # They are in neither segment.
         self._clock = 0  # It counts arrivals.
         self._history: dict[int, tuple[int, int, int]] = {}
         self._groups: dict[object, set[Key]] = {}
@@ -105,13 +111,10 @@ class MemoryTier:
         with lock:
             self._charges = {ref: n for ref, n in tuple(self._charges.items()) if ref() is not None}
             self._charged_bytes = sum(self._charges.values())
-            self._protected_bytes, on_probation = (
-                sum(block.charge.nbytes for block in blocks.values())
-                for blocks in (self._protected, self._probation)
-            )
-            self.held_bytes = self._protected_bytes + on_probation
+            self._protected_bytes = sum(b.charge.nbytes for b in self._protected.values())
+            self.held_bytes = sum(block.charge.nbytes for block in self._blocks().values())
             self._groups = {}
-            for key in (*self._probation, *self._protected):
+            for key in self._blocks():
                 if len(key) > 1:
                     self._groups.setdefault(key[0], set()).add(key)
 
@@ -119,13 +122,56 @@ class MemoryTier:
     def unprotected_bytes(self) -> int:
         return self.budget_bytes - self._protected_bytes
 
+    def _blocks(self) -> dict[Key, Block]:
+        return {**self._probation, **self._protected, **self._pinned_blocks}
+
+    def keys(self) -> list[Key]:
+        with lock:
+            return list(self._blocks())
+
     def peek(self, key: Key) -> Block | None:
         with lock:
-            return self._protected.get(key) or self._probation.get(key)
+            block = self._probation.get(key) or self._protected.get(key)
+            return block or self._pinned_blocks.get(key)
+
+    def touch(self, keys: Sequence[Key]) -> list[Block | None]:
+        """`use` each in a tier that does not protect. The first becomes the newest."""
+        with lock:
+            blocks = list(map(self._probation.get, keys))
+            renew = self._probation.move_to_end
+            for key in compress(reversed(keys), reversed(blocks)):
+                renew(key)
+            if pinned := self._pinned_blocks:
+                return [block or pinned.get(key) for key, block in zip(keys, blocks, strict=True)]
+            return blocks
+
+    @_recounting
+    def pin(self, keys: Sequence[Key]) -> None:
+        """Keep these from being evicted, now or once they are inserted, until `unpin`."""
+        with lock:
+            self._pin_counts.update(keys)
+            for key in keys:
+                if block := self._unqueue(key):
+                    self._pinned_blocks[key] = block
+
+    @_recounting
+    def unpin(self, keys: Iterable[Key]) -> None:
+        """Undo one `pin` of each. Those that have none left count as just used."""
+        with lock:
+            for key in reversed(count_down(self._pin_counts, keys)):
+                if block := self._pinned_blocks.pop(key, None):
+                    self._probation[key] = block
+
+    def _unqueue(self, key: Key) -> Block | None:
+        if block := self._protected.pop(key, None):
+            self._protected_bytes -= block.charge.nbytes
+        return block or self._probation.pop(key, None)
 
     @_recounting
     def use(self, key: Key) -> Block | None:
-        """Like `peek`, and the entry is protected."""
+        """Like `peek`, and the entry counts as used."""
+        if not self.protects:
+            return self.touch([key])[0]
         with lock:
             if block := self._protected.get(key):
                 self._protected.move_to_end(key)
@@ -138,15 +184,15 @@ class MemoryTier:
                     self._protected_bytes -= demoted.charge.nbytes
             if block:
                 block.used = self._clock
-            return block
+            return block or self._pinned_blocks.get(key)
 
     @_recounting
     def insert(self, key: Key, block: Block, *, protect: bool = False) -> None:
         with lock:
             reused = key in self._protected
-            if not self.discard(key):
+            if not self.discard(key) and self.protects:
                 reused = self._arrive(key, block.charge.nbytes)
-            self._probation[key] = block
+            (self._pinned_blocks if key in self._pin_counts else self._probation)[key] = block
             self.held_bytes += block.charge.nbytes
             if len(key) > 1:
                 self._groups.setdefault(key[0], set()).add(key)
@@ -168,11 +214,11 @@ class MemoryTier:
     def discard(self, key: Key, only: Block | None = None) -> bool:
         """Whether there was an entry to remove. With `only`, any other block is left alone."""
         with lock:
-            block = self._protected.get(key) or self._probation.get(key)
+            block = self.peek(key)
             if block is None or (only and only is not block):
                 return False
-            if self._probation.pop(key, None) is None:
-                self._protected_bytes -= self._protected.pop(key).charge.nbytes
+            if not self._unqueue(key):
+                del self._pinned_blocks[key]
             self.held_bytes -= block.charge.nbytes
             if group := self._groups.get(key[0]):
                 group.discard(key)
@@ -188,7 +234,7 @@ class MemoryTier:
 
     def clear(self) -> None:
         with lock:
-            for key in (*self._probation, *self._protected):
+            for key in self._blocks():
                 self.discard(key)
             self._history.clear()
 
@@ -214,6 +260,8 @@ class MemoryTier:
                     return None
                 if loose_bytes and not (insist or self._probation):
                     return None
+                if not (self._probation or self._protected):  # All the rest is pinned.
+                    return None
             self._evict()
         else:
             return None
@@ -227,13 +275,18 @@ class MemoryTier:
             while self._freed:
                 self._charged_bytes -= self._charges.pop(self._freed.popleft(), 0)
 
-    def _evict(self) -> None:
+    def _evict(self) -> bool:
+        """Whether there was an entry that is not pinned."""
         with lock:
             oldest = next(iter((self._probation or self._protected).items()), None)
-        if oldest:
-            if self.spill:
-                self.spill(*oldest)
-            self.discard(*oldest)
+        if not oldest:
+            return False
+        if self.spill:
+            self.spill(*oldest)
+        with lock:
+            if oldest[0] not in self._pinned_blocks:  # It may have been pinned meanwhile.
+                self.discard(*oldest)
+        return True
 
     def _allocate(self, nbytes: int, gpu: Gpu | None, charge: Charge) -> Block:
         raise NotImplementedError

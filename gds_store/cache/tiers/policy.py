@@ -1,8 +1,12 @@
 """The eviction policy: which entries a tier protects. Memory and disk follow the same rule.
 
-Eviction is a segmented LRU: an entry is on probation until it is used again, and a scan only
+For objects it is a segmented LRU: an entry is on probation until it is used again, and a scan only
 replaces others that are. What comes back after its eviction is judged by its earlier arrivals,
 which a table of slots remembers until another entry takes the slot.
+
+Arrays are never protected, so for them it is a plain LRU: a conversation that has ended was used
+often, and one that has just begun only once. Of a batch the first counts as the newest, since the
+tail of a prefix is of no use without its head.
 """
 
 from __future__ import annotations
@@ -10,6 +14,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 PROTECTED_SHARE = 0.8
+# On disk, the names of arrays begin so.
+ARRAY_PREFIX = "t"
 
 _BYTES_PER_SLOT = 32 << 10
 

@@ -1,0 +1,50 @@
+"""The tables of the index, and their migration from format 1."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from gds_store.cache.tiers.folder import FORMAT
+from gds_store.cache.tiers.policy import ARRAY_PREFIX
+
+if TYPE_CHECKING:
+    from sqlite3 import Connection
+
+COLUMNS = "name, start, nbytes, checksum, protected, used"
+
+_PINS = "CREATE TABLE pins (owner, name, PRIMARY KEY (owner, name)) WITHOUT ROWID"
+_CREATE = (
+    f"CREATE TABLE files ({COLUMNS}, cost, PRIMARY KEY (name, start)) WITHOUT ROWID",
+    "CREATE INDEX by_use ON files (protected, used)",
+    "CREATE TABLE history (slot INTEGER PRIMARY KEY, hash, last, earlier)",
+    "CREATE TABLE totals (entries, cost, protected_cost, budget, boot)",
+    "INSERT INTO totals VALUES (0, 0, 0, 0, '')",
+    _PINS,
+)
+# With the table's new name, a process of format 1 that is still running can neither find an entry
+# nor add one.
+_MIGRATE = (
+    "DROP TRIGGER added",
+    "DROP TRIGGER removed",
+    "DROP TRIGGER moved",
+    "ALTER TABLE entries RENAME TO files",
+    f"UPDATE files SET protected = 0 WHERE protected = 1 AND name GLOB '{ARRAY_PREFIX}*'",
+    "UPDATE totals SET protected_cost = (SELECT ifnull(sum(cost), 0) FROM files WHERE protected)",
+    _PINS,
+)
+
+
+def is_current(connection: Connection) -> bool:
+    return connection.execute("PRAGMA user_version").fetchall() == [(FORMAT,)]
+
+
+def is_empty(connection: Connection) -> bool:
+    return not connection.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchall()
+
+
+def install(connection: Connection) -> None:
+    """Create or migrate the tables, within a transaction."""
+    if not is_current(connection):
+        for statement in _CREATE if is_empty(connection) else _MIGRATE:
+            connection.execute(statement)
+        connection.execute(f"PRAGMA user_version = {FORMAT}")
