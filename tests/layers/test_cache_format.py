@@ -1,4 +1,4 @@
-"""A cache of format 1 must open, as docs/cache-format.md describes it and as 0.2 wrote it."""
+"""A cache must open as docs/cache-format.md describes it, and as 0.2 wrote it."""
 
 import hashlib
 import json
@@ -49,7 +49,7 @@ def entries_for(path):
 
 def build(folder, entries, *, indexed):
     (folder / "entries").mkdir(parents=True)
-    (folder / "gds-store-cache-v1").touch()
+    (folder / "gds-store-cache-v2").touch()
     rows = []
     for name, start, data in entries:
         checksum = xxhash.xxh3_64_hexdigest(f"{name}-{start}".encode() + data)
@@ -62,8 +62,9 @@ def build(folder, entries, *, indexed):
         page = Path(REPOSITORY, "docs/cache-format.md").read_text()
         with closing(sqlite3.connect(folder / "index.sqlite")) as index, index:
             index.executescript(re.search("```sql(.*?)```", page, re.DOTALL)[1])
-            index.execute("INSERT INTO totals VALUES (0, 0, 0, ?, ?)", (8 * MIB, BOOT_ID))
-            index.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+            totals = len(rows), sum(row[-1] for row in rows), 8 * MIB, BOOT_ID
+            index.execute("INSERT INTO totals VALUES (?, ?, 0, ?, ?)", totals)
+            index.executemany("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
     return sum(row[-1] for row in rows)
 
 
