@@ -15,7 +15,7 @@ from gds_store.cli.locations import Location, locate
 from gds_store.cli.options import Options, SourceOptions, TargetOptions, merged
 from gds_store.cli.remove import refuse_vital
 from gds_store.cli.terminal import Failures, print_error, put_lines
-from gds_store.cli.transfer import plan, trees
+from gds_store.cli.transfer import emptied, plan, trees
 from gds_store.cli.transfer.batch import Batch, report
 from gds_store.cli.transfer.excludes import Excludes
 from gds_store.cli.transfer.file_copy import Copy
@@ -175,10 +175,15 @@ class _Sync:
         if self._dry_run:
             put_lines(f"delete {file.label}" for file in extra)
             return
+        replaced = directories & self._source.files.keys() if emptied.is_in_s3(root) else set()
+        emptied.delete_markers(self._places(replaced))
         self._batch.delete(extra)
         if self.failures.exit_code:
             return
-        self._batch.delete_dirs(self._places(directories))
+        self._batch.delete_dirs(self._places(directories - replaced))
+        if not self.failures.exit_code:
+            with self.failures:
+                emptied.await_removal(self._places(replaced))
         if not root.local:  # A directory may have gone with its last file.
             self._create_dirs(self._source.empty_directories() & ancestors_of_all(files) - {""})
 

@@ -8,11 +8,13 @@ import random
 import re
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import pytest
 
-from gds_store.cli.transfer import contents, file_copy
+import gds_store as gs
+from gds_store.cli.transfer import contents, emptied, file_copy
 from gds_store.cli.transfer.excludes import Excludes
 from gds_store.services.fs import leases
 from tests import clouds, servers
@@ -277,16 +279,39 @@ def test_delete_comes_last_and_follows_no_failure(cli, sync, bucket):
 
 
 @pytest.mark.parametrize(("new", "old"), [("a/x", "a"), ("a", "a/x")])
-def test_a_file_and_a_directory_take_each_others_place_only_with_delete(cli, sync, ends, new, old):
+def test_a_file_and_a_directory_take_each_others_place_only_with_delete(cli, ends, new, old):
     source, target = ends
-    if old == "a/x" and "://" in target.url:
-        pytest.skip("SeaweedFS may refuse or lose an object named as a folder that just emptied")
     source.put(files := {new: b"1", "kept": b"2"})
     target.put(before := {old: b"3", "kept": b"2"})
     status, _, errors = cli("sync", source.url, target.url)
     assert (status, len(errors), target.files()) == (1, 1, before)
-    sync(*ends, "--delete")
+    assert cli("sync", source.url, target.url, "--delete").status == 0
     assert target.files() == files
+
+
+def test_a_file_in_a_folders_place_outlasts_the_servers_removal_of_folders(cli, bucket):
+    """SeaweedFS removes them by name, and late. Another emptied folder shows when it has."""
+    SOURCE.put(files := {"a": b"1"})
+    (target := Place("target", bucket)).put({"a/": b"", "a/x": b"2", "a/deep/y": b"3"})
+    bucket.put("witness/x", b"")
+    store = gs.Store(bucket.url, options=bucket.options)
+    store.delete("witness/x")
+    assert cli("sync", SOURCE.url, target.url, "--delete").status == 0
+    while any(entry.path == "witness" for entry in store.list("")):
+        time.sleep(0.5)
+    assert target.files() == files
+
+
+def test_a_folder_that_the_server_keeps_is_an_error(cli, bucket, monkeypatch):
+    monkeypatch.setattr(emptied, "_TIMEOUT_SECONDS", 0)
+    SOURCE.put({"a": b"1"})
+    (target := Place("target", bucket)).put({"a/": b"", "a/x": b"2"})
+    bucket.proxy.fault = lambda request, answer: (
+        Response(204) if request.target.endswith("/a/") else answer(request)
+    )
+    status, _, errors = cli("sync", SOURCE.url, target.url, "--delete")
+    assert (status, "keeps the emptied folder" in errors[-1]) == (1, True)
+    assert "a" not in target.files()
 
 
 @pytest.mark.parametrize(
