@@ -9,8 +9,12 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
+
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from ._rebind import rebind
 
 _FOLDERS = "_gds_store_folders"
 _STATE_DICT = "get_peft_model_state_dict"
@@ -20,14 +24,20 @@ def remember_folders(model: Any, folders: Mapping[str, str]) -> None:
     """Note the local folder of each name that an adapter on this model may give as its base."""
     vars(model)[_FOLDERS] = dict(folders)
     guide_peft()
+    _guide_peft_later()
 
 
 def guide_peft() -> None:
     """If PEFT is in use, lead it to those folders from now on, in a Trainer's saves too."""
-    for module in map(sys.modules.get, ("peft", "peft.peft_model")):
-        original = getattr(module, _STATE_DICT, None)
-        if original and not hasattr(original, "is_guided"):
-            setattr(module, _STATE_DICT, _guided(original))
+    original = getattr(sys.modules.get("peft.utils.save_and_load"), _STATE_DICT, None)
+    if original and not hasattr(original, "is_guided"):
+        rebind(_STATE_DICT, original, _guided(original))
+
+
+@cache
+def _guide_peft_later() -> None:
+    """PEFT may be imported after the load. To make an adapter, it has to register modules."""
+    register_module_module_registration_hook(lambda *_: guide_peft())
 
 
 def _guided(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,13 +10,11 @@ from __future__ import annotations
 import inspect
 import math
 import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import wraps
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import safetensors
@@ -30,6 +28,7 @@ from gds_store.raw.clients import ReadAhead
 from gds_store.raw.pytorch import Mirror, Weights, fork_safe_lock
 
 from ._base_config import remember_folders
+from ._rebind import rebind
 from ._sources import InPlace, Mirrored, Source
 from ._weights import AHEAD_BYTES, OpenFile, Slice
 
@@ -82,7 +81,7 @@ def _hook(*, files: bool) -> None:
         if files:
             _replace(torch, "load", _unpickling)
             if safetensors.safe_open is not SafeOpen:
-                _rebind("safe_open", _safe_open, SafeOpen)
+                rebind("safe_open", _safe_open, SafeOpen)
 
 
 def _replace(owner: Any, name: str, hook: Callable[[Any], Any]) -> None:
@@ -108,15 +107,6 @@ class SafeOpen(metaclass=_OfOpenFiles):
         with source.watch():
             (file,) = source.weights([os.fsdecode(filename)], False)
         return OpenFile(file, *arguments, **options)
-
-
-def _rebind(name: str, old: object, new: object) -> None:
-    """In every module that has imported it by name."""
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            names = object.__getattribute__(module, "__dict__")  # A lazy module stays asleep.
-            if names.get(name) is old:
-                names[name] = new
 
 
 def _unpickling(original: Any) -> Any:

@@ -49,7 +49,7 @@ def save_pretrained(model_or_tokenizer: Any, url: Location, **options: Any) -> N
         Changed: Another process began a later save of a model there, which takes its place.
     """
     saved = _unwrapped(model_or_tokenizer)
-    guide_peft()  # It may have been imported after the load.
+    guide_peft()  # The model may have been loaded by another process, and pickled.
     given = options.get("state_dict")
     is_main = options.pop("is_main_process", _rank() == 0)
     # FSDP2 keeps whole parameters after a forward pass, but gives their shards here.

@@ -9,6 +9,7 @@ from tests.support import optional
 
 torch, transformers, peft = optional("torch"), optional("transformers"), optional("peft")
 adapter = optional("gds_store.adapters.transformers")
+rebind = optional("gds_store.adapters.transformers._rebind").rebind
 AUTO = transformers.AutoModelForCausalLM
 
 __all__ = ["cache"]
@@ -56,10 +57,14 @@ def test_an_adapter_that_is_loaded_and_saved_again_keeps_its_embeddings(tmp_path
 
 
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
-def test_our_save_keeps_them_though_peft_was_imported_after_the_load(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_wrapped", [True, False])
+def test_they_are_kept_though_peft_is_imported_after_the_load(tmp_path, is_wrapped):
     llama().save_pretrained(tmp_path / "base")
     model = adapter.from_pretrained(AUTO, pushed(tmp_path / "base"))
-    fresh = peft.utils.get_peft_model_state_dict
-    monkeypatch.setattr(peft.peft_model, "get_peft_model_state_dict", fresh)
-    adapter.save_pretrained(adapted(model, 3, True), tmp_path / "lora")
-    assert b"embed_tokens" in (tmp_path / "lora/adapter_model.safetensors").read_bytes()
+    guided = peft.get_peft_model_state_dict
+    rebind(guided.__name__, guided, guided.__wrapped__)  # as a fresh import has it
+    (tuned := adapted(model, 3, is_wrapped)).save_pretrained(tmp_path / "own")
+    adapter.save_pretrained(tuned, tmp_path / "ours")
+    for name in ("own", "ours"):
+        assert b"embed_tokens" in (tmp_path / name / "adapter_model.safetensors").read_bytes()
+    assert any("embed_tokens" in name for name in peft.utils.get_peft_model_state_dict(tuned))
