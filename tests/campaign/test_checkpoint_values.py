@@ -1,6 +1,7 @@
 """However ranks have cut up a checkpoint, we read what PyTorch's own readers read."""
 
 import itertools
+import json
 import pickle
 import random
 
@@ -229,3 +230,42 @@ def test_a_ranks_file_is_missed_whichever_tensor_is_asked_for(tmp_path, boxes, l
         path.unlink()
     with pytest.raises(gs.FormatError, match=cause):
         gs.load(tmp_path, select="a")
+
+
+def test_the_last_stage_of_a_pipeline_is_missed(tmp_path):
+    writer = hugging_face(tmp_path, fqn_to_index_mapping={"a": 1, "b": 2})
+    save(writer, {"a": torch.ones(1), "b": torch.ones(1)}, {"a": ROWS[:1], "b": ROWS[:1]})
+    [last] = tmp_path.glob("*-00002-of-*")
+    last = last.rename(tmp_path / last.name.replace("shard-00001", "shard-00002"))
+    assert gs.load(tmp_path, device="cpu").keys() == {"a", "b"}
+    last.unlink()
+    with pytest.raises(gs.FormatError, match=r"lacks shard-\*-model-00002-of-00002"):
+        gs.load(tmp_path)
+
+
+def without_the_last_rank(form, folder, files):
+    save(WRITERS[form](folder), {"w": torch.arange(4.0)}, {"w": ROWS})
+    [last] = folder.glob(files)
+    last.unlink()
+
+
+@pytest.mark.parametrize("form", ["ours", "PyTorch's", "safetensors in .distcp"])
+def test_the_last_rank_is_missed_in_every_form_with_metadata(tmp_path, form):
+    without_the_last_rank(form, tmp_path, "__3_*")
+    with pytest.raises(gs.NotFound, match="the metadata names this shard"):
+        gs.load(tmp_path)
+
+
+def test_without_metadata_only_the_callers_shapes_can_miss_the_last_rank(tmp_path):
+    without_the_last_rank("safetensors", cut := tmp_path / "cut", "shard-00004-*")
+    save(hugging_face(whole := tmp_path / "whole"), {"w": torch.arange(3.0)}, {"w": ROWS[:3]})
+    assert contents(cut) == contents(whole)
+    with pytest.raises(ValueError, match="shape"):
+        gs.load(cut, into={"w": torch.empty(4)})
+
+
+def contents(folder):
+    """The order of a header's keys differs by chance, so they are parsed."""
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    ends = {name: 8 + int.from_bytes(data[:8], "little") for name, data in files.items()}
+    return {n: (json.loads(data[8 : ends[n]]), data[ends[n] :]) for n, data in files.items()}

@@ -205,6 +205,10 @@ def _check_files(files: Mapping[str, list[Any]], parts: Mapping[str, list[Any]])
     fix = "Save or copy the checkpoint again."
     if gap := next((n for n in range(1, len(present) + 1) if n not in present), None):
         raise FormatError(f"the folder has no file shard-{gap:05}-*, but later ranks'", fix=fix)
+    # Where ranks hold different tensors, as in a pipeline, the last rank's are in the last file.
+    for total in {kind.removesuffix(".safetensors").rpartition("-")[2] for kind in ranks}:
+        if (last := f"model-{total}-of-{total}.safetensors") not in ranks:
+            raise FormatError(f"the folder lacks shard-*-{last}, which its names count", fix=fix)
     # On any mesh a tensor's chunks are as many as all of a stage's ranks, or a divisor of that.
     most = max(chain(*counts.values()), default=1)
     for kind, found in counts.items():
