@@ -90,6 +90,23 @@ def test_only_a_cached_local_file_is_mapped(tmp_path):
     assert is_mapped()
 
 
+def test_a_mapped_model_outlives_our_save_and_load_maps_nothing(tmp_path):
+    (saved := llama(hidden_size=512)).save_pretrained(tmp_path)
+    (path := tmp_path / "model.safetensors").read_bytes()
+    model, other = from_pretrained(AUTO, tmp_path), llama(hidden_size=512)
+    other.lm_head.weight.data += 1
+    adapter.save_pretrained(other, tmp_path)
+    assert torch.equal(model.lm_head.weight, saved.lm_head.weight)
+
+    nbytes = len(path.read_bytes())
+    loaded = gs.load(tmp_path, device="cpu", framework="torch")
+    optional("gds_store.adapters.torch").load_model(model := llama(hidden_size=512), tmp_path)
+    with path.open("r+b") as file:
+        file.write(bytes(nbytes))
+    assert torch.equal(loaded["lm_head.weight"], other.lm_head.weight)
+    assert torch.equal(model.lm_head.weight, other.lm_head.weight)
+
+
 def test_tensors_come_in_bounded_batches_and_are_cast_in_parts(tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "_CAST_BYTES", 100_000)
     saved = {f"w{n}": torch.randn(100, 600) for n in range(6)} | {"none": torch.ones(0, 2)}
