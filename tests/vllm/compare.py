@@ -22,12 +22,6 @@ CASES = [
     ("openai-community/gpt2", 2, GELU, 0.5, 0.66),
     (SMOL, 3, {}, 0.35, 0.55),
 ]
-PLATFORM = """
-from vllm.platforms.cpu import CpuPlatform
-
-class Platform(CpuPlatform):
-    check_and_update_config = classmethod(lambda cls, config: None)
-"""
 
 
 def load(folder, url, rank, count, arguments, scratch):
@@ -105,22 +99,9 @@ def main(plugins):
     from huggingface_hub import snapshot_download
 
     from bench.bucket import Model, serve
+    from tests.vllm.cpu import install_platform
 
-    (plugins / "cpu-0.dist-info").mkdir()
-    (plugins / "cpu-0.dist-info/METADATA").write_text("Name: cpu\nVersion: 0\n")
-    points = "[vllm.platform_plugins]\ntest = cpu_plugin:name\n"
-    (plugins / "cpu-0.dist-info/entry_points.txt").write_text(points)
-    (plugins / "cpu_plugin.py").write_text("def name(): return 'cpu_platform.Platform'")
-    (plugins / "cpu_platform.py").write_text(PLATFORM)
-    sys.path.append(str(plugins))
-    os.environ.update(
-        PYTHONPATH=str(plugins),
-        VLLM_NO_USAGE_STATS="1",
-        DO_NOT_TRACK="1",
-        VLLM_HOST_IP="127.0.0.1",
-        VLLM_LOGGING_LEVEL="ERROR",
-        GLOO_SOCKET_IFNAME="lo",
-    )
+    install_platform(plugins)
     for model, count, arguments, most, most_remote in CASES:
         folder = snapshot_download(model, allow_patterns=FILES)
         pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
