@@ -65,7 +65,7 @@ def disk_hit(folder: Path) -> None:
         cache = gs.layers.Cache(disk=folder / "ours", disk_bytes=2 * GIB)
         store = open_store(server, cache)
         cache.prefetch(store, "large")
-        files = [folder / "plain", *(folder / "ours/entries").iterdir()]
+        files = [folder / "plain", *(folder / "ours/files").iterdir()]
         hit = {f"{OURS} disk hit": partial(store.read, "large")}
         beside_plain = hit | {"a plain file, by Store.read": partial(plain.read, "plain")}
 

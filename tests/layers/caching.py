@@ -38,7 +38,7 @@ class Origin(gs.layers.Layer):
         return gs.Store(self.root, layers=[self, cache], device=device, **more)
 
     def files(self):
-        return sorted((self.disk / "entries").iterdir())
+        return sorted((self.disk / "files").iterdir())
 
 
 def empty_pool(cupy):

@@ -59,7 +59,7 @@ def test_prune_keeps_what_is_used_and_what_is_not_ours(origin, run):
         if not (origin.root / name).exists():
             origin.put(name, MIB)
         store.read(name)
-    (notes := origin.disk / "entries/notes.txt").write_text("mine")
+    (notes := origin.disk / "files/notes.txt").write_text("mine")
     assert "removed: 0;" in run("prune", origin.disk)[1]
     assert "removed: 3;" in run("prune", origin.disk, "--size", "2M")[1]
     assert used_bytes(origin.disk) <= 2 * MIB

@@ -48,12 +48,12 @@ def entries_for(path):
 
 
 def build(folder, entries, *, indexed):
-    (folder / "entries").mkdir(parents=True)
+    (folder / "files").mkdir(parents=True)
     (folder / "gds-store-cache-v2").touch()
     rows = []
     for name, start, data in entries:
         checksum = xxhash.xxh3_64_hexdigest(f"{name}-{start}".encode() + data)
-        (path := folder / f"entries/{name}-{start}-{len(data)}-{checksum}").write_bytes(data)
+        (path := folder / f"files/{name}-{start}-{len(data)}-{checksum}").write_bytes(data)
         rows.append((name, start, len(data), checksum, 0, 1, -(-len(data) // 4096) * 4096 + 768))
         if indexed:
             seal = xxhash.xxh3_64_intdigest(f"{BOOT_ID}-{path.stat().st_ino}".encode()) % 10**9

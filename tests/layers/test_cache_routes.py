@@ -72,7 +72,7 @@ def test_required_gds_takes_remote_bytes_by_the_disk(
     cache = gs.layers.Cache(host_bytes=8 * MIB, disk=tmp_path / "cache", disk_bytes=disk_bytes)
     store = gs.Store(site.url, layers=[cache], device="cuda", gds="require")
     assert read(store, cupy, payload).route == "cufile"
-    os.truncate(next((tmp_path / "cache/entries").iterdir()), 1)
+    os.truncate(next((tmp_path / "cache/files").iterdir()), 1)
     offsets, sizes = [4 * MIB, 1, MIB], np.array([MIB + 3, 10, 3 * MIB])
     assert store.read_ranges("f", offsets, sizes).tobytes() == packed(payload, offsets, sizes)
     without_disk = gs.Store(site.url, layers=[gs.layers.Cache(host_bytes=MIB)], gds="require")

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gds_store import system
+from gds_store.cache.tiers.migration import migrate
 from gds_store.errors import FormatError, PermissionDenied
 
 FORMAT = 2
@@ -54,7 +55,7 @@ class Folder:
         self.marker = f"{path}/{_MARKER}{FORMAT}"
         self._old_marker = f"{path}/{_MARKER}1"
         self.index = f"{path}/index.sqlite"
-        self.files = f"{path}/entries"
+        self.files = f"{path}/files"
 
     def check(self) -> bool:
         """Whether it is a cache already, as opposed to empty or missing.
@@ -92,21 +93,24 @@ class Folder:
             return os.stat(self.marker).st_uid
 
     def make(self) -> None:
-        """Create whatever is missing, the marker first. A folder of format 1 gets the new one."""
+        """Create whatever is missing, the marker first. A folder of format 1 is migrated."""
         if not self.check():
             os.makedirs(self.path, 0o700, exist_ok=True)
-        if not os.path.exists(self.marker):
-            with suppress(FileNotFoundError):
-                os.rename(self._old_marker, self.marker)
+        self._migrate()
         for path in (self.marker, self.index):
             if not os.path.exists(path):
                 os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
         os.makedirs(self.files, 0o700, exist_ok=True)
 
+    def _migrate(self) -> None:
+        if not os.path.exists(self.marker):
+            migrate(self._old_marker, self.marker, f"{self.path}/entries", self.files)
+
     def path_of(self, entry: CacheEntry) -> str:
         return f"{self.files}/{entry.file_name}"
 
     def file_names(self) -> list[str]:
+        self._migrate()  # It may have failed so far, and the files must not be overlooked.
         try:
             return os.listdir(self.files)
         except FileNotFoundError:

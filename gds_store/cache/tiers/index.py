@@ -37,6 +37,8 @@ _PASSING = (
 # How long the uses of arrays are gathered, if no change takes them along.
 _GATHER_SECONDS = 1.0
 _MOST_UNWRITTEN_USES = 1 << 18
+# Enough for the inner pages of a million rows, and the leaves that a batch changes.
+_CACHE_KIB = 16 << 10
 
 # A fork waits for them, so no child inherits a connection that is at work or holds a lock. No
 # thread takes one while it has the other.
@@ -195,6 +197,8 @@ class _Connection:
             # Nothing is written before the commit, as that would lock the readers out.
             connection.execute("PRAGMA cache_spill = OFF")
             connection.execute("PRAGMA temp_store = MEMORY")
+            connection.execute("PRAGMA secure_delete = OFF")
+            connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
             if not schema.is_current(connection):
                 if schema.is_empty(connection):
                     connection.execute("PRAGMA auto_vacuum = FULL")

@@ -21,8 +21,7 @@ _CREATE = (
     "INSERT INTO totals VALUES (0, 0, 0, 0, '')",
     _PINS,
 )
-# With the table's new name, a process of format 1 that is still running can neither find an entry
-# nor add one.
+# The table's new name keeps a running process of format 1 from changing it.
 _MIGRATE = (
     "DROP TRIGGER added",
     "DROP TRIGGER removed",
