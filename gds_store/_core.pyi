@@ -115,6 +115,34 @@ def move_by_cufile(
 ) -> None:
     """An extent is a file's registration, its descriptor and its parts."""
 
+def move_blocks(
+    directory: str,
+    names: list[str],
+    trailers: list[bytes],
+    views: list[Any],
+    parts: NDArray[np.int64],
+    bounds: list[int],
+    ring: Ring | None,
+    write: bool,
+    cufile: bool,
+    verify: bool,
+    uncached: bool,
+    seal: int,
+    workers: int,
+    staging_bytes: int,
+) -> list[int]:
+    """Read or write a file for the parts between each two bounds. See blocks.h.
+
+    Returns an errno or 0 for each, and EBADMSG for one that does not hold what it should.
+    """
+
+def create_files(directory: str, names: list[str], /) -> None: ...
+def file_sizes(directory: str, names: list[str], /) -> list[int]:
+    """-1 for each that is missing."""
+
+def extend_crc32c(before: int, data: bytes, /) -> int:
+    """Go on from the checksum of the bytes before these, which is 0 for none."""
+
 def fill(
     views: list[Any], data: NDArray[np.uint8], ring: Ring | None, staging_bytes: int, /
 ) -> None:

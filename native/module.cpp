@@ -1,4 +1,5 @@
 // gds_store._core. gds_store/_core.pyi says what each name does.
+#include "block_bindings.h"
 #include "categories.h"
 #include "interpreter.h"
 #include "io.h"
@@ -310,6 +311,7 @@ NB_MODULE(_core, module) {
       .value("DIRECT_UNLESS_CACHED", Access::direct_unless_cached);
   module.attr("SLOT_BYTES") = kSlotBytes;
   module.def("install_hooks", install_hooks);
+  bind_blocks(module);
   bind_categories(module);
   bind_cufile(module);
   bind_files(module);

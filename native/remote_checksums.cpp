@@ -1,45 +1,9 @@
 #include "remote_checksums.h"
 
-#include <cstring>
 #include <optional>
-
-#ifdef __x86_64__
-#include <nmmintrin.h>
-#else
-#include <arm_acle.h>
-#endif
 
 namespace gds::remote {
 namespace {
-
-// Every processor that NumPy 2 or CUDA runs on has these instructions.
-#ifdef __x86_64__
-#define GDS_USES_CRC [[gnu::target("sse4.2")]]
-GDS_USES_CRC std::uint32_t add_word(std::uint32_t crc, std::uint64_t word) {
-  return _mm_crc32_u64(crc, word);
-}
-GDS_USES_CRC std::uint32_t add_byte(std::uint32_t crc, std::uint8_t byte) {
-  return _mm_crc32_u8(crc, byte);
-}
-#else
-#define GDS_USES_CRC [[gnu::target("+crc")]]
-GDS_USES_CRC std::uint32_t add_word(std::uint32_t crc, std::uint64_t word) {
-  return __crc32cd(crc, word);
-}
-GDS_USES_CRC std::uint32_t add_byte(std::uint32_t crc, std::uint8_t byte) {
-  return __crc32cb(crc, byte);
-}
-#endif
-
-GDS_USES_CRC std::uint32_t add_bytes(std::uint32_t crc, std::span<const std::byte> bytes) {
-  for (std::uint64_t word = 0; bytes.size() >= sizeof word; bytes = bytes.subspan(sizeof word)) {
-    std::memcpy(&word, bytes.data(), sizeof word);
-    crc = add_word(crc, word);
-  }
-  for (std::byte byte : bytes)
-    crc = add_byte(crc, std::uint8_t(byte));
-  return crc;
-}
 
 std::uint32_t checksum(Caller &caller, const Memory &memory) {
   constexpr std::uint64_t kStepBytes = 2 << 20;
@@ -65,10 +29,6 @@ std::uint32_t checksum(Caller &caller, const Memory &memory) {
 }
 
 } // namespace
-
-std::uint32_t crc32c(std::uint32_t before, std::span<const std::byte> bytes) {
-  return ~add_bytes(~before, bytes);
-}
 
 std::vector<std::uint32_t> checksums(Caller &caller, std::span<const Memory> memories,
                                      std::size_t workers) {

@@ -190,13 +190,13 @@ void Lanes::wait_for_all() {
 }
 
 void Lanes::copy(std::size_t turn, std::byte *staged, std::span<const Part> parts,
-                 const Views &memory) {
+                 const Views &memory, Direction direction) {
   for (std::size_t i = 0; i < parts.size();) {
     std::uint64_t position = parts[i].position, nbytes = 0;
     for (; i < parts.size() && parts[i].position == position + nbytes; i++)
       nbytes += parts[i].nbytes;
     memory.each(position, nbytes, [&](std::byte *device, std::size_t share) {
-      if (direction_ == Direction::read)
+      if (direction == Direction::read)
         copies_.add(device, staged, share);
       else
         copies_.add(staged, device, share);

@@ -101,7 +101,11 @@ public:
   std::byte *wait(std::size_t turn);
   void wait_for_all();
   // Queues the copies between parts of `memory` and the bytes that are packed at `staged`.
-  void copy(std::size_t turn, std::byte *staged, std::span<const Part> parts, const Views &memory);
+  void copy(std::size_t turn, std::byte *staged, std::span<const Part> parts, const Views &memory) {
+    copy(turn, staged, parts, memory, direction_);
+  }
+  void copy(std::size_t turn, std::byte *staged, std::span<const Part> parts, const Views &memory,
+            Direction direction);
 
 private:
   struct Lane {

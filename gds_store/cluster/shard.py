@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gds_store.cache.arrays.tensor_cache import TensorCache
-from gds_store.cache.tiers import MISS
+from gds_store.cache.arrays.in_memory import InMemory
+from gds_store.cache.tiers import MISS, Stats, Tiers
 from gds_store.cache.tiers.memory import lock
 from gds_store.cluster import serialization
 from gds_store.memory import devices, host
@@ -78,8 +78,18 @@ class Shard:
             self._budgets = None
 
 
-class _Values(TensorCache):
-    """A shard's values, in the memory tiers of a `TensorCache`."""
+class _Values:
+    """A shard's values, in memory tiers like those of a `TensorCache`."""
+
+    def __init__(self, device_bytes: int = 0, host_bytes: int = 0) -> None:
+        self._tiers = Tiers(device_bytes, host_bytes, None, 0)
+        self._memory = InMemory(self._tiers)
+
+    def stats(self) -> Stats:
+        return self._tiers.stats()
+
+    def close(self) -> None:
+        self._tiers.close()
 
     def write(self, items: Sequence[tuple[SlotKey, Value | None]]) -> None:
         """None deletes. The GPU is filled first, and what it evicts sinks to the host."""
@@ -87,11 +97,11 @@ class _Values(TensorCache):
         for key, value in items:
             filled = None
             try:
-                if value and (block := self._reserve(len(value[1]), gpu)):
+                if value and (block := self._memory.reserve(key, len(value[1]), gpu)):
                     copy(borrow(value[1], writable=False), block.memory())
                     block.tag, filled = value[0], block
             finally:
-                self._place(key, filled)
+                self._memory.place(key, filled)
 
     def read(self, keys: Sequence[SlotKey]) -> list[Value | None]:
         """A block never changes, so a large one on the host is sent as it lies."""

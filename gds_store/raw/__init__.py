@@ -10,6 +10,7 @@ from gds_store.memory.allocators import Allocator, Array, allocator
 from gds_store.memory.borrow import borrow
 from gds_store.memory.copies import copy
 from gds_store.memory.regions import Memory
+from gds_store.memory.rows import Rows
 from gds_store.paths import StrPath, to_key
 from gds_store.runtime.workers import check_cancelled, for_each, io_depth
 from gds_store.services.metadata import Version

@@ -18,6 +18,7 @@ from typing import TypeAlias
 import xxhash
 
 from gds_store import core
+from gds_store.cache.tiers import tags
 from gds_store.cache.tiers.claims import wait_until
 from gds_store.cache.tiers.folder import CacheEntry, Folder, boot_id
 from gds_store.cache.tiers.index import Index
@@ -38,7 +39,6 @@ _SECOND_NS = 10**9
 _NOTED_EVERY_NS = 10 * _SECOND_NS
 # Copying less than this into the page cache is quicker than waiting for the disk.
 _DIRECT_FROM_BYTES = 2 << 20
-_WRITER_SECONDS = 10.0
 # What is left free on a disk that fills up before the budget does. The index needs some.
 _HEADROOM_BYTES = 1 << 20
 
@@ -90,7 +90,10 @@ class DiskTier:
             if (file.size, file.modified_ns) == (entry.nbytes, seal) and not thorough:
                 return file
             with suppress(OSError):
-                if _examine(file, entry):
+                if tags.is_tagged(entry):
+                    if tags.is_whole(self.folder, entry, file.fd):
+                        return file
+                elif _examine(file, entry):
                     return file
             file.close()
         elif file != errno.ENOENT:  # Out of descriptors, say, which is no fault of the entry's.
@@ -98,9 +101,10 @@ class DiskTier:
         self.drop(entry)
         return None
 
-    def drop(self, entry: CacheEntry) -> None:
+    def drop(self, *entries: CacheEntry) -> None:
         with suppress(*FAULTS):
-            self.index.change(lambda ledger: ledger.remove([entry]))
+            if entries:
+                self.index.change(lambda ledger: ledger.remove(entries))
 
     def remove(self, prefixes: Sequence[str]) -> None:
         """Remove the entries whose names begin so, even from a full disk, or raise `OSError`."""
@@ -131,8 +135,9 @@ class DiskTier:
         self.index.look(unlink)
         self.index.change(lambda ledger: ledger.remove(gone))
 
-    def _make_room(self, nbytes: int) -> None:
+    def make_room(self, entries: Iterable[CacheEntry]) -> None:
         """On a full disk the old entries would stay for ever, as the budget is never reached."""
+        nbytes = sum(cost_of(e.nbytes) for e in entries if e.nbytes < self.budget_bytes)
         with suppress(*FAULTS):
             space = os.statvfs(self.folder.path)
             short = nbytes + _HEADROOM_BYTES - space.f_bavail * space.f_frsize
@@ -158,7 +163,7 @@ class DiskTier:
             CacheEntry(name, start, sum(map(len, views)), _checksum(name, start, views), *state)
             for name, start, views in items
         ]
-        self._make_room(sum(cost_of(e.nbytes) for e in entries if e.nbytes < self.budget_bytes))
+        self.make_room(entries)
         files: dict[CacheEntry, syscalls.Descriptor] = {}
 
         def close_files() -> None:
@@ -239,7 +244,7 @@ def _examine(file: core.File, entry: CacheEntry) -> bool:
             return True
         return False
 
-    if not wait_until(unlocked, _WRITER_SECONDS) or os.fstat(fd).st_size != entry.nbytes:
+    if not wait_until(unlocked, tags.WRITER_SECONDS) or os.fstat(fd).st_size != entry.nbytes:
         return False
     pieces = (memoryview(os.pread(fd, RUN_BYTES, at)) for at in range(0, entry.nbytes, RUN_BYTES))
     if _checksum(entry.name, entry.start, pieces) != entry.checksum:
