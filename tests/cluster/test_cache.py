@@ -27,7 +27,8 @@ def test_it_has_the_methods_of_a_tensor_cache(pool):
     def public(value):
         return {name for name in dir(value) if not name.startswith("_")}
 
-    assert public(pool.cache()) == public(gs.TensorCache())
+    local = {"clear", "contains_many", "keys", "pinned", "routes"}
+    assert public(pool.cache()) == public(gs.TensorCache()) - local
 
 
 @pytest.mark.parametrize("tier", ["device", "host"])

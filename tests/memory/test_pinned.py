@@ -87,7 +87,7 @@ def test_gaps_in_the_slabs_count_against_the_budget(simgpu, cupy):
             check_one = str(rng.integers(max(n - 20, 0), n + 1))
             if (found := cache.get(check_one, device="cpu")) is not None:
                 assert np.array_equal(found, source[spans[check_one]])
-            held = slab_bytes(simgpu) - before + pageable_bytes(cache._tiers.host)
+            held = slab_bytes(simgpu) - before + pageable_bytes(cache._local.tiers.host)
             assert held <= 96 * MIB + 2 * pinned.SLAB_BYTES
             assert cache.get(str(n), device="cpu") is not None
     assert (slab_bytes(simgpu), simgpu.stale_copies()) == (before, 0)
