@@ -1,7 +1,7 @@
 # make demo        set up, then read GPT-2's weights into memory and write them back
 # make test        set up, then check format, lint and types, and run every test
 # make sanitize    the core's tests under ASan with UBSan, and under TSan; a part of make test
-# make test-vllm   load models by the real vLLM, in an environment of its own
+# make test-vllm   load models and offload blocks by the real vLLM, in an environment of its own
 # make test-torch-cuda  run PyTorch's CUDA build on the simulated GPU
 # make test-oldest run the tests of other libraries on their oldest releases; a part of make test
 # make test-servers  run S3's tests on MinIO and on Garage, which micromamba installs
@@ -30,6 +30,7 @@ DISK ?= .
 SCRATCH ?= build/gpu-report
 
 BIN := $(abspath $(VENV))/bin
+VLLM := $(abspath $(VENV))/vllm/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 JOBS := $(shell n=$$(nproc); echo $$((n < 8 ? n : 8)))
 SEAWEEDFS := $(HOME)/.cache/gds-store/seaweedfs
@@ -54,7 +55,7 @@ SHRINK ?= $(if $(GPU),1,256)
 CORE := $(VENV)/.core$(GPU)
 
 .PHONY: demo test test-suite test-real-cufile test-oldest test-servers test-torch-cuda test-vllm \
-	check sanitize seaweedfs gpu-wheels gpu-report bench campaign wheel installs docs
+	vllm-env check sanitize seaweedfs gpu-wheels gpu-report bench campaign wheel installs docs
 
 demo: $(VENV)/.demo$(GPU)
 	$(BIN)/python examples/round_trip.py
@@ -87,12 +88,15 @@ test-torch-cuda: $(CORE)
 		--ignore tests/gpu/test_report.py tests/gpu tests/memory/test_pytorch_on_a_gpu.py \
 		tests/memory/test_allocators.py tests/formats/test_groups.py
 
-test-vllm: BIN := $(abspath $(VENV))/vllm/bin
-test-vllm:
-	$(PYTHON) -m venv $(BIN)/..
-	$(BIN)/python -m pip install --quiet -r tests/vllm/requirements.txt .
-	$(BIN)/python -m pip install --quiet --no-deps vllm==0.36.0 xgrammar==0.2.9 compressed-tensors==0.20.1
-	$(BIN)/python tests/vllm/compare.py
+vllm-env:
+	$(PYTHON) -m venv $(VLLM)/..
+	$(VLLM)/python -m pip install --quiet -r tests/vllm/requirements.txt .
+	$(VLLM)/python -m pip install --quiet --no-deps vllm==0.36.0 xgrammar==0.2.9 compressed-tensors==0.20.1
+
+# The package there is an installed one, which this folder must not hide.
+test-vllm: vllm-env
+	$(VLLM)/pytest -q -o pythonpath= --confcutdir tests/vllm tests/vllm
+	$(VLLM)/python tests/vllm/compare.py
 
 check: $(CORE)
 	$(BIN)/ruff format --check
@@ -130,9 +134,10 @@ seaweedfs:
 		micromamba create --quiet -y -p "$(SEAWEEDFS)" -c conda-forge seaweedfs; } || \
 		echo "SeaweedFS cannot be installed with micromamba, so moto will serve S3."
 
-bench: $(CORE) seaweedfs
+bench: $(CORE) seaweedfs vllm-env
 	$(PIP) -r bench/requirements.txt
 	for name in $(BENCHMARKS); do $(BIN)/python -m bench.$$name || exit; done
+	$(VLLM)/python -P -c 'import runpy, sys; sys.path.append("."); runpy.run_module("bench.vllm_prefix", run_name="__main__")'
 	$(IN_VENV) $(SIMULATOR) python -m bench.bucket
 	$(IN_VENV) $(SIMULATOR) python -m bench.device
 	$(IN_VENV) $(SIMULATOR) python -m bench.gpu_chunks $(if $(GPU),,share)

@@ -168,6 +168,6 @@ def plain(value: Any) -> object:
         return sorted(map(plain, value), key=repr)
     if isinstance(value, list | tuple):
         return list(map(plain, value))
-    if type(value).__repr__ is object.__repr__:  # It would give an address.
+    if " at 0x" in repr(value):
         return [type(value).__name__, plain(getattr(value, "__dict__", None))]
     return repr(value)

@@ -12,7 +12,7 @@ from typing import Any
 
 import xxhash
 
-from gds_store import Changed, InvalidPath, Store
+from gds_store import Changed, InvalidPath, Store, StoreError
 from gds_store.raw import for_each, redact
 from gds_store.raw.clients import local_path, split_url
 from gds_store.raw.pytorch import Mirror, list_model, origin_of
@@ -25,8 +25,11 @@ _LOADERS = frozenset(
     }
 )
 _is_weights = re.compile(r"\.(safetensors|bin|pth?|gguf)$").search
-_is_code = re.compile(r"\.(py|index\.json)$").search
-_is_trainer_state = re.compile(r"(optimizer|scheduler|rng_state|training_args)[^/]*$").match
+# Configs too, as vLLM reads those of a quantization or an image processor by itself.
+_is_description = re.compile(r"(\.py|(\.index|config|params)\.json)$").search
+_is_irrelevant = re.compile(
+    r"(optimizer|scheduler|rng_state|training_args|generation_config|tokenizer_config)[^/]*$"
+).match
 _CHUNK_BYTES, _THREADS = 4 << 20, 8
 # A later write may get the same time as one that is more recent than this.
 _SETTLED_NS = 2 * 10**9
@@ -61,7 +64,17 @@ def identify(model: Any, load: Any, started_ns: int, *, is_draft: bool = False) 
         url = (None if is_draft else settings.get("url")) or (origin and origin.url)
     if not url and not os.path.exists(model.model):
         return [choice, model.model, _commit(model.revision)]
-    root, path = split_url(url := str(url or model.model))
+    try:
+        return [choice, _files(str(url or model.model), options, origin, started_ns)]
+    except Changed:
+        raise
+    except (OSError, StoreError) as error:
+        raise UnknownWeightsError(f"their files cannot be read ({error})") from error
+
+
+def _files(url: str, options: Any, origin: Any, started_ns: int) -> object:
+    """With `origin`, vLLM has a folder from `local_folder`, and has loaded that version or none."""
+    root, path = split_url(url)
     with Store(root, options=options) as store:
         if origin:
             with closing(Mirror((store, path), url=origin.url)) as mirror:
@@ -75,12 +88,12 @@ def identify(model: Any, load: Any, started_ns: int, *, is_draft: bool = False) 
             folder = Path(local_path(root)).absolute()
         except InvalidPath:
             # An ETag means something only at its own URL.
-            return [choice, redact(url), _etags(store, keys, None if origin else started_ns)]
-        return [choice, _hashes({name: folder / key for name, key in keys.items()}, started_ns)]
+            return [redact(url), _etags(store, keys, None if origin else started_ns)]
+        return _hashes({name: folder / key for name, key in keys.items()}, started_ns)
 
 
 def _matters(name: str) -> bool:
-    return bool(_is_weights(name) or _is_code(name)) and not _is_trainer_state(name)
+    return bool(_is_weights(name) or _is_description(name)) and not _is_irrelevant(name)
 
 
 def _commit(revision: str | None) -> str:
@@ -118,11 +131,15 @@ def _hashes(paths: dict[str, Path], started_ns: int) -> dict[str, str]:
 
 def _check_unchanged(path: Path, started_ns: int) -> None:
     """Also by the links and the folders on the way to it, which may have been swapped."""
-    for part in {path, *path.parents, (real := path.resolve()), *real.parents}:
-        found = part.lstat()
-        # A new entry sets both of a folder's times, and a move only one.
-        is_new_entry = stat.S_ISDIR(found.st_mode) and found.st_ctime_ns == found.st_mtime_ns
-        if found.st_ctime_ns > started_ns and not is_new_entry:
+    real = path.resolve()
+    for part in {path, *path.parents, real, *real.parents}:
+        if (found := part.lstat()).st_ctime_ns <= started_ns:
+            continue
+        # A folder that is moved changes its parent, and only one of its own times. A new entry
+        # changes both, and a container's first write below it leaves its parent alone.
+        is_moved = found.st_ctime_ns != found.st_mtime_ns
+        is_moved &= part.parent.stat().st_mtime_ns > started_ns
+        if is_moved or not stat.S_ISDIR(found.st_mode):
             raise _changed(str(part))
 
 

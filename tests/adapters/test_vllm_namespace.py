@@ -62,7 +62,9 @@ def identify(model, loader="auto", revision=None, started_ns=None, **settings):
     return weights.identify(config, load, started_ns or time.time_ns())
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "tensors/2.safetensors", "modeling.py"])
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "tensors/2.safetensors", "modeling.py", "hf_quant_config.json"]
+)
 def test_local_weights_go_by_their_content(folder, name):
     first = identify(folder)
     copy = shutil.copytree(folder, folder.with_name("b"))
@@ -92,6 +94,7 @@ def test_weights_that_were_swapped_after_the_start_are_noticed(folder, how):
     started_ns = time.time_ns()
     time.sleep(0.02)
     (folder / "notes.txt").touch()
+    folder.parent.chmod(0o750)
     assert identify(link, started_ns=started_ns) == identify(other)
     if how == "write":
         (folder / "model.safetensors").write_bytes(b"other")
