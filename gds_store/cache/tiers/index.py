@@ -92,9 +92,12 @@ class Index:
 
         This object's next change writes that down, or else a call that comes a second later.
         """
-        self._uses.update(zip(reversed(names), reversed(stamps_for(len(names))), strict=True))
+        self._gather(names)
         if self._uses and time.monotonic() >= self._uses_due:
             _if_free(_changing, 0, self._write_uses)
+
+    def _gather(self, names: Sequence[str]) -> None:
+        self._uses.update(zip(reversed(names), reversed(stamps_for(len(names))), strict=True))
 
     def _write_uses(self) -> None:
         with suppress(OSError, FormatError):
@@ -117,8 +120,9 @@ class Index:
         return [None] * len(names)
 
     def unpin(self, names: Sequence[str]) -> None:
-        """Undo one `pin` of each. It never fails."""
+        """Undo one `pin` of each, which counts as a use. It never fails."""
         with _changing:
+            self._gather(names)
             if self._pins.remove(names):
                 with suppress(OSError, FormatError):
                     self.change(lambda ledger: None)
