@@ -7,7 +7,7 @@ import os
 import struct
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from gds_store.runtime.process import fork_safe_lock, per_process
 from gds_store.runtime.workers import check_cancelled
@@ -17,6 +17,7 @@ from gds_store.transfer.plans import Plans
 STUCK_SECONDS = 60.0
 _FIRST_PAUSE_SECONDS = 0.0005
 _LONGEST_PAUSE_SECONDS = 0.02
+_FLOCK = struct.Struct("hhqqi4x")
 
 _holders: per_process[dict[tuple[int, str, int], Claim]] = per_process(dict)
 # For each claim that has staging, its cache and the bytes.
@@ -92,12 +93,24 @@ class Claim:
     def _lock(self, kind: int, start: int, nbytes: int) -> bool:
         """False only if another holds it. Where there are no such locks, each process fetches."""
         try:
-            request = struct.pack("hhqqi4x", kind, os.SEEK_SET, start, nbytes, 0)
             if self._file:
-                fcntl.fcntl(self._file.fd, fcntl.F_OFD_SETLK, request)
+                lock_bytes(self._file, kind, start, nbytes)
         except (AttributeError, OSError) as error:
             return not isinstance(error, BlockingIOError | PermissionError)
         return True
+
+
+def lock_bytes(file: syscalls.Descriptor, kind: int, start: int, nbytes: int) -> None:
+    fcntl.fcntl(file.fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, start, nbytes, 0))
+
+
+def may_be_locked(path: str, byte: int) -> bool:
+    """Whether any descriptor has locked it. True too where there are no such locks."""
+    request = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0)
+    with closing(syscalls.Descriptor(path, os.O_RDONLY)) as file, suppress(AttributeError, OSError):
+        kind: int = _FLOCK.unpack(fcntl.fcntl(file.fd, fcntl.F_OFD_GETLK, request))[0]
+        return kind != fcntl.F_UNLCK
+    return True
 
 
 def wait_until(done: Callable[[], object], seconds: float) -> bool:

@@ -19,7 +19,7 @@ from itertools import chain, groupby, pairwise
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from gds_store.cache.tiers import pins
+from gds_store.cache.tiers.claims import may_be_locked
 from gds_store.cache.tiers.folder import CacheEntry, Folder, entries_named
 from gds_store.cache.tiers.policy import (
     ARRAY_PREFIX,
@@ -104,7 +104,7 @@ class Ledger:
 
     def in_order_of_eviction(self) -> Generator[CacheEntry]:
         """Those that are not pinned. It needs no transaction."""
-        unpinned = _unpinned([o for o in self._owners() if pins.is_alive(self._folder, o)])
+        unpinned = _unpinned([o for o in self._owners() if may_be_locked(self._folder.marker, o)])
         query = f"SELECT {COLUMNS} FROM files WHERE {unpinned} ORDER BY protected, used"
         with closing(self._execute(query)) as rows:
             yield from map(CacheEntry._make, rows)
@@ -272,7 +272,7 @@ class Ledger:
     def pin_owners(self) -> list[int]:
         """Those that live. The pins of the others are removed."""
         owners = self._owners()
-        for dead in [owner for owner in owners if not pins.is_alive(self._folder, owner)]:
+        for dead in [owner for owner in owners if not may_be_locked(self._folder.marker, owner)]:
             self._execute("DELETE FROM pins WHERE owner = ?", (dead,))
             owners.remove(dead)
         return owners

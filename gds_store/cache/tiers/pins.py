@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import fcntl
 import os
-import struct
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
+from gds_store.cache.tiers.claims import lock_bytes
 from gds_store.services.fs.syscalls import Descriptor
 
 if TYPE_CHECKING:
@@ -20,7 +20,6 @@ K = TypeVar("K")
 
 # The bytes of the marker below this one are for claims.
 _FIRST_OWNER = 1 << 62
-_FLOCK = struct.Struct("hhqqi4x")
 
 
 def count_down(counts: Counter[K], keys: Iterable[K]) -> list[K]:
@@ -83,22 +82,10 @@ class DiskPins:
         self._release()
         self._owner = _FIRST_OWNER + int.from_bytes(os.urandom(7))
         self._file = Descriptor(self._folder.marker, os.O_RDWR)
-        with suppress(OSError):
-            _lock(self._file, fcntl.F_OFD_SETLK, self._owner)
+        with suppress(AttributeError, OSError):
+            lock_bytes(self._file, fcntl.F_WRLCK, self._owner, 1)
 
     def _release(self) -> None:
         file, self._file = self._file, None
         if file:
             file.close()
-
-
-def is_alive(folder: Folder, owner: int) -> bool:
-    """On a filesystem without locks, every owner lives until the machine restarts."""
-    with closing(Descriptor(folder.marker, os.O_RDWR)) as file, suppress(OSError):
-        return _lock(file, fcntl.F_OFD_GETLK, owner) != fcntl.F_UNLCK
-    return True
-
-
-def _lock(file: Descriptor, command: int, byte: int) -> int:
-    request = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0)
-    return int(_FLOCK.unpack(fcntl.fcntl(file.fd, command, request))[0])
