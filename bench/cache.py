@@ -1,12 +1,10 @@
-"""The cache beside a plain file, no cache, other caches, and Valkey. S3 is a server on loopback."""
+"""The cache beside a plain file, no cache, and other caches. S3 is a server on loopback."""
 
 from __future__ import annotations
 
 import importlib
 import importlib.util
-import itertools
 import shutil
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,8 +14,8 @@ import fsspec
 import numpy as np
 
 import gds_store as gs
-from bench import harness, valkey
-from bench.harness import GIB, MIB, OURS, bandwidth, equal, latency, noise, race
+from bench import harness
+from bench.harness import GIB, MIB, OURS, bandwidth, equal, noise, race
 from tests import s3
 
 
@@ -136,46 +134,5 @@ def first_read(folder: Path) -> None:
         race(title, readers, check, bandwidth(data.nbytes), prepare=empty, rehearse_each_turn=True)
 
 
-def percentiles(
-    put: Callable[[str, Any], object], get: Callable[[str], Any], nbytes: int, calls: int
-) -> dict[str, float]:
-    """Each of 64 keys is put and got in turn. The first round is not measured."""
-    values = noise(65 * nbytes).reshape(65, nbytes)
-    keys = [f"layer/{i}" for i in range(64)]
-    samples: dict[str, list[float]] = {"put": [], "get": []}
-    for turn in range(calls // len(keys) + 1):
-        pairs = [(key, values[(i + turn) % len(values)]) for i, key in enumerate(keys)]
-        for key, value in pairs:
-            start = time.perf_counter()
-            put(key, value)
-            samples["put"].append(time.perf_counter() - start)
-        for key, value in pairs:
-            start = time.perf_counter()
-            found = get(key)
-            samples["get"].append(time.perf_counter() - start)
-            if not equal(found, value):
-                raise SystemExit("wrong bytes")
-    return {
-        f"{verb} p{share}": float(np.percentile(samples[verb][len(keys) :], share))
-        for verb, share in itertools.product(samples, (50, 99))
-    }
-
-
-def tensors(folder: Path) -> None:
-    if not (valkey.find() and importlib.util.find_spec("redis")):
-        print(f"\nabsent: Valkey or its client. {valkey.INSTALL}; pip install redis")
-        return
-    with valkey.serve() as port:
-        client = importlib.import_module("redis").Redis(valkey.HOST, port)
-        for name, nbytes, calls in (("4 KiB", 4096, 20_000), ("1 MiB", MIB, 2000)):
-            cache = gs.TensorCache(host_bytes=128 * MIB)
-            ours = percentiles(cache.put, cache.get, nbytes, calls)
-            theirs = percentiles(lambda k, v: client.set(k, v.data), client.get, nbytes, calls)
-            print(f"\n{name + ' in host memory':24}{OURS:>12}{'Valkey':>12}")
-            for what, seconds in ours.items():
-                ratio = theirs[what] / seconds
-                print(f"  {what:22}{latency(seconds):>12}{latency(theirs[what]):>12}{ratio:8.2f}x")
-
-
 if __name__ == "__main__":
-    harness.main(disk_hit, first_read, tensors)
+    harness.main(disk_hit, first_read)
