@@ -18,7 +18,7 @@ import gds_store as gs
 from bench import harness, remote
 from bench.bucket import Bucket, Model, limits, peers, serve
 from bench.bucket.race import gigabits, installed, milliseconds, race, run
-from bench.harness import GIB, OURS, equal, noise, shrunk
+from bench.harness import GIB, MIB, OURS, equal, noise, shrunk
 from gds_store.memory import cuda
 
 SIZE = shrunk(GIB)
@@ -139,6 +139,30 @@ def small_objects(folder: Path) -> None:
         race("One of them", bucket, readers, partial(equal, expected=data[0]), milliseconds)
 
 
+def prefix(folder: Path) -> None:
+    """Target: 1x obstore, which neither checks the blocks nor puts them in the caller's memory."""
+    count = max(256 // harness.SHRINK, 8)
+    data, keys = noise(count * MIB // 2).reshape(count, -1), [f"{n}" for n in range(count)]
+    with gs.TensorCache(remote=folder) as cache:
+        cache.put_many(dict(zip(keys, data, strict=True)))
+    for key, row in zip(keys, data, strict=True):
+        row.tofile(folder / key)
+    with serve(folder, Model()) as bucket:
+        cache, pages = gs.TensorCache(remote=(_store(bucket), "")), np.ones_like(data)
+
+        def check(found: Any) -> bool:
+            is_right = equal(found, data)
+            pages.fill(0)
+            return is_right
+
+        readers = {
+            OURS: partial(cache.get_many, keys, out=pages),
+            OBSTORE: partial(peers.Obstore(bucket).objects, keys),
+        }
+        race(f"A prefix of {count} blocks of 512 KiB", bucket, readers, check, milliseconds)
+
+
 if __name__ == "__main__":
     under_limits = limits.slow_link, limits.ranks, limits.descriptors
-    harness.main(to_host, to_gpu, stalls, gpt2, write, small_objects, *under_limits, remote.tls_cpu)
+    races = to_host, to_gpu, stalls, gpt2, write, small_objects, prefix
+    harness.main(*races, *under_limits, remote.tls_cpu)
