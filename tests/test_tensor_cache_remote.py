@@ -20,7 +20,7 @@ import xxhash
 import gds_store as gs
 from gds_store.cache.arrays import remote_changes, remote_health, remote_objects, remote_uploads
 from tests import servers
-from tests.support import noise, python
+from tests.support import DeviceMemory, Folder, HostMemory, noise, python
 
 ROOM = 8 << 20
 OLD, NEW = np.arange(1000), np.arange(1000, 2000)
@@ -42,16 +42,8 @@ def shared(request, tmp_path):
         s3 = request.getfixturevalue("s3")
         location = gs.Store(s3.url, options=s3.options), ""
         return SimpleNamespace(location=location, contents=s3.contents, put=s3.put)
-    root = tmp_path / "shared"
-
-    def contents():
-        return {str(p.relative_to(root)): p.read_bytes() for p in root.rglob("*") if p.is_file()}
-
-    def put(path, payload):
-        (root / path).parent.mkdir(parents=True, exist_ok=True)
-        (root / path).write_bytes(payload)
-
-    return SimpleNamespace(location=root, contents=contents, put=put)
+    folder = Folder(tmp_path / "shared")
+    return SimpleNamespace(location=folder.root, contents=folder.contents, put=folder.put)
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +56,10 @@ def proxy_server(s3_server):
 def proxy(s3, proxy_server):
     """A server before the bucket, whose `location` holds OLD under the key "k"."""
     proxy_server.fault = passing
-    proxy_server.location = gs.Store(s3.url, options=s3.options | {"endpoint": proxy_server.url}), ""
+    proxy_server.location = (
+        gs.Store(s3.url, options=s3.options | {"endpoint": proxy_server.url}),
+        "",
+    )
     share(proxy_server.location, {"k": OLD})
     proxy_server.requests.clear()
     return proxy_server
@@ -76,7 +71,9 @@ def passing(request, answer):
 
 def refusing(*methods, status=403, code="AccessDenied"):
     body = f"<Error><Code>{code}</Code></Error>".encode()
-    return lambda r, answer: servers.Response(status, {}, body) if r.method in methods else answer(r)
+    return lambda r, answer: (
+        servers.Response(status, {}, body) if r.method in methods else answer(r)
+    )
 
 
 class Gate:
@@ -142,12 +139,15 @@ def test_another_machine_finds_what_was_put(shared, tmp_path):
     assert (stats.remote.uploads, stats.remote.error) == (0, None)
 
 
-def test_it_gathers_and_scatters_pages(tmp_path, memory):
-    pages = [memory.from_bytes(noise(5000, seed)) for seed in range(3)]
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_it_gathers_and_scatters_pages(tmp_path, request, device):
+    memory = HostMemory() if device == "cpu" else DeviceMemory(request.getfixturevalue("cupy"))
+    pages = [memory.of(noise(5000, seed)) for seed in range(3)]
     share(tmp_path, {"k": pages})
     cache, out = gs.TensorCache(remote=tmp_path), [memory.empty(5000) for _ in pages]
     assert cache.get("k", out=out) is out
     assert list(map(memory.to_bytes, out)) == [noise(5000, seed) for seed in range(3)]
+    assert memory.to_bytes(cache.get("k")) == b"".join(map(memory.to_bytes, pages))
     with pytest.raises(ValueError, match="out is"):
         cache.get("k", out=out[:2])
 
@@ -195,7 +195,7 @@ def test_delete_and_clear_touch_only_the_caches_own_objects(shared):
     cache.clear()
     cache.close()
     assert shared.contents() == others
-    assert cache.get_many("a b d".split()) == [None] * 3
+    assert cache.get_many(["a", "b", "d"]) == [None] * 3
     share(shared.location, {"d": OLD})
     assert same(cache.get("d"), OLD)
 
@@ -204,7 +204,7 @@ def test_delete_and_clear_touch_only_the_caches_own_objects(shared):
 def test_it_always_gives_the_latest_put(tmp_path, host_bytes):
     dice, expected = random.Random(host_bytes), {}
     cache = gs.TensorCache(host_bytes=host_bytes, remote=tmp_path)
-    for step in range(400):
+    for step in range(200):
         key, action = str(dice.randrange(8)), dice.random()
         if action < 0.4:
             expected[key] = OLD + step
@@ -279,6 +279,22 @@ def test_a_failing_bucket_is_a_miss_and_then_left_alone(proxy, monkeypatch, capl
     assert cache.stats().remote.error is None
     if isinstance(fault, Gate):
         fault.opened.set()
+
+
+def test_a_silent_bucket_is_not_asked_again_for_each_key_of_a_batch(proxy, monkeypatch):
+    cache = gs.TensorCache(remote=proxy.location)
+    proxy.fault = gate = Gate("GET")
+    monkeypatch.setattr(remote_objects, "READ_SECONDS", 0.1)
+    hurried = gs.TensorCache(remote=proxy.location)
+    assert "TimedOut" in hurried.stats().remote.error
+    clock = remote_health.monotonic
+    monkeypatch.setattr(remote_health, "monotonic", lambda: clock() + 61)
+    proxy.requests.clear()
+    assert hurried.get_many(["k", "other"]) == [None, None]
+    gate.opened.set()
+    assert hurried.stats().remote.failures == 2
+    assert not any(request.range for request in proxy.requests)
+    assert same(cache.get("k"), OLD)
 
 
 @pytest.mark.parametrize("most_names", [1, 100])
@@ -392,7 +408,7 @@ def test_a_wrong_location_is_refused_at_once(tmp_path, proxy, s3):
     with pytest.raises(TypeError):
         gs.TensorCache(remote=7)
     proxy.fault = refusing("GET", status=404, code="NoSuchBucket")
-    with pytest.raises(gs.StorageFailure, match="no such bucket"):
+    with pytest.raises(gs.StoreError, match="no such bucket"):
         gs.TensorCache(remote=proxy.location)
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from time import monotonic
 
 import numpy as np
 
 from gds_store.cache.arrays import remote_format
 from gds_store.cache.arrays.remote_health import Limit, each, lock
-from gds_store.errors import Changed, Operation
+from gds_store.errors import Changed, Operation, TimedOut
 from gds_store.layers import Retry
 from gds_store.memory import host
 from gds_store.memory.allocators import NUMPY
@@ -76,7 +77,10 @@ class Objects:
         service = self._reads.service
 
         def read_together(paths: list[str]) -> None:
+            started = monotonic()
             datas = service.read_short(paths, most_bytes, len(paths) if service.remote else 16)
+            if monotonic() - started >= 2 * READ_SECONDS and all(data is None for data in datas):
+                raise TimedOut("the storage did not answer in time")  # Nor would it for each alone.
             for name, data in zip(names, datas, strict=True):
                 if data is not None:
                     found[name] = None if data is MISSING else data
