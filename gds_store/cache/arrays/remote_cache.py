@@ -64,7 +64,7 @@ class SharedCache:
         return [is_held or next(rest) for is_held in held]
 
     def keys(self) -> list[Key]:
-        return list({*self._local.keys(), *((key,) for key in self._remote.keys())})
+        return list({*self._local.keys(), *zip(self._remote.keys())})
 
     def delete(self, key: Key) -> None:
         self._remote.delete(key, partial(self._local.delete, key))

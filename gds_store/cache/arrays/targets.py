@@ -55,11 +55,11 @@ class Out:
 class Target:
     """The caller's memory or a new array, for an array of this description."""
 
-    __slots__ = ("_allocator", "_array", "_dtype", "_shape", "buffer")
+    __slots__ = ("_allocator", "_array", "_dtype", "_shape", "buffer", "description")
     buffer: Buffer
 
     def __init__(self, description: Description, out: Out | None, device: str | None) -> None:
-        layout = description.layout
+        self.description, layout = description, description.layout
         if out is None:
             made_by = allocator(
                 description.device if device is None else device, description.framework

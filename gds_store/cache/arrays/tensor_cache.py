@@ -6,20 +6,26 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Literal, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Literal, Self, TypeVar, overload
 
 from gds_store.cache.arrays import sources
 from gds_store.cache.arrays.keys import Key, key_of, keys_of
 from gds_store.cache.arrays.local import LocalCache
+from gds_store.cache.arrays.remote_stats import TensorStats
 from gds_store.cache.arrays.sources import Put
 from gds_store.cache.arrays.targets import Out, check_target, outs_of
-from gds_store.cache.tiers import MISS, Stats, Tiers
+from gds_store.cache.tiers import MISS, Tiers
 from gds_store.memory.allocators import Array
 from gds_store.memory.caller import Caller
 from gds_store.memory.rows import fences_of, marked
 from gds_store.paths import StrPath
 from gds_store.runtime import order
 from gds_store.runtime.futures import submit
+
+if TYPE_CHECKING:
+    from gds_store.cache.arrays.remote import RemoteTier
+    from gds_store.cache.arrays.remote_cache import SharedCache
+    from gds_store.store.locations import Location
 
 T = TypeVar("T")
 K = TypeVar("K", bound=str | bytes)
@@ -37,6 +43,8 @@ class TensorCache:
         host_bytes: The budget in host memory.
         disk: A folder that is new, empty or a cache. The user's processes may share it.
         disk_bytes: The budget of that folder.
+        remote: A last tier, which machines share: a URL, a folder or a `(store, path)` pair. It has
+            no budget. Uploads go on in the background, and a failure to read is a miss.
         verify: Check every hit on the disk against its checksum. Without it, only a file that was
             written to since, or before the last reboot, is checked.
         gds: As for `Store`. Checksums are computed on the host, so "auto" takes cuFile only for
@@ -44,6 +52,7 @@ class TensorCache:
 
     Raises:
         FormatError: The folder holds something else, or a cache of a newer format.
+        StoreError: `remote` cannot be a tier, as a file or a bucket that does not exist cannot.
     """
 
     def __init__(
@@ -53,6 +62,7 @@ class TensorCache:
         host_bytes: int = 0,
         disk: StrPath | None = None,
         disk_bytes: int = 0,
+        remote: Location | None = None,
         verify: bool = True,
         gds: Literal["auto", "never", "require"] = "auto",
     ) -> None:
@@ -60,10 +70,24 @@ class TensorCache:
             raise ValueError(f'gds must be "auto", "never" or "require", not {gds!r}')
         if not isinstance(verify, bool):
             raise TypeError(f"verify must be a bool, not {type(verify).__name__}")
+        if remote is not None and gds == "require":
+            raise ValueError('a remote tier goes through the host, which gds="require" forbids')
         self._local = LocalCache(Tiers(device_bytes, host_bytes, disk, disk_bytes), gds, verify)
+        self._all: LocalCache | SharedCache = self._local
+        self._remote: RemoteTier | None = None
+        self._is_only_remote = False
+        if remote is not None:
+            # They load the clients of remote storage.
+            from gds_store.cache.arrays.remote import RemoteTier
+            from gds_store.cache.arrays.remote_cache import SharedCache
+
+            self._remote = RemoteTier(remote)
+            self._all = SharedCache(self._local, self._remote)
+            self._is_only_remote = not self._all.has_local
 
     def __repr__(self) -> str:
-        return f"TensorCache({self._local.tiers})"
+        remote = f", remote={self._remote}" if self._remote else ""
+        return f"TensorCache({self._local.tiers}{remote})"
 
     def put(self, key: str | bytes, array: object) -> None:
         """Keep a copy of an array of any library, in place of whatever had this key.
@@ -100,7 +124,9 @@ class TensorCache:
         buffers = marked(list(map(sources.buffer_of, values)))
         puts = list(map(Put, keys, described, buffers))
         work = _as_here(partial(self._put, [puts[some] for some in batches]))
-        return submit(work, fences=fences_of(buffers), places=list(places))
+        return submit(
+            work, remote=self._is_only_remote, fences=fences_of(buffers), places=list(places)
+        )
 
     def get(
         self, key: str | bytes, *, out: object = None, device: str | None = None
@@ -158,17 +184,18 @@ class TensorCache:
         buffers = marked([one.buffer for one in given])
         for one, buffer in zip(given, buffers, strict=True):
             one.buffer = buffer
-        return submit(_as_here(partial(self._get, wanted, outs, device)), fences=fences_of(buffers))
+        work = _as_here(partial(self._get, wanted, outs, device))
+        return submit(work, remote=bool(self._remote), fences=fences_of(buffers))
 
     def __contains__(self, key: str | bytes) -> bool:
         return self.contains_many([key])[0]
 
     def contains_many(self, keys: Iterable[str | bytes]) -> list[bool]:
         """Whether each is there. It is no use, and reads no array, so damage may not show."""
-        return self._local.contains(keys_of(keys))
+        return self._all.contains(keys_of(keys))
 
     def pinned(self, keys: Iterable[str | bytes]) -> AbstractContextManager[list[bool]]:
-        """A block in which no process evicts these arrays. It gives whether each is there.
+        """A block in which no process evicts these arrays. It gives whether each is local.
 
         A key that is put meanwhile is pinned too. `put`, `delete` and `clear` work as ever. Pins
         nest, and any thread may leave the block.
@@ -177,30 +204,35 @@ class TensorCache:
 
     def keys(self) -> list[str | bytes]:
         """All keys, in no order, but for those of arrays that release 0.2 wrote to the disk."""
-        return [key for (key,) in self._local.keys()]  # noqa: SIM118 (It is no dict.)
+        return [key for (key,) in self._all.keys()]  # noqa: SIM118 (It is no dict.)
 
     def delete(self, key: str | bytes) -> None:
         """Remove it from every tier. What is missing counts as deleted."""
         wanted = key_of(key)
         order.wait([(self, wanted)])
-        self._local.delete(wanted)
+        self._all.delete(wanted)
 
     def clear(self) -> None:
         """Remove all arrays. Objects that a `layers.Cache` keeps in the same folder stay."""
         order.wait([(self,)])
-        self._local.clear()
+        self._all.clear()
 
-    def stats(self) -> Stats:
-        """Hits and bytes for `device`, `host` and `disk`, and the `misses`."""
-        return self._local.tiers.stats()
+    def stats(self) -> TensorStats:
+        """Hits and bytes for `device`, `host`, `disk` and `remote`, and the `misses`."""
+        stats = TensorStats(*self._local.tiers.stats())
+        if self._remote:
+            stats.remote = self._remote.stats()
+        return stats
 
     def routes(self) -> dict[str, int]:
         """The bytes that went to or from the disk by each of "host", "bounce" and "cufile"."""
         return self._local.routes()
 
     def close(self) -> None:
-        """Free the memory tiers, and let go of the disk's index. Later use takes them up again."""
+        """Finish the uploads, and let go of memory and the disk's index. It may be used again."""
         order.wait([(self,)])
+        if self._remote:
+            self._remote.close()
         self._local.tiers.close()
 
     def __enter__(self) -> Self:
@@ -211,12 +243,12 @@ class TensorCache:
 
     def _put(self, batches: Iterable[Sequence[Put]]) -> None:
         for puts in batches:
-            self._local.put(puts)
+            self._all.put(puts)
 
     def _get(
         self, keys: list[Key], outs: Sequence[Out | None], device: str | None
     ) -> list[Array | None]:
-        targets = self._local.get(keys, outs, device)
+        targets = self._all.get(keys, outs, device)
         if misses := targets.count(None):
             self._local.tiers.count(MISS, misses, 0)
         return [target and target.finish() for target in targets]
