@@ -32,6 +32,7 @@ RESULTS = {
     "formats.tensors": ["Tensors"],
     "formats.tables.table": ["Table"],
     "layers.metrics": ["Totals"],
+    "cache.arrays.remote_stats": ["RemoteStats", "TensorStats"],
     "cache.tiers": ["Stats", "TierStats"],
     "flow.report": ["Report", "StageReport"],
     "cluster.cache": ["PoolCache"],
