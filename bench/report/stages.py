@@ -12,6 +12,7 @@ GPU_TESTS = (
     "models",
     "streams",
     "capture",
+    "attention_blocks",
     "jax",
     "training",
     "tables",
@@ -22,6 +23,7 @@ GPU_TESTS = (
 DEVICE_TESTS = (
     *("tests/core", "tests/memory", "tests/routes", "tests/formats/test_gpu_codecs.py"),
     *("tests/test_tensor_cache.py", "tests/test_tensor_cache_out.py"),
+    "tests/adapters/test_vllm_mover.py",
     *("tests/flow/test_map_gpu.py", "tests/flow/test_kernel.py", "tests/flow/test_gpu_context.py"),
     *("tests/behaviour/test_read.py", "tests/behaviour/test_ownership.py"),
 )
@@ -62,6 +64,7 @@ def stages(data: Path, jobs: int, shrink: int) -> dict[str, list[Step]]:
             Step("doctor", 0.1, ["-m", "gds_store.cli", "doctor", str(data)]),
             bench("cufile", 0.1, "routes", "cufile"),
             Step("demo", 0.1, demo),
+            bench("attention_blocks", 0.3, "attention_blocks", "prefix"),
             bench("others", 1.0, "device", "ranges", "cufile", "busy", "write", "cold"),
         ],
         "tests": [

@@ -22,6 +22,7 @@ class Target(NamedTuple):
     race: str
     peer: str
     ratio: float
+    ours: str = _OURS
 
 
 _MODELS = {"dense": "A model of 8 GB", "experts": "A model of 18,000 tensors"}
@@ -32,6 +33,14 @@ TARGETS = [
     Target("`save(wait=False)`", "save", _PINNED, 0.8),
     Target("`TensorCache`, put", "cache put", _PINNED, 0.8),
     Target("`TensorCache`, get", "cache get", _PINNED, 0.8),
+    *(
+        Target(f"Attention blocks, {title}", race, "a file for each", ratio, f"{_OURS}, checked")
+        for title, race, ratio in (
+            ("stored", "kv store", 0.7),
+            ("loaded, cached", "kv load, cached", 1.0),
+            ("loaded, cold", "kv load, cold", 1.0),
+        )
+    ),
     *(
         Target(f"{name}, chunks of 1 MiB", name, "host", 4.0)
         for name in ("Zarr 3 in Zstandard", "Zarr 2 in Blosc", "HDF5 in Deflate")
@@ -112,7 +121,7 @@ def _targets(steps: Steps) -> Iterator[str]:
         return f"{record['rate']} ±{record['spread']:.0%}" if record else ""
 
     def row(target: Target) -> list[str]:
-        ours, peer = quickest(target.race, _OURS), quickest(target.race, target.peer)
+        ours, peer = quickest(target.race, target.ours), quickest(target.race, target.peer)
         ratio, verdict = "", "not measured"
         if ours and peer:
             times = peer["seconds"] / ours["seconds"]

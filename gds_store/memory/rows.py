@@ -10,11 +10,12 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gds_store.memory import host, strided
+from gds_store.memory import host, rings, strided
 from gds_store.memory.arrays import is_contiguous
 from gds_store.memory.borrow import borrow
+from gds_store.memory.copies import copy_parts
 from gds_store.memory.cuda import Fence
-from gds_store.memory.regions import DeviceView, Memory, region_of
+from gds_store.memory.regions import DeviceView, Memory, Region, region_of
 from gds_store.ranges import Int64s
 
 
@@ -56,6 +57,27 @@ class Rows:
     def _describe(self, memory: Memory, positions: Int64s, sizes: Int64s) -> None:
         self.memory, self.positions, self.sizes = memory, positions, sizes
         self.gpu, self.row_bytes = memory.gpu, int(sizes.sum())
+
+    def copy_to(self, array: Any) -> None:
+        """Fill a contiguous array with all the rows, end to end."""
+        other = self._as_long(array, writable=True)
+        views, parts, _ = pack(list(self))
+        parts = parts[:, [1, 0, 2]].copy()
+        copy_parts(views, self.gpu, parts, other.views, other.gpu, rings.staging_bytes())
+
+    def copy_from(self, array: Any) -> None:
+        """Fill all the rows from a contiguous array. On return any stream may use them."""
+        other = self._as_long(array, writable=False)
+        views, parts, _ = pack(list(self))
+        copy_parts(other.views, other.gpu, parts, views, self.gpu, rings.staging_bytes())
+
+    def _as_long(self, array: Any, *, writable: bool) -> Region:
+        memory, nbytes = borrow(array, writable=writable), len(self) * self.row_bytes
+        if memory.nbytes != nbytes:
+            raise ValueError(f"the array has {memory.nbytes} bytes, but the rows have {nbytes}")
+        memory.wait()
+        (region,) = memory.regions
+        return region
 
     def __len__(self) -> int:
         return len(self.positions)
