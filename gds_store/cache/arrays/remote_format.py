@@ -1,4 +1,4 @@
-"""The name and the bytes of an array in the remote tier, as docs/remote-tier.md gives them."""
+"""The name and the bytes of an array in the remote tier, as docs/tensor-cache.md gives them."""
 
 from __future__ import annotations
 
