@@ -6,8 +6,10 @@ its scheduler: look-ups until all have an answer, and then one load for each req
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import os
+import subprocess
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -77,12 +79,25 @@ class Tier:
                 jobs -= 1
 
 
+def _load_the_peers_core(scratch: Path) -> None:
+    """Without it the peer falls back to Python. It links to CUDA's libraries, and calls none."""
+    for name in ("libnvrtc.so.13", "libc10_cuda.so", "libtorch_cuda.so"):
+        try:
+            ctypes.CDLL(name)
+        except OSError:
+            empty = ["cc", "-shared", "-xc", os.devnull, f"-Wl,-soname,{name}"]
+            subprocess.run([*empty, "-o", scratch / name], check=True)
+            ctypes.CDLL(str(scratch / name))
+    if not vars(importlib.import_module("vllm.v1.kv_offload.tiering.fs.io"))["_HAS_FSIO_C"]:
+        raise SystemExit("vLLM's fs tier has not found its compiled part")
+
+
 def _race(folder: Path, name: str, layers: int, width: int) -> None:
     """`width` is the number of a layer's heads for keys, times their size."""
     (plugins := folder / "plugins").mkdir()
     importlib.import_module("tests.vllm.cpu").install_platform(plugins)
     harness = importlib.import_module("tests.vllm.harness")
-    importlib.import_module("vllm.fs_io_C")  # Without it the peer would fall back to Python.
+    _load_the_peers_core(plugins)
 
     block_bytes = layers * width * harness.TOKENS * 4
     blocks = max(shrunk(PREFIX_BYTES) // block_bytes // CHUNKS[-1], 1) * CHUNKS[-1]
