@@ -140,6 +140,7 @@ bench: $(CORE) seaweedfs vllm-env
 	$(VLLM)/python -P -c 'import runpy, sys; sys.path.append("."); runpy.run_module("bench.vllm_prefix", run_name="__main__")'
 	$(IN_VENV) $(SIMULATOR) python -m bench.bucket
 	$(IN_VENV) $(SIMULATOR) python -m bench.device
+	$(IN_VENV) $(SIMULATOR) python -m bench.attention_blocks
 	$(IN_VENV) $(SIMULATOR) python -m bench.gpu_chunks $(if $(GPU),,share)
 	$(if $(GPU),$(BIN)/python -m bench.weights)
 	$(if $(GPU),,$(IN_VENV) tests/simgpu/run python -m bench.data tables hdf5 shards)

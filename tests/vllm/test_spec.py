@@ -1,14 +1,16 @@
 """What is particular to GdsOffloadingSpec, through vLLM's scheduler."""
 
+import copy
 import logging
 import threading
 import time
 
 import pytest
 from gds_store.adapters.vllm import _spec_manager
+from vllm.config import KVTransferConfig
 
 import gds_store as gs
-from tests.vllm.harness import BLOCK_BYTES, TOKENS, prompt
+from tests.vllm.harness import BLOCK_BYTES, TOKENS, extra_config, prompt
 
 ALL = 8 * TOKENS
 
@@ -165,9 +167,37 @@ def test_a_load_may_begin_within_a_chunk(start, calls, window):
         ({"extra": {"sync_load_budget_bytes": 1 << 20}}, "sync_load_budget_bytes"),
         ({"enable_prompt_embeds": True}, "kv_load_failure_policy"),
         ({"extra": {"store_trigger": "on_preemption"}}, "store_trigger"),
+        ({"extra": {"canonical_layout": True}}, "canonical_layout"),
         ({"settings": {"gds": "yes"}}, "gds"),
     ],
 )
 def test_what_cannot_work_stops_the_start(start, options, words):
     with pytest.raises(ValueError, match=words):
         start(**options)
+
+
+def test_the_policy_of_other_connectors_is_left_to_the_user(start, tmp_path):
+    def among_others(policy):
+        extra = extra_config("spec", {"disk": str(tmp_path / "blocks"), "disk_bytes": 1 << 20})
+        ours = {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": extra}
+        return KVTransferConfig(
+            kv_connector="MultiConnector",
+            kv_role="kv_both",
+            kv_connector_extra_config={"connectors": [ours | {"kv_role": "kv_both"}]},
+            kv_load_failure_policy=policy,
+        )
+
+    def scheduler(policy):
+        config = copy.copy(engine.config)
+        config.kv_transfer_config = among_others(policy)
+        return type(engine.scheduler)(
+            vllm_config=config,
+            kv_cache_config=engine.scheduler.kv_cache_config,
+            structured_output_manager=engine.scheduler.structured_output_manager,
+            block_size=TOKENS,
+        )
+
+    with start() as engine:
+        with pytest.raises(ValueError, match="kv_load_failure_policy"):
+            scheduler("fail")
+        scheduler("recompute").shutdown()
