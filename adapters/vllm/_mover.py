@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from itertools import pairwise
@@ -246,6 +247,16 @@ class Mover:
             if not succeeded:
                 _erase(runs)
         return True
+
+
+def check_route(cache: gs.TensorCache, array: Any) -> None:
+    """Raise now what would fail every job, such as `GdsUnavailable`. It only reads the array."""
+    key = f"trial {uuid.uuid4()}"
+    try:
+        cache.put(key, array[0])
+        cache.get(key)
+    finally:
+        cache.delete(key)
 
 
 def _runs(chunks: _Chunks) -> list[_Chunks]:

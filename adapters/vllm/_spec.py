@@ -18,7 +18,7 @@ from vllm.v1.kv_offload.pointer_utils import iter_pointer_groups
 from gds_store import TensorCache
 
 from ._engine import Engine
-from ._mover import Blocks, Mover
+from ._mover import Blocks, Mover, check_route
 from ._namespace import Namespace
 from ._settings import KEYS, Settings
 from ._spec_manager import Chunks, Manager
@@ -71,6 +71,9 @@ class GdsOffloadingSpec(OffloadingSpec):  # type: ignore[misc]
         return Manager(self._settings.open(), namespace, ranks)
 
     def get_worker(self, kv_caches: CanonicalKVCaches) -> Worker:
+        if self._of_ranks.get("gds") == "require":
+            with self._settings._replace(remote=None).open(gds="require") as local:
+                check_route(local, kv_caches.tensors[0].tensor)
         cache = self._settings.open(**self._of_ranks)
         return Worker(cache, kv_caches, self.blocks_per_chunk, self.config.parallel.rank)
 

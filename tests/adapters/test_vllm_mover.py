@@ -1,6 +1,7 @@
 """The mover between pages and a TensorCache, on the host and by both routes to a GPU."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
@@ -149,6 +150,16 @@ def test_keys_that_do_not_match_the_chunks_are_refused():
         Mover(gs.TensorCache(), pages.layers, 2).store(0, keys(3), [pages.blocks([0, 1, 2])])
 
 
+def test_a_required_route_is_tried_at_the_start(cupy, working_cufile, simgpu, tmp_path):
+    layer = Pages(cupy).layers[0]
+    with gs.TensorCache(disk=tmp_path / "cache", disk_bytes=1 << 20, gds="require") as cache:
+        _mover.check_route(cache, layer)
+        simgpu.fail("cuFileHandleRegister", 5030, times=-1)
+        with pytest.raises(gs.GdsUnavailable):
+            _mover.check_route(cache, layer)
+        assert cache.keys() == []
+
+
 def test_rows_refuse_an_array_of_another_size():
     pages = Pages(np)
     rows = Rows(pages.layers[0], *pages.blocks([1])[:2])
@@ -231,3 +242,24 @@ def test_a_fault_of_the_gpu_fails_the_job_and_not_the_next(cupy, simgpu, verb):
         assert not run(mover, verb, keys(1), [pages.blocks([3])]).succeeded
         simgpu.reset()
         assert run(mover, verb, keys(1), [pages.blocks([3])]).succeeded
+
+
+@pytest.mark.parametrize("route", ["bounce", "cufile"], indirect=True)
+def test_jobs_leave_the_capture_of_a_graph_whole(cupy, cache):
+    pages, other, stream = Pages(cupy), Pages(cupy, seed=1), cupy.cuda.Stream(non_blocking=True)
+    mover, (source, target) = Mover(cache, pages.layers), other.layers[1::-1]
+    with ThreadPoolExecutor(1) as capturing:
+        mode = cupy.cuda.runtime.streamCaptureModeGlobal
+        capturing.submit(stream.begin_capture, mode).result()
+        try:
+            capturing.submit(target.data.copy_from_device_async, source.data, 64, stream).result()
+            assert run(mover, "store", keys(2), [pages.blocks([0, 1])]).succeeded
+            assert run(mover, "load", keys(2), [pages.blocks([7, 5])]).succeeded
+        finally:
+            graph = capturing.submit(stream.end_capture).result()
+    graph.launch(stream)
+    stream.synchronize()
+    other.model[0][0, :64] = other.model[1][0, :64]
+    other.check()
+    pages.expect([7, 5], pages, [0, 1])
+    pages.check()

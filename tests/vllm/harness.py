@@ -11,6 +11,7 @@ import hashlib
 import itertools
 import json
 import multiprocessing
+import pickle
 import time
 from concurrent.futures import Future
 from pathlib import Path
@@ -162,8 +163,9 @@ class Worker:
 
     def execute_model(self, step):
         connector, scheduler = self.connector, self.engine.scheduler
-        connector.handle_preemptions(step.kv_connector_metadata)
-        connector.bind_connector_metadata(step.kv_connector_metadata)
+        metadata = pickle.loads(pickle.dumps(step.kv_connector_metadata))  # as for a rank's process
+        connector.handle_preemptions(metadata)
+        connector.bind_connector_metadata(metadata)
         connector.start_load_kv(None)
         requests = [scheduler.requests[name] for name in step.num_scheduled_tokens]
         for request in requests:

@@ -109,9 +109,10 @@ def test_blocks_are_pinned_from_their_lookup_to_their_load_and_no_longer(start, 
         assert any(not any(flood(attempt)) for attempt in range(20))
 
 
-def test_requests_go_on_while_the_disk_stalls_and_their_pages_are_used_again(start, calls):
+@pytest.mark.parametrize("options", [{}, {"ranks": 2, "window": 32}], ids=str)
+def test_requests_go_on_while_the_disk_stalls_and_their_pages_are_used_again(start, calls, options):
     calls.gates["put_many"] = threading.Event()
-    with start(num_gpu_blocks_override=20, max_model_len=256) as engine:
+    with start(num_gpu_blocks_override=40, max_model_len=256, **options) as engine:
         for seed in range(6):
             step_until(engine, engine.add(prompt(seed)).is_finished)
         calls.gates["put_many"].set()
