@@ -18,6 +18,7 @@ from vllm.v1.kv_offload.tiering.base import (
 )
 
 from gds_store import TensorCache
+from gds_store.raw import Rows
 from gds_store.raw.clients import submit
 from gds_store.raw.pytorch import ThreadPool
 
@@ -157,8 +158,7 @@ class GdsTier(SecondaryTierManager):  # type: ignore[misc]
     def _store(self, job: Any, prefix: bytes) -> _Outcome:
         began, names = time.monotonic(), [prefix + key for key in job.keys]
         try:
-            # The last block goes first, to be evicted first: it is of no use without the others.
-            self._cache.put_many(dict(zip(names[::-1], self._rows(job)[::-1], strict=True)))
+            self._cache.put_many(dict(zip(names, self._rows(job), strict=True)))
         except Exception as error:
             self._warn("store", error)
             return _Outcome(self._result(job, began, 0))
@@ -174,10 +174,11 @@ class GdsTier(SecondaryTierManager):  # type: ignore[misc]
                     self.manager_lock.release()
         return False
 
-    def _rows(self, job: Any) -> list[Any]:
+    def _rows(self, job: Any) -> Rows:
         """No array outlives its job, as vLLM cannot unmap its cache while there is one."""
-        rows = np.asarray(self._view).view(np.uint8)
-        return [rows[index] for index in job.chunk_ids.tolist()]
+        cache, nbytes = np.asarray(self._view), self.block_size_bytes
+        addresses = cache.ctypes.data + job.chunk_ids.astype(np.int64) * nbytes
+        return Rows(cache, addresses[:, None], [nbytes])
 
     def _result(self, job: Any, began: float, blocks: int) -> Any:
         now = time.monotonic()

@@ -92,6 +92,14 @@ def test_a_damaged_or_lost_block_is_computed_and_stored_again(start, tmp_path, h
         assert engine.run(prompt(1)) == ALL
 
 
+def test_the_harness_notices_the_damage_that_verify_would_have_caught(start, tmp_path):
+    with start() as engine:
+        engine.run(prompt(1))
+    overwrite(block_files(tmp_path)[0])
+    with start({"verify": False}) as engine, pytest.raises(AssertionError, match="is wrong"):
+        engine.run(prompt(1))
+
+
 @pytest.mark.parametrize("steps", range(1, 5))
 def test_blocks_that_are_lost_during_a_request_do_not_fail_it(start, tmp_path, steps):
     with start() as engine:
@@ -137,7 +145,7 @@ def test_the_budget_holds_and_the_latest_conversation_stays(start, tmp_path):
         assert engine.run(prompt(0)) == 0
         engine.run(prompt(99, blocks=60))
         engine.empty_memory()
-        assert engine.run(prompt(99, blocks=60)) < 40 * TOKENS
+        assert 20 * TOKENS < engine.run(prompt(99, blocks=60)) < 40 * TOKENS
 
 
 @pytest.mark.parametrize("seconds", [0, 0.013, 0.05])
