@@ -189,7 +189,7 @@ class Ledger:
             return []
         owners = self.pin_owners()
         source = f"files WHERE protected = ? AND {_unpinned(owners)} ORDER BY used LIMIT ?"
-        limit = guess + 1
+        limit = guess + 8  # The directory may have grown, which costs a few more.
         while len(rows := self._select(source, protected, limit)) == limit and _cost(rows) < nbytes:
             limit *= 4
         victims = _covering(sorted(rows, key=attrgetter("used")), nbytes)
