@@ -39,7 +39,8 @@ NATIVE := $(wildcard native/*)
 CXX_FILES := $(filter %.cpp %.h,$(NATIVE))
 SANITIZERS := address,undefined thread
 BENCHMARKS := local remote adapters file_clients loading models pretrained data saving sync chunks \
-	zarr_chunks cache tensor_cache flows scheduling experiments pool encryption xarray_cube
+	zarr_chunks cache tensor_cache tensor_cache_scale flows scheduling experiments pool \
+	encryption xarray_cube
 export HF_HUB_DISABLE_TELEMETRY := 1
 # pip compiles nothing, so what gets imported must be compiled once, and not in every subprocess.
 IN_VENV := env -u MAKEFLAGS -u PYTHONDONTWRITEBYTECODE \

@@ -175,9 +175,10 @@ class DiskTier:
 
         def announce(ledger: Ledger) -> None:
             close_files()
-            ledger.note_budget(self.budget_bytes)
-            for entry in entries:
-                if ledger.add(entry, self.budget_bytes):
+            for entry, fits in zip(
+                entries, ledger.add_many(entries, self.budget_bytes), strict=True
+            ):
+                if fits:
                     self.folder.unlink(entry)
                     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
                     files[entry] = syscalls.Descriptor(self.folder.path_of(entry), flags, 0o600)

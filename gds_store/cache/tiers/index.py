@@ -82,7 +82,7 @@ class Index:
             return work(ledger)
 
         with _changing:
-            result = self._writer.run(lambda c: _transaction(c, up_to_date, wait), wait=wait)
+            result = self._writer.run(lambda c: _transaction(c, up_to_date, wait))
             self._pins.settle(written=True)
         self._stall.until = 0.0
         return result
@@ -168,8 +168,9 @@ class _Connection:
         if self._connection:
             _if_free(self._lock, _GATHER_SECONDS, self.close)
 
-    def run(self, work: Callable[[sqlite3.Connection], T], *, wait: bool = True) -> T:
+    def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
         with self._lock:
+            start = time.monotonic()
             try:
                 try:
                     return work(self._connected())
@@ -179,7 +180,8 @@ class _Connection:
                 self._repair()
                 return work(self._connected())
             except sqlite3.Error as error:
-                if _code(error) == sqlite3.SQLITE_BUSY and wait:
+                has_waited = time.monotonic() - start > self._wait_seconds / 2
+                if _code(error) == sqlite3.SQLITE_BUSY and has_waited:
                     self._stall.until = time.monotonic() + STUCK_SECONDS
                 cause = f"the cache's index cannot be used ({error})"
                 raise StorageFailure(cause, path=self._folder.path) from error

@@ -142,15 +142,12 @@ class Ledger:
         sums = "entries = entries + ?, cost = cost + ?, protected_cost = protected_cost + ?"
         self._execute(f"UPDATE totals SET {sums}", changes)
 
-    def add(self, entry: CacheEntry, budget_bytes: int) -> bool:
-        return self.add_many([entry], budget_bytes)[0]
-
     def add_many(self, entries: Sequence[CacheEntry], budget_bytes: int) -> list[bool]:
         """Record entries in place of those that they overlap. For each, whether there was room.
 
         The first have the first claim on the room. No two of them may overlap.
         """
-        self.note_budget(budget_bytes)
+        self._note_budget(budget_bytes)
         objects = [entry for entry in entries if not entry.name.startswith(ARRAY_PREFIX)]
         self._drop(self._named([e.name for e in entries if e.name.startswith(ARRAY_PREFIX)]))
         room_bytes = self._room(budget_bytes)
@@ -221,7 +218,7 @@ class Ledger:
         """A directory does not shrink with its files."""
         return room_in(budget_bytes, os.stat(self._folder.files).st_size)
 
-    def note_budget(self, budget_bytes: int) -> None:
+    def _note_budget(self, budget_bytes: int) -> None:
         if self.total("budget") != budget_bytes:
             self._execute("UPDATE totals SET budget = ?", (budget_bytes,))
             self._execute("DELETE FROM history")
