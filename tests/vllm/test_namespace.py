@@ -40,6 +40,7 @@ def test_whatever_changes_a_block_misses(start, monkeypatch):
         {"hf_overrides": ROPE},
         {"hf_overrides": {"rms_norm_eps": 0.1}},
         {"hf_overrides": {"rank": 2}},
+        {"quantization": "fp8"},
         {"ranks": 2},
         {"window": 32},
         {"window": 64},
@@ -65,6 +66,14 @@ def test_what_changes_no_block_hits(start, model, tmp_path):
     options = {"num_gpu_blocks_override": 99, "served_model_name": "ours", "max_num_seqs": 3}
     with start(model=moved, gpu_memory_utilization=0.5, **options) as engine:
         assert engine.run(prompt(1)) == ALL
+
+
+def test_a_draft_model_counts_as_weights(start, tmp_path):
+    draft = {"model": str(tmp_path / "draft"), "method": "draft_model", "num_speculative_tokens": 2}
+    for weights, is_hit in [(b"first", False), (b"second", False), (b"first", True)]:
+        write_model(tmp_path / "draft", weights)
+        with start(speculative_config=dict(draft)) as engine:
+            assert bool(engine.run(prompt(1))) == is_hit
 
 
 def test_a_new_interpreter_hits(model, tmp_path):
