@@ -13,7 +13,7 @@ from typing import Any
 import xxhash
 
 from gds_store import Changed, InvalidPath, Store, StoreError
-from gds_store.raw import for_each, redact
+from gds_store.raw import Handle, for_each, redact
 from gds_store.raw.clients import local_path, split_url
 from gds_store.raw.pytorch import Mirror, list_model, origin_of
 
@@ -74,6 +74,8 @@ def identify(model: Any, load: Any, started_ns: int, *, is_draft: bool = False) 
 
 def _files(url: str, options: Any, origin: Any, started_ns: int) -> object:
     """With `origin`, vLLM has a folder from `local_folder`, and has loaded that version or none."""
+    if re.match(r"hf://[^@]+@[0-9a-f]{40}(/|$)", url):
+        return url
     root, path = split_url(url)
     with Store(root, options=options) as store:
         if origin:
@@ -87,9 +89,11 @@ def _files(url: str, options: Any, origin: Any, started_ns: int) -> object:
         try:
             folder = Path(local_path(root)).absolute()
         except InvalidPath:
-            # An ETag means something only at its own URL.
-            return [redact(url), _etags(store, keys, None if origin else started_ns)]
-        return _hashes({name: folder / key for name, key in keys.items()}, started_ns)
+            folder = None
+        if folder:
+            return _hashes({name: folder / key for name, key in keys.items()}, started_ns)
+        # An ETag means something only at its own URL.
+        return [redact(url), _etags(store, keys, None if origin else started_ns)]
 
 
 def _matters(name: str) -> bool:
@@ -104,15 +108,20 @@ def _commit(revision: str | None) -> str:
 
 
 def _etags(store: Store, keys: dict[str, str], started_ns: int | None) -> dict[str, object]:
+    """`started_ns` is None where the files are known to be those that vLLM has loaded."""
     tags: dict[str, object] = {}
 
     def look(name: str) -> None:
-        size, _, modified, etag = store.stat(keys[name])
-        if not etag or etag.startswith("W/"):
+        with Handle(store, keys[name], fresh=True) as file:
+            tags[name] = version = file.version
+        if not version.strong:
             raise UnknownWeightsError(f"the server gives {name} no strong ETag")
-        if started_ns and modified and modified.timestamp() * 1e9 > started_ns:
+        if started_ns is None:
+            return
+        if not (modified := store.stat(keys[name]).modified):
+            raise UnknownWeightsError(f"their URL names no commit, and {name} has no date")
+        if modified.timestamp() * 1e9 > started_ns:
             raise _changed(name)
-        tags[name] = [size, etag]
 
     for_each(look, keys, _THREADS)
     return tags

@@ -117,6 +117,11 @@ def test_a_model_of_the_hub_needs_a_commit():
             identify("org/name", revision=revision)
 
 
+def test_a_url_with_a_commit_needs_no_look(folder):
+    one, other = (identify(folder, "gds_store", url=f"hf://org/name@{c * 40}") for c in "ab")
+    assert one != other
+
+
 def test_unknown_loaders_and_folders_without_weights_need_a_name(folder):
     with pytest.raises(ValueError, match=r"tensorizer.*weights_name"):
         identify(folder, "tensorizer")
@@ -151,14 +156,16 @@ def test_a_local_folder_goes_by_the_weights_that_it_stands_for(folder):
         identify(mirror.folder, "gds_store")
 
 
-@pytest.mark.parametrize("etag", [None, 'W/"1"'])
-def test_weights_without_a_strong_etag_need_a_name(folder, etag):
+@pytest.mark.parametrize(
+    ("told", "words"), [({}, "ETag"), ({"ETag": 'W/"1"'}, "ETag"), ({"ETag": '"1"'}, "no date")]
+)
+def test_weights_without_a_strong_etag_and_a_date_need_a_name(folder, told, words):
     def answer(request):
         response = files(folder)(request)
-        headers = {k: v for k, v in response.headers.items() if k.lower() != "etag"}
-        return Response(response.status, headers | ({"ETag": etag} if etag else {}), response.body)
+        headers = {k: v for k, v in response.headers.items() if k == "Content-Range"}
+        return Response(response.status, headers | told, response.body)
 
-    with Server(answer) as server, pytest.raises(ValueError, match=r"ETag.*weights_name"):
+    with Server(answer) as server, pytest.raises(ValueError, match=f"{words}.*weights_name"):
         identify(folder, "gds_store", url=server.url)
 
 
