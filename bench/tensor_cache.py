@@ -65,7 +65,7 @@ class Blocks:
     def race(self, how: str, readers: harness.Contenders, *, cold: bool = False) -> None:
         def prepare() -> None:
             self.out.fill(0)
-            for pattern in ("plain/*", "*/entries/*") if cold else ():
+            for pattern in ("plain/*", "*/files/*") if cold else ():
                 for path in self.folder.glob(pattern):
                     harness.chill(path)
 

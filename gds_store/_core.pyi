@@ -137,7 +137,7 @@ def move_blocks(
     """
 
 def create_files(directory: str, names: list[str], /) -> None: ...
-def file_sizes(directory: str, names: list[str], /) -> list[int]:
+def file_sizes(directory: str, names: list[str], workers: int, /) -> list[int]:
     """-1 for each that is missing."""
 
 def extend_crc32c(before: int, data: bytes, /) -> int:

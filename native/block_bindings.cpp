@@ -52,9 +52,9 @@ void bind_blocks(nb::module_ &module) {
     std::string path = path_of(directory);
     create_files(PythonCaller().self(), path, names);
   });
-  module.def("file_sizes", [](nb::handle directory, const Names &names) {
+  module.def("file_sizes", [](nb::handle directory, const Names &names, std::size_t workers) {
     std::string path = path_of(directory);
-    return file_sizes(PythonCaller().self(), path, names);
+    return file_sizes(PythonCaller().self(), path, names, workers);
   });
   module.def("extend_crc32c", [](std::uint32_t before, nb::handle buffer) {
     std::span bytes = bytes_of(buffer, false);

@@ -77,7 +77,7 @@ private:
     if (state.error)
       return;
     bool reads = batch_.direction == Direction::read;
-    int flags = (File::kFlags & ~O_ACCMODE) | (reads ? O_RDONLY : O_WRONLY);
+    int flags = (File::kFlags & ~O_ACCMODE) | (reads ? O_RDONLY | O_NOATIME : O_WRONLY);
     Descriptor file(openat(work_.directory, block.name.c_str(), flags));
     if (file.get() < 0) {
       state.error = errno;
@@ -319,18 +319,25 @@ void create_files(Caller &caller, const std::string &directory,
 }
 
 std::vector<std::int64_t> file_sizes(Caller &caller, const std::string &directory,
-                                     std::span<const std::string> names) {
-  constexpr std::size_t kFewNames = 4;
+                                     std::span<const std::string> names, std::size_t workers) {
+  constexpr std::size_t kFewNames = 4, kShare = 128;
   // For a few, and with no descriptor to spare, whole paths serve.
   if (names.size() > kFewNames)
     caller.release_gil();
   Descriptor root(names.size() > kFewNames ? open_directory(directory) : -1);
-  std::vector<std::int64_t> sizes;
-  for (struct stat status{}; const std::string &name : names) {
+  auto size_of = [&](const std::string &name) {
+    struct stat status{};
     int failed = root.get() < 0 ? stat((directory + '/').append(name).c_str(), &status)
                                 : fstatat(root.get(), name.c_str(), &status, 0);
-    sizes.push_back(failed ? -1 : status.st_size);
-  }
+    return failed ? -1 : status.st_size;
+  };
+  std::vector<std::int64_t> sizes(names.size());
+  std::atomic<std::size_t> drawn = 0;
+  parallel_for(caller, std::min(workers, names.size() / kShare), [&](Caller &worker) {
+    for (std::size_t first = 0; worker.check(), (first = drawn.fetch_add(kShare)) < names.size();)
+      for (std::size_t i = first; i < std::min(first + kShare, names.size()); i++)
+        sizes[i] = size_of(names[i]);
+  });
   return sizes;
 }
 

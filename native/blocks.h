@@ -37,6 +37,6 @@ void create_files(Caller &caller, const std::string &directory, std::span<const 
 
 // -1 for each that is missing.
 std::vector<std::int64_t> file_sizes(Caller &caller, const std::string &directory,
-                                     std::span<const std::string> names);
+                                     std::span<const std::string> names, std::size_t workers);
 
 } // namespace gds

@@ -205,6 +205,30 @@ def cache_hit(rig):
     return _cached(rig, filled=True)
 
 
+@scenario(("host", "bounce", "cufile"))
+def tensor_cache(rig):
+    """An array may be lost, but what comes back is the last that was put."""
+    gds = "require" if rig.route == "cufile" else "never"
+    cache = gs.TensorCache(disk=rig.folder / "tensors", disk_bytes=8 * rig.size, gds=gds)
+    old, new = ({"large": payload, "small": payload[:5000]} for payload in (rig.old, rig.new))
+    arrays = {key: rig.array(payload) for key, payload in new.items()}
+
+    def act():
+        cache.put_many(arrays)
+        return cache.get_many(arrays)
+
+    def are_among(found, *versions):
+        pairs = zip(new, found, strict=True)
+        return all(got is None or flat(got) in [v[key] for v in versions] for key, got in pairs)
+
+    return Scenario(
+        act,
+        lambda found: are_among(found, new),
+        prepare=lambda: cache.put_many(old),
+        is_intact=lambda: are_among(cache.get_many(new, device="cpu"), old, new),
+    )
+
+
 def _as_arrays(tensors):
     return {name: np.frombuffer(payload, "u1") for name, payload in tensors.items()}
 

@@ -6,7 +6,7 @@ import hypothesis
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from hypothesis.stateful import run_state_machine_as_test as run_machine
 
 import gds_store as gs
@@ -48,7 +48,7 @@ def test_store(case, make_setup, set_piece_bytes, tmp_path, long, seed, tally):
     tally("model: combinations of service, route, layers and adapter")
 
 
-KEYS = st.sampled_from(["a", "b", "", "a/../b", "é\0", "\ud800", "k" * 5000])
+KEYS = st.sampled_from(["a", "b", "", "a/../b", "é\0", "\ud800", "k" * 5000, b"a", b""])
 SHAPES = st.sampled_from([(), (0,), (3, 0), (1,), (7, 3), (4096,), (100, 130), (300_000,)])
 ARRAYS = st.tuples(st.sampled_from(["u1", "f2", ">i4", "c8"]), SHAPES, st.integers(0, 9999))
 BUDGETS = st.sampled_from([0, 20_000, 400_000, 64 << 20])
@@ -120,6 +120,25 @@ class TensorMachine(RuleBasedStateMachine):
     def delete(self, key, which):
         self._cache(which).delete(key)
         self.values.pop(key, None)
+
+    @rule(keys=st.lists(KEYS, max_size=5), which=st.booleans())
+    def look_up(self, keys, which):
+        listed = (cache := self._cache(which)).keys()
+        assert set(listed) == set(self.values) if self.roomy else set(listed) <= set(self.values)
+        with cache.pinned(keys) as held:
+            assert held == cache.contains_many(keys) == [key in listed for key in keys]
+
+    @rule(key=KEYS, cut=st.integers(0, 7), on_gpu=st.booleans(), which=st.booleans())
+    def put_again_in_pieces(self, key, cut, on_gpu, which):
+        if (old := self.values.get(key)) is not None and old.ndim:
+            self.values[key] = new = old[::-1].copy()
+            self._cache(which).put(key, [self._placed(new[:cut], on_gpu), new[cut:]])
+
+    @precondition(lambda self: len(self.values) > 4)
+    @rule(which=st.booleans())
+    def clear(self, which):
+        self._cache(which).clear()
+        self.values.clear()
 
     @invariant()
     def budgets_hold(self):

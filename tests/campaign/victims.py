@@ -213,5 +213,7 @@ class TensorPut(CacheFill):
         return partial(gs.TensorCache(**self.disk).put_many, arrays)
 
     def found(self, n):
-        array = gs.TensorCache(**self.disk).get("key")
+        cache = gs.TensorCache(**self.disk)
+        is_there, array = "key" in cache, cache.get("key")
+        assert array is not None or not is_there, "a look-up found a torn file"
         return -1 if array is None else whole(array)

@@ -5,17 +5,17 @@ from __future__ import annotations
 import errno
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from gds_store import core
+from gds_store import core, system
 from gds_store.cache.arrays import descriptions, keys, trailers
 from gds_store.cache.arrays.descriptions import Description
 from gds_store.cache.arrays.keys import Key
-from gds_store.cache.arrays.mover import Move, Mover
+from gds_store.cache.arrays.mover import Mover, Moves
 from gds_store.cache.arrays.sources import Put
 from gds_store.cache.tiers import tags
 from gds_store.cache.tiers.disk import FAULTS, DiskTier
-from gds_store.cache.tiers.folder import CacheEntry
+from gds_store.cache.tiers.folder import CacheEntry, entries_named
 from gds_store.cache.tiers.ledger import Ledger, cost_of, room_in
 from gds_store.errors import GdsUnavailable, Operation
 from gds_store.memory.regions import host_memory
@@ -30,13 +30,8 @@ _NO_DESCRIPTOR = (errno.EMFILE, errno.ENFILE)
 _DAMAGE = (errno.ENOENT, errno.EBADMSG)
 
 
-class Stored(NamedTuple):
-    """An array's file. One of format 1 has no trailer that is known beforehand."""
-
-    entry: CacheEntry
-    file_name: str
-    description: Description
-    trailer: bytes | None
+# An array's file name, description and trailer. In a file of format 1 the trailer counts as empty.
+Stored: TypeAlias = tuple[str, Description, bytes]
 
 
 class _New(NamedTuple):
@@ -51,11 +46,12 @@ class ArrayFiles:
 
     def __init__(self, disk: DiskTier, gds: str, verify: bool) -> None:
         self.disk, self.mover = disk, Mover(disk.folder, gds, verify)
+        self._cores = system.cores()
         self._verify, self._router = verify, Router(gds, Tuning())
 
     def sizes(self, file_names: list[str]) -> list[int]:
         """-1 for each that some process has replaced, deleted or evicted."""
-        return core.file_sizes(self.disk.folder.files, file_names)
+        return core.file_sizes(self.disk.folder.files, file_names, self._cores)
 
     def entries(self, names: Sequence[str]) -> list[CacheEntry | None]:
         try:
@@ -77,19 +73,23 @@ class ArrayFiles:
 
     def find(self, wanted: Sequence[Key]) -> list[Stored | None]:
         encoded = list(map(keys.encode, wanted))
+        names = list(map(keys.name_of, encoded))
+        try:
+            files = self.disk.index.look(lambda ledger: ledger.file_names(names))
+        except FAULTS:
+            return [None] * len(names)
         kinds: dict[str, tuple[Description, bytes]] = {}
-        found: list[Stored | None] = []
-        for key, entry in zip(encoded, self.entries([*map(keys.name_of, encoded)]), strict=True):
-            if entry is None:
-                found.append(None)
-            elif not tags.is_tagged(entry):
-                found.append(self._find_old(entry))
-            elif kind := kinds.get(entry.checksum) or self._kind(entry):
-                kinds[entry.checksum] = kind
-                found.append(Stored(entry, entry.file_name, kind[0], key + kind[1]))
-            else:
-                found.append(None)
-        return found
+
+        def stored(key: bytes, file: str) -> Stored | None:
+            if not (kind := kinds.get(mark := file[tags.MARK])):
+                if not tags.is_tagged(entry := _entry(file)):
+                    return self._find_old(entry)
+                if not (kind := self._kind(entry)):
+                    return None
+                kinds[mark] = kind
+            return file, kind[0], key + kind[1]
+
+        return [stored(k, file) if file else None for k, file in zip(encoded, files, strict=True)]
 
     def _kind(self, entry: CacheEntry) -> tuple[Description, bytes] | None:
         """The description, and what follows the key in the file."""
@@ -111,27 +111,33 @@ class ArrayFiles:
             return None
         with closing(file), suppress(OSError):
             if description := trailers.old_description(file):
-                return Stored(entry, entry.file_name, description, None)
+                return entry.file_name, description, b""
         self.disk.drop(entry)
         return None
 
-    def read(self, found: Sequence[Stored], buffers: Sequence[Buffer]) -> list[bool]:
+    def read(self, found: Sequence[Stored], buffers: list[Buffer]) -> list[bool]:
         """Whether each was filled. What is damaged is dropped."""
-        pairs = list(zip(found, buffers, strict=True))
-        moves = [Move(s.file_name, s.trailer, buffer) for s, buffer in pairs if s.trailer]
-        errors = self.mover.move(moves, write=False)
-        if failed := [index for index, error in enumerate(errors) if error]:
-            entries = [stored.entry for stored in found if stored.trailer]
-            tags.wait_for_writers(self.disk.folder, [entries[index] for index in failed])
-            self._move_again(moves, errors, failed, write=False)
-            self.disk.drop(*(entries[index] for index in failed if errors[index] in _DAMAGE))
-        rest = iter(errors)
-        return [not next(rest) if s.trailer else self._read_old(s.entry, b) for s, b in pairs]
+        moves = Moves([one[0] for one in found], [one[2] for one in found], buffers)
+        if all(moves.trailers):
+            return self._read(moves)
+        rest = iter(self._read(moves.at([i for i, one in enumerate(moves.trailers) if one])))
+        return [
+            next(rest) if trailer else self._read_old(_entry(file), buffer)
+            for file, trailer, buffer in zip(*moves, strict=True)
+        ]
+
+    def _read(self, moves: Moves) -> list[bool]:
+        if any(errors := self.mover.move(moves, write=False)):
+            failed = {i: _entry(moves.file_names[i]) for i, error in enumerate(errors) if error}
+            tags.wait_for_writers(self.disk.folder, list(failed.values()))
+            self._move_again(moves, errors, list(failed), write=False)
+            self.disk.drop(*(entry for index, entry in failed.items() if errors[index] in _DAMAGE))
+        return [not error for error in errors]
 
     def _move_again(
-        self, moves: Sequence[Move], errors: list[int], indices: list[int], *, write: bool
+        self, moves: Moves, errors: list[int], indices: list[int], *, write: bool
     ) -> None:
-        again = self.mover.move([moves[index] for index in indices], write=write, alone=True)
+        again = self.mover.move(moves.at(indices), write=write, alone=True)
         for index, error in zip(indices, again, strict=True):
             errors[index] = error
 
@@ -184,7 +190,7 @@ class ArrayFiles:
             CacheEntry(name, 0, source.nbytes + len(trailer) + extra, mark + number)
             for name, mark, trailer, source in news
         ]
-        names = [entry.file_name for entry in entries]
+        names, unwritten = [entry.file_name for entry in entries], list[CacheEntry]()
         disk.make_room(entries)
 
         def announce(ledger: Ledger) -> list[int]:
@@ -203,17 +209,26 @@ class ArrayFiles:
                     disk.folder.unlink_many(entries)
                     disk.remove([new.name for new in news])
                 return [""] * len(news)
-            moves = [Move(names[i], news[i].trailer, news[i].source) for i in admitted]
+            unwritten[:] = entries
+            moves = Moves(names, [n.trailer for n in news], [n.source for n in news]).at(admitted)
             errors = self.mover.move(moves, write=True)
             if starved := [i for i, error in enumerate(errors) if error in _NO_DESCRIPTOR]:
                 self._move_again(moves, errors, starved, write=True)
             files: list[str | None] = [None] * len(news)
             for index, error in zip(admitted, errors, strict=True):
                 files[index] = "" if error else names[index]
-            if failed := [entries[index] for index in admitted if not files[index]]:
-                with suppress(OSError):  # The index may need this room to record it.
-                    disk.folder.unlink_many(failed)
-                disk.drop(*failed)
+            unwritten[:] = [entries[index] for index in admitted if not files[index]]
             return files
 
-        return and_finally(run, batch.unlock)
+        def finish() -> None:
+            batch.unlock()
+            if unwritten:
+                with suppress(OSError):  # The index may need this room to record it.
+                    disk.folder.unlink_many(unwritten)
+                disk.drop(*unwritten)
+
+        return and_finally(run, finish)
+
+
+def _entry(file_name: str) -> CacheEntry:
+    return next(entries_named([file_name]))

@@ -143,7 +143,7 @@ class LocalCache:
         missing = [index for index, target in enumerate(call.targets) if target is None]
         found = files.find([call.keys[index] for index in missing])
         reads = [
-            (index, stored, Target(stored.description, call.outs[index], call.device))
+            (index, stored, Target(stored[1], call.outs[index], call.device))
             for index, stored in zip(missing, found, strict=True)
             if stored
         ]
@@ -167,10 +167,10 @@ class LocalCache:
         filled = files.read([stored for _, stored, _ in reads], buffers)
         for (index, stored, target), block, is_filled in zip(reads, blocks, filled, strict=True):
             if is_filled:
-                call.targets[index], call.names[index] = target, stored.entry.name
+                call.targets[index], call.names[index] = target, stored[0].partition("-")[0]
                 sizes.append(target.buffer.nbytes)
                 if block:
-                    block.tag = _Tag(stored.description, stored.entry.name, stored.file_name)
+                    block.tag = _Tag(stored[1], call.names[index], stored[0])
                     memory.place(call.keys[index], block)
                     copies.add(block, target.buffer)
         copies.finish()

@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gds_store import core, system
 from gds_store.cache.tiers import tags
@@ -18,7 +18,7 @@ from gds_store.memory import host, rings
 from gds_store.memory.copies import copy
 from gds_store.memory.cuda import Gpu
 from gds_store.memory.regions import Memory, host_memory
-from gds_store.memory.rows import Buffer, pack
+from gds_store.memory.rows import Buffer, memory_of, pack
 from gds_store.routes import cufile
 from gds_store.routes.choice import WORTHWHILE_RUN_BYTES, Facts, choose
 from gds_store.runtime.workers import io_depth
@@ -27,14 +27,20 @@ from gds_store.runtime.workers import io_depth
 _SHARE_BYTES = 256 << 10
 # Opening and closing a file takes about as long as copying this much.
 _FILE_BYTES = 16 << 10
+# The home of an array whose pieces lie on several devices.
+_SEVERAL = object()
 
 
-class Move(NamedTuple):
-    """One file, and the memory of its array."""
+class Moves(NamedTuple):
+    """Some files, what follows the array in each, and the memory of each array."""
 
-    file_name: str
-    trailer: bytes
-    buffer: Buffer
+    file_names: list[str]
+    trailers: list[bytes]
+    buffers: list[Buffer]
+
+    def at(self, indices: Sequence[int]) -> Moves:
+        columns: list[list[Any]] = [[column[index] for index in indices] for column in self]
+        return Moves(*columns)
 
 
 class Mover:
@@ -53,36 +59,40 @@ class Mover:
         with lock:
             self.routes[route] += nbytes
 
-    def move(self, moves: Sequence[Move], *, write: bool, alone: bool = False) -> list[int]:
+    def move(self, moves: Moves, *, write: bool, alone: bool = False) -> list[int]:
         """An errno or 0 for each. Working `alone`, it needs the fewest descriptors."""
-        errors = [0] * len(moves)
-        groups: dict[Gpu | None, list[int]] = {}
-        for index, (_, _, buffer) in enumerate(moves):
-            if isinstance(buffer, Memory) and len(buffer.regions) > 1:
-                errors[index] = self._via_host(moves[index], buffer, write)
+        homes = [
+            _SEVERAL if isinstance(buffer, Memory) and len(buffer.regions) > 1 else buffer.gpu
+            for buffer in moves.buffers
+        ]
+        distinct = set(homes)
+        if len(distinct) == 1 and _SEVERAL not in distinct:
+            return self._on_one_device(moves, write, alone)
+        errors: dict[int, int] = {}
+        for home in distinct:
+            indices = [index for index, other in enumerate(homes) if other is home]
+            if home is _SEVERAL:
+                found = [self._via_host(moves.at([index]), write) for index in indices]
             else:
-                groups.setdefault(buffer.gpu, []).append(index)
-        for gpu, indices in groups.items():
-            found = self._on_device([moves[index] for index in indices], gpu, write, alone)
-            for index, error in zip(indices, found, strict=True):
-                errors[index] = error
-        return errors
+                found = self._on_one_device(moves.at(indices), write, alone)
+            errors.update(zip(indices, found, strict=True))
+        return [errors[index] for index in range(len(homes))]
 
-    def _via_host(self, move: Move, memory: Memory, write: bool) -> int:
-        """For an array whose pieces lie on several devices."""
+    def _via_host(self, move: Moves, write: bool) -> int:
+        memory = memory_of(move.buffers[0])
         staged = host_memory(host.empty(memory.nbytes).data)
         if write:
             copy(memory, staged)
-        (error,) = self._on_device([move._replace(buffer=staged)], None, write, False)
+        (error,) = self._on_one_device(move._replace(buffers=[staged]), write, True)
         if not (write or error):
             copy(staged, memory)
         return error
 
-    def _on_device(self, moves: list[Move], gpu: Gpu | None, write: bool, alone: bool) -> list[int]:
-        names, trailers, buffers = map(list, zip(*moves, strict=True))
+    def _on_one_device(self, moves: Moves, write: bool, alone: bool) -> list[int]:
+        (names, trailers, buffers), gpu = moves, moves.buffers[0].gpu
         views, parts, bounds = pack(buffers)
         nbytes = int(parts[:, 2].sum())
-        shares = (nbytes + _FILE_BYTES * len(moves)) // _SHARE_BYTES
+        shares = (nbytes + _FILE_BYTES * len(names)) // _SHARE_BYTES
         uncached = bool(shares) and not write and not self._are_cached(names)
         workers = io_depth() if uncached else min(shares, system.cores())
         route = self._route(gpu, nbytes, len(parts), write, uncached) if gpu else "host"

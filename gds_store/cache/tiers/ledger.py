@@ -91,6 +91,14 @@ class Ledger:
         found = {entry.name: entry for entry in self._named(names)}
         return list(map(found.get, names))
 
+    def file_names(self, names: Sequence[str]) -> list[str | None]:
+        """Those of what `find` gives, in half the time."""
+        text = self._one(
+            f"SELECT group_concat({_FILE_NAME}) FROM {_NAMED} value", json.dumps(names)
+        )
+        found = {file.partition("-")[0]: file for file in text.split(",")} if text else {}
+        return list(map(found.get, names))
+
     def _named(self, names: Sequence[str]) -> list[CacheEntry]:
         return self._select(f"{_NAMED} batch.value", json.dumps(names)) if names else []
 

@@ -23,6 +23,8 @@ CHECKSUM_BYTES = 4
 WRITER_SECONDS = 10.0
 
 _BATCH_DIGITS = 14
+# Where the name of such a file has its mark, with the dash before it.
+MARK = slice(-1 - MARK_DIGITS - _BATCH_DIGITS, -_BATCH_DIGITS)
 _STEP_BYTES = 8 << 20
 _LOCK = struct.Struct("hhqqi4x")
 
