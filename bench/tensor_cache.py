@@ -59,7 +59,7 @@ class Blocks:
     def read_files(self) -> NDArray[np.uint8]:
         for path, row in zip(self.paths, self.out, strict=True):
             with open(path, "rb", buffering=0) as file:
-                file.readinto(row)
+                file.readinto(row.data)
         return self.out
 
     def race(self, how: str, readers: harness.Contenders, *, cold: bool = False) -> None:

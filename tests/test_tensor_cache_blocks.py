@@ -153,12 +153,12 @@ def test_without_verify_a_file_is_still_checked_after_a_reboot(tmp_path, monkeyp
     assert cache.get("k") is None
 
 
-def test_the_command_verifies_arrays(tmp_path, capsys):
+def test_the_command_verifies_arrays(tmp_path, capfd):
     on_disk(tmp_path).put_many({"a": BLOCKS[0], "b": BLOCKS[1]})
     rot(files(tmp_path)[0])
     arguments = ["cache", "verify", str(tmp_path)]
     assert make_app(["cache"])(arguments, standalone_mode=False) == 1
-    assert "checked: 2; damaged, and dropped: 1" in capsys.readouterr().out
+    assert "checked: 2; damaged, and dropped: 1" in capfd.readouterr().out
 
 
 @pytest.mark.parametrize("is_known", [True, False])
