@@ -1,5 +1,6 @@
 """A folder that release 0.2 wrote becomes one of format 2, whatever happens meanwhile."""
 
+import errno
 import json
 import os
 import sqlite3
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import gds_store as gs
+from gds_store.cache.tiers import migration, schema
 from gds_store.cache.tiers.folder import boot_id
 from gds_store.cli.cache import app
 from tests.layers.release_0_2 import make
@@ -27,11 +29,20 @@ def unpack(place):
     return place / "cache"
 
 
-def require_whole(folder):
+def require_objects(folder):
     with gs.layers.Cache(disk=folder, **make.BUDGET) as cache:
         store = gs.Store(make.Shelf(), layers=[cache], device="cpu")
         assert {key: store.read(key).tobytes() for key in make.OBJECTS} == make.OBJECTS
         assert cache.stats().fetched_bytes == 0
+
+
+def require_arrays(tensors):
+    for key, array in make.ARRAYS.items():
+        np.testing.assert_array_equal(tensors.get(key), array, strict=True)
+
+
+def require_whole(folder):
+    require_objects(folder)
     assert [path.name for path in folder.glob("gds-store-*")] == ["gds-store-cache-v2"]
     assert (folder / "entries").is_file()
     with closing(sqlite3.connect(folder / "index.sqlite")) as index:
@@ -41,8 +52,7 @@ def require_whole(folder):
         kinds = "SELECT DISTINCT substr(name, 1, 1), protected FROM files"
         assert sorted(index.execute(kinds)) == [("b", 1), ("t", 0), ("v", 1)]
     with gs.TensorCache(disk=folder, **make.BUDGET) as tensors:
-        for key, array in make.ARRAYS.items():
-            np.testing.assert_array_equal(tensors.get(key), array, strict=True)
+        require_arrays(tensors)
 
 
 MIGRATORS = """
@@ -114,6 +124,51 @@ def test_what_0_2_deleted_after_half_a_move_does_not_come_back(tmp_path):
     (folder / "entries").mkdir()
     (folder / "index.sqlite").unlink()
     assert gs.TensorCache(disk=folder, **make.BUDGET).get("scalar") is None
+
+
+def refuse_the_move(patch):
+    def refuse(*paths):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    patch.setattr(migration, "_move_files", refuse)
+
+
+def refuse_the_tables(patch):
+    def install(connection, install=schema.install):
+        connection.execute("PRAGMA max_page_count = 1")  # SQLite's own error for a full disk
+        install(connection)
+
+    patch.setattr(schema, "install", install)
+
+
+@pytest.mark.parametrize("refuse", [refuse_the_move, refuse_the_tables])
+def test_a_folder_that_cannot_be_migrated_is_read_as_it_is_until_it_can(tmp_path, refuse):
+    folder = unpack(tmp_path)
+    index = (folder / "index.sqlite").read_bytes()
+    with pytest.MonkeyPatch.context() as patch:
+        refuse(patch)
+        require_objects(folder)
+        tensors = gs.TensorCache(disk=folder, **make.BUDGET)
+        require_arrays(tensors)
+        assert (folder / "index.sqlite").read_bytes() == index
+    with tensors, gs.TensorCache(disk=folder, **make.BUDGET) as other:
+        require_whole(folder)
+        require_arrays(tensors)
+        other.put("scalar", np.array(7))
+        assert tensors.get("scalar") == 7
+        tensors.put("scalar", np.array(8))
+        assert other.get("scalar") == 8
+
+
+@pytest.mark.parametrize("refuse", [refuse_the_move, refuse_the_tables])
+def test_a_delete_holds_though_the_folder_cannot_be_migrated(tmp_path, refuse):
+    folder = unpack(tmp_path)
+    with pytest.MonkeyPatch.context() as patch:
+        refuse(patch)
+        with gs.TensorCache(disk=folder, **make.BUDGET) as tensors:
+            tensors.delete("scalar")
+    with gs.TensorCache(disk=folder, **make.BUDGET) as tensors:
+        assert tensors.contains_many(["scalar", "floats"]) == [False, True]
 
 
 def test_each_command_takes_a_folder_of_0_2(tmp_path, capfd):

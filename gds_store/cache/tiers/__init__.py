@@ -120,7 +120,7 @@ def _open_disk(path: str, budget_bytes: int) -> DiskTier:
     folder = Folder(path)
     with Operation("open", path):
         try:
-            folder.make()
+            folder.make_readable()
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # There may be room later.
                 raise

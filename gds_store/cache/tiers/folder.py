@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -48,14 +48,26 @@ class CacheEntry(NamedTuple):
 
 
 class Folder:
-    """A cache's folder, and the paths of its files."""
+    """A cache's folder, and the paths of its files.
+
+    Attributes:
+        is_old: It is of format 1 and could not be migrated, so it is read where it lies.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.marker = f"{path}/{_MARKER}{FORMAT}"
-        self._old_marker = f"{path}/{_MARKER}1"
         self.index = f"{path}/index.sqlite"
-        self.files = f"{path}/files"
+        self.is_old = False
+        self._marker, self._files = f"{path}/{_MARKER}{FORMAT}", f"{path}/files"
+        self._old_marker, self._old_files = f"{path}/{_MARKER}1", f"{path}/entries"
+
+    @property
+    def marker(self) -> str:
+        return self._old_marker if self.is_old else self._marker
+
+    @property
+    def files(self) -> str:
+        return self._old_files if self.is_old else self._files
 
     def check(self) -> bool:
         """Whether it is a cache already, as opposed to empty or missing.
@@ -90,27 +102,43 @@ class Folder:
         try:  # In this order, as another process may be renaming it.
             return os.stat(self._old_marker).st_uid
         except FileNotFoundError:
-            return os.stat(self.marker).st_uid
+            return os.stat(self._marker).st_uid
 
     def make(self) -> None:
         """Create whatever is missing, the marker first. A folder of format 1 is migrated."""
         if not self.check():
             os.makedirs(self.path, 0o700, exist_ok=True)
         self._migrate()
-        for path in (self.marker, self.index):
+        for path in (self._marker, self.index):
             if not os.path.exists(path):
                 os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
-        os.makedirs(self.files, 0o700, exist_ok=True)
+        os.makedirs(self._files, 0o700, exist_ok=True)
+
+    def make_readable(self) -> None:
+        """Like `make`, but one of format 1 that is read-only or full may stay as it is."""
+        self._unless_old(self.make)
+
+    def _unless_old(self, step: Callable[[], None]) -> None:
+        try:
+            step()
+        except OSError:
+            if not self.is_old:
+                raise
 
     def _migrate(self) -> None:
-        if not os.path.exists(self.marker):
-            migrate(self._old_marker, self.marker, f"{self.path}/entries", self.files)
+        try:
+            if not os.path.exists(self._marker):
+                migrate(self._old_marker, self._marker, self._old_files, self._files)
+        except OSError:
+            self.is_old = os.path.isdir(self._old_files)
+            raise
+        self.is_old = False
 
     def path_of(self, entry: CacheEntry) -> str:
         return f"{self.files}/{entry.file_name}"
 
     def file_names(self) -> list[str]:
-        self._migrate()  # It may have failed so far, and the files must not be overlooked.
+        self._unless_old(self._migrate)  # Or the files might be looked for in the wrong place.
         try:
             return os.listdir(self.files)
         except FileNotFoundError:

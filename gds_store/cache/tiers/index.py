@@ -55,7 +55,7 @@ class Index:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._stall = _Stall()
-        self._reader = _Connection(folder, _looking, self._stall)
+        self._reader = _Reader(folder, _looking, self._stall)
         self._writer = _Connection(folder, _changing, self._stall)
         self._pins = DiskPins(folder)
         self._uses: dict[str, int] = {}
@@ -195,7 +195,7 @@ class _Connection:
             if self._connection and self._opened == self._identity():
                 return self._connection
         self.close()
-        self._folder.make()
+        self._make_folder()
         opened, connection = self._identity(), self._connect()
         try:
             connection.execute("PRAGMA synchronous = OFF")
@@ -206,14 +206,20 @@ class _Connection:
             connection.execute("PRAGMA secure_delete = OFF")
             connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
             if not schema.is_current(connection):
-                if schema.is_empty(connection):
-                    connection.execute("PRAGMA auto_vacuum = FULL")
-                _transaction(connection, self._install)
+                self._make_tables(connection)
         except BaseException:
             connection.close()
             raise
         self._connection, self._opened = connection, opened
         return connection
+
+    def _make_folder(self) -> None:
+        self._folder.make()
+
+    def _make_tables(self, connection: sqlite3.Connection) -> None:
+        if schema.is_empty(connection):
+            connection.execute("PRAGMA auto_vacuum = FULL")
+        _transaction(connection, self._install)
 
     def _identity(self) -> tuple[int, int]:
         return Process().pid, os.stat(self._folder.index).st_ino
@@ -249,6 +255,25 @@ class _Connection:
                 for suffix in ("-journal", ""):
                     with suppress(FileNotFoundError):
                         os.unlink(self._folder.index + suffix)
+
+
+class _Reader(_Connection):
+    """It also reads format 1, for as long as a read-only or full disk forbids the migration.
+
+    Once another connection has migrated the index, its view fails, and the repair opens it anew.
+    """
+
+    def _make_folder(self) -> None:
+        self._folder.make_readable()
+
+    def _make_tables(self, connection: sqlite3.Connection) -> None:
+        try:
+            if not self._folder.is_old:
+                return super()._make_tables(connection)
+        except sqlite3.DatabaseError as error:
+            if not _may_pass(error) or schema.is_empty(connection):
+                raise
+        return schema.view_as_current(connection)
 
 
 def _if_free(lock: RLock, seconds: float, work: Callable[[], object]) -> None:

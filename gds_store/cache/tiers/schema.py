@@ -41,6 +41,12 @@ def is_empty(connection: Connection) -> bool:
     return not connection.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchall()
 
 
+def view_as_current(connection: Connection) -> None:
+    """Let this connection read an index of format 1, and leave the file as it is."""
+    connection.execute("CREATE TEMP VIEW files AS SELECT * FROM entries")
+    connection.execute("CREATE TEMP TABLE pins (owner, name)")
+
+
 def install(connection: Connection) -> None:
     """Create or migrate the tables, within a transaction."""
     if not is_current(connection):
