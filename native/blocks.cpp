@@ -60,9 +60,10 @@ public:
       : caller_(caller), work_(work), batch_(work.batch), lanes_(lanes) {}
 
   void run() {
-    for (std::size_t next = 0; !(lanes_ && turn_ && lanes_->in_demand()); turn_++) {
+    for (; !(lanes_ && turn_ && lanes_->in_demand()); turn_++) {
       caller_.check();
-      if ((next = work_.drawn++) >= work_.pieces.size())
+      std::size_t next = work_.drawn++;
+      if (next >= work_.pieces.size())
         break;
       attempt(work_.pieces[next]);
     }

@@ -48,7 +48,7 @@ constexpr std::uint32_t after_zeros(std::uint32_t crc, std::uint64_t nbytes) {
 }
 
 // An instruction waits three cycles for the one before, so several stripes go side by side.
-constexpr std::size_t kStripes = 4, kStripeBytes = 1024;
+constexpr std::size_t kStripes = 8, kStripeBytes = 512;
 
 // `after_zeros` for one stripe, by each byte of the checksum.
 constexpr auto kPastStripe = [] {
@@ -75,7 +75,7 @@ GDS_USES_CRC std::uint32_t add_bytes(std::uint32_t crc, std::span<const std::byt
   for (; bytes.size() >= kStripes * kStripeBytes; bytes = bytes.subspan(kStripes * kStripeBytes)) {
     std::array<std::uint32_t, kStripes> stripes{};
     for (std::size_t at = 0; at < kStripeBytes; at += 8)
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (std::size_t i = 0; i < kStripes; i++)
         stripes[i] = add_word(stripes[i], word_at(&bytes[i * kStripeBytes + at]));
     for (std::uint32_t stripe : stripes)

@@ -140,6 +140,8 @@ def pack(buffers: Sequence[Buffer]) -> tuple[list[Any], Int64s, list[int]]:
     """
     for fence in fences_of(buffers):
         fence.wait()
+    if len(buffers) == 1 and isinstance(only := buffers[0], Memory):
+        return only.regions[0].views, np.array([(0, 0, only.nbytes)], np.int64), [0, 1]
     views: list[Any] = []
     tables, counts, taken = [], [0], 0
     for rows, group in groupby(buffers, lambda one: one.rows if isinstance(one, Row) else None):
