@@ -6,6 +6,7 @@ import signal
 import socket
 import time
 from multiprocessing import get_context
+from pathlib import Path
 
 import pytest
 
@@ -154,6 +155,9 @@ def test_a_killed_engine_leaves_only_right_blocks(start, seconds):
 
     def serve():
         with start() as engine:
+            # vLLM removes its cache in host memory only when it shuts down.
+            for path in Path("/dev/shm").glob(f"*{engine.config.kv_transfer_config.engine_id}*"):
+                path.unlink()
             while True:
                 engine.run(prompt(served.value))
                 served.value += 1
