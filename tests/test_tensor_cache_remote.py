@@ -20,7 +20,7 @@ import xxhash
 import gds_store as gs
 from gds_store.cache.arrays import remote_changes, remote_health, remote_objects, remote_uploads
 from tests import servers
-from tests.support import DeviceMemory, Folder, HostMemory, noise, python
+from tests.support import DeviceMemory, Folder, HostMemory, noise, optional, python
 
 ROOM = 8 << 20
 OLD, NEW = np.arange(1000), np.arange(1000, 2000)
@@ -266,6 +266,7 @@ def test_a_failing_bucket_is_a_miss_and_then_left_alone(proxy, monkeypatch, capl
     with monkeypatch.context() as hurried:
         if isinstance(fault, Gate):
             hurried.setattr(remote_health, "LIMIT_SECONDS", 0.1)
+            hurried.setattr(remote_objects, "_SLOWEST_LINK", 1 << 30)
         assert cache.get("k") is None
     assert cause in cache.stats().remote.error
     assert cause in caplog.text
@@ -369,6 +370,65 @@ def test_a_slow_get_does_not_undo_a_later_change(proxy, expected):
     assert cache.get("k") is None if expected is None else same(cache.get("k"), NEW)
 
 
+@pytest.mark.parametrize("remove", [lambda cache: cache.delete("k"), gs.TensorCache.clear])
+@pytest.mark.parametrize("is_ahead", [False, True])
+def test_a_get_that_begins_during_a_deletion_does_not_undo_it(proxy, monkeypatch, remove, is_ahead):
+    with monkeypatch.context() as other_machine:
+        clock = SimpleNamespace(time_ns=lambda: time.time_ns() + is_ahead * 10**15)
+        other_machine.setattr(remote_changes, "time", clock)
+        share(proxy.location, {"k": OLD})
+    cache = gs.TensorCache(host_bytes=ROOM, remote=proxy.location)
+    gate, slow = Gate("GET"), []
+
+    def get_first(request, answer):
+        if request.method == "DELETE":
+            proxy.fault = gate
+            slow.append(cache.get_many(["k"], wait=False))
+            gate.reached.wait(60)
+        return answer(request)
+
+    proxy.fault = get_first
+    remove(cache)
+    gate.opened.set()
+    assert slow[0].result()[0] is None
+    assert cache.get("k") is None
+
+
+@pytest.mark.parametrize(
+    "change", [lambda c: c.put("k", NEW), lambda c: c.delete("k"), gs.TensorCache.clear]
+)
+def test_an_upload_that_lands_late_does_not_undo_a_later_change(tmp_path, change):
+    with gs.TensorCache(remote=tmp_path) as cache:
+        cache.put("k", OLD)
+    late = (path := tmp_path / "gds-tensors-1" / path_of("k")).read_bytes()
+    with cache:
+        change(cache)
+    path.write_bytes(late)
+    assert cache.get("k") is None
+    assert "k" not in cache
+    assert not cache.keys()
+    share(tmp_path, {"k": NEW + 1})
+    assert same(cache.get("k"), NEW + 1)
+
+
+@pytest.mark.parametrize(("seconds", "is_hit"), [(4, True), (8, False)])
+def test_a_slow_link_gives_hits_unless_it_crawls(proxy, monkeypatch, seconds, is_hit):
+    share(proxy.location, {"k": np.ones(3 << 20, np.uint8)})
+    cache, now = gs.TensorCache(remote=proxy.location), [0]
+    monkeypatch.setattr(remote_health, "LIMIT_SECONDS", 3)
+    monkeypatch.setattr(remote_health, "monotonic", lambda: now[0])
+    first, ended = remote_objects.Objects._first, threading.Event()
+
+    def slowly(*arguments):
+        now[0] += seconds
+        ended.wait(0.2 if is_hit else 60)
+        return first(*arguments)
+
+    monkeypatch.setattr(remote_objects.Objects, "_first", slowly)
+    assert (cache.get("k") is not None) == is_hit
+    ended.set()
+
+
 def test_a_forked_child_has_uploads_of_its_own(proxy):
     cache = gs.TensorCache(remote=proxy.location)
     proxy.fault = refusing("PUT")
@@ -423,3 +483,25 @@ def test_a_bucket_that_refuses_from_the_start_shows_its_cause_and_no_secret(prox
 def test_stats_still_unpack_as_five():
     *_, misses, fetched_bytes = stats = gs.TensorCache(host_bytes=ROOM).stats()
     assert (len(stats), misses, fetched_bytes, stats.remote.hits) == (5, 0, 0, 0)
+
+
+@pytest.mark.parametrize("reads_back", [False, True])
+@pytest.mark.parametrize("kind", ["empty", "torch", "jax", "cupy"])
+def test_an_array_comes_back_as_what_it_was(tmp_path, monkeypatch, request, kind, reads_back):
+    if kind == "torch":
+        array = optional("torch").arange(6).bfloat16().reshape(2, 3).T
+    elif kind == "jax":
+        array = optional("jax.numpy").arange(6, dtype="bfloat16")
+    elif kind == "cupy":
+        array = request.getfixturevalue("cupy").asarray(OLD)
+    else:
+        array = np.zeros((0, 3))
+    monkeypatch.setattr(remote_uploads.Uploads, "has_room", lambda *_: not reads_back)
+    with gs.TensorCache(host_bytes=ROOM, remote=tmp_path) as cache:
+        cache.put("k", array)
+    assert (cache.stats().remote.uploads, cache.stats().remote.error) == (1, None)
+    for _ in ("remote", "host"):
+        found = cache.get("k")
+        assert (type(found), found.dtype, found.shape) == (type(array), array.dtype, array.shape)
+        assert found.tolist() == array.tolist()
+    assert cache.stats().remote.hits == 1

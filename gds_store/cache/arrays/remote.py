@@ -142,9 +142,10 @@ class RemoteTier:
             if queued:
                 deliver({name: value for name, (_, value) in queued.items()})
             names = [name for name in wanted if name not in queued]
+            times = self._current(names)
             while names and (found := self._try(partial(self._objects.read, names))):
                 names = [name for name in names if name not in found]
-                deliver(self._decoded(found))
+                deliver({n: v for n, v in self._decoded(found).items() if v.time in times[n]})
                 del found  # before the next round's memory is taken
 
         def end() -> None:
@@ -160,10 +161,11 @@ class RemoteTier:
         names, state = list(map(name_of, keys)), self._state()
         held = set(state.uploads.copies(names))
         if rest := list(set(names) - held - state.damaged_names):
+            times = self._current(rest)
             heads = self._try(partial(self._objects.heads, rest, lambda _: HEADER_BYTES))
             for name, (head, size) in (heads or {}).items():
-                with suppress(FormatError), lock:
-                    if self._changes.accepts(name, remote_format.check_header(name, head, size)[1]):
+                with suppress(FormatError):
+                    if remote_format.check_header(name, head, size)[1] in times[name]:
                         held.add(name)
         return [name in held for name in names]
 
@@ -171,13 +173,13 @@ class RemoteTier:
         """From a listing. Only the objects of long keys, and those in doubt, are looked into."""
         keys = {key for key, _ in self._state().uploads.copies().values()}
         names = set(self._objects.names()) - self._state().damaged_names
-        with lock:
-            doubted = {n for n in names if n[3] == "h" or not self._changes.accepts(n, 0)}
+        times = self._current(names)
+        doubted = {name for name in names if name[3] == "h" or 0 not in times[name]}
         starts = {}
         for name, (head, size) in self._objects.heads([*doubted], lambda _: HEADER_BYTES).items():
-            with suppress(FormatError), lock:
+            with suppress(FormatError):
                 start, time = remote_format.check_header(name, head, size)
-                if self._changes.accepts(name, time):
+                if time in times[name]:
                     starts[name] = start
         for name, (head, _) in self._objects.heads([*starts], starts.__getitem__).items():
             with suppress(FormatError):
@@ -240,6 +242,10 @@ class RemoteTier:
             filled.wait()
         return time, flying
 
+    def _current(self, names: Iterable[str]) -> dict[str, range]:
+        with lock:
+            return self._changes.current(names)
+
     def _try(self, read: Callable[[], T]) -> T | None:
         """None if it fails, or reads are paused."""
         breaker = self._state().reads
@@ -256,7 +262,7 @@ class RemoteTier:
         return found
 
     def _decoded(self, found: dict[str, Any]) -> dict[str, Value]:
-        """Those that exist, are whole, and are not outdated."""
+        """Those that exist and are whole."""
         state, values = self._state(), {}
         for name, stored in found.items():
             try:
@@ -271,4 +277,4 @@ class RemoteTier:
                     state.damaged_names.add(name)
         with lock:
             state.damaged_names.difference_update(values)
-            return {name: v for name, v in values.items() if self._changes.accepts(name, v.time)}
+        return values

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 MOST_NAMES = 1 << 17
 _SLOTS = 1 << 18
+_MOST_CONFIRMED = 1 << 16
 
 
 class Changes:
@@ -22,8 +23,10 @@ class Changes:
     """
 
     def __init__(self) -> None:
-        self.cleared = self._latest = 0
+        self.cleared = self._confirmed_clear = self._latest = 0
         self._unconfirmed: OrderedDict[str, int] = OrderedDict()
+        # An upload that was given up may still land, on top of a later change.
+        self._confirmed: OrderedDict[str, int] = OrderedDict()
         self._slots: dict[int, int] = {}
 
     def now(self) -> int:
@@ -44,21 +47,31 @@ class Changes:
     def confirm(self, name: str, time: int) -> None:
         """The storage has taken this change."""
         if self._unconfirmed.get(name) == time:
-            del self._unconfirmed[name]
+            self._confirmed[name] = self._unconfirmed.pop(name)
+            self._confirmed.move_to_end(name)
+            if len(self._confirmed) > _MOST_CONFIRMED:
+                self._confirmed.popitem(last=False)
 
     def confirm_clear(self, time: int) -> None:
         """The storage holds nothing from before this time."""
         for name in [name for name, began in self._unconfirmed.items() if began < time]:
             del self._unconfirmed[name]
         self._slots = {slot: began for slot, began in self._slots.items() if began > time}
-        if self.cleared == time:
-            self.cleared = 0
+        self._confirmed_clear = max(self._confirmed_clear, time)
 
-    def accepts(self, name: str, time: int) -> bool:
-        """Whether an object that was put then may be served."""
-        if name in self._unconfirmed:  # No comparison of clocks: another machine's may be ahead.
-            return self.is_latest(name, time)
-        return time >= max(self.cleared, self._slots.get(_slot(name), 0))
+    def current(self, names: Iterable[str]) -> dict[str, range]:
+        """For each, the times of the objects that may be served.
+
+        Ask before the request: a change may be confirmed while the older object is on its way.
+        """
+        return {name: self._current(name) for name in names}
+
+    def _current(self, name: str) -> range:
+        own = self._unconfirmed.get(name) or self._confirmed.get(name, 0)
+        if name in self._unconfirmed or self._confirmed_clear < self.cleared:
+            # No comparison of clocks, as another machine's may be ahead.
+            return range(own, own + (own > self.cleared))
+        return range(max(own, self.cleared, self._slots.get(_slot(name), 0)), 1 << 64)
 
 
 def _slot(name: str) -> int:

@@ -19,10 +19,9 @@ log = logging.getLogger("gds_store")
 # It guards the records of every remote tier, and is never held while bytes move.
 lock = fork_safe_lock()
 
-# Requests get this long, and more for each of them and for their bytes.
+# Requests get this long, and more for each of them.
 LIMIT_SECONDS = 3.0
 _REQUEST_SECONDS = 0.005
-_SLOWEST_BYTES_A_SECOND = 16 << 20
 
 FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 60.0
 # A pause is so many times as long as the wait that ended in the failure.
@@ -44,14 +43,10 @@ class Breaker:
         self.failures, self.error = 0, ""
         self._what, self._pause_seconds, self._until = what, 0.0, 0.0
 
-    @property
-    def is_paused(self) -> bool:
-        return monotonic() < self._until
-
     def admits(self) -> bool:
         """Whether to make a request. After a pause one caller tries, while the others stay away."""
         with lock:
-            if self.is_paused:
+            if monotonic() < self._until:
                 return False
             if self.error:
                 self._until = monotonic() + self._pause_seconds
@@ -83,15 +78,13 @@ class Breaker:
 class Limit:
     """The time by which some requests must be done."""
 
-    def __init__(self, requests: int = 1, nbytes: int = 0, *, seconds: float = 0) -> None:
+    def __init__(self, requests: int = 1, *, seconds: float = 0) -> None:
         self._started = monotonic()
         self._seconds = (seconds or LIMIT_SECONDS) + requests * _REQUEST_SECONDS
-        self.allow(nbytes)
 
-    def allow(self, nbytes: int) -> None:
-        """Add the time for so many more bytes."""
+    def extend(self, seconds: float) -> None:
         with lock:
-            self._seconds += nbytes / _SLOWEST_BYTES_A_SECOND
+            self._seconds += seconds
 
     def wait(self, done: Latch) -> None:
         while not done.wait(0.05):

@@ -26,6 +26,9 @@ from gds_store.store.store import Store
 
 # How long a request may make no progress. Somebody waits for a read, and nobody for an upload.
 READ_SECONDS, WRITE_SECONDS = 2.0, 5.0
+# The fewest bytes a second that a read may average. A client notices a stall by itself, so it can
+# bear a slow link. Nothing but this ends the wait for a lost mount.
+_SLOWEST_LINK, _SLOWEST_FOLDER = 1 << 20, 16 << 20
 # The most that one call of `read` holds, unless a single object is larger.
 ROUND_BYTES = 256 << 20
 _ROUND_OBJECTS = 1024
@@ -73,8 +76,9 @@ class Objects:
         names = names[: min(_ROUND_OBJECTS, ROUND_BYTES // most_bytes)]
         found: dict[str, Bytes | None] = {}
         sizes: list[int] = []
-        limit = Limit(len(names), len(names) * most_bytes)
-        service = self._reads.service
+        service, limit = self._reads.service, Limit(len(names))
+        rate = _SLOWEST_LINK if service.remote else _SLOWEST_FOLDER
+        limit.extend(len(names) * most_bytes / rate)
 
         def read_together(paths: list[str]) -> None:
             started = monotonic()
@@ -90,7 +94,7 @@ class Objects:
             with lock:
                 if fits := not any(sizes) or sum(sizes) + nbytes <= ROUND_BYTES:
                     sizes.append(nbytes)
-                    limit.allow(max(nbytes - most_bytes, 0))
+                    limit.extend(max(nbytes - most_bytes, 0) / rate)
                 return fits
 
         def read_alone(name: str) -> None:
