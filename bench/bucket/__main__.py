@@ -32,6 +32,14 @@ def _store(bucket: Bucket, device: str = "cpu") -> gs.Store:
     return store
 
 
+def _obstores(bucket: Bucket, keys: list[str]) -> dict[str, Any]:
+    """Which is faster depends on the cores."""
+    return {
+        OBSTORE: partial(peers.Obstore(bucket).objects, keys),
+        "obstore, all at once": partial(peers.Obstore(bucket).objects, keys, len(keys)),
+    }
+
+
 def to_host(folder: Path) -> None:
     """Target: 35 Gb/s."""
     (data := noise(SIZE)).tofile(folder / "large")
@@ -132,7 +140,7 @@ def small_objects(folder: Path) -> None:
         row.tofile(folder / key)
     with serve(folder, Model()) as bucket:
         store, peer = _store(bucket), peers.Obstore(bucket)
-        readers = {OURS: partial(store.read_many, keys), OBSTORE: partial(peer.objects, keys)}
+        readers = {OURS: partial(store.read_many, keys), **_obstores(bucket, keys)}
         check = partial(equal, expected=data)
         race("500 objects of 110 KB", bucket, readers, check, milliseconds)
         readers = {OURS: partial(store.read, keys[0]), "obstore": partial(peer.objects, keys[:1])}
@@ -155,10 +163,7 @@ def prefix(folder: Path) -> None:
             pages.fill(0)
             return is_right
 
-        readers = {
-            OURS: partial(cache.get_many, keys, out=pages),
-            OBSTORE: partial(peers.Obstore(bucket).objects, keys),
-        }
+        readers = {OURS: partial(cache.get_many, keys, out=pages), **_obstores(bucket, keys)}
         race(f"A prefix of {count} blocks of 512 KiB", bucket, readers, check, milliseconds)
 
 

@@ -32,18 +32,18 @@ class Obstore:
             end = min(start + PART_BYTES, size)
             return then(await obstore.get_range_async(self.store, key, start=start, end=end))
 
-        return _gather(get, range(0, size, PART_BYTES))
+        return _gather(get, range(0, size, PART_BYTES), IN_FLIGHT)
 
-    def objects(self, keys: Iterable[str]) -> list[Any]:
+    def objects(self, keys: Iterable[str], in_flight: int = IN_FLIGHT) -> list[Any]:
         async def get(key: str) -> Any:
             return await (await obstore.get_async(self.store, key)).bytes_async()
 
-        return _gather(get, keys)
+        return _gather(get, keys, in_flight)
 
 
-def _gather(get: Callable[[T], Awaitable[Any]], items: Iterable[T]) -> list[Any]:
+def _gather(get: Callable[[T], Awaitable[Any]], items: Iterable[T], in_flight: int) -> list[Any]:
     async def get_all() -> None:
-        places = asyncio.Semaphore(IN_FLIGHT)
+        places = asyncio.Semaphore(in_flight)
 
         async def get_one(item: T) -> Any:
             async with places:
