@@ -126,7 +126,7 @@ def move_blocks(
     write: bool,
     cufile: bool,
     verify: bool,
-    uncached: bool,
+    access: Access,
     seal: int,
     workers: int,
     staging_bytes: int,

@@ -15,7 +15,7 @@ using Names = std::vector<std::string>;
 std::vector<int> move_block_files(nb::handle directory, Names names,
                                   const std::vector<nb::bytes> &trailers, nb::handle views,
                                   nb::handle rows, const std::vector<std::size_t> &bounds,
-                                  Ring *ring, bool write, bool cufile, bool verify, bool uncached,
+                                  Ring *ring, bool write, bool cufile, bool verify, Access access,
                                   std::uint64_t seal, std::size_t workers,
                                   std::size_t staging_bytes) {
   std::span<const Part> parts = parts_of(rows);
@@ -29,7 +29,7 @@ std::vector<int> move_block_files(nb::handle directory, Names names,
                    .direction = write ? Direction::write : Direction::read,
                    .cufile = cufile && ring,
                    .verify = verify,
-                   .uncached = uncached,
+                   .access = access,
                    .seal = seal,
                    .workers = workers,
                    .staging_bytes = staging_bytes};
@@ -46,8 +46,8 @@ std::vector<int> move_block_files(nb::handle directory, Names names,
 void bind_blocks(nb::module_ &module) {
   using namespace nb::literals;
   module.def("move_blocks", move_block_files, "directory"_a, "names"_a, "trailers"_a, "views"_a,
-             "parts"_a, "bounds"_a, "ring"_a.none(), "write"_a, "cufile"_a, "verify"_a,
-             "uncached"_a, "seal"_a, "workers"_a, "staging_bytes"_a);
+             "parts"_a, "bounds"_a, "ring"_a.none(), "write"_a, "cufile"_a, "verify"_a, "access"_a,
+             "seal"_a, "workers"_a, "staging_bytes"_a);
   module.def("create_files", [](nb::handle directory, const Names &names) {
     std::string path = path_of(directory);
     create_files(PythonCaller().self(), path, names);

@@ -1,6 +1,5 @@
 #include "blocks.h"
 
-#include "channel.h"
 #include "crc32c.h"
 #include "io.h"
 #include "pages.h"
@@ -167,8 +166,9 @@ private:
       throw Failure(Cause::modified);
     bool sealed = file.status().st_mtim.tv_nsec == seal_of(file.status());
     bool checks = batch_.verify || !sealed;
-    bool direct = batch_.uncached && !batch_.cufile && state.nbytes >= kDirectBlockBytes &&
-                  end_bytes <= kDirectBlockBytes && !file.holds(piece.offset + piece.nbytes / 2);
+    bool direct = batch_.access != Access::buffered && !batch_.cufile &&
+                  state.nbytes >= kDirectBlockBytes && end_bytes <= kDirectBlockBytes &&
+                  (batch_.access == Access::direct || !file.holds(piece.offset + piece.nbytes / 2));
     if (batch_.cufile)
       move_by_cufile(fd);
     else if (lanes_)

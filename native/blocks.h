@@ -4,7 +4,7 @@
 // docs/cache-format.md says what its seal means.
 #pragma once
 
-#include "ring.h"
+#include "channel.h"
 
 #include <string>
 
@@ -23,7 +23,7 @@ struct BlockBatch {
   Direction direction;
   bool cufile;
   bool verify;   // even a sealed file is read against its checksum
-  bool uncached; // a long file that the page cache lacks is read past it
+  Access access; // for reading a long file
   std::uint64_t seal;
   std::size_t workers, staging_bytes;
 };

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gds_store import core
+from gds_store.core import Access
 from tests.core.places import parts_of
 from tests.support import MIB, drop_from_cache, noise, open_descriptors
 
@@ -35,7 +36,7 @@ def move(memory, folder, blocks, *, write=False, trailer=b"trailer", **options):
         for name in names:
             (folder / name).unlink(missing_ok=True)
         core.create_files(str(folder), names)
-    usual = {"cufile": False, "verify": True, "uncached": False, "seal": 7, "workers": 3}
+    usual = {"cufile": False, "verify": True, "access": Access.BUFFERED, "seal": 7, "workers": 3}
     given = str(folder), names, [trailer] * len(names), views, parts[::-1].copy(), bounds
     return core.move_blocks(*given, memory.ring, write, staging_bytes=16 * MIB, **usual | options)
 
@@ -50,7 +51,7 @@ def test_the_checksum_is_crc32c(nbytes):
 @given(
     blocks=st.lists(st.lists(sizes, max_size=2), max_size=3),
     skew=st.sampled_from([0, 1]),
-    uncached=st.booleans(),
+    access=st.sampled_from(Access),
     verify=st.booleans(),
     workers=st.integers(1, 4),
 )
@@ -64,7 +65,7 @@ def test_any_pages_reach_their_files_and_return(memory, tmp_path, blocks, skew, 
         same = (path := tmp_path / str(number)).read_bytes() == body + crc
         assert same
         assert path.stat().st_mtime_ns % 10**9 == (7 + path.stat().st_ino) % 10**9
-        if options["uncached"]:
+        if options["access"] != Access.BUFFERED:
             drop_from_cache(path)
     outs = [[memory.empty(n, skew) for n in block] for block in blocks]
     assert move(memory, tmp_path, outs, **options) == [0] * len(blocks)
@@ -95,7 +96,7 @@ def test_a_missing_folder_and_bad_bounds(memory, tmp_path):
     assert move(memory, tmp_path / "gone", [[memory.empty(1)]]) == [errno.ENOENT]
     with pytest.raises(FileNotFoundError):
         core.create_files(str(tmp_path / "gone"), ["a"])
-    rest = memory.ring, False, False, True, False, 0, 1, MIB
+    rest = memory.ring, False, False, True, Access.BUFFERED, 0, 1, MIB
     (tmp_path / "a").touch()
     with pytest.raises(ValueError, match="bounds"):
         core.move_blocks(str(tmp_path), ["a"], [b""], [], parts_of([]), [0, 1], *rest)

@@ -93,7 +93,8 @@ class Mover:
         views, parts, bounds = pack(buffers)
         nbytes = int(parts[:, 2].sum())
         shares = (nbytes + _FILE_BYTES * len(names)) // _SHARE_BYTES
-        uncached = bool(shares) and not write and not self._are_cached(names)
+        access = self._access(names) if shares and not write else core.Access.BUFFERED
+        uncached = access != core.Access.BUFFERED
         workers = io_depth() if uncached else min(shares, system.cores())
         route = self._route(gpu, nbytes, len(parts), write, uncached) if gpu else "host"
 
@@ -104,7 +105,7 @@ class Mover:
                 write=write,
                 cufile=route == "cufile",
                 verify=self._verify,
-                uncached=uncached,
+                access=access,
                 seal=tags.seal(),
                 workers=1 if alone else workers,
                 staging_bytes=rings.staging_bytes(),
@@ -124,13 +125,15 @@ class Mover:
             self.count(route, nbytes)
         return errors
 
-    def _are_cached(self, names: list[str]) -> bool:
-        """By three samples."""
+    def _access(self, names: list[str]) -> core.Access:
+        """By three samples. Only where they differ is each file looked at, which is dear."""
+        held = []
         for name in {names[0], names[len(names) // 2], names[-1]}:
             with suppress(OSError), closing(core.File(f"{self._folder.files}/{name}")) as file:
-                if not file.holds(file.size // 2):
-                    return False
-        return True
+                held.append(file.holds(file.size // 2))
+        if all(held):
+            return core.Access.BUFFERED
+        return core.Access.DIRECT_UNLESS_CACHED if any(held) else core.Access.DIRECT
 
     def _route(self, gpu: Gpu, nbytes: int, runs: int, write: bool, uncached: bool) -> str:
         # The checksum is computed on the host, and bytes that go there anyway may as well bounce.

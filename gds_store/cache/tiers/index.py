@@ -84,13 +84,13 @@ class Index:
         with _changing:
             result = self._writer.run(lambda c: _transaction(c, up_to_date, wait))
             self._pins.settle(written=True)
-        self._stall.until = 0.0
+        self._stall.until, self._uses_due = 0.0, time.monotonic() + _GATHER_SECONDS
         return result
 
     def touch(self, names: Sequence[str]) -> None:
         """Note that arrays were used, with the first as the newest. It never fails.
 
-        This object's next change writes that down, or else a call that comes a second later.
+        This object's next change writes that down, or else a call a second after its last one.
         """
         self._gather(names)
         if self._uses and time.monotonic() >= self._uses_due:
