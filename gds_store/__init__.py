@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from gds_store.formats.tensors import open_tensors
     from gds_store.formats.tensors.load import load
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AcceleratorPool",

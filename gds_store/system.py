@@ -19,6 +19,13 @@ PAGE_BYTES = max(4096, mmap.PAGESIZE)
 libc = ctypes.CDLL(None, use_errno=True)
 
 
+def cache_folder(name: str) -> Path:
+    """Where this user's files of one kind are kept between runs. It may not exist yet."""
+    return Path(
+        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "gds_store", name
+    )
+
+
 def cores() -> int:
     """How many cores this process can keep busy, by its affinity and its cgroup's quota."""
     if hasattr(os, "sched_getaffinity"):

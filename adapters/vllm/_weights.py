@@ -13,7 +13,7 @@ from typing import Any
 import xxhash
 
 from gds_store import Changed, InvalidPath, Store, StoreError
-from gds_store.raw import Handle, for_each, redact
+from gds_store.raw import Handle, cache_folder, for_each, redact
 from gds_store.raw.clients import local_path, split_url
 from gds_store.raw.pytorch import Mirror, list_model, origin_of
 
@@ -157,8 +157,7 @@ def _hash(path: Path) -> str:
     with path.open("rb", buffering=0) as file:
         found = os.fstat(file.fileno())
         stamp = f"{found.st_dev} {found.st_ino} {found.st_size} {found.st_ctime_ns} "
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        note = Path(home, "gds_store", "hashes", xxhash.xxh3_128_hexdigest(bytes(path.resolve())))
+        note = cache_folder("hashes") / xxhash.xxh3_128_hexdigest(bytes(path.resolve()))
         with suppress(OSError, ValueError):
             if known := re.fullmatch(stamp + r"([0-9a-f]{32})", note.read_text()):
                 return known[1]

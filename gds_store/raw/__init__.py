@@ -21,3 +21,4 @@ from gds_store.store.handle import Handle
 from gds_store.store.locations import Location, locate
 from gds_store.store.raw_file import RawFile
 from gds_store.store.together import together
+from gds_store.system import cache_folder

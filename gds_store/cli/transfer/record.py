@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 
-from gds_store import Metadata, Store, StoreError
+from gds_store import Metadata, Store, StoreError, system
 from gds_store.cli.locations import Location
 from gds_store.cli.transfer import contents, trees
 from gds_store.cli.transfer.file_copy import SMALL_BYTES, Copy
@@ -29,8 +29,7 @@ class Record:
     """That of one source and one target, in the user's cache. Threads may share it."""
 
     def __init__(self, source: Location, target: Location) -> None:
-        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self._folder = os.path.join(cache, "gds-store", "sync")
+        self._folder = str(system.cache_folder("sync"))
         self._name = f"{identities.credentials_tag(source.identity, target.identity)}.json"
         # By path: the source's version, each name that a listing may give the target's, and marks.
         self._old: dict[str, list[str]] = {}

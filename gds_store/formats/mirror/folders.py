@@ -18,6 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from gds_store import system
 from gds_store.errors import PermissionDenied
 
 _ORIGIN = ".gds_store.json"
@@ -129,8 +130,7 @@ def _sweep(current: Path) -> None:
 
 def _root() -> Path:
     """A folder that only this user can enter, as code and private models' files lie there."""
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    usual = Path(cache, "gds_store", "models")
+    usual = system.cache_folder("models")
     for root in (usual, Path(tempfile.gettempdir(), f"gds_store-models-{os.geteuid()}")):
         with suppress(OSError):
             if root.is_absolute():
