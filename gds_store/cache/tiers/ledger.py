@@ -80,6 +80,11 @@ class Ledger:
         text = self._one(f"SELECT json_group_array(json_array({COLUMNS})) FROM ({rows})", *values)
         return list(map(CacheEntry._make, json.loads(text)))
 
+    def _select_rows(self, source: str, *values: object) -> list[CacheEntry]:
+        """The same without JSON, which is quicker for a few, and has no limit to its length."""
+        rows = self._execute(f"SELECT {COLUMNS} FROM {source}", values).fetchall()
+        return list(map(CacheEntry._make, rows))
+
     def _one(self, query: str, *values: object) -> Any:
         return self._execute(query, values).fetchall()[0][0]
 
@@ -104,11 +109,11 @@ class Ledger:
 
     def overlapping(self, name: str, start: int, end: int) -> list[CacheEntry]:
         source = "files WHERE name = ? AND start > ? AND start < ? AND start + nbytes > ?"
-        return self._select(source, name, start - RUN_BYTES, end, start)
+        select = self._select if end - start > RUN_BYTES else self._select_rows
+        return select(source, name, start - RUN_BYTES, end, start)
 
     def beginning(self, prefix: str) -> list[CacheEntry]:
-        query = f"SELECT {COLUMNS} FROM files WHERE name >= ? AND name < ?"
-        return list(map(CacheEntry._make, self._execute(query, (prefix, f"{prefix}~")).fetchall()))
+        return self._select_rows("files WHERE name >= ? AND name < ?", prefix, f"{prefix}~")
 
     def in_order_of_eviction(self) -> Generator[CacheEntry]:
         """Those that are not pinned. It needs no transaction."""
@@ -132,8 +137,11 @@ class Ledger:
             self._delete(rows)
 
     def _delete(self, rows: Sequence[CacheEntry]) -> None:
-        for values in _names_by_start(rows):
-            self._execute(f"DELETE FROM files WHERE start = ? AND name IN {_LISTED}", values)
+        if len(rows) == 1:  # For a list SQLite would make a table.
+            self._execute("DELETE FROM files WHERE name = ? AND start = ?", rows[0][:2])
+        else:
+            for values in _names_by_start(rows):
+                self._execute(f"DELETE FROM files WHERE start = ? AND name IN {_LISTED}", values)
         self._count(-len(rows), -_cost(rows), -_cost(row for row in rows if row.protected))
 
     def _insert(self, entries: Sequence[CacheEntry]) -> None:
@@ -194,7 +202,7 @@ class Ledger:
             return []
         owners = self.pin_owners()
         source = f"files WHERE protected = ? AND {_unpinned(owners)} ORDER BY used LIMIT ?"
-        limit = guess + 8  # The directory may have grown, which costs a few more.
+        limit = guess + min(guess, 8)  # The directory may have grown, which costs a few more.
         while len(rows := self._select(source, protected, limit)) == limit and _cost(rows) < nbytes:
             limit *= 4
         victims = _covering(sorted(rows, key=attrgetter("used")), nbytes)
@@ -220,7 +228,7 @@ class Ledger:
         return earns_protection(arrivals, PROTECTED_SHARE * budget_bytes - taken_bytes, idle_since)
 
     def _idlest_protected(self) -> list[CacheEntry]:
-        return self._select("files WHERE protected = 1 ORDER BY used LIMIT 1")
+        return self._select_rows("files WHERE protected = 1 ORDER BY used LIMIT 1")
 
     def _room(self, budget_bytes: int) -> int:
         """A directory does not shrink with its files."""
