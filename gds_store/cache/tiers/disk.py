@@ -116,9 +116,7 @@ class DiskTier:
         try:
             self.index.change(remove_rows)
         except FAULTS:
-            for entry in self.folder.entries():
-                if entry.name.startswith(tuple(prefixes)):
-                    self.folder.unlink(entry)
+            self.folder.unlink_many(self.folder.beginning(prefixes))
 
     def shed(self, nbytes: int) -> None:
         """Evict so much. The files go before the index is written, so a full disk will do."""

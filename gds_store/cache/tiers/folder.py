@@ -147,6 +147,12 @@ class Folder:
     def entries(self) -> Iterator[CacheEntry]:
         return entries_named(self.file_names())
 
+    def beginning(self, prefixes: Iterable[str]) -> Iterator[CacheEntry]:
+        """The entries whose names begin so, at a cost that does not grow with the prefixes."""
+        wanted, files = set(prefixes), self.file_names()
+        lengths = set(map(len, wanted))
+        return entries_named(file for n in lengths for file in files if file[:n] in wanted)
+
     def unlink(self, entry: CacheEntry) -> None:
         self.unlink_many([entry])
 
