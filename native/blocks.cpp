@@ -23,6 +23,8 @@ std::span<const std::byte> text_bytes(const std::string &text) {
   return std::as_bytes(std::span(text));
 }
 
+bool is_paged(const Chunk &chunk) { return !within_page(number(chunk.address) | chunk.nbytes); }
+
 std::uint32_t checksum_of(std::span<const Chunk> chunks) {
   std::uint32_t crc = 0;
   for (const Chunk &chunk : chunks)
@@ -140,6 +142,20 @@ private:
     chunks_.clear();
   }
 
+  // In one request, and without the second descriptor that a channel opens. If it fails, a channel
+  // will find out why.
+  bool read_pages_directly(File &file) {
+    if (!std::ranges::all_of(chunks_, is_paged) || fcntl(file.fd(), F_SETFL, O_DIRECT | O_NOATIME))
+      return false;
+    try {
+      read_chunks(file.fd(), chunks_, file.size());
+      return true;
+    } catch (const Failure &) {
+      fcntl(file.fd(), F_SETFL, O_NOATIME);
+      return false;
+    }
+  }
+
   void move_chunks(int fd, File *file, bool direct) {
     Extent extent{.parts = {}, .fd = fd};
     extent.file = file;
@@ -151,9 +167,6 @@ private:
   // Room for the end of a file. As whole pages it goes into one request with the pages before it.
   Chunk end_chunk(std::uint64_t offset, std::size_t nbytes, bool direct) {
     end_.resize(page_ceil(nbytes) + kPageBytes);
-    auto is_paged = [](const Chunk &chunk) {
-      return !within_page(number(chunk.address) | chunk.nbytes);
-    };
     bool paged = direct && std::ranges::all_of(chunks_, is_paged);
     return {offset, end_.data() + within_page(-number(end_.data())),
             paged ? page_ceil(nbytes) : nbytes};
@@ -177,7 +190,8 @@ private:
     std::uint64_t later_bytes = state.nbytes - piece.offset - piece.nbytes;
     if (!later_bytes)
       chunks_.push_back(end_chunk(state.nbytes, end_bytes, direct));
-    move_chunks(fd, &file, direct);
+    if (!direct || !read_pages_directly(file))
+      move_chunks(fd, &file, direct);
     if (!later_bytes) {
       state.stored_crc = checksum_after(block.trailer, chunks_.back().address);
       chunks_.pop_back();

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #ifdef __x86_64__
-#include <nmmintrin.h>
+#include <immintrin.h>
 #else
 #include <arm_acle.h>
 #endif
@@ -88,9 +88,43 @@ GDS_USES_CRC std::uint32_t add_bytes(std::uint32_t crc, std::span<const std::byt
   return crc;
 }
 
+#ifdef __x86_64__
+constexpr std::size_t kVectors = 4, kVectorBytes = 64, kFoldBytes = kVectors * kVectorBytes;
+
+bool can_fold() {
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq");
+}
+
+// Carries a window along the bytes that has the same checksum as all up to its end. Their length is
+// a multiple of the window's. As it reads in order, it is twice as quick on bytes in no cache.
+[[gnu::target("avx512f,vpclmulqdq")]]
+std::uint32_t add_by_folding(std::uint32_t crc, std::span<const std::byte> bytes) {
+  constexpr std::int64_t kLow = after_zeros(1, kFoldBytes), kHigh = after_zeros(1, kFoldBytes - 8);
+  const __m512i factors = _mm512_set4_epi64(kHigh, kLow, kHigh, kLow);
+  __m512i window[kVectors];
+  for (std::size_t i = 0; i < kVectors; i++)
+    window[i] = _mm512_loadu_si512(&bytes[i * kVectorBytes]);
+  window[0] ^= _mm512_maskz_set1_epi32(1, int(crc));
+  for (std::size_t at = kFoldBytes; at < bytes.size(); at += kFoldBytes)
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < kVectors; i++)
+      window[i] = _mm512_clmulepi64_epi128(window[i], factors, 0x00) ^
+                  _mm512_clmulepi64_epi128(window[i], factors, 0x11) ^
+                  _mm512_loadu_si512(&bytes[at + i * kVectorBytes]);
+  std::array<std::byte, kFoldBytes> rest{};
+  for (std::size_t i = 0; i < kVectors; i++)
+    _mm512_storeu_si512(&rest[i * kVectorBytes], window[i]);
+  return add_bytes(0, rest);
+}
+#endif
+
 } // namespace
 
 std::uint32_t crc32c(std::uint32_t before, std::span<const std::byte> bytes) {
+#ifdef __x86_64__
+  if (std::size_t most = bytes.size() - bytes.size() % kFoldBytes; most && can_fold())
+    return ~add_bytes(add_by_folding(~before, bytes.first(most)), bytes.subspan(most));
+#endif
   return ~add_bytes(~before, bytes);
 }
 

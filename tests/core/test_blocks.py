@@ -41,7 +41,7 @@ def move(memory, folder, blocks, *, write=False, trailer=b"trailer", **options):
     return core.move_blocks(*given, memory.ring, write, staging_bytes=16 * MIB, **usual | options)
 
 
-@pytest.mark.parametrize("nbytes", [0, 7, 4095, 4096, 4097, 3 * 4096 + 13])
+@pytest.mark.parametrize("nbytes", [0, 7, 255, 256, 259, 512, 4095, 4096, 4097, 3 * 4096 + 13])
 def test_the_checksum_is_crc32c(nbytes):
     data = PAYLOAD[:nbytes]
     assert core.extend_crc32c(core.extend_crc32c(0, data[:3]), data[3:]) == bit_by_bit(data)
