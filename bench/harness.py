@@ -56,7 +56,7 @@ def race(
     runs: int = LEAST_TURNS,
     rehearse_each_turn: bool = False,
     target: str | None = None,
-) -> None:
+) -> dict[str, Result]:
     """Names that begin with "gds_store" are ours, and get a ratio to the quickest of the rest.
 
     One that begins with "limit" is no peer, as it does only a part of the work. The `runs` are
@@ -79,6 +79,7 @@ def race(
     for name, result in results.items():
         record(target, name, result, rate)
     show(results, rate)
+    return results
 
 
 def record(target: str | None, name: str, result: Result, rate: Callable[[float], str]) -> None:
@@ -167,7 +168,12 @@ def sync(path: Path) -> None:
 def chill(path: Path) -> None:
     """Drop one file from the page cache."""
     sync(path)
-    with path.open() as file:
+    forget(path)
+
+
+def forget(path: Path) -> None:
+    """As `chill`, for a file that has been synced."""
+    with path.open("rb", buffering=0) as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 

@@ -21,10 +21,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import gds_store as gs
-from bench.harness import MIB, bandwidth, chill, equal, main, noise, race, shrunk
+from bench.harness import MIB, OURS, bandwidth, equal, forget, main, noise, race, shrunk, sync
 
 # What `blocks_per_chunk` is by default, and a size that spares either tier most of its files.
-CHUNKS = (1, 16)
+SETTINGS = {1: "as by default", 16: "blocks_per_chunk=16"}
+PEER = "vLLM's fs"
 PREFIX_BYTES = 256 * MIB
 
 
@@ -100,11 +101,11 @@ def _race(folder: Path, name: str, layers: int, width: int) -> None:
     _load_the_peers_core(plugins)
 
     block_bytes = layers * width * harness.TOKENS * 4
-    blocks = max(shrunk(PREFIX_BYTES) // block_bytes // CHUNKS[-1], 1) * CHUNKS[-1]
+    blocks = max(shrunk(PREFIX_BYTES) // block_bytes // max(SETTINGS), 1) * max(SETTINGS)
     payload, data = noise(blocks * block_bytes), folder / "data"
     model, tiers = harness.write_model(folder / "model"), dict[str, Tier]()
     with ExitStack() as stack:
-        for chunk in CHUNKS:
+        for chunk, setting in SETTINGS.items():
             ours = {"disk": f"{data}/ours{chunk}", "disk_bytes": 2 * payload.nbytes}
             extra = harness.extra_config("tier", ours, payload.nbytes) | {"blocks_per_chunk": chunk}
             extra["secondary_tiers"].append({"type": "fs", "root_dir": f"{data}/fs{chunk}"})
@@ -113,10 +114,15 @@ def _race(folder: Path, name: str, layers: int, width: int) -> None:
             engine = harness.Engine(model, "tier", {}, extra=extra, hf_overrides=shape, **small)
             manager = stack.enter_context(engine).scheduler.connector.scheduler.manager
             view = manager.primary_tier.get_kv_memoryview()
-            for who, tier in zip(("gds_store", "vLLM's fs"), manager.secondary_tiers, strict=True):
-                tiers[f"{who}, blocks_per_chunk={chunk}"] = last = Tier(tier, view, payload)
+            for who, tier in zip((OURS, PEER), manager.secondary_tiers, strict=True):
+                tiers[f"{who}, {setting}"] = last = Tier(tier, view, payload)
         payload.tofile(data / "whole")
         store = stack.enter_context(gs.Store(data))
+        # Closing a descriptor of SQLite's files would drop this process's locks on them.
+        files = [path for path in data.rglob("*") if path.is_file() and "index" not in path.name]
+        files = [path for path in files if path.stat().st_size >= block_bytes]
+        for path in files:
+            sync(path)
 
         def one_file() -> NDArray[np.uint8]:
             store.read_into("whole", last.rows())
@@ -125,27 +131,25 @@ def _race(folder: Path, name: str, layers: int, width: int) -> None:
         def prepare() -> None:
             for tier in list(tiers.values())[::2]:
                 tier.rows()[:] = 0
-            for path in data.rglob("*"):
-                # Closing a descriptor of SQLite's files would drop this process's locks on them.
-                if (
-                    path.is_file()
-                    and path.stat().st_size >= block_bytes
-                    and "index" not in path.name
-                ):
-                    chill(path)
+            for path in files:
+                forget(path)
 
         for requests in (1, 8):
             contenders: dict[str, Callable[[], Any]] = {
-                who: partial(tier.load, min(requests, blocks // CHUNKS[-1]))
+                who: partial(tier.load, min(requests, blocks // max(SETTINGS)))
                 for who, tier in tiers.items()
             }
-            race(
+            results = race(
                 f"{name}: {blocks} blocks of {block_bytes >> 10} KiB, cold, for {requests} at once",
-                contenders | {"limit: one file, unchecked": one_file},
+                contenders | {"limit: the disk, with one file and no check": one_file},
                 lambda rows: equal(rows, payload),
                 bandwidth(payload.nbytes),
                 prepare=prepare,
             )
+            for setting in SETTINGS.values():
+                we, they = results[f"{OURS}, {setting}"], results[f"{PEER}, {setting}"]
+                speed, cpu = they.seconds.over(we.seconds), we.cpu.over(they.cpu)
+                print(f"  both {setting}: {speed.median:.2f}x at {cpu.median:.2f}x CPU")
 
 
 def small(folder: Path) -> None:
