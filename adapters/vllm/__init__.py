@@ -11,6 +11,8 @@ from typing import Any
 
 from gds_store.raw import need
 
+from ._engine import check_release
+
 _MODULES = {"GdsTier": "._tier", "GdsOffloadingSpec": "._spec"}
 
 
@@ -18,7 +20,7 @@ def __getattr__(name: str) -> Any:
     """These import much of vLLM, which most of its processes do without."""
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    need("vllm", name, "vllm")
+    check_release(need("vllm", name, "vllm").__version__, name)
     return getattr(importlib.import_module(_MODULES[name], __name__), name)
 
 

@@ -9,9 +9,12 @@ from __future__ import annotations
 import functools
 import inspect
 import re
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+# Another release may change the weights or its pages in ways that nothing here would notice.
+_RELEASE = "0.36"
 # What vLLM itself asks of its workers while it serves, and leaves the weights alone.
 _HARMLESS_CALLS = frozenset(
     {
@@ -23,8 +26,15 @@ _HARMLESS_CALLS = frozenset(
 )
 
 
+def check_release(version: str, purpose: str) -> None:
+    """Raises `ImportError` unless this is the release of vLLM whose insides this module knows."""
+    if not version.startswith(f"{_RELEASE}."):
+        words = f"{purpose} relies on the insides of vLLM {_RELEASE}, and this is vLLM {version}"
+        raise ImportError(f"{words}. Install that release, or a later gds_store.", name="vllm")
+
+
 class Engine(NamedTuple):
-    """vLLM's `VllmConfig`, `KVCacheConfig`, `Scheduler` and, if there is one, `EngineCore`."""
+    """vLLM's `VllmConfig`, `KVCacheConfig`, `Scheduler` and `EngineCore`."""
 
     config: Any
     kv_cache_config: Any
@@ -43,12 +53,10 @@ class Engine(NamedTuple):
             names = frame.f_locals
             owner = names.get("self")
             if found is None and isinstance(owner, SchedulerInterface):
-                found = cls(names["vllm_config"], names["kv_cache_config"], owner, None)
+                found = names["vllm_config"], names["kv_cache_config"], owner
             elif found and any(kind.__name__ == "EngineCore" for kind in type(owner).__mro__):
-                return found._replace(core=owner)
-        if found is None:
-            raise RuntimeError("gds_store cannot tell the model, as no vLLM scheduler is making it")
-        return found
+                return cls(*found, owner)
+        raise RuntimeError("gds_store cannot tell the model, as no engine of vLLM is making it")
 
     @property
     def started_ns(self) -> int:
@@ -71,8 +79,28 @@ class Engine(NamedTuple):
 
         for name in ("reset_prefix_cache", "reset_connector_cache"):
             _before(self.scheduler, name, lambda *_, name=name, **__: notify(name))
-        if self.core is not None:
-            _before(self.core, "collective_rpc", on_call)
+        _before(self.core, "collective_rpc", on_call)
+
+    def finish_stores_before_sleep(self) -> None:
+        """A sleep discards the pages, and a store that came after it would keep what is left.
+
+        An engine in a process of its own is idle by then. One in the caller's process is not.
+        """
+        core, scheduler = self.core, self.scheduler
+
+        def finish(clear_cache: bool, *_: object) -> None:
+            if not (clear_cache and scheduler.connector.has_pending_push_work()):
+                return
+            if core.batch_queue and scheduler.running:  # A step here would lose their tokens.
+                raise RuntimeError(
+                    "gds_store is storing blocks of running requests, so vLLM cannot clear its "
+                    "cache. Let them finish, or abort them."
+                )
+            while scheduler.has_requests() or core.batch_queue:
+                core.step_fn()
+                time.sleep(0.001)
+
+        _before(core, "_finish_pause", finish)
 
     def on_request(self, notify: Callable[[Any], None]) -> None:
         """Call `notify` with each `Request`, before the plug-in hears of it."""
@@ -80,7 +108,8 @@ class Engine(NamedTuple):
 
 
 def _before(owner: object, name: str, hook: Callable[..., None]) -> None:
-    method = getattr(owner, name)
+    if not callable(method := getattr(owner, name, None)):
+        raise RuntimeError(f"gds_store cannot work with this vLLM, as it lacks the method {name}")
 
     @functools.wraps(method)
     def hooked(*args: Any, **kwargs: Any) -> Any:

@@ -37,7 +37,8 @@ class Blocks(NamedTuple):
 
     Attributes:
         addresses: A row for each block, with the address of its page in each layer.
-        sizes: The bytes of each layer's page, without padding.
+        sizes: The bytes of each layer's page, without padding. A stage of a pipeline may have no
+            layer of a group. Its chunks are then empty, but are kept like any others.
         skip: How many blocks of the first chunk come before these.
     """
 
@@ -69,7 +70,8 @@ class _Chunks(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return len(self.blocks.addresses) == len(self.keys) * self.blocks_per_chunk
+        has_all = len(self.blocks.addresses) == len(self.keys) * self.blocks_per_chunk
+        return has_all and self.chunk_bytes > 0
 
     def part(self, first: int, end: int) -> _Chunks:
         addresses, sizes, skip = self.blocks
@@ -78,7 +80,7 @@ class _Chunks(NamedTuple):
         return self._replace(keys=self.keys[first:end], blocks=blocks)
 
     def batches(self) -> list[_Chunks]:
-        step = max(_BATCH_BYTES // self.chunk_bytes, 1)
+        step = max(_BATCH_BYTES // max(self.chunk_bytes, 1), 1)
         return [self.part(first, first + step) for first in range(0, len(self.keys), step)]
 
     def pages(self, blocks_per_row: int = 1) -> Rows:
@@ -89,7 +91,15 @@ class _Chunks(NamedTuple):
         """A row of zeros for each chunk."""
         return np.zeros((len(self.keys), self.chunk_bytes), np.uint8)
 
-    def within(self, rows: Bytes) -> Bytes:
+    def copy_to(self, rows: Bytes) -> None:
+        if self.chunk_bytes:
+            self.pages().copy_to(self._within(rows))
+
+    def copy_from(self, rows: Bytes) -> None:
+        if self.chunk_bytes:
+            self.pages().copy_from(self._within(rows))
+
+    def _within(self, rows: Bytes) -> Bytes:
         """The part of those rows that has pages."""
         blocks = rows.reshape(len(rows) * self.blocks_per_chunk, -1)
         return blocks[self.blocks.skip :][: len(self.blocks.addresses)]
@@ -112,7 +122,7 @@ class _Batch:
                 shape = len(self.keys), chunks.chunk_bytes
                 rows = np.empty(shape, np.uint8) if chunks.is_whole else chunks.on_host()
                 self._after.wait()
-                chunks.pages().copy_to(chunks.within(rows))
+                chunks.copy_to(rows)
                 self.rows = rows
 
 
@@ -241,7 +251,7 @@ class Mover:
                 return False
             for run, rows in zip(runs, outs, strict=True):
                 if isinstance(rows, np.ndarray):
-                    run.pages().copy_from(run.within(rows))
+                    run.copy_from(rows)
             succeeded = True
         finally:
             if not succeeded:
@@ -269,7 +279,7 @@ def _runs(chunks: _Chunks) -> list[_Chunks]:
 def _erase(runs: list[_Chunks]) -> None:
     """Damage may read as NaN, which a kernel can spread even from the slots that it masks."""
     for part in (part for run in runs for part in run.batches()):
-        part.pages().copy_from(part.within(part.on_host()))
+        part.copy_from(part.on_host())
 
 
 def _timed(

@@ -9,7 +9,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from gds_store import Changed
@@ -54,7 +54,7 @@ class Namespace:
         text = json.dumps(description, sort_keys=True)
         self._prefix = hashlib.sha256(text.encode()).digest()[:_PREFIX_BYTES]
         self._is_shared = True
-        self._with_adapter: set[str] = set()
+        self._kept_out: set[str] = set()
 
     @classmethod
     def of(cls, spec: Any, settings: Settings) -> Namespace:
@@ -71,10 +71,20 @@ class Namespace:
             (namespace := cls(None)).leave(f"a change to {error.path} while vLLM was starting")
         engine.on_new_weights(namespace.leave)
         if config.lora_config:
-            engine.on_request(namespace.note)
+            namespace._keep_out(engine, lambda request: request.lora_request)
             log.warning(
                 "gds_store keeps no blocks of requests with a LoRA adapter, "
                 "since vLLM does not tell an adapter from a later one at its path."
+            )
+        media, has_prefixes = (
+            config.model_config.multimodal_config,
+            config.cache_config.enable_prefix_caching,
+        )
+        if media and not media.mm_processor_cache_gb and not has_prefixes:
+            namespace._keep_out(engine, lambda request: request.mm_features)
+            log.warning(
+                "gds_store keeps no blocks of requests with images, sound or video, since vLLM "
+                "only numbers those under --mm-processor-cache-gb 0 without prefix caching."
             )
         algorithm = config.cache_config.prefix_caching_hash_algo
         if algorithm.startswith("xxhash") and "PYTHONHASHSEED" not in os.environ:
@@ -88,16 +98,11 @@ class Namespace:
 
     def prefix(self, request_id: str) -> bytes | None:
         """The prefix as of now, or None if this request's blocks must stay out of storage."""
-        return None if request_id in self._with_adapter else self._prefix
-
-    def note(self, request: Any) -> None:
-        """Learn of a new request."""
-        if request.lora_request:
-            self._with_adapter.add(request.request_id)
+        return None if request_id in self._kept_out else self._prefix
 
     def forget(self, request_id: str) -> None:
         """No more blocks of this request will come."""
-        self._with_adapter.discard(request_id)
+        self._kept_out.discard(request_id)
 
     def leave(self, cause: str) -> None:
         """The weights may be others now, so take a prefix that nobody has had."""
@@ -108,6 +113,15 @@ class Namespace:
                 cause,
             )
         self._prefix, self._is_shared = os.urandom(_PREFIX_BYTES), False
+
+    def _keep_out(self, engine: Engine, is_ambiguous: Callable[[Any], object]) -> None:
+        """Keep out of storage the requests whose hashes may stand for other blocks elsewhere."""
+
+        def note(request: Any) -> None:
+            if is_ambiguous(request):
+                self._kept_out.add(request.request_id)
+
+        engine.on_request(note)
 
 
 def _weights(engine: Engine, name: str | None) -> object:

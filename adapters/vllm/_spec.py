@@ -60,17 +60,21 @@ class GdsOffloadingSpec(OffloadingSpec):  # type: ignore[misc]
             )
 
     def get_manager(self) -> Manager:
-        config, ranks = Engine.calling().config, self.config.parallel.world_size
+        engine = Engine.calling()
+        config, ranks = engine.config, self.config.parallel.world_size
         if ranks > 1 and config.parallel_config.distributed_executor_backend == "external_launcher":
             raise ValueError(
                 "GdsOffloadingSpec cannot serve several ranks under external_launcher, "
                 "whose schedulers would disagree on when a block is found."
             )
         _recompute_failed_loads(config)
+        engine.finish_stores_before_sleep()
         namespace = Namespace.of(self, self._settings)
         return Manager(self._settings.open(), namespace, ranks)
 
     def get_worker(self, kv_caches: CanonicalKVCaches) -> Worker:
+        if not kv_caches.tensors:
+            raise ValueError("GdsOffloadingSpec needs a layer with a KV cache in each stage")
         if self._of_ranks.get("gds") == "require":
             with self._settings._replace(remote=None).open(gds="require") as local:
                 check_route(local, kv_caches.tensors[0].tensor)

@@ -15,6 +15,7 @@ import pickle
 import time
 from concurrent.futures import Future
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,10 +25,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.kv_cache_utils import is_mamba_group, resolve_dcp_kv_block_size
 from vllm.v1.engine import core
 from vllm.v1.executor import Executor
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, MambaSpec, MLAAttentionSpec
 from vllm.v1.kv_offload.cpu.engines.base import CopyBatch, CopyEngine, CopyStream
 from vllm.v1.kv_offload.cpu.platforms.base import DeviceRuntime, RuntimeCapabilities
 from vllm.v1.kv_offload.cpu.platforms.factory import DeviceRuntimeFactory
@@ -114,6 +116,15 @@ core.freeze_gc_heap = lambda: None  # Its three collections would be most of a s
 torch.set_num_threads(1)
 
 
+class Work(NamedTuple):
+    """A request's part of a step, which computes `tokens[start:]`."""
+
+    cause: list
+    tokens: list
+    start: int
+    tables: tuple
+
+
 class Worker:
     """One rank. `pages` has each layer's KV cache as rows of bytes."""
 
@@ -124,20 +135,35 @@ class Worker:
         self.connector = None
 
     def get_kv_cache_layer_configs(self):
-        spec = AttentionSpec(
-            block_size=self.config.cache_config.block_size,
-            num_kv_heads=HEADS // self.config.parallel_config.tensor_parallel_size,
-            head_size=self.engine.head_size,
-            dtype=self.config.model_config.dtype,
-        )
-        kinds = [FullAttentionManager.layer_config(spec)]
-        if window := self.engine.window:
-            kinds.append(SlidingWindowManager.layer_config(spec, sliding_window=window))
+        engine, parallel = self.engine, self.config.parallel_config
+        page = {
+            "block_size": self.config.cache_config.block_size,
+            "num_kv_heads": max(HEADS // parallel.tensor_parallel_size, 1),
+            "head_size": engine.head_size,
+            "dtype": self.config.model_config.dtype,
+        }
+        full, spec = managers.FullAttentionManager.layer_config, AttentionSpec(**page)
+        state = MambaSpec(page["block_size"], ((spec.page_size_bytes,),), (torch.uint8,))
+        kinds = {
+            "full": full(spec),
+            "mla": full(MLAAttentionSpec(**page | {"num_kv_heads": 1})),
+            "mamba": managers.MambaManager.layer_config(state, enable_prefix_caching=True),
+        }
+        if engine.window:
+            windowed = managers.SlidingWindowManager.layer_config
+            kinds["window"] = windowed(spec, sliding_window=engine.window)
         count = self.config.model_config.hf_config.num_hidden_layers
-        return {f"model.layers.{at}.attn": kinds[at % len(kinds)] for at in range(count)}
+        layers = zip(range(count), itertools.cycle(engine.layers))
+        stages = parallel.pipeline_parallel_size
+        stage = self.rank * stages // parallel.world_size
+        return {
+            f"model.layers.{at}.attn": kinds[kind]
+            for at, kind in layers
+            if at * stages // count == stage
+        }
 
     def get_supported_kv_cache_layouts(self):
-        return ["LBHNC"]
+        return [self.engine.layout]
 
     def determine_available_memory(self):
         return 1 << 30
@@ -157,19 +183,24 @@ class Worker:
     def reload_weights(self, weights):
         self.engine.weights = weights
 
+    def sleep(self, level):
+        for pages in self.pages.values():
+            pages[:] = 0
+
     def shutdown(self):
         if self.connector:
             self.connector.shutdown()
 
-    def execute_model(self, step):
-        connector, scheduler = self.connector, self.engine.scheduler
+    def execute_model(self, step, works):
+        connector = self.connector
         metadata = pickle.loads(pickle.dumps(step.kv_connector_metadata))  # as for a rank's process
         connector.handle_preemptions(metadata)
         connector.bind_connector_metadata(metadata)
         connector.start_load_kv(None)
-        requests = [scheduler.requests[name] for name in step.num_scheduled_tokens]
-        for request in requests:
-            self.attend(request, step.num_scheduled_tokens[request.request_id])
+        for move, pages in itertools.product(step.kv_cache_block_copies or (), self.pages.values()):
+            pages[move.dst_block_id] = pages[move.src_block_id]
+        for work in works:
+            self.attend(work)
         connector.wait_for_save()
         results = connector.get_transfer_results(step.finished_req_ids)
         transfers = KVConnectorOutput(
@@ -180,32 +211,58 @@ class Worker:
             kv_connector_worker_meta=connector.build_connector_worker_meta(),
         )
         connector.clear_connector_metadata()
-        return ModelRunnerOutput(
-            req_ids=list(step.num_scheduled_tokens),
-            sampled_token_ids=[[7] * (r.num_computed_tokens >= r.num_tokens) for r in requests],
-            kv_connector_output=transfers,
-        )
+        return transfers
 
-    def attend(self, request, count):
-        engine, end = self.engine, request.num_computed_tokens
-        engine.hits.setdefault(request.request_id, end - count)
-        tables = engine.scheduler.kv_cache_manager.get_block_ids(request.request_id)
-        for group, table in zip(self.groups, tables, strict=True):
-            for at, block in enumerate(table[: end // group.block_size]):
-                tokens = request.all_token_ids[: (at + 1) * group.block_size]
-                for layer in group.layer_names if block else ():  # 0 is outside the window.
+    def attend(self, work):
+        start, end = work.start, len(work.tokens)
+        for group, table in zip(self.groups, work.tables, strict=True):
+            size = resolve_dcp_kv_block_size(
+                group, self.config.parallel_config.decode_context_parallel_size
+            )
+            # A block of a Mamba layer has the state after the last of its tokens so far.
+            is_state = is_mamba_group(group)
+            for stop in filter(None, (start, end)) if is_state else range(size, end + 1, size):
+                block = table[at := (stop - 1) // size]
+                # 0 is outside the window.
+                for layer in group.layer_names if block or is_state else ():
                     page = self.pages[layer][block]
-                    cause = [engine.weights, request.lora_request and engine.adapter, tokens]
-                    seed = hashlib.shake_128(repr([cause, self.rank, layer]).encode())
-                    right = np.frombuffer(seed.digest(len(page)), "u1")
-                    if len(tokens) > end - count:
+                    rank = 0 if self.engine.layers == ["mla"] else self.rank  # All have one copy.
+                    seed = repr([work.cause, work.tokens[:stop], rank, layer]).encode()
+                    right = np.frombuffer(hashlib.shake_128(seed).digest(len(page)), "u1")
+                    if stop > start:
                         page[:] = right
                     elif not np.array_equal(page, right):
                         raise AssertionError(f"block {at} of {layer} is wrong on rank {self.rank}")
 
 
+class Apart:
+    """A worker that goes on in a process of its own."""
+
+    def __init__(self, worker):
+        def serve():
+            while call := theirs.recv():
+                theirs.send(getattr(worker, call[0])(*call[1], **call[2]))
+            worker.shutdown()
+
+        self.pipe, theirs = multiprocessing.Pipe()
+        self.child = forked(serve)
+        theirs.close()
+
+    def __getattr__(self, method):
+        def call(*args, **kwargs):
+            self.pipe.send((method, args, kwargs))
+            return self.pipe.recv()
+
+        return call
+
+    def shutdown(self):
+        self.pipe.send(None)
+        self.child.join(60)
+        assert self.child.exitcode == 0
+
+
 class Workers(Executor):
-    """All ranks, in this process. A call that `Worker` lacks does nothing."""
+    """All ranks. A call that `Worker` lacks does nothing."""
 
     def __init__(self, engine, config):
         self.engine = engine
@@ -218,12 +275,34 @@ class Workers(Executor):
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
         if not hasattr(Worker, method):
             return []
+        if method == "initialize_from_config" and self.engine.apart:
+            self.engine.workers = list(map(Apart, self.engine.workers))
         return [getattr(worker, method)(*args, **kwargs or {}) for worker in self.engine.workers]
 
     def execute_model(self, step, non_block=False):
-        outputs, future = self.collective_rpc("execute_model", args=(step,)), Future()
-        future.set_result(self.kv_output_aggregator.aggregate(outputs))
-        return future
+        engine, works, sampled = self.engine, [], []
+        for name, count in step.num_scheduled_tokens.items():
+            request = engine.scheduler.requests[name]
+            end = request.num_computed_tokens
+            engine.hits.setdefault(name, end - count)
+            # The model always says 7, which an asynchronous scheduler has yet to hear.
+            tokens = [*request.all_token_ids, *[7] * end][:end]
+            cause = [engine.weights, request.lora_request and engine.adapter]
+            cause += [engine.image] * bool(request.mm_features)
+            tables = engine.scheduler.kv_cache_manager.get_block_ids(name)
+            works.append(Work(cause, tokens, end - count, tables))
+            sampled.append([7] * (end >= request.num_tokens))
+        names = list(step.num_scheduled_tokens)
+        outputs = [
+            ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled, kv_connector_output=one)
+            for one in self.collective_rpc("execute_model", args=(step, works))
+        ]
+        self.output = Future()
+        self.output.set_result(self.kv_output_aggregator.aggregate(outputs))
+        return self.output
+
+    def sample_tokens(self, grammar, non_block=False):
+        return self.output
 
     def check_health(self):
         pass
@@ -237,6 +316,9 @@ class Engine:
         settings: Ours.
         extra: More of `kv_connector_extra_config`.
         window: Every second layer has a sliding window of so many tokens.
+        layers: The kinds that the layers take in turn: "full", "window", "mla" or "mamba".
+        layout: vLLM's name for the order of the axes of its cache.
+        apart: Each rank is a process.
         weights: What the pages follow from, if not from the model's file.
 
     Attributes:
@@ -244,8 +326,22 @@ class Engine:
     """
 
     def __init__(
-        self, model, way, settings, *, ranks=1, window=0, extra=None, weights=None, **arguments
+        self,
+        model,
+        way,
+        settings,
+        *,
+        ranks=1,
+        window=0,
+        layers=None,
+        layout="LBHNC",
+        apart=False,
+        extra=None,
+        weights=None,
+        **arguments,
     ):
+        self.layers = layers or ["full", "window"][: 1 + bool(window)]
+        self.layout, self.apart, self.image = layout, apart, b""
         self.weights = weights or Path(model, "model.safetensors").read_bytes()
         self.window, self.adapter, self.hits, self.requests = window, b"", {}, []
         self.names, self.workers = map(str, itertools.count()), []
@@ -258,7 +354,7 @@ class Engine:
             "skip_tokenizer_init": True,
             "enforce_eager": True,
             "enable_prefix_caching": True,
-            "async_scheduling": False,
+            "async_scheduling": True,
             "block_size": TOKENS,
             "num_gpu_blocks_override": 160,
             "tensor_parallel_size": ranks,
@@ -291,13 +387,13 @@ class Engine:
         return request
 
     def step(self):
-        if not self.core.step()[1]:
+        if not self.core.step_fn()[1]:
             time.sleep(0.001)
 
     def finish(self):
         """Step until nothing is left to do, stores included. No request may have failed."""
         deadline = time.monotonic() + 120
-        while self.scheduler.has_requests():
+        while self.scheduler.has_requests() or self.core.batch_queue:
             assert time.monotonic() < deadline, "the engine is stuck"
             self.step()
         fine = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ABORTED)
@@ -315,5 +411,4 @@ class Engine:
         self.scheduler.connector.reset_cache()
         self.run([1])  # vLLM loads nothing until a step has passed.
         for worker in self.workers:
-            for pages in worker.pages.values():
-                pages[:] = 0
+            worker.sleep(1)

@@ -1,13 +1,17 @@
 """No engine gets blocks that it would not have computed, and the same model gets its own."""
 
 import logging
+import re
 import shutil
 import subprocess
 import sys
 import time
 
 import pytest
+from gds_store.adapters.vllm import _loader
+from vllm.config import LoadConfig, ModelConfig, MultiModalConfig
 from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 from tests.vllm import harness
 from tests.vllm.harness import TOKENS, prompt, write_model
@@ -149,6 +153,47 @@ def test_an_adapter_does_not_get_the_blocks_of_an_earlier_one_of_its_name(start,
             assert engine.run(prompt(1), lora_request=LoRARequest("sql", 1, "/adapter")) == 0
             assert engine.run(prompt(1)) == hits
     assert "LoRA" in warnings.text
+
+
+@pytest.mark.parametrize("is_numbered", [False, True])
+def test_an_image_does_not_get_the_blocks_of_an_earlier_one(
+    start, monkeypatch, is_numbered, warnings
+):
+    """Without either of its caches vLLM names each input by a count, which a restart resets."""
+
+    def see_images(workers):
+        workers.vllm_config.model_config.multimodal_config = MultiModalConfig(
+            mm_processor_cache_gb=0
+        )
+
+    monkeypatch.setattr(harness.Workers, "compile_or_warm_up_model", see_images)
+    for image, hits in [("cat", 0), ("dog", 0), ("cat", 0 if is_numbered else ALL)]:
+        with start(enable_prefix_caching=not is_numbered) as engine:
+            name = "uuid:renderer0-mm-1-image-0" if is_numbered else f"content:{image}"
+            engine.image, place = image, PlaceholderRange(offset=0, length=4)
+            # The stand-in has no encoder, so the scheduler must not plan for one.
+            monkeypatch.setattr("vllm.v1.request.Request.has_encoder_inputs", False)
+            features = [MultiModalFeatureSpec(None, "image", name, place)]
+            assert engine.run(prompt(1), mm_features=features) == hits
+    assert ("--mm-processor-cache-gb" in warnings.text) == is_numbered
+
+
+def test_an_unknown_release_or_shape_of_vllm_stops_the_start(start, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("vllm.__version__", "0.37.0")
+        with pytest.raises(ImportError, match=r"vLLM 0\.36, and this is vLLM 0\.37\.0"):
+            start()
+    monkeypatch.delattr("vllm.v1.core.sched.scheduler.Scheduler.reset_connector_cache")
+    with pytest.raises(RuntimeError, match="lacks the method reset_connector_cache"):
+        start()
+
+
+def test_the_loader_reads_the_commit_that_the_config_came_from(monkeypatch):
+    config, urls = ModelConfig(SMOL, skip_tokenizer_init=True), []
+    monkeypatch.setattr(_loader, "split_url", lambda url: urls.append(url) or (".", ""))
+    monkeypatch.setattr(_loader, "open_weights", lambda store, *_: store.close())
+    _loader.GdsStoreLoader(LoadConfig())._open(config)
+    assert re.fullmatch(f"hf://{SMOL}@[0-9a-f]{{40}}", *urls)
 
 
 def test_a_salt_keeps_users_apart(start):

@@ -10,7 +10,7 @@ from gds_store.adapters.vllm import _spec_manager
 from vllm.config import KVTransferConfig
 
 import gds_store as gs
-from tests.vllm.harness import BLOCK_BYTES, TOKENS, extra_config, prompt
+from tests.vllm.harness import BLOCK_BYTES, TOKENS, Workers, extra_config, prompt
 
 ALL = 8 * TOKENS
 
@@ -198,7 +198,42 @@ def test_the_policy_of_other_connectors_is_left_to_the_user(start, tmp_path):
             block_size=TOKENS,
         )
 
+    class Core(type("EngineCore", (), {})):
+        collective_rpc = _finish_pause = print
+
+        def __init__(self, policy):
+            scheduler(policy).shutdown()
+
     with start() as engine:
         with pytest.raises(ValueError, match="kv_load_failure_policy"):
-            scheduler("fail")
-        scheduler("recompute").shutdown()
+            Core("fail")
+        Core("recompute")
+        with pytest.raises(RuntimeError, match="no engine of vLLM"):
+            scheduler("recompute")
+
+
+@pytest.mark.parametrize(
+    ("parallel", "words"),
+    [
+        ({"nnodes": 2}, "several machines"),
+        ({"distributed_executor_backend": "external_launcher"}, "external_launcher"),
+    ],
+)
+def test_ranks_that_would_not_agree_stop_the_start(start, monkeypatch, parallel, words):
+    def place(workers):
+        vars(workers.parallel_config).update(parallel)
+
+    monkeypatch.setattr(Workers, "compile_or_warm_up_model", place)
+    with pytest.raises(ValueError, match=words):
+        start(ranks=2)
+
+
+def test_a_sleep_does_not_swallow_the_tokens_of_running_requests(start, calls):
+    calls.gates["put_many"] = threading.Event()
+    with start() as engine:
+        request = engine.add(prompt(1), new_tokens=50)
+        step_until(engine, lambda: request.num_output_tokens)
+        with pytest.raises(RuntimeError, match="running requests"):
+            engine.core.sleep(mode="keep")
+        calls.gates["put_many"].set()
+        engine.core.sleep()
