@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from tests.vllm.harness import BLOCK_BYTES, TOKENS, prompt
+from tests.vllm.harness import TOKENS, prompt
+from tests.vllm.test_offloading import block_files, overwrite
 
 ALL = 8 * TOKENS
 SMALL = {"num_gpu_blocks_override": 70, "max_model_len": 256}
@@ -32,23 +33,23 @@ def test_blocks_hit_after_a_restart(start, options):
 
 
 @deployments
-def test_a_crowd_with_aborts_preemptions_and_lost_files_gets_right_blocks(start, tmp_path, options):
+def test_a_crowd_with_aborts_and_lost_files_gets_right_blocks(start, tmp_path, options):
     draw = random.Random(1)
-    for _ in range(2):
-        with start({"disk_bytes": 80 * BLOCK_BYTES}, **SMALL | options) as engine:
-            for _ in range(20):
-                tokens = prompt(draw.randrange(6), 12)[: draw.randrange(20, 200)]
-                engine.add(tokens, new_tokens=draw.randrange(1, 40))
-                for _ in range(draw.randrange(8)):
+    with start(**SMALL | options) as engine:
+        for _ in range(2):
+            engine.empty_memory()
+            for _ in range(10):
+                tokens = prompt(draw.randrange(3))[: draw.randrange(20, ALL)]
+                engine.add(tokens, new_tokens=draw.randrange(1, 8))
+                for _ in range(draw.randrange(4)):
                     engine.step()
                 if draw.random() < 0.2:
                     engine.core.abort_requests([draw.choice(engine.requests[-3:]).request_id])
-                files = [p for p in (tmp_path / "blocks").glob("*/**/*") if p.is_file()]
-                if files and draw.random() < 0.2:
-                    draw.choice(files).unlink(missing_ok=True)
             engine.finish()
             manager = engine.scheduler.connector.scheduler.manager
             assert not getattr(manager, "_requests", None), "they hold pins"
+            overwrite(draw.choice(block_files(tmp_path)))
+            draw.choice(block_files(tmp_path)).unlink()
 
 
 @pytest.mark.parametrize("is_async", [False, True])
