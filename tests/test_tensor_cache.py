@@ -127,6 +127,8 @@ def test_an_old_value_never_returns(cache):
         (lambda c: c.put_many([("k", filled(1))]), TypeError, "mapping"),
         (lambda c: c.get_many("k"), TypeError, "not one key"),
         (lambda c: c.get_many(["k"], out=[]), ValueError, "0 arrays, for 1 keys"),
+        (lambda c: c.get_many(["k"], out={"k": filled(1)}), TypeError, "each, not dict"),
+        (lambda c: c.get_many(["k"], out=map(filled, [1])), TypeError, "each, not map"),
         (lambda c: c.get("k", device="gpu"), ValueError, "device must be"),
         (lambda c: c.get("k", out=filled(1), device="cpu"), ValueError, "either"),
         (lambda c: gs.TensorCache(host_bytes=-1), ValueError, "host_bytes"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from gds_store.cache.arrays.descriptions import BYTE, Description, format_layout
@@ -92,6 +92,11 @@ def outs_of(out: Any, count: int) -> Sequence[Out | None]:
     """For so many keys. `out` has an item for each, or is one array with a row for each."""
     if out is None:
         return [None] * count
+    if isinstance(out, Mapping | Set) or not hasattr(out, "__len__"):
+        raise TypeError(
+            "out must be a list with an item for each key, or an array with a row for each, "
+            f"not {type(out).__name__}"
+        )
     if len(out) != count:
         raise ValueError(f"out has {len(out)} arrays, for {count} keys")
     if isinstance(out, Sequence | Rows):
