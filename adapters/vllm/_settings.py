@@ -53,6 +53,12 @@ class Settings(NamedTuple):
         values["disk"] = os.path.abspath(os.path.expanduser(local_path(values["disk"])))
         return cls(**values)
 
+    def check_room(self, block_bytes: int) -> None:
+        """A budget that holds no block, as one meant in gigabytes, would never give a hit."""
+        if self.disk_bytes <= block_bytes:
+            words = f"a block takes {block_bytes:,} bytes"
+            raise ValueError(f"gds_store's setting 'disk_bytes' is too small, as {words}")
+
     def open(self, **more: Any) -> TensorCache:
         """The cache. It has no tier in memory, since vLLM has its own."""
         if self.remote:

@@ -44,6 +44,7 @@ class GdsOffloadingSpec(OffloadingSpec):  # type: ignore[misc]
         super().__init__(config)
         given = self.extra_config
         self._settings = Settings.parse({key: given[key] for key in KEYS if key in given})
+        self._settings.check_room(config.worker_kv_bytes_per_block * self.blocks_per_chunk)
         self._of_ranks = {key: given[key] for key in _OF_RANKS if given.get(key) is not None}
         if isinstance(nbytes := given.get("host_bytes"), float) and nbytes.is_integer():
             self._of_ranks["host_bytes"] = int(nbytes)  # JSON's 1e10

@@ -72,9 +72,7 @@ class GdsTier(SecondaryTierManager):  # type: ignore[misc]
         super().__init__(offloading_spec, parent_ctx, tier_type, backpressure_detector, access_mode)
         self.locality = Locality(locality) if locality else None
         settings = Settings.parse(given)
-        if settings.disk_bytes <= self.block_size_bytes:
-            words = f"a block takes {self.block_size_bytes:,} bytes"
-            raise ValueError(f"gds_store's setting 'disk_bytes' is too small, as {words}")
+        settings.check_room(self.block_size_bytes)
         self._namespace = Namespace.of(offloading_spec, settings)
         self._cache = settings.open()
         self._view = parent_ctx.kv_view

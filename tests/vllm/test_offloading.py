@@ -234,3 +234,8 @@ def test_a_dead_bucket_is_a_miss(start, monkeypatch, is_silent):
 def test_a_wrong_setting_stops_the_start(start, settings, words):
     with pytest.raises(ValueError, match=words):
         start(settings)
+
+
+def test_a_budget_below_one_block_stops_the_start(start):
+    with pytest.raises(ValueError, match=f"too small, as a block takes {BLOCK_BYTES:,}"):
+        start({"disk_bytes": 200})

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import gds_store as gs
-from tests.vllm.harness import BLOCK_BYTES, TOKENS, prompt
+from tests.vllm.harness import TOKENS, prompt
 
 ALL = 8 * TOKENS
 VERBS = ["contains_many", "get_many", "put_many"]
@@ -76,8 +76,3 @@ def test_a_reset_does_not_wait_for_a_load_that_waits_for_its_lock(engine, monkey
         tier.drain_jobs()
     assert not loads[0].is_materialized()
     engine.finish()
-
-
-def test_a_budget_below_one_block_stops_the_start(start):
-    with pytest.raises(ValueError, match=f"too small, as a block takes {BLOCK_BYTES:,}"):
-        start({"disk_bytes": 200})
