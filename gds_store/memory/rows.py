@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby, repeat
 from typing import Any, Self, TypeAlias
@@ -17,6 +18,9 @@ from gds_store.memory.copies import copy_parts
 from gds_store.memory.cuda import Fence
 from gds_store.memory.regions import DeviceView, Memory, Region, region_of
 from gds_store.ranges import Int64s
+
+# No processor has more addresses, and sums of such numbers cannot overflow.
+_ADDRESSES = 1 << 57
 
 
 class Rows:
@@ -39,6 +43,8 @@ class Rows:
             raise ValueError(f"addresses of shape {table.shape} do not suit sizes {lengths.shape}")
         if (table <= 0).any() or (lengths < 0).any():
             raise ValueError("addresses must be positive, and sizes at least 0")
+        if int(table.max(initial=0)) + sum(lengths.tolist()) > _ADDRESSES:
+            raise ValueError("the addresses or sizes are too large to be those of any memory")
         flat = like if is_contiguous(like) else strided.bounding_buffer(like, like.itemsize)[0]
         near = borrow(flat, writable=False)
         start, end = (int(table.min()), int((table + lengths).max())) if table.size else (0, 0)
@@ -83,7 +89,7 @@ class Rows:
         return len(self.positions)
 
     def __getitem__(self, index: int) -> Row:
-        return Row(self, range(len(self))[index])
+        return Row(self, range(len(self))[operator.index(index)])
 
     def __iter__(self) -> Iterator[Row]:
         return map(Row, repeat(self), range(len(self)))
@@ -151,16 +157,23 @@ def pack(buffers: Sequence[Buffer]) -> tuple[list[Any], Int64s, list[int]]:
             positions, nbytes = sizes.cumsum() - sizes, int(sizes.sum())
             views += [view for memory in members for view in memory.regions[0].views]
         else:
-            positions = rows.positions[[row.index for row in members]].reshape(-1)
-            sizes, nbytes = np.tile(rows.sizes, len(members)), rows.memory.nbytes
+            positions = _taken(rows.positions, [row.index for row in members])
+            sizes, nbytes = rows.sizes, rows.memory.nbytes
             views += rows.memory.regions[0].views
         counts += [1 if rows is None else len(rows.sizes)] * len(members)
-        tables.append(table := np.empty((len(sizes), 3), np.int64))
-        table[:, 0], table[:, 2] = positions + taken, sizes
+        table = np.empty((*positions.shape, 3), np.int64)
+        table[..., 0], table[..., 2] = positions + taken, sizes
+        tables.append(table.reshape(-1, 3))
         taken += nbytes
     parts = tables[0] if len(tables) == 1 else np.concatenate(tables)
     parts[:, 1] = parts[:, 2].cumsum() - parts[:, 2]
     return views, parts, list(accumulate(counts))
+
+
+def _taken(table: Int64s, indices: list[int]) -> Int64s:
+    """By a slice if it can, as NumPy lets go of the GIL to gather however few rows."""
+    start, stop = indices[0], indices[0] + len(indices)
+    return table[start:stop] if indices == list(range(start, stop)) else table[indices]
 
 
 def _integers(name: str, values: ArrayLike) -> Int64s:
