@@ -91,7 +91,9 @@ private:
     } catch (const Failure &failure) {
       switch (failure.cause) {
       case Cause::system:
-        state.error = reads ? EBADMSG : failure.code;
+        if (failure.code == EFAULT) // The memory is at fault, and not the file.
+          throw;
+        state.error = reads && failure.code != ENOMEM ? EBADMSG : failure.code;
         break;
       case Cause::irregular:
       case Cause::sizeless:

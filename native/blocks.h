@@ -29,7 +29,7 @@ struct BlockBatch {
 };
 
 // An errno or 0 for each file; EBADMSG for one that does not hold what it should. A file to write
-// must exist. What goes wrong with the GPU or cuFile is thrown.
+// must exist. What goes wrong with the memory, the GPU or cuFile is thrown.
 std::vector<int> move_blocks(Caller &caller, const BlockBatch &batch);
 
 // Makes empty files, or throws.

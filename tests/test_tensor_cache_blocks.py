@@ -1,6 +1,7 @@
 """`TensorCache` as a store of attention blocks: look-ups, pages, checksums and routes."""
 
 import json
+import mmap
 import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -113,6 +114,9 @@ def test_rows_name_pages_by_their_addresses(cache, xp, wait):
         (lambda: Rows(BLOCKS, [[1, 2]], [1]), ValueError, "do not suit"),
         (lambda: Rows(BLOCKS, [[0]], [1]), ValueError, "positive"),
         (lambda: Rows(BLOCKS, [[1.5]], [1]), TypeError, "integers"),
+        (lambda: Rows(BLOCKS, [[2**63 - 1]], [32]), ValueError, "too large"),
+        (lambda: Rows(BLOCKS, [[8] * 4], [2**62] * 4), ValueError, "too large"),
+        (lambda: Rows(BLOCKS, [[8], [9]], [1])[:1], TypeError, "slice"),
         (lambda: gs.TensorCache(gds="off"), ValueError, "gds must be"),
         (lambda: gs.TensorCache(verify="no"), TypeError, "verify must be"),
         (lambda: gs.TensorCache().contains_many(b"key"), TypeError, "not one key"),
@@ -122,6 +126,33 @@ def test_rows_name_pages_by_their_addresses(cache, xp, wait):
 def test_bad_input_is_named(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize("cold", [False, True])
+def test_memory_that_cannot_be_written_is_an_error_and_no_damage(tmp_path, cold):
+    (cache := on_disk(tmp_path)).put("a", BLOCKS[0])
+    if cold:
+        drop_from_cache(*files(tmp_path))
+    out = np.frombuffer(mmap.mmap(-1, 2 * MIB, prot=mmap.PROT_READ), "u1")
+    with pytest.raises(OSError, match="Bad address"):
+        cache.get_many(["a"], out=Rows(out, [[out.ctypes.data]], [out.nbytes]))
+    assert np.array_equal(cache.get("a"), BLOCKS[0])
+
+
+@pytest.mark.parametrize("host_bytes", [0, 8 * MIB])
+def test_a_key_that_is_replaced_during_a_get_is_a_hit(tmp_path, monkeypatch, host_bytes):
+    (writer := on_disk(tmp_path)).put_many({"a": b"old", "b": b"kept"})
+    move = core.move_blocks
+
+    def replace_first(*args, **options):
+        monkeypatch.setattr(core, "move_blocks", move)
+        writer.put("a", b"newer")
+        return move(*args, **options)
+
+    monkeypatch.setattr(core, "move_blocks", replace_first)
+    reader = on_disk(tmp_path, host_bytes=host_bytes)
+    assert list(map(bytes, reader.get_many(["a", "b"]))) == [b"newer", b"kept"]
+    assert (reader.stats().disk.hits, reader.stats().misses) == (2, 0)
 
 
 def test_a_batch_is_one_call_of_the_core(tmp_path, monkeypatch, xp):

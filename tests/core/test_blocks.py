@@ -73,6 +73,16 @@ def test_any_pages_reach_their_files_and_return(memory, tmp_path, blocks, skew, 
     assert same
 
 
+def test_a_cold_block_is_read_into_many_whole_pages(memory, tmp_path):
+    pages = [PAYLOAD[at : at + 4096] for at in range(0, 5 * MIB - 4096, 4096)]
+    move(memory, tmp_path, [list(map(memory.of, pages))], write=True)
+    drop_from_cache(tmp_path / "0")
+    outs = [memory.empty(4096) for _ in pages]
+    assert move(memory, tmp_path, [outs], access=Access.DIRECT) == [0]
+    same = memory.to_bytes(outs) == b"".join(pages)
+    assert same
+
+
 @pytest.mark.parametrize("nbytes", [5000, 2 * MIB + 5])
 @pytest.mark.parametrize("verify", [False, True])
 def test_each_damaged_file_fails_by_itself(memory, tmp_path, nbytes, verify):

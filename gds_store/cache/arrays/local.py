@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 from gds_store.cache.arrays.copies import Copies
 from gds_store.cache.arrays.descriptions import Description
@@ -23,6 +23,12 @@ from gds_store.errors import Operation
 
 if TYPE_CHECKING:
     from gds_store.cache.arrays.files import ArrayFiles, Stored
+
+    # Which key of a call, its file, and where that goes.
+    _Read: TypeAlias = tuple[int, Stored, Target]
+
+# How often a key is looked up, if each time its file is replaced before it has been read.
+_MOST_LOOKS = 4
 
 
 class _Tag(NamedTuple):
@@ -141,12 +147,21 @@ class LocalCache:
     def _get_from_disk(self, call: _Get, files: ArrayFiles) -> bool:
         """Whether there was anything to read."""
         missing = [index for index, target in enumerate(call.targets) if target is None]
-        found = files.find([call.keys[index] for index in missing])
-        reads = [
-            (index, stored, Target(stored[1], call.outs[index], call.device))
-            for index, stored in zip(missing, found, strict=True)
-            if stored
-        ]
+        for looks in range(_MOST_LOOKS):
+            found = files.find([call.keys[index] for index in missing])
+            reads = [
+                (index, stored, Target(stored[1], call.outs[index], call.device))
+                for index, stored in zip(missing, found, strict=True)
+                if stored
+            ]
+            if not reads:
+                return looks > 0
+            self._read_in_shares(call, files, reads)
+            if not (missing := [index for index, _, _ in reads if call.targets[index] is None]):
+                break
+        return True
+
+    def _read_in_shares(self, call: _Get, files: ArrayFiles, reads: list[_Read]) -> None:
         end, nbytes = len(reads), 0
         # If memory cannot keep them all, the first should be those that stay.
         for start in reversed(range(end if self._memory.both else min(end, 1))):
@@ -154,9 +169,8 @@ class LocalCache:
             if not start or nbytes >= self._memory.pending_bytes:
                 self._read(call, files, reads[start:end])
                 end, nbytes = start, 0
-        return bool(reads)
 
-    def _read(self, call: _Get, files: ArrayFiles, reads: list[tuple[int, Stored, Target]]) -> None:
+    def _read(self, call: _Get, files: ArrayFiles, reads: list[_Read]) -> None:
         """Through the memory tiers, as far as they have room."""
         memory, copies, sizes = self._memory, Copies(), []
         buffers = [target.buffer for _, _, target in reads]
