@@ -81,8 +81,11 @@ class _Short(Request):
         return job.collect(target, 0, 0, self._most_bytes, False)
 
     def hear(self, report: core.Report, target: Target) -> None:
-        self.resource.accept(self.response(report, target))
-        if (answer := report.answer) and not answer.first and answer.end == answer.size:
+        self.resource.accept(response := self.response(report, target))
+        if not (answer := report.answer) or answer.first or answer.end != answer.size:
+            return
+        # SeaweedFS answers a plain GET of a directory with no bytes, and an empty ETag.
+        if answer.size or response.headers.get("etag") != '""':
             self.data = report.take_bytes()
 
     def give_up(self, error: Exception) -> None:

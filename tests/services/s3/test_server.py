@@ -31,6 +31,14 @@ def test_a_small_object_is_one_request(proxy):
         store.read("d")
 
 
+def test_a_directory_among_many_objects_is_no_empty_one(proxy):
+    store = proxy.store()
+    store.write("d/empty", b"")
+    assert [data.tobytes() for data in store.read_many(["d/empty"] * 2)] == [b""] * 2
+    with pytest.raises(gs.IsADirectory):
+        store.read_many(["d/empty", "d"])
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_large_write_goes_in_parts_and_a_failed_part_goes_again(proxy, s3, request, device):
     data, failures = PAYLOAD, [Response(500)]
