@@ -113,7 +113,7 @@ sanitize: $(CORE)
 
 campaign: $(CORE) seaweedfs
 	$(PIP) --no-deps torchao
-	$(IN_VENV) $(SIMULATOR) python -m pytest -q --long tests/campaign
+	$(IN_VENV) $(SIMULATOR) python -m pytest -q -n $(JOBS) --long tests/campaign
 
 # The wheel is built from the sdist, which proves that one complete.
 wheel:
@@ -137,7 +137,7 @@ seaweedfs:
 
 bench: $(CORE) seaweedfs vllm-env
 	$(PIP) -r bench/requirements.txt
-	for name in $(BENCHMARKS); do $(BIN)/python -m bench.$$name || exit; done
+	for name in $(BENCHMARKS); do $(IN_VENV) python -m bench.$$name || exit; done
 	$(VLLM)/python -P -c 'import runpy, sys; sys.path.append("."); runpy.run_module("bench.vllm_prefix", run_name="__main__")'
 	$(IN_VENV) $(SIMULATOR) python -m bench.bucket
 	$(IN_VENV) $(SIMULATOR) python -m bench.device
