@@ -115,7 +115,7 @@ def _race(folder: Path, name: str, layers: int, width: int) -> None:
             manager = stack.enter_context(engine).scheduler.connector.scheduler.manager
             view = manager.primary_tier.get_kv_memoryview()
             for who, tier in zip((OURS, PEER), manager.secondary_tiers, strict=True):
-                tiers[f"{who}, {setting}"] = last = Tier(tier, view, payload)
+                tiers[f"{who}, {setting}"] = Tier(tier, view, payload)
         payload.tofile(data / "whole")
         store = stack.enter_context(gs.Store(data))
         # Closing a descriptor of SQLite's files would drop this process's locks on them.
@@ -124,9 +124,15 @@ def _race(folder: Path, name: str, layers: int, width: int) -> None:
         for path in files:
             sync(path)
 
-        def one_file() -> NDArray[np.uint8]:
-            store.read_into("whole", last.rows())
-            return last.rows()
+        def one_file(tier: Tier) -> NDArray[np.uint8]:
+            store.read_into("whole", tier.rows())
+            return tier.rows()
+
+        # Each engine has memory of its own, which the disk may fill at another rate.
+        limits = {
+            f"limit: one bare file, {setting}": partial(one_file, tiers[f"{OURS}, {setting}"])
+            for setting in SETTINGS.values()
+        }
 
         def prepare() -> None:
             for tier in list(tiers.values())[::2]:
@@ -141,7 +147,7 @@ def _race(folder: Path, name: str, layers: int, width: int) -> None:
             }
             results = race(
                 f"{name}: {blocks} blocks of {block_bytes >> 10} KiB, cold, for {requests} at once",
-                contenders | {"limit: the disk, with one file and no check": one_file},
+                contenders | limits,
                 lambda rows: equal(rows, payload),
                 bandwidth(payload.nbytes),
                 prepare=prepare,
