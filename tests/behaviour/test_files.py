@@ -191,6 +191,7 @@ def test_closing_twice_is_harmless(store, setup, seed, mode):
             store.open("blob", mode)
         return
     seed("blob", 5)
+    store.open("blob", mode).close()  # A cache connects to its index at its first use.
     gc.collect()
     before = open_descriptors()
     file = store.open("blob", mode)
