@@ -48,6 +48,7 @@ from gds_store._core import (
 from gds_store.runtime.workers import Cancelled, check_cancelled
 
 __all__ = [
+    "NO_ROOM",
     "RELAXED_CAPTURE",
     "SLOT_BYTES",
     "Access",
@@ -86,6 +87,8 @@ __all__ = [
 ]
 
 _CUDA_OUT_OF_MEMORY = 2
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 _FIRST_CUFILE_CODE = 5000
 
 
@@ -94,7 +97,7 @@ class _Nameless(errors.GdsUnavailable, errors.Changed):
 
 
 def _cufile_failure(code: int, action: str) -> Exception:
-    if action == "write" and code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if action == "write" and code in NO_ROOM:
         return OSError(code, os.strerror(code))  # No other route would fare better.
     fix = "Run gds-store doctor on this path, and see cufile.log."
     if code > _FIRST_CUFILE_CODE:

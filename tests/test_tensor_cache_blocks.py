@@ -1,5 +1,6 @@
 """`TensorCache` as a store of attention blocks: look-ups, pages, checksums and routes."""
 
+import errno
 import json
 import mmap
 import struct
@@ -245,6 +246,14 @@ def test_the_routes(tmp_path, cupy, working_cufile, gds, verify, written, read):
     assert (writer.routes(), reader.routes()) == ({written: BLOCKS.nbytes}, {read: BLOCKS.nbytes})
     rot(files(tmp_path / "cache")[0])
     assert sum(row is None for row in reader.get_many(list("abcd"), out=out)) == verify
+
+
+def test_a_disk_that_is_full_for_cufile_gives_a_miss(tmp_path, cupy, working_cufile, simgpu):
+    (cache := on_disk(tmp_path, gds="require")).put("k", cupy.asarray(BLOCKS[0]))
+    simgpu.fail("cuFileWrite", errno.ENOSPC)
+    cache.put("k", cupy.asarray(BLOCKS[1]))
+    assert cache.get("k") is None
+    assert not files(tmp_path)
 
 
 def test_require_says_why_there_is_no_gds(tmp_path, cupy, monkeypatch):

@@ -60,7 +60,10 @@ def test_the_folder_holds_what_the_library_writes_into_an_empty_one(tmp_path, lo
         model.save_pretrained(theirs := tmp_path / str(number), variant=variant, **copied(options))
         for _ in range(rng.choice([1, 2])):  # The second time the config is there already.
             save_pretrained(model, ours, variant=variant, **options)
-            assert saved_models.contents(ours) == saved_models.contents(theirs), (name, number)
+            found = saved_models.contents(ours)
+            if variant and not model.can_generate():  # It may be another variant's, so it stays.
+                found.pop("generation_config.json", None)
+            assert found == saved_models.contents(theirs), (name, number)
         tally("save_pretrained: models beside the library's own")
 
 

@@ -119,6 +119,10 @@ class Mover:
             self._refused, route = True, "bounce"
             warnings.warn(f"taking the bounce route: {refusal}", RuntimeWarning, stacklevel=2)
             errors = run()
+        except OSError as error:  # A failure of cuFile's ends the whole batch.
+            if error.errno not in core.NO_ROOM:
+                raise
+            errors = [error.errno] * len(names)
         if any(errors):
             nbytes = sum(b.nbytes for b, error in zip(buffers, errors, strict=True) if not error)
         if nbytes:
