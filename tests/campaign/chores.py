@@ -265,12 +265,14 @@ async def cancelling(world, place, pick, own):
 
 
 def in_child(world, pick, own):
-    """Host I/O works, whatever the parent's threads held at the fork. The rest refuses at once."""
-    works = [p for p in world.places if p.route == "host" and p.service not in ("s3", "fsspec")]
+    """Host I/O works, whatever the parent's threads held at the fork. A GPU refuses at once."""
+    works = [p for p in world.places if p.route == "host" and p.service != "fsspec"]
     for chore in (read, read_ranges, flow, write, checkpoint, tensor_cache):
         place = pick.choice([p for p in works if chore in chores_of(p)])
         chore(world, place, pick, own)
-    place = pick.choice([p for p in world.places if p.route != "host" or p.name == "s3-host-bare"])
+    if not (on_gpu := [p for p in world.places if p.route != "host"]):
+        return
+    place = pick.choice(on_gpu)
     try:
         place.store.read("fixed", size=1)
     except (gs.DeviceError, gs.Unsupported) as error:

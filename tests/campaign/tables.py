@@ -333,5 +333,7 @@ def assert_arrow(found, expected):
     found.validate()
     for name, ours, theirs in zip(found.column_names, found.columns, expected.columns, strict=True):
         leaf, wanted = _inner(ours.type)[0], _inner(theirs.type)[0]
-        assert leaf == wanted or wanted in VIEWS, name
+        # Files that a filter rules out are not opened, and only they may tell the type.
+        is_untyped = leaf == pa.null() and not len(found)
+        assert leaf == wanted or wanted in VIEWS or is_untyped, name
         assert python(ours) == python(theirs), name
