@@ -68,5 +68,5 @@ def reserve(fd: int, offset: int, nbytes: int) -> None:
     fallocate = getattr(system.libc, "fallocate64", None)
     if fallocate and fallocate(fd, 0, ctypes.c_int64(offset), ctypes.c_int64(nbytes)):
         code = ctypes.get_errno()
-        if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if code in core.NO_ROOM:
             raise OSError(code, os.strerror(code))
